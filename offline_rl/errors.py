@@ -1,0 +1,46 @@
+"""The errors and warnings that reach users."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """A mistake that the user can fix. The message says what is wrong and what to do."""
+
+
+class DataError(UserError):
+    """Data that cannot be read as it is. The message names the place."""
+
+
+class TrainingError(RuntimeError):
+    """A run that could not go on. Its last good checkpoint is left in place."""
+
+
+class OfflineRLWarning(UserWarning):
+    """Something that works, but may not be what the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OfflineRLWarning, stacklevel=3)
+
+
+def require_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise UserError(f"{name} must be above 0, but is {value!r}.")
+
+
+def require_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs the '{extra}' extra ({error}). "
+            f'In a clone of offline-rl, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,89 @@
+"""PNG and JPEG columns: one image a row, or a fixed-size list of them."""
+
+import io
+import warnings
+
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from offline_rl import limits
+from offline_rl.errors import DataError
+from offline_rl.specs import Array, Spec
+
+PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+
+
+class BadRowError(DataError):
+    """A fault in one row of a column. Whoever knows where the row came from adds the place."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+def frames_per_row(column: pa.Array) -> tuple[int, ...]:
+    return (column.type.list_size,) if pa.types.is_fixed_size_list(column.type) else ()
+
+
+def frames(column: pa.Array) -> pa.Array:
+    return column.flatten() if frames_per_row(column) else column
+
+
+def is_image_column(column: pa.Array) -> bool:
+    # More than one row is looked at, so that a damaged first image is reported as such.
+    first = frames(column[:4]).to_pylist()
+    return any(frame.startswith((PNG[:4], JPEG)) for frame in first)
+
+
+def image_spec(column: pa.Array) -> Spec:
+    try:
+        pixels = decode_one(frames(column[:1])[0].as_py())
+    except Exception as error:
+        raise _broken(0, error) from error
+    return Spec(frames_per_row(column) + pixels.shape, pixels.dtype.name, "image")
+
+
+def decode_one(frame: bytes) -> Array:
+    """Grey images are `[H, W]`, others `[H, W, C]`."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        width, height = Image.open(io.BytesIO(frame), formats=["PNG", "JPEG"]).size
+    if width * height > limits.IMAGE_PIXELS:
+        raise ValueError(f"{width}x{height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
+    decoder = imagecodecs.png_decode if frame.startswith(PNG) else imagecodecs.jpeg8_decode
+    return np.asarray(decoder(frame))
+
+
+def decode(column: pa.Array, spec: Spec) -> Array:
+    """Decodes every row into one array. Each must have the shape that `spec` gives."""
+    stack = frames_per_row(column)
+    encoded = frames(column).to_pylist()
+    pixels = np.empty((len(encoded), *spec.shape[len(stack) :]), spec.dtype)
+    checked_header = None
+    for index, (frame, out) in enumerate(zip(encoded, pixels, strict=True)):
+        try:
+            # A PNG's first 33 bytes give its size and type, so equal ones need no second check.
+            if frame[:33] == checked_header:
+                imagecodecs.png_decode(frame, out=out)
+                continue
+            image = decode_one(frame)
+            if (image.shape, image.dtype) != (out.shape, out.dtype):
+                raise ValueError(f"it is {list(image.shape)}, but others are {list(out.shape)}")
+            out[...] = image
+            checked_header = frame[:33] if frame.startswith(PNG) else None
+        except Exception as error:
+            raise _broken(index // (stack or (1,))[0], error) from error
+    return pixels.reshape(len(column), *spec.shape)
+
+
+def encode(pixels: Array) -> pa.Array:
+    return pa.array([imagecodecs.png_encode(frame) for frame in pixels], pa.large_binary())
+
+
+def _broken(row: int, error: Exception) -> BadRowError:
+    cause = "no valid header" if isinstance(error, Image.UnidentifiedImageError) else error
+    return BadRowError(row, f"expected a PNG or JPEG image, but cannot decode it ({cause})")

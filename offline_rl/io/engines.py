@@ -1,0 +1,76 @@
+"""Where reading runs: in this process, or on ray.data. Both run the same functions."""
+
+import collections
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from offline_rl.errors import require_choice
+from offline_rl.io.assembly import Assembly
+from offline_rl.io.pieces import Block, ReadOptions
+
+Task = Callable[[], Iterator[Any]]
+# Starting Ray takes about as long as reading this much in-process.
+_SMALL_INPUT_BYTES = 2**30
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Runs tasks in this process. The Ray engine overrides both methods."""
+
+    cpus: float | None = None
+    # The most that finished work may occupy while it waits to be taken.
+    queue_bytes: int = 2**28
+    # For those who tune: `read_kwargs`, `map_batches_kwargs` and `iter_batches_kwargs`.
+    ray_options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+
+    in_process = True
+
+    @property
+    def parallel_tasks(self) -> int:
+        return 1
+
+    def run(
+        self, tasks: Sequence[Task], then: Callable[[Any], Any] | None = None, ordered: bool = True
+    ) -> Iterator[Any]:
+        """Everything that the tasks yield, passed through `then`, which runs in parallel."""
+        items = (item for task in tasks for item in task())
+        if then is None:
+            yield from items
+            return
+        threads = max(1, min(16, int(self.cpus or usable_cpus())))
+        pending: collections.deque[Future[Any]] = collections.deque()
+        with ThreadPoolExecutor(threads, "offline-rl-decode") as pool:
+            for item in items:
+                pending.append(pool.submit(then, item))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def shuffle(
+        self, everything: Assembly, buckets: int, options: ReadOptions
+    ) -> list[Callable[[ReadOptions], Iterator[Block]]]:
+        """Parts for episodes whose rows are scattered. Here the rows wait in memory."""
+        return [everything]
+
+
+def choose(name: str, size: int, ray_options: Mapping[str, Mapping[str, Any]]) -> Engine:
+    require_choice("engine", name, "auto", "local", "ray")
+    if name == "auto":
+        large = size > _SMALL_INPUT_BYTES or ray_options
+        name = "ray" if large and importlib.util.find_spec("ray") else "local"
+    if name == "local":
+        return Engine()
+    from offline_rl.io.ray_engine import RayEngine
+
+    return RayEngine(ray_options=ray_options)

@@ -1,0 +1,126 @@
+"""Which of a table's columns are the observation, the action and so on."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from offline_rl import paths
+from offline_rl.errors import DataError
+
+# In order of preference. Case, spaces and hyphens do not count.
+USUAL_NAMES = {
+    "obs": ("obs", "observation", "observations", "state", "states", "o_t"),
+    "action": ("action", "actions", "a_t"),
+    "reward": ("reward", "rewards", "r_t", "next.reward"),
+    "next_obs": (
+        *("next_obs", "new_obs", "next_observation", "next_observations"),
+        *("next_state", "next_states", "o_tp1"),
+    ),
+    "terminated": (
+        *("terminated", "terminateds", "terminal", "terminals", "termination", "terminations"),
+    ),
+    "truncated": (
+        *("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations"),
+        "next.truncated",
+    ),
+    "done": ("done", "dones", "next.done"),
+    "discount": ("d_t", "discount", "discounts"),
+    "episode_id": ("episode_id", "eps_id", "episode", "episode_index", "episode_ids"),
+    "t": ("t", "step", "frame_index", "step_index", "timestep"),
+    "agent": ("agent_index", "agent_id"),
+    "policy": ("module_id", "policy_id"),
+    "action_prob": ("action_prob",),
+    "action_logp": ("action_logp",),
+}
+_NESTED = ("obs", "next_obs", "action")
+
+# Our name for a column, and the table's column, or its columns that make up one vector.
+Sources = dict[str, str | list[str]]
+
+
+def resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
+    """Maps our names to the table's. Columns with no known role keep their own name."""
+    sources: Sources = {}
+    for ours, theirs in chosen.items():
+        if isinstance(theirs, str):
+            matched = _match(ours, theirs, found, file)
+        else:
+            parts = [_match("", name, found, file).get("") for name in theirs]
+            matched = {ours: [str(p) for p in parts]} if all(isinstance(p, str) for p in parts) else {}
+        if not matched:
+            raise DataError(
+                f"{file}: there is no column {theirs!r} to read '{ours}' from. "
+                f"The columns are: {listing(found)}."
+            )
+        sources |= matched
+    for ours, usual in USUAL_NAMES.items():
+        if not paths.under(ours, sources):
+            free = _unused(found, sources)
+            candidates = (_match(ours, name, free, file) for name in usual)
+            sources |= next(filter(None, candidates), {})
+    for ours in ("obs", "action"):
+        if not paths.under(ours, sources):
+            raise DataError(
+                f"{file}: expected a column for '{ours}', named {' or '.join(USUAL_NAMES[ours][:3])}. "
+                f"The columns are: {listing(found)}. "
+                f"Name it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
+            )
+    for name in _unused(found, sources):
+        clashes = paths.root(name) in USUAL_NAMES or name in sources or name.startswith("@")
+        sources[f"extra_{name}" if clashes else name] = name
+    return sources
+
+
+def used(sources: Sources, ours: Iterable[str]) -> list[str]:
+    """The table's columns behind some of ours."""
+    theirs = (sources[name] for name in ours)
+    return [name for source in theirs for name in ([source] if isinstance(source, str) else source)]
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def listing(found: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in found[:50])
+    return shown + (f" and {len(found) - 50} more" if len(found) > 50 else "") or "none"
+
+
+def canonical(chosen: Mapping[str, str | Sequence[str]]) -> dict[str, str | Sequence[str]]:
+    """The user's choices under our names. They may use any of the usual ones, such as `actions`."""
+    meaning = {usual: name for name, all_usual in USUAL_NAMES.items() for usual in all_usual}
+    return {meaning.get(name, name): source for name, source in chosen.items()}
+
+
+def _unused(found: Sequence[str], sources: Sources) -> list[str]:
+    taken = set(used(sources, sources))
+    return [name for name in found if name not in taken]
+
+
+def _match(ours: str, wanted: str, found: Sequence[str], file: str) -> Sources:
+    """A column of that name, numbered ones (`obs_0`, `obs[1]`), or named parts (`obs.arm`)."""
+    if wanted in found:
+        return {ours: wanted}
+    stem = re.escape(plain(wanted))
+    same = [name for name in found if plain(name) == plain(wanted)]
+    if len(same) > 1:
+        raise DataError(f"{file}: {listing(same)} could each be '{ours}'. Choose with --column.")
+    if same:
+        return {ours: same[0]}
+    if paths.root(ours) in USUAL_NAMES and paths.root(ours) not in _NESTED:
+        return {}
+    numbered = {
+        int(hit[1]): name
+        for name in found
+        if (hit := re.fullmatch(stem + r"[_.\[]?([0-9]{1,6})\]?", plain(name)))
+    }
+    if numbered:
+        first = min(*numbered, 1)
+        absent = sorted(set(range(first, max(numbered))) - set(numbered))
+        if absent:
+            raise DataError(
+                f"{file}: the numbered columns of '{ours}' lack number {absent[0]}. "
+                f"Add it, or list the ones to use with --column {ours}=A,B,C."
+            )
+        return {ours: [numbered[number] for number in sorted(numbered)]}
+    parts = [name for name in found if re.fullmatch(stem + r"[./].+", plain(name))]
+    return {f"{ours}/{name.strip()[len(wanted) + 1 :]}": name for name in parts}

@@ -1,0 +1,57 @@
+"""Starts a private Ray: loopback only, no dashboard, and no traffic to anyone."""
+
+import atexit
+import logging
+import os
+import shutil
+import site
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import ray
+
+from offline_rl.io.engines import usable_cpus
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+_private_node: str | None = None
+
+
+def is_private() -> bool:
+    return ray.is_initialized() and ray.get_runtime_context().get_node_id() == _private_node
+
+
+def connect() -> None:
+    """Uses the Ray that the user started or named in RAY_ADDRESS, or else starts our own."""
+    global _private_node
+    if ray.is_initialized():
+        return
+    if os.environ.get("RAY_ADDRESS", "local") != "local":
+        ray.init(logging_level=logging.WARNING)
+        return
+    # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
+    home = Path(tempfile.mkdtemp(prefix="offline-rl-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Packages installed with `pip --user` are found through the home folder.
+    user_base = site.getuserbase()
+    worker_variables = {"HOME": str(Path.home())}
+    # Ray read this variable when it was imported, which may have been before us.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    with mock.patch.dict(os.environ, _PRIVATE, HOME=str(home), PYTHONUSERBASE=user_base):
+        ray.init(
+            address="local",
+            num_cpus=min(usable_cpus(), max(1, ray._private.utils.get_num_cpus())),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            runtime_env={"env_vars": worker_variables},
+        )
+    _private_node = ray.get_runtime_context().get_node_id()

@@ -1,0 +1,129 @@
+"""Records, from JSON lines or table rows: single steps, or batches and episodes of them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl import paths
+from offline_rl.errors import DataError, UserError
+from offline_rl.io import names, steps, values
+from offline_rl.io.pieces import Block, ReadOptions, reading, skipping
+
+# A record and its number in the file.
+Numbered = tuple[int, Mapping[str, Any]]
+# Where a step has one number, so that a list there means several steps.
+_PER_STEP = ("reward", "terminated", "truncated", "done", "t")
+
+
+def is_batch(record: Mapping[str, Any], options: ReadOptions) -> bool:
+    record = _unwrapped(record)
+    if record.get("type") in ("SampleBatch", "MultiAgentBatch"):
+        return True
+    telling = {name for role in _PER_STEP for name in names.USUAL_NAMES[role]}
+    telling |= {str(options.columns[role]).lower() for role in _PER_STEP if role in options.columns}
+    found = [value for name, value in record.items() if names.plain(name) in telling]
+    lists = [value for value in found if isinstance(value, list)]
+    if any(len(value) > 1 for value in lists):
+        return True
+    # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
+    observed = (v for k, v in record.items() if names.plain(k) in names.USUAL_NAMES["obs"])
+    first = next(observed, None)
+    return bool(lists) and isinstance(first, list) and any(isinstance(x, list | dict) for x in first[:1]) and len(first) <= 2
+
+
+def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) -> Iterator[Block]:
+    if options.to_steps is not None:
+        numbers, rows = zip(*records, strict=True)
+        table = pa.Table.from_struct_array(pa.array(rows))
+        yield from read_through_hook(table, label, np.array(numbers), options)
+        return
+    for batched, group in itertools.groupby(records, lambda item: is_batch(item[1], options)):
+        if batched:
+            for number, record in group:
+                yield from skipping(_read_batches(_unwrapped(record), label, number, options), options)
+        else:
+            numbers, rows = zip(*group, strict=True)
+            keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+            table = {key: [row.get(key) for row in rows] for key in keys}
+            yield from steps.to_steps(table, label, np.array(numbers), options)
+
+
+def read_through_hook(table: pa.Table, label: str, rows: Any, options: ReadOptions) -> Iterator[Block]:
+    assert options.to_steps is not None
+    try:
+        result = options.to_steps(table)
+        if not isinstance(result, Mapping):
+            result = pa.table(result)
+            result = dict(zip(result.column_names, result.columns, strict=True))
+        count = _count(result)
+    except Exception as error:
+        raise UserError(
+            f"{label} {rows[0]} onwards: to_steps failed with {error!r}. It gets a pyarrow.Table, "
+            "and returns a dict of columns, or a table, with one row a step."
+        ) from error
+    rows = rows if len(rows) == count else np.full(count, rows[0])
+    yield from steps.to_steps(result, label, rows, options)
+
+
+def _unwrapped(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Old versions of RLlib's DatasetWriter put a batch under `value`."""
+    inner = record.get("value")
+    return inner if len(record) == 1 and isinstance(inner, Mapping) else record
+
+
+def _read_batches(
+    record: Mapping[str, Any], label: str, number: int, options: ReadOptions
+) -> Iterator[Block]:
+    with reading(f"{label} {number}", "a batch of steps"):
+        multi_agent = record.get("type") == "MultiAgentBatch"
+        batches = record["policy_batches"] if multi_agent else {None: record}
+        for policy, batch in batches.items():
+            if batch is None or (policy is not None and options.policy not in (None, policy)):
+                continue
+            table = _batch_table(batch, policy, label, number, options)
+            count = _count(table)
+            # One bad step makes the whole record bad, so that records are what is counted.
+            strict = ReadOptions(**{**vars(options), "skip_bad": False, "columns": {}})
+            yield from list(steps.to_steps(table, label, np.full(count, number), strict))
+
+
+def _batch_table(
+    batch: Mapping[str, Any], policy: str | None, label: str, number: int, options: ReadOptions
+) -> dict[str, Any]:
+    """The batch under our names, with a row for every step in every column."""
+    batch = {k: v for k, v in steps.unpack_columns(batch).items() if k != "type" and v is not None}
+    sources = names.resolve(list(batch), options.columns, f"{label} {number}")
+    table = {
+        ours: batch[theirs] if isinstance(theirs, str) else np.column_stack([batch[n] for n in theirs])
+        for ours, theirs in sources.items()
+    }
+    count = _count({name: table[name] for name in paths.under("action", table)})
+    for name, column in list(table.items()):
+        role = paths.root(name)
+        if not isinstance(column, list | tuple | Mapping | np.ndarray):
+            # One value for the whole record: an end flag belongs to its last step.
+            earlier = False if role in ("terminated", "truncated", "done") else column
+            table[name] = [earlier] * (count - 1) + [column] if count else []
+        elif role == "obs" and _count(column) == count + 1 and f"next_{name}" not in table:
+            del table[name]
+            for path, leaf in values.to_columns(name, column).items():
+                table |= {path: leaf[:-1], f"next_{path}": leaf[1:]}
+        elif _count(column) != count:
+            if role in names.USUAL_NAMES:
+                raise DataError(
+                    f"expected {count} rows of '{sources[name]}', one for each action, "
+                    f"but found {_count(column)}"
+                )
+            del table[name]
+    if policy is not None:
+        table["module_id"] = [policy] * count
+    renamed = {"agent": "agent_index", "policy": "module_id"}
+    ordered = sorted(table, key=lambda name: paths.root(name) != "action")
+    return {renamed.get(name, name): table[name] for name in ordered}
+
+
+def _count(columns: Any) -> int:
+    return len(next(iter(paths.flatten("", columns).values()), []))
