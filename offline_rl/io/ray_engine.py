@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -103,7 +104,8 @@ class RayEngine(Engine):
         context = _quiet_context()
         context.execution_options.preserve_order = ordered
         context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
-        with ray.data.DataContext.current(context):
+        # `ray_remote_args` is deprecated, but is the only way to bound a read task's retries.
+        with ray.data.DataContext.current(context), warnings.catch_warnings(action="ignore"):
             return ray.data.read_datasource(
                 TaskSource(tasks),
                 override_num_blocks=len(tasks),
@@ -112,7 +114,8 @@ class RayEngine(Engine):
 
     def _task_options(self, name: str) -> dict[str, Any]:
         # A task that waits for its reader keeps its CPU, so each reader keeps to its own share.
-        share = {"num_cpus": min(1, self.cpus or 1), "concurrency": self.parallel_tasks}
+        pool = ray.data.TaskPoolStrategy(size=self.parallel_tasks)
+        share = {"num_cpus": min(1, self.cpus or 1), "compute": pool}
         retries = {"max_retries": _TASK_RETRIES}
         defaults = {"ray_remote_args": retries} if name == "read_kwargs" else retries
         return {**share, **defaults, **self.ray_options.get(name, {})}

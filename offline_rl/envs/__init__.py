@@ -1,0 +1,1 @@
+"""Environments: what an id means, and the players that `record` ships with."""
