@@ -39,3 +39,8 @@ def permute(positions: NDArray[np.int64], size: int, key: ArrayLike) -> NDArray[
         result[pending] = row * width + column
         pending = pending[result[pending] >= size]
     return result
+
+
+def uniform(*keys: ArrayLike) -> NDArray[np.float32]:
+    """Numbers strictly between 0 and 1."""
+    return ((mix(*keys) >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) / np.float32(2**23)

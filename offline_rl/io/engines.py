@@ -39,6 +39,14 @@ class Engine:
     def parallel_tasks(self) -> int:
         return 1
 
+    @property
+    def workers(self) -> int:
+        """How many items are decoded at once."""
+        return max(1, min(16, int(self.cpus or usable_cpus())))
+
+    def within(self, queue_bytes: int, cpus: float | None = None) -> "Engine":
+        return dataclasses.replace(self, queue_bytes=queue_bytes, cpus=cpus)
+
     def run(
         self, tasks: Sequence[Task], then: Callable[[Any], Any] | None = None, ordered: bool = True
     ) -> Iterator[Any]:
@@ -47,7 +55,7 @@ class Engine:
         if then is None:
             yield from items
             return
-        threads = max(1, min(16, int(self.cpus or usable_cpus())))
+        threads = self.workers
         pending: collections.deque[Future[Any]] = collections.deque()
         with ThreadPoolExecutor(threads, "offline-rl-decode") as pool:
             for item in items:

@@ -1,5 +1,6 @@
 """Which of a table's columns are the observation, the action and so on."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -39,6 +40,19 @@ Sources = dict[str, str | list[str]]
 
 def resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
     """Maps our names to the table's. Columns with no known role keep their own name."""
+    key = tuple(found), repr(chosen)
+    if key not in _resolved:
+        # A file with one batch a line asks the same question for every line.
+        if len(_resolved) > 256:
+            _resolved.clear()
+        _resolved[key] = _resolve(found, chosen, file)
+    return dict(_resolved.get(key) or _resolve(found, chosen, file))
+
+
+_resolved: dict[tuple[tuple[str, ...], str], Sources] = {}
+
+
+def _resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
     sources: Sources = {}
     for ours, theirs in chosen.items():
         if isinstance(theirs, str):
@@ -76,6 +90,7 @@ def used(sources: Sources, ours: Iterable[str]) -> list[str]:
     return [name for source in theirs for name in ([source] if isinstance(source, str) else source)]
 
 
+@functools.lru_cache(4096)
 def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 

@@ -99,6 +99,10 @@ class RayEngine(Engine):
         ray_runtime.connect()
         return max(1, int(self.cpus or ray.cluster_resources().get("CPU", 1)))
 
+    @property
+    def workers(self) -> int:
+        return self.parallel_tasks
+
     def dataset(self, tasks: Sequence[Any], ordered: bool = True) -> ray.data.Dataset:
         ray_runtime.connect()
         context = _quiet_context()
@@ -109,12 +113,12 @@ class RayEngine(Engine):
             return ray.data.read_datasource(
                 TaskSource(tasks),
                 override_num_blocks=len(tasks),
-                **self._task_options("read_kwargs"),
+                **self._task_options("read_kwargs", len(tasks)),
             )
 
-    def _task_options(self, name: str) -> dict[str, Any]:
+    def _task_options(self, name: str, most: int = 2**20) -> dict[str, Any]:
         # A task that waits for its reader keeps its CPU, so each reader keeps to its own share.
-        pool = ray.data.TaskPoolStrategy(size=self.parallel_tasks)
+        pool = ray.data.TaskPoolStrategy(size=min(most, self.parallel_tasks))
         share = {"num_cpus": min(1, self.cpus or 1), "compute": pool}
         retries = {"max_retries": _TASK_RETRIES}
         defaults = {"ray_remote_args": retries} if name == "read_kwargs" else retries
@@ -133,12 +137,13 @@ class RayEngine(Engine):
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         dataset.context.execution_options.resource_limits = limits
         if then is not None:
-            dataset = dataset.map_batches(
-                _decode,
-                fn_kwargs={"then": user_code.dumps(then)},
-                **{"batch_size": None, **self._task_options("map_batches_kwargs")},
-                batch_format="pyarrow",
-            )
+            with warnings.catch_warnings(action="ignore"):
+                dataset = dataset.map_batches(
+                    _decode,
+                    fn_kwargs={"then": user_code.dumps(then)},
+                    **{"batch_size": None, **self._task_options("map_batches_kwargs")},
+                    batch_format="pyarrow",
+                )
         options = {"batch_size": None, **self.ray_options.get("iter_batches_kwargs", {})}
         try:
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):

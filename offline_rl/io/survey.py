@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,14 +30,28 @@ class Finding:
         return f"{self.place}{more}: '{self.column}' {self.problem}"
 
 
+class Size(NamedTuple):
+    """Episodes or fragments, rows of observations, and bytes with images still encoded."""
+
+    entries: int
+    rows: int
+    nbytes: int
+
+    @staticmethod
+    def of(block: Episodes) -> "Size":
+        return Size(len(block), int(block.obs_offsets[-1]), block.nbytes)
+
+    def plus(self, other: "Size") -> "Size":
+        return Size(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+
 @dataclasses.dataclass
 class Survey:
     # One row an episode. Single transitions are added up by their episode id.
     table: Columns
     ordered: bool
-    obs_rows: int
-    nbytes: int
-    # The lowest and highest values of each action column, and whether all are whole numbers.
+    size: Size
+    # For actions and Discrete observations: the lowest and highest values, and whether all are whole.
     ranges: dict[str, tuple[Array, Array, bool]]
     not_finite: dict[str, Finding]
     outside: dict[str, Finding]
@@ -53,7 +68,7 @@ class Survey:
             "fingerprint": _fingerprints(block),
         }
         table |= cols.take_all({n: block.columns[n] for n in (paths.FILE, paths.ROW)}, block.offsets[1:] - 1)
-        survey = Survey(table, block.ordered, int(block.obs_offsets[-1]), block.nbytes, {}, {}, {})
+        survey = Survey(table, block.ordered, Size.of(block), {}, {}, {})
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
                 survey._check(block, name, column, spaces.get(name))
@@ -67,13 +82,14 @@ class Survey:
 
         bad = cols.not_finite(column)
         self.not_finite |= finding(bad, "holds NaN or infinity.")
-        if paths.root(name) != "action" or bad.all():
+        is_category = paths.root(name) == "obs" and column.ndim == 1 and column.dtype.kind in "iu"
+        if (paths.root(name) != "action" and not is_category) or bad.all():
             return
         flat = column.reshape(len(column), -1)
         good = np.ascontiguousarray((flat[~bad] if bad.any() else flat).T, np.float64)
         whole = column.dtype.kind != "f" or bool((good == np.floor(good)).all())
         self.ranges[name] = good.min(axis=1), good.max(axis=1), whole
-        if space is not None and space.size == flat.shape[1]:
+        if space is not None and not is_category and space.size == flat.shape[1]:
             low, high = space.bounds
             slack = 0 if space.discrete else 1e-6 * np.maximum(1, np.abs([low, high]).min(axis=0))
             outside = (flat < low - slack) | (flat > high + slack)
@@ -94,8 +110,7 @@ class Survey:
         tables = [total.table]
         for survey in remaining:
             tables.append(survey.table)
-            total.obs_rows += survey.obs_rows
-            total.nbytes += survey.nbytes
+            total.size = total.size.plus(survey.size)
             for name, (low, high, whole) in survey.ranges.items():
                 old = total.ranges.get(name, (low, high, whole))
                 total.ranges[name] = np.minimum(low, old[0]), np.maximum(high, old[1]), whole and old[2]

@@ -1,0 +1,26 @@
+"""Connectors turn stored columns into a model's input, in training and in acting alike."""
+
+from offline_rl.connectors.actions import ActionMask, ClipReward, ScaleActions
+from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted, Target
+from offline_rl.connectors.memory import PrevActionReward, StateColumns
+from offline_rl.connectors.observations import DecodePNG, FrameStack, NormalizeObs, OneHot, Resize
+from offline_rl.connectors.returns import ReturnsToGo
+
+__all__ = [
+    "ActionMask",
+    "Augmentation",
+    "ClipReward",
+    "Connector",
+    "DecodePNG",
+    "Decoder",
+    "Fitted",
+    "FrameStack",
+    "NormalizeObs",
+    "OneHot",
+    "PrevActionReward",
+    "Resize",
+    "ReturnsToGo",
+    "ScaleActions",
+    "StateColumns",
+    "Target",
+]

@@ -1,0 +1,178 @@
+"""The kinds of connector. A subclass is a frozen dataclass with a `__call__`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from offline_rl import columns as cols
+from offline_rl import paths, saved, user_code
+from offline_rl.errors import UserError
+from offline_rl.specs import Array, Spec
+
+Offsets = int | Sequence[int]
+Stats = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Connector:
+    """A shared stage, which runs in training, in acting and inside an export.
+
+    `__call__` gets one tensor for each entry of `reads`: `[N, ...]` for a single offset, and
+    `[N, K, ...]` for K of them. Steps before the episode's start are zeros. It returns `[N, ...]`.
+    """
+
+    column: str = dataclasses.field(default="obs", kw_only=True)
+    # Set this to get and return NumPy arrays. Such a stage runs on the CPU and cannot be exported.
+    cpu_only: ClassVar[bool] = False
+    __call__: ClassVar[Callable[..., Any]]
+
+    @property
+    def offsets(self) -> Offsets:
+        """The steps of `column` to read, counted from the present one."""
+        return 0
+
+    @property
+    def reads(self) -> Mapping[str, Offsets]:
+        return {self.column: self.offsets}
+
+    @property
+    def writes(self) -> str:
+        return self.column
+
+    def output_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Optionally declares the shape of one output row, which is then checked."""
+        return None
+
+    def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
+        """A connector on a Dict or Tuple column becomes one for each part that it suits."""
+        parts = paths.under(self.column, specs)
+        if self.column in specs or not parts or self.column not in self.reads:
+            return [self]
+        expanded = [dataclasses.replace(self, column=p) for p in parts if self._suits(p, specs[p])]
+        return expanded if all(each.column in each.reads for each in expanded) else [self]
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        return not name.endswith("/action_mask")
+
+    def _label(self) -> str:
+        fields = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
+        settings = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields)
+        return f"{type(self).__name__}({settings})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted(Connector):
+    """A shared stage with statistics from the data, which `__call__` gets as keywords."""
+
+    summarise: ClassVar[Callable[..., Stats]]
+
+    def merge(self, left: Stats, right: Stats) -> Stats:
+        """Joins the summaries of two blocks. By default they are added."""
+        return {name: left[name] + right[name] for name in left}
+
+    def finish(self, summary: Stats) -> Stats:
+        """The statistics, from the summary of all the data."""
+        return summary
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder(Connector):
+    """Turns a list of stored byte strings into an array like the environment's observations."""
+
+    def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
+        parts = paths.under(self.column, specs)
+        encoded = [dataclasses.replace(self, column=p) for p in parts if specs[p].encoding]
+        return [*encoded] if parts else [self]
+
+    def _decode(self, column: pa.Array, spec: Spec) -> Array:
+        return np.asarray(self(column.to_pylist()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation(Connector):
+    """Changes training batches only. After its input it gets `[N, draws]` numbers in [0, 1)."""
+
+    draws: ClassVar[int] = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Target(Connector):
+    """Computes a training column from one whole episode, before any window is cut.
+
+    `__call__` gets a tensor for each name in `reads`, and the keyword `terminated`. Observations
+    have T+1 rows where the final one is known, and all else has T. It returns T rows.
+    """
+
+    column: str = dataclasses.field(default="reward", kw_only=True)
+
+    def _over_episodes(self, inputs: Sequence[Tensor], entries: Array) -> Tensor:
+        """`inputs` hold whole episodes end to end, each with its final observation's row."""
+        results, bounds = [], cols.offsets_of(entries["length"] + entries["has_final"]).tolist()
+        is_obs = [paths.root(name) == "obs" for name in self.reads]
+        for start, stop, entry in zip(bounds, bounds[1:], entries, strict=False):
+            steps = int(entry["length"])
+            own = [x[start : stop if obs else start + steps] for x, obs in zip(inputs, is_obs, strict=True)]
+            arrays = [tensor.numpy() for tensor in own] if self.cpu_only else own
+            results.append(torch.as_tensor(self(*arrays, terminated=bool(entry["terminated"]))))
+            if results[-1].shape[:1] != (steps,):
+                raise ValueError(f"it gave shape {list(results[-1].shape)} for {steps} steps")
+        return torch.cat(results)
+
+
+@dataclasses.dataclass(frozen=True)
+class Function(Connector):
+    """A plain function as a shared stage."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, values: Any) -> Any:
+        return self.function(values)
+
+    def _label(self) -> str:
+        return str(getattr(self.function, "__name__", type(self.function).__name__))
+
+
+def as_connector(item: Any) -> Connector:
+    if isinstance(item, Connector):
+        return item
+    if isinstance(item, type) or not callable(item):
+        advice = f" Write {item.__name__}(), with brackets." if isinstance(item, type) else ""
+        raise UserError(f"Expected a connector or a function, but found {item!r}.{advice}")
+    first = next(iter(inspect.signature(item).parameters), "") if inspect.isfunction(item) else ""
+    named = {"reward": "reward", "rewards": "reward", "action": "action", "actions": "action"}
+    return Function(item, column=named.get(first, "obs"))
+
+
+def describe(connector: Connector) -> dict[str, Any]:
+    if not isinstance(connector, Function):
+        return saved.describe(connector)
+    function = connector.function
+    if not inspect.isfunction(function) or not function.__name__.isidentifier() or function.__closure__:
+        raise UserError(
+            f"The connector {connector._label()} cannot be saved by name. Write it with `def` at "
+            "the top of a file, or as a Connector subclass if it has settings."
+        )
+    user_code.seen[function.__name__] = function
+    return {"function": function.__name__}
+
+
+def restore(description: Mapping[str, Any]) -> Connector:
+    if "function" not in description:
+        return saved.restore(Connector, description, "connector")
+    function = user_code.find(description["function"], _takes_one_array)
+    if function is None:
+        raise user_code.missing("connector function", description["function"])
+    return as_connector(function)
+
+
+def _takes_one_array(candidate: Any) -> bool:
+    if not inspect.isfunction(candidate):
+        return False
+    parameters = inspect.signature(candidate).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters) == 1

@@ -1,0 +1,1 @@
+"""From a source of episodes to batches of tensors."""
