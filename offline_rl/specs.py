@@ -104,3 +104,15 @@ def spaces_to_json(spaces: Spaces) -> dict[str, Any]:
 
 def spaces_from_json(fields: Mapping[str, Any]) -> Spaces:
     return {name: Space.from_json(space) for name, space in fields.items()}
+
+
+def specs_to_json(specs: Mapping[str, Spec]) -> dict[str, Any]:
+    return {name: dataclasses.asdict(spec) for name, spec in specs.items()}
+
+
+def specs_from_json(fields: Mapping[str, Any]) -> dict[str, Spec]:
+    return {name: Spec.from_json(spec) for name, spec in fields.items()}
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -6,7 +6,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,6 +52,10 @@ def load(path: str | os.PathLike[str]) -> ModuleType:
         del sys.modules[name]
         raise UserError(f"{path} cannot be imported: {error!r}") from error
     return module
+
+
+def load_all(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[ModuleType]:
+    return [load(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
 # Functions and model classes that this process has trained with, by name.

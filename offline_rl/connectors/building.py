@@ -34,6 +34,7 @@ def build(
     specs: Mapping[str, Spec],
     stats: Mapping[str, Stats] | None = None,
     samples: Columns | None = None,
+    first_number: int = 1,
 ) -> Chain:
     """`samples` are real rows of the encoded columns. A `None` in the list is skipped."""
     if not isinstance(connectors, Sequence):
@@ -43,7 +44,7 @@ def build(
     builder = _Builder(Chain(listed, inputs), stats or {}, samples or {})
     for name in inputs:
         builder.arrange_picture(name)
-    for number, connector in enumerate(listed, 1):
+    for number, connector in enumerate(listed, first_number):
         for part in connector._expand(builder.chain.output_specs) if connector else []:
             assert connector is not None
             builder.add(part, number, connector._label())

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -97,3 +97,8 @@ def spec_of(rows: Tensor) -> Spec:
 
 def is_model_input(name: str) -> bool:
     return paths.root(name) in ("obs", "prev_action", "prev_reward")
+
+
+def model_inputs(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """In an order that does not depend on the file's."""
+    return {name: specs[name] for name in sorted(specs, key=paths.natural_key) if is_model_input(name)}

@@ -13,6 +13,7 @@ from offline_rl import paths
 from offline_rl.columns import Columns
 from offline_rl.connectors.base import Augmentation, Decoder, Target
 from offline_rl.connectors.chain import Chain
+from offline_rl.connectors.observations import ChannelsFirst
 from offline_rl.connectors.stage import Stage, narrowed
 from offline_rl.episodes import Episodes
 from offline_rl.errors import UserError
@@ -162,7 +163,7 @@ class Recipe:
 
 
 def _by_slices(stage: Stage, inputs: list[np.ndarray]) -> np.ndarray:
-    if stage.number == 0 and inputs[0].ndim == 3:
+    if isinstance(stage.connector, ChannelsFirst) and inputs[0].ndim == 3:
         return inputs[0][:, None]
     result = np.empty((len(inputs[0]), *stage.spec.shape), stage.spec.dtype)
     size = max(1, _SLICE_BYTES // sum(column[:1].nbytes for column in inputs))

@@ -1,0 +1,62 @@
+"""IQL: Kostrikov et al. 2021, "Offline Reinforcement Learning with Implicit Q-Learning"."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Algorithm, Networks, Step
+from offline_rl.errors import require_positive
+from offline_rl.models.networks import Batch, Blueprint
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IQL(Algorithm):
+    """Learns the value of the best logged actions, and clones those with exp(beta * advantage).
+
+    Args:
+        expectile: From 0.5, the data's own value, towards 1, that of its best actions.
+        target_rate: How far the target networks follow after each update.
+        reward_scale: Multiplies the rewards. `beta` assumes advantages of about 1.
+    """
+
+    expectile: float = 0.8
+    beta: float = 3.0
+    gamma: float = 0.99
+    n_step: int | tuple[int, int] = 1
+    target_rate: float = 0.01
+    max_weight: float = 100.0
+    reward_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(**{"expectile": self.expectile, "1 - expectile": 1 - self.expectile})
+        require_positive(target_rate=self.target_rate, max_weight=self.max_weight)
+
+    def needs(self) -> dict[str, Any]:
+        return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
+
+    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+        critics = {"q1": make.q(), "q2": make.q()}
+        targets = {f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()}
+        return {"policy": make.policy(), "value": make.value(), **critics, **targets}
+
+    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+        action = batch["action"]
+        with torch.no_grad():
+            q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
+            target = self.reward_scale * batch["reward"] + batch["discount"] * nets["value"](batch, "next")
+        advantage = q - nets["value"](batch)
+        value_loss = torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage**2
+        q_loss = (nets["q1"](batch, action) - target) ** 2 + (nets["q2"](batch, action) - target) ** 2
+        weight = (self.beta * advantage.detach()).clamp(max=math.log(self.max_weight)).exp()
+        policy_loss = -weight * nets["policy"](batch).log_prob(action)
+        return {
+            "loss": value_loss + q_loss + policy_loss,
+            "value_loss": value_loss,
+            "q_loss": q_loss,
+            "policy_loss": policy_loss,
+            "q": q,
+        }

@@ -1,0 +1,76 @@
+"""MARWIL: Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data"."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, Step
+from offline_rl.errors import require_choice, require_positive
+from offline_rl.models.networks import Batch, Blueprint
+
+_TINY = 1e-30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MARWIL(Algorithm):
+    """Cloning in which each step counts exp(beta * advantage / the advantages' running scale).
+
+    Args:
+        advantage: `returns` uses whole episodes. `td` uses one step, for data with no time order.
+        scale_rate: How fast the running scales follow the batches.
+    """
+
+    beta: float = 2.0
+    gamma: float = 0.99
+    advantage: str = "returns"
+    max_weight: float = 20.0
+    scale_rate: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("advantage", self.advantage, "returns", "td")
+        require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
+
+    def needs(self) -> dict[str, Any]:
+        return {"gamma": self.gamma, "columns": ["reward"]} | ({"n_step": 1} if self.advantage == "td" else {"returns": True})
+
+    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+        means = {n: RunningMean(self.scale_rate) for n in ("return_mean", "return_variance", "advantage_square")}
+        return {"policy": make.policy(), "value": make.value(), **means}
+
+    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+        # The value network works in units of the returns' spread, so any scale of reward will do.
+        with torch.no_grad():
+            returns = self._returns(nets, batch)
+            centre = nets["return_mean"](step.mean(returns))
+            spread = (nets["return_variance"](step.mean((returns - centre) ** 2)) + _TINY).sqrt()
+        error = (returns - centre) / spread - nets["value"](batch)
+        advantage = error.detach() * spread
+        scale = (nets["advantage_square"](step.mean(advantage**2)) + _TINY).sqrt()
+        weight = (self.beta * advantage / scale).clamp(max=math.log(self.max_weight)).exp()
+        policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
+        value_loss = 0.5 * error**2
+        return {
+            "loss": policy_loss + value_loss,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "advantage_scale": scale,
+            "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
+            "explained_variance": 1 - _variance(advantage, step) / (_variance(returns, step) + _TINY),
+        }
+
+    def _returns(self, nets: Networks, batch: Batch) -> Tensor:
+        def value(at: str) -> Tensor:
+            return nets["return_mean"]() + nets["return_variance"]().sqrt() * nets["value"](batch, at)  # type: ignore[no-any-return]
+
+        if self.advantage == "td":
+            return batch["reward"] + batch["discount"] * value("next")  # type: ignore[no-any-return]
+        # The batch has no last observations where every episode terminated.
+        return batch["returns"] + (batch["last_discount"] * value("last") if "last_obs" in batch else 0)  # type: ignore[no-any-return]
+
+
+def _variance(values: Tensor, step: Step) -> Tensor:
+    return step.mean((values - step.mean(values)) ** 2)

@@ -1,0 +1,129 @@
+"""A run's folder, on a disk or at a URI: its checkpoints, and who is writing to it."""
+
+import contextlib
+import json
+import os
+import posixpath
+import re
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import filelock
+from fsspec.implementations.local import LocalFileSystem
+
+from offline_rl.checkpoints import files
+from offline_rl.checkpoints.files import Checkpoint, DamagedError
+from offline_rl.errors import TrainingError, UserError, warn
+from offline_rl.io.files import PathLike, locate
+
+_LOCK = ".lock"
+_LEASE_SECONDS = 120
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.name = os.fspath(path).rstrip("/")
+        self.filesystem, self.path = locate(path)
+        self.is_local = isinstance(self.filesystem, LocalFileSystem)
+        self._owner, self._renewed = uuid.uuid4().hex, 0.0
+
+    def checkpoint_path(self, step: int) -> str:
+        return f"{self.path}/checkpoints/step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of the checkpoints that were written to the end."""
+        names = (re.fullmatch(r"step-(\d+)", name) for name in self._names("/checkpoints"))
+        steps = sorted(int(found[1]) for found in names if found)
+        return [s for s in steps if self.filesystem.exists(f"{self.checkpoint_path(s)}/{files.MANIFEST}")]
+
+    def is_empty(self) -> bool:
+        return all(name.startswith(".") or name.endswith(".new") for name in self._names(""))
+
+    def _names(self, inside: str) -> list[str]:
+        self.filesystem.invalidate_cache()
+        if not self.filesystem.isdir(self.path + inside):
+            return []
+        return [posixpath.basename(p.rstrip("/")) for p in self.filesystem.ls(self.path + inside, detail=False)]
+
+    def latest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole. Damaged ones are named, and left where they are."""
+        damage = None
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = files.read(self.filesystem, self.checkpoint_path(step), ("policy", "learner"))
+            except DamagedError as error:
+                damage = damage or error
+                continue
+            if damage:
+                warn(f"{damage} Going on from the one at step {step}.")
+            return checkpoint
+        if damage:
+            raise UserError(f"{damage} No earlier one is whole. Start a new run in another folder.")
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self.writing():
+            self.renew(now=True)
+            files.write(checkpoint, self.filesystem, self.checkpoint_path(checkpoint.step))
+
+    def prune(self, up_to: int, last: int, also_keep: Iterable[int]) -> None:
+        steps = [step for step in self.steps() if step <= up_to]
+        for step in set(steps[:-last]) - set(also_keep):
+            files.remove(self.filesystem, self.checkpoint_path(step))
+
+    def read_json(self, name: str) -> Any:
+        if not self.filesystem.exists(f"{self.path}/{name}"):
+            return None
+        try:
+            return json.loads(self.filesystem.cat_file(f"{self.path}/{name}"))
+        except ValueError as error:
+            raise UserError(f"{self.name}/{name} is damaged ({error}). Remove it.") from error
+
+    def write_json(self, name: str, value: Any) -> None:
+        with self.writing():
+            files.put(self.filesystem, f"{self.path}/{name}", json.dumps(value, indent=1).encode())
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write to {self.name}: {error}. Earlier checkpoints are untouched. "
+                "Make room or mend the storage, and go on with --resume (resume=True)."
+            ) from error
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """A file lock on a disk. Object stores have none, so there it is a lease that runs out."""
+        busy = f"Another run is using {self.name}. Stop it, or choose another folder"
+        try:
+            self.filesystem.makedirs(self.path, exist_ok=True)
+            lock = filelock.FileLock(f"{self.path}/{_LOCK}").acquire(timeout=0) if self.is_local else None
+        except filelock.Timeout:
+            raise UserError(f"{busy}.") from None
+        except OSError as error:
+            raise UserError(f"Cannot use {self.name} as the run's folder: {error}.") from error
+        if lock is None and (self.read_json(_LOCK) or {}).get("until", 0) > time.time():
+            raise UserError(f"{busy}. If that run is dead, its claim ends within {_LEASE_SECONDS} s.")
+        with lock or self._leased():
+            yield
+
+    @contextlib.contextmanager
+    def _leased(self) -> Iterator[None]:
+        self.write_json(_LOCK, {"owner": self._owner, "until": time.time() + _LEASE_SECONDS})
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError, TrainingError):
+                self.renew(now=True, seconds=0)
+
+    def renew(self, now: bool = False, seconds: int = _LEASE_SECONDS) -> None:
+        if self.is_local or not (now or time.time() > self._renewed + _LEASE_SECONDS / 4):
+            return
+        if (self.read_json(_LOCK) or {}).get("owner") != self._owner:
+            raise TrainingError(f"Another run has taken over {self.name}, so this one stops.")
+        self._renewed = time.time()
+        self.write_json(_LOCK, {"owner": self._owner, "until": self._renewed + seconds})

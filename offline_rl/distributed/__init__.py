@@ -1,0 +1,1 @@
+"""Several learners: their collective operations, and the two ways to start them."""

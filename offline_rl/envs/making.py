@@ -1,0 +1,76 @@
+"""What an environment's id means, and its spaces in our terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+from gymnasium import spaces
+
+from offline_rl.errors import UserError
+from offline_rl.specs import Space, Spaces
+
+Env = gym.Env[Any, Any]
+EnvLike = str | Callable[[], Env]
+# The RL Unplugged protocol. `AtariPreprocessing` reads the screen itself, so RAM costs least.
+ATARI = {
+    "frameskip": 1,
+    "repeat_action_probability": 0.25,
+    "full_action_space": False,
+    "max_num_frames_per_episode": 108_000,
+    "obs_type": "ram",
+}
+
+
+def make_env(id: str, **kwargs: Any) -> Env:
+    """The Gymnasium environment with this id. `kwargs` go to `gymnasium.make`.
+
+    Atari games follow RL Unplugged: sticky actions 0.25, frame skip 4, single grey 84x84 frames,
+    no start no-ops, and games of at most 27,000 steps.
+    """
+    try:
+        if not is_atari(id):
+            return gym.make(id, **kwargs)
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        return gym.wrappers.AtariPreprocessing(gym.make(id, **ATARI | kwargs), noop_max=0)
+    except (gym.error.Error, ImportError) as error:
+        raise UserError(f"Cannot make the environment {id!r}: {error}") from error
+
+
+def is_atari(id: str) -> bool:
+    return id.startswith("ALE/") or "ale_py" in str(getattr(gym.registry.get(id), "entry_point", ""))
+
+
+def create(env: EnvLike, **kwargs: Any) -> Env:
+    if isinstance(env, str):
+        return make_env(env, **kwargs)
+    if not callable(env):
+        raise UserError(f"env must be an id, or a function that makes an environment, not {env!r}.")
+    return env()
+
+
+def saved_id(id: str | None) -> str | None:
+    """An id from a file. Gymnasium would import the module in `module:Env`."""
+    if id is not None and ":" in id:
+        raise UserError(f"The saved environment {id!r} imports a module. Name it yourself with --env (env=).")
+    return id
+
+
+def leaves(name: str, space: gym.Space[Any]) -> Spaces:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        return {path: leaf for key, part in parts for path, leaf in leaves(f"{name}/{key}", part).items()}
+    if isinstance(space, spaces.Box):
+        return {name: Space.of(False, space.shape, space.dtype, space.low, space.high)}
+    if isinstance(space, spaces.MultiBinary):
+        return {name: Space.of(True, space.shape, space.dtype, 0, 1)}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return {name: Space.of(True, space.shape or (), space.dtype, space.start, space.start + choices - 1)}
+    if name.startswith("obs/"):
+        return {}
+    raise UserError(f"The environment's '{name}' is {space}, which has no fixed shape of numbers.")
+
+
+def spaces_of(env: Env) -> Spaces:
+    return leaves("obs", env.observation_space) | leaves("action", env.action_space)

@@ -1,0 +1,1 @@
+"""Judging a policy: in an environment, or on logged data."""

@@ -1,0 +1,87 @@
+"""Runs a policy's network over every observation of logged episodes."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from offline_rl import columns as cols
+from offline_rl import paths
+from offline_rl.acting import Actor
+from offline_rl.connectors.building import build
+from offline_rl.connectors.observations import DecodePNG
+from offline_rl.connectors.stage import model_inputs
+from offline_rl.episodes import Episodes
+from offline_rl.errors import UserError
+from offline_rl.feeding.moments import StoreMoments
+from offline_rl.feeding.recipe import Recipe
+from offline_rl.io.source import Source
+from offline_rl.models.actions import Distribution
+from offline_rl.sampling import Sampling
+from offline_rl.specs import squeezed
+from offline_rl.store import Store
+
+_ROWS_AT_ONCE = 512
+
+
+@dataclasses.dataclass
+class Replayed:
+    """A row for each observation. A final observation's row repeats the last action."""
+
+    distribution: Distribution
+    action: dict[str, Tensor]
+    # What a critic may go by: the inputs that are vectors, and features for the rest.
+    features: Tensor
+
+
+class Replay:
+    def __init__(self, actor: Actor, source: Source) -> None:
+        self._actor, specs = actor, dict(source.form.specs)
+        for name, spec in actor.chain.inputs.items():
+            found = specs.get(name)
+            if found is None or (found.encoding != "bytes" and squeezed(found.shape) != squeezed(spec.shape)):
+                raise UserError(f"The policy needs '{name}' as {spec}, but in this data it is {found or 'absent'}.")
+            specs[name] = found if found.encoding else spec
+        own = actor.chain.connectors
+        decoder = None if any(spec.encoding == "bytes" for spec in specs.values()) else DecodePNG()
+        chain = build([decoder, *own], specs, actor.chain.stats, source.sample.columns, first_number=0)
+        if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
+            raise UserError(f"This data's observations, {paths.under('obs', specs)}, are not the policy's.")
+        self._recipe = Recipe(chain, ["action", *map(paths.root, actor.keys)], Sampling())
+        self._recipe.check(source.form)
+        if actor.network.trunk.memory and not source.form.ordered:
+            raise UserError("A recurrent policy cannot be judged on transitions with no time order.")
+
+    @torch.no_grad()
+    def __call__(self, block: Episodes) -> Replayed:
+        trunk, recipe = self._actor.network.trunk, self._recipe
+        shaped = {
+            name: column.reshape(len(column), *recipe.chain.inputs[name].shape)
+            for name, column in block.columns.items()
+            if name in recipe.chain.inputs and isinstance(column, np.ndarray)
+        }
+        store = recipe.finish(recipe.start(block.replace(columns=block.columns | shaped)))
+        parts = list(self._encoded(store))
+        values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        learned = values.pop("@features")
+        if trunk.memory is not None:
+            episodes = learned.split((block.lengths + block.has_final_obs).tolist())
+            learned = torch.cat([trunk.memory(rows[None], None)[0] for rows in episodes])
+        features = [values[n].reshape(len(learned), -1).float() for n in trunk.encoder.specs if n in values]
+        if trunk.memory is not None or len(features) < len(trunk.encoder.specs):
+            features.append(learned)
+        action = {name: values[name] for name in paths.under("action", values)}
+        return Replayed(self._actor.network.head(learned, values.get("action_mask")), action, torch.cat(features, 1))
+
+    def _encoded(self, store: Store) -> Iterator[dict[str, Tensor]]:
+        trunk, chain = self._actor.network.trunk, self._recipe.chain
+        counts = store.entries["length"] + store.entries["has_final"]
+        entries, t = np.repeat(store.entries, counts), cols.ranges(np.zeros_like(counts), counts)
+        for start in range(0, len(t), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            moments = StoreMoments.at(chain, store, entries[rows], t[rows])
+            values = {name: chain.value(key, moments) for name, key in self._recipe.outputs.items()}
+            small = {n: v for n, v in values.items() if not chain.output_specs[n].is_image}
+            yield small | {"@features": trunk.dense(trunk.encoder(values))}

@@ -1,0 +1,59 @@
+"""Films an episode as a GIF or an MP4, with no display."""
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from offline_rl.envs.making import Env
+from offline_rl.errors import UserError, import_extra
+from offline_rl.io.files import PathLike
+
+# A GIF is built in memory, so a longer episode keeps every second frame, and then every fourth.
+_MOST_GIF_FRAMES = 1000
+
+
+class Video:
+    def __init__(self, path: PathLike) -> None:
+        self._path = Path(path)
+        if self._path.suffix.lower() not in (".gif", ".mp4"):
+            raise UserError(f"The video {path} must end in .gif or .mp4.")
+        is_mp4 = self._path.suffix.lower() == ".mp4"
+        self._ffmpeg = import_extra("imageio_ffmpeg", "video") if is_mp4 else None
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._encoder: Generator[None, Any, None] | None = None
+        self._frames: list[Image.Image] = []
+        self._seen, self._stride, self._fps = 0, 1, 30
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(driver, "dummy")
+
+    def __enter__(self) -> "Video":
+        return self
+
+    def add(self, env: Env) -> None:
+        if env.render_mode != "rgb_array":
+            raise UserError("A video needs an environment made with render_mode='rgb_array'.")
+        self._fps, self._seen = env.metadata.get("render_fps", 30), self._seen + 1
+        if (self._seen - 1) % self._stride:
+            return
+        frame = np.ascontiguousarray(env.render())
+        if self._ffmpeg is None:
+            self._frames.append(Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE))
+            if len(self._frames) > _MOST_GIF_FRAMES:
+                self._frames, self._stride = self._frames[::2], 2 * self._stride
+            return
+        if self._encoder is None:
+            size = frame.shape[1], frame.shape[0]
+            self._encoder = self._ffmpeg.write_frames(str(self._path), size, fps=self._fps, macro_block_size=2)
+            next(self._encoder)
+        self._encoder.send(frame)
+
+    def __exit__(self, *error: object) -> None:
+        if self._encoder is not None:
+            self._encoder.close()
+        elif self._frames:
+            milliseconds = max(20, min(100, 1000 * self._stride // self._fps))
+            self._frames[0].save(self._path, save_all=True, append_images=self._frames[1:], duration=milliseconds, loop=0)

@@ -1,0 +1,1 @@
+"""Networks: encoders, memory, and heads for actions and values."""

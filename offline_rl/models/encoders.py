@@ -1,0 +1,98 @@
+"""From a model's inputs to one vector of features."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl import paths
+from offline_rl.errors import UserError
+from offline_rl.models.actions import Leaf
+from offline_rl.models.config import Model
+from offline_rl.specs import Spaces, Spec
+
+_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
+
+
+def dense(width: int, hidden: Sequence[int]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for size in hidden:
+        layers += [nn.Linear(width, width := size), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+def as_float(values: Tensor) -> Tensor:
+    """Pixels go from 0 to 1."""
+    return values / 255 if values.dtype == torch.uint8 and values.ndim == 4 else values.float()
+
+
+class CNN(nn.Module):
+    def __init__(self, spec: Spec, convs: Sequence[Sequence[int]] | None) -> None:
+        super().__init__()
+        channels, *sides = spec.shape
+        self.layers = nn.Sequential()
+        for out, kernel, stride, *padding in convs or (_NATURE if min(sides) >= 36 else _SMALL):
+            self.layers.append(nn.Conv2d(channels, channels := out, kernel, stride, *padding))
+            self.layers.append(nn.ReLU(inplace=True))
+            sides = [(side + 2 * sum(padding) - kernel) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise UserError(f"Pictures of {spec} are too small for the convs {convs}.")
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        pictures = as_float(pictures.contiguous(memory_format=torch.channels_last))
+        return self.layers(pictures).permute(0, 2, 3, 1).flatten(1)
+
+
+class Encoder(nn.Module):
+    def __init__(self, model: Model, specs: Mapping[str, Spec], actions: Spaces) -> None:
+        super().__init__()
+        self.specs = dict(specs)
+        self.own = copy.deepcopy(model.encoder) if isinstance(model.encoder, nn.Module) else None
+        convolves = model.encoder in ("auto", "cnn")
+        self.pictures = [n for n in paths.under("obs", specs) if convolves and specs[n].is_image]
+        if model.encoder == "cnn" and not self.pictures:
+            found = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
+            raise UserError(f"A CNN needs pictures, [C, H, W], but {found}. Use the model 'mlp'.")
+        self.cnns = nn.ModuleList(CNN(specs[name], model.convs) for name in self.pictures)
+        self.choices = [f"prev_{n}" for n, s in actions.items() if s.discrete and f"prev_{n}" in specs]
+        self.one_hots = nn.ModuleList(Leaf(actions[name.removeprefix("prev_")]) for name in self.choices)
+        self.width = self._trial().shape[1]
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        features = []
+        if self.own is not None:
+            obs = {name: as_float(inputs[name]) for name in paths.under("obs", self.specs)}
+            features.append(self.own(paths.nest("obs", obs)))
+        for name, spec in self.specs.items():
+            if name in self.pictures:
+                features.append(self.cnns[self.pictures.index(name)](inputs[name]))
+            elif name in self.choices:
+                features.append(self.one_hots[self.choices.index(name)].encode(inputs[name]))  # type: ignore[operator]
+            elif self.own is None or paths.root(name) != "obs":
+                features.append(as_float(inputs[name]).reshape(-1, math.prod(spec.shape)))
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+    @torch.no_grad()
+    def _trial(self) -> Tensor:
+        try:
+            features: Tensor = self.eval()(stand_ins(self.specs))
+            if features.ndim != 2 or len(features) != 2:
+                raise ValueError(f"it returned shape {list(features.shape)} for 2 rows")
+        except Exception as error:
+            shapes = ", ".join(f"'{name}' {list(spec.shape)}" for name, spec in self.specs.items())
+            raise UserError(
+                f"Your model {type(self.own).__name__} must map a batch of {shapes} to features "
+                f"[N, F], but failed: {error}."
+            ) from error
+        self.train()
+        return features
+
+
+def stand_ins(specs: Mapping[str, Spec]) -> dict[str, Tensor]:
+    """Two rows of arbitrary, fixed values."""
+    counts = {name: torch.arange(2 * math.prod(spec.shape)) % 7 for name, spec in specs.items()}
+    return {n: counts[n].reshape(2, *s.shape).to(getattr(torch, s.dtype)) for n, s in specs.items()}

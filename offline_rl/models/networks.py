@@ -1,0 +1,108 @@
+"""The networks that algorithms are made of."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.models.actions import ActionHead, Actions, Distribution
+from offline_rl.models.config import Model
+from offline_rl.models.encoders import dense
+from offline_rl.models.trunk import Trunk
+from offline_rl.specs import Spaces, Spec
+
+Batch = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """Makes networks of the user's model for the data at hand. No two share weights."""
+
+    model: Model
+    inputs: dict[str, Spec]
+    actions: Spaces
+
+    def policy(self, *, squashed: bool = False) -> "PolicyNetwork":
+        """`net(batch)` is a distribution. `squashed` bounds continuous actions with tanh."""
+        return PolicyNetwork(self, squashed)
+
+    def value(self, *, outputs: int | None = None) -> "ValueNetwork":
+        """`net(batch)` is a number for each step, or a vector of `outputs` numbers."""
+        return ValueNetwork(self, outputs)
+
+    def q(self) -> "QNetwork":
+        """`net(batch, action)` is a number for each step."""
+        return QNetwork(self)
+
+    def lagged(self, network: nn.Module, rate: float) -> "Lagged":
+        """A target network, which moves this share of the way to `network` after each update."""
+        return Lagged(network, rate)
+
+    @property
+    def discrete(self) -> list[bool]:
+        """For each part of the action."""
+        return [space.discrete for space in self.actions.values()]
+
+
+class PolicyNetwork(nn.Module):
+    def __init__(self, blueprint: Blueprint, squashed: bool) -> None:
+        super().__init__()
+        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions)
+        self.head = ActionHead(self.trunk.width, blueprint.actions, squashed)
+
+    def forward(self, batch: Batch, at: str = "") -> Distribution:
+        mask = batch.get(f"{at}_action_mask" if at else "action_mask")
+        return self.head(self.trunk(batch, at), mask)  # type: ignore[no-any-return]
+
+
+class ValueNetwork(nn.Module):
+    def __init__(self, blueprint: Blueprint, outputs: int | None) -> None:
+        super().__init__()
+        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions)
+        self.head, self.is_scalar = nn.Linear(self.trunk.width, outputs or 1), outputs is None
+
+    def forward(self, batch: Batch, at: str = "") -> Tensor:
+        values: Tensor = self.head(self.trunk(batch, at)).float()
+        return values.squeeze(-1) if self.is_scalar else values
+
+
+class QNetwork(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions, layers=False)
+        self.actions = Actions(blueprint.actions)
+        hidden = self.trunk.hidden or (256, 256)
+        self.head = dense(self.trunk.width + self.actions.width, hidden).append(nn.Linear(hidden[-1], 1))
+
+    def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
+        """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
+        code = action if encoded else self.actions.encode(action)
+        features = self.trunk(batch, at).expand(*code.shape[:-1], -1)
+        return self.head(torch.cat([features, code], -1)).float().squeeze(-1)  # type: ignore[no-any-return]
+
+
+class Lagged(nn.Module):
+    def __init__(self, network: nn.Module, rate: float) -> None:
+        super().__init__()
+        self.copy, self.rate = copy.deepcopy(network).requires_grad_(False).eval(), rate
+        # In a tuple, so that its weights are not saved or trained as part of this module.
+        self._leader = (network,)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.copy(*args, **kwargs)
+
+    @torch.no_grad()
+    def follow(self) -> None:
+        (leader,) = self._leader
+        torch._foreach_lerp_(list(self.copy.parameters()), list(leader.parameters()), self.rate)
+        for ours, theirs in zip(self.copy.buffers(), leader.buffers(), strict=True):
+            ours.copy_(theirs)
+
+
+def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Calls a network so that gradients reach its inputs, but not its weights."""
+    weights = {name: weight.detach() for name, weight in network.named_parameters()}
+    return torch.func.functional_call(network, weights, args, kwargs)
