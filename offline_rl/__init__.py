@@ -25,7 +25,7 @@ _HOMES = {
     "IQL": "algorithms.iql",
     "CQL": "algorithms.cql",
     "train": "training.run",
-    "Scaling": "training.settings",
+    "Scaling": "distributed.scaling",
     "Policy": "policy",
     "load_policy": "checkpoints.loading",
     "export": "exporting",
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from offline_rl.policy import Policy
     from offline_rl.recording import record
     from offline_rl.training.run import train
-    from offline_rl.training.settings import Scaling
+    from offline_rl.distributed.scaling import Scaling
 
 
 def __getattr__(name: str) -> Any:

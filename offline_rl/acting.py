@@ -36,8 +36,12 @@ def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str
 
 
 def acting_stages(chain: Chain, model_inputs: Mapping[str, Spec]) -> list[Stage]:
-    undone = [stage for name in paths.under("action", chain.outputs) for stage in chain.inverses(name)]
-    stages = chain.stages_for([*acting_keys(chain, model_inputs).values(), *(s.output for s in undone)])
+    undone = [
+        stage for name in paths.under("action", chain.outputs) for stage in chain.inverses(name)
+    ]
+    stages = chain.stages_for(
+        [*acting_keys(chain, model_inputs).values(), *(s.output for s in undone)]
+    )
     return [stage for stage in stages if not isinstance(stage.connector, Augmentation)]
 
 
@@ -53,8 +57,14 @@ class Actor(nn.Module):
 
     @property
     def input_specs(self) -> dict[str, Spec]:
-        names = [name for name in self.chain.inputs if name in self.depths and paths.root(name) != "action"]
-        return {name: self.interface.observations.get(name, self.chain.inputs[name]) for name in names}
+        names = [
+            name
+            for name in self.chain.inputs
+            if name in self.depths and paths.root(name) != "action"
+        ]
+        return {
+            name: self.interface.observations.get(name, self.chain.inputs[name]) for name in names
+        }
 
     @property
     def state_specs(self) -> dict[str, Spec]:
@@ -68,10 +78,14 @@ class Actor(nn.Module):
             specs["memory"] = Spec(((1 + memory.is_lstm) * memory.size,), "float32")
         return specs
 
-    def forward(self, inputs: Tensors, state: Tensors, noise: Tensor | None = None) -> tuple[Tensors, Tensors]:
+    def forward(
+        self, inputs: Tensors, state: Tensors, noise: Tensor | None = None
+    ) -> tuple[Tensors, Tensors]:
         """The environment's action and the next state. With no `noise`, the action is greedy."""
         distribution, state = self.observe(inputs, state)
-        return self.commit(distribution.mode() if noise is None else distribution.sample(noise), state)
+        return self.commit(
+            distribution.mode() if noise is None else distribution.sample(noise), state
+        )
 
     def model_inputs(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """What the chain gives, and the state with these inputs in its history."""
@@ -102,20 +116,28 @@ class Actor(nn.Module):
 
     def commit(self, chosen: Any, state: Tensors) -> tuple[Tensors, Tensors]:
         """Turns the model's action into the environment's, and remembers it."""
-        actions, state, parts = {}, dict(state), paths.flatten("action", chosen)
+        parts = {
+            n: self.in_data_units(n, part) for n, part in paths.flatten("action", chosen).items()
+        }
+        actions = {}
         for name, leaf in zip(self.interface.actions, self.bounds, strict=True):
             assert isinstance(leaf, Leaf)
-            action = self.in_data_units(name, parts[name])
-            if (history := state.get(f"history/{name}")) is not None:
-                state[f"history/{name}"] = torch.cat([history[:, 1:], action[:, None].to(history.dtype)], 1)
-            flat = action.reshape(-1, leaf.space.size)
+            flat = parts[name].reshape(-1, leaf.space.size)
             if leaf.space.discrete:
                 actions[name] = leaf.shaped(flat.long())
             elif self.interface.normalized:
                 actions[name] = leaf.from_unit(flat)
             else:
                 actions[name] = leaf.shaped(flat.float().clamp(leaf.low, leaf.high))
-        return actions, state
+        return actions, self.remember(parts, state)
+
+    def remember(self, actions: Tensors, state: Tensors) -> Tensors:
+        state = dict(state)
+        for name, action in actions.items():
+            if (history := state.get(f"history/{name}")) is not None:
+                newest = action[:, None].to(history.dtype)
+                state[f"history/{name}"] = torch.cat([history[:, 1:], newest], 1)
+        return state
 
 
 @dataclasses.dataclass

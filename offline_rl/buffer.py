@@ -90,9 +90,20 @@ class EpisodeBuffer:
         for name in {*self._columns, *new.columns}:
             held, given = (c[name] if name in c else None for c in (self._columns, new.columns))
             fits = held is not None and given is not None and held.shape[1:] == given.shape[1:]
-            if not (fits and np.can_cast(computable(given.dtype), held.dtype, "safe" if held.dtype.kind != "f" else "same_kind")):  # type: ignore[union-attr]
-                found, expected = ("absent" if c is None else cols.spec_of(c) for c in (given, held))
-                raise UserError(f"'{name}' is {found} in this episode, but {expected} in the buffer.")
+            if not (
+                fits
+                and np.can_cast(
+                    computable(given.dtype),
+                    held.dtype,
+                    "safe" if held.dtype.kind != "f" else "same_kind",
+                )
+            ):  # type: ignore[union-attr]
+                found, expected = (
+                    "absent" if c is None else cols.spec_of(c) for c in (given, held)
+                )
+                raise UserError(
+                    f"'{name}' is {found} in this episode, but {expected} in the buffer."
+                )
 
     def _fits(self, steps: int, rows: int) -> bool:
         return steps <= (self._max_steps or steps) and (
@@ -101,7 +112,9 @@ class EpisodeBuffer:
 
     def _require_room(self, steps: int, rows: int) -> None:
         if not self._fits(steps, rows):
-            raise UserError(f"An episode of {steps} steps is larger than the whole buffer. Raise its capacity.")
+            raise UserError(
+                f"An episode of {steps} steps is larger than the whole buffer. Raise its capacity."
+            )
 
     def _continue(self, number: int, chunk: Store) -> None:
         """Takes the entries from `number` on off the end, and puts them back with that one last."""
@@ -115,7 +128,9 @@ class EpisodeBuffer:
         whole.entries["length"] = whole.entries["count"] = length + chunk.steps
         self._next, self._next_row = number, (self._next_row - tail.rows) % self._allocated
         self._steps, self._rows = self._steps - tail.steps, self._rows - tail.rows
-        self._unfinished = {i: (n - (n > number), step) for i, (n, step) in self._unfinished.items()}
+        self._unfinished = {
+            i: (n - (n > number), step) for i, (n, step) in self._unfinished.items()
+        }
         self._extend(others)
         self._extend(whole)
 

@@ -185,6 +185,15 @@ class Episodes:
         except images.BadRowError as error:
             raise self.error_at(name, error) from error
 
+    def check_images(self, name: str, rows_at_once: int) -> None:
+        for start in range(0, len(self.columns[name]), rows_at_once):
+            try:
+                images.decode(self.columns[name][start : start + rows_at_once], self.specs[name])
+            except images.BadRowError as error:
+                raise self.error_at(
+                    name, images.BadRowError(start + error.row, error.problem)
+                ) from error
+
     def __iter__(self) -> Iterator[Episode]:
         for block in self.in_blocks(1024):
             arrays = {name: _to_numpy(block.decoded(name)) for name in block.specs}

@@ -1,6 +1,6 @@
 """The errors and warnings that reach users."""
 
-import importlib
+import importlib.util
 import warnings
 from types import ModuleType
 
@@ -15,6 +15,10 @@ class DataError(UserError):
 
 class TrainingError(RuntimeError):
     """A run that could not go on. Its last good checkpoint is left in place."""
+
+
+class WorkerLostError(TrainingError):
+    """A process died. Starting again may well work."""
 
 
 class OfflineRLWarning(UserWarning):
@@ -44,3 +48,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs the '{extra}' extra ({error}). "
             f'In a clone of offline-rl, run: pip install ".[{extra}]"'
         ) from error
+
+
+def import_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UserError(
+            'This needs Ray, which is not installed. Run: pip install "ray[data,train]"'
+        )

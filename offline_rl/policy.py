@@ -37,7 +37,9 @@ class Policy:
             return
         ended, count = torch.from_numpy(np.array(done).reshape(-1)), self._environments
         if ended.dtype != torch.bool or len(ended) != count:
-            raise UserError(f"done needs one true or false for each of {count} environments: {done}.")
+            raise UserError(
+                f"done needs one true or false for each of {count} environments: {done}."
+            )
         rows = ended.nonzero()[:, 0]
         self._state = {name: value.index_fill(0, rows, 0) for name, value in self._state.items()}
 
@@ -73,19 +75,35 @@ class Policy:
     def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
         if isinstance(obs, tuple | list):
             # JSON logs keep no difference between a Tuple of numbers and a vector.
-            obs = tuple(obs) if "obs" not in self._inputs else np.moveaxis(obs, 0, -isinstance(obs, tuple))
+            obs = (
+                tuple(obs)
+                if "obs" not in self._inputs
+                else np.moveaxis(obs, 0, -isinstance(obs, tuple))
+            )
         given = paths.flatten("", {**extras, "obs": obs, "reward": reward})
         inputs: Tensors = {}
         batched = False
         for name, spec in sorted(self._inputs.items(), key=lambda item: item[0] == "reward"):
-            if name == "reward" and reward is None and not self._state.get("steps", np.zeros(1)).any():
+            if (
+                name == "reward"
+                and reward is None
+                and not self._state.get("steps", np.zeros(1)).any()
+            ):
                 inputs[name] = torch.zeros(len(next(iter(inputs.values()))))
                 continue
             if given.get(name) is None:
-                how = f"It got {list(given)[:-1]}" if paths.root(name) == "obs" else f"Pass act(obs, {name}=...)"
+                how = (
+                    f"It got {list(given)[:-1]}"
+                    if paths.root(name) == "obs"
+                    else f"Pass act(obs, {name}=...)"
+                )
                 raise UserError(f"The policy needs '{name}'. {how}.")
             array = np.asarray(given[name])
-            is_batch = array.ndim > 0 and array.shape != spec.shape and squeezed(array.shape[1:]) == squeezed(spec.shape)
+            is_batch = (
+                array.ndim > 0
+                and array.shape != spec.shape
+                and squeezed(array.shape[1:]) == squeezed(spec.shape)
+            )
             if not is_batch and squeezed(array.shape) != squeezed(spec.shape):
                 raise UserError(
                     f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of those, "
@@ -100,11 +118,15 @@ class Policy:
         return inputs, batched
 
     def _for_env(self, actions: Tensors, batched: bool) -> Any:
-        arrays = {n: actions[n].numpy().astype(s.dtype) for n, s in self._actor.interface.actions.items()}
+        arrays = {
+            n: actions[n].numpy().astype(s.dtype) for n, s in self._actor.interface.actions.items()
+        }
         if not batched:
             arrays = {name: a[0] if a.ndim > 1 else a[0].item() for name, a in arrays.items()}
         return paths.nest("action", arrays)
 
 
 def zeros(specs: Mapping[str, Spec], count: int) -> Tensors:
-    return {n: torch.zeros((count, *s.shape), dtype=getattr(torch, s.dtype)) for n, s in specs.items()}
+    return {
+        n: torch.zeros((count, *s.shape), dtype=getattr(torch, s.dtype)) for n, s in specs.items()
+    }

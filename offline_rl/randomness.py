@@ -35,7 +35,9 @@ def permute(positions: NDArray[np.int64], size: int, key: ArrayLike) -> NDArray[
         salt = keys[pending]
         for round_ in range(0, 4, 2):
             row = (row + below(height, salt + (column * 4 + round_).astype(np.uint64))) % height
-            column = (column + below(width, salt + (row * 4 + round_ + 1).astype(np.uint64))) % width
+            column = (
+                column + below(width, salt + (row * 4 + round_ + 1).astype(np.uint64))
+            ) % width
         result[pending] = row * width + column
         pending = pending[result[pending] >= size]
     return result

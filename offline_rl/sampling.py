@@ -35,7 +35,9 @@ class Sampling:
         if not 0 <= self.gamma <= 1:
             raise UserError(f"gamma must be from 0 to 1, but is {self.gamma}.")
         if self.seq_len and most > 1:
-            raise UserError("n-step returns do not go with sequences. Set n_step=1, or drop seq_len.")
+            raise UserError(
+                "n-step returns do not go with sequences. Set n_step=1, or drop seq_len."
+            )
         if min(self.burn_in, self.lookback) < 0 or (self.lead and not self.seq_len):
             raise UserError("burn_in and lookback must be 0 or more, and need seq_len.")
 
@@ -83,7 +85,12 @@ class Sampler:
 
     def __init__(self, store: Store, sampling: Sampling, seed: int, ahead: int = _AHEAD) -> None:
         sampling.check_order(store.ordered)
-        self._entries, self._sampling, self._seed, self._ahead = store.entries, sampling, seed, ahead
+        self._entries, self._sampling, self._seed, self._ahead = (
+            store.entries,
+            sampling,
+            seed,
+            ahead,
+        )
         self._offsets = cols.offsets_of(self._samples_in(store.entries))
         self._ready, self._ready_from = self._pick(np.arange(0)), 0
 
@@ -127,5 +134,7 @@ class Sampler:
             return Picks(entries, entries["first"] + t, np.minimum(begin + length, usable) - t)
         t = entries["first"] + number
         fewest, most = self._sampling.n_steps
-        wanted = fewest + (below(most - fewest + 1, self._seed, positions, 1) if most > fewest else 0)
+        wanted = fewest + (
+            below(most - fewest + 1, self._seed, positions, 1) if most > fewest else 0
+        )
         return Picks(entries, t, np.minimum(wanted, self._reach(entries) - t))

@@ -13,7 +13,9 @@ T = TypeVar("T")
 
 def name_of(cls: type) -> str:
     """Ours have a prefix, so that a user's class may share a name with one."""
-    return f"offline_rl.{cls.__name__}" if cls.__module__.startswith("offline_rl.") else cls.__name__
+    return (
+        f"offline_rl.{cls.__name__}" if cls.__module__.startswith("offline_rl.") else cls.__name__
+    )
 
 
 def describe(value: Any) -> dict[str, Any]:
@@ -36,12 +38,17 @@ def as_json(fields: Mapping[str, Any], owner: str) -> dict[str, Any]:
         ) from error
 
 
+def family(base: type[T]) -> list[type[T]]:
+    found = [base]
+    for cls in found:
+        found += cls.__subclasses__()
+    return found
+
+
 def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     """Builds the subclass of `base` with that name. The last one defined wins."""
-    name, family = description["name"], [base]
-    for cls in family:
-        family += cls.__subclasses__()
-    matching = [cls for cls in family if name_of(cls) == name]
+    name = description["name"]
+    matching = [cls for cls in family(base) if name_of(cls) == name]
     if not matching:
         raise user_code.missing(kind, name)
     try:

@@ -78,7 +78,9 @@ class Space:
         low, high = self.bounds
         choices = (high - low + 1).astype(int).tolist()
         start = f", start={int(low.min())}" if low.any() else ""
-        return f"MultiDiscrete({choices}{start})" if self.shape else f"Discrete({choices[0]}{start})"
+        return (
+            f"MultiDiscrete({choices}{start})" if self.shape else f"Discrete({choices[0]}{start})"
+        )
 
     def to_json(self) -> dict[str, Any]:
         # JSON has no infinity, so an open bound is null.

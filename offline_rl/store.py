@@ -56,7 +56,9 @@ class Store:
         store = Store({}, entries, episodes.history, episodes.ordered)
         step_rows = store.step_of_each_row() if store.rows > episodes.steps else slice(None)
         for name, column in episodes.columns.items():
-            store.columns[name] = column if paths.root(name) == "obs" else cols.take(column, step_rows)
+            store.columns[name] = (
+                column if paths.root(name) == "obs" else cols.take(column, step_rows)
+            )
         return store
 
     @property

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import signal
 import site
 import sys
 import sysconfig
@@ -97,3 +98,8 @@ def dumps(value: Any) -> bytes:
     finally:
         for module in added:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def ignore_interrupts() -> None:
+    """For worker processes: Ctrl-C is the main process's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -109,7 +109,9 @@ def main() -> None:
         remaining = 1 - round_ / rounds
         optimizer.param_groups[0]["lr"] = 1e-3 * remaining
         weights = {name: value.numpy().copy() for name, value in actor.state_dict().items()}
-        jobs = [pool.submit(roll_out, args.seed * WORKERS + i, weights) for i, pool in enumerate(pools)]
+        jobs = [
+            pool.submit(roll_out, args.seed * WORKERS + i, weights) for i, pool in enumerate(pools)
+        ]
         inputs, actions, points = (
             torch.from_numpy(np.concatenate(parts, axis=1))
             for parts in zip(*(job.result() for job in jobs), strict=True)
@@ -125,7 +127,9 @@ def main() -> None:
             for rows in torch.randperm(len(inputs)).split(512):
                 policy = torch.distributions.Categorical(logits=actor(inputs[rows]))
                 ratio = (policy.log_prob(actions[rows]) - old_logp[rows]).exp()
-                gain = torch.minimum(ratio * advantage[rows], ratio.clamp(0.8, 1.2) * advantage[rows])
+                gain = torch.minimum(
+                    ratio * advantage[rows], ratio.clamp(0.8, 1.2) * advantage[rows]
+                )
                 value_loss = (critic(inputs[rows]).squeeze(-1) - target[rows]).square()
                 loss = (value_loss - gain - 0.01 * remaining * policy.entropy()).mean()
                 optimizer.zero_grad()
@@ -134,7 +138,10 @@ def main() -> None:
                 optimizer.step()
         won, played = won + int((points > 0).sum()), played + int((points != 0).sum())
         if (round_ + 1) % 50 == 0 or round_ + 1 == rounds:
-            print(f"round {round_ + 1}/{rounds}: won {won / played:.1%} of {played} points", flush=True)
+            print(
+                f"round {round_ + 1}/{rounds}: won {won / played:.1%} of {played} points",
+                flush=True,
+            )
             won = played = 0
             save_file(actor.state_dict(), args.out)
 

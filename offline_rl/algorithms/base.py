@@ -31,7 +31,12 @@ class Algorithm:
     decay_steps: int | None = None
 
     def __post_init__(self) -> None:
-        require_positive(lr=self.lr, batch_size=self.batch_size, grad_clip=self.grad_clip, decay_steps=self.decay_steps)
+        require_positive(
+            lr=self.lr,
+            batch_size=self.batch_size,
+            grad_clip=self.grad_clip,
+            decay_steps=self.decay_steps,
+        )
 
     def needs(self) -> dict[str, Any]:
         """What batches must hold: `columns`, `n_step` and `gamma` as for `batches`, and `returns`."""
@@ -72,8 +77,12 @@ class Step:
         if not values.ndim:
             return values / self.group.world
         if values.shape != self.shape:
-            raise ValueError(f"expected one value for each step, {list(self.shape)}, not {list(values.shape)}")
-        return (values if self.mask is None else torch.where(self.mask, values, 0)).sum() / self._count
+            raise ValueError(
+                f"expected one value for each step, {list(self.shape)}, not {list(values.shape)}"
+            )
+        return (
+            values if self.mask is None else torch.where(self.mask, values, 0)
+        ).sum() / self._count
 
     def mean(self, values: Tensor) -> Tensor:
         """Over the global batch, without padding. It carries no gradient."""
@@ -83,7 +92,9 @@ class Step:
         """Numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""
         device = self.group.device
         self._generator = self._generator or torch.Generator(device).manual_seed(self.seed)
-        whole = torch.rand((self.batch_size, *self.shape[1:], *shape), generator=self._generator, device=device)
+        whole = torch.rand(
+            (self.batch_size, *self.shape[1:], *shape), generator=self._generator, device=device
+        )
         return whole[self.start : self.start + self.shape[0]].clamp(1e-6, 1 - 1e-6)
 
 

@@ -36,7 +36,9 @@ class CQL(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(samples=self.samples, policy_lr=self.policy_lr, target_rate=self.target_rate)
+        require_positive(
+            samples=self.samples, policy_lr=self.policy_lr, target_rate=self.target_rate
+        )
 
     def needs(self) -> dict[str, Any]:
         return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
@@ -47,11 +49,20 @@ class CQL(Algorithm):
             policy = make.policy()
             return {"policy": policy, "target": make.lagged(policy, self.target_rate)}
         if any(make.discrete):
-            raise UserError("CQL needs all parts of the action discrete, or all continuous. Use IQL.")
+            raise UserError(
+                "CQL needs all parts of the action discrete, or all continuous. Use IQL."
+            )
         critics = {"q1": make.q(), "q2": make.q()}
-        targets = {f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()}
+        targets = {
+            f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()
+        }
         temperature = nn.ParameterDict({"log": torch.zeros(())})
-        return {"policy": make.policy(squashed=True), "temperature": temperature, **critics, **targets}
+        return {
+            "policy": make.policy(squashed=True),
+            "temperature": temperature,
+            **critics,
+            **targets,
+        }
 
     def learning_rate(self, network: str) -> float:
         return self.policy_lr if network == "policy" and self.policy_lr else self.lr
@@ -76,18 +87,26 @@ class CQL(Algorithm):
             noise = step.uniform(3, self.samples, size).movedim((-3, -2), (0, 1))
             here, here_density = policy.sample_encoded(noise[0])
             there, there_density = nets["policy"](batch, "next").sample_encoded(noise[1])
-            following = [nets[name](batch, there[0], "next", True) for name in ("q1_target", "q2_target")]
-            target = self.reward_scale * batch["reward"] + batch["discount"] * torch.minimum(*following)
+            following = [
+                nets[name](batch, there[0], "next", True) for name in ("q1_target", "q2_target")
+            ]
+            target = self.reward_scale * batch["reward"] + batch["discount"] * torch.minimum(
+                *following
+            )
             # Appendix F: importance sampling from the policy, at both states, and uniformly.
             candidates = torch.cat([logged[None], here, there, 2 * noise[2] - 1])
             uniform_density = torch.full_like(here_density, -size * math.log(2))
             densities = torch.cat([here_density, there_density, uniform_density])
         qs = torch.stack([nets[name](batch, candidates, encoded=True) for name in ("q1", "q2")])
         q_loss = (0.5 * (qs[:, 0] - target) ** 2).sum(0)
-        penalty = ((qs[:, 1:] - densities).logsumexp(1) - math.log(len(densities)) - qs[:, 0]).sum(0)
+        penalty = ((qs[:, 1:] - densities).logsumexp(1) - math.log(len(densities)) - qs[:, 0]).sum(
+            0
+        )
 
         action, density = policy.sample_encoded(step.uniform(size))
-        judged = [without_gradient(nets[name], batch, action, encoded=True) for name in ("q1", "q2")]
+        judged = [
+            without_gradient(nets[name], batch, action, encoded=True) for name in ("q1", "q2")
+        ]
         log_temperature = nets["temperature"]["log"]
         policy_loss = log_temperature.detach().exp() * density - torch.minimum(*judged)
         # The temperature holds the policy's entropy at -1 for each dimension of the action.

@@ -40,17 +40,23 @@ class IQL(Algorithm):
 
     def networks(self, make: Blueprint) -> dict[str, nn.Module]:
         critics = {"q1": make.q(), "q2": make.q()}
-        targets = {f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()}
+        targets = {
+            f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()
+        }
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
     def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
         action = batch["action"]
         with torch.no_grad():
             q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
-            target = self.reward_scale * batch["reward"] + batch["discount"] * nets["value"](batch, "next")
+            target = self.reward_scale * batch["reward"] + batch["discount"] * nets["value"](
+                batch, "next"
+            )
         advantage = q - nets["value"](batch)
         value_loss = torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage**2
-        q_loss = (nets["q1"](batch, action) - target) ** 2 + (nets["q2"](batch, action) - target) ** 2
+        q_loss = (nets["q1"](batch, action) - target) ** 2 + (
+            nets["q2"](batch, action) - target
+        ) ** 2
         weight = (self.beta * advantage.detach()).clamp(max=math.log(self.max_weight)).exp()
         policy_loss = -weight * nets["policy"](batch).log_prob(action)
         return {

@@ -35,10 +35,15 @@ class MARWIL(Algorithm):
         require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
 
     def needs(self) -> dict[str, Any]:
-        return {"gamma": self.gamma, "columns": ["reward"]} | ({"n_step": 1} if self.advantage == "td" else {"returns": True})
+        return {"gamma": self.gamma, "columns": ["reward"]} | (
+            {"n_step": 1} if self.advantage == "td" else {"returns": True}
+        )
 
     def networks(self, make: Blueprint) -> dict[str, nn.Module]:
-        means = {n: RunningMean(self.scale_rate) for n in ("return_mean", "return_variance", "advantage_square")}
+        means = {
+            n: RunningMean(self.scale_rate)
+            for n in ("return_mean", "return_variance", "advantage_square")
+        }
         return {"policy": make.policy(), "value": make.value(), **means}
 
     def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
@@ -59,17 +64,22 @@ class MARWIL(Algorithm):
             "value_loss": value_loss,
             "advantage_scale": scale,
             "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
-            "explained_variance": 1 - _variance(advantage, step) / (_variance(returns, step) + _TINY),
+            "explained_variance": 1
+            - _variance(advantage, step) / (_variance(returns, step) + _TINY),
         }
 
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
         def value(at: str) -> Tensor:
-            return nets["return_mean"]() + nets["return_variance"]().sqrt() * nets["value"](batch, at)  # type: ignore[no-any-return]
+            return nets["return_mean"]() + nets["return_variance"]().sqrt() * nets["value"](
+                batch, at
+            )  # type: ignore[no-any-return]
 
         if self.advantage == "td":
             return batch["reward"] + batch["discount"] * value("next")  # type: ignore[no-any-return]
         # The batch has no last observations where every episode terminated.
-        return batch["returns"] + (batch["last_discount"] * value("last") if "last_obs" in batch else 0)  # type: ignore[no-any-return]
+        return batch["returns"] + (
+            batch["last_discount"] * value("last") if "last_obs" in batch else 0
+        )  # type: ignore[no-any-return]
 
 
 def _variance(values: Tensor, step: Step) -> Tensor:

@@ -19,7 +19,14 @@ from offline_rl.models import saving
 from offline_rl.models.config import Model
 from offline_rl.models.networks import Blueprint
 from offline_rl.policy import Policy
-from offline_rl.specs import Spaces, Spec, spaces_from_json, spaces_to_json, specs_from_json, specs_to_json
+from offline_rl.specs import (
+    Spaces,
+    Spec,
+    spaces_from_json,
+    spaces_to_json,
+    specs_from_json,
+    specs_to_json,
+)
 
 Tensors = Mapping[str, Tensor]
 
@@ -38,7 +45,9 @@ class Design:
     env: str | None
 
     @staticmethod
-    def of(chain: Chain, blueprint: Blueprint, squashed: bool, interface: Interface, env: str | None) -> "Design":
+    def of(
+        chain: Chain, blueprint: Blueprint, squashed: bool, interface: Interface, env: str | None
+    ) -> "Design":
         stages = acting_stages(chain, blueprint.inputs)
         numbers = {stage.number for stage in stages}
         connectors = [c if n in numbers else None for n, c in enumerate(chain.connectors, 1)]
@@ -49,13 +58,17 @@ class Design:
             if name in read or is_model_input(name) or paths.root(name) in ("action", "action_mask")
         }
         inputs |= {s.connector.column: s.spec for s in stages if isinstance(s.connector, Decoder)}
-        return Design(connectors, inputs, blueprint.model, blueprint.actions, squashed, interface, env)
+        return Design(
+            connectors, inputs, blueprint.model, blueprint.actions, squashed, interface, env
+        )
 
     def policy(self, tensors: Tensors) -> Policy:
         chain = build(self.connectors, self.inputs, stats_from(tensors))
         for stage in chain.stages.values():
             if not stage.fitted:
-                raise UserError(f"{stage} has no saved statistics. Use the code that the run was trained with.")
+                raise UserError(
+                    f"{stage} has no saved statistics. Use the code that the run was trained with."
+                )
         with torch.random.fork_rng([]):
             blueprint = Blueprint(self.model, model_inputs(chain.output_specs), self.actions)
             network = blueprint.policy(squashed=self.squashed)
@@ -70,7 +83,10 @@ class Design:
 
     def to_json(self, blueprint: Blueprint) -> dict[str, Any]:
         return {
-            "connectors": [c and base.describe(c) | {"decodes": isinstance(c, Decoder)} for c in self.connectors],
+            "connectors": [
+                c and base.describe(c) | {"decodes": isinstance(c, Decoder)}
+                for c in self.connectors
+            ],
             "inputs": specs_to_json(self.inputs),
             "model": saving.describe(blueprint),
             "actions": spaces_to_json(self.actions),
@@ -110,7 +126,11 @@ def _connector(described: Mapping[str, Any] | None) -> Connector | None:
 
 
 def stats_to_tensors(stats: Mapping[str, Stats]) -> dict[str, Tensor]:
-    return {f"stats.{stage}.{n}": v.contiguous().clone() for stage, own in stats.items() for n, v in own.items()}
+    return {
+        f"stats.{stage}.{n}": v.contiguous().clone()
+        for stage, own in stats.items()
+        for n, v in own.items()
+    }
 
 
 def stats_from(tensors: Tensors) -> dict[str, Stats]:

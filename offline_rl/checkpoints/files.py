@@ -37,7 +37,9 @@ class Checkpoint:
 
 def write(checkpoint: Checkpoint, filesystem: AbstractFileSystem, folder: str) -> None:
     """The manifest is what makes a checkpoint exist, and it appears last, in one step."""
-    contents = {f"{n}.safetensors": safetensors.torch.save(t) for n, t in checkpoint.tensors.items()}
+    contents = {
+        f"{n}.safetensors": safetensors.torch.save(t) for n, t in checkpoint.tensors.items()
+    }
     sums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     manifest = {"format": _FORMAT, "version": VERSION, **checkpoint.manifest, "files": sums}
     manifest["sha256"] = _checksum(manifest)
@@ -93,7 +95,14 @@ def read(filesystem: AbstractFileSystem, folder: str, parts: tuple[str, ...]) ->
             tensors[part] = safetensors.torch.load(content)
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as error:
         raise DamagedError(f"The checkpoint {folder} is damaged ({error}).") from error
     return Checkpoint(manifest, tensors)
 

@@ -36,7 +36,11 @@ class RunFolder:
         """Of the checkpoints that were written to the end."""
         names = (re.fullmatch(r"step-(\d+)", name) for name in self._names("/checkpoints"))
         steps = sorted(int(found[1]) for found in names if found)
-        return [s for s in steps if self.filesystem.exists(f"{self.checkpoint_path(s)}/{files.MANIFEST}")]
+        return [
+            s
+            for s in steps
+            if self.filesystem.exists(f"{self.checkpoint_path(s)}/{files.MANIFEST}")
+        ]
 
     def is_empty(self) -> bool:
         return all(name.startswith(".") or name.endswith(".new") for name in self._names(""))
@@ -45,14 +49,19 @@ class RunFolder:
         self.filesystem.invalidate_cache()
         if not self.filesystem.isdir(self.path + inside):
             return []
-        return [posixpath.basename(p.rstrip("/")) for p in self.filesystem.ls(self.path + inside, detail=False)]
+        return [
+            posixpath.basename(p.rstrip("/"))
+            for p in self.filesystem.ls(self.path + inside, detail=False)
+        ]
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named, and left where they are."""
         damage = None
         for step in reversed(self.steps()):
             try:
-                checkpoint = files.read(self.filesystem, self.checkpoint_path(step), ("policy", "learner"))
+                checkpoint = files.read(
+                    self.filesystem, self.checkpoint_path(step), ("policy", "learner")
+                )
             except DamagedError as error:
                 damage = damage or error
                 continue
@@ -101,13 +110,19 @@ class RunFolder:
         busy = f"Another run is using {self.name}. Stop it, or choose another folder"
         try:
             self.filesystem.makedirs(self.path, exist_ok=True)
-            lock = filelock.FileLock(f"{self.path}/{_LOCK}").acquire(timeout=0) if self.is_local else None
+            lock = (
+                filelock.FileLock(f"{self.path}/{_LOCK}").acquire(timeout=0)
+                if self.is_local
+                else None
+            )
         except filelock.Timeout:
             raise UserError(f"{busy}.") from None
         except OSError as error:
             raise UserError(f"Cannot use {self.name} as the run's folder: {error}.") from error
         if lock is None and (self.read_json(_LOCK) or {}).get("until", 0) > time.time():
-            raise UserError(f"{busy}. If that run is dead, its claim ends within {_LEASE_SECONDS} s.")
+            raise UserError(
+                f"{busy}. If that run is dead, its claim ends within {_LEASE_SECONDS} s."
+            )
         with lock or self._leased():
             yield
 

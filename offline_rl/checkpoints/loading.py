@@ -32,7 +32,9 @@ def load_policy(
     """
     user_code.load_all(code)
     checkpoint = open_checkpoint(path, ("policy",), best)
-    return Design.from_json(checkpoint.manifest["policy"], model).policy(checkpoint.tensors["policy"])
+    return Design.from_json(checkpoint.manifest["policy"], model).policy(
+        checkpoint.tensors["policy"]
+    )
 
 
 def as_policy(policy: Policy | PathLike) -> Policy:
@@ -45,12 +47,18 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
         return files.read(run.filesystem, run.path, parts)
     steps = run.steps()
     if not steps:
-        raise UserError(f"{run.name} holds no checkpoint. Give a run's folder, or one checkpoint in it.")
+        raise UserError(
+            f"{run.name} holds no checkpoint. Give a run's folder, or one checkpoint in it."
+        )
     step = (run.read_json(BEST) or {}).get("step") if best else steps[-1]
     if step not in steps:
-        raise UserError(f"{run.name} has no best checkpoint: it had neither an env nor held-out data.")
+        raise UserError(
+            f"{run.name} has no best checkpoint: it had neither an env nor held-out data."
+        )
     try:
         return files.read(run.filesystem, run.checkpoint_path(step), parts)
     except DamagedError as error:
         others = [f"{run.name}/checkpoints/step-{other:08d}" for other in steps if other != step]
-        raise DamagedError(f"{error} Open {others[-1]} instead." if others else str(error)) from error
+        raise DamagedError(
+            f"{error} Open {others[-1]} instead." if others else str(error)
+        ) from error

@@ -36,7 +36,10 @@ class ScaleActions(Fitted):
         return {"low": action.amin(0), "high": action.amax(0)}
 
     def merge(self, left: Stats, right: Stats) -> Stats:
-        return {"low": left["low"].minimum(right["low"]), "high": left["high"].maximum(right["high"])}
+        return {
+            "low": left["low"].minimum(right["low"]),
+            "high": left["high"].maximum(right["high"]),
+        }
 
     def finish(self, summary: Stats) -> Stats:
         radius = (summary["high"] - summary["low"]) / 2

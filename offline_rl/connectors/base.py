@@ -117,7 +117,10 @@ class Target(Connector):
         is_obs = [paths.root(name) == "obs" for name in self.reads]
         for start, stop, entry in zip(bounds, bounds[1:], entries, strict=False):
             steps = int(entry["length"])
-            own = [x[start : stop if obs else start + steps] for x, obs in zip(inputs, is_obs, strict=True)]
+            own = [
+                x[start : stop if obs else start + steps]
+                for x, obs in zip(inputs, is_obs, strict=True)
+            ]
             arrays = [tensor.numpy() for tensor in own] if self.cpu_only else own
             results.append(torch.as_tensor(self(*arrays, terminated=bool(entry["terminated"]))))
             if results[-1].shape[:1] != (steps,):
@@ -153,7 +156,11 @@ def describe(connector: Connector) -> dict[str, Any]:
     if not isinstance(connector, Function):
         return saved.describe(connector)
     function = connector.function
-    if not inspect.isfunction(function) or not function.__name__.isidentifier() or function.__closure__:
+    if (
+        not inspect.isfunction(function)
+        or not function.__name__.isidentifier()
+        or function.__closure__
+    ):
         raise UserError(
             f"The connector {connector._label()} cannot be saved by name. Write it with `def` at "
             "the top of a file, or as a Connector subclass if it has settings."

@@ -21,7 +21,14 @@ from offline_rl.connectors.base import (
 )
 from offline_rl.connectors.chain import Chain
 from offline_rl.connectors.observations import ChannelsFirst
-from offline_rl.connectors.stage import Stage, as_tuple, column_of, is_model_input, narrowed, spec_of
+from offline_rl.connectors.stage import (
+    Stage,
+    as_tuple,
+    column_of,
+    is_model_input,
+    narrowed,
+    spec_of,
+)
 from offline_rl.errors import UserError
 from offline_rl.specs import Spec
 from offline_rl.store import ENTRY, computable
@@ -39,7 +46,9 @@ def build(
     """`samples` are real rows of the encoded columns. A `None` in the list is skipped."""
     if not isinstance(connectors, Sequence):
         raise UserError(f"connectors must be a list, but is {connectors!r}.")
-    inputs = {name: _as_input(name, spec) for name, spec in specs.items() if spec.encoding != "text"}
+    inputs = {
+        name: _as_input(name, spec) for name, spec in specs.items() if spec.encoding != "text"
+    }
     listed = [None if item is None else as_connector(item) for item in connectors]
     builder = _Builder(Chain(listed, inputs), stats or {}, samples or {})
     for name in inputs:
@@ -52,7 +61,9 @@ def build(
                 builder.arrange_picture(part.writes)
     for name, spec in builder.chain.output_specs.items():
         if spec.encoding and paths.root(name) in ("obs", "action"):
-            raise UserError(f"'{name}' holds {_bytes_of(spec)}. Put {_decoder_for(spec)} in the chain.")
+            raise UserError(
+                f"'{name}' holds {_bytes_of(spec)}. Put {_decoder_for(spec)} in the chain."
+            )
     return builder.chain
 
 
@@ -154,7 +165,11 @@ class _Builder:
             if isinstance(connector, Fitted):
                 stage.fitted = stage.name in self.stats
                 with stage.blamed():
-                    stage.stats = self.stats[stage.name] if stage.fitted else connector.finish(stage.summarise(*inputs))
+                    stage.stats = (
+                        self.stats[stage.name]
+                        if stage.fitted
+                        else connector.finish(stage.summarise(*inputs))
+                    )
             if isinstance(connector, Augmentation):
                 inputs.append(torch.zeros(_TRIAL_ROWS, connector.draws))
             result = stage(*inputs)
@@ -162,7 +177,11 @@ class _Builder:
                 stage.cpu_only = True
                 result = stage(*inputs)
         if not isinstance(result, Tensor) or result.shape[:1] != (_TRIAL_ROWS,):
-            found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+            found = (
+                f"shape {list(result.shape)}"
+                if isinstance(result, Tensor)
+                else type(result).__name__
+            )
             raise UserError(
                 f"{stage} must return one array with a row for each of its N input rows, "
                 f"but gave {found} for N = {_TRIAL_ROWS}."

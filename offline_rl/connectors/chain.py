@@ -48,7 +48,9 @@ class Chain:
         rows = [("data", n, s) for n, s in self.inputs.items() if n in shown or is_model_input(n)]
         for stage in self.stages.values():
             label = f"{stage.number}. {stage.label}" if stage.number else stage.label
-            rows.append((label + " [CPU only]" * stage.cpu_only, stage.connector.writes, stage.spec))
+            rows.append(
+                (label + " [CPU only]" * stage.cpu_only, stage.connector.writes, stage.spec)
+            )
         width = max(len(label) for label, _, _ in rows)
         return "\n".join(f"  {label:<{width}}  {name}: {spec}" for label, name, spec in rows)
 

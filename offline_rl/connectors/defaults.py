@@ -16,7 +16,9 @@ from offline_rl.connectors.observations import (
 from offline_rl.specs import Array, Spec
 
 
-def usual_chain(specs: Mapping[str, Spec], ranges: Mapping[str, tuple[Array, Array, bool]]) -> list[Connector]:
+def usual_chain(
+    specs: Mapping[str, Spec], ranges: Mapping[str, tuple[Array, Array, bool]]
+) -> list[Connector]:
     """Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised."""
     chain: list[Connector] = []
     for name in paths.under("obs", specs):

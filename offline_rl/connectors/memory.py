@@ -50,8 +50,14 @@ class StateColumns(Connector):
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
         if not self.recorded:
             action = paths.under("action", specs)[0]
-            return [_InitialState(n, self.size, column=action) for n in ("state_in", "next_state_in")]
-        found = [n for n in specs if paths.root(n).rstrip("_0123456789") == self.column or n == self.column]
+            return [
+                _InitialState(n, self.size, column=action) for n in ("state_in", "next_state_in")
+            ]
+        found = [
+            n
+            for n in specs
+            if paths.root(n).rstrip("_0123456789") == self.column or n == self.column
+        ]
         # An LSTM's state is h and then c.
         parts = tuple(sorted(found, key=lambda n: (n.endswith("/c"), paths.natural_key(n))))
         return [

@@ -122,7 +122,10 @@ class OneHot(Fitted):
         return {"low": obs.min().long(), "high": obs.max().long()}
 
     def merge(self, left: Stats, right: Stats) -> Stats:
-        return {"low": left["low"].minimum(right["low"]), "high": left["high"].maximum(right["high"])}
+        return {
+            "low": left["low"].minimum(right["low"]),
+            "high": left["high"].maximum(right["high"]),
+        }
 
     def finish(self, summary: Stats) -> Stats:
         low, high = int(summary["low"]), int(summary["high"])

@@ -53,7 +53,9 @@ class DiscountToLastObs(ReturnsToLastObs):
         return "last_discount"
 
     def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
-        return np.asarray(self.gamma**steps_left * np.repeat(~entries["terminated"], entries["length"]))
+        return np.asarray(
+            self.gamma**steps_left * np.repeat(~entries["terminated"], entries["length"])
+        )
 
 
 def discounted_sums(values: Array, steps_left: Array, gamma: float) -> Array:

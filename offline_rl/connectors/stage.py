@@ -13,7 +13,11 @@ from offline_rl.connectors.base import Connector, Fitted, Offsets, Stats
 from offline_rl.errors import UserError
 from offline_rl.specs import Spec
 
-_NARROWER = {torch.float64: torch.float32, torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_NARROWER = {
+    torch.float64: torch.float32,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+}
 
 
 @dataclasses.dataclass
@@ -80,7 +84,11 @@ class Stage:
 
 
 def narrowed(result: Any) -> Any:
-    return result.to(_NARROWER[result.dtype]) if getattr(result, "dtype", None) in _NARROWER else result
+    return (
+        result.to(_NARROWER[result.dtype])
+        if getattr(result, "dtype", None) in _NARROWER
+        else result
+    )
 
 
 def column_of(key: str) -> str:
@@ -101,4 +109,6 @@ def is_model_input(name: str) -> bool:
 
 def model_inputs(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """In an order that does not depend on the file's."""
-    return {name: specs[name] for name in sorted(specs, key=paths.natural_key) if is_model_input(name)}
+    return {
+        name: specs[name] for name in sorted(specs, key=paths.natural_key) if is_model_input(name)
+    }

@@ -24,10 +24,15 @@ class Group:
         return values
 
     def any(self, flag: bool) -> bool:
-        return bool(self.sum(torch.tensor(int(flag), device=self.device))) if self.connected else flag
+        return (
+            bool(self.sum(torch.tensor(int(flag), device=self.device))) if self.connected else flag
+        )
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.world
         if self.connected:
             dist.all_gather_object(values, value)
         return values
+
+    def share_cpus(self, cpus: int) -> None:
+        torch.set_num_threads(max(1, cpus // self.on_node))

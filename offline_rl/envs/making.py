@@ -38,7 +38,9 @@ def make_env(id: str, **kwargs: Any) -> Env:
 
 
 def is_atari(id: str) -> bool:
-    return id.startswith("ALE/") or "ale_py" in str(getattr(gym.registry.get(id), "entry_point", ""))
+    return id.startswith("ALE/") or "ale_py" in str(
+        getattr(gym.registry.get(id), "entry_point", "")
+    )
 
 
 def create(env: EnvLike, **kwargs: Any) -> Env:
@@ -52,21 +54,31 @@ def create(env: EnvLike, **kwargs: Any) -> Env:
 def saved_id(id: str | None) -> str | None:
     """An id from a file. Gymnasium would import the module in `module:Env`."""
     if id is not None and ":" in id:
-        raise UserError(f"The saved environment {id!r} imports a module. Name it yourself with --env (env=).")
+        raise UserError(
+            f"The saved environment {id!r} imports a module. Name it yourself with --env (env=)."
+        )
     return id
 
 
 def leaves(name: str, space: gym.Space[Any]) -> Spaces:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        return {path: leaf for key, part in parts for path, leaf in leaves(f"{name}/{key}", part).items()}
+        return {
+            path: leaf
+            for key, part in parts
+            for path, leaf in leaves(f"{name}/{key}", part).items()
+        }
     if isinstance(space, spaces.Box):
         return {name: Space.of(False, space.shape, space.dtype, space.low, space.high)}
     if isinstance(space, spaces.MultiBinary):
         return {name: Space.of(True, space.shape, space.dtype, 0, 1)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        return {name: Space.of(True, space.shape or (), space.dtype, space.start, space.start + choices - 1)}
+        return {
+            name: Space.of(
+                True, space.shape or (), space.dtype, space.start, space.start + choices - 1
+            )
+        }
     if name.startswith("obs/"):
         return {}
     raise UserError(f"The environment's '{name}' is {space}, which has no fixed shape of numbers.")

@@ -39,7 +39,9 @@ class Logged:
         assert self.log_ratios is not None
         possible = np.isfinite(self.log_ratios)
         logs = self._running(np.where(possible, self.log_ratios, 0))
-        return np.asarray(np.exp(np.minimum(logs, _LARGEST_LOG_RATIO)) * (self._running(~possible) == 0))
+        return np.asarray(
+            np.exp(np.minimum(logs, _LARGEST_LOG_RATIO)) * (self._running(~possible) == 0)
+        )
 
     @property
     def final_weights(self) -> Array:
@@ -74,7 +76,10 @@ class Logged:
             weights = counts[self.episode] * self.weights
             ended = np.cumsum(np.bincount(self.lengths, counts * final, horizon + 1))[:horizon]
             total = np.bincount(self.t, weights) + ended
-            return float(discounts @ (np.bincount(self.t, weights * self.rewards) / np.where(total > 0, total, 1)))
+            return float(
+                discounts
+                @ (np.bincount(self.t, weights * self.rewards) / np.where(total > 0, total, 1))
+            )
 
         return self._bootstrap(estimate)
 
@@ -86,6 +91,8 @@ class Logged:
     def _bootstrap(self, estimate: Callable[[Array], float]) -> Estimate:
         """A 95% percentile interval, from resampling whole episodes."""
         rng, count = np.random.default_rng(0), len(self.lengths)
-        resamples = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+        resamples = (
+            np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES)
+        )
         low, high = np.percentile([estimate(counts) for counts in resamples], [2.5, 97.5])
         return {"value": float(estimate(np.ones(count))), "low": float(low), "high": float(high)}

@@ -35,9 +35,16 @@ class FittedQ:
     def __init__(self, data: Transitions, gamma: float, updates: int) -> None:
         self._data = data
         spread = data.features.std(0, correction=0)
-        self._features = (data.features - data.features.mean(0)) / torch.where(spread > 1e-6, spread, 1)
-        horizon = min(1 / max(1 - gamma, 1e-9), float(data.lengths.max()) if data.discounts.eq(0).sum() == len(data.lengths) else 1e4)
-        self._scale = float(data.rewards.square().mean().sqrt().clamp(min=1e-9)) * math.sqrt(horizon)
+        self._features = (data.features - data.features.mean(0)) / torch.where(
+            spread > 1e-6, spread, 1
+        )
+        horizon = min(
+            1 / max(1 - gamma, 1e-9),
+            float(data.lengths.max()) if data.discounts.eq(0).sum() == len(data.lengths) else 1e4,
+        )
+        self._scale = float(data.rewards.square().mean().sqrt().clamp(min=1e-9)) * math.sqrt(
+            horizon
+        )
         bounds = data.rewards.min().clamp(max=0), data.rewards.max().clamp(min=0)
         self._low, self._high = (float(b) / max(1 - gamma, 1e-4) / self._scale for b in bounds)
         with torch.random.fork_rng([]), torch.enable_grad():
@@ -64,8 +71,12 @@ class FittedQ:
                 after = (data.rows[steps] + 1).clamp(max=len(data.features) - 1)
                 chosen = data.candidates[after, torch.randint(data.candidates.shape[1], (_BATCH,))]
                 following = self._q(target, after, chosen).clamp(self._low, self._high)
-                wanted = (data.rewards[steps] / self._scale)[:, None] + data.discounts[steps, None] * following
-                torch._foreach_lerp_(list(target.parameters()), list(self._network.parameters()), max(rate, 0.02))
+                wanted = (data.rewards[steps] / self._scale)[:, None] + data.discounts[
+                    steps, None
+                ] * following
+                torch._foreach_lerp_(
+                    list(target.parameters()), list(self._network.parameters()), max(rate, 0.02)
+                )
             error = self._q(self._network, data.rows[steps], data.actions[steps]) - wanted
             optimizer.zero_grad()
             (self._counts[episode[steps]] * error**2).mean().backward()
@@ -74,7 +85,12 @@ class FittedQ:
     @torch.no_grad()
     def _values(self, rows: Tensor, actions: Tensor) -> Tensor:
         parts = zip(rows.split(4096), actions.split(4096), strict=True)
-        return torch.cat([self._q(self._network, *part) for part in parts]).clamp(self._low, self._high) * self._scale
+        return (
+            torch.cat([self._q(self._network, *part) for part in parts]).clamp(
+                self._low, self._high
+            )
+            * self._scale
+        )
 
     def _state_values(self, rows: Tensor) -> Tensor:
         candidates = self._data.candidates[rows].unbind(1)
@@ -82,7 +98,10 @@ class FittedQ:
 
     def per_step(self) -> tuple[Array, Array]:
         """The value of each logged action, and of its state under the policy."""
-        q, v = self._values(self._data.rows, self._data.actions), self._state_values(self._data.rows)
+        q, v = (
+            self._values(self._data.rows, self._data.actions),
+            self._state_values(self._data.rows),
+        )
         return q[:, 0].double().numpy(), v[:, 0].double().numpy()
 
     def estimate(self) -> Estimate:

@@ -52,11 +52,17 @@ def evaluate_offline(
     specs = source.form.specs
     left_out = {}
     if not source.form.ordered or "reward" not in specs:
-        left_out = dict.fromkeys(("is", "wis", "dr", "fqe"), "they need whole episodes with a 'reward' column")
+        left_out = dict.fromkeys(
+            ("is", "wis", "dr", "fqe"), "they need whole episodes with a 'reward' column"
+        )
     elif not set(_PROBABILITIES) & set(specs):
-        left_out = dict.fromkeys(("is", "wis", "dr"), "the data has no 'action_logp' or 'action_prob' column")
+        left_out = dict.fromkeys(
+            ("is", "wis", "dr"), "the data has no 'action_logp' or 'action_prob' column"
+        )
     elif greedy and not discrete:
-        left_out = dict.fromkeys(("is", "wis", "dr"), "a greedy continuous action has no density to weigh by")
+        left_out = dict.fromkeys(
+            ("is", "wis", "dr"), "a greedy continuous action has no density to weigh by"
+        )
     if not fqe_updates:
         left_out = dict.fromkeys(("dr", "fqe"), "fqe_updates is 0") | left_out
 
@@ -71,8 +77,14 @@ def evaluate_offline(
             for name, values in columns.items():
                 found[name].append(values)
     columns = {name: torch.cat(parts) for name, parts in found.items()}
-    result: dict[str, Any] = {n: float(columns[n].double().mean()) for n in ("nll", "accuracy", "mse") if n in columns}
-    result |= {"steps": len(columns["nll"]), "policy": "greedy" if greedy else "stochastic", "gamma": gamma}
+    result: dict[str, Any] = {
+        n: float(columns[n].double().mean()) for n in ("nll", "accuracy", "mse") if n in columns
+    }
+    result |= {
+        "steps": len(columns["nll"]),
+        "policy": "greedy" if greedy else "stochastic",
+        "gamma": gamma,
+    }
     result |= {"estimates": {}, "left_out": left_out, "warnings": []}
     if source.form.ordered and "reward" in specs:
         _estimate(result, columns, gamma, fqe_updates)
@@ -86,16 +98,24 @@ def _step_rows(block: Episodes) -> Tensor:
     return torch.from_numpy(cols.ranges(starts, block.lengths))
 
 
-def _per_step(actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, weighs: bool) -> Columns:
+def _per_step(
+    actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, weighs: bool
+) -> Columns:
     for name, column in block.columns.items():
         used = paths.root(name) in ("obs", "action", "reward") and isinstance(column, np.ndarray)
         if used and (bad := cols.not_finite(column)).any():
-            raise DataError(f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or use --skip-bad.")
+            raise DataError(
+                f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or use --skip-bad."
+            )
     rows, action = _step_rows(block), paths.nest("action", replayed.action)
-    log_prob = replayed.distribution.log_prob(action, clip=False) - log_stretch(actor, replayed.action)
+    log_prob = replayed.distribution.log_prob(action, clip=False) - log_stretch(
+        actor, replayed.action
+    )
     columns = {"nll": -log_prob, **replayed.distribution.agreement(action)}
     columns = {name: values[rows] for name, values in columns.items()}
-    columns |= {n: torch.tensor(getattr(block, n)) for n in ("lengths", "terminated", "has_final_obs")}
+    columns |= {
+        n: torch.tensor(getattr(block, n)) for n in ("lengths", "terminated", "has_final_obs")
+    }
     if "reward" in block.columns:
         columns["reward"] = torch.tensor(block.columns["reward"], dtype=torch.float64)
     if weighs:
@@ -126,7 +146,9 @@ def _logged_log_prob(block: Episodes) -> Tensor:
     return values
 
 
-def _for_critic(actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, generator: torch.Generator) -> Columns:
+def _for_critic(
+    actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, generator: torch.Generator
+) -> Columns:
     actions, count = actor.network.head.actions, len(replayed.features)
     if greedy:
         candidates = [replayed.distribution.mode()]
@@ -145,14 +167,22 @@ def _for_critic(actor: Actor, replayed: Replayed, block: Episodes, greedy: bool,
 def _estimate(result: dict[str, Any], columns: Columns, gamma: float, fqe_updates: int) -> None:
     lengths, terminated = columns["lengths"].numpy(), columns["terminated"].numpy()
     ratios = columns["log_ratio"].numpy() if "log_ratio" in columns else None
-    logged, estimates = Logged(lengths, columns["reward"].numpy(), gamma, ratios), result["estimates"]
+    logged, estimates = (
+        Logged(lengths, columns["reward"].numpy(), gamma, ratios),
+        result["estimates"],
+    )
     result |= {"episodes": len(lengths), "data_return": logged.own_return()}
     if ratios is not None:
-        estimates |= {"is": logged.importance_sampling(), "wis": logged.weighted_importance_sampling()}
+        estimates |= {
+            "is": logged.importance_sampling(),
+            "wis": logged.weighted_importance_sampling(),
+        }
         result["effective_sample_size"] = logged.effective_episodes
     transitions = _transitions(columns, gamma) if "features" in columns else None
     if transitions and transitions.discounts.isnan().all():
-        result["left_out"] |= dict.fromkeys(("dr", "fqe"), "no step has a next observation or terminates")
+        result["left_out"] |= dict.fromkeys(
+            ("dr", "fqe"), "no step has a next observation or terminates"
+        )
     elif transitions:
         critic = FittedQ(transitions, gamma, fqe_updates)
         estimates |= {} if ratios is None else {"dr": logged.doubly_robust(*critic.per_step())}
@@ -169,7 +199,9 @@ def _estimate(result: dict[str, Any], columns: Columns, gamma: float, fqe_update
     if "fqe" in estimates and result.get("accuracy", 1) < 0.2:
         warnings.append("The data seldom takes this policy's action, so fqe rests on guesses.")
     if np.mean(gamma**lengths * ~terminated) > 0.05:
-        warnings.append("Many episodes are cut short. fqe counts the rewards that would follow, and the others do not.")
+        warnings.append(
+            "Many episodes are cut short. fqe counts the rewards that would follow, and the others do not."
+        )
 
 
 def _transitions(columns: Columns, gamma: float) -> Transitions:

@@ -48,18 +48,36 @@ def evaluate(
     lengths: list[int] = []
     with contextlib.ExitStack() as stack:
         film = None if video is None else stack.enter_context(Video(video))
-        options = [{"render_mode": "rgb_array"} if film and not n else {} for n in range(min(episodes, _MOST_AT_ONCE))]
+        options = [
+            {"render_mode": "rgb_array"} if film and not n else {}
+            for n in range(min(episodes, _MOST_AT_ONCE))
+        ]
         envs = [stack.enter_context(making.create(env, **kwargs)) for kwargs in options]
-        check_actions(player._actor.interface.actions, making.leaves("action", envs[0].action_space))
+        check_actions(
+            player._actor.interface.actions, making.leaves("action", envs[0].action_space)
+        )
         player.reset(seed=seed)
         for first in range(0, episodes, len(envs)):
             first_seed = _FIRST_SEED * (seed + 1) + first
-            totals, steps = _play(player, envs[: episodes - first], first_seed, greedy, max_steps, None if first else film)
+            totals, steps = _play(
+                player,
+                envs[: episodes - first],
+                first_seed,
+                greedy,
+                max_steps,
+                None if first else film,
+            )
             returns, lengths = returns + totals, lengths + steps
     if max(lengths) >= max_steps:
         warn(f"Episodes were cut at {max_steps} steps. Give the environment a time limit.")
     mean, std = float(np.mean(returns)), float(np.std(returns))
-    return {"return_mean": mean, "return_std": std, "returns": returns, "lengths": lengths, "greedy": greedy}
+    return {
+        "return_mean": mean,
+        "return_std": std,
+        "returns": returns,
+        "lengths": lengths,
+        "greedy": greedy,
+    }
 
 
 def check_actions(ours: Spaces, theirs: Spaces) -> None:
@@ -70,7 +88,9 @@ def check_actions(ours: Spaces, theirs: Spaces) -> None:
 
     if set(ours) != set(theirs) or not all(map(fits, ours)):
         given, taken = ("; ".join(f"{n}: {s}" for n, s in each.items()) for each in (ours, theirs))
-        raise UserError(f"The policy gives {given}, but the environment takes {taken}. Check --env.")
+        raise UserError(
+            f"The policy gives {given}, but the environment takes {taken}. Check --env."
+        )
 
 
 def _play(
@@ -88,7 +108,10 @@ def _play(
         named = {root: paths.nest(root, batch) for root in map(paths.root, batch)}
         actions = paths.flatten("action", policy.act(greedy=greedy, **named))
         for n in sorted(playing):
-            action = {name: actions[name][n].reshape(s.shape).astype(s.dtype)[()] for name, s in spaces.items()}
+            action = {
+                name: actions[name][n].reshape(s.shape).astype(s.dtype)[()]
+                for name, s in spaces.items()
+            }
             obs, reward, terminated, truncated, info = envs[n].step(paths.nest("action", action))
             totals[n], steps[n] = totals[n] + float(reward), steps[n] + 1
             if terminated or truncated or steps[n] >= max_steps:
@@ -106,5 +129,7 @@ def extras_for(policy: Policy, info: Mapping[str, Any]) -> dict[str, Any]:
     """The extra columns that a policy reads come from the environment's `info`."""
     needed = {paths.root(name) for name in policy._inputs} - {"obs", "reward"}
     if absent := needed - set(info):
-        raise UserError(f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it there.")
+        raise UserError(
+            f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it there."
+        )
     return {name: info[name] for name in needed}

@@ -41,18 +41,28 @@ class Replay:
         self._actor, specs = actor, dict(source.form.specs)
         for name, spec in actor.chain.inputs.items():
             found = specs.get(name)
-            if found is None or (found.encoding != "bytes" and squeezed(found.shape) != squeezed(spec.shape)):
-                raise UserError(f"The policy needs '{name}' as {spec}, but in this data it is {found or 'absent'}.")
+            if found is None or (
+                found.encoding != "bytes" and squeezed(found.shape) != squeezed(spec.shape)
+            ):
+                raise UserError(
+                    f"The policy needs '{name}' as {spec}, but in this data it is {found or 'absent'}."
+                )
             specs[name] = found if found.encoding else spec
         own = actor.chain.connectors
         decoder = None if any(spec.encoding == "bytes" for spec in specs.values()) else DecodePNG()
-        chain = build([decoder, *own], specs, actor.chain.stats, source.sample.columns, first_number=0)
+        chain = build(
+            [decoder, *own], specs, actor.chain.stats, source.sample.columns, first_number=0
+        )
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
-            raise UserError(f"This data's observations, {paths.under('obs', specs)}, are not the policy's.")
+            raise UserError(
+                f"This data's observations, {paths.under('obs', specs)}, are not the policy's."
+            )
         self._recipe = Recipe(chain, ["action", *map(paths.root, actor.keys)], Sampling())
         self._recipe.check(source.form)
         if actor.network.trunk.memory and not source.form.ordered:
-            raise UserError("A recurrent policy cannot be judged on transitions with no time order.")
+            raise UserError(
+                "A recurrent policy cannot be judged on transitions with no time order."
+            )
 
     @torch.no_grad()
     def __call__(self, block: Episodes) -> Replayed:
@@ -69,11 +79,17 @@ class Replay:
         if trunk.memory is not None:
             episodes = learned.split((block.lengths + block.has_final_obs).tolist())
             learned = torch.cat([trunk.memory(rows[None], None)[0] for rows in episodes])
-        features = [values[n].reshape(len(learned), -1).float() for n in trunk.encoder.specs if n in values]
+        features = [
+            values[n].reshape(len(learned), -1).float() for n in trunk.encoder.specs if n in values
+        ]
         if trunk.memory is not None or len(features) < len(trunk.encoder.specs):
             features.append(learned)
         action = {name: values[name] for name in paths.under("action", values)}
-        return Replayed(self._actor.network.head(learned, values.get("action_mask")), action, torch.cat(features, 1))
+        return Replayed(
+            self._actor.network.head(learned, values.get("action_mask")),
+            action,
+            torch.cat(features, 1),
+        )
 
     def _encoded(self, store: Store) -> Iterator[dict[str, Tensor]]:
         trunk, chain = self._actor.network.trunk, self._recipe.chain

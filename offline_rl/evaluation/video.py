@@ -47,7 +47,9 @@ class Video:
             return
         if self._encoder is None:
             size = frame.shape[1], frame.shape[0]
-            self._encoder = self._ffmpeg.write_frames(str(self._path), size, fps=self._fps, macro_block_size=2)
+            self._encoder = self._ffmpeg.write_frames(
+                str(self._path), size, fps=self._fps, macro_block_size=2
+            )
             next(self._encoder)
         self._encoder.send(frame)
 
@@ -56,4 +58,10 @@ class Video:
             self._encoder.close()
         elif self._frames:
             milliseconds = max(20, min(100, 1000 * self._stride // self._fps))
-            self._frames[0].save(self._path, save_all=True, append_images=self._frames[1:], duration=milliseconds, loop=0)
+            self._frames[0].save(
+                self._path,
+                save_all=True,
+                append_images=self._frames[1:],
+                duration=milliseconds,
+                loop=0,
+            )

@@ -80,15 +80,25 @@ class Assembler:
             batch["last_index"] = self._tensor((last - begin).astype(np.int64))
         return batch
 
-    def _following(self, store: Store, entries: Array, t: Array, span: Array, noise: Array | None) -> FlatBatch:
+    def _following(
+        self, store: Store, entries: Array, t: Array, span: Array, noise: Array | None
+    ) -> FlatBatch:
         own = entries if t.ndim == 1 else entries[:, None]
         discount = self._sampling.gamma**span * ~(own["terminated"] & (t == own["length"]))
         # A terminal step may lack its final observation. Its discount is zero, so any row serves.
-        batch = self._read(store, entries, np.minimum(t, _last_obs(own)), self._inputs, noise, "next_")
+        batch = self._read(
+            store, entries, np.minimum(t, _last_obs(own)), self._inputs, noise, "next_"
+        )
         return batch | {"discount": self._tensor(discount.astype(np.float32))}
 
     def _read(
-        self, store: Store, entries: Array, t: Array, keys: dict[str, str], noise: Array | None, prefix: str = ""
+        self,
+        store: Store,
+        entries: Array,
+        t: Array,
+        keys: dict[str, str],
+        noise: Array | None,
+        prefix: str = "",
     ) -> FlatBatch:
         start, earliest = entries["start"], entries["earliest"]
         if t.ndim == 2:
@@ -96,7 +106,9 @@ class Assembler:
             noise = None if noise is None else np.repeat(noise, t.shape[1])
         if noise is not None and prefix:
             noise = noise + np.uint64(ord(prefix[0]) << 48)
-        moments = StoreMoments(self._chain, store, (start + t).ravel(), (t - earliest).ravel(), self._device, noise)
+        moments = StoreMoments(
+            self._chain, store, (start + t).ravel(), (t - earliest).ravel(), self._device, noise
+        )
         values = {prefix + name: self._chain.value(key, moments) for name, key in keys.items()}
         return values if t.ndim == 1 else {n: v.unflatten(0, t.shape) for n, v in values.items()}
 

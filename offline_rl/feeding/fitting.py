@@ -19,10 +19,15 @@ _PIECE_BYTES = 2**23
 
 
 def fitted_chain(
-    connectors: Sequence[Any], source: Source, stats: Mapping[str, Stats] | None = None, block_bytes: int = Demand.block_bytes
+    connectors: Sequence[Any],
+    source: Source,
+    stats: Mapping[str, Stats] | None = None,
+    block_bytes: int = Demand.block_bytes,
 ) -> Chain:
     def summaries(recipe: Recipe) -> Iterable[Summaries]:
-        return source.map(functools.partial(_summarise_block, recipe), Demand(recipe.wanted, block_bytes))
+        return source.map(
+            functools.partial(_summarise_block, recipe), Demand(recipe.wanted, block_bytes)
+        )
 
     rebuild = functools.partial(build, connectors, source.form.specs, samples=source.sample.columns)
     return fit(rebuild, summaries, stats or {})
@@ -40,13 +45,16 @@ def fit(
         due = [
             stage
             for stage in chain.stages.values()
-            if not stage.fitted and all(s.fitted for s in chain.stages_for(k for k, _ in stage.inputs))
+            if not stage.fitted
+            and all(s.fitted for s in chain.stages_for(k for k, _ in stage.inputs))
         ]
         if not due:
             return chain
         # The recipe's batch is the inputs of the stages that are due.
         sources = [key for stage in due for key, _ in stage.inputs]
-        partial = Chain(chain.connectors, chain.inputs, chain.stages, {f"fit/{key}": key for key in sources})
+        partial = Chain(
+            chain.connectors, chain.inputs, chain.stages, {f"fit/{key}": key for key in sources}
+        )
         recipe = _FittingRecipe(partial, ["fit"], Sampling(), due)
         total = functools.reduce(functools.partial(_merge, due), summaries(recipe))
         for stage in due:
@@ -56,7 +64,9 @@ def fit(
 
 
 class _FittingRecipe(Recipe):
-    def __init__(self, chain: Chain, columns: Sequence[str], sampling: Sampling, due: list[Stage]) -> None:
+    def __init__(
+        self, chain: Chain, columns: Sequence[str], sampling: Sampling, due: list[Stage]
+    ) -> None:
         super().__init__(chain, columns, sampling)
         self.due = due
 

@@ -45,7 +45,9 @@ class Memory:
     learners: int = 1
 
     @staticmethod
-    def plan(recipe: Recipe, size: Size | None, budget: int, learners: int = 1, copies: int = 1) -> "Memory":
+    def plan(
+        recipe: Recipe, size: Size | None, budget: int, learners: int = 1, copies: int = 1
+    ) -> "Memory":
         """Data of no known size is streamed.
 
         `copies` is 2 where resident data is loaded and then moved to shared memory.
@@ -84,4 +86,6 @@ class Memory:
 
     def __str__(self) -> str:
         how = "streamed" if self.mode == "streamed" else f"in memory, {self.mode}"
-        return f"{how}; about {format_size(self.predicted)} of a budget of {format_size(self.budget)}"
+        return (
+            f"{how}; about {format_size(self.predicted)} of a budget of {format_size(self.budget)}"
+        )

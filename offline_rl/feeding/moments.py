@@ -29,7 +29,9 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 def on_device(store: Store, device: torch.device) -> Store:
     # Columns in shared memory are read-only, which torch warns of. They are only read.
     with warnings.catch_warnings(action="ignore"):
-        return store.replace(columns={n: torch.from_numpy(c).to(device) for n, c in store.columns.items()})
+        return store.replace(
+            columns={n: torch.from_numpy(c).to(device) for n, c in store.columns.items()}
+        )
 
 
 @dataclasses.dataclass
@@ -53,7 +55,11 @@ class StoreMoments:
     def stored(self, key: str, offsets: Steps) -> Tensor:
         steps = np.array(offsets)
         # A step before the episode's start reads its first row, and is then zeroed.
-        rows = self.rows if offsets == (0,) else (self.rows[:, None] + np.maximum(steps, -self.depth[:, None])).ravel()
+        rows = (
+            self.rows
+            if offsets == (0,)
+            else (self.rows[:, None] + np.maximum(steps, -self.depth[:, None])).ravel()
+        )
         column = self.store.columns.get(key)
         if column is None:
             values = decoded(self.chain, self.chain.stages[key], self.store, rows).to(self.device)

@@ -36,7 +36,10 @@ class Recipe:
 
     @functools.cached_property
     def outputs(self) -> dict[str, str]:
-        roots = [*self.columns, *["reward"] * (self.sampling.n_step is not None and "reward" in self.chain.outputs)]
+        roots = [
+            *self.columns,
+            *["reward"] * (self.sampling.n_step is not None and "reward" in self.chain.outputs),
+        ]
         return {name: key for name, key in self.chain.outputs.items() if paths.root(name) in roots}
 
     @functools.cached_property
@@ -91,7 +94,9 @@ class Recipe:
             sources = [key for key, _ in stage.inputs]
             small = stage.spec.nbytes <= sum(self.chain.spec(key).nbytes for key in sources)
             steady = stage.is_per_step and not isinstance(stage.connector, Augmentation)
-            if isinstance(stage.connector, Decoder) or (steady and (small or stage.cpu_only) and ready >= set(sources)):
+            if isinstance(stage.connector, Decoder) or (
+                steady and (small or stage.cpu_only) and ready >= set(sources)
+            ):
                 ready.add(stage.output)
                 cached.append(stage)
         return cached
@@ -122,9 +127,16 @@ class Recipe:
         """Computes the targets, which need whole episodes. Nothing is decoded for keeps."""
         sources = self.chain.reach(self.outputs.values())
         if absent := [name for name in sources if name not in episodes.columns]:
-            raise UserError(f"{episodes.place('action', 0)}: the column '{absent[0]}' is missing here.")
-        names = [*sources, *(_ORIGIN if any(self.chain.inputs[n].encoding for n in sources) else ())]
-        return self.with_targets(Store.of(episodes.replace(columns={n: episodes.columns[n] for n in names})))
+            raise UserError(
+                f"{episodes.place('action', 0)}: the column '{absent[0]}' is missing here."
+            )
+        names = [
+            *sources,
+            *(_ORIGIN if any(self.chain.inputs[n].encoding for n in sources) else ()),
+        ]
+        return self.with_targets(
+            Store.of(episodes.replace(columns={n: episodes.columns[n] for n in names}))
+        )
 
     def with_targets(self, store: Store) -> Store:
         store = store.replace(columns=dict(store.columns))
@@ -140,7 +152,9 @@ class Recipe:
                 per_step = narrowed(stage.connector._over_episodes(inputs, store.entries))
             store.columns[stage.output] = per_step.numpy()[store.step_of_each_row()]
         kept = [*self._held(self._targets), *(_ORIGIN if self.is_encoded else ())]
-        return store.replace(columns={key: store.columns[key] for key in kept if key in store.columns})
+        return store.replace(
+            columns={key: store.columns[key] for key in kept if key in store.columns}
+        )
 
     def finish(self, store: Store) -> Store:
         """Decodes, and runs the other stages that work row by row."""
@@ -150,13 +164,17 @@ class Recipe:
                 columns[stage.output] = decoded(self.chain, stage, store).numpy()
             else:
                 columns[stage.output] = _by_slices(stage, [columns[key] for key, _ in stage.inputs])
-        return store.replace(columns={key: columns[key] for key in self._held(self._targets + self._cached)})
+        return store.replace(
+            columns={key: columns[key] for key in self._held(self._targets + self._cached)}
+        )
 
     def stage_inputs(self, stage: Stage, store: Store) -> Iterator[list[Tensor]]:
         """What a stage gets at every step of the store, a slice at a time."""
         counts = store.entries["count"]
         entries, t = np.repeat(store.entries, counts), cols.ranges(store.entries["first"], counts)
-        size = max(1, 4 * _SLICE_BYTES // sum(self.chain.spec(key).nbytes for key, _ in stage.inputs))
+        size = max(
+            1, 4 * _SLICE_BYTES // sum(self.chain.spec(key).nbytes for key, _ in stage.inputs)
+        )
         for start in range(0, len(t), size):
             moments = StoreMoments.at(self.chain, store, entries[start:][:size], t[start:][:size])
             yield self.chain.stage_inputs(stage, moments)

@@ -38,12 +38,16 @@ def load(source: Source, recipe: Recipe, memory: Memory, holdout: Holdout = Hold
     buffer = EpisodeBuffer(bytes=memory.predicted)
     for store in stores:
         buffer._extend(store)
-    return buffer._store.replace(columns={n: c[: buffer._rows] for n, c in buffer._store.columns.items()})
+    return buffer._store.replace(
+        columns={n: c[: buffer._rows] for n, c in buffer._store.columns.items()}
+    )
 
 
 def load_held_out(source: Source, recipe: Recipe, memory: Memory, holdout: Holdout) -> Store | None:
     """The first held-out steps, as many as validation needs."""
-    room = max(64, min(_HELD_OUT_STEPS, int(budgeting.HELD_OUT * memory.budget) // memory.row_bytes))
+    room = max(
+        64, min(_HELD_OUT_STEPS, int(budgeting.HELD_OUT * memory.budget) // memory.row_bytes)
+    )
     prepare = functools.partial(_prepare, recipe, holdout, True, False)
     demand = Demand(recipe.wanted, budgeting.block_bytes(memory.budget))
     pieces = []
@@ -55,7 +59,9 @@ def load_held_out(source: Source, recipe: Recipe, memory: Memory, holdout: Holdo
     return Store.concat(pieces) if pieces else None
 
 
-def _prepare(recipe: Recipe, holdout: Holdout, held_out: bool, finish: bool, block: Episodes) -> Store | None:
+def _prepare(
+    recipe: Recipe, holdout: Holdout, held_out: bool, finish: bool, block: Episodes
+) -> Store | None:
     block = holdout.side(block, held_out)
     if not len(block):
         return None
@@ -92,7 +98,11 @@ def batches(
     if not len(sampler):
         raise no_samples()
     is_arrays = all(isinstance(column, np.ndarray) for column in store.columns.values())
-    if device.type == "cuda" and is_arrays and store.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world:
+    if (
+        device.type == "cuda"
+        and is_arrays
+        and store.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
+    ):
         store = on_device(store, device)
     position = (cursor or {}).get("position", 0)
     end = np.inf if passes is None else passes * len(sampler)
@@ -100,7 +110,11 @@ def batches(
     while position < end:
         size = int(min(batch_size, end - position))
         start, stop = share_of(size, rank, world)
-        noise = None if salt is None else salt + np.arange(position + start, position + stop, dtype=np.uint64)
+        noise = (
+            None
+            if salt is None
+            else salt + np.arange(position + start, position + stop, dtype=np.uint64)
+        )
         batch = assemble(store, sampler.pick(position, size).between(start, stop), noise)
         position += size
         yield batch, {"position": position}

@@ -67,18 +67,32 @@ class Shards:
         bare = dataclasses.replace(self, parts=())
         item_rows = self.memory.item_rows(self.engine.workers)
         tasks = [
-            functools.partial(bare._read_group, number, {int(p): self.parts[p] for p in group}, turn, taken.get(number, 0), item_rows)
+            functools.partial(
+                bare._read_group,
+                number,
+                {int(p): self.parts[p] for p in group},
+                turn,
+                taken.get(number, 0),
+                item_rows,
+            )
             for number, group in enumerate(groups)
             if taken.get(number) != FINISHED
         ]
         return self.engine.run(tasks, functools.partial(_finish, self.recipe), self.readers == 1)
 
     def _read_group(
-        self, group: int, parts: dict[int, Part], turn: tuple[int, int], skipped: int, item_rows: int
+        self,
+        group: int,
+        parts: dict[int, Part],
+        turn: tuple[int, int],
+        skipped: int,
+        item_rows: int,
     ) -> Iterator[Item | Note]:
         window_rows = self.memory.window_bytes // self.memory.row_bytes
         piece_rows = max(8, min(item_rows // 2, window_rows // _PIECES_PER_WINDOW))
-        open_parts = collections.deque(self._pieces(n, part, turn, piece_rows) for n, part in parts.items())
+        open_parts = collections.deque(
+            self._pieces(n, part, turn, piece_rows) for n, part in parts.items()
+        )
         pending: list[Store] = []
         steps = pending_rows = 0
         while open_parts:
@@ -99,8 +113,12 @@ class Shards:
                 pending_rows += piece.rows
         yield Item(group, FINISHED, Store.concat(pending) if pending else None)
 
-    def _pieces(self, number: int, part: Part, turn: tuple[int, int], rows: int) -> Iterator[Store | Note]:
-        demand = Demand(self.recipe.wanted, budgeting.block_bytes(self.memory.budget // self.memory.learners))
+    def _pieces(
+        self, number: int, part: Part, turn: tuple[int, int], rows: int
+    ) -> Iterator[Store | Note]:
+        demand = Demand(
+            self.recipe.wanted, budgeting.block_bytes(self.memory.budget // self.memory.learners)
+        )
         seen = number
         for _, block in numbered(number, part, demand, self.form):
             if isinstance(block, Note):

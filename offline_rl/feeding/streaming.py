@@ -43,7 +43,13 @@ def batches(
             while used < reuse * len(sampler):
                 count = min(missing, reuse * len(sampler) - used)
                 noise = seed + np.arange(used, used + count, dtype=np.uint64)
-                parts.append(assemble(store, sampler.pick(used, count), noise if augment and shards.recipe.augments else None))
+                parts.append(
+                    assemble(
+                        store,
+                        sampler.pick(used, count),
+                        noise if augment and shards.recipe.augments else None,
+                    )
+                )
                 used, missing = used + count, missing - count
                 cursor = window | {"used": used}
                 if not missing:
@@ -80,9 +86,16 @@ def _windows(
                 on_note(item)
                 continue
             if item.store is not None:
-                if len(buffer) and buffer.nbytes + entry_bytes + item.store.nbytes > shards.memory.window_bytes:
+                if (
+                    len(buffer)
+                    and buffer.nbytes + entry_bytes + item.store.nbytes > shards.memory.window_bytes
+                ):
                     yield buffer._store, begun
-                    begun = start | {"pass": pass_, "taken": list(taken.items()), "window": begun["window"] + 1}
+                    begun = start | {
+                        "pass": pass_,
+                        "taken": list(taken.items()),
+                        "window": begun["window"] + 1,
+                    }
                     buffer, entry_bytes = next(buffers), 0
                     buffer.clear()
                 buffer._extend(item.store)

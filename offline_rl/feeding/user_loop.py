@@ -116,7 +116,9 @@ def batches(
         engine = source.engine.within(memory.in_flight_bytes)
         shards = Shards(source.parts, source.form, engine, recipe, memory, seed)
         source.release()
-        flat = streaming.batches(shards, batch_size, passes=passes, device=device, on_note=source.record)
+        flat = streaming.batches(
+            shards, batch_size, passes=passes, device=device, on_note=source.record
+        )
     else:
         store = resident.load(source, recipe, memory)
         flat = resident.batches(store, recipe, batch_size, seed, passes=passes, device=device)

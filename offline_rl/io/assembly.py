@@ -42,11 +42,18 @@ class TaggedPiece:
             if done > self.offsets[-1]:
                 break
             run = np.searchsorted(self.offsets, rows, "right") - 1
-            steps = {EPISODE: self.episode[run], POSITION: self.position[run] + rows - self.offsets[run]}
+            steps = {
+                EPISODE: self.episode[run],
+                POSITION: self.position[run] + rows - self.offsets[run],
+            }
             for name, empty in self.form.items():
-                if name in block and (paths.root(name) in _STRUCTURE or name[0] == "@" or options.wants(name)):
+                if name in block and (
+                    paths.root(name) in _STRUCTURE or name[0] == "@" or options.wants(name)
+                ):
                     is_numbers = isinstance(empty, np.ndarray) and empty.dtype.kind != "U"
-                    steps[name] = block[name].astype(empty.dtype, copy=False) if is_numbers else block[name]
+                    steps[name] = (
+                        block[name].astype(empty.dtype, copy=False) if is_numbers else block[name]
+                    )
             yield steps
         if done != self.offsets[-1]:
             raise DataError(f"{self.piece.name} changed while it was being read. Read it again.")

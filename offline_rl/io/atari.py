@@ -12,7 +12,15 @@ from offline_rl.episodes import Episodes
 from offline_rl.errors import DataError
 from offline_rl.io import tfrecord
 from offline_rl.io.files import File
-from offline_rl.io.pieces import BadRecordError, Block, Note, ReadOptions, origin, reading, skip_or_raise
+from offline_rl.io.pieces import (
+    BadRecordError,
+    Block,
+    Note,
+    ReadOptions,
+    origin,
+    reading,
+    skip_or_raise,
+)
 from offline_rl.specs import Array
 
 STACK = 4

@@ -40,7 +40,9 @@ def to_episode(features: tfrecord.Features, number: int) -> Episodes:
         path = name.replace(":", "/")
         if paths.root(path) == "observation" and (found := _rows(features, name, rows)).size:
             columns["obs" + path.removeprefix("observation")] = found[:known]
-    id_ = int(tfrecord.column(features, "episode_id")[0]) if "episode_id" in features else number - 1
+    id_ = (
+        int(tfrecord.column(features, "episode_id")[0]) if "episode_id" in features else number - 1
+    )
     terminated = bool(discounts[outcome][-1] == 0)
     episode = Episodes.single(columns, id_, terminated, bool(step_types[-1] == _LAST_STEP))
     return episode.replace(ordered=not is_pair)
@@ -64,11 +66,17 @@ def records(episode: Episodes, id_: int) -> Iterator[bytes]:
     features = {}
     for name, spec in episode.specs.items():
         if paths.root(name) == "obs" and spec.encoding in (None, "image"):
-            rows = episode.decoded(name)[np.minimum(np.arange(steps + 1), episode.obs_offsets[1] - 1)]
+            rows = episode.decoded(name)[
+                np.minimum(np.arange(steps + 1), episode.obs_offsets[1] - 1)
+            ]
             is_camera = spec.dtype == "uint8" and spec.shape == (*spec.shape[:1] * 2, 3)
-            features["observation" + name.removeprefix("obs")] = [rows.tobytes()] if is_camera else rows
+            features["observation" + name.removeprefix("obs")] = (
+                [rows.tobytes()] if is_camera else rows
+            )
     for name in {"action", "action_logp"} & set(episode.columns):
-        features[name] = np.concatenate([episode.columns[name], np.zeros_like(episode.columns[name][:1])])
+        features[name] = np.concatenate(
+            [episode.columns[name], np.zeros_like(episode.columns[name][:1])]
+        )
     ended = episode.terminated[0] or episode.truncated[0]
     yield tfrecord.serialize(
         {

@@ -27,14 +27,20 @@ def pieces(file: File) -> list[Piece]:
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
     with file.open() as stream, reading(file.name, "CSV in UTF-8"):
         text = io.TextIOWrapper(stream, "utf-8-sig", newline="")
-        above, line = next(((n, line) for n, line in enumerate(text) if line.strip(DELIMITERS + " \r\n")), (0, ""))
+        above, line = next(
+            ((n, line) for n, line in enumerate(text) if line.strip(DELIMITERS + " \r\n")), (0, "")
+        )
         delimiter = max(DELIMITERS, key=line.count)
-        reader = csv.reader(itertools.chain([line], text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(
+            itertools.chain([line], text), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         header = [name.strip() for name in next(reader, [])]
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise DataError(f"{file.name}: two columns are named '{repeated[0]}'. Rename one.")
         if options.to_steps is None:
-            names.resolve([name for name in header if name], options.columns, f"{file.name}, line {above + 1}")
+            names.resolve(
+                [name for name in header if name], options.columns, f"{file.name}, line {above + 1}"
+            )
         block_rows = max(256, options.block_bytes // (64 * len(header)))
         pending: dict[int, list[str]] = {}
         for row in reader:
@@ -48,11 +54,15 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
                 pending = {}
             if filled and not fits:
                 problem = f"expected {len(header)} values, as in the header, but found {len(row)}"
-                yield skip_or_raise(BadRecordError(f"{file.name}, line {number}: {problem}"), options)
+                yield skip_or_raise(
+                    BadRecordError(f"{file.name}, line {number}: {problem}"), options
+                )
         yield from _block(file, header, pending, options)
 
 
-def _block(file: File, header: list[str], rows: dict[int, list[str]], options: ReadOptions) -> Iterator[Block]:
+def _block(
+    file: File, header: list[str], rows: dict[int, list[str]], options: ReadOptions
+) -> Iterator[Block]:
     if not rows:
         return
     cells = zip(header, zip(*rows.values(), strict=False), strict=False)

@@ -74,6 +74,7 @@ class Dataset:
             size=left.size + right.size,
             spaces=left.spaces or right.spaces,
             notes={},
+            arguments=None,
         )
         return Dataset(joined)
 
@@ -91,7 +92,12 @@ class Dataset:
         """
         source = self._source
         writers.write(
-            source.map(), path, format=format, layout=layout, spaces=source.spaces, overwrite=overwrite
+            source.map(),
+            path,
+            format=format,
+            layout=layout,
+            spaces=source.spaces,
+            overwrite=overwrite,
         )
 
     def to_ray(self) -> "ray.data.Dataset":

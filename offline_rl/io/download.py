@@ -85,12 +85,16 @@ def _resume(url: str, partial: Path) -> None:
         name = url.rpartition("/")[2]
         with (
             partial.open("ab" if have else "wb") as out,
-            tqdm(desc=name, total=size, initial=have, unit="B", unit_scale=True, disable=None) as bar,
+            tqdm(
+                desc=name, total=size, initial=have, unit="B", unit_scale=True, disable=None
+            ) as bar,
         ):
             while chunk := response.read1(2**20):
                 bar.update(out.write(chunk))
     if size is not None and partial.stat().st_size != size:
-        raise ConnectionError(f"the connection closed after {partial.stat().st_size} of {size} bytes")
+        raise ConnectionError(
+            f"the connection closed after {partial.stat().st_size} of {size} bytes"
+        )
     if expected := re.search(r"crc32c=([^,\s]+)", hashes):
         checksum = google_crc32c.Checksum()
         with partial.open("rb") as stream:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from offline_rl.errors import require_choice
+from offline_rl.errors import import_ray, require_choice
 from offline_rl.io.assembly import Assembly
 from offline_rl.io.pieces import Block, ReadOptions
 
@@ -79,6 +79,7 @@ def choose(name: str, size: int, ray_options: Mapping[str, Mapping[str, Any]]) -
         name = "ray" if large and importlib.util.find_spec("ray") else "local"
     if name == "local":
         return Engine()
+    import_ray()
     from offline_rl.io.ray_engine import RayEngine
 
     return RayEngine(ray_options=ray_options)

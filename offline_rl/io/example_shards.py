@@ -40,7 +40,9 @@ def _steps(file: File, options: ReadOptions) -> Iterator[Block]:
         if isinstance(batch, Note):
             yield batch
         else:
-            rows = [(number, _row(payload, f"{label} {number}")) for number, payload in batch.items()]
+            rows = [
+                (number, _row(payload, f"{label} {number}")) for number, payload in batch.items()
+            ]
             yield from records.read_records(rows, label, options)
 
 

@@ -7,9 +7,26 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from offline_rl.errors import DataError
-from offline_rl.io import csv_table, example_shards, hdf5, json_lines, minari, parquet, rlds, tfrecord
+from offline_rl.io import (
+    csv_table,
+    example_shards,
+    hdf5,
+    json_lines,
+    minari,
+    parquet,
+    rlds,
+    tfrecord,
+)
 from offline_rl.io.files import File
-from offline_rl.io.pieces import BadRecordError, Block, Note, Piece, ReadOptions, reading, skip_or_raise
+from offline_rl.io.pieces import (
+    BadRecordError,
+    Block,
+    Note,
+    Piece,
+    ReadOptions,
+    reading,
+    skip_or_raise,
+)
 
 
 def pieces_of(files: Sequence[File], options: ReadOptions) -> list[Piece]:
@@ -50,7 +67,9 @@ def _pieces_of_file(file: File, options: ReadOptions) -> list[Piece]:
         head = file.read(2**14)
         if head.startswith(b"PK\x03\x04") and file.zip_member is None:
             members = file.members()
-            if any(member.name.endswith((".npy", "workbook.xml", "data.pkl")) for member in members):
+            if any(
+                member.name.endswith((".npy", "workbook.xml", "data.pkl")) for member in members
+            ):
                 raise DataError(
                     f"{file.name} is a NumPy, Excel or PyTorch archive, which is not read. "
                     "Load it yourself and use from_arrays, or save it as CSV or Parquet."

@@ -65,7 +65,9 @@ def _read_d4rl(file: File, options: ReadOptions) -> Iterator[Block]:
                 raise DataError(f"expected {count} rows of '{name}', but found {len(found[name])}")
             # HDF5 reads chunks that were never written as zeros, however many the shape claims.
             if found[name].nbytes > max(limits.DECOMPRESSED_BYTES, 2000 * file.size):
-                raise DataError(f"'{name}' claims {found[name].nbytes:,} bytes, more than is stored")
+                raise DataError(
+                    f"'{name}' claims {found[name].nbytes:,} bytes, more than is stored"
+                )
         found = {name: array for name, array in found.items() if len(array) == count}
         block = max(1, options.block_bytes * count // max(1, sum(a.nbytes for a in found.values())))
         for start in range(0, count, block):

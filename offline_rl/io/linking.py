@@ -99,14 +99,19 @@ class Linker:
             file_key = self._key(per_file=True)
             by_file = np.lexsort((t, file_key))
             firsts = by_file[np.diff(file_key[by_file], prepend=-1) != 0]
-            if not self._overlaps(file_key, by_file).any() and (t[firsts] == lowest[key[firsts]]).all():
+            if (
+                not self._overlaps(file_key, by_file).any()
+                and (t[firsts] == lowest[key[firsts]]).all()
+            ):
                 return file_key, by_file
         return key, self._without_repeats(key, by_step)
 
     def _stutters(self, key: Array, order: Array) -> bool:
         """Whether a first step is logged twice in a row, which only looks like a restart."""
         before, after = self.runs[order[:-1]], self.runs[order[1:]]
-        twice = (before["length"] == 1) & ~before["ended"] & (before["first_obs"] == after["first_obs"])
+        twice = (
+            (before["length"] == 1) & ~before["ended"] & (before["first_obs"] == after["first_obs"])
+        )
         return bool((self._overlaps(key, order) & twice & (before["file"] == after["file"])).any())
 
     def _without_repeats(self, key: Array, by_step: Array) -> Array:
@@ -170,7 +175,11 @@ class Linker:
         if not self.has_ids:
             reading = "one episode goes on" if has_ends else "a new episode starts"
             advice = f"--episode-ids {'per_file' if has_ends else 'global'} (episode_ids=)"
-            self._note(after, unproven, f"with no episode ids, it is taken that {reading} in this file. If not, use {advice}.")
+            self._note(
+                after,
+                unproven,
+                f"with no episode ids, it is taken that {reading} in this file. If not, use {advice}.",
+            )
             return unproven & (not has_ends)
         if ids_restart:
             unsure = unproven & adjacent
@@ -209,11 +218,22 @@ class Linker:
         episode[order] = np.argsort(sequence)[group]
         position[order] = offsets[:-1] - offsets[starts][group]
         lengths = np.diff(np.append(offsets[starts], offsets[-1]))
-        return Links(episode, position, lengths[sequence], self._first_steps(order[starts])[sequence], self.ordered, self.notes)
+        return Links(
+            episode,
+            position,
+            lengths[sequence],
+            self._first_steps(order[starts])[sequence],
+            self.ordered,
+            self.notes,
+        )
 
     def _first_steps(self, first_runs: Array) -> Array:
         t = self.runs["t"][first_runs]
         t = t - (t.min() == 1)
         # An index that runs on from one episode to the next says nothing about where they start.
-        counts_from_start = self.has_t and t.min() >= 0 and (len(t) == 1 or (t == 0).sum() > 1 or not self.runs["ended"].sum() > 1)
+        counts_from_start = (
+            self.has_t
+            and t.min() >= 0
+            and (len(t) == 1 or (t == 0).sum() > 1 or not self.runs["ended"].sum() > 1)
+        )
         return t.astype(np.int64) if counts_from_start else np.zeros(len(t), np.int64)

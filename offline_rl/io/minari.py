@@ -38,9 +38,18 @@ def pieces(files: Mapping[str, File]) -> list[Piece]:
             spaces |= _spaces(ours, metadata[theirs]) if theirs in metadata else {}
     if "main_data.hdf5" in files:
         return [hdf5_piece(files["main_data.hdf5"], spaces)]
-    episodes = [(f, int(hit[1])) for name, f in files.items() if (hit := _ARROW_EPISODE.fullmatch(name))]
+    episodes = [
+        (f, int(hit[1])) for name, f in files.items() if (hit := _ARROW_EPISODE.fullmatch(name))
+    ]
     return [
-        Piece(file.name, "minari", file.size, functools.partial(_read_arrow, file, id_, spaces), True, spaces)
+        Piece(
+            file.name,
+            "minari",
+            file.size,
+            functools.partial(_read_arrow, file, id_, spaces),
+            True,
+            spaces,
+        )
         for file, id_ in episodes
     ]
 
@@ -59,9 +68,14 @@ def _spaces(name: str, space: Any) -> Spaces:
             items = parts.items() if isinstance(parts, dict) else enumerate(parts)
             return {p: s for key, part in items for p, s in _spaces(f"{name}/{key}", part).items()}
         case "Box":
-            return {name: Space.of(False, space["shape"], space["dtype"], space["low"], space["high"])}
+            return {
+                name: Space.of(False, space["shape"], space["dtype"], space["low"], space["high"])
+            }
         case "Discrete" | "MultiDiscrete":
-            choices, start = np.array(space.get("n", space.get("nvec"))), np.array(space.get("start", 0))
+            choices, start = (
+                np.array(space.get("n", space.get("nvec"))),
+                np.array(space.get("start", 0)),
+            )
             return {name: Space.of(True, choices.shape, "int64", start, start + choices - 1)}
         case "MultiBinary":
             return {name: Space.of(True, tuple(np.atleast_1d(space["n"])), "int8", 0, 1)}
@@ -77,7 +91,9 @@ def _read_hdf5(file: File, spaces: Spaces, options: ReadOptions) -> Iterator[Blo
                 # JPEG frames are stored as arrays of bytes, each of its own length.
                 is_jpeg = rows.dtype == object and isinstance(rows[0], np.ndarray)
                 stored[name] = [frame.tobytes() for frame in rows] if is_jpeg else rows
-            yield with_origin(_episode(stored, id_, spaces, padded=False), f"{file.name}, episode", id_)
+            yield with_origin(
+                _episode(stored, id_, spaces, padded=False), f"{file.name}, episode", id_
+            )
 
     with hdf5.opened(file) as top:
         for key in sorted(top, key=paths.natural_key):
@@ -90,7 +106,9 @@ def _read_arrow(file: File, id_: int, spaces: Spaces, options: ReadOptions) -> I
         table.validate(full=True)
         stored = dict(zip(table.column_names, table.columns, strict=True))
         episode = _episode(stored, id_, spaces, padded=True)
-        yield with_origin(episode, f"{posixpath.dirname(posixpath.dirname(file.name))}, episode", id_)
+        yield with_origin(
+            episode, f"{posixpath.dirname(posixpath.dirname(file.name))}, episode", id_
+        )
 
 
 def _episode(stored: Mapping[str, Any], id_: int, spaces: Spaces, padded: bool) -> Episodes:
@@ -100,11 +118,15 @@ def _episode(stored: Mapping[str, Any], id_: int, spaces: Spaces, padded: bool) 
         top, slash, rest = theirs.partition("/")
         name = _NAMES.get(top, top) + slash + rest.replace("_index_", "")
         try:
-            columns |= values.to_columns(name, raw[:-1] if padded and top != "observations" else raw)
+            columns |= values.to_columns(
+                name, raw[:-1] if padded and top != "observations" else raw
+            )
         except BadRowError as error:
             if top != "infos":
                 raise DataError(f"step {error.row} of '{theirs}': {error}") from error
-    terminated, truncated = (values.to_flags(columns.pop(n)) for n in ("terminations", "truncations"))
+    terminated, truncated = (
+        values.to_flags(columns.pop(n)) for n in ("terminations", "truncations")
+    )
     for name, column in list(columns.items()):
         if name in spaces and isinstance(column, np.ndarray):
             if column.dtype == np.uint8 and column[0].size != spaces[name].size:

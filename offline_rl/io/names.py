@@ -59,7 +59,9 @@ def _resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], fi
             matched = _match(ours, theirs, found, file)
         else:
             parts = [_match("", name, found, file).get("") for name in theirs]
-            matched = {ours: [str(p) for p in parts]} if all(isinstance(p, str) for p in parts) else {}
+            matched = (
+                {ours: [str(p) for p in parts]} if all(isinstance(p, str) for p in parts) else {}
+            )
         if not matched:
             raise DataError(
                 f"{file}: there is no column {theirs!r} to read '{ours}' from. "

@@ -74,6 +74,8 @@ def from_table(table: pa.Table, label: str, rows: Array) -> Episodes:
                 raise DataError(f"the lengths of '{name}' disagree with '@steps'")
             rows_of = lists.flatten()
             is_text = pa.types.is_large_string(rows_of.type)
-            episodes.columns.update({name: rows_of} if is_text else values.to_columns(name, rows_of))
+            episodes.columns.update(
+                {name: rows_of} if is_text else values.to_columns(name, rows_of)
+            )
     episodes.columns.update(origin(label, np.repeat(rows, episodes.lengths)))
     return episodes

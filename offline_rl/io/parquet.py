@@ -51,10 +51,14 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
 
 
 def _open(stream: IO[bytes]) -> pq.ParquetFile:
-    return pq.ParquetFile(stream, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(
+        stream, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True
+    )
 
 
-def _read(file: File, groups: range, row: int, layout: str, options: ReadOptions) -> Iterator[Block]:
+def _read(
+    file: File, groups: range, row: int, layout: str, options: ReadOptions
+) -> Iterator[Block]:
     with reading(file.name, "a whole Parquet file"), file.open() as stream:
         parquet = _open(stream)
         columns = _needed(parquet.schema_arrow.names, layout, file, options)

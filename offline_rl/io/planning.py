@@ -67,7 +67,9 @@ def _blocks(read: Part, options: ReadOptions) -> Iterator[Block]:
 
 def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, result: Plan) -> None:
     result.kept = [_KeptBlocks(piece.read) for piece in pieces]
-    pieces = [dataclasses.replace(p, read=read) for p, read in zip(pieces, result.kept, strict=True)]
+    pieces = [
+        dataclasses.replace(p, read=read) for p, read in zip(pieces, result.kept, strict=True)
+    ]
     room = _KEPT_BYTES if engine.in_process else 0
 
     def index(reader: _KeptBlocks, row_by_row: bool) -> Iterator[PieceIndex]:
@@ -75,7 +77,9 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
             nonlocal room
             blocks: list[Block] = []
             for block in _blocks(reader, options):
-                room -= cols.nbytes(block) if isinstance(block, dict) and reader.blocks is None else 0
+                room -= (
+                    cols.nbytes(block) if isinstance(block, dict) and reader.blocks is None else 0
+                )
                 blocks = [*blocks, block] if room > 0 else []
                 yield block
             reader.blocks = blocks if room > 0 else reader.blocks
@@ -100,13 +104,21 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
     result.notes += links.notes
     bounds = cols.offsets_of(np.array([len(found.runs) for found in indices]))
     tagged = [
-        TaggedPiece(piece, cols.offsets_of(runs["length"][a:b]), links.episode[a:b], links.position[a:b], form)
+        TaggedPiece(
+            piece,
+            cols.offsets_of(runs["length"][a:b]),
+            links.episode[a:b],
+            links.position[a:b],
+            form,
+        )
         for piece, a, b in zip(pieces, bounds[:-1], bounds[1:], strict=True)
     ]
     everything = Assembly(tagged, 0, links.lengths, links.first_step, links.ordered)
     nbytes = sum(found.nbytes for found in indices)
     buckets = -(-nbytes // _SHUFFLE_BUCKET_BYTES)
-    result.parts = _local_parts(everything, runs, links) or engine.shuffle(everything, buckets, options)
+    result.parts = _local_parts(everything, runs, links) or engine.shuffle(
+        everything, buckets, options
+    )
 
 
 def _all_runs(pieces: list[Piece], indices: list[PieceIndex]) -> Array:
@@ -125,7 +137,10 @@ def _common_form(indices: list[PieceIndex], notes: list[Note]) -> Columns:
     policies = sorted(set().union(*(index.policies for index in indices)))
     common = {}
     for name in dict.fromkeys(name for form in forms.values() for name in form):
-        found = {place: form_of(form[name]) if name in form else "absent" for place, form in forms.items()}
+        found = {
+            place: form_of(form[name]) if name in form else "absent"
+            for place, form in forms.items()
+        }
         first, *others = found
         odd = next((place for place in others if found[place] != found[first]), None)
         if odd is None:
@@ -133,12 +148,18 @@ def _common_form(indices: list[PieceIndex], notes: list[Note]) -> Columns:
             continue
         problem = f"column '{name}' is {found[odd]} at {odd}, but {found[first]} at {first}"
         if paths.root(name) in set(names.USUAL_NAMES) - {"action_prob", "action_logp", "discount"}:
-            advice = f"Choose one of {policies} with --policy (policy=)." if len(policies) > 1 else "Repair the data, or read the files separately."
+            advice = (
+                f"Choose one of {policies} with --policy (policy=)."
+                if len(policies) > 1
+                else "Repair the data, or read the files separately."
+            )
             raise DataError(f"The data is not uniform: {problem}. {advice}")
         if paths.root(name) not in ("info", "infos"):
             notes.append(Note(f"An extra column is left out: {problem}."))
     if len(policies) > 1:
-        notes.append(Note(f"The data mixes the policies {policies}. --policy (policy=) chooses one."))
+        notes.append(
+            Note(f"The data mixes the policies {policies}. --policy (policy=) chooses one.")
+        )
     return common
 
 
@@ -158,6 +179,12 @@ def _local_parts(everything: Assembly, runs: Array, links: Links) -> list[Part]:
         return []
     pieces_of = np.split(piece, np.flatnonzero(np.diff(part)) + 1)
     return [
-        Assembly([everything.pieces[p] for p in needed], a, links.lengths[a:b], links.first_step[a:b], links.ordered)
+        Assembly(
+            [everything.pieces[p] for p in needed],
+            a,
+            links.lengths[a:b],
+            links.first_step[a:b],
+            links.ordered,
+        )
         for needed, a, b in zip(pieces_of, starts, [*starts[1:], len(home)], strict=True)
     ]

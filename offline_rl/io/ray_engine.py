@@ -17,7 +17,7 @@ from ray.data.context import ShuffleStrategy
 
 from offline_rl import columns as cols
 from offline_rl import user_code
-from offline_rl.errors import TrainingError, UserError
+from offline_rl.errors import UserError, WorkerLostError
 from offline_rl.io import ray_runtime, tables
 from offline_rl.io.assembly import EPISODE, Assembly, TaggedPiece
 from offline_rl.io.engines import Engine, Task
@@ -117,9 +117,11 @@ class RayEngine(Engine):
             )
 
     def _task_options(self, name: str, most: int = 2**20) -> dict[str, Any]:
-        # A task that waits for its reader keeps its CPU, so each reader keeps to its own share.
+        # A read task waits for its consumer while holding what it reserved, so it reserves no CPU.
+        # That also keeps Ray from fusing it with decoding, which would then run on one core.
+        cpus = 0 if name == "read_kwargs" else min(1, self.cpus or 1)
         pool = ray.data.TaskPoolStrategy(size=min(most, self.parallel_tasks))
-        share = {"num_cpus": min(1, self.cpus or 1), "compute": pool}
+        share = {"num_cpus": cpus, "compute": pool}
         retries = {"max_retries": _TASK_RETRIES}
         defaults = {"ray_remote_args": retries} if name == "read_kwargs" else retries
         return {**share, **defaults, **self.ray_options.get(name, {})}
@@ -154,7 +156,9 @@ class RayEngine(Engine):
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            raise DataWorkerLostError(f"A data worker died again and again: {error}") from error
+            raise WorkerLostError(
+                f"A data worker died again and again ({type(error).__name__})"
+            ) from error
 
     def shuffle(
         self, everything: Assembly, buckets: int, options: ReadOptions
@@ -173,10 +177,6 @@ class RayEngine(Engine):
         grouped = self.dataset(scatter).groupby("bucket").map_groups(gather, batch_format="pyarrow")
         grouped.context.target_max_block_size = 2**26
         return [functools.partial(_fetch, ref) for ref, _ in _blocks_of(grouped)]
-
-
-class DataWorkerLostError(TrainingError):
-    """Ray gave up on a reading task whose worker kept dying."""
 
 
 def _quiet_context() -> ray.data.DataContext:
@@ -225,7 +225,9 @@ def _table(ref: ray.ObjectRef[Any]) -> pa.Table:
     return BlockAccessor.for_block(ray.get(ref)).to_arrow()
 
 
-def _read_block(ref: ray.ObjectRef[Any], label: str, row: int, options: ReadOptions) -> Iterator[Block]:
+def _read_block(
+    ref: ray.ObjectRef[Any], label: str, row: int, options: ReadOptions
+) -> Iterator[Block]:
     table = _table(ref)
     rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
     for start in range(0, table.num_rows, rows):

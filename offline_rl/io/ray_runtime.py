@@ -58,3 +58,9 @@ def connect() -> None:
             runtime_env={"env_vars": worker_variables},
         )
     _private_node = ray.get_runtime_context().get_node_id()
+
+
+def cpus_of_this_node() -> int:
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    return min(usable_cpus(), int(node["Resources"].get("CPU", 1)))

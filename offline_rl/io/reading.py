@@ -54,14 +54,26 @@ def read(
         filesystem: A pyarrow or fsspec file system that the paths are on.
         ray_options: `read_kwargs`, `map_batches_kwargs` and `iter_batches_kwargs` for ray.data.
     """
-    options = _options(columns, episode_ids, time_limit, policy, skip_bad, to_steps, split=split, shift_rewards=shift_rewards)
+    options = _options(
+        columns,
+        episode_ids,
+        time_limit,
+        policy,
+        skip_bad,
+        to_steps,
+        split=split,
+        shift_rewards=shift_rewards,
+    )
     for name in ray_options or {}:
-        require_choice("A key of ray_options", name, "read_kwargs", "map_batches_kwargs", "iter_batches_kwargs")
+        require_choice(
+            "A key of ray_options", name, "read_kwargs", "map_batches_kwargs", "iter_batches_kwargs"
+        )
     listed = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not listed:
         raise UserError("The list of paths is empty.")
     if shards is not None and not any(str(item).startswith(download.SCHEME) for item in listed):
         raise UserError("--shards is for rlu:// downloads. Choose local files with a glob.")
+    shards = shards if isinstance(shards, int | None) else list(shards)
     found: dict[str, files.File] = {}
     for item in listed:
         is_download = str(item).startswith(download.SCHEME)
@@ -72,6 +84,28 @@ def read(
     chosen = engines.choose(engine, sum(piece.size for piece in pieces), ray_options or {})
     result = source.from_pieces(pieces, options, chosen, description)
     result.automatic = engine == "auto"
+    if to_steps is None and filesystem is None:
+        result.arguments = {
+            "path": [
+                str(p) if "://" in str(p) else os.path.abspath(os.path.expanduser(p))
+                for p in listed
+            ],
+            "columns": {
+                n: s if isinstance(s, str) else list(s) for n, s in (columns or {}).items()
+            },
+            **{
+                "engine": engine,
+                "episode_ids": episode_ids,
+                "time_limit": time_limit,
+                "policy": policy,
+            },
+            **{
+                "split": split,
+                "shards": shards,
+                "shift_rewards": shift_rewards,
+                "skip_bad": skip_bad,
+            },
+        }
     return Dataset(result)
 
 
@@ -90,7 +124,9 @@ def from_ray(
 
     options = _options(columns, episode_ids, time_limit, policy, skip_bad, to_steps)
     pieces = ray_engine.pieces_of(dataset, options)
-    return Dataset(source.from_pieces(pieces, options, ray_engine.RayEngine(), "a ray.data dataset"))
+    return Dataset(
+        source.from_pieces(pieces, options, ray_engine.RayEngine(), "a ray.data dataset")
+    )
 
 
 def from_arrays(
@@ -144,5 +180,11 @@ def _options(
     require_choice("episode_ids", episode_ids, "auto", "global", "per_file")
     require_positive(time_limit=time_limit)
     return ReadOptions(
-        names.canonical(columns or {}), episode_ids, time_limit, policy, skip_bad=skip_bad, to_steps=to_steps, **others
+        names.canonical(columns or {}),
+        episode_ids,
+        time_limit,
+        policy,
+        skip_bad=skip_bad,
+        to_steps=to_steps,
+        **others,
     )

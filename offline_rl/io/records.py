@@ -31,7 +31,12 @@ def is_batch(record: Mapping[str, Any], options: ReadOptions) -> bool:
     # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
     observed = (v for k, v in record.items() if names.plain(k) in names.USUAL_NAMES["obs"])
     first = next(observed, None)
-    return bool(lists) and isinstance(first, list) and any(isinstance(x, list | dict) for x in first[:1]) and len(first) <= 2
+    return (
+        bool(lists)
+        and isinstance(first, list)
+        and any(isinstance(x, list | dict) for x in first[:1])
+        and len(first) <= 2
+    )
 
 
 def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) -> Iterator[Block]:
@@ -43,7 +48,9 @@ def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) 
     for batched, group in itertools.groupby(records, lambda item: is_batch(item[1], options)):
         if batched:
             for number, record in group:
-                yield from skipping(_read_batches(_unwrapped(record), label, number, options), options)
+                yield from skipping(
+                    _read_batches(_unwrapped(record), label, number, options), options
+                )
         else:
             numbers, rows = zip(*group, strict=True)
             keys = dict.fromkeys(itertools.chain.from_iterable(rows))
@@ -51,7 +58,9 @@ def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) 
             yield from steps.to_steps(table, label, np.array(numbers), options)
 
 
-def read_through_hook(table: pa.Table, label: str, rows: Any, options: ReadOptions) -> Iterator[Block]:
+def read_through_hook(
+    table: pa.Table, label: str, rows: Any, options: ReadOptions
+) -> Iterator[Block]:
     assert options.to_steps is not None
     try:
         result = options.to_steps(table)
@@ -97,7 +106,9 @@ def _batch_table(
     batch = {k: v for k, v in steps.unpack_columns(batch).items() if k != "type" and v is not None}
     sources = names.resolve(list(batch), options.columns, f"{label} {number}")
     table = {
-        ours: batch[theirs] if isinstance(theirs, str) else np.column_stack([batch[n] for n in theirs])
+        ours: batch[theirs]
+        if isinstance(theirs, str)
+        else np.column_stack([batch[n] for n in theirs])
         for ours, theirs in sources.items()
     }
     count = _count({name: table[name] for name in paths.under("action", table)})

@@ -84,7 +84,9 @@ def _leaves(name: str, feature: Any) -> dict[str, _Leaf]:
         }
     if kind == "tensor" and -1 not in feature.tensor.shape.dimensions:
         tensor = feature.tensor
-        return {name: _Leaf(tuple(tensor.shape.dimensions), tensor.dtype, tensor.encoding or "none")}
+        return {
+            name: _Leaf(tuple(tensor.shape.dimensions), tensor.dtype, tensor.encoding or "none")
+        }
     if kind == "sequence" and feature.sequence.length > 0:
         inner = _leaves(name, feature.sequence.feature).items()
         length = feature.sequence.length
@@ -118,7 +120,9 @@ def _to_episode(
     rows = len(tfrecord.column(features, "steps/is_first"))
     columns = {}
     for ours, theirs in sources.items():
-        parts = [_column(features, name, leaves[name], rows) for name in names.used(sources, [ours])]
+        parts = [
+            _column(features, name, leaves[name], rows) for name in names.used(sources, [ours])
+        ]
         columns[ours] = parts[0] if isinstance(theirs, str) else np.column_stack(parts)
     terminated = "is_terminal" in columns and bool(columns["is_terminal"][-1])
     kept = {
@@ -141,7 +145,9 @@ def _column(features: tfrecord.Features, name: str, leaf: _Leaf, rows: int) -> C
     dtype = packed.plain_dtype(leaf.dtype)
     if leaf.encoding != "none":
         if rows * size * dtype.itemsize > limits.DECOMPRESSED_BYTES:
-            raise DataError(f"'{name}' expands past the limit of {limits.DECOMPRESSED_BYTES:,} bytes")
+            raise DataError(
+                f"'{name}' expands past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
+            )
         chunks = flat.to_pylist()
         if leaf.encoding == "zlib":
             chunks = [zlib.decompressobj().decompress(c, size * dtype.itemsize + 1) for c in chunks]

@@ -102,7 +102,9 @@ def index_piece(blocks: Iterable[Block], row_by_row: bool) -> PieceIndex:
             place = f"{index.label} {block[paths.ROW][0]}"
             index.forms[place] = cols.take_all(block, np.empty(0, np.int64))
         index.nbytes += cols.nbytes(block)
-        index.policies |= set(np.unique(block["policy"]).astype(str).tolist()) if "policy" in block else set()
+        index.policies |= (
+            set(np.unique(block["policy"]).astype(str).tolist()) if "policy" in block else set()
+        )
         runs.append(_runs(block, row_by_row))
         runs[-1]["skips"] = skips
     index.runs = np.concatenate(runs)

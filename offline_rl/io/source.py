@@ -59,7 +59,9 @@ class Form:
                 fits = (ours.shape, ours.encoding) == (theirs.shape, theirs.encoding)
                 fits = fits and (ours.is_float or np.can_cast(theirs.dtype, ours.dtype))
             if not fits and (paths.root(name) in CORE or ours and theirs):
-                raise refuse(f"'{name}' is {theirs or 'absent'}; expected {ours or 'it to be absent'}")
+                raise refuse(
+                    f"'{name}' is {theirs or 'absent'}; expected {ours or 'it to be absent'}"
+                )
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +79,8 @@ class Source:
     notes: dict[str, Note] = dataclasses.field(default_factory=dict)
     # Whether the user left the engine to us.
     automatic: bool = False
+    # What `read` opens it again with, where that can be saved.
+    arguments: dict[str, Any] | None = None
 
     @functools.cached_property
     def parts(self) -> list[Part]:
@@ -154,14 +158,19 @@ class Source:
             make_parts=lambda engine: (parts, []),
             description=f"{what} of {self.description}",
             size=int(self.size * share),
+            arguments=None,
         )
 
 
-def numbered(number: int, part: Part, demand: Demand, form: Form) -> Iterator[tuple[int, Episodes | Note]]:
+def numbered(
+    number: int, part: Part, demand: Demand, form: Form
+) -> Iterator[tuple[int, Episodes | Note]]:
     """A part's blocks, each checked against the rest of the data."""
     for block in part(demand):
         if isinstance(block, Episodes):
-            specs = {n: s for n, s in form.specs.items() if n in CORE or "/" in n or _wants(demand, n)}
+            specs = {
+                n: s for n, s in form.specs.items() if n in CORE or "/" in n or _wants(demand, n)
+            }
             dataclasses.replace(form, specs=specs).check(block)
         yield number, block
 
@@ -183,12 +192,16 @@ def _selected(part: Part, mask: Array, demand: Demand) -> Iterator[Episodes | No
             yield block.select(np.flatnonzero(chosen))
 
 
-def from_pieces(pieces: Sequence[Piece], options: ReadOptions, engine: Engine, description: str) -> Source:
+def from_pieces(
+    pieces: Sequence[Piece], options: ReadOptions, engine: Engine, description: str
+) -> Source:
     plans: list[planning.Plan] = []
 
     def make_parts(engine: Engine) -> tuple[list[Part], list[Note]]:
         plans.append(planning.plan(pieces, options, engine))
-        parts: list[Part] = [functools.partial(_finished, part, options) for part in plans[-1].parts]
+        parts: list[Part] = [
+            functools.partial(_finished, part, options) for part in plans[-1].parts
+        ]
         return parts, plans[-1].notes
 
     def release() -> None:
@@ -201,7 +214,9 @@ def from_pieces(pieces: Sequence[Piece], options: ReadOptions, engine: Engine, d
     return Source(make_parts, engine, description, formats, size, spaces, release)
 
 
-def _finished(part: planning.Part, options: ReadOptions, demand: Demand) -> Iterator[Episodes | Note]:
+def _finished(
+    part: planning.Part, options: ReadOptions, demand: Demand
+) -> Iterator[Episodes | Note]:
     """Applies the options that hold for every format."""
     options = dataclasses.replace(options, wanted=demand.wanted, block_bytes=demand.block_bytes)
     for block in part(options):
@@ -218,16 +233,24 @@ def _finished(part: planning.Part, options: ReadOptions, demand: Demand) -> Iter
             block = block.select(np.setdiff1d(np.arange(len(block)), list(faults)))
         if not len(block):
             continue
-        kept = {n: c for n, c in block.columns.items() if paths.root(n) in CORE or n[0] == "@" or options.wants(n)}
+        kept = {
+            n: c
+            for n, c in block.columns.items()
+            if paths.root(n) in CORE or n[0] == "@" or options.wants(n)
+        }
         block = block.replace(columns=kept)
         if options.shift_rewards:
             if not block.ordered:
-                raise DataError(f"{block.place('action', 0)}: single transitions have no next step to move a reward to. Leave out --shift-rewards.")
+                raise DataError(
+                    f"{block.place('action', 0)}: single transitions have no next step to move a reward to. Leave out --shift-rewards."
+                )
             block = atari.shift_rewards(block)
         if options.time_limit is not None:
             at_limit = block.first_step + block.lengths == options.time_limit
             at_limit &= block.ordered
-            block = block.replace(terminated=block.terminated & ~at_limit, truncated=block.truncated | at_limit)
+            block = block.replace(
+                terminated=block.terminated & ~at_limit, truncated=block.truncated | at_limit
+            )
         yield block
 
 
@@ -245,7 +268,9 @@ def _faults(block: Episodes) -> dict[int, str]:
                     faults.setdefault(index, str(error).partition(". Repair")[0])
         elif paths.root(name) in CORE:
             rows = np.flatnonzero(cols.not_finite(column))
-            episodes, first = np.unique(np.searchsorted(block.offsets_for(name), rows, "right") - 1, return_index=True)
+            episodes, first = np.unique(
+                np.searchsorted(block.offsets_for(name), rows, "right") - 1, return_index=True
+            )
             for index, row in zip(episodes, rows[first], strict=True):
                 faults.setdefault(int(index), f"{block.place(name, row)}: '{name}' is not finite")
     return faults

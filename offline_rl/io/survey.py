@@ -67,7 +67,9 @@ class Survey:
             "lacks_final_obs": ~block.has_final_obs,
             "fingerprint": _fingerprints(block),
         }
-        table |= cols.take_all({n: block.columns[n] for n in (paths.FILE, paths.ROW)}, block.offsets[1:] - 1)
+        table |= cols.take_all(
+            {n: block.columns[n] for n in (paths.FILE, paths.ROW)}, block.offsets[1:] - 1
+        )
         survey = Survey(table, block.ordered, Size.of(block), {}, {}, {})
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
@@ -78,7 +80,9 @@ class Survey:
         def finding(rows: Array, problem: str) -> dict[str, Finding]:
             if not rows.any():
                 return {}
-            return {name: Finding(name, block.place(name, int(rows.argmax())), problem, int(rows.sum()))}
+            return {
+                name: Finding(name, block.place(name, int(rows.argmax())), problem, int(rows.sum()))
+            }
 
         bad = cols.not_finite(column)
         self.not_finite |= finding(bad, "holds NaN or infinity.")
@@ -94,7 +98,9 @@ class Survey:
             slack = 0 if space.discrete else 1e-6 * np.maximum(1, np.abs([low, high]).min(axis=0))
             outside = (flat < low - slack) | (flat > high + slack)
             outside |= space.discrete and (flat != np.floor(flat))
-            self.outside |= finding(outside.any(axis=1) & ~bad, f"is outside the action space {space}.")
+            self.outside |= finding(
+                outside.any(axis=1) & ~bad, f"is outside the action space {space}."
+            )
 
     def _by_episode(self) -> "Survey":
         if not self.ordered:
@@ -113,8 +119,15 @@ class Survey:
             total.size = total.size.plus(survey.size)
             for name, (low, high, whole) in survey.ranges.items():
                 old = total.ranges.get(name, (low, high, whole))
-                total.ranges[name] = np.minimum(low, old[0]), np.maximum(high, old[1]), whole and old[2]
-            for ours, theirs in ((total.not_finite, survey.not_finite), (total.outside, survey.outside)):
+                total.ranges[name] = (
+                    np.minimum(low, old[0]),
+                    np.maximum(high, old[1]),
+                    whole and old[2],
+                )
+            for ours, theirs in (
+                (total.not_finite, survey.not_finite),
+                (total.outside, survey.outside),
+            ):
                 for name, found in theirs.items():
                     if ours.setdefault(name, found) is not found:
                         ours[name].count += found.count
@@ -145,7 +158,7 @@ class Survey:
             return Space.of(True, shape, dtype, np.minimum(low, 0), np.maximum(high, 1))
         return Space.of(False, shape, "float32", low, high)
 
-    def suspicions(self) -> list[str]:
+    def suspicions(self, time_limits: bool = True) -> list[str]:
         """What is allowed, but is usually a mistake in how the data was logged."""
         found, lengths, terminated = [], self.table["length"], self.table["terminated"]
         ends = self.total("terminated")
@@ -159,7 +172,12 @@ class Survey:
             return found
         longest = lengths == lengths.max()
         at_limit = int((longest & terminated).sum())
-        if lengths.max() >= 10 and not (longest & self.table["truncated"]).any() and at_limit >= min(3, max(2, self.episodes)):
+        if (
+            time_limits
+            and lengths.max() >= 10
+            and not (longest & self.table["truncated"]).any()
+            and at_limit >= min(3, max(2, self.episodes))
+        ):
             found.append(
                 f"{self._place(longest & terminated)}: {at_limit} episodes terminate after exactly "
                 f"{lengths.max()} steps, and none is longer. If that is a time limit, read with "
@@ -184,7 +202,11 @@ def _fingerprints(block: Episodes) -> Array:
         return np.zeros(len(block), np.uint64)
     ids = cols.fingerprint(block.ids) if block.ids.dtype.kind == "U" else block.ids
     steps = np.minimum(np.arange(_COMPARED_STEPS), block.lengths[:, None] - 1)
-    keys = [ids, block.first_step, block.columns["agent"][block.offsets[:-1]] if "agent" in block.columns else 0]
+    keys = [
+        ids,
+        block.first_step,
+        block.columns["agent"][block.offsets[:-1]] if "agent" in block.columns else 0,
+    ]
     for name in paths.under("obs", block.columns) + paths.under("action", block.columns):
         rows = (block.offsets_for(name)[:-1, None] + steps).ravel()
         keys += list(cols.fingerprint(cols.take(block.columns[name], rows)).reshape(steps.shape).T)

@@ -25,7 +25,9 @@ def layout(schema: pa.Schema, name: str, options: ReadOptions) -> str:
     return "steps"
 
 
-def read_table(table: pa.Table, label: str, first_row: int, options: ReadOptions) -> Iterator[Block]:
+def read_table(
+    table: pa.Table, label: str, first_row: int, options: ReadOptions
+) -> Iterator[Block]:
     if not table.num_rows:
         return
     rows = np.arange(first_row, first_row + table.num_rows)

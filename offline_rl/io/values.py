@@ -97,7 +97,11 @@ def _from_arrow(name: str, values: Any) -> Columns:
         return _unless_empty(name, array.to_numpy(zero_copy_only=False).reshape(rows, *shape))
     if kind in (pa.binary(), pa.large_binary()) and len(shape) <= 1:
         encoded = array.cast(pa.large_binary())
-        return {name: pa.FixedSizeListArray.from_arrays(encoded, *shape) if shape not in ([], [1]) else encoded}
+        return {
+            name: pa.FixedSizeListArray.from_arrays(encoded, *shape)
+            if shape not in ([], [1])
+            else encoded
+        }
     if kind in (pa.string(), pa.large_string()) and not shape:
         if not rows or not packed.is_packed(array[0].as_py()):
             return {name: array.cast(pa.large_string())}
@@ -142,7 +146,9 @@ def _from_nested_rows(name: str, rows: list[Any]) -> Columns:
     expected = keys(rows[0]) or []
     for index, row in enumerate(rows):
         if keys(row) != expected:
-            raise BadRowError(index, f"expected the parts {expected}, but found {reprlib.repr(row)}")
+            raise BadRowError(
+                index, f"expected the parts {expected}, but found {reprlib.repr(row)}"
+            )
     return to_columns(name, {key: [row[key] for row in rows] for key in expected})
 
 
@@ -159,14 +165,22 @@ def _odd_row(rows: list[Any]) -> BadRowError:
             array = np.array(row)
         except ValueError:
             return None
-        return array.shape if array.dtype.kind in "biuf" else "text" if array.dtype.kind in "US" else None
+        return (
+            array.shape
+            if array.dtype.kind in "biuf"
+            else "text"
+            if array.dtype.kind in "US"
+            else None
+        )
 
     shapes = [shape(row) for row in rows]
     usual = max(set(shapes[:100]) - {None} or {()}, key=lambda s: (shapes.count(s), s == shapes[0]))
     odd = next((index for index, found in enumerate(shapes) if found != usual), 0)
     if rows[odd] is None:
         return BadRowError(odd, _MISSING)
-    expected = f"numbers of shape {list(usual)}" if isinstance(usual, tuple) else "one kind of value"
+    expected = (
+        f"numbers of shape {list(usual)}" if isinstance(usual, tuple) else "one kind of value"
+    )
     return BadRowError(odd, f"expected {expected}, but found {reprlib.repr(rows[odd])}")
 
 
@@ -206,7 +220,9 @@ def to_ids(column: Column) -> Array:
     """Integers where the ids are whole numbers, and otherwise text."""
     if not isinstance(column, np.ndarray):
         distinct = column.dictionary_encode()
-        names = [id_.hex() if isinstance(id_, bytes) else id_ for id_ in distinct.dictionary.to_pylist()]
+        names = [
+            id_.hex() if isinstance(id_, bytes) else id_ for id_ in distinct.dictionary.to_pylist()
+        ]
         return np.array(names, str)[distinct.indices.to_numpy()]
     ids = to_finite(column)
     whole = ids.dtype.kind != "f" or ((ids % 1 == 0) & (np.abs(ids) < 2**63)).all()

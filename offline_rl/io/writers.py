@@ -91,7 +91,9 @@ def _shards(blocks: Iterable[Episodes], shard_steps: int | None) -> Iterator[Ite
         shard, fullness, episodes, previous = 0, 0.0, 0, None
         for whole in blocks:
             for block in whole.in_blocks(2**22 * whole.steps // whole.nbytes):
-                form = {n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.columns.items()}
+                form = {
+                    n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.columns.items()
+                }
                 form["@id"] = (block.ids.dtype.kind, None)
                 if fullness >= 1 or previous not in (None, form):
                     shard, fullness = shard + 1, 0
@@ -106,7 +108,9 @@ def _shards(blocks: Iterable[Episodes], shard_steps: int | None) -> Iterator[Ite
 def _write_parquet(stream: IO[bytes], shard: Iterable[Counted], spaces: Spaces) -> None:
     tables = (native.to_table(block, spaces) for _, block in shard)
     first = next(tables)
-    with pq.ParquetWriter(stream, first.schema, compression="zstd", write_page_checksum=True) as writer:
+    with pq.ParquetWriter(
+        stream, first.schema, compression="zstd", write_page_checksum=True
+    ) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
 
@@ -124,7 +128,9 @@ def _write_json(stream: IO[bytes], shard: Iterable[Counted]) -> None:
             # Batches stay far below the reader's limit for a line.
             rows = max(1, 2**25 // sum(spec.nbytes for spec in numbers.specs.values()))
             for start in range(0, len(episode), rows):
-                for batch in _sample_batches(episode, number, start, min(len(episode), start + rows)):
+                for batch in _sample_batches(
+                    episode, number, start, min(len(episode), start + rows)
+                ):
                     stream.write(json.dumps(batch, separators=(",", ":")).encode() + b"\n")
 
 
@@ -154,7 +160,9 @@ def _sample_batches(episode: Episode, id_: int, start: int, stop: int) -> Iterat
         "type": "SampleBatch",
         "obs": packed.pack(rows(episode.obs)),
         **({"new_obs": packed.pack(rows(episode.obs, 1))} if known > stop else {}),
-        **{n: v.tolist() if isinstance(v, np.ndarray) else packed.pack(v) for n, v in plain.items()},
+        **{
+            n: v.tolist() if isinstance(v, np.ndarray) else packed.pack(v) for n, v in plain.items()
+        },
     }
 
 
@@ -176,7 +184,9 @@ def _write_tfrecord(stream: IO[bytes], shard: Iterable[Counted], layout: str | N
             tfrecord.write(zipped, record)
 
 
-def _record_writer(block: Episodes, layout: str | None) -> Callable[[Episodes, int], Iterator[bytes]]:
+def _record_writer(
+    block: Episodes, layout: str | None
+) -> Callable[[Episodes, int], Iterator[bytes]]:
     if not block.ordered and (layout == "episodes" or block.history != atari.STACK - 1):
         raise UserError("Single transitions cannot be written as episodes. Write them as parquet.")
     if atari.is_atari(block):

@@ -30,7 +30,9 @@ class Leaf(nn.Module):
         super().__init__()
         self.space = space
         low, high = space.bounds
-        counts = (high - low + 1).astype(np.int64) if space.discrete else np.ones(space.size, np.int64)
+        counts = (
+            (high - low + 1).astype(np.int64) if space.discrete else np.ones(space.size, np.int64)
+        )
         self.choices, self.mask_width = int(counts.max()), int(counts.sum()) * space.discrete
         exists = np.arange(self.choices) < counts[:, None]
         self.is_ragged = not exists.all()
@@ -128,7 +130,9 @@ class Gaussian:
         self.log_std = log_std.clamp(_LOWEST_LOG_STD, _HIGHEST_LOG_STD)
 
     def _unit_log_prob(self, raw: Tensor) -> Tensor:
-        density = -0.5 * ((raw - self.mean) / self.log_std.exp()) ** 2 - self.log_std - _LOG_SQRT_2PI
+        density = (
+            -0.5 * ((raw - self.mean) / self.log_std.exp()) ** 2 - self.log_std - _LOG_SQRT_2PI
+        )
         if self.squashed:
             density = density - 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
         return density.sum(-1)
@@ -174,7 +178,9 @@ class Distribution:
 
     def sample_encoded(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """For continuous actions: a sample scaled to [-1, 1], and its log-density there."""
-        units, densities = zip(*(part.sample_unit(own) for part, own in self._with(noise)), strict=True)
+        units, densities = zip(
+            *(part.sample_unit(own) for part, own in self._with(noise)), strict=True
+        )
         return torch.cat(units, -1), _total(list(densities))
 
     def agreement(self, action: Any) -> dict[str, Tensor]:
@@ -206,7 +212,11 @@ class ActionHead(nn.Module):
         # A spread that depends on the state lets a clone ignore the states it finds hard.
         self.spread = nn.Linear(features, self.actions.width) if squashed else None
         continuous = not all(space.discrete for space in spaces.values())
-        self.log_std = nn.Parameter(torch.full((self.actions.width,), -1.0)) if continuous and not squashed else None
+        self.log_std = (
+            nn.Parameter(torch.full((self.actions.width,), -1.0))
+            if continuous and not squashed
+            else None
+        )
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
         outputs = self.linear(features).float()
@@ -217,7 +227,11 @@ class ActionHead(nn.Module):
             own = slice(start, start := start + leaf.width)
             own_mask = slice(mask_start, mask_start := mask_start + leaf.mask_width)
             if leaf.space.discrete:
-                parts.append(Categorical(leaf, outputs[..., own], None if mask is None else mask[..., own_mask]))
+                parts.append(
+                    Categorical(
+                        leaf, outputs[..., own], None if mask is None else mask[..., own_mask]
+                    )
+                )
             else:
                 assert log_std is not None
                 parts.append(Gaussian(leaf, outputs[..., own], log_std[..., own], self.squashed))

@@ -58,8 +58,12 @@ class Encoder(nn.Module):
             found = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
             raise UserError(f"A CNN needs pictures, [C, H, W], but {found}. Use the model 'mlp'.")
         self.cnns = nn.ModuleList(CNN(specs[name], model.convs) for name in self.pictures)
-        self.choices = [f"prev_{n}" for n, s in actions.items() if s.discrete and f"prev_{n}" in specs]
-        self.one_hots = nn.ModuleList(Leaf(actions[name.removeprefix("prev_")]) for name in self.choices)
+        self.choices = [
+            f"prev_{n}" for n, s in actions.items() if s.discrete and f"prev_{n}" in specs
+        ]
+        self.one_hots = nn.ModuleList(
+            Leaf(actions[name.removeprefix("prev_")]) for name in self.choices
+        )
         self.width = self._trial().shape[1]
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -75,7 +75,9 @@ class QNetwork(nn.Module):
         self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions, layers=False)
         self.actions = Actions(blueprint.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = dense(self.trunk.width + self.actions.width, hidden).append(nn.Linear(hidden[-1], 1))
+        self.head = dense(self.trunk.width + self.actions.width, hidden).append(
+            nn.Linear(hidden[-1], 1)
+        )
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""

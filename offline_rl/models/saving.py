@@ -32,11 +32,18 @@ def _arguments(blueprint: Blueprint) -> dict[str, Any] | None:
     try:
         fields = saved.as_json({n: v for n, v in vars(encoder).items() if n in names}, "")
         with torch.random.fork_rng([]):
-            rebuilt = dataclasses.replace(blueprint.model, encoder=type(encoder)(**saved.with_tuples(fields)))
-            ours, theirs = (Encoder(m, blueprint.inputs, blueprint.actions).eval() for m in (blueprint.model, rebuilt))
+            rebuilt = dataclasses.replace(
+                blueprint.model, encoder=type(encoder)(**saved.with_tuples(fields))
+            )
+            ours, theirs = (
+                Encoder(m, blueprint.inputs, blueprint.actions).eval()
+                for m in (blueprint.model, rebuilt)
+            )
         theirs.load_state_dict(ours.state_dict())
         rows = stand_ins(blueprint.inputs)
-        return fields if torch.equal(ours(rows), theirs(rows)) and repr(ours) == repr(theirs) else None
+        return (
+            fields if torch.equal(ours(rows), theirs(rows)) and repr(ours) == repr(theirs) else None
+        )
     except Exception:
         return None
 
@@ -44,7 +51,9 @@ def _arguments(blueprint: Blueprint) -> dict[str, Any] | None:
 def restore(description: Mapping[str, Any], supplied: nn.Module | None = None) -> Model:
     fields = saved.with_tuples(description)
     if isinstance(own := fields["encoder"], Mapping):
-        fields["encoder"] = _own_encoder(own["name"], own["fields"]) if supplied is None else supplied
+        fields["encoder"] = (
+            _own_encoder(own["name"], own["fields"]) if supplied is None else supplied
+        )
     return Model(**fields)
 
 
@@ -54,7 +63,9 @@ def _own_encoder(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
             f"This needs your own model {name!r}, whose arguments could not be saved. Build it as "
             "you did for training, and pass it as model=."
         )
-    cls = user_code.find(name, lambda found: isinstance(found, type) and issubclass(found, nn.Module))
+    cls = user_code.find(
+        name, lambda found: isinstance(found, type) and issubclass(found, nn.Module)
+    )
     if cls is None:
         raise user_code.missing("model", name)
     return cls(**arguments)  # type: ignore[no-any-return]

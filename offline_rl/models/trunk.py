@@ -50,10 +50,14 @@ class Memory(nn.Module):
 
 
 class Trunk(nn.Module):
-    def __init__(self, model: Model, specs: Mapping[str, Spec], actions: Spaces, layers: bool = True) -> None:
+    def __init__(
+        self, model: Model, specs: Mapping[str, Spec], actions: Spaces, layers: bool = True
+    ) -> None:
         super().__init__()
         self.encoder = Encoder(model, specs, actions)
-        usual = () if self.encoder.own is not None else (512,) if self.encoder.pictures else (256, 256)
+        usual = (
+            () if self.encoder.own is not None else (512,) if self.encoder.pictures else (256, 256)
+        )
         self.hidden = usual if model.hidden is None else model.hidden
         hidden = self.hidden if layers or model.memory else ()
         self.dense = dense(self.encoder.width, hidden)
@@ -81,7 +85,9 @@ class Trunk(nn.Module):
             return features.take_along_dim(batch["last_index"][:, None, None], 1)
         return features[:, 1:] if continues else features
 
-    def step(self, inputs: Mapping[str, Tensor], state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def step(
+        self, inputs: Mapping[str, Tensor], state: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         features = self.dense(self.encoder(inputs))
         if self.memory is None or state is None:
             return features, None

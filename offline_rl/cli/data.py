@@ -1,0 +1,76 @@
+"""`inspect`, `convert` and `record`."""
+
+from typing import Any
+
+import click
+
+import offline_rl as orl
+from offline_rl.cli import options
+
+_FORMATS = click.Choice(["parquet", "json", "tfrecord"])
+_layout = click.option(
+    "--layout", type=click.Choice(["episodes", "transitions"]), help="For Atari in tfrecord."
+)
+_out = click.option("--out", required=True, metavar="DIR", help="A new folder or URI.")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@click.option("--env", metavar="ID", help="Check the actions against this environment's space.")
+@click.option("--report", metavar="FILE.html", help="Write a page with plots and sample frames.")
+@options.as_json
+@options.reading
+def inspect(paths: tuple[str, ...], read: Any, as_json: bool, **arguments: Any) -> None:
+    """Show what a dataset holds, and what looks wrong in it."""
+    from offline_rl.report import facts
+
+    summary = orl.inspect(read(paths), **arguments)
+    options.show(
+        summary,
+        as_json,
+        lambda: facts(summary) | {"Warnings": "\n".join(summary["warnings"]) or "none"},
+    )
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@_out
+@click.option("--format", type=_FORMATS, default="parquet", show_default=True)
+@_layout
+@click.option(
+    "--top", type=float, metavar="FRACTION", help="Keep this share of the episodes, by return."
+)
+@options.overwrite
+@options.reading
+def convert(
+    paths: tuple[str, ...], read: Any, out: str, top: float | None, **arguments: Any
+) -> None:
+    """Write one or more datasets as a new one."""
+    data = read(paths)
+    (data if top is None else data.top(top)).write(out, **arguments)
+    click.echo(f"Wrote {out}")
+
+
+@click.command()
+@click.option("--env", required=True, metavar="ID", help="A Gymnasium id, such as ALE/Pong-v5.")
+@_out
+@click.option(
+    "--policy", default="random", show_default=True, help="A run's folder, random or pong-expert."
+)
+@click.option("--steps", type=int, default=10_000, show_default=True)
+@click.option("--epsilon", type=float, default=0.0, help="The share of random actions.")
+@click.option(
+    "--format", type=_FORMATS, help="The default is tfrecord for Atari, and otherwise parquet."
+)
+@_layout
+@click.option("--seed", type=int, default=0)
+@click.option("--workers", type=int, default=1, help="Processes that play at once.")
+@options.overwrite
+@options.code
+def record(code: tuple[str, ...], **arguments: Any) -> None:
+    """Play an environment, and write the play as a dataset."""
+    from offline_rl import user_code
+
+    user_code.load_all(code)
+    orl.record(**arguments)
+    click.echo(f"Wrote {arguments['steps']:,} steps to {arguments['out']}")

@@ -1,0 +1,90 @@
+"""Options that several commands share."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+import offline_rl as orl
+
+Command = Callable[..., Any]
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+code = click.option(
+    "--code",
+    multiple=True,
+    metavar="FILE",
+    help="A Python file with your own connectors, model or algorithm.",
+)
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what is there.")
+_READING = {
+    "--column": {
+        "multiple": True,
+        "metavar": "NAME=SOURCE",
+        "help": "Read obs, action, reward... from this column, or from A,B,C.",
+    },
+    "--engine": {"type": click.Choice(["auto", "local", "ray"]), "help": "Where files are read."},
+    "--time-limit": {
+        "type": int,
+        "help": "Episodes that end after this many steps count as truncated.",
+    },
+    "--episode-ids": {
+        "type": click.Choice(["auto", "global", "per_file"]),
+        "help": "What an episode id covers.",
+    },
+    "--policy": {"help": "The one policy to read from multi-agent data."},
+    "--split": {"help": "The split of an RLDS folder."},
+    "--shards": {"type": int, "help": "How many rlu:// shards to download."},
+    "--shift-rewards": {
+        "is_flag": True,
+        "help": "Correct the early rewards of RL Unplugged's Atari episodes.",
+    },
+    "--skip-bad": {"is_flag": True, "help": "Leave bad records out, and count them."},
+}
+
+
+def reading(command: Command) -> Command:
+    """Adds the reading options. The command gets them as `read`, a function from paths to data."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> Any:
+        options = given(
+            {name: arguments.pop(name) for name in (f[2:].replace("-", "_") for f in _READING)}
+        )
+        if "column" in options:
+            options["columns"] = _columns(options.pop("column"))
+        return command(read=functools.partial(orl.read, **options), **arguments)
+
+    for flag, settings in reversed(_READING.items()):
+        wrapper = click.option(flag, **settings)(wrapper)  # type: ignore[arg-type, assignment]
+    return wrapper
+
+
+def _columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
+    columns: dict[str, str | list[str]] = {}
+    for pair in pairs:
+        name, _, source = pair.partition("=")
+        if not name or not source:
+            raise orl.UserError(f"--column takes NAME=SOURCE, such as obs=state, but got {pair!r}.")
+        columns[name] = source.split(",") if "," in source else source
+    return columns
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in options.items() if v is not None and v is not False and v != ()}
+
+
+def show(result: Any, as_json: bool, lines: Callable[[], dict[str, str]]) -> None:
+    if as_json:
+        click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+        return
+    table = lines()
+    width = max(map(len, table)) + 2
+    for name, text in table.items():
+        # Names and values from files must not act on the terminal.
+        rows = (
+            "".join(c if c.isprintable() else repr(c)[1:-1] for c in row)
+            for row in text.split("\n")
+        )
+        click.echo(name.ljust(width) + ("\n" + " " * width).join(rows))

@@ -1,0 +1,1 @@
+"""Training: one loop, and what prepares, watches and saves it."""

@@ -1,0 +1,126 @@
+"""One update of any algorithm's networks."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Algorithm, Step
+from offline_rl.distributed.group import Group
+from offline_rl.errors import UserError
+from offline_rl.feeding.assembly import FlatBatch, nested
+from offline_rl.feeding.resident import share_of
+from offline_rl.models.networks import Lagged
+from offline_rl.training.adam import Adam
+from offline_rl.training.job import Job
+
+_FINAL_LR_SHARE = 0.02
+
+
+class _Objective(nn.Module):
+    """The whole loss as one module's forward pass, which is what DDP needs."""
+
+    def __init__(self, algorithm: Algorithm, networks: nn.ModuleDict) -> None:
+        super().__init__()
+        self.algorithm, self.networks = algorithm, networks
+
+    def forward(self, batch: FlatBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        terms = self.algorithm.loss(self.networks, nested(batch), step)  # type: ignore[arg-type]
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise UserError(
+                f"{type(self.algorithm).__name__}.loss must return a dict with the key 'loss'."
+            )
+        shares = {name: step.share(term) for name, term in terms.items()}
+        return shares["loss"], {name: share.detach() for name, share in shares.items()}
+
+
+class Learner:
+    def __init__(self, job: Job, group: Group) -> None:
+        self.step, self._job, self._group = job.start.step, job, group
+        self._networks = copy.deepcopy(job.networks).to(group.device)
+        self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
+        self._lagged = [module for module in self._networks.modules() if isinstance(module, Lagged)]
+        with torch.no_grad():
+            for name, tensor in self._tensors().items():
+                tensor.copy_(job.start.tensors.get(name, tensor))
+        self._objective: nn.Module = _Objective(job.algorithm, self._networks)
+        if group.connected:
+            self._objective = nn.parallel.DistributedDataParallel(
+                self._objective, broadcast_buffers=False, static_graph=True
+            )
+        self.bf16 = uses_bf16(job.settings.precision, group.device, job.has_pictures)
+        self._totals: dict[str, Tensor] = {}
+        self._summed = 0
+
+    @property
+    def lr_factor(self) -> float:
+        algorithm = self._job.algorithm
+        done = min(1, self.step / algorithm.decay_steps) if algorithm.decay_steps else 0
+        decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * done)) / 2
+        return decay * self._job.settings.lr_factor(algorithm.batch_size)
+
+    def update(self, batch: FlatBatch) -> None:
+        algorithm, group = self._job.algorithm, self._group
+        seed = hash((self._job.settings.seed, self.step)) % 2**62
+        # For dropout. The seeds follow from the step, so a resumed run draws the same numbers.
+        cuda = group.device.type == "cuda"
+        (torch.cuda.manual_seed if cuda else torch.default_generator.manual_seed)(
+            seed + 1 + group.rank
+        )
+        start, stop = share_of(algorithm.batch_size, group.rank, group.world)
+        mask = batch["mask"] if self._job.recipe.sampling.seq_len else None
+        step = Step(
+            group,
+            (stop - start,) if mask is None else tuple(mask.shape),
+            mask,
+            start,
+            algorithm.batch_size,
+            seed,
+        )
+        with torch.autocast(group.device.type, torch.bfloat16, enabled=self.bf16):
+            loss, terms = self._objective(batch, step)
+        # DDP averages the gradients, and the learners' shares must be added.
+        (loss * group.world if group.world > 1 else loss).backward()
+        for name, optimizer in self._optimizers.items():
+            optimizer.step(
+                algorithm.learning_rate(name) * self.lr_factor,
+                algorithm.weight_decay,
+                algorithm.grad_clip,
+            )
+        for network in self._lagged:
+            network.follow()
+        self._totals = {name: term + self._totals.get(name, 0) for name, term in terms.items()}
+        self.step, self._summed = self.step + 1, self._summed + 1
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means since the last call. Only here does the host wait for the device."""
+        if not self._summed:
+            return {}
+        means = self._group.sum(torch.stack(list(self._totals.values()))) / self._summed
+        metrics = dict(zip(self._totals, means.tolist(), strict=True))
+        self._totals, self._summed = {}, 0
+        return metrics
+
+    def snapshot(self) -> dict[str, Tensor]:
+        layout: Any = torch.contiguous_format
+        return {
+            n: t.to("cpu", copy=True).contiguous(memory_format=layout)
+            for n, t in self._tensors().items()
+        }
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._networks.state_dict(prefix="networks."))
+        for optimizer in self._optimizers.values():
+            tensors |= optimizer.tensors
+        return tensors
+
+
+def uses_bf16(precision: str, device: torch.device, has_pictures: bool) -> bool:
+    """By default only convolutions gain from it, and only on hardware that has it natively."""
+    if precision != "auto" or not has_pictures:
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

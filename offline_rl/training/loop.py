@@ -1,0 +1,59 @@
+"""The training loop. Every learner runs it, whoever started them."""
+
+import time
+from collections.abc import Callable
+
+from offline_rl.distributed.group import Group
+from offline_rl.store import Store
+from offline_rl.training.job import Job, Report, State
+from offline_rl.training.learner import Learner
+
+# Several learners have to agree on stopping, so they ask only this often.
+_ASK_EVERY = 10
+
+
+def learn(job: Job, store: Store | None, group: Group, listener: Callable[[Report], bool]) -> State:
+    """The first learner reports to `listener`, which answers whether to stop."""
+    settings, learner, state = job.settings, Learner(job, group), job.start
+    batches = job.batches(store, group)
+    busy = waited = 0.0
+    logged_step = learner.step
+
+    def report(logs: bool, saves: bool) -> bool:
+        nonlocal state, busy, waited, logged_step
+        metrics = None
+        if logs and learner.step > logged_step:
+            began = time.perf_counter()
+            metrics = learner.take_metrics()
+            busy += time.perf_counter() - began
+            samples = (learner.step - logged_step) * job.algorithm.batch_size
+            metrics["lr"] = job.algorithm.lr * learner.lr_factor
+            metrics |= {"samples_per_s": samples / busy, "data_wait_share": waited / busy}
+            busy, waited, logged_step = 0.0, 0.0, learner.step
+        if saves:
+            state = State(learner.step, learner.snapshot(), group.gather(cursor))
+        return group.any(
+            group.rank == 0 and listener(Report(learner.step, metrics, state if saves else None))
+        )
+
+    def due(every: int | None) -> bool:
+        return every is not None and learner.step % every == 0
+
+    while learner.step < settings.last_step:
+        began = time.perf_counter()
+        batch, cursor = next(batches)
+        waited += time.perf_counter() - began
+        learner.update(batch)
+        busy += time.perf_counter() - began
+
+        saves = (
+            learner.step == settings.last_step
+            or due(settings.checkpoint_every)
+            or due(settings.eval_every)
+        )
+        logs = saves or due(settings.log_every)
+        if (logs or not group.connected or due(_ASK_EVERY)) and report(logs, saves):
+            if not saves:
+                report(logs=True, saves=True)
+            break
+    return state

@@ -1,0 +1,102 @@
+"""The settings of a run that are not the algorithm's."""
+
+import dataclasses
+from typing import Any
+
+from offline_rl import saved
+from offline_rl.distributed.scaling import Scaling
+from offline_rl.envs.making import EnvLike
+from offline_rl.errors import UserError, require_choice, require_positive
+from offline_rl.limits import parse_size
+
+USUAL_STEPS = 5000
+_LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
+_LR_BATCH_SIZE = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """docs/training.md explains each of these."""
+
+    steps: int | None = None
+    max_seconds: float | None = None
+    stop_return: float | None = None
+    seed: int = 0
+    env: EnvLike | None = None
+    action_scale: str = "raw"
+    seq_len: int | None = None
+    burn_in: int | None = None
+    holdout: float = 0.05
+    device: str = "auto"
+    precision: str = "auto"
+    memory_budget: int | str | None = None
+    stream: bool = False
+    reuse: int = 1
+    num_learners: int = 1
+    scaling: Scaling | None = None
+    lr_scaling: str | None = None
+    log_every: int = 100
+    checkpoint_every: int = 1000
+    keep: int = 3
+    eval_every: int | None = None
+    eval_episodes: int = 10
+    eval_parallel: bool = False
+
+    def __post_init__(self) -> None:
+        counts = (
+            "steps",
+            "seq_len",
+            "reuse",
+            "num_learners",
+            "log_every",
+            "checkpoint_every",
+            "keep",
+            "eval_every",
+            "eval_episodes",
+        )
+        require_positive(
+            max_seconds=self.max_seconds, **{name: getattr(self, name) for name in counts}
+        )
+        require_choice("action_scale", self.action_scale, "raw", "normalized")
+        require_choice("precision", self.precision, "auto", "fp32", "bf16")
+        require_choice("device", self.device.partition(":")[0], "auto", "cpu", "cuda")
+        require_choice("lr_scaling", self.lr_scaling, *_LR_POWERS)
+        if not 0 <= self.holdout < 1 or self.seed < 0:
+            raise UserError("holdout must be from 0 to below 1, and seed 0 or more.")
+        if self.memory_budget is not None:
+            parse_size(self.memory_budget)
+        if self.env is None and (self.stop_return is not None or self.eval_every):
+            raise UserError("stop_return and eval_every need an environment. Add --env (env=).")
+
+    @staticmethod
+    def of(given: dict[str, Any]) -> "Settings":
+        known = [field.name for field in dataclasses.fields(Settings)]
+        if unknown := [name for name in given if name not in known]:
+            raise UserError(
+                f"train has no setting {unknown[0]!r}. lr and batch_size belong to the algorithm, as "
+                f"in BC(lr=3e-4). The settings are: {', '.join(known)}."
+            )
+        scaling = given.get("scaling")
+        return Settings(
+            **given | {"scaling": Scaling(**scaling) if isinstance(scaling, dict) else scaling}
+        )
+
+    @property
+    def last_step(self) -> float:
+        """A run with a time limit needs no other."""
+        return self.steps or (float("inf") if self.max_seconds else USUAL_STEPS)
+
+    @property
+    def evaluates_every(self) -> int | None:
+        return self.eval_every or (None if self.stop_return is None else self.checkpoint_every)
+
+    def lr_factor(self, batch_size: int) -> float:
+        return float((batch_size / _LR_BATCH_SIZE) ** _LR_POWERS[self.lr_scaling])
+
+    def to_json(self) -> dict[str, Any]:
+        scaling = self.scaling and dataclasses.asdict(self.scaling)
+        fields = vars(self) | {
+            "env": self.env if isinstance(self.env, str) else None,
+            "scaling": scaling,
+        }
+        return saved.as_json(fields, "The run")
