@@ -42,7 +42,7 @@ class Form:
     def of(episodes: Episodes) -> "Form":
         return Form(episodes.specs, episodes.history, episodes.ordered)
 
-    def check(self, block: Episodes) -> None:
+    def check(self, block: Episodes, demand: Demand) -> None:
         def refuse(problem: str) -> DataError:
             return DataError(
                 f"{block.place('action', 0)}: {problem}, as in the first episode. "
@@ -52,6 +52,8 @@ class Form:
         if (block.history, block.ordered) != (self.history, self.ordered):
             raise refuse("expected " + ("whole episodes" if self.ordered else "single transitions"))
         for name in {*self.specs, *block.specs}:
+            if demand.wanted is not None and paths.root(name) not in demand.wanted:
+                continue
             ours, theirs = self.specs.get(name), block.specs.get(name)
             if ours is None or theirs is None:
                 fits = paths.root(name) not in CORE
@@ -168,15 +170,8 @@ def numbered(
     """A part's blocks, each checked against the rest of the data."""
     for block in part(demand):
         if isinstance(block, Episodes):
-            specs = {
-                n: s for n, s in form.specs.items() if n in CORE or "/" in n or _wants(demand, n)
-            }
-            dataclasses.replace(form, specs=specs).check(block)
+            form.check(block, demand)
         yield number, block
-
-
-def _wants(demand: Demand, name: str) -> bool:
-    return demand.wanted is None or paths.root(name) in demand.wanted
 
 
 def _apply(function: Callable[[Episodes], Any], item: tuple[int, Any]) -> tuple[int, Any]:
