@@ -22,6 +22,7 @@ from offline_rl.io.files import PathLike
 from offline_rl.models.config import Model
 from offline_rl.policy import Policy
 from offline_rl.training import launching, planning, resuming
+from offline_rl.training.job import State
 from offline_rl.training.loop import learn
 from offline_rl.training.planning import Plan, Wish
 from offline_rl.training.supervisor import Callback, Supervisor, policy_of, tell
@@ -31,12 +32,21 @@ CONFIG = "config.json"
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`metrics` has the latest value of each metric, and `policy` is the final one."""
+    """`metrics` has the latest value of each metric, and `policy` is the final one.
+
+    `data` has the counts of what was read: `episodes`, `steps` and `reward_sum`.
+    """
 
     path: str
     steps: int
     metrics: dict[str, float]
+    data: dict[str, float]
     policy: Policy = dataclasses.field(repr=False)
+
+
+def _result(folder: RunFolder, plan: Plan, state: State, metrics: dict[str, float]) -> Result:
+    counts = {name: plan.description["data"][name] for name in ("episodes", "steps", "reward_sum")}
+    return Result(folder.name, state.step, metrics, counts, policy_of(plan, state))
 
 
 def train(
@@ -106,7 +116,7 @@ def train(
         if group and group.rank:
             with _signals_left_to_the_first_learner():
                 state = learn(plan.job, plan.store, group, lambda report: False)
-            return Result(folder.name, state.step, {}, policy_of(plan, state))
+            return _result(folder, plan, state, {})
 
         folder.write_json(CONFIG, plan.description | {"versions": _versions()})
         supervisor = Supervisor(plan, wish.settings, folder, callback, progress)
@@ -130,7 +140,7 @@ def train(
             if supervisor.signal == signal.SIGINT
             else SystemExit(128 + supervisor.signal)
         )
-    return Result(folder.name, state.step, supervisor.metrics, policy_of(plan, state))
+    return _result(folder, plan, state, supervisor.metrics)
 
 
 def _reads_on_ray(wish: Wish) -> bool:

@@ -1,0 +1,89 @@
+import os
+import sys
+from pathlib import Path
+
+# Before anything imports Ray or a cloud client: no test talks to an outside address.
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    OFFLINE_RL_RLU_URL="http://127.0.0.1:9",
+    OMP_NUM_THREADS="1",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+
+import offline_rl as orl
+from offline_rl.cli.main import main
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["OFFLINE_RL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_ray_left_running():
+    yield
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(request, monkeypatch):
+    """Drawing takes longer than most of these runs do."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("offline_rl.training.curves.draw", lambda records, file: None)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("../shared/data is absent")
+    return SHARED
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives its exit code, output and error output."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as exit_:
+            return exit_.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cartpole(tmp_path_factory):
+    from helpers import cartpole_expert
+
+    folder = tmp_path_factory.mktemp("cartpole") / "data"
+    orl.record("CartPole-v1", folder, policy=cartpole_expert, steps=3000, epsilon=0.3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pong(tmp_path_factory):
+    """The same play in both layouts."""
+    folder = tmp_path_factory.mktemp("pong")
+    for layout in ("episodes", "transitions"):
+        orl.record("ALE/Pong-v5", folder / layout, policy="pong-expert", steps=150, epsilon=0.1, layout=layout)
+    return folder

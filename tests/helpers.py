@@ -1,0 +1,125 @@
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+
+import offline_rl as orl
+from offline_rl import paths
+
+ROOT = Path(__file__).parents[1]
+TINY = orl.Model(hidden=(16,))
+
+
+def cartpole_expert(obs):
+    return int(obs @ [0.1, 0.4, 3.0, 1.0] > 0)
+
+
+def random_episodes(seed, count=8, longest=12, shape=(3,), final=None):
+    """One-step and longer episodes with every kind of ending. Each action is unique."""
+    rng, episodes, number = np.random.default_rng(seed), [], 0
+    for index in range(count):
+        steps, ending = (1 if index == 1 else int(rng.integers(1, longest + 1))), rng.integers(3)
+        rows = steps + (bool(rng.integers(2)) if final is None else final)
+        obs = rng.normal(size=(rows, *shape)).astype(np.float32)
+        episodes.append(
+            orl.Episode(
+                obs=(obs * 50).astype(np.int64).astype(np.uint8) if len(shape) > 1 else obs,
+                actions=np.arange(number, number := number + steps),
+                rewards=rng.normal(size=steps).astype(np.float32),
+                terminated=bool(ending == 0),
+                truncated=bool(ending == 1),
+                id=index,
+            )
+        )
+    return episodes
+
+
+def step_rows(episodes):
+    return [
+        {
+            "episode_id": episode.id,
+            "t": t,
+            "obs": episode.obs[t].tolist(),
+            "next_obs": episode.obs[t + 1].tolist() if t + 1 < len(episode.obs) else None,
+            "action": episode.actions[t].tolist(),
+            "reward": float(episode.rewards[t]),
+            "terminated": episode.terminated and t == len(episode) - 1,
+            "truncated": episode.truncated and t == len(episode) - 1,
+        }
+        for episode in episodes
+        for t in range(len(episode))
+    ]
+
+
+def without(rows, *names):
+    return [{name: value for name, value in row.items() if name not in names} for row in rows]
+
+
+def write_parquet(path, rows, schema=None):
+    import pyarrow.parquet as pq
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows, schema), path)
+    return path
+
+
+def dataset(episodes):
+    def joined(values):
+        return np.concatenate(list(values))
+
+    ends = joined(np.arange(len(e)) == len(e) - 1 for e in episodes)
+    following = [e.obs[t + 1] if t + 1 < len(e.obs) else None for e in episodes for t in range(len(e))]
+    return orl.from_arrays(
+        joined(e.obs[: len(e)] for e in episodes),
+        joined(e.actions for e in episodes),
+        joined(e.rewards for e in episodes),
+        next_obs=following,
+        terminated=ends & joined([e.terminated] * len(e) for e in episodes),
+        truncated=ends & joined([e.truncated] * len(e) for e in episodes),
+        episode_id=joined([e.id] * len(e) for e in episodes),
+        extras={name: joined(e.extras[name] for e in episodes) for name in episodes[0].extras},
+    )
+
+
+def assert_same_episodes(found, expected, ids=True):
+    found, expected = list(found), list(expected)
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.terminated, ours.truncated) == (theirs.terminated, theirs.truncated)
+        assert not ids or ours.id == theirs.id
+        for name in ("obs", "actions", "rewards"):
+            left, right = (paths.flatten(name, getattr(each, name)) for each in (ours, theirs))
+            assert left.keys() == right.keys()
+            for path in left:
+                np.testing.assert_array_equal(left[path], right[path], err_msg=path)
+
+
+def joined(batches):
+    batches = list(batches)
+    return {name: torch.cat([batch[name] for batch in batches]).numpy() for name in batches[0]}
+
+
+def train(algorithm, data, out, **settings):
+    return orl.train(algorithm, data, out=out, **{"progress": False, "model": TINY, "steps": 5} | settings)
+
+
+def saved_tensors(run):
+    latest = max((Path(run) / "checkpoints").glob("step-*"))
+    files = sorted(latest.glob("*.safetensors"))
+    return {n: t for file in files for n, t in safetensors.torch.load_file(file).items()}
+
+
+def assert_same_weights(left, right):
+    left, right = saved_tensors(left), saved_tensors(right)
+    assert left.keys() == right.keys()
+    assert [name for name in left if not torch.equal(left[name], right[name])] == []
+
+
+def python(code, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)

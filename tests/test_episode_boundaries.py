@@ -1,0 +1,70 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from helpers import assert_same_episodes, random_episodes, step_rows, without, write_parquet
+
+import offline_rl as orl
+
+
+def spread_over_files(folder, rows, rng, files=4):
+    cuts = [0, *np.sort(rng.choice(np.arange(1, len(rows)), files - 1, replace=False)), len(rows)]
+    schema = pa.Table.from_pylist(rows).schema
+    for number in range(files):
+        write_parquet(folder / f"part-{3 * number + 2}.parquet", rows[cuts[number] : cuts[number + 1]], schema)
+
+
+def by_id(data):
+    return sorted(data.episodes(), key=lambda episode: episode.id)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_shuffling_rows_over_files_changes_nothing(tmp_path, seed):
+    rng, episodes = np.random.default_rng(seed), random_episodes(seed)
+    spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng)
+    assert_same_episodes(by_id(orl.read(tmp_path)), episodes)
+
+
+@pytest.mark.ray
+def test_scattered_rows_go_through_a_ray_shuffle(tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_rl.io.planning._SHUFFLE_BUCKET_BYTES", 8000)
+    rng, episodes = np.random.default_rng(0), random_episodes(0, count=60)
+    spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng, files=12)
+    data = orl.read(tmp_path, engine="ray")
+    assert len(data._source.parts) > 1
+    assert_same_episodes(by_id(data), episodes)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_without_an_index_the_order_is_natural_file_order(tmp_path, seed):
+    episodes = random_episodes(seed, final=True)
+    spread_over_files(tmp_path, without(step_rows(episodes), "t"), np.random.default_rng(seed))
+    assert_same_episodes(orl.read(tmp_path).episodes(), episodes)
+
+
+@pytest.mark.parametrize("left_out", [(), ("t",), ("next_obs",)])
+def test_ids_that_restart_in_each_file_do_not_merge(tmp_path, left_out):
+    parts = [random_episodes(seed, count=4, final="next_obs" not in left_out) for seed in (1, 2)]
+    for number, episodes in enumerate(parts):
+        write_parquet(tmp_path / f"{number}.parquet", without(step_rows(episodes), *left_out))
+    assert_same_episodes(orl.read(tmp_path).episodes(), parts[0] + parts[1])
+
+
+def test_what_cannot_be_decided_is_refused_with_advice(tmp_path):
+    for number in range(2):
+        write_parquet(tmp_path / f"{number}.parquet", [{"episode": 0, "obs": [number], "action": 0}] * 3)
+    with pytest.raises(orl.DataError, match="--episode-ids"):
+        list(orl.read(tmp_path).episodes())
+    assert [len(e) for e in orl.read(tmp_path, episode_ids="global").episodes()] == [6]
+    assert [len(e) for e in orl.read(tmp_path, episode_ids="per_file").episodes()] == [3, 3]
+
+
+def test_a_time_limit_turns_terminations_at_it_into_truncations():
+    data = orl.from_arrays(np.zeros((5, 1)), np.zeros(5, int), terminated=[0, 0, 1, 0, 1], time_limit=3)
+    assert [(e.terminated, e.truncated) for e in data.episodes()] == [(False, True), (True, False)]
+
+
+def test_a_gap_cuts_the_episode_and_is_reported(tmp_path):
+    rows = [{"episode": 0, "t": t, "obs": [t], "action": 0} for t in (0, 1, 2, 3, 7, 8)]
+    data = orl.read(write_parquet(tmp_path / "a.parquet", rows))
+    with pytest.warns(orl.OfflineRLWarning, match="a.parquet, row 5: a gap"):
+        assert [(e.first_step, len(e)) for e in data.episodes()] == [(0, 4), (7, 2)]
