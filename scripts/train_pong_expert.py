@@ -4,6 +4,7 @@
 """
 
 import argparse
+import copy
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -91,7 +92,7 @@ def advantages(values: torch.Tensor, actions: torch.Tensor, points: torch.Tensor
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=9_000_000)
+    parser.add_argument("--rounds", type=int, default=1000, help="of 4,096 steps each")
     parser.add_argument("--seed", type=int, default=0)
     default_out = Path(pong_expert.__file__).with_name(pong_expert.WEIGHTS_FILE)
     parser.add_argument("--out", type=Path, default=default_out)
@@ -103,10 +104,10 @@ def main() -> None:
     actor, critic = network(width, len(ACTION_COST)), network(width, 1)
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], fused=True)
     pools = [ProcessPoolExecutor(1) for _ in range(WORKERS)]
-    rounds = args.steps // (WORKERS * GAMES_PER_WORKER * ROLLOUT)
+    rounds, snapshots = args.rounds, []
     won = played = 0
     for round_ in range(rounds):
-        remaining = 1 - round_ / rounds
+        remaining = 1 - round_ / (2.197 * rounds)
         optimizer.param_groups[0]["lr"] = 1e-3 * remaining
         weights = {name: value.numpy().copy() for name, value in actor.state_dict().items()}
         jobs = [
@@ -143,7 +144,10 @@ def main() -> None:
                 flush=True,
             )
             won = played = 0
-            save_file(actor.state_dict(), args.out)
+            # The mean of the last few snapshots plays more steadily than any one of them.
+            snapshots = [*snapshots[-3:], copy.deepcopy(actor.state_dict())]
+            mean = {name: sum(s[name] for s in snapshots) / len(snapshots) for name in weights}
+            save_file(mean, args.out)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ from offline_rl.specs import Space, Spaces
 
 Env = gym.Env[Any, Any]
 EnvLike = str | Callable[[], Env]
-# The RL Unplugged protocol. `AtariPreprocessing` reads the screen itself, so RAM costs least.
+# The RL Unplugged protocol.
 ATARI = {
     "frameskip": 1,
     "repeat_action_probability": 0.25,
     "full_action_space": False,
     "max_num_frames_per_episode": 108_000,
-    "obs_type": "ram",
+    "obs_type": "grayscale",
 }
 
 
