@@ -1,0 +1,121 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import cartpole_expert, step_rows, train, write_parquet
+
+import offline_rl as orl
+from offline_rl.evaluation.estimators import Logged
+
+GAMMA = 0.9
+
+
+class Chain(gym.Env):
+    """Three steps. Action 1 earns t + 1 half of the time. Action 0 earns 0.2, and may end it."""
+
+    observation_space, action_space = gym.spaces.Box(0, 3, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t, luck = self.t + 1, self.np_random.random() < 0.5
+        reward, ends = (self.t * luck, False) if action else (0.2, luck)
+        return np.float32([self.t]), reward, ends or self.t == 3, False, {}
+
+
+def true_value(p):
+    """Of the policy that takes action 1 with these probabilities at the three steps."""
+    value = 0
+    for t in (2, 1, 0):
+        value = p[t] * ((t + 1) / 2 + GAMMA * value) + (1 - p[t]) * (0.2 + GAMMA * value / 2)
+    return value
+
+
+def test_estimators_on_numbers_worked_out_by_hand():
+    logged = Logged(np.array([2, 1]), np.array([1.0, 2, 4]), 0.5, np.log([2, 1.5, 0.5]))
+    assert logged.importance_sampling()["value"] == pytest.approx((2 + 0.5 * 3 * 2 + 0.5 * 4) / 2)
+    assert logged.weighted_importance_sampling()["value"] == pytest.approx(4 / 2.5 + 0.5 * 6 / 3.5)
+    q, v = np.array([1.5, 1, 3]), np.array([1, 2, 2])
+    assert logged.doubly_robust(q, v)["value"] == pytest.approx((2 * -0.5 + 1 + 0.5 * (3 + 2 * 2) + 0.5 + 2) / 2)
+    assert logged.effective_episodes == pytest.approx(3.5**2 / 9.25)
+
+
+def test_intervals_cover_the_true_value():
+    covered = []
+    for trial in range(200):
+        rng = np.random.default_rng(trial)
+        actions, luck = rng.random((2, 200, 3)) < 0.5
+        rewards = np.where(actions, luck * np.arange(1, 4), 0.2)
+        lengths = np.where((~actions & luck)[:, :2].any(1), (~actions & luck).argmax(1) + 1, 3)
+        played = np.arange(3) < lengths[:, None]
+        logged = Logged(lengths, rewards[played], GAMMA, np.log(np.where(actions, 0.8, 0.2) / 0.5)[played])
+        estimates = logged.importance_sampling(), logged.weighted_importance_sampling()
+        covered.append([e["low"] <= true_value([0.8] * 3) <= e["high"] for e in estimates])
+    assert (np.mean(covered, 0) >= 0.88).all()
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chain")
+    good = orl.record(Chain, folder / "good", policy=lambda obs: 1, epsilon=0.4, steps=1000)
+    train(orl.BC(lr=0.01), good, folder / "run", steps=100)
+    orl.record(Chain, folder / "logs", steps=8000, seed=1)
+    return folder
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_every_estimator_comes_close_to_a_known_value(chain, greedy):
+    policy = orl.load_policy(chain / "run")
+    taken = policy.act(np.tile([[0], [1], [2]], (5000, 1)), greedy=greedy).reshape(-1, 3).mean(0)
+    result = orl.evaluate_offline(policy, orl.read(chain / "logs"), gamma=GAMMA, greedy=greedy, fqe_updates=600)
+    assert result["policy"] == ("greedy" if greedy else "stochastic") and not result["warnings"]
+    assert result["data_return"]["value"] == pytest.approx(true_value([0.5] * 3), rel=0.05)
+    assert list(result["estimates"]) == ["is", "wis", "dr", "fqe"]
+    for estimate in result["estimates"].values():
+        assert estimate["value"] == pytest.approx(true_value(taken), rel=0.08)
+        assert estimate["low"] < estimate["value"] < estimate["high"]
+
+
+def test_step_rows_give_the_same_estimates_and_a_missing_column_is_named(chain, tmp_path, cli):
+    episodes = list(orl.read(chain / "logs").episodes())[:200]
+    orl.read(chain / "logs").filter(lambda episode: episode.id < 200).write(tmp_path / "episodes")
+    rows = list(np.random.default_rng(0).permutation(step_rows(episodes)))
+    write_parquet(tmp_path / "rows", [row | {"action_prob": 0.5} for row in rows])
+    write_parquet(tmp_path / "bare", rows)
+    results = [json.loads(cli("evaluate", chain / "run", "--data", tmp_path / name, "--json", "--fqe-updates", 20)[1]) for name in ("episodes", "rows", "bare")]
+    for name, estimate in results[0]["estimates"].items():
+        assert results[1]["estimates"][name] == pytest.approx(estimate)
+    assert list(results[2]["estimates"]) == ["fqe"] and "'action_logp'" in results[2]["left_out"]["is"]
+    assert results[2]["nll"] == pytest.approx(results[0]["nll"])
+
+
+def test_a_density_is_in_the_data_s_units_whatever_the_chain(tmp_path):
+    rng = np.random.default_rng(0)
+    data = orl.from_arrays(np.zeros((2000, 1)), rng.normal(50, 4, (2000, 1)))
+    for name, chain in {"plain": [], "scaled": [orl.connectors.ScaleActions()]}.items():
+        policy = train(orl.BC(lr=0.02, decay_steps=150), data, tmp_path / name, connectors=chain, steps=150).policy
+        assert orl.evaluate_offline(policy, data)["nll"] == pytest.approx(np.log(4 * np.sqrt(2 * np.pi * np.e)), abs=0.03)
+
+
+def test_fqe_ranks_three_cartpole_policies(tmp_path):
+    players = {"poor": lambda obs: int(obs[2] < 0), "middling": lambda obs: int(obs[2] > 0), "good": cartpole_expert}
+    for name, player in players.items():
+        data = orl.record("CartPole-v1", tmp_path / "logs" / name, policy=player, epsilon=0.3, steps=3000)
+        train(orl.BC(lr=0.01), data, tmp_path / name, steps=300)
+    with pytest.warns(orl.OfflineRLWarning, match="cannot be trusted"):
+        results = [orl.evaluate_offline(tmp_path / name, orl.read(tmp_path / "logs"), fqe_updates=2000) for name in players]
+    poor, middling, good = (result["estimates"]["fqe"]["value"] for result in results)
+    assert poor + 5 < middling < good - 5
+
+
+def test_pictures_and_memory_can_be_judged(pong, tmp_path):
+    model = orl.Model(convs=((4, 8, 8),), hidden=(8,), memory="gru", memory_size=4)
+    policy = train(orl.BC(batch_size=2), orl.read(pong / "episodes"), tmp_path, model=model, steps=1).policy
+    with pytest.warns(orl.OfflineRLWarning):
+        result = orl.evaluate_offline(policy, orl.read(pong / "episodes"), fqe_updates=5)
+    (episode,) = orl.read(pong / "episodes").episodes()
+    assert result["accuracy"] == pytest.approx(np.mean([policy.act(obs) for obs in episode.obs] == episode.actions))

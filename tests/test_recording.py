@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from helpers import assert_same_episodes, cartpole_expert, python, train
+
+import offline_rl as orl
+from offline_rl.envs.pong_expert import PongExpert
+from offline_rl.randomness import below
+
+
+def test_recorded_pong_replays_in_the_emulator_with_rewards_on_their_actions(tmp_path):
+    (episode,) = orl.record("ALE/Pong-v5", tmp_path / "data", steps=200).episodes()
+    env = orl.make_env("ALE/Pong-v5")
+    obs, _ = env.reset(seed=int(below(2**31 - 2, 0, 0)[0]))
+    assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0.25 and episode.rewards.any()
+    for t, action in enumerate(episode.actions):
+        np.testing.assert_array_equal(obs, episode.obs[t])
+        obs, reward, *_ = env.step(action)
+        assert reward == episode.rewards[t]
+
+
+def test_the_pong_expert_wins():
+    env = orl.make_env("ALE/Pong-v5")
+    expert, score, done = PongExpert(env.unwrapped.ale), 0, False
+    obs, _ = env.reset(seed=0)
+    while not done:
+        obs, reward, done, *_ = env.step(expert(obs))
+        score += reward
+    assert score >= 10
+
+
+def test_logged_probabilities_follow_from_epsilon(cartpole):
+    for episode in orl.read(cartpole).episodes():
+        agrees = episode.actions == [cartpole_expert(obs) for obs in episode.obs[:-1]]
+        np.testing.assert_allclose(np.exp(episode.extras["action_logp"]), np.where(agrees, 0.85, 0.15))
+
+
+def test_neither_format_nor_workers_change_the_play(cartpole, tmp_path, cli):
+    train(orl.BC(), orl.read(cartpole), tmp_path / "run")
+    command = "record", "--env", "CartPole-v1", "--policy", tmp_path / "run", "--epsilon", 0.2, "--steps", 100
+    cli(*command, "--out", tmp_path / "a")
+    cli(*command, "--out", tmp_path / "b", "--format", "json", "--workers", 2)
+    assert_same_episodes(orl.read(tmp_path / "b").episodes(), orl.read(tmp_path / "a").episodes())
+    assert orl.inspect(orl.read(tmp_path / "a"))["steps"] == 100
+
+
+def test_the_pong_expert_plays_only_pong(tmp_path):
+    with pytest.raises(orl.UserError, match="Pong only"):
+        orl.record("CartPole-v1", tmp_path / "data", policy="pong-expert")
+
+
+def test_reading_needs_no_torch_and_training_needs_no_ray(cartpole, tmp_path):
+    code = """
+        import sys
+        sys.modules["ray"] = None
+        import offline_rl as orl
+        orl.inspect(orl.read(sys.argv[1]))
+        assert not {"torch", "tensorflow_datasets"} & set(sys.modules)
+        orl.train(orl.BC(), orl.read(sys.argv[1]), out=sys.argv[2], steps=1)
+    """
+    result = python(code, cartpole, tmp_path)
+    assert result.returncode == 0, result.stderr
