@@ -16,7 +16,10 @@ class MinMax(Fitted):
         return {"low": obs.amin(0), "high": obs.amax(0)}
 
     def merge(self, left: dict[str, Tensor], right: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"low": left["low"].minimum(right["low"]), "high": left["high"].maximum(right["high"])}
+        return {
+            "low": left["low"].minimum(right["low"]),
+            "high": left["high"].maximum(right["high"]),
+        }
 
     def __call__(self, obs: Tensor, *, low: Tensor, high: Tensor) -> Tensor:
         return (obs - low) / torch.where(high > low, high - low, 1)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 import offline_rl as orl
@@ -14,7 +13,9 @@ class ShapeReward(Target):
     gamma: float = 0.99
     reads = ("reward", "obs")
 
-    def __call__(self, reward: torch.Tensor, obs: torch.Tensor, *, terminated: bool) -> torch.Tensor:
+    def __call__(
+        self, reward: torch.Tensor, obs: torch.Tensor, *, terminated: bool
+    ) -> torch.Tensor:
         potential = -obs.norm(dim=1)
         # After a termination the potential is 0. Without a final observation, the last one stands in.
         final = potential[-1:] * (not terminated)

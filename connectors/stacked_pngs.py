@@ -27,7 +27,9 @@ CONNECTORS = [DecodeStack(), Resize(64)]
 def sample_data() -> orl.Dataset:
     files = [io.BytesIO() for _ in range(8)]
     for shade, file in enumerate(files):
-        Image.fromarray(np.repeat(shade + np.arange(4, dtype=np.uint8), 84 * 84).reshape(-1, 84)).save(file, "PNG")
+        Image.fromarray(
+            np.repeat(shade + np.arange(4, dtype=np.uint8), 84 * 84).reshape(-1, 84)
+        ).save(file, "PNG")
     return orl.from_arrays([file.getvalue() for file in files], np.arange(8) % 2)
 
 

@@ -13,6 +13,7 @@ _HOMES = {
     "read": "io.reading",
     "from_arrays": "io.reading",
     "from_ray": "io.reading",
+    "init_ray": "io.ray_runtime",
     "Dataset": "io.dataset",
     "Episode": "episodes",
     "EpisodeBuffer": "buffer",
@@ -41,8 +42,8 @@ _HOMES = {
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
     "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError", "UserError", "batches",
-    "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "inspect", "load_policy",
-    "make_env", "read", "record", "train",
+    "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "init_ray", "inspect",
+    "load_policy", "make_env", "read", "record", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from offline_rl.algorithms.marwil import MARWIL
     from offline_rl.buffer import EpisodeBuffer
     from offline_rl.checkpoints.loading import load_policy
+    from offline_rl.distributed.scaling import Scaling
     from offline_rl.envs.making import make_env
     from offline_rl.episodes import Episode
     from offline_rl.errors import DataError, OfflineRLWarning, TrainingError, UserError
@@ -62,12 +64,12 @@ if TYPE_CHECKING:
     from offline_rl.feeding.user_loop import batches
     from offline_rl.inspection import inspect
     from offline_rl.io.dataset import Dataset
+    from offline_rl.io.ray_runtime import init_ray
     from offline_rl.io.reading import from_arrays, from_ray, read
     from offline_rl.models.config import Model
     from offline_rl.policy import Policy
     from offline_rl.recording import record
     from offline_rl.training.run import train
-    from offline_rl.distributed.scaling import Scaling
 
 
 def __getattr__(name: str) -> Any:

@@ -58,7 +58,7 @@ def export(
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise UserError(
             f"{culprit} cannot be exported to {format} ({cause}). "
-            "Use plain torch operations, with no Python branch on a tensor's values."
+            "Use plain torch operations, with no branch on a tensor's values, and shape[0] for len()."
         ) from error
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

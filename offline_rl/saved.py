@@ -26,6 +26,7 @@ def describe(value: Any) -> dict[str, Any]:
             f"{name} cannot be saved: {hidden} are not dataclass fields. "
             "Put @dataclass(frozen=True) on the class, and make every setting a field."
         )
+    user_code.seen[name_of(type(value))] = type(value)
     return {"name": name_of(type(value)), "fields": as_json(fields, name)}
 
 
@@ -46,9 +47,10 @@ def family(base: type[T]) -> list[type[T]]:
 
 
 def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
-    """Builds the subclass of `base` with that name. The last one defined wins."""
+    """Builds the subclass of `base` with that name. Of several, one that was saved here wins."""
     name = description["name"]
     matching = [cls for cls in family(base) if name_of(cls) == name]
+    matching.sort(key=lambda cls: cls is user_code.seen.get(name))
     if not matching:
         raise user_code.missing(kind, name)
     try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_rl import columns as cols
 from offline_rl import paths
-from offline_rl.columns import Column, Columns
+from offline_rl.columns import Columns
 from offline_rl.episodes import Episodes
 from offline_rl.specs import Array
 

@@ -83,7 +83,7 @@ def check_connector(
         )
         _require(
             not exported or is_exportable(chain.spec, stage, "pt2"),
-            f"{stage} does not pass through torch.export. Avoid branching on values, or set cpu_only = True.",
+            f"{stage} does not pass through torch.export. Avoid branching on values and len(tensor), or set cpu_only = True.",
         )
 
 

@@ -59,7 +59,7 @@ def load_all(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -
     return [load(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
-# Functions and model classes that this process has trained with, by name.
+# Functions and classes that this process has trained with, by name.
 seen: dict[str, Any] = {}
 
 

@@ -85,5 +85,12 @@ def pong(tmp_path_factory):
     """The same play in both layouts."""
     folder = tmp_path_factory.mktemp("pong")
     for layout in ("episodes", "transitions"):
-        orl.record("ALE/Pong-v5", folder / layout, policy="pong-expert", steps=150, epsilon=0.1, layout=layout)
+        orl.record(
+            "ALE/Pong-v5",
+            folder / layout,
+            policy="pong-expert",
+            steps=150,
+            epsilon=0.1,
+            layout=layout,
+        )
     return folder

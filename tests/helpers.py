@@ -73,7 +73,9 @@ def dataset(episodes):
         return np.concatenate(list(values))
 
     ends = joined(np.arange(len(e)) == len(e) - 1 for e in episodes)
-    following = [e.obs[t + 1] if t + 1 < len(e.obs) else None for e in episodes for t in range(len(e))]
+    following = [
+        e.obs[t + 1] if t + 1 < len(e.obs) else None for e in episodes for t in range(len(e))
+    ]
     return orl.from_arrays(
         joined(e.obs[: len(e)] for e in episodes),
         joined(e.actions for e in episodes),
@@ -105,7 +107,9 @@ def joined(batches):
 
 
 def train(algorithm, data, out, **settings):
-    return orl.train(algorithm, data, out=out, **{"progress": False, "model": TINY, "steps": 5} | settings)
+    return orl.train(
+        algorithm, data, out=out, **{"progress": False, "model": TINY, "steps": 5} | settings
+    )
 
 
 def saved_tensors(run):

@@ -27,7 +27,12 @@ def json_lines(path, rows):
 def shard(path, frames=(PNG, PNG, PNG)):
     with path.open("wb") as stream:
         for number, frame in enumerate(frames):
-            example = {"observations": [PNG, frame], "actions": np.array([0, 1]), "discounts": np.array([1.0, 0]), "episode_id": number}
+            example = {
+                "observations": [PNG, frame],
+                "actions": np.array([0, 1]),
+                "discounts": np.array([1.0, 0]),
+                "episode_id": number,
+            }
             tfrecord.write(stream, tfrecord.serialize(example))
     return path
 
@@ -39,7 +44,11 @@ def refusal(cli, *arguments):
 
 
 def test_a_cut_off_file(tmp_path, cli):
-    files = json_lines(tmp_path / "a.json", ROWS[:3]), shard(tmp_path / "b"), write_parquet(tmp_path / "c.parquet", ROWS)
+    files = (
+        json_lines(tmp_path / "a.json", ROWS[:3]),
+        shard(tmp_path / "b"),
+        write_parquet(tmp_path / "c.parquet", ROWS),
+    )
     for path, place in zip(files, ("a.json, line 3", "b, record 3", "c.parquet"), strict=True):
         path.write_bytes(path.read_bytes()[:-20])
         assert place in refusal(cli, "inspect", path)
@@ -64,11 +73,15 @@ def test_a_broken_png(tmp_path, cli):
 def test_ragged_observations(tmp_path, cli):
     rows = [row | {"obs": [1.0]} if number == 4 else row for number, row in enumerate(ROWS)]
     assert "line 5, column 'obs'" in refusal(cli, "inspect", json_lines(tmp_path / "a.json", rows))
-    assert "row 5, column 'obs'" in refusal(cli, "inspect", write_parquet(tmp_path / "a.parquet", rows))
+    assert "row 5, column 'obs'" in refusal(
+        cli, "inspect", write_parquet(tmp_path / "a.parquet", rows)
+    )
 
 
 def test_a_missing_column_lists_those_found(tmp_path, cli):
-    message = refusal(cli, "inspect", json_lines(tmp_path / "a.json", [{"sensor": [1], "action": 0}]))
+    message = refusal(
+        cli, "inspect", json_lines(tmp_path / "a.json", [{"sensor": [1], "action": 0}])
+    )
     assert "'sensor'" in message and "--column obs=" in message
 
 
@@ -96,7 +109,11 @@ def test_input_past_a_limit(tmp_path, cli):
     nested = 1
     for _ in range(20):
         nested = {"x": nested}
-    for path in (tmp_path / "a", shard(tmp_path / "b", [huge]), json_lines(tmp_path / "c", [{"obs": nested, "action": 0}])):
+    for path in (
+        tmp_path / "a",
+        shard(tmp_path / "b", [huge]),
+        json_lines(tmp_path / "c", [{"obs": nested, "action": 0}]),
+    ):
         assert "limit" in refusal(cli, "inspect", path)
 
 
@@ -123,12 +140,19 @@ def test_inspect_finds_inverted_flags_and_actions_outside_the_space():
 
 def test_train_refuses_nan_before_it_starts(tmp_path, cli):
     path = json_lines(tmp_path / "a.json", [ROWS[0] | {"obs": [float("nan"), 0, 0]}, *ROWS[1:]])
-    assert "a.json, line 1" in refusal(cli, "train", "bc", "--data", path, "--out", tmp_path / "run")
-    assert cli("train", "bc", "--data", path, "--out", tmp_path / "run", "--skip-bad", "--steps", 1)[0] == 0
+    assert "a.json, line 1" in refusal(
+        cli, "train", "bc", "--data", path, "--out", tmp_path / "run"
+    )
+    assert (
+        cli("train", "bc", "--data", path, "--out", tmp_path / "run", "--skip-bad", "--steps", 1)[0]
+        == 0
+    )
 
 
 def test_a_report_is_self_contained_and_keeps_text_as_text(tmp_path, cli):
-    rows = [{"obs": np.full((8, 8), t, np.uint8).tolist(), "action": 0, "<script>": 1} for t in range(3)]
+    rows = [
+        {"obs": np.full((8, 8), t, np.uint8).tolist(), "action": 0, "<script>": 1} for t in range(3)
+    ]
     cli("inspect", json_lines(tmp_path / "<b>.json", rows), "--report", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
@@ -164,7 +188,10 @@ def survive_mutation(original, tmp_path, count):
 @pytest.mark.parametrize("format", ["parquet", "json", "tfrecord", "rows", "lines", "csv"])
 def test_mutated_files_give_results_or_clear_errors(tmp_path, format):
     if format == "csv":
-        (path := tmp_path / "a").write_text("episode,t,obs_0,obs_1,action,done\n" + "".join(f"{t // 4},{t % 4},0.5,{t},1,{t % 4 == 3}\n" for t in range(12)))
+        (path := tmp_path / "a").write_text(
+            "episode,t,obs_0,obs_1,action,done\n"
+            + "".join(f"{t // 4},{t % 4},0.5,{t},1,{t % 4 == 3}\n" for t in range(12))
+        )
     elif format in ("rows", "lines"):
         path = (write_parquet if format == "rows" else json_lines)(tmp_path / "a", ROWS)
     else:

@@ -27,7 +27,17 @@ def custom(offsets=0, reads=None, base=c.Connector, call=lambda self, x, *rest: 
 
 @pytest.mark.parametrize(
     "connector",
-    [c.FrameStack(3), c.NormalizeObs(), c.ClipReward(), c.ScaleActions(), c.PrevActionReward(), c.ReturnsToGo(), c.StateColumns(4), halve, in_numpy],
+    [
+        c.FrameStack(3),
+        c.NormalizeObs(),
+        c.ClipReward(),
+        c.ScaleActions(),
+        c.PrevActionReward(),
+        c.ReturnsToGo(),
+        c.StateColumns(4),
+        halve,
+        in_numpy,
+    ],
 )
 def test_built_ins_and_functions_keep_the_contract(connector):
     check_connector(connector)
@@ -38,15 +48,34 @@ def test_picture_stages_keep_the_contract(pong, connector):
     check_connector(connector, orl.read(pong / "episodes"), before=[c.DecodePNG()])
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "connectors").glob("*.py")), ids=lambda path: path.stem)
-def test_the_examples_run_keep_the_contract_and_train_from_the_command_line(path, tmp_path, cli, capsys):
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "connectors").glob("*.py")), ids=lambda path: path.stem
+)
+def test_the_examples_run_keep_the_contract_and_train_from_the_command_line(
+    path, tmp_path, cli, capsys
+):
     example = runpy.run_path(str(path), run_name="__main__")
     assert "obs" in capsys.readouterr().out
     for index, connector in enumerate(example["CONNECTORS"]):
         if not isinstance(connector, c.DecodePNG):
-            check_connector(connector, example["sample_data"](), before=example["CONNECTORS"][:index])
+            check_connector(
+                connector, example["sample_data"](), before=example["CONNECTORS"][:index]
+            )
     example["sample_data"]().write(tmp_path / "data")
-    code, out, _ = cli("train", "bc", "--data", tmp_path / "data", "--out", tmp_path / "run", "--steps", 1, "--batch-size", 4, "--code", path)
+    code, out, _ = cli(
+        "train",
+        "bc",
+        "--data",
+        tmp_path / "data",
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        1,
+        "--batch-size",
+        4,
+        "--code",
+        path,
+    )
     assert code == 0 and type(example["CONNECTORS"][-1]).__name__ in out
 
 
@@ -66,13 +95,26 @@ def test_the_contract_catches(call, reason):
 @pytest.mark.parametrize(
     ("chain", "message"),
     [
-        ([c.FrameStack(4), c.DecodePNG()], r"Stage 1 \(FrameStack\) needs 'obs' as an array but found PNG.*Put DecodePNG before it"),
+        (
+            [c.FrameStack(4), c.DecodePNG()],
+            r"Stage 1 \(FrameStack\) needs 'obs' as an array but found PNG.*Put DecodePNG before it",
+        ),
         ([], "Put DecodePNG in the chain"),
         ([c.DecodePNG, c.FrameStack(4)], r"Write DecodePNG\(\)"),
         ([c.DecodePNG(), custom((0, 1))], r"Stage 2 \(Mine\).*the future"),
         ([c.DecodePNG(), custom(reads={"obs": 0, "action": 0})], "not yet known"),
-        ([c.DecodePNG(), c.ReturnsToGo(), custom(reads={"obs": 0, "returns": 0})], "does not run when acting"),
-        ([c.DecodePNG(), custom(base=c.Augmentation, call=lambda self, x, r: x), c.FrameStack(4)], "put it before Stage 2"),
+        (
+            [c.DecodePNG(), c.ReturnsToGo(), custom(reads={"obs": 0, "returns": 0})],
+            "does not run when acting",
+        ),
+        (
+            [
+                c.DecodePNG(),
+                custom(base=c.Augmentation, call=lambda self, x, r: x),
+                c.FrameStack(4),
+            ],
+            "put it before Stage 2",
+        ),
         ([c.DecodePNG(), c.NormalizeObs(column="speed")], "reads 'speed', which the data lacks"),
         ([c.DecodePNG(), lambda obs: obs.sum()], "a row for each"),
         ([c.DecodePNG(), lambda obs: obs.astype(float)], "cpu_only = True"),
@@ -84,7 +126,13 @@ def test_a_wrong_chain_fails_when_it_is_built(pong, chain, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"connectors": [c.DecodePNG(), c.FrameStack(5)]}, {"connectors": [c.DecodePNG(), c.ReturnsToGo()]}, {"seq_len": 4}, {"n_step": 2}]
+    "options",
+    [
+        {"connectors": [c.DecodePNG(), c.FrameStack(5)]},
+        {"connectors": [c.DecodePNG(), c.ReturnsToGo()]},
+        {"seq_len": 4},
+        {"n_step": 2},
+    ],
 )
 def test_transitions_refuse_what_needs_a_time_order(pong, options):
     with pytest.raises(orl.UserError, match="no time order"):
@@ -94,7 +142,11 @@ def test_transitions_refuse_what_needs_a_time_order(pong, options):
 @pytest.mark.parametrize("middle", [[], [c.Resize(64)], [lambda obs: obs.float() + 1]])
 def test_one_chain_gives_the_same_samples_from_both_atari_layouts(pong, middle):
     def samples(layout):
-        batch = joined(orl.batches(orl.read(pong / layout), connectors=[c.DecodePNG(), *middle, c.FrameStack(4)]))
+        batch = joined(
+            orl.batches(
+                orl.read(pong / layout), connectors=[c.DecodePNG(), *middle, c.FrameStack(4)]
+            )
+        )
         return sorted(zip(map(bytes, batch["obs"]), batch["action"], strict=True))
 
     assert samples("episodes") == samples("transitions")
@@ -103,7 +155,15 @@ def test_one_chain_gives_the_same_samples_from_both_atari_layouts(pong, middle):
 @pytest.mark.parametrize("shape", [(3,), (12, 12), (12, 12, 3)])
 def test_training_inputs_equal_what_the_policy_computes_when_acting(tmp_path, shape):
     episodes = random_episodes(0, shape=shape)
-    chain = [*[c.Resize(9)] * (len(shape) > 1), c.NormalizeObs(), c.FrameStack(3), halve, c.FrameStack(2), c.ClipReward(), c.PrevActionReward()]
+    chain = [
+        *[c.Resize(9)] * (len(shape) > 1),
+        c.NormalizeObs(),
+        c.FrameStack(3),
+        halve,
+        c.FrameStack(2),
+        c.ClipReward(),
+        c.PrevActionReward(),
+    ]
     batch = joined(orl.batches(dataset(episodes), connectors=chain))
     train(orl.BC(), dataset(episodes), tmp_path, connectors=chain, steps=1)
     policy = orl.load_policy(tmp_path)
@@ -120,7 +180,10 @@ def test_training_inputs_equal_what_the_policy_computes_when_acting(tmp_path, sh
 
 def test_padding_is_zero_at_each_stage_s_input():
     data = orl.from_arrays([[1.0], [3.0]], [0, 1])
-    before, after = (joined(orl.batches(data, connectors=chain)) for chain in ([c.NormalizeObs(), c.FrameStack(2)], [c.FrameStack(2), lambda obs: obs - 2]))
+    before, after = (
+        joined(orl.batches(data, connectors=chain))
+        for chain in ([c.NormalizeObs(), c.FrameStack(2)], [c.FrameStack(2), lambda obs: obs - 2])
+    )
     assert sorted(before["obs"].tolist()) == [[-1, 1], [0, -1]]
     assert sorted(after["obs"].tolist()) == [[-2, -1], [-1, 1]]
 
@@ -129,7 +192,9 @@ def test_a_normaliser_merges_blocks_exactly():
     obs = np.random.default_rng(0).normal([1e4, 0, 5], [0.1, 1e-4, 0], (5000, 3)).astype(np.float32)
     data = orl.from_arrays(obs, np.arange(5000), terminated=np.arange(5000) % 50 == 49)
     found = joined(orl.batches(data, connectors=[c.NormalizeObs()], memory_budget="1MB"))["obs"]
-    assert found.mean(0) == pytest.approx([0, 0, 0], abs=0.01) and found.std(0) == pytest.approx([1, 1, 0], abs=1e-3)
+    assert found.mean(0) == pytest.approx([0, 0, 0], abs=0.01) and found.std(0) == pytest.approx(
+        [1, 1, 0], abs=1e-3
+    )
 
 
 def test_augmentations_are_fresh_each_pass_and_absent_in_acting(tmp_path):
@@ -139,7 +204,9 @@ def test_augmentations_are_fresh_each_pass_and_absent_in_acting(tmp_path):
             return obs + random
 
     data = orl.from_arrays(np.zeros((4, 1)), [0, 1, 0, 1])
-    first, again = (joined(orl.batches(data, connectors=[Jitter()], epochs=3))["obs"] for _ in range(2))
+    first, again = (
+        joined(orl.batches(data, connectors=[Jitter()], epochs=3))["obs"] for _ in range(2)
+    )
     assert len(set(first.ravel())) == 12 and (first == again).all()
     policy = train(orl.BC(), data, tmp_path, connectors=[Jitter()]).policy
     assert "Jitter" not in repr(policy)

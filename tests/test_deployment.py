@@ -26,44 +26,82 @@ def branching(obs):
 
 CASES = {
     "mlp": ((3,), [c.NormalizeObs(), squash], orl.Model(hidden=(8,))),
-    "cnn": ((12, 12), [c.Resize(9), c.FrameStack(4), c.NormalizeObs()], orl.Model(convs=((4, 3, 2),), hidden=(8,))),
-    "lstm": ((3,), [c.NormalizeObs(), c.FrameStack(2), c.PrevActionReward()], orl.Model(hidden=(8,), memory="lstm", memory_size=8)),
+    "cnn": (
+        (12, 12),
+        [c.Resize(9), c.FrameStack(4), c.NormalizeObs()],
+        orl.Model(convs=((4, 3, 2),), hidden=(8,)),
+    ),
+    "lstm": (
+        (3,),
+        [c.NormalizeObs(), c.FrameStack(2), c.PrevActionReward()],
+        orl.Model(hidden=(8,), memory="lstm", memory_size=8),
+    ),
 }
 
 
-@pytest.mark.parametrize(("kind", "continuous", "format"), [*((k, f, "onnx") for k in CASES for f in (False, True)), ("cnn", False, "pt2"), ("lstm", True, "pt2")])
+@pytest.mark.parametrize(
+    ("kind", "continuous", "format"),
+    [
+        *((k, f, "onnx") for k in CASES for f in (False, True)),
+        ("cnn", False, "pt2"),
+        ("lstm", True, "pt2"),
+    ],
+)
 def test_an_export_acts_as_the_policy_does_over_whole_episodes(tmp_path, kind, continuous, format):
     (shape, chain, model), rng = CASES[kind], np.random.default_rng(0)
     episodes = random_episodes(0, count=20, shape=shape)
-    episodes = [orl.Episode(**vars(e) | {"actions": rng.uniform(3, 9, (len(e), 2)) if continuous else e.actions % 4}) for e in episodes]
-    train(orl.BC(lr=0.03, batch_size=32), dataset(episodes), tmp_path / "run", connectors=chain + [c.ScaleActions()] * continuous, model=model, steps=40)
+    episodes = [
+        orl.Episode(
+            **vars(e) | {"actions": rng.uniform(3, 9, (len(e), 2)) if continuous else e.actions % 4}
+        )
+        for e in episodes
+    ]
+    train(
+        orl.BC(lr=0.03, batch_size=32),
+        dataset(episodes),
+        tmp_path / "run",
+        connectors=chain + [c.ScaleActions()] * continuous,
+        model=model,
+        steps=40,
+    )
     file = tmp_path / f"policy.{format}"
     signature, policy = orl.export(tmp_path / "run", file), orl.load_policy(tmp_path / "run")
-    runtime = onnxruntime.InferenceSession(file) if format == "onnx" else torch.export.load(file).module()
+    runtime = (
+        onnxruntime.InferenceSession(file) if format == "onnx" else torch.export.load(file).module()
+    )
 
     def run(inputs):
         if format == "onnx":
             return runtime.run(None, inputs)
-        return [output.detach().numpy() for output in runtime(*map(torch.from_numpy, inputs.values()))]
+        return [
+            output.detach().numpy() for output in runtime(*map(torch.from_numpy, inputs.values()))
+        ]
 
     taken = set()
     for count in (1, 5):
         policy.reset()
-        inputs = {n: np.zeros((count, *spec["shape"]), spec["dtype"]) for n, spec in signature["inputs"].items()}
+        inputs = {
+            n: np.zeros((count, *spec["shape"]), spec["dtype"])
+            for n, spec in signature["inputs"].items()
+        }
         all_obs = np.concatenate([episode.obs for episode in episodes])
         for t in range(20):
             obs, reward = all_obs[t * count :][:count], rng.normal(size=count).astype(np.float32)
             inputs |= {"obs": obs} | ({"reward": reward} if "reward" in inputs else {})
             outputs = dict(zip(signature["outputs"], run(inputs), strict=True))
             np.testing.assert_allclose(outputs["action"], policy.act(obs, reward=reward), atol=1e-4)
-            inputs |= {name.removeprefix("next_"): v for name, v in outputs.items() if name != "action"}
+            inputs |= {
+                name.removeprefix("next_"): v for name, v in outputs.items() if name != "action"
+            }
             taken |= set(outputs["action"].ravel())
     assert len(taken) > 1 and (not continuous or 3 <= min(taken) <= max(taken) <= 9)
 
 
 @pytest.mark.parametrize("stage", [with_numpy, branching])
 def test_a_connector_that_cannot_be_exported_is_named(tmp_path, stage):
-    policy = train(orl.BC(), dataset(random_episodes(0)), tmp_path / "run", connectors=[squash, stage]).policy
+    policy = train(
+        orl.BC(), dataset(random_episodes(0)), tmp_path / "run", connectors=[squash, stage]
+    ).policy
     with pytest.raises(orl.UserError, match=rf"Stage 2 \({stage.__name__}\) cannot be exported"):
         orl.export(policy, tmp_path / "policy.pt2")
 
@@ -75,9 +113,14 @@ def test_a_copied_run_evaluates_and_films_with_no_data_at_hand(cartpole, tmp_pat
     run = shutil.move(tmp_path / "run", tmp_path / "elsewhere")
     command = "evaluate", run, "--env", "CartPole-v1", "--episodes", 20, "--json"
     greedy = json.loads(cli(*command, "--video", tmp_path / "play.gif")[1])
-    assert len(greedy["returns"]) == 20 and greedy["return_std"] == pytest.approx(np.std(greedy["returns"]))
+    assert len(greedy["returns"]) == 20 and greedy["return_std"] == pytest.approx(
+        np.std(greedy["returns"])
+    )
     assert Image.open(tmp_path / "play.gif").n_frames > 1
-    assert json.loads(cli(*command, "--sampled", "--video", tmp_path / "play.mp4")[1])["returns"] != greedy["returns"]
+    assert (
+        json.loads(cli(*command, "--sampled", "--video", tmp_path / "play.mp4")[1])["returns"]
+        != greedy["returns"]
+    )
     assert b"ftyp" in (tmp_path / "play.mp4").read_bytes()[:12]
     assert "The policy gives action: Discrete(2)" in cli("evaluate", run, "--env", "Pendulum-v1")[2]
 

@@ -10,7 +10,9 @@ def spread_over_files(folder, rows, rng, files=4):
     cuts = [0, *np.sort(rng.choice(np.arange(1, len(rows)), files - 1, replace=False)), len(rows)]
     schema = pa.Table.from_pylist(rows).schema
     for number in range(files):
-        write_parquet(folder / f"part-{3 * number + 2}.parquet", rows[cuts[number] : cuts[number + 1]], schema)
+        write_parquet(
+            folder / f"part-{3 * number + 2}.parquet", rows[cuts[number] : cuts[number + 1]], schema
+        )
 
 
 def by_id(data):
@@ -51,7 +53,9 @@ def test_ids_that_restart_in_each_file_do_not_merge(tmp_path, left_out):
 
 def test_what_cannot_be_decided_is_refused_with_advice(tmp_path):
     for number in range(2):
-        write_parquet(tmp_path / f"{number}.parquet", [{"episode": 0, "obs": [number], "action": 0}] * 3)
+        write_parquet(
+            tmp_path / f"{number}.parquet", [{"episode": 0, "obs": [number], "action": 0}] * 3
+        )
     with pytest.raises(orl.DataError, match="--episode-ids"):
         list(orl.read(tmp_path).episodes())
     assert [len(e) for e in orl.read(tmp_path, episode_ids="global").episodes()] == [6]
@@ -59,7 +63,9 @@ def test_what_cannot_be_decided_is_refused_with_advice(tmp_path):
 
 
 def test_a_time_limit_turns_terminations_at_it_into_truncations():
-    data = orl.from_arrays(np.zeros((5, 1)), np.zeros(5, int), terminated=[0, 0, 1, 0, 1], time_limit=3)
+    data = orl.from_arrays(
+        np.zeros((5, 1)), np.zeros(5, int), terminated=[0, 0, 1, 0, 1], time_limit=3
+    )
     assert [(e.terminated, e.truncated) for e in data.episodes()] == [(False, True), (True, False)]
 
 

@@ -44,12 +44,16 @@ def loss(algorithm, nets, batch=BATCH):
 
 
 def marwil_networks(now, last=(0, 0)):
-    means = {name: RunningMean(0.01) for name in ("return_mean", "return_variance", "advantage_square")}
+    means = {
+        name: RunningMean(0.01) for name in ("return_mean", "return_variance", "advantage_square")
+    }
     return {"policy": QUARTER_AND_HALF, "value": values(now, last), **means}
 
 
 def test_bc():
-    assert loss(orl.BC(), {"policy": QUARTER_AND_HALF})["loss"] == pytest.approx([1.3863, 0.6931], abs=1e-4)
+    assert loss(orl.BC(), {"policy": QUARTER_AND_HALF})["loss"] == pytest.approx(
+        [1.3863, 0.6931], abs=1e-4
+    )
 
 
 def test_marwil():
@@ -98,7 +102,10 @@ def test_iql():
 
 
 def test_discrete_cql():
-    nets = {"policy": logits([[1.0, 2.0], [0.0, 3.0]], [[5.0, 0.0], [0.0, 1.0]]), "target": logits(None, [[2.0, 9.0], [4.0, 4.0]])}
+    nets = {
+        "policy": logits([[1.0, 2.0], [0.0, 3.0]], [[5.0, 0.0], [0.0, 1.0]]),
+        "target": logits(None, [[2.0, 9.0], [4.0, 4.0]]),
+    }
     # The live network picks action 0, which the target values at 2: targets are 2.8 and 2.
     terms = loss(orl.CQL(alpha=2), nets)
     assert terms["penalty"] == pytest.approx([2.3133 - 1, 3.0486 - 3], abs=1e-4)
@@ -116,14 +123,24 @@ def test_continuous_cql():
         weight.data.zero_()
     step = Step(ALONE, (1,))
     step.uniform = lambda *shape: torch.full((1, *shape), 0.5)
-    batch = {"obs": t(1)[None], "next_obs": t(2)[None], "action": t(0.5)[None], "reward": t(1), "discount": t(0.5)}
+    batch = {
+        "obs": t(1)[None],
+        "next_obs": t(2)[None],
+        "action": t(0.5)[None],
+        "reward": t(1),
+        "discount": t(0.5),
+    }
     terms = algorithm.loss(nets, batch, step)
     # Q = s + a. Every drawn action is 0, with density 0.3989 under the policy and 0.5 uniformly.
     assert terms["q_loss"].item() == pytest.approx(2 * 0.5 * (1.5 - 2) ** 2)
-    assert terms["penalty"].item() == pytest.approx(2 * (math.log(math.e * (2 / 0.39894 + 2) / 3) - 1.5), abs=1e-4)
+    assert terms["penalty"].item() == pytest.approx(
+        2 * (math.log(math.e * (2 / 0.39894 + 2) / 3) - 1.5), abs=1e-4
+    )
     assert terms["policy_loss"].item() == pytest.approx(-0.91894 - 1, abs=1e-4)
     terms["policy_loss"].sum().backward()
-    assert nets["q1"].head.weight.grad is None and nets["policy"].head.linear.bias.grad == pytest.approx(-1)
+    assert nets["q1"].head.weight.grad is None and nets[
+        "policy"
+    ].head.linear.bias.grad == pytest.approx(-1)
 
 
 @pytest.mark.parametrize("memory", [None, "lstm", "gru"])
@@ -136,8 +153,15 @@ def test_junk_in_the_padding_changes_neither_loss_nor_gradient(algorithm, memory
 
     def gradients(batch):
         torch.manual_seed(0)
-        blueprint = Blueprint(orl.Model(hidden=(8,), memory=memory, memory_size=4), {"obs": Spec((3,), "float32")}, {"action": Space.of(True, (), "int64", 0, 99)})
-        nets, step = torch.nn.ModuleDict(algorithm.networks(blueprint)), Step(ALONE, batch["mask"].shape, batch["mask"])
+        blueprint = Blueprint(
+            orl.Model(hidden=(8,), memory=memory, memory_size=4),
+            {"obs": Spec((3,), "float32")},
+            {"action": Space.of(True, (), "int64", 0, 99)},
+        )
+        nets, step = (
+            torch.nn.ModuleDict(algorithm.networks(blueprint)),
+            Step(ALONE, batch["mask"].shape, batch["mask"]),
+        )
         total = step.share(algorithm.loss(nets, batch, step)["loss"])
         total.backward()
         return [total, *(weight.grad for weight in nets.parameters() if weight.requires_grad)]
@@ -148,7 +172,11 @@ def test_junk_in_the_padding_changes_neither_loss_nor_gradient(algorithm, memory
 
 @pytest.mark.parametrize("memory", ["lstm", "gru"])
 def test_stepping_a_memory_equals_unrolling_it(memory):
-    trunk = Blueprint(orl.Model(hidden=(4,), memory=memory, memory_size=3), INPUTS, TWO_CHOICES).policy().trunk
+    trunk = (
+        Blueprint(orl.Model(hidden=(4,), memory=memory, memory_size=3), INPUTS, TWO_CHOICES)
+        .policy()
+        .trunk
+    )
     obs, state = torch.randn(2, 6, 1), torch.randn(2, 6 if memory == "lstm" else 3)
     batch = {"obs": obs[:, :-1], "next_obs": obs[:, 1:], "state_in": state[:, None]}
     unrolled = torch.cat([trunk(batch)[:, :1], trunk(batch, "next")], 1)

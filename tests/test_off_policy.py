@@ -40,7 +40,9 @@ def test_estimators_on_numbers_worked_out_by_hand():
     assert logged.importance_sampling()["value"] == pytest.approx((2 + 0.5 * 3 * 2 + 0.5 * 4) / 2)
     assert logged.weighted_importance_sampling()["value"] == pytest.approx(4 / 2.5 + 0.5 * 6 / 3.5)
     q, v = np.array([1.5, 1, 3]), np.array([1, 2, 2])
-    assert logged.doubly_robust(q, v)["value"] == pytest.approx((2 * -0.5 + 1 + 0.5 * (3 + 2 * 2) + 0.5 + 2) / 2)
+    assert logged.doubly_robust(q, v)["value"] == pytest.approx(
+        (2 * -0.5 + 1 + 0.5 * (3 + 2 * 2) + 0.5 + 2) / 2
+    )
     assert logged.effective_episodes == pytest.approx(3.5**2 / 9.25)
 
 
@@ -52,7 +54,9 @@ def test_intervals_cover_the_true_value():
         rewards = np.where(actions, luck * np.arange(1, 4), 0.2)
         lengths = np.where((~actions & luck)[:, :2].any(1), (~actions & luck).argmax(1) + 1, 3)
         played = np.arange(3) < lengths[:, None]
-        logged = Logged(lengths, rewards[played], GAMMA, np.log(np.where(actions, 0.8, 0.2) / 0.5)[played])
+        logged = Logged(
+            lengths, rewards[played], GAMMA, np.log(np.where(actions, 0.8, 0.2) / 0.5)[played]
+        )
         estimates = logged.importance_sampling(), logged.weighted_importance_sampling()
         covered.append([e["low"] <= true_value([0.8] * 3) <= e["high"] for e in estimates])
     assert (np.mean(covered, 0) >= 0.88).all()
@@ -71,7 +75,9 @@ def chain(tmp_path_factory):
 def test_every_estimator_comes_close_to_a_known_value(chain, greedy):
     policy = orl.load_policy(chain / "run")
     taken = policy.act(np.tile([[0], [1], [2]], (5000, 1)), greedy=greedy).reshape(-1, 3).mean(0)
-    result = orl.evaluate_offline(policy, orl.read(chain / "logs"), gamma=GAMMA, greedy=greedy, fqe_updates=600)
+    result = orl.evaluate_offline(
+        policy, orl.read(chain / "logs"), gamma=GAMMA, greedy=greedy, fqe_updates=600
+    )
     assert result["policy"] == ("greedy" if greedy else "stochastic") and not result["warnings"]
     assert result["data_return"]["value"] == pytest.approx(true_value([0.5] * 3), rel=0.05)
     assert list(result["estimates"]) == ["is", "wis", "dr", "fqe"]
@@ -86,10 +92,19 @@ def test_step_rows_give_the_same_estimates_and_a_missing_column_is_named(chain, 
     rows = list(np.random.default_rng(0).permutation(step_rows(episodes)))
     write_parquet(tmp_path / "rows", [row | {"action_prob": 0.5} for row in rows])
     write_parquet(tmp_path / "bare", rows)
-    results = [json.loads(cli("evaluate", chain / "run", "--data", tmp_path / name, "--json", "--fqe-updates", 20)[1]) for name in ("episodes", "rows", "bare")]
+    results = [
+        json.loads(
+            cli(
+                "evaluate", chain / "run", "--data", tmp_path / name, "--json", "--fqe-updates", 20
+            )[1]
+        )
+        for name in ("episodes", "rows", "bare")
+    ]
     for name, estimate in results[0]["estimates"].items():
         assert results[1]["estimates"][name] == pytest.approx(estimate)
-    assert list(results[2]["estimates"]) == ["fqe"] and "'action_logp'" in results[2]["left_out"]["is"]
+    assert (
+        list(results[2]["estimates"]) == ["fqe"] and "'action_logp'" in results[2]["left_out"]["is"]
+    )
     assert results[2]["nll"] == pytest.approx(results[0]["nll"])
 
 
@@ -97,25 +112,42 @@ def test_a_density_is_in_the_data_s_units_whatever_the_chain(tmp_path):
     rng = np.random.default_rng(0)
     data = orl.from_arrays(np.zeros((2000, 1)), rng.normal(50, 4, (2000, 1)))
     for name, chain in {"plain": [], "scaled": [orl.connectors.ScaleActions()]}.items():
-        policy = train(orl.BC(lr=0.02, decay_steps=150), data, tmp_path / name, connectors=chain, steps=150).policy
-        assert orl.evaluate_offline(policy, data)["nll"] == pytest.approx(np.log(4 * np.sqrt(2 * np.pi * np.e)), abs=0.03)
+        policy = train(
+            orl.BC(lr=0.02, decay_steps=150), data, tmp_path / name, connectors=chain, steps=150
+        ).policy
+        assert orl.evaluate_offline(policy, data)["nll"] == pytest.approx(
+            np.log(4 * np.sqrt(2 * np.pi * np.e)), abs=0.03
+        )
 
 
 def test_fqe_ranks_three_cartpole_policies(tmp_path):
-    players = {"poor": lambda obs: int(obs[2] < 0), "middling": lambda obs: int(obs[2] > 0), "good": cartpole_expert}
+    players = {
+        "poor": lambda obs: int(obs[2] < 0),
+        "middling": lambda obs: int(obs[2] > 0),
+        "good": cartpole_expert,
+    }
     for name, player in players.items():
-        data = orl.record("CartPole-v1", tmp_path / "logs" / name, policy=player, epsilon=0.3, steps=3000)
+        data = orl.record(
+            "CartPole-v1", tmp_path / "logs" / name, policy=player, epsilon=0.3, steps=3000
+        )
         train(orl.BC(lr=0.01), data, tmp_path / name, steps=300)
     with pytest.warns(orl.OfflineRLWarning, match="cannot be trusted"):
-        results = [orl.evaluate_offline(tmp_path / name, orl.read(tmp_path / "logs"), fqe_updates=2000) for name in players]
+        results = [
+            orl.evaluate_offline(tmp_path / name, orl.read(tmp_path / "logs"), fqe_updates=2000)
+            for name in players
+        ]
     poor, middling, good = (result["estimates"]["fqe"]["value"] for result in results)
     assert poor + 5 < middling < good - 5
 
 
 def test_pictures_and_memory_can_be_judged(pong, tmp_path):
     model = orl.Model(convs=((4, 8, 8),), hidden=(8,), memory="gru", memory_size=4)
-    policy = train(orl.BC(batch_size=2), orl.read(pong / "episodes"), tmp_path, model=model, steps=1).policy
+    policy = train(
+        orl.BC(batch_size=2), orl.read(pong / "episodes"), tmp_path, model=model, steps=1
+    ).policy
     with pytest.warns(orl.OfflineRLWarning):
         result = orl.evaluate_offline(policy, orl.read(pong / "episodes"), fqe_updates=5)
     (episode,) = orl.read(pong / "episodes").episodes()
-    assert result["accuracy"] == pytest.approx(np.mean([policy.act(obs) for obs in episode.obs] == episode.actions))
+    assert result["accuracy"] == pytest.approx(
+        np.mean([policy.act(obs) for obs in episode.obs] == episode.actions)
+    )

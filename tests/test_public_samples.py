@@ -97,7 +97,9 @@ def test_shifted_rewards_come_one_step_later(shared):
     assert list(np.flatnonzero(shifted.rewards)) == list(np.flatnonzero(stored.rewards) + 1)
 
 
-@pytest.mark.parametrize("name", ["real/rllib_rows/cartpole-v1_large", "real/rllib_json/cartpole_large.json"])
+@pytest.mark.parametrize(
+    "name", ["real/rllib_rows/cartpole-v1_large", "real/rllib_json/cartpole_large.json"]
+)
 def test_bc_solves_cartpole(shared, cli, tmp_path, name):
     cli("train", "bc", "--data", shared / name, "--out", tmp_path, "--steps", 1000)
     _, out, _ = cli("evaluate", tmp_path, "--env", "CartPole-v1", "--json")
@@ -105,17 +107,31 @@ def test_bc_solves_cartpole(shared, cli, tmp_path, name):
 
 
 def test_bc_solves_pendulum_once_its_actions_are_rescaled(shared, cli, tmp_path):
-    command = "train", "bc", "--data", shared / "real/rllib_rows/pendulum-v1_enormous", "--env", "Pendulum-v1"
+    command = (
+        "train",
+        "bc",
+        "--data",
+        shared / "real/rllib_rows/pendulum-v1_enormous",
+        "--env",
+        "Pendulum-v1",
+    )
     with pytest.warns(orl.OfflineRLWarning, match="only ±1 of the environment's ±2"):
         cli(*command, "--out", tmp_path / "raw", "--steps", 1, "--eval-episodes", 1)
     cli(*command, "--out", tmp_path / "run", "--steps", 2000, "--action-scale", "normalized")
     assert orl.evaluate(tmp_path / "run", episodes=32)["return_mean"] >= -200
 
 
-@pytest.mark.parametrize("name", ["real/rl_unplugged/atari_episodes/Asterix", "written/rl_unplugged/atari/Asterix"])
+@pytest.mark.parametrize(
+    "name", ["real/rl_unplugged/atari_episodes/Asterix", "written/rl_unplugged/atari/Asterix"]
+)
 def test_bc_learns_from_asterix(shared, tmp_path, name):
     losses = []
     model = orl.Model(convs=((8, 8, 4), (8, 4, 2)), hidden=(32,))
-    settings = {"model": model, "steps": 60, "log_every": 10, "callback": lambda r: losses.append(r["loss"])}
+    settings = {
+        "model": model,
+        "steps": 60,
+        "log_every": 10,
+        "callback": lambda r: losses.append(r["loss"]),
+    }
     train(orl.BC(batch_size=32), orl.read(shared / name), tmp_path, **settings)
     assert losses[-1] < losses[0] - 0.05

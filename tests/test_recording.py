@@ -31,12 +31,24 @@ def test_the_pong_expert_wins():
 def test_logged_probabilities_follow_from_epsilon(cartpole):
     for episode in orl.read(cartpole).episodes():
         agrees = episode.actions == [cartpole_expert(obs) for obs in episode.obs[:-1]]
-        np.testing.assert_allclose(np.exp(episode.extras["action_logp"]), np.where(agrees, 0.85, 0.15))
+        np.testing.assert_allclose(
+            np.exp(episode.extras["action_logp"]), np.where(agrees, 0.85, 0.15)
+        )
 
 
 def test_neither_format_nor_workers_change_the_play(cartpole, tmp_path, cli):
     train(orl.BC(), orl.read(cartpole), tmp_path / "run")
-    command = "record", "--env", "CartPole-v1", "--policy", tmp_path / "run", "--epsilon", 0.2, "--steps", 100
+    command = (
+        "record",
+        "--env",
+        "CartPole-v1",
+        "--policy",
+        tmp_path / "run",
+        "--epsilon",
+        0.2,
+        "--steps",
+        100,
+    )
     cli(*command, "--out", tmp_path / "a")
     cli(*command, "--out", tmp_path / "b", "--format", "json", "--workers", 2)
     assert_same_episodes(orl.read(tmp_path / "b").episodes(), orl.read(tmp_path / "a").episodes())

@@ -22,14 +22,19 @@ def bucket(pong, tmp_path, monkeypatch):
 
         def do_GET(self):
             fault = server.faults.pop(0) if server.faults else None
-            first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+            first, _, last = (
+                self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+            )
             server.requests.append((self.path, int(first)))
             if isinstance(fault, int):
                 return self.send_error(fault)
             body = content[int(first) : int(last) + 1 if last else None]
             self.send_response(206 if "Range" in self.headers else 200)
             self.send_header("Content-Length", str(len(body)))
-            self.send_header("x-goog-hash", "crc32c=" + base64.b64encode(google_crc32c.Checksum(content).digest()).decode())
+            self.send_header(
+                "x-goog-hash",
+                "crc32c=" + base64.b64encode(google_crc32c.Checksum(content).digest()).decode(),
+            )
             self.end_headers()
             self.wfile.write({"cut": body[:1000], "corrupt": body[::-1]}.get(fault, body))
 
@@ -51,7 +56,9 @@ def test_a_download_retries_resumes_and_is_cached(bucket):
     bucket.faults = [503, "corrupt", "cut"]
     for _ in range(2):
         assert orl.inspect(orl.read("rlu://atari/Pong/run_1", shards=[7]))["steps"] == 150
-    assert bucket.requests == [("/atari/Pong/run_1-00007-of-00100", start) for start in (0, 0, 0, 1000)]
+    assert bucket.requests == [
+        ("/atari/Pong/run_1-00007-of-00100", start) for start in (0, 0, 0, 1000)
+    ]
 
 
 @pytest.mark.parametrize("faults", [[404], ["corrupt"] * 5, ["cut"] * 5])
@@ -74,7 +81,12 @@ def s3(monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    variables = {"ENDPOINT_URL": url, "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
+    variables = {
+        "ENDPOINT_URL": url,
+        "ACCESS_KEY_ID": "test",
+        "SECRET_ACCESS_KEY": "test",
+        "DEFAULT_REGION": "us-east-1",
+    }
     for name, value in variables.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     boto3.client("s3", endpoint_url=url).create_bucket(Bucket="logs")

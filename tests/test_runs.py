@@ -11,7 +11,16 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_weights, dataset, python, random_episodes, saved_tensors, train
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_weights,
+    dataset,
+    python,
+    random_episodes,
+    saved_tensors,
+    train,
+)
 
 import offline_rl as orl
 from offline_rl.checkpoints import files
@@ -23,7 +32,9 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def resume(out, **changes):
-    return orl.train(changes.pop("algorithm", None), changes.pop("data", None), out=out, resume=True, **changes)
+    return orl.train(
+        changes.pop("algorithm", None), changes.pop("data", None), out=out, resume=True, **changes
+    )
 
 
 def steps_saved(run):
@@ -38,7 +49,9 @@ class Dropping(torch.nn.Module):
     def __init__(self, width=8):
         super().__init__()
         self.width = width
-        self.layers = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.5))
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.5)
+        )
 
     def forward(self, obs):
         return self.layers(obs)
@@ -74,7 +87,9 @@ def test_sigkill_at_twenty_random_moments(cartpole, tmp_path):
     run(tmp_path / "whole")
     for _ in range(20):
         under_way = context.Event()
-        child = context.Process(target=run_and_say_when_under_way, args=(tmp_path / "killed", under_way))
+        child = context.Process(
+            target=run_and_say_when_under_way, args=(tmp_path / "killed", under_way)
+        )
         child.start()
         assert under_way.wait(60)
         time.sleep(rng.uniform(0, 0.1))
@@ -85,35 +100,88 @@ def test_sigkill_at_twenty_random_moments(cartpole, tmp_path):
     assert [r["step"] for r in records(tmp_path / "killed")] == list(range(2, 151, 2))
 
 
-@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
 def test_a_signal_saves_a_checkpoint(cartpole, tmp_path, number, ending):
     with pytest.raises(ending):
-        train(orl.BC(), orl.read(cartpole), tmp_path, steps=99, log_every=7, callback=lambda record: os.kill(os.getpid(), number) if "val_nll" not in record else None)
+        train(
+            orl.BC(),
+            orl.read(cartpole),
+            tmp_path,
+            steps=99,
+            log_every=7,
+            callback=lambda record: (
+                os.kill(os.getpid(), number) if "val_nll" not in record else None
+            ),
+        )
     assert steps_saved(tmp_path) == [7]
 
 
 def test_changes_are_printed_and_take_effect(cartpole, tmp_path, cli):
-    cli("train", "bc", "--data", cartpole, "--out", tmp_path / "run", "--steps", 2, "--hidden", 8, "--set", "weight_decay=0.5")
+    cli(
+        "train",
+        "bc",
+        "--data",
+        cartpole,
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        2,
+        "--hidden",
+        8,
+        "--set",
+        "weight_decay=0.5",
+    )
     orl.record("CartPole-v1", tmp_path / "more", steps=200)
-    changes = "--lr", 0.05, "--batch-size", 7, "--memory-budget", "30kB", "--data", tmp_path / "more", "--env", "CartPole-v1"
+    changes = (
+        "--lr",
+        0.05,
+        "--batch-size",
+        7,
+        "--memory-budget",
+        "30kB",
+        "--data",
+        tmp_path / "more",
+        "--env",
+        "CartPole-v1",
+    )
     code, out, _ = cli("train", "--out", tmp_path / "run", "--resume", "--steps", 4, *changes)
-    assert code == 0 and "lr: 0.001 -> 0.05, in effect from step 3" in out and "weight_decay" not in out
+    assert (
+        code == 0
+        and "lr: 0.001 -> 0.05, in effect from step 3" in out
+        and "weight_decay" not in out
+    )
     assert all(f"  {name}: " in out for name in ("batch_size", "memory_budget", "data", "env"))
     assert [r["lr"] for r in records(tmp_path / "run") if "lr" in r] == [0.001, 0.05]
     assert "return_mean" in records(tmp_path / "run")[-1]
 
 
-def test_a_change_that_cannot_work_is_refused_and_a_warm_start_takes_what_fits(cartpole, tmp_path, capsys):
+def test_a_change_that_cannot_work_is_refused_and_a_warm_start_takes_what_fits(
+    cartpole, tmp_path, capsys
+):
     train(orl.BC(), orl.read(cartpole), tmp_path / "run", model=orl.Model(hidden=(16, 8)))
     wider = orl.Model(hidden=(16, 12))
-    with pytest.raises(orl.UserError, match=r"model/hidden\n +saved: \[16, 8\]\n +new: +\[16, 12\]\n.*--warm-start"):
+    with pytest.raises(
+        orl.UserError, match=r"model/hidden\n +saved: \[16, 8\]\n +new: +\[16, 12\]\n.*--warm-start"
+    ):
         resume(tmp_path / "run", model=wider, steps=9)
     with pytest.raises(orl.UserError, match=r"saved: \[4\]\n +new: +\[3\]"):
         resume(tmp_path / "run", data=orl.from_arrays(np.zeros((4, 3)), [0, 1, 0, 1]), steps=9)
-    train(orl.MARWIL(lr=1e-20), orl.read(cartpole), tmp_path / "warm", model=wider, warm_start=tmp_path / "run", seed=1, progress=True)
+    train(
+        orl.MARWIL(lr=1e-20),
+        orl.read(cartpole),
+        tmp_path / "warm",
+        model=wider,
+        warm_start=tmp_path / "run",
+        seed=1,
+        progress=True,
+    )
     assert "Starting afresh: policy.trunk.dense.2.weight" in capsys.readouterr().out
     first = "networks.policy.trunk.dense.0.weight"
-    assert torch.equal(saved_tensors(tmp_path / "run")[first], saved_tensors(tmp_path / "warm")[first])
+    assert torch.equal(
+        saved_tensors(tmp_path / "run")[first], saved_tensors(tmp_path / "warm")[first]
+    )
 
 
 def test_a_used_folder_is_never_overwritten_or_shared(cartpole, tmp_path):
@@ -137,7 +205,9 @@ def test_a_full_disk_loses_no_checkpoint(cartpole, tmp_path, monkeypatch):
         put(filesystem, path, content)
 
     monkeypatch.setattr(files, "put", fail_on_tensors)
-    with pytest.raises(orl.TrainingError, match=r"No space left.*Earlier checkpoints are untouched"):
+    with pytest.raises(
+        orl.TrainingError, match=r"No space left.*Earlier checkpoints are untouched"
+    ):
         resume(tmp_path, steps=9)
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000005"]
 
@@ -167,31 +237,58 @@ def test_what_a_run_leaves_in_its_folder(cartpole, tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
     heard = []
-    settings = {"env": "CartPole-v1", "eval_every": 10, "eval_episodes": 2, "keep": 2, "callback": heard.append}
+    settings = {
+        "env": "CartPole-v1",
+        "eval_every": 10,
+        "eval_episodes": 2,
+        "keep": 2,
+        "callback": heard.append,
+    }
     train(orl.BC(lr=0.3), orl.read(cartpole), tmp_path, steps=50, **settings)
-    assert heard == records(tmp_path) and {"samples_per_s", "data_wait_share", "loss"} <= set(heard[0])
+    assert heard == records(tmp_path) and {"samples_per_s", "data_wait_share", "loss"} <= set(
+        heard[0]
+    )
     best = max((r["return_mean"], r["step"]) for r in heard if "return_mean" in r)
     assert steps_saved(tmp_path) == sorted({best[1], 40, 50})
     assert orl.evaluate(orl.load_policy(tmp_path, best=True), episodes=2)["return_mean"] == best[0]
-    events = [Event.FromString(payload) for _, payload in tfrecord.payloads(find(tmp_path / "tensorboard")[0], ReadOptions())]
-    assert [e.step for e in events for value in e.summary.value if value.tag == "loss"] == [10, 20, 30, 40, 50]
+    events = [
+        Event.FromString(payload)
+        for _, payload in tfrecord.payloads(find(tmp_path / "tensorboard")[0], ReadOptions())
+    ]
+    assert [e.step for e in events for value in e.summary.value if value.tag == "loss"] == [
+        10,
+        20,
+        30,
+        40,
+        50,
+    ]
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["data"]["steps"], config["versions"]["torch"]) == (3000, torch.__version__)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_evaluating_in_parallel_or_in_turn_changes_nothing(cartpole, tmp_path):
+    model = Dropping()
     often = {"env": "CartPole-v1", "eval_every": 5, "eval_episodes": 2}
-    for name, settings in {"never": {}, "in turn": often, "parallel": often | {"eval_parallel": True}}.items():
-        train(orl.BC(), orl.read(cartpole), tmp_path / name, steps=15, model=Dropping(), **settings)
+    for name, settings in {
+        "never": {},
+        "in turn": often,
+        "parallel": often | {"eval_parallel": True},
+    }.items():
+        train(orl.BC(), orl.read(cartpole), tmp_path / name, steps=15, model=model, **settings)
         assert_same_weights(tmp_path / "never", tmp_path / name)
-    returns = [[r for r in records(tmp_path / name) if "return_mean" in r] for name in ("in turn", "parallel")]
+    returns = [
+        [r for r in records(tmp_path / name) if "return_mean" in r]
+        for name in ("in turn", "parallel")
+    ]
     assert returns[0] == returns[1] and len(returns[0]) == 3
 
 
 def test_runs_stop_at_a_return_a_time_or_the_callback_s_word(cartpole, tmp_path):
     def run(name, **settings):
-        return train(orl.BC(lr=0.01), orl.read(cartpole), tmp_path / name, **{"steps": 10**6} | settings)
+        return train(
+            orl.BC(lr=0.01), orl.read(cartpole), tmp_path / name, **{"steps": 10**6} | settings
+        )
 
     reached = run("return", env="CartPole-v1", stop_return=100, eval_every=20, eval_episodes=2)
     assert reached.metrics["return_mean"] >= 100 and reached.steps <= 200
@@ -207,7 +304,20 @@ def test_own_code_is_asked_for_by_name_and_never_imported(cartpole, tmp_path):
         "    def __init__(self, width): super().__init__(4, width); self.width = width\n"
         "CONNECTORS, MODEL = [doubled], Net(6)\n"
     )
-    trained = python("from offline_rl.cli.main import main; main()", "train", "bc", "--data", cartpole, "--out", "run", "--steps", 2, "--code", "mine.py", cwd=tmp_path)
+    trained = python(
+        "from offline_rl.cli.main import main; main()",
+        "train",
+        "bc",
+        "--data",
+        cartpole,
+        "--out",
+        "run",
+        "--steps",
+        2,
+        "--code",
+        "mine.py",
+        cwd=tmp_path,
+    )
     assert trained.returncode == 0, trained.stderr
     with pytest.raises(orl.UserError, match=r"connector function 'doubled'.*--code FILE"):
         orl.load_policy(tmp_path / "run")
@@ -236,12 +346,19 @@ def test_version_1_files_still_open(tmp_path):
     data = orl.read(FIXTURES / "dataset-v1")
     expected = json.loads((FIXTURES / "expected-v1.json").read_text())
     episodes = list(data.episodes())
-    assert [[len(e), e.terminated, e.truncated, float(e.rewards.sum())] for e in episodes] == expected["episodes"]
+    assert [
+        [len(e), e.terminated, e.truncated, float(e.rewards.sum())] for e in episodes
+    ] == expected["episodes"]
     policy, episode = orl.load_policy(FIXTURES / "run-v1"), episodes[0]
-    actions = [policy.act(obs, reward=reward)[0] for obs, reward in zip(episode.obs[:10], [0, *episode.rewards], strict=False)]
+    actions = [
+        policy.act(obs, reward=reward)[0]
+        for obs, reward in zip(episode.obs[:10], [0, *episode.rewards], strict=False)
+    ]
     assert actions == pytest.approx(expected["actions"], abs=1e-5)
     shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
-    assert resume(tmp_path / "run", data=data, steps=12).metrics["loss"] == pytest.approx(expected["loss_at_12"], rel=1e-3)
+    assert resume(tmp_path / "run", data=data, steps=12).metrics["loss"] == pytest.approx(
+        expected["loss_at_12"], rel=1e-3
+    )
 
 
 def test_a_later_checkpoint_version_is_refused(tmp_path):

@@ -16,22 +16,44 @@ from offline_rl.sampling import Sampling
 
 
 def in_parts(episodes, parts):
-    return functools.reduce(lambda a, b: a + b, (dataset(episodes[part::parts]) for part in range(parts)))
+    return functools.reduce(
+        lambda a, b: a + b, (dataset(episodes[part::parts]) for part in range(parts))
+    )
 
 
 def shards_of(data, **others):
     source = data._source
     recipe = Recipe(fitting.fitted_chain([], source), ["obs", "action"], Sampling())
-    return Shards(source.parts, source.form, source.engine, recipe, Memory.plan(recipe, None, 30_000), 0, **others)
+    return Shards(
+        source.parts,
+        source.form,
+        source.engine,
+        recipe,
+        Memory.plan(recipe, None, 30_000),
+        0,
+        **others,
+    )
 
 
 @pytest.mark.parametrize(("parts", "world"), [(1, 3), (2, 3), (12, 2), (40, 1)])
 def test_a_pass_gives_each_episode_to_one_learner_and_the_next_pass_differs(parts, world):
-    episodes = random_episodes(0, count=39) + [orl.Episode(obs=np.zeros((900, 3), np.float32), actions=np.arange(900) + 1000, rewards=np.zeros(900, np.float32), id=99)]
+    episodes = random_episodes(0, count=39) + [
+        orl.Episode(
+            obs=np.zeros((900, 3), np.float32),
+            actions=np.arange(900) + 1000,
+            rewards=np.zeros(900, np.float32),
+            id=99,
+        )
+    ]
     data = in_parts(episodes, parts)
 
     def actions(rank, passes):
-        return joined(b for b, _ in streaming.batches(shards_of(data, rank=rank, world=world), 32, passes=passes))["action"]
+        return joined(
+            b
+            for b, _ in streaming.batches(
+                shards_of(data, rank=rank, world=world), 32, passes=passes
+            )
+        )["action"]
 
     taken = [actions(rank, 1) for rank in range(world)]
     assert sorted(np.concatenate(taken)) == sorted(np.concatenate([e.actions for e in episodes]))
@@ -43,10 +65,17 @@ def test_a_pass_gives_each_episode_to_one_learner_and_the_next_pass_differs(part
 
 def test_batches_mix_many_shards(tmp_path):
     for label in range(50):
-        orl.from_arrays(np.zeros((2000, 8), np.float32), np.full(2000, label), terminated=np.arange(2000) % 500 == 499).write(tmp_path / str(label))
+        orl.from_arrays(
+            np.zeros((2000, 8), np.float32),
+            np.full(2000, label),
+            terminated=np.arange(2000) % 500 == 499,
+        ).write(tmp_path / str(label))
     batches = orl.batches(orl.read(tmp_path), batch_size=64, memory_budget="1MB", steps=3500)
     labels = [set(batch["action"].tolist()) for batch in batches]
-    assert min(len(set().union(*labels[start : start + 20])) for start in range(len(labels) - 19)) >= 16
+    assert (
+        min(len(set().union(*labels[start : start + 20])) for start in range(len(labels) - 19))
+        >= 16
+    )
 
 
 @pytest.mark.parametrize("parts", [1, 40])
@@ -55,7 +84,9 @@ def test_a_cursor_goes_on_exactly_where_it_was(parts):
     whole = list(itertools.islice(streaming.batches(shards, 32), 60))
     for stop in range(0, 50, 3):
         rest = itertools.islice(streaming.batches(shards, 32, cursor=whole[stop][1]), 9)
-        assert [b["action"].tolist() for b, _ in rest] == [b["action"].tolist() for b, _ in whole[stop + 1 :][:9]]
+        assert [b["action"].tolist() for b, _ in rest] == [
+            b["action"].tolist() for b, _ in whole[stop + 1 :][:9]
+        ]
 
 
 def test_a_streamed_run_resumes_bit_for_bit(cartpole, tmp_path):
@@ -70,8 +101,12 @@ def test_a_streamed_run_resumes_bit_for_bit(cartpole, tmp_path):
 def test_decoded_encoded_and_streamed_data_give_the_same_samples(pong, engine):
     def samples(**options):
         data = orl.read(pong / "episodes", engine=engine)
-        batch = joined(orl.batches(data, connectors=[DecodePNG(), FrameStack(4), NormalizeObs()], **options))
-        return sorted(zip(np.abs(batch["obs"]).sum((1, 2, 3)).round(1), batch["action"], strict=True))
+        batch = joined(
+            orl.batches(data, connectors=[DecodePNG(), FrameStack(4), NormalizeObs()], **options)
+        )
+        return sorted(
+            zip(np.abs(batch["obs"]).sum((1, 2, 3)).round(1), batch["action"], strict=True)
+        )
 
     assert samples() == samples(memory_budget="1MB") == samples(memory_budget="3MB", stream=True)
 

@@ -19,13 +19,25 @@ def test_write_then_read_is_the_identity(tmp_path, seed, format):
 
 
 def test_our_parquet_keeps_nesting_types_and_extras_and_opens_in_pyarrow(tmp_path):
-    obs = {"arm": (np.arange(4, dtype=np.int16), np.ones((4, 2), np.float16)), "lit": np.ones(4, bool)}
+    obs = {
+        "arm": (np.arange(4, dtype=np.int16), np.ones((4, 2), np.float16)),
+        "lit": np.ones(4, bool),
+    }
     actions = {"grip": np.arange(4), "move": np.full((4, 2), 0.1)}
-    data = orl.from_arrays(obs, actions, terminated=[0, 1, 0, 0], episode_id=list("aabb"), extras={"note": list("wxyz")})
+    data = orl.from_arrays(
+        obs,
+        actions,
+        terminated=[0, 1, 0, 0],
+        episode_id=list("aabb"),
+        extras={"note": list("wxyz")},
+    )
     data.write(tmp_path / "out")
     found = list(orl.read(tmp_path / "out").episodes())
     assert_same_episodes(found, data.episodes())
-    assert found[1].obs["arm"][1].dtype == np.float16 and list(found[1].extras["note"]) == ["y", "z"]
+    assert found[1].obs["arm"][1].dtype == np.float16 and list(found[1].extras["note"]) == [
+        "y",
+        "z",
+    ]
     table = pq.read_table(tmp_path / "out")
     assert table["action/grip"].to_pylist() == [[0, 1], [2, 3]]
     assert json.loads(table.schema.metadata[b"offline_rl"])["version"] == 1
@@ -33,7 +45,9 @@ def test_our_parquet_keeps_nesting_types_and_extras_and_opens_in_pyarrow(tmp_pat
 
 def test_a_later_dataset_version_is_refused(tmp_path):
     dataset(random_episodes(0)).write(tmp_path / "out")
-    table = pq.read_table(tmp_path / "out").replace_schema_metadata({"offline_rl": '{"version": 2}'})
+    table = pq.read_table(tmp_path / "out").replace_schema_metadata(
+        {"offline_rl": '{"version": 2}'}
+    )
     pq.write_table(table, tmp_path / "later.parquet")
     with pytest.raises(orl.DataError, match=r"version 2.*version 1"):
         orl.read(tmp_path / "later.parquet")
@@ -49,7 +63,10 @@ def test_vectors_survive_tfrecord(tmp_path):
 @pytest.mark.parametrize("format", ["parquet", "tfrecord"])
 def test_atari_shards_convert_without_loss(pong, tmp_path, cli, layout, format):
     assert cli("convert", pong / layout, "--out", tmp_path / "out", "--format", format)[0] == 0
-    before, after = (sorted(orl.read(p).episodes(), key=lambda e: (e.obs.tobytes(), e.actions[0])) for p in (pong / layout, tmp_path / "out"))
+    before, after = (
+        sorted(orl.read(p).episodes(), key=lambda e: (e.obs.tobytes(), e.actions[0]))
+        for p in (pong / layout, tmp_path / "out")
+    )
     assert_same_episodes(after, before)
 
 
@@ -75,7 +92,11 @@ def test_filter_top_split_and_concatenate():
     def ids(chosen):
         return sorted(episode.id for episode in chosen.episodes())
 
-    assert ids(data.top(0.1)) == sorted(e.id for e in sorted(episodes, key=lambda e: e.rewards.sum())[-2:])
-    assert ids(data.filter(lambda episode: len(episode) > 5)) == [e.id for e in episodes if len(e) > 5]
+    assert ids(data.top(0.1)) == sorted(
+        e.id for e in sorted(episodes, key=lambda e: e.rewards.sum())[-2:]
+    )
+    assert ids(data.filter(lambda episode: len(episode) > 5)) == [
+        e.id for e in episodes if len(e) > 5
+    ]
     first, rest = data.split(0.25)
     assert len(ids(first)) == 5 and ids(first + rest) == list(range(20))

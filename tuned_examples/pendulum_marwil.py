@@ -9,10 +9,20 @@ import offline_rl as orl
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = common.read(flags, lambda: [common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.4, epsilon=0.1), common.recorded(flags, "Pendulum-v1", "random", share=0.6, seed=1)])
+    data = common.read(
+        flags,
+        lambda: [
+            common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.4, epsilon=0.1),
+            common.recorded(flags, "Pendulum-v1", "random", share=0.6, seed=1),
+        ],
+    )
     algorithm = orl.MARWIL(gamma=0.95, decay_steps=flags.steps)
-    return common.train(flags, algorithm, data, env="Pendulum-v1", model=orl.Model(hidden=(128, 128)))
+    return common.train(
+        flags, algorithm, data, env="Pendulum-v1", model=orl.Model(hidden=(128, 128))
+    )
 
 
 if __name__ == "__main__":
-    common.run(main, common.parser(__doc__, steps=4000, record_steps=50_000).parse_args(), score=-250)
+    common.run(
+        main, common.parser(__doc__, steps=4000, record_steps=50_000).parse_args(), score=-250
+    )

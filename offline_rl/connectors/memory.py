@@ -78,7 +78,7 @@ class _InitialState(Connector):
     def __call__(self, any_column: Tensor) -> Tensor:
         if self.size is None:
             raise ValueError("give it size=, or recorded=True, or train a recurrent model")
-        return any_column.new_zeros((len(any_column), self.size), dtype=torch.float32)
+        return any_column.new_zeros((any_column.shape[0], self.size), dtype=torch.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,4 +96,4 @@ class _RecordedState(Connector):
         return self.name
 
     def __call__(self, *parts: Tensor) -> Tensor:
-        return torch.cat([part.reshape(len(part), -1).float() for part in parts], 1)
+        return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], 1)

@@ -18,6 +18,14 @@ _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
 
 
+def channels_last(pictures: Tensor) -> Tensor:
+    """The memory order that convolutions are fastest in. It is cheapest to reach while uint8."""
+    if pictures.stride(1) == 1:
+        return pictures
+    # On a CPU this is about twice as fast as `contiguous(memory_format=...)`.
+    return torch.stack(pictures.unbind(1), -1).permute(0, 3, 1, 2)
+
+
 @dataclasses.dataclass(frozen=True)
 class DecodePNG(Decoder):
     """Decodes PNG and JPEG frames. A column that already holds arrays is left as it is."""
@@ -111,6 +119,8 @@ class NormalizeObs(Fitted):
         return {"mean": mean.float(), "std": torch.where(varies, std, 1).float()}
 
     def __call__(self, obs: Tensor, *, mean: Tensor, std: Tensor) -> Tensor:
+        if obs.dtype == torch.uint8 and obs.ndim == 4:
+            obs, mean = channels_last(obs), channels_last(mean[None])
         return obs.to(torch.float32, copy=True).sub_(mean).div_(std)
 
 

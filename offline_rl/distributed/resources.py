@@ -23,7 +23,7 @@ class Request:
 
     @staticmethod
     def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "Request":
-        ray_runtime.connect()
+        ray_runtime.init_ray()
         total = ray.cluster_resources()
         gpus, cpus = scaling.gpus_per_learner, total.get("CPU", 0)
         if gpus is None:

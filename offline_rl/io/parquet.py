@@ -14,6 +14,7 @@ from offline_rl.io.files import File
 from offline_rl.io.pieces import Block, Piece, ReadOptions, reading
 
 PIECE_BYTES = 128 * 2**20
+_PROBED_ROWS = 32
 _FORMATS = {
     "native": "offline-rl-parquet",
     "rllib-episodes": "rllib-episodes",
@@ -62,16 +63,18 @@ def _read(
     with reading(file.name, "a whole Parquet file"), file.open() as stream:
         parquet = _open(stream)
         columns = _needed(parquet.schema_arrow.names, layout, file, options)
-        for index in groups:
-            group = parquet.metadata.row_group(index)
-            # Dictionary encoding can hide most of a row's size, so values are counted as well.
-            values = sum(group.column(c).num_values for c in range(group.num_columns))
-            rows = options.block_bytes * group.num_rows // max(1, group.total_byte_size, 4 * values)
-            for batch in parquet.iter_batches(max(1, rows), [index], columns):
-                batch.validate(full=True)
-                table = pa.Table.from_batches([batch])
-                yield from tables.read_table(table, f"{file.name}, row", row, options)
-                row += batch.num_rows
+        sizes = [parquet.metadata.row_group(index) for index in groups]
+        row_bytes = max(size.total_byte_size // max(1, size.num_rows) for size in sizes)
+        if sum(size.num_rows for size in sizes) > _PROBED_ROWS:
+            # Dictionary encoding can hide most of a row's size, so a few rows are measured.
+            probe = next(parquet.iter_batches(_PROBED_ROWS, list(groups), columns))
+            row_bytes = max(row_bytes, probe.nbytes // probe.num_rows)
+        rows = max(1, options.block_bytes // max(1, row_bytes))
+        for batch in parquet.iter_batches(rows, list(groups), columns):
+            batch.validate(full=True)
+            table = pa.Table.from_batches([batch])
+            yield from tables.read_table(table, f"{file.name}, row", row, options)
+            row += batch.num_rows
 
 
 def _needed(found: list[str], layout: str, file: File, options: ReadOptions) -> list[str] | None:

@@ -96,7 +96,7 @@ class RayEngine(Engine):
 
     @property
     def parallel_tasks(self) -> int:
-        ray_runtime.connect()
+        ray_runtime.init_ray()
         return max(1, int(self.cpus or ray.cluster_resources().get("CPU", 1)))
 
     @property
@@ -104,7 +104,7 @@ class RayEngine(Engine):
         return self.parallel_tasks
 
     def dataset(self, tasks: Sequence[Any], ordered: bool = True) -> ray.data.Dataset:
-        ray_runtime.connect()
+        ray_runtime.init_ray()
         context = _quiet_context()
         context.execution_options.preserve_order = ordered
         context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED

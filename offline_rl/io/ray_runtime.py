@@ -31,7 +31,7 @@ def is_private() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().get_node_id() == _private_node
 
 
-def connect() -> None:
+def init_ray() -> None:
     """Uses the Ray that the user started or named in RAY_ADDRESS, or else starts our own."""
     global _private_node
     if ray.is_initialized():

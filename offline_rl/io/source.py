@@ -60,7 +60,7 @@ class Form:
             else:
                 fits = (ours.shape, ours.encoding) == (theirs.shape, theirs.encoding)
                 fits = fits and (ours.is_float or np.can_cast(theirs.dtype, ours.dtype))
-            if not fits and (paths.root(name) in CORE or ours and theirs):
+            if not fits and (paths.root(name) in CORE or (ours and theirs)):
                 raise refuse(
                     f"'{name}' is {theirs or 'absent'}; expected {ours or 'it to be absent'}"
                 )

@@ -83,7 +83,7 @@ def _convert(
                 raw = _filled(raw, present)
         try:
             steps |= _read_column(ours, theirs, table, raw, len(rows))
-        except BadRowError as error:
+        except BadRowError:
             if role in names.USUAL_NAMES:
                 raise
             if role not in ("info", "infos"):
@@ -193,5 +193,5 @@ def unpack_columns(batch: Mapping[str, Any]) -> dict[str, Any]:
         try:
             opened[name] = packed.unpack(value) if packed.is_packed(value) else value
         except Exception as error:
-            raise DataError(f"cannot unpack column '{name}': {error}") from error
+            raise DataError(f"cannot unpack column '{name}' ({error})") from error
     return opened

@@ -18,12 +18,12 @@ from offline_rl import paths
 from offline_rl.episodes import Episode, Episodes
 from offline_rl.errors import UserError, require_choice
 from offline_rl.io import atari, control_suite, files, native, packed, tfrecord
-from offline_rl.io.runs import form_of
+from offline_rl.io.runs import form_of, merged
 from offline_rl.specs import Spaces
 
 FORMATS = ("parquet", "json", "tfrecord")
 LAYOUTS = ("episodes", "transitions")
-_SHARD_BYTES = 64 * 2**20
+_SHARD_BYTES, _BLOCK_BYTES = 64 * 2**20, 2**21
 _OUR_SHARD = re.compile(r"part-\d+\.(parquet|json)|run_1-\d+-of-\d+")
 
 # A block, and how many episodes came before it.
@@ -89,8 +89,9 @@ def _shards(blocks: Iterable[Episodes], shard_steps: int | None) -> Iterator[Ite
 
     def numbered() -> Iterator[tuple[int, Counted]]:
         shard, fullness, episodes, previous = 0, 0.0, 0, None
-        for whole in blocks:
-            for block in whole.in_blocks(2**22 * whole.steps // whole.nbytes):
+        for whole in merged(blocks, _BLOCK_BYTES):
+            assert isinstance(whole, Episodes)
+            for block in whole.in_blocks(_BLOCK_BYTES * whole.steps // whole.nbytes):
                 form = {
                     n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.columns.items()
                 }

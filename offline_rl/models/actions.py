@@ -100,7 +100,9 @@ class Categorical:
         if leaf.is_ragged:
             self.logits = self.logits.masked_fill(~leaf.exists, _FORBIDDEN)
         if mask is not None:
-            allowed = mask[..., leaf.mask_index].unflatten(-1, leaf.exists.shape) & leaf.exists
+            allowed = (mask[..., leaf.mask_index] != 0).unflatten(
+                -1, leaf.exists.shape
+            ) & leaf.exists
             # A mask that allows nothing is padding.
             self.logits = self.logits.masked_fill(~allowed & allowed.any(-1, True), _FORBIDDEN)
 

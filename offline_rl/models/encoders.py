@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl import paths
+from offline_rl.connectors.observations import channels_last
 from offline_rl.errors import UserError
 from offline_rl.models.actions import Leaf
 from offline_rl.models.config import Model
@@ -43,7 +44,7 @@ class CNN(nn.Module):
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pictures: Tensor) -> Tensor:
-        pictures = as_float(pictures.contiguous(memory_format=torch.channels_last))
+        pictures = as_float(channels_last(pictures))
         return self.layers(pictures).permute(0, 2, 3, 1).flatten(1)
 
 

@@ -14,7 +14,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.design import Design, stats_from
 from offline_rl.checkpoints.files import Checkpoint
 from offline_rl.connectors import base, defaults
-from offline_rl.connectors.base import Connector
+from offline_rl.connectors.base import Connector, Stats
 from offline_rl.connectors.building import build
 from offline_rl.connectors.chain import Chain
 from offline_rl.connectors.memory import StateColumns
@@ -99,7 +99,7 @@ def plan(wish: Wish, resumed: Checkpoint | None, learners: int, shared: bool) ->
         wish,
         connectors,
         survey,
-        stats_from(resumed.tensors["policy"]) if resumed else {},
+        _kept_stats(wish, connectors, resumed) if resumed else {},
         block_bytes,
     )
     chain = recipe.chain
@@ -258,6 +258,20 @@ def _check_state(chain: Chain, model: Model) -> None:
             f"The recorded state has shape {list(state.shape)}, but the model's has {model._state_size} "
             "numbers. Give the model the recorder's memory and memory_size, or drop recorded=True."
         )
+
+
+def _kept_stats(wish: Wish, connectors: list[Connector], resumed: Checkpoint) -> dict[str, Stats]:
+    """None, if the chain or its input has changed. Comparing the descriptions then reports that."""
+    before, specs = resumed.manifest["policy"], wish.source.form.specs
+    for name, spec in before["inputs"].items():
+        if name not in specs or not (
+            specs[name].encoding or list(specs[name].shape) == spec["shape"]
+        ):
+            return {}
+    for old, new in zip(before["connectors"], connectors, strict=False):
+        if old and not old["decodes"] and old != base.describe(new) | {"decodes": False}:
+            return {}
+    return stats_from(resumed.tensors["policy"])
 
 
 def _keep_actions(saved_spaces: Spaces, new: Spaces) -> Spaces:

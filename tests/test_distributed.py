@@ -1,0 +1,322 @@
+"""Several learners. Each start of Ray Train takes long, so the comparisons share one."""
+
+import dataclasses
+import functools
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from helpers import ROOT, TINY, python, train
+
+import offline_rl as orl
+from offline_rl.connectors import Connector, NormalizeObs
+
+pytestmark = pytest.mark.ray
+LSTM = orl.Model(hidden=(8,), memory="lstm", memory_size=8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubled(Connector):
+    """Workers cannot import this module."""
+
+    def __call__(self, obs):
+        return 2 * obs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Faulty(orl.BC):
+    def loss(self, nets, batch, step):
+        assert step.group.rank == 0, "a fault on the second learner"
+        return super().loss(nets, batch, step)
+
+
+def outputs(run):
+    """Log-probabilities of one action, along a fixed sequence of observations."""
+    actor = orl.load_policy(run)._actor
+    specs = actor.network.trunk.encoder.specs["obs"]
+    obs = torch.randn(4, 9, *specs.shape, generator=torch.Generator().manual_seed(0))
+    (space,) = actor.interface.actions.values()
+    return actor.network({"obs": obs}).log_prob(torch.zeros(4, 9, *space.shape)).detach()
+
+
+def descendants():
+    return psutil.Process().children(recursive=True)
+
+
+def learners():
+    return [
+        p
+        for p in descendants()
+        if p.status() != "zombie" and "RayTrainWorker" in " ".join(p.cmdline())
+    ]
+
+
+def losses(run):
+    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
+    orl.record("Pendulum-v1", tmp_path / "pendulum", steps=600)
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, offline_rl as orl\n"
+        "tiny, lstm = orl.Model(hidden=(16,)), orl.Model(hidden=(8,), memory='lstm', memory_size=8)\n"
+        "for name, algorithm, model in [\n"
+        "    ('bc', orl.BC(batch_size=32), tiny), ('marwil', orl.MARWIL(batch_size=32), tiny),\n"
+        "    ('lstm', orl.MARWIL(batch_size=8), lstm), ('iql', orl.IQL(batch_size=32, n_step=(1, 3)), tiny),\n"
+        "    ('cql', orl.CQL(batch_size=32), tiny),\n"
+        "]:\n"
+        "    data = orl.read(sys.argv[2 if name == 'cql' else 1])\n"
+        "    orl.train(algorithm, data, model=model, steps=50, out=f'{sys.argv[3]}/{name}', device='cpu')\n"
+    )
+    for world in (1, 2, 3):
+        # Each rank is started as torchrun does it, but they meet in a file rather than on a port.
+        start = f"import runpy, torch.distributed as d; d.init_process_group('gloo', 'file://{tmp_path}/meet{world}', rank=%d, world_size={world}); runpy.run_path({str(script)!r})"
+        variables = (
+            {
+                "TORCHELASTIC_RUN_ID": "test",
+                "LOCAL_WORLD_SIZE": str(world),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            if world > 1
+            else {}
+        )
+        ranks = [
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    "-c",
+                    start % rank,
+                    cartpole,
+                    tmp_path / "pendulum",
+                    tmp_path / str(world),
+                ],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)} | variables,
+            )
+            for rank in range(world)
+        ]
+        try:
+            assert [rank.wait(300) for rank in ranks] == [0] * world
+        finally:
+            for rank in ranks:
+                rank.kill()
+    for name in ("bc", "marwil", "lstm", "iql", "cql"):
+        for world in "23":
+            torch.testing.assert_close(
+                outputs(tmp_path / world / name), outputs(tmp_path / "1" / name), atol=1e-4, rtol=0
+            )
+            assert losses(tmp_path / world / name) == pytest.approx(
+                losses(tmp_path / "1" / name), rel=1e-4
+            )
+
+
+def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one(
+    cartpole, tmp_path
+):
+    addresses, killed = set(), []
+
+    def kill_once(record):
+        for process in [psutil.Process(), *descendants()]:
+            for connection in (
+                process.net_connections("inet")
+                if process.is_running() and process.status() != "zombie"
+                else ()
+            ):
+                addresses.update(end.ip for end in (connection.laddr, connection.raddr) if end)
+        if record["step"] == 30 and not killed:
+            killed.append(learners()[0])
+            killed[0].kill()
+
+    settings = {
+        "model": LSTM,
+        "connectors": [NormalizeObs(), Doubled()],
+        "checkpoint_every": 20,
+        "log_every": 10,
+        "device": "cpu",
+    }
+    run = functools.partial(train, orl.MARWIL(batch_size=9), orl.read(cartpole), **settings)
+    with pytest.warns(
+        orl.OfflineRLWarning, match=r"Starting again from step 20 \(restart 1 of 3\)"
+    ):
+        run(tmp_path / "two", steps=50, num_learners=2, callback=kill_once)
+    orl.train(out=tmp_path / "two", resume=True, steps=60, num_learners=1)
+    run(tmp_path / "one", steps=60)
+    torch.testing.assert_close(
+        outputs(tmp_path / "two"), outputs(tmp_path / "one"), atol=1e-4, rtol=0
+    )
+    parsed = [ipaddress.ip_address(address) for address in addresses]
+    assert parsed and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in parsed), (
+        addresses
+    )
+
+
+def test_asking_for_too_much_fails_at_once_with_the_sums(cartpole, tmp_path):
+    with pytest.raises(
+        orl.UserError, match=r"3 learners need 3 x 512 = 1536 CPUs.*the cluster has \d+ CPUs"
+    ):
+        train(
+            orl.BC(),
+            orl.read(cartpole),
+            tmp_path,
+            num_learners=3,
+            scaling=orl.Scaling(cpus_per_learner=512),
+        )
+
+
+def test_a_worker_s_exception_is_one_message(cartpole, tmp_path):
+    with pytest.raises(
+        orl.TrainingError,
+        match=r"^Learner 1 failed at .*test_distributed.py:\d+: AssertionError: a fault on",
+    ):
+        train(Faulty(), orl.read(cartpole), tmp_path, num_learners=2, device="cpu")
+
+
+def test_a_killed_data_worker_is_replaced(tmp_path):
+    def die_once(table):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return table
+
+    (tmp_path / "a.csv").write_text("obs,action\n1,0\n2,1\n")
+    assert orl.inspect(orl.read(tmp_path / "a.csv", engine="ray", to_steps=die_once))["steps"] == 2
+
+
+def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tmp_path):
+    sys.modules["ray"].shutdown() if "ray" in sys.modules else None
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from offline_rl.cli.main import main; main()"
+    flags = [
+        "--steps",
+        "9999999",
+        "--num-learners",
+        "2",
+        "--memory-budget",
+        "100kB",
+        "--device",
+        "cpu",
+        "--checkpoint-every",
+        "20",
+        "--hidden",
+        "8",
+    ]
+    command = psutil.Popen(
+        [
+            sys.executable,
+            "-c",
+            code,
+            "train",
+            "bc",
+            "--data",
+            str(cartpole),
+            "--out",
+            str(tmp_path),
+            *flags,
+        ],
+        start_new_session=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        assert any(line.startswith("step 20") for line in command.stdout)
+        children = command.children(recursive=True)
+        os.killpg(command.pid, signal.SIGINT)
+        assert "Interrupted" in command.stdout.read() and command.wait(60) == 130
+        _, alive = psutil.wait_procs(children, timeout=30)
+        assert [child.cmdline() for child in alive if child.status() != "zombie"] == []
+    finally:
+        if command.poll() is None:
+            os.killpg(command.pid, signal.SIGKILL)
+    manifest = json.loads(max(tmp_path.glob("checkpoints/*/checkpoint.json")).read_text())
+    assert len(manifest["cursors"]) == 2 and "pass" in manifest["cursors"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [[], ["--stream"]], ids=["resident", "streamed"])
+def test_a_lost_node_is_replaced(pong, tmp_path, how):
+    from ray.cluster_utils import Cluster
+
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "HOME": str(home),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "RAY_AUTH_TOKEN": "test",
+        }.items():
+            patch.setenv(name, value)
+        cluster = Cluster(
+            initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
+        )
+        try:
+            # The head alone cannot hold both learners.
+            second = cluster.add_node(num_cpus=2)
+            flags = [
+                "--data",
+                pong / "episodes",
+                "--steps",
+                "60",
+                "--num-learners",
+                "2",
+                "--eval-episodes",
+                "1",
+                "--min-return",
+                "-21",
+                "--out",
+                tmp_path / "run",
+                *how,
+            ]
+            example = subprocess.Popen(
+                [sys.executable, ROOT / "tuned_examples" / "pong_bc.py", *flags],
+                env=os.environ | {"RAY_ADDRESS": cluster.address},
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            while example.poll() is None and not list(tmp_path.glob("run/checkpoints/step-*")):
+                time.sleep(0.1)
+            cluster.remove_node(second, allow_graceful=False)
+            cluster.add_node(num_cpus=2)
+            errors = example.communicate(timeout=500)[1]
+            assert example.returncode == 0 and "Starting again from step" in errors, errors
+        finally:
+            cluster.shutdown()
+
+
+@pytest.mark.slow
+def test_torchrun(cartpole, tmp_path):
+    command = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "offline_rl",
+        "train",
+        "bc",
+        "--data",
+        cartpole,
+        "--steps",
+        20,
+        "--hidden",
+        16,
+        "--device",
+        "cpu",
+    ]
+    result = python(
+        "from torch.distributed.run import main; main()",
+        *command,
+        "--out",
+        tmp_path / "two",
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert result.returncode == 0, result.stderr
+    train(orl.BC(), orl.read(cartpole), tmp_path / "one", steps=20, model=TINY, device="cpu")
+    torch.testing.assert_close(
+        outputs(tmp_path / "two"), outputs(tmp_path / "one"), atol=1e-4, rtol=0
+    )

@@ -1,0 +1,99 @@
+"""These need neither Ray nor an emulator."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from helpers import dataset, python, random_episodes, saved_tensors, train
+
+import offline_rl as orl
+from offline_rl.connectors import FrameStack, NormalizeObs, Resize
+from offline_rl.training.learner import Learner
+
+pytestmark = pytest.mark.gpu
+EPISODES = random_episodes(0, count=40, shape=(40, 40))
+
+
+@pytest.mark.parametrize(
+    "stream", [False, True], ids=["frames on the GPU", "through pinned memory"]
+)
+@pytest.mark.parametrize("sample", [{"n_step": 3}, {"seq_len": 4, "burn_in": 2}])
+def test_batches_equal_the_cpu_s(stream, sample):
+    options = {
+        "connectors": [Resize(20), FrameStack(4), NormalizeObs()],
+        "batch_size": 16,
+        "stream": stream,
+        **sample,
+    }
+    pairs = zip(
+        *(orl.batches(dataset(EPISODES), device=device, **options) for device in ("cpu", "cuda")),
+        strict=True,
+    )
+    for on_cpu, on_gpu in pairs:
+        assert on_gpu["obs"].is_cuda
+        torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
+
+
+@pytest.mark.parametrize("model", ["cnn", "lstm"])
+@pytest.mark.parametrize("algorithm", [orl.BC, orl.MARWIL, orl.IQL, orl.CQL])
+def test_an_update_never_waits_for_the_device_and_its_checkpoint_goes_on_on_a_cpu(
+    tmp_path, monkeypatch, algorithm, model
+):
+    update = Learner.update
+
+    def strict(learner, batch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            update(learner, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", strict)
+        train(algorithm(batch_size=8), dataset(EPISODES), tmp_path, model=model, device="cuda")
+    assert orl.load_policy(tmp_path).act(np.zeros((40, 40), np.uint8)) >= 0
+    assert (
+        orl.train(data=dataset(EPISODES), out=tmp_path, resume=True, device="cpu", steps=7).steps
+        == 7
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["one NCCL rank", "two gloo ranks"])
+def test_ranks_on_one_gpu_match_a_plain_run(tmp_path, ranks):
+    dataset(random_episodes(0, count=40)).write(tmp_path / "data")
+    launch = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        "-m",
+        "offline_rl",
+    ]
+    flags = [
+        "train",
+        "marwil",
+        "--data",
+        tmp_path / "data",
+        "--steps",
+        20,
+        "--hidden",
+        16,
+        "--out",
+        tmp_path / "ranks",
+    ]
+    variables = {
+        "CUDA_VISIBLE_DEVICES": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    result = python(
+        "from torch.distributed.run import main; main()",
+        *launch,
+        *flags,
+        env=os.environ | variables,
+    )
+    assert result.returncode == 0, result.stderr
+    train(orl.MARWIL(), orl.read(tmp_path / "data"), tmp_path / "plain", steps=20)
+    torch.testing.assert_close(
+        saved_tensors(tmp_path / "ranks"), saved_tensors(tmp_path / "plain"), atol=1e-3, rtol=1e-3
+    )
