@@ -17,7 +17,7 @@ class ShapeReward(Target):
         self, reward: torch.Tensor, obs: torch.Tensor, *, terminated: bool
     ) -> torch.Tensor:
         potential = -obs.norm(dim=1)
-        # After a termination the potential is 0. Without a final observation, the last one stands in.
+        # After a termination the potential is 0. A missing final observation repeats the last.
         final = potential[-1:] * (not terminated)
         following = torch.cat([potential[1 : len(reward)], final])
         return reward + self.gamma * following - potential[: len(reward)]

@@ -88,22 +88,10 @@ class EpisodeBuffer:
                 dtype = np.float32 if name == "reward" else computable(column.dtype)
                 self._columns[name] = np.empty((1, *column.shape[1:]), dtype)
         for name in {*self._columns, *new.columns}:
-            held, given = (c[name] if name in c else None for c in (self._columns, new.columns))
-            fits = held is not None and given is not None and held.shape[1:] == given.shape[1:]
-            if not (
-                fits
-                and np.can_cast(
-                    computable(given.dtype),
-                    held.dtype,
-                    "safe" if held.dtype.kind != "f" else "same_kind",
-                )
-            ):  # type: ignore[union-attr]
-                found, expected = (
-                    "absent" if c is None else cols.spec_of(c) for c in (given, held)
-                )
-                raise UserError(
-                    f"'{name}' is {found} in this episode, but {expected} in the buffer."
-                )
+            held, given = self._columns.get(name), new.columns.get(name)
+            if held is None or given is None or not _can_hold(held, given):
+                found, wanted = ("absent" if c is None else cols.spec_of(c) for c in (given, held))
+                raise UserError(f"'{name}' is {found} in this episode, but {wanted} in the buffer.")
 
     def _fits(self, steps: int, rows: int) -> bool:
         return steps <= (self._max_steps or steps) and (
@@ -171,3 +159,8 @@ class EpisodeBuffer:
             self._columns[name][: self._rows] = column
         self._store.entries[:] = held.entries
         self._next_row, self._view = self._rows, None
+
+
+def _can_hold(held: Array, given: Array) -> bool:
+    keeps_values = held.dtype.kind == "f" or np.can_cast(computable(given.dtype), held.dtype)
+    return held.shape[1:] == given.shape[1:] and keeps_values

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,8 @@ from offline_rl import images
 from offline_rl.randomness import mix
 from offline_rl.specs import Array, Spec
 
-Column = Array | pa.Array
+# An `Array` or a `pa.Array`. Which one follows from the data, so types cannot tell.
+Column = Any
 Columns = dict[str, Column]
 _FLOAT32_MAX = np.finfo(np.float32).max
 
@@ -87,4 +89,4 @@ def not_finite(column: Array) -> Array:
     """Which rows hold a NaN, an infinity, or a number too large for float32."""
     if column.dtype.kind != "f" or np.abs(column).max(initial=0) <= _FLOAT32_MAX:
         return np.zeros(len(column), bool)
-    return ~(np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1)
+    return np.asarray(~(np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1))

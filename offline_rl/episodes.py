@@ -147,7 +147,8 @@ class Episodes:
             if len(column) != expected:
                 raise DataError(f"expected {expected} rows of '{name}', but found {len(column)}")
         fields = (steps, id, first_step, terminated, truncated and not terminated, final)
-        return Episodes(columns, *(np.array([field]) for field in fields))
+        arrays: list[Any] = [np.array([field]) for field in fields]
+        return Episodes(columns, *arrays)
 
     @staticmethod
     def from_episode(episode: Episode) -> "Episodes":

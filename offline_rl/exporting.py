@@ -43,7 +43,8 @@ def export(
     for stage in stages:
         if stage.cpu_only:
             raise UserError(
-                f"{stage} cannot be exported: it works on NumPy arrays. Write it with torch operations."
+                f"{stage} cannot be exported: it works on NumPy arrays. Write it with torch "
+                "operations."
             )
     flat = _Flat(actor)
     signature = {"inputs": specs_to_json(flat.inputs), "outputs": flat.outputs}
@@ -57,8 +58,8 @@ def export(
         )
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise UserError(
-            f"{culprit} cannot be exported to {format} ({cause}). "
-            "Use plain torch operations, with no branch on a tensor's values, and shape[0] for len()."
+            f"{culprit} cannot be exported to {format} ({cause}). Use plain torch operations, "
+            "with no branch on a tensor's values, and shape[0] for len()."
         ) from error
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -78,7 +78,7 @@ class Policy:
             obs = (
                 tuple(obs)
                 if "obs" not in self._inputs
-                else np.moveaxis(obs, 0, -isinstance(obs, tuple))
+                else np.moveaxis(np.asarray(obs), 0, -isinstance(obs, tuple))
             )
         given = paths.flatten("", {**extras, "obs": obs, "reward": reward})
         inputs: Tensors = {}
@@ -106,8 +106,9 @@ class Policy:
             )
             if not is_batch and squeezed(array.shape) != squeezed(spec.shape):
                 raise UserError(
-                    f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of those, "
-                    f"but got {list(array.shape)}. For Atari, make the environment with make_env."
+                    f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of "
+                    f"those, but got {list(array.shape)}. For Atari, make the environment with "
+                    "make_env."
                 )
             if spec.dtype == "uint8" and array.dtype.kind == "f" and (array % 1).any():
                 raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")

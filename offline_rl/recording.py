@@ -201,4 +201,4 @@ _unpacked = functools.lru_cache(1)(pickle.loads)
 
 
 def _play_elsewhere(session: bytes, number: int, most_steps: int) -> Episodes:
-    return _unpacked(session).play(number, most_steps)  # type: ignore[no-any-return]
+    return _unpacked(session).play(number, most_steps)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FRAMES, _ACTION_PANELS = 8, 4
-_STYLE = """body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em;color:#222}
+_STYLE = """
+body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em;color:#222}
 th{text-align:left;padding-right:2em;vertical-align:top;font-weight:600}td{white-space:pre-line}
 img{max-width:100%}.frames img{width:11.5%;margin-right:1%;image-rendering:pixelated}
 h1{font-size:1.4em}h1,li,td{overflow-wrap:anywhere}li{color:#8a4b00}"""
@@ -33,6 +34,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
             ", ".join(f"{name} {value:.5g}" for name, value in values.items()) if values else "none"
         )
 
+    endings = "{terminated:,} terminated, {truncated:,} truncated, {unfinished:,} with no end flag"
     memory = summary["memory_bytes"]
     encoded = f", or {format_size(memory['encoded'])} with images left encoded" * (
         2 * memory["encoded"] < memory["decoded"]
@@ -40,9 +42,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     return {
         "Format": summary["format"]
         + ("" if summary["time_ordered"] else " (single transitions with no time order)"),
-        "Episodes": "{episodes:,}: {terminated:,} terminated, {truncated:,} truncated, {unfinished:,} with no end flag".format(
-            **summary
-        ),
+        "Episodes": f"{summary['episodes']:,}: {endings.format(**summary)}",
         "Steps": "{steps:,}; {without_final_obs:,} lack the observation after them".format(
             **summary
         ),
@@ -63,7 +63,8 @@ def write_report(
     )
     warnings = "".join(f"<li>{html.escape(warning)}</li>" for warning in summary["warnings"])
     page = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        f"<title>{title}</title><style>{_STYLE}</style>",
         f"<h1>{title}</h1><table>{rows}</table>",
         "<h2>Warnings</h2>" + (f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"),
         "<h2>Distributions</h2>"
@@ -108,9 +109,8 @@ def _histograms(source: Source, survey: Survey) -> "Figure":
             and np.ptp(values) < 30
             and np.abs(values).max() < 2**40
         )
-        axes.hist(
-            values, np.arange(values.min() - 0.5, values.max() + 1) if few else 30, rwidth=0.9
-        )
+        bins = np.arange(values.min() - 0.5, values.max() + 1).tolist() if few else 30
+        axes.hist(values, bins, rwidth=0.9)
         axes.locator_params("y", integer=True)
         axes.locator_params("x", integer=bool(few), nbins=6)
         axes.set_ylabel("episodes" if title.startswith("Episode ") else "steps")
@@ -135,7 +135,8 @@ def _frames(source: Source) -> Iterator[str]:
         shown = "".join(
             _image(imagecodecs.png_encode(np.ascontiguousarray(frame)), name) for frame in frames
         )
-        yield f'<h2>{html.escape(name)} through the first episode</h2><div class="frames">{shown}</div>'
+        yield f"<h2>{html.escape(name)} through the first episode</h2>"
+        yield f'<div class="frames">{shown}</div>'
 
 
 def _png_of(figure: "Figure") -> bytes:
@@ -144,5 +145,6 @@ def _png_of(figure: "Figure") -> bytes:
     return stream.getvalue()
 
 
-def _image(png: bytes, text: str) -> str:
-    return f'<img alt="{html.escape(text)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+def _image(png: bytes | bytearray, text: str) -> str:
+    content = base64.b64encode(png).decode()
+    return f'<img alt="{html.escape(text)}" src="data:image/png;base64,{content}">'

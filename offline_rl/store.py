@@ -119,7 +119,7 @@ class Store:
                 yield self.select(slice(start, stop))
                 continue
             for first in range(0, self.entries["length"][start], rows):
-                yield self._chunk(start, first, rows, context)
+                yield self._chunk(int(start), first, rows, context)
 
     def _chunk(self, index: int, first: int, count: int, context: Context) -> "Store":
         """Some steps with their context, and then the episode's real ending."""

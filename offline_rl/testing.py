@@ -65,7 +65,8 @@ def check_connector(
                 expected = chain.output_specs[name].shape
                 _require(
                     values.shape[1:] == expected,
-                    f"'{name}' has shape {list(values.shape[1:])} on real rows, not {list(expected)}.",
+                    f"'{name}' has shape {list(values.shape[1:])} on real rows, not "
+                    f"{list(expected)}.",
                 )
             _require_same(
                 trained,
@@ -83,7 +84,8 @@ def check_connector(
         )
         _require(
             not exported or is_exportable(chain.spec, stage, "pt2"),
-            f"{stage} does not pass through torch.export. Avoid branching on values and len(tensor), or set cpu_only = True.",
+            f"{stage} does not pass through torch.export. Avoid branching on values and "
+            "len(tensor), or set cpu_only = True.",
         )
 
 
@@ -125,7 +127,8 @@ def _check_stages(chain: Chain, stages: list[Any], store: Store, steps: np.ndarr
         _require_same(
             together,
             {stage.connector.writes: alone},
-            "when rows come one at a time: it must not mix rows, keep state or draw its own random numbers",
+            "when rows come one at a time: it must not mix rows, keep state or draw its own "
+            "random numbers",
         )
         if hasattr(stage.connector, "inverse"):
             _require_same(

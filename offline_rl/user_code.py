@@ -24,7 +24,7 @@ def _installed_folders() -> tuple[str, ...]:
 
 
 def modules() -> list[ModuleType]:
-    """Imported modules that are the user's: scripts, notebooks, and files that are not installed."""
+    """The user's imported modules: scripts, notebooks, and files that are not installed."""
     found = []
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")

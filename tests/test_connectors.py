@@ -97,7 +97,7 @@ def test_the_contract_catches(call, reason):
     [
         (
             [c.FrameStack(4), c.DecodePNG()],
-            r"Stage 1 \(FrameStack\) needs 'obs' as an array but found PNG.*Put DecodePNG before it",
+            r"Stage 1 \(FrameStack\) needs 'obs' as an array but found PNG.*Put DecodePNG before",
         ),
         ([], "Put DecodePNG in the chain"),
         ([c.DecodePNG, c.FrameStack(4)], r"Write DecodePNG\(\)"),

@@ -20,6 +20,22 @@ from offline_rl.connectors import Connector, NormalizeObs
 
 pytestmark = pytest.mark.ray
 LSTM = orl.Model(hidden=(8,), memory="lstm", memory_size=8)
+# Started as torchrun does it, except that the ranks meet in a file rather than on a port.
+RANK = """
+import os, sys, torch.distributed as dist, offline_rl as orl
+cartpole, pendulum, out = sys.argv[1:]
+rank, world = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+dist.init_process_group("gloo", f"file://{out}.meeting", rank=rank, world_size=world)
+tiny, lstm = orl.Model(hidden=(16,)), orl.Model(hidden=(8,), memory="lstm", memory_size=8)
+for name, algorithm, model, data in [
+    ("bc", orl.BC(batch_size=32), tiny, cartpole),
+    ("marwil", orl.MARWIL(batch_size=32), tiny, cartpole),
+    ("lstm", orl.MARWIL(batch_size=8), lstm, cartpole),
+    ("iql", orl.IQL(batch_size=32, n_step=(1, 3)), tiny, cartpole),
+    ("cql", orl.CQL(batch_size=32), tiny, pendulum),
+]:
+    orl.train(algorithm, orl.read(data), model=model, steps=50, out=f"{out}/{name}", device="cpu")
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,42 +80,19 @@ def losses(run):
 
 def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
     orl.record("Pendulum-v1", tmp_path / "pendulum", steps=600)
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import sys, offline_rl as orl\n"
-        "tiny, lstm = orl.Model(hidden=(16,)), orl.Model(hidden=(8,), memory='lstm', memory_size=8)\n"
-        "for name, algorithm, model in [\n"
-        "    ('bc', orl.BC(batch_size=32), tiny), ('marwil', orl.MARWIL(batch_size=32), tiny),\n"
-        "    ('lstm', orl.MARWIL(batch_size=8), lstm), ('iql', orl.IQL(batch_size=32, n_step=(1, 3)), tiny),\n"
-        "    ('cql', orl.CQL(batch_size=32), tiny),\n"
-        "]:\n"
-        "    data = orl.read(sys.argv[2 if name == 'cql' else 1])\n"
-        "    orl.train(algorithm, data, model=model, steps=50, out=f'{sys.argv[3]}/{name}', device='cpu')\n"
-    )
     for world in (1, 2, 3):
-        # Each rank is started as torchrun does it, but they meet in a file rather than on a port.
-        start = f"import runpy, torch.distributed as d; d.init_process_group('gloo', 'file://{tmp_path}/meet{world}', rank=%d, world_size={world}); runpy.run_path({str(script)!r})"
-        variables = (
-            {
-                "TORCHELASTIC_RUN_ID": "test",
-                "LOCAL_WORLD_SIZE": str(world),
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-            if world > 1
-            else {}
-        )
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(world)}
+        variables |= {"TORCHELASTIC_RUN_ID": "test"} if world > 1 else {}
+        command = [
+            sys.executable,
+            "-c",
+            RANK,
+            cartpole,
+            tmp_path / "pendulum",
+            tmp_path / str(world),
+        ]
         ranks = [
-            subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    start % rank,
-                    cartpole,
-                    tmp_path / "pendulum",
-                    tmp_path / str(world),
-                ],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)} | variables,
-            )
+            subprocess.Popen(command, env=os.environ | variables | {"LOCAL_RANK": str(rank)})
             for rank in range(world)
         ]
         try:
@@ -190,8 +183,8 @@ def test_a_killed_data_worker_is_replaced(tmp_path):
 
 
 def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tmp_path):
-    sys.modules["ray"].shutdown() if "ray" in sys.modules else None
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from offline_rl.cli.main import main; main()"
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    code += "from offline_rl.cli.main import main; main()"
     flags = [
         "--steps",
         "9999999",

@@ -57,7 +57,7 @@ def test_bc():
 
 
 def test_marwil():
-    # Returns 3 and -1 have mean 1 and spread 2. Values 0.5 and 0 are then 2 and 1: advantages 1, -2.
+    # Returns 3 and -1 have mean 1 and spread 2. Values 0.5 and 0 mean 2 and 1: advantages 1, -2.
     batch = BATCH | {"returns": t(3, -1)}
     terms = loss(orl.MARWIL(beta=1), marwil_networks([0.5, 0]), batch)
     assert terms["advantage_scale"] == pytest.approx(1.5811, abs=1e-4)

@@ -37,13 +37,14 @@ def shards_of(data, **others):
 
 @pytest.mark.parametrize(("parts", "world"), [(1, 3), (2, 3), (12, 2), (40, 1)])
 def test_a_pass_gives_each_episode_to_one_learner_and_the_next_pass_differs(parts, world):
-    episodes = random_episodes(0, count=39) + [
+    episodes = [
+        *random_episodes(0, count=39),
         orl.Episode(
             obs=np.zeros((900, 3), np.float32),
             actions=np.arange(900) + 1000,
             rewards=np.zeros(900, np.float32),
             id=99,
-        )
+        ),
     ]
     data = in_parts(episodes, parts)
 

@@ -87,9 +87,10 @@ def train(
     )
     logged, metrics = result.data["reward_sum"] / result.data["episodes"], result.metrics
     print(
-        f"{type(algorithm).__name__} scores {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f} over "
-        f"{flags.eval_episodes} episodes. The data's own episodes score {logged:.1f}. "
-        f"Trained at {len(rates) / sum(1 / rate for rate in rates):,.0f} samples/s."
+        f"{type(algorithm).__name__} scores {metrics['return_mean']:.1f} ± "
+        f"{metrics['return_std']:.1f} over {flags.eval_episodes} episodes. The data's own "
+        f"episodes score {logged:.1f}. Trained at "
+        f"{len(rates) / sum(1 / rate for rate in rates):,.0f} samples/s."
     )
     return metrics["return_mean"]
 

@@ -39,7 +39,7 @@ class Algorithm:
         )
 
     def needs(self) -> dict[str, Any]:
-        """What batches must hold: `columns`, `n_step` and `gamma` as for `batches`, and `returns`."""
+        """For its batches: `columns`, `n_step` and `gamma` as in `batches`, and `returns`."""
         return {}
 
     def networks(self, make: Blueprint) -> dict[str, nn.Module]:

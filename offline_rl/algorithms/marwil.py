@@ -1,4 +1,4 @@
-"""MARWIL: Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data"."""
+"""MARWIL: Wang et al. 2018, "Exponentially Weighted Imitation Learning"."""
 
 import dataclasses
 import math
@@ -72,14 +72,14 @@ class MARWIL(Algorithm):
         def value(at: str) -> Tensor:
             return nets["return_mean"]() + nets["return_variance"]().sqrt() * nets["value"](
                 batch, at
-            )  # type: ignore[no-any-return]
+            )
 
         if self.advantage == "td":
-            return batch["reward"] + batch["discount"] * value("next")  # type: ignore[no-any-return]
+            return batch["reward"] + batch["discount"] * value("next")
         # The batch has no last observations where every episode terminated.
         return batch["returns"] + (
             batch["last_discount"] * value("last") if "last_obs" in batch else 0
-        )  # type: ignore[no-any-return]
+        )
 
 
 def _variance(values: Tensor, step: Step) -> Tensor:

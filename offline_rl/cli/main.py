@@ -24,7 +24,7 @@ def _printable(message: object) -> str:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 2 and one message for what the user can mend. Our own faults keep their traceback."""
+    """Exits with 2 and one message for what the user can mend. Our faults keep a traceback."""
     usual = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *rest: Any) -> None:

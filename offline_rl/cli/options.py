@@ -57,7 +57,7 @@ def reading(command: Command) -> Command:
         return command(read=functools.partial(orl.read, **options), **arguments)
 
     for flag, settings in reversed(_READING.items()):
-        wrapper = click.option(flag, **settings)(wrapper)  # type: ignore[arg-type, assignment]
+        wrapper = click.option(flag, **settings)(wrapper)  # type: ignore[arg-type]
     return wrapper
 
 

@@ -65,7 +65,8 @@ def evaluate(
 
 def _online_lines(result: dict[str, Any]) -> dict[str, str]:
     returns, kind = result["returns"], "greedy" if result["greedy"] else "sampled"
-    spread = f"{result['return_mean']:.2f} ± {result['return_std']:.2f}, from {min(returns):g} to {max(returns):g}"
+    spread = "{return_mean:.2f} ± {return_std:.2f}".format(**result)
+    spread += f", from {min(returns):g} to {max(returns):g}"
     return {"Return": spread, "Episodes": f"{len(returns)}, with {kind} actions"}
 
 

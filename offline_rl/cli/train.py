@@ -116,6 +116,7 @@ def train(
         )
     if sizes := take("hidden"):
         arguments["model"] = dataclasses.replace(_model(arguments.get("model"), before), **sizes)
+    dataset: orl.Dataset | None
     if not data and read.keywords and before.get("data", {}).get("read"):
         dataset = orl.read(**before["data"]["read"] | read.keywords)
     else:

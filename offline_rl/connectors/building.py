@@ -105,7 +105,8 @@ class _Builder:
         expected = shapes[0] if isinstance(connector, Augmentation) else declared
         if expected is not None and tuple(expected) != stage.spec.shape:
             raise UserError(
-                f"{stage} must give rows of shape {list(expected)}, but gives {list(stage.spec.shape)}."
+                f"{stage} must give rows of shape {list(expected)}, but gives "
+                f"{list(stage.spec.shape)}."
             )
         chain.outputs[connector.writes] = key
 
@@ -124,8 +125,9 @@ class _Builder:
                 )
             if max(as_tuple(offsets)) > 0:
                 raise UserError(
-                    f"{stage} reads '{column_of(key)}' at offset +{max(as_tuple(offsets))}, which is "
-                    "the future. Use offsets of 0 or less, or a Target, which gets whole episodes."
+                    f"{stage} reads '{column_of(key)}' at offset +{max(as_tuple(offsets))}, which "
+                    "is the future. Use offsets of 0 or less, or a Target, which gets whole "
+                    "episodes."
                 )
 
     def _check_order(self, stage: Stage) -> None:

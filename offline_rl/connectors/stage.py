@@ -79,7 +79,8 @@ class Stage:
             if isinstance(error, TypeError | AttributeError) and not self.cpu_only:
                 hint = " It gets torch tensors; for NumPy arrays, set cpu_only = True on its class."
             raise UserError(
-                f"{self} failed on {columns}: {type(error).__name__}: {str(error).rstrip('.')}.{hint}"
+                f"{self} failed on {columns}: {type(error).__name__}: "
+                f"{str(error).rstrip('.')}.{hint}"
             ) from error
 
 

@@ -38,7 +38,7 @@ def share(data: Any) -> Any:
 def launch(work: Work, shared: Any, request: Request, listener: Listener) -> None:
     """Runs `work` on every learner. Raises `WorkerLostError` if one of them dies."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay = (
+    relay: Any = (
         ray.remote(_Relay).options(num_cpus=0, max_concurrency=8, scheduling_strategy=here).remote()
     )
     outcome: list[BaseException] = []
@@ -119,9 +119,11 @@ def _trainer(start: _Start, request: Request, scratch: str) -> TorchTrainer:
     meeting = f"file://{scratch}/group" if ray_runtime.is_private() else None
     if meeting:
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    failures = ray.train.FailureConfig(
-        controller_failure_limit=-int(request.scaling.wait_for_resources)
-    )
+    # Restarts are ours to count. -1 tries for ever to place the learners.
+    attempts: dict[str, Any] = {
+        "controller_failure_limit": -int(request.scaling.wait_for_resources)
+    }
+    failures = ray.train.FailureConfig(**attempts)
     return TorchTrainer(
         lambda: _on_worker(start, backend, meeting),
         torch_config=(_Unconnected if meeting else TorchConfig)(backend=backend),

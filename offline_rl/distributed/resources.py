@@ -62,9 +62,9 @@ class Request:
         )
         have = " and ".join(f"{sum(node.get(n, 0) for node in nodes):g} {n}s" for n in self.each)
         return (
-            f"{self.learners} learners need {need} (placement {self.scaling.placement}), but the cluster "
-            f"{verb} {have} on {len(nodes)} nodes. Ask for less, or let an autoscaler add nodes "
-            "with --wait-for-resources (Scaling(wait_for_resources=True))."
+            f"{self.learners} learners need {need} (placement {self.scaling.placement}), but the "
+            f"cluster {verb} {have} on {len(nodes)} nodes. Ask for less, or let an autoscaler add "
+            "nodes with --wait-for-resources (Scaling(wait_for_resources=True))."
         )
 
 

@@ -51,7 +51,7 @@ def once_per_node(make: Callable[[], T], group: Group) -> T:
     for size in sizes:
         buffers.append(mapped[start : start + size])
         start += size + -size % _ALIGNMENT
-    return pickle.loads(head, buffers=buffers)  # type: ignore[no-any-return]
+    return pickle.loads(head, buffers=buffers)
 
 
 def _dump(value: object, file: Path) -> tuple[bytes, list[int]]:

@@ -13,7 +13,7 @@ from offline_rl.specs import Space, Spaces
 Env = gym.Env[Any, Any]
 EnvLike = str | Callable[[], Env]
 # The RL Unplugged protocol.
-ATARI = {
+ATARI: dict[str, Any] = {
     "frameskip": 1,
     "repeat_action_probability": 0.25,
     "full_action_space": False,

@@ -57,7 +57,7 @@ class FittedQ:
             self._fit(updates, rate=min(1, 8 * horizon / updates))
 
     def _q(self, network: nn.Module, rows: Tensor, actions: Tensor) -> Tensor:
-        return network(torch.cat([self._features[rows], actions], 1))  # type: ignore[no-any-return]
+        return network(torch.cat([self._features[rows], actions], 1))
 
     def _fit(self, updates: int, rate: float) -> None:
         data, target = self._data, copy.deepcopy(self._network)

@@ -105,7 +105,8 @@ def _per_step(
         used = paths.root(name) in ("obs", "action", "reward") and isinstance(column, np.ndarray)
         if used and (bad := cols.not_finite(column)).any():
             raise DataError(
-                f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or use --skip-bad."
+                f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or "
+                "use --skip-bad."
             )
     rows, action = _step_rows(block), paths.nest("action", replayed.action)
     log_prob = replayed.distribution.log_prob(action, clip=False) - log_stretch(
@@ -140,8 +141,8 @@ def _logged_log_prob(block: Episodes) -> Tensor:
     values = values if name == "action_logp" else values.log()
     if not (finite := values.isfinite()).all():
         raise DataError(
-            f"{block.place(name, int((~finite).nonzero()[0]))}: '{name}' must give the logged action "
-            "a probability above 0. Repair the column, or remove it."
+            f"{block.place(name, int((~finite).nonzero()[0]))}: '{name}' must give the logged "
+            "action a probability above 0. Repair the column, or remove it."
         )
     return values
 
@@ -193,14 +194,16 @@ def _estimate(result: dict[str, Any], columns: Columns, gamma: float, fqe_update
         warnings.append(f"With {len(lengths)} episodes, no estimate or interval can be trusted.")
     elif ratios is not None and logged.effective_episodes < _FEWEST_EFFECTIVE_EPISODES:
         warnings.append(
-            f"The effective sample size is {logged.effective_episodes:.1f} of {len(lengths)} episodes, "
-            "so is, wis and dr cannot be trusted: few logged episodes act as this policy would."
+            f"The effective sample size is {logged.effective_episodes:.1f} of {len(lengths)} "
+            "episodes, so is, wis and dr cannot be trusted: few logged episodes act as this "
+            "policy would."
         )
     if "fqe" in estimates and result.get("accuracy", 1) < 0.2:
         warnings.append("The data seldom takes this policy's action, so fqe rests on guesses.")
     if np.mean(gamma**lengths * ~terminated) > 0.05:
         warnings.append(
-            "Many episodes are cut short. fqe counts the rewards that would follow, and the others do not."
+            "Many episodes are cut short. fqe counts the rewards that would follow, and the "
+            "others do not."
         )
 
 

@@ -45,7 +45,8 @@ class Replay:
                 found.encoding != "bytes" and squeezed(found.shape) != squeezed(spec.shape)
             ):
                 raise UserError(
-                    f"The policy needs '{name}' as {spec}, but in this data it is {found or 'absent'}."
+                    f"The policy needs '{name}' as {spec}, but in this data it is "
+                    f"{found or 'absent'}."
                 )
             specs[name] = found if found.encoding else spec
         own = actor.chain.connectors

@@ -57,7 +57,7 @@ class Assembler:
         return batch
 
     def _sequences(self, store: Store, picks: Picks, noise: Array | None) -> FlatBatch:
-        """`lookback` slots come first. Then come burn-in and the steps to train on, then padding."""
+        """The slots are, in order: lookback, burn-in, the steps to train on, and padding."""
         entries, first, span = picks
         sampling, slots = self._sampling, np.arange(self._sampling.width)
         t = (np.maximum(first - sampling.burn_in, 0) - sampling.lookback)[:, None] + slots

@@ -62,8 +62,9 @@ class Recipe:
             parts = paths.under(name, self.chain.outputs)
             if not parts or any(self.chain.output_specs[part].encoding for part in parts):
                 raise UserError(
-                    f"The batch needs the column '{name}' as numbers, which the data lacks. It has: "
-                    f"{', '.join(self.chain.outputs)}. Name the source with --column {name}=SOURCE."
+                    f"The batch needs the column '{name}' as numbers, which the data lacks. It "
+                    f"has: {', '.join(self.chain.outputs)}. Name the source with --column "
+                    f"{name}=SOURCE."
                 )
         self.sampling.check_order(form.ordered)
         if not form.ordered:

@@ -95,6 +95,7 @@ def batches(
         recipe.check(form)
         return recipe
 
+    flat: Iterator[tuple[FlatBatch, Any]]
     if isinstance(data, EpisodeBuffer):
         recipe = recipe_for(*_chain_for_buffer(data, connectors))
         if steps and not recipe.has_targets:

@@ -47,7 +47,8 @@ class File:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.zip_member))
             gzipped = stream.read(len(GZIP)) == GZIP
             stream.seek(0)
-            yield stack.enter_context(igzip.IGzipFile(fileobj=stream)) if gzipped else stream
+            content: Any = igzip.IGzipFile(fileobj=stream) if gzipped else stream
+            yield stack.enter_context(content)
 
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:

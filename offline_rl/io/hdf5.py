@@ -29,7 +29,7 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
     import h5py
 
     paths.check_nesting(prefix)
-    found = {}
+    found: dict[str, Any] = {}
     for key in sorted(group, key=paths.natural_key):
         if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
             raise DataError(f"'{prefix}{key}' is a link to another file, which is not followed")

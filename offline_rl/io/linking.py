@@ -123,8 +123,8 @@ class Linker:
             first, second = before[differ.argmax()], after[differ.argmax()]
             raise DataError(
                 f"{self._place(first)} and {self._place(second)} are duplicates of step "
-                f"{first['t']:g} of one episode id, with different values, and the order of the rows "
-                "does not tell their episodes apart. Give each episode its own id, or use "
+                f"{first['t']:g} of one episode id, with different values, and the order of the "
+                "rows does not tell their episodes apart. Give each episode its own id, or use "
                 "--episode-ids per_file (episode_ids=) if ids start again in each file."
             )
         self._note(after, repeats, "an exact duplicate of an earlier step, which is read once.")
@@ -178,7 +178,8 @@ class Linker:
             self._note(
                 after,
                 unproven,
-                f"with no episode ids, it is taken that {reading} in this file. If not, use {advice}.",
+                f"with no episode ids, it is taken that {reading} in this file. If not, use "
+                f"{advice}.",
             )
             return unproven & (not has_ends)
         if ids_restart:

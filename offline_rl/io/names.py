@@ -76,9 +76,9 @@ def _resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], fi
     for ours in ("obs", "action"):
         if not paths.under(ours, sources):
             raise DataError(
-                f"{file}: expected a column for '{ours}', named {' or '.join(USUAL_NAMES[ours][:3])}. "
-                f"The columns are: {listing(found)}. "
-                f"Name it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
+                f"{file}: expected a column for '{ours}', named "
+                f"{' or '.join(USUAL_NAMES[ours][:3])}. The columns are: {listing(found)}. Name "
+                f"it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
             )
     for name in _unused(found, sources):
         clashes = paths.root(name) in USUAL_NAMES or name in sources or name.startswith("@")

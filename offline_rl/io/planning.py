@@ -181,7 +181,7 @@ def _local_parts(everything: Assembly, runs: Array, links: Links) -> list[Part]:
     return [
         Assembly(
             [everything.pieces[p] for p in needed],
-            a,
+            int(a),
             links.lengths[a:b],
             links.first_step[a:b],
             links.ordered,

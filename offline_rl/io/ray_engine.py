@@ -138,15 +138,16 @@ class RayEngine(Engine):
         dataset.context.target_max_block_size = 2**16
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         dataset.context.execution_options.resource_limits = limits
+        whole_blocks: dict[str, Any] = {"batch_size": None}
         if then is not None:
             with warnings.catch_warnings(action="ignore"):
                 dataset = dataset.map_batches(
-                    _decode,
+                    _decode,  # type: ignore[arg-type]
                     fn_kwargs={"then": user_code.dumps(then)},
-                    **{"batch_size": None, **self._task_options("map_batches_kwargs")},
+                    **whole_blocks | self._task_options("map_batches_kwargs"),
                     batch_format="pyarrow",
                 )
-        options = {"batch_size": None, **self.ray_options.get("iter_batches_kwargs", {})}
+        options = whole_blocks | dict(self.ray_options.get("iter_batches_kwargs", {}))
         try:
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):
                 for item in _unboxed(table):
@@ -189,7 +190,7 @@ def _quiet_context() -> ray.data.DataContext:
 
 def _scatter(piece: TaggedPiece, starts: Array, options: ReadOptions) -> Iterator[pa.Table]:
     for steps in piece.read(options):
-        bucket = np.searchsorted(starts, steps[EPISODE], "right") - 1
+        bucket: Any = np.searchsorted(starts, steps[EPISODE], "right") - 1
         order = np.argsort(bucket, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1):
             if bucket[rows[0]] >= 0:
@@ -210,7 +211,8 @@ def _blocks_of(dataset: ray.data.Dataset) -> list[tuple[Any, BlockMetadata]]:
 
 def pieces_of(dataset: ray.data.Dataset, options: ReadOptions) -> list[Piece]:
     """A user's dataset is run once, and its blocks stay in Ray's object store."""
-    name, pieces, row = "the ray.data dataset", [], 1
+    name, row = "the ray.data dataset", 1
+    pieces: list[Piece] = []
     for ref, metadata in _blocks_of(dataset):
         if not pieces:
             layout = tables.layout(_table(ref).schema, name, options)

@@ -51,7 +51,7 @@ def init_ray() -> None:
     with mock.patch.dict(os.environ, _PRIVATE, HOME=str(home), PYTHONUSERBASE=user_base):
         ray.init(
             address="local",
-            num_cpus=min(usable_cpus(), max(1, ray._private.utils.get_num_cpus())),
+            num_cpus=min(usable_cpus(), max(1, int(ray._private.utils.get_num_cpus()))),
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,

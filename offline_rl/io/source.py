@@ -237,7 +237,8 @@ def _finished(
         if options.shift_rewards:
             if not block.ordered:
                 raise DataError(
-                    f"{block.place('action', 0)}: single transitions have no next step to move a reward to. Leave out --shift-rewards."
+                    f"{block.place('action', 0)}: single transitions have no next step to move a "
+                    "reward to. Leave out --shift-rewards."
                 )
             block = atari.shift_rewards(block)
         if options.time_limit is not None:

@@ -116,7 +116,7 @@ def _read_column(
         if isinstance(theirs, str):
             found = values.to_columns(ours, raw)
         else:
-            parts = []
+            parts: list[Array] = []
             for at in theirs:
                 parts += map(values.to_numbers, values.to_columns(ours, table[at]).values())
             found = {ours: np.column_stack(parts)}

@@ -51,7 +51,7 @@ class Survey:
     table: Columns
     ordered: bool
     size: Size
-    # For actions and Discrete observations: the lowest and highest values, and whether all are whole.
+    # For actions and Discrete observations: the range, and whether all values are whole.
     ranges: dict[str, tuple[Array, Array, bool]]
     not_finite: dict[str, Finding]
     outside: dict[str, Finding]
@@ -164,9 +164,9 @@ class Survey:
         ends = self.total("terminated")
         if self.steps >= 10 and 0.7 * self.steps < ends < self.steps:
             found.append(
-                f"{self._place(terminated > 0)}: {ends} of {self.steps} steps end an episode, so the "
-                "end flags look inverted. If the column is a discount, where 0 is the end, read it "
-                "with --column discount=SOURCE."
+                f"{self._place(terminated > 0)}: {ends} of {self.steps} steps end an episode, so "
+                "the end flags look inverted. If the column is a discount, where 0 is the end, "
+                "read it with --column discount=SOURCE."
             )
         if not self.ordered:
             return found
@@ -187,8 +187,9 @@ class Survey:
         repeated[np.unique(self.table["fingerprint"], return_index=True)[1]] = False
         if repeated.any():
             found.append(
-                f"{self._place(repeated)}: {repeated.sum()} episodes are duplicates: they repeat the id "
-                "and first steps of an earlier one. All are read; leave out the files that repeat."
+                f"{self._place(repeated)}: {repeated.sum()} episodes are duplicates: they repeat "
+                "the id and first steps of an earlier one. All are read; leave out the files "
+                "that repeat."
             )
         return found
 

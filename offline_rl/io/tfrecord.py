@@ -1,5 +1,6 @@
 """TFRecord framing and `tf.train.Example`, without TensorFlow."""
 
+import io
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -101,7 +102,7 @@ def is_tfrecord(head: bytes) -> bool:
     return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == _crc(head[:8])
 
 
-def write(stream: IO[bytes], payload: bytes) -> None:
+def write(stream: IO[bytes] | io.BufferedIOBase, payload: bytes) -> None:
     header = _HEADER.pack(len(payload), _crc(struct.pack("<Q", len(payload))))
     stream.write(header + payload + struct.pack("<I", _crc(payload)))
 

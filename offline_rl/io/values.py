@@ -75,7 +75,8 @@ def _from_arrow(name: str, values: Any) -> Columns:
     if pa.types.is_struct(array.type):
         fields = [field.name for field in array.type]
         return to_columns(name, dict(zip(fields, array.flatten(), strict=True)))
-    rows, shape = len(array), []
+    rows = len(array)
+    shape: list[int] = []
     while True:
         per_row = int(np.prod(shape))
         if array.null_count and not (shape and pa.types.is_floating(array.type)):
@@ -102,9 +103,9 @@ def _from_arrow(name: str, values: Any) -> Columns:
             if shape not in ([], [1])
             else encoded
         }
-    if kind in (pa.string(), pa.large_string()) and not shape:
-        if not rows or not packed.is_packed(array[0].as_py()):
-            return {name: array.cast(pa.large_string())}
+    is_text = kind in (pa.string(), pa.large_string()) and not shape
+    if is_text and not (rows and packed.is_packed(array[0].as_py())):
+        return {name: array.cast(pa.large_string())}
     return _from_list(name, _storage(values).to_pylist())
 
 

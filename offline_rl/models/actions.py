@@ -156,7 +156,7 @@ class Gaussian:
 
 
 class Distribution:
-    """What a policy network gives. Actions have the structure and the units of `batch["action"]`."""
+    """What a policy network gives. Actions have the structure and units of `batch["action"]`."""
 
     def __init__(self, actions: Actions, parts: list[Any]) -> None:
         self._actions, self._parts = actions, parts

@@ -36,7 +36,7 @@ class CNN(nn.Module):
         channels, *sides = spec.shape
         self.layers = nn.Sequential()
         for out, kernel, stride, *padding in convs or (_NATURE if min(sides) >= 36 else _SMALL):
-            self.layers.append(nn.Conv2d(channels, channels := out, kernel, stride, *padding))
+            self.layers.append(nn.Conv2d(channels, channels := out, kernel, stride, sum(padding)))
             self.layers.append(nn.ReLU(inplace=True))
             sides = [(side + 2 * sum(padding) - kernel) // stride + 1 for side in sides]
             if min(sides) < 1:

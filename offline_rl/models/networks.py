@@ -55,7 +55,7 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, batch: Batch, at: str = "") -> Distribution:
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
-        return self.head(self.trunk(batch, at), mask)  # type: ignore[no-any-return]
+        return self.head(self.trunk(batch, at), mask)
 
 
 class ValueNetwork(nn.Module):
@@ -83,7 +83,7 @@ class QNetwork(nn.Module):
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
         code = action if encoded else self.actions.encode(action)
         features = self.trunk(batch, at).expand(*code.shape[:-1], -1)
-        return self.head(torch.cat([features, code], -1)).float().squeeze(-1)  # type: ignore[no-any-return]
+        return self.head(torch.cat([features, code], -1)).float().squeeze(-1)
 
 
 class Lagged(nn.Module):

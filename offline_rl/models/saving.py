@@ -68,4 +68,4 @@ def _own_encoder(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
     )
     if cls is None:
         raise user_code.missing("model", name)
-    return cls(**arguments)  # type: ignore[no-any-return]
+    return cls(**arguments)

@@ -22,7 +22,7 @@ class Memory(nn.Module):
         self.rnn = (nn.LSTM if self.is_lstm else nn.GRU)(features, size, batch_first=True)
         with torch.no_grad():
             # The second gate of both keeps the old state. Open at first, it lets early cues last.
-            self.rnn.bias_hh_l0[size : 2 * size] += 2  # type: ignore[index]
+            self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 2
 
     def forward(self, features: Tensor, state: Tensor | None) -> Tensor:
         start: Any = None
@@ -71,7 +71,7 @@ class Trunk(nn.Module):
         inputs, state = self._inputs(batch, prefix), batch.get(prefix + "state_in")
         name, spec = next(iter(self.encoder.specs.items()))
         if inputs[name].ndim == len(spec.shape) + 1:
-            return self.dense(self.encoder(inputs))  # type: ignore[no-any-return]
+            return self.dense(self.encoder(inputs))
         continues = at == "next" and self.memory is not None
         if continues:
             # The memory has to have seen the first observation as well.
@@ -94,7 +94,7 @@ class Trunk(nn.Module):
         return self.memory.step(features, state)
 
     def _inputs(self, batch: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
-        inputs = {}
+        inputs: dict[str, Tensor] = {}
         for root in dict.fromkeys(map(paths.root, self.encoder.specs)):
             inputs |= paths.flatten(root, batch[prefix + root])
         return {name: inputs[name] for name in self.encoder.specs}

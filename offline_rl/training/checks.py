@@ -24,7 +24,8 @@ def refuse_bad_values(found: Survey, recipe: Recipe) -> None:
     for name, finding in found.not_finite.items():
         if paths.root(name) in recipe.wanted:
             raise DataError(
-                f"{finding} Repair the data, or leave such episodes out with --skip-bad (skip_bad=True)."
+                f"{finding} Repair the data, or leave such episodes out with --skip-bad "
+                "(skip_bad=True)."
             )
     # Where episodes end matters only to an algorithm that uses rewards.
     for suspicion in found.suspicions(time_limits="reward" in recipe.wanted):
@@ -58,7 +59,7 @@ def _check_block(column: str, spaces: Spaces, block: Episodes) -> None:
             )
             if forbidden.any():
                 raise DataError(
-                    f"{block.place(name, int(forbidden.argmax()))}: '{column}' forbids the action that "
-                    "was taken. A mask must be nonzero for the allowed actions."
+                    f"{block.place(name, int(forbidden.argmax()))}: '{column}' forbids the action "
+                    "that was taken. A mask must be nonzero for the allowed actions."
                 )
             start += high[part] - low[part] + 1

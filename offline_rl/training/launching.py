@@ -66,10 +66,12 @@ def run(plan: Plan, supervisor: Supervisor, request: "Request | None", on_ray_da
                 return
             if attempt == restarts:
                 raise TrainingError(
-                    f"{error}. Gave up after {restarts} restarts. --resume goes on from step {supervisor.state.step}."
+                    f"{error}. Gave up after {restarts} restarts. --resume goes on from step "
+                    f"{supervisor.state.step}."
                 ) from error
             warn(
-                f"{error}. Starting again from step {supervisor.state.step} (restart {attempt + 1} of {restarts})."
+                f"{error}. Starting again from step {supervisor.state.step} (restart "
+                f"{attempt + 1} of {restarts})."
             )
             supervisor.rewind()
 
@@ -81,8 +83,8 @@ def _with_reading_share(job: Job, request: "Request", on_ray_data: bool) -> Job:
 
     if not request.data_cpus and not request.scaling.wait_for_resources:
         raise UserError(
-            f"{request.learners} learners with {request.each['CPU']:g} CPUs each leave none to read "
-            "the streamed data. Lower --cpus-per-learner."
+            f"{request.learners} learners with {request.each['CPU']:g} CPUs each leave none to "
+            "read the streamed data. Lower --cpus-per-learner."
         )
     own = job.shards.engine
     engine = RayEngine(request.data_cpus or 1, own.queue_bytes, own.ray_options)

@@ -214,8 +214,9 @@ def _recipe(
     if needs.get("returns"):
         if not source.form.ordered:
             raise UserError(
-                f"{name} computes returns over whole episodes, but this data is single transitions with "
-                "no time order. Train on one-step advantages with --advantage td (advantage='td')."
+                f"{name} computes returns over whole episodes, but this data is single "
+                "transitions with no time order. Train on one-step advantages with --advantage "
+                "td (advantage='td')."
             )
         connectors = [*connectors, ReturnsToLastObs(gamma), DiscountToLastObs(gamma)]
         asked += ["returns", "last_discount"]
@@ -255,8 +256,9 @@ def _check_state(chain: Chain, model: Model) -> None:
         and state.shape != (model._state_size,)
     ):
         raise UserError(
-            f"The recorded state has shape {list(state.shape)}, but the model's has {model._state_size} "
-            "numbers. Give the model the recorder's memory and memory_size, or drop recorded=True."
+            f"The recorded state has shape {list(state.shape)}, but the model's has "
+            f"{model._state_size} numbers. Give the model the recorder's memory and memory_size, "
+            "or drop recorded=True."
         )
 
 
@@ -319,6 +321,6 @@ def _summary(
     held = int(holdout.marks(survey.table["id"], survey.table["length"], survey.ordered).sum())
     actions = ", ".join(f"{name}: {space}" for name, space in blueprint.actions.items())
     return (
-        f"Data: {survey.episodes:,} episodes ({held} held out), {survey.steps:,} steps, {source.format}; {memory}\n"
-        f"Chain:\n{recipe.chain}\nThe model gives {actions}"
+        f"Data: {survey.episodes:,} episodes ({held} held out), {survey.steps:,} steps, "
+        f"{source.format}; {memory}\nChain:\n{recipe.chain}\nThe model gives {actions}"
     )

@@ -45,7 +45,8 @@ def wish_from(
         settings = before["settings"] | unused | {"env": env} | settings
         if data is None and before["data"]["read"] is None:
             raise UserError(
-                "This run's data did not come straight from files. Give it again, with --data (data=)."
+                "This run's data did not come straight from files. Give it again, with --data "
+                "(data=)."
             )
         data = data or read(**before["data"]["read"])
     if not isinstance(algorithm, Algorithm):
@@ -106,6 +107,7 @@ def _fixed_parts(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def _free_parts(description: Mapping[str, Any]) -> dict[str, Any]:
     data = description["data"]
+    place = ", ".join(data["read"]["path"][:3]) if data["read"] else data["description"]
     return {
         **description["algorithm"]["fields"],
         **description["settings"],
@@ -113,7 +115,7 @@ def _free_parts(description: Mapping[str, Any]) -> dict[str, Any]:
             connector.get("name") or connector["function"]
             for connector in description["connectors"]
         ],
-        "data": f"{(data['read'] or {}).get('path', data['description'])} ({data['steps']:,} steps)",
+        "data": f"{place} ({data['steps']:,} steps)",
     }
 
 

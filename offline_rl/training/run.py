@@ -87,7 +87,8 @@ def train(
             stack.enter_context(folder.owned())
         if not resume and not folder.is_empty():
             raise UserError(
-                f"{folder.name} is in use. Go on with --resume (resume=True), or choose another --out."
+                f"{folder.name} is in use. Go on with --resume (resume=True), or choose another "
+                "--out."
             )
         checkpoint = folder.latest() if resume else None
         before = checkpoint.manifest if checkpoint else folder.read_json(CONFIG) if resume else None
@@ -101,7 +102,8 @@ def train(
             plan = planning.plan(wish, checkpoint, learners, shared=bool(group or request))
             if group and plan.memory.mode == "streamed":
                 raise UserError(
-                    "torchrun needs data that fits in memory. Raise --memory-budget, or use --num-learners."
+                    "torchrun needs data that fits in memory. Raise --memory-budget, or use "
+                    "--num-learners."
                 )
             notes = resuming.resume(plan, checkpoint) if checkpoint else []
             if warm_start is not None and not checkpoint:
@@ -123,7 +125,8 @@ def train(
         with supervisor.on_duty():
             if plan.job.start.step >= wish.settings.last_step:
                 say(
-                    f"The run has already made {plan.job.start.step} updates. To extend it, raise --steps (steps=)."
+                    f"The run has already made {plan.job.start.step} updates. To extend it, raise "
+                    "--steps (steps=)."
                 )
             elif group:
                 learn(plan.job, plan.store, group, supervisor)
@@ -132,7 +135,8 @@ def train(
             supervisor.finish()
         state = supervisor.state
         say(
-            f"{'Interrupted. ' * bool(supervisor.signal)}Step {state.step} is saved in {folder.name}"
+            f"{'Interrupted. ' * bool(supervisor.signal)}Step {state.step} is saved in "
+            f"{folder.name}"
         )
     if supervisor.signal:
         raise (

@@ -73,13 +73,12 @@ class Settings:
         known = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in given if name not in known]:
             raise UserError(
-                f"train has no setting {unknown[0]!r}. lr and batch_size belong to the algorithm, as "
-                f"in BC(lr=3e-4). The settings are: {', '.join(known)}."
+                f"train has no setting {unknown[0]!r}. lr and batch_size belong to the algorithm, "
+                f"as in BC(lr=3e-4). The settings are: {', '.join(known)}."
             )
-        scaling = given.get("scaling")
-        return Settings(
-            **given | {"scaling": Scaling(**scaling) if isinstance(scaling, dict) else scaling}
-        )
+        if isinstance(given.get("scaling"), dict):
+            given = given | {"scaling": Scaling(**given["scaling"])}
+        return Settings(**given)
 
     @property
     def last_step(self) -> float:

@@ -22,8 +22,8 @@ def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
     continuous = [space for space in actions.values() if not space.discrete]
     if not continuous or not all(np.isfinite(space.bounds).all() for space in continuous):
         raise UserError(
-            "--action-scale normalized stretches [-1, 1] over the environment's bounds, so it needs "
-            "an --env (env=) with bounded continuous actions."
+            "--action-scale normalized stretches [-1, 1] over the environment's bounds, so it "
+            "needs an --env (env=) with bounded continuous actions."
         )
     return {
         n: s if s.discrete else dataclasses.replace(s, low=(-1,), high=(1,))
@@ -99,7 +99,8 @@ def _fit_mask(spaces: Spaces, mask: Spec, declared: bool) -> None:
         spaces["action"] = dataclasses.replace(only, high=(only.low[0] + mask.shape[0] - 1,))
     elif mask.shape != (choices,):
         raise UserError(
-            f"The action mask has shape {list(mask.shape)}, but there are {choices} discrete choices."
+            f"The action mask has shape {list(mask.shape)}, but there are {choices} discrete "
+            "choices."
         )
 
 

@@ -113,7 +113,7 @@ class Supervisor:
 
         def note(number: int, frame: Any) -> None:
             self.signal = number
-            signal.signal(number, previous[number])
+            signal.signal(number, previous[signal.Signals(number)])
 
         is_main = threading.current_thread() is threading.main_thread()
         previous = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
