@@ -118,6 +118,6 @@ class Assembly:
             for name in paths.under("obs", steps):
                 following = cols.take(steps[f"next_{name}"], finals)
                 columns[name] = cols.take(cols.concat([steps[name], following]), rows)
-        ids = steps.get("episode_id", steps[EPISODE])[last]
+        ids = steps["episode_id" if "episode_id" in steps else EPISODE][last]
         ends = steps["terminated"][last], steps["truncated"][last]
         return Episodes(columns, lengths, ids, first_step, *ends, has_final, ordered=self.ordered)

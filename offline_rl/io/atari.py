@@ -103,7 +103,7 @@ def fragments(steps: Columns) -> Episodes:
     return Episodes(
         {"obs": stored, **columns},
         lengths=np.ones(count, np.int64),
-        ids=steps.get("episode_id", steps[paths.ROW]),
+        ids=steps["episode_id" if "episode_id" in steps else paths.ROW],
         # Blank frames that lead a stack are padding from before the episode's start.
         first_step=depth - 1 - _blank(frames).reshape(count, depth)[:, :-1].cumprod(1).sum(1),
         terminated=steps["terminated"],

@@ -180,7 +180,7 @@ def _settle_next_obs(steps: Columns, has_next: Array) -> None:
         raise BadRowError(0, f"expected next_obs to have the parts of {observations}: {following}")
     for name in observations:
         now, after = steps[name], steps.setdefault(f"next_{name}", steps[name])
-        forms = [getattr(column, "type", None) or column.shape[1:] for column in (now, after)]
+        forms = [c.shape[1:] if isinstance(c, np.ndarray) else c.type for c in (now, after)]
         if str(forms[0]) != str(forms[1]):
             raise BadRowError(0, f"column 'next_{name}': expected {forms[0]}, found {forms[1]}")
     steps[HAS_NEXT] = has_next & bool(following)

@@ -1,0 +1,115 @@
+"""Makes the benchmarks' files, once, in the cache."""
+
+import functools
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import gymnasium as gym
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import offline_rl as orl
+from offline_rl.io import writers
+from offline_rl.io.files import cache_folder
+
+HOME = cache_folder() / "benchmarks"
+PONG_STEPS, ROWS_A_FILE = 200_000, 50_000
+
+
+def cached(make: Callable[[Path, int], None]) -> Callable[[int], Path]:
+    def folder(steps: int) -> Path:
+        done, partial = HOME / f"{make.__name__}-{steps}", HOME / f"{make.__name__}-{steps}.partial"
+        if not done.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            make(partial, steps)
+            partial.rename(done)
+        return done
+
+    return folder
+
+
+@cached
+def episode_shards(folder: Path, steps: int) -> None:
+    """Real play, with PNGs from libpng."""
+    workers = os.cpu_count() or 1
+    orl.record("ALE/Pong-v5", folder, policy="pong-expert", steps=steps, epsilon=0.01, workers=workers)
+
+
+@cached
+def transition_shards(folder: Path, steps: int) -> None:
+    blocks = orl.read(episode_shards(steps))._source.map()
+    writers.write(blocks, folder, format="tfrecord", layout="transitions", spaces={}, overwrite=False, shard_steps=steps // 10)
+
+
+@cached
+def pong_arrays(folder: Path, steps: int) -> None:
+    episodes = list(orl.read(episode_shards(steps)).episodes())
+    np.save(folder / "obs.npy", np.concatenate([episode.obs for episode in episodes]))
+    np.save(folder / "action.npy", np.concatenate([episode.actions for episode in episodes]))
+    np.save(folder / "episode.npy", np.repeat(np.arange(len(episodes)), list(map(len, episodes))))
+
+
+@cached
+def pong_parquet(folder: Path, steps: int) -> None:
+    """Transitions as a table, which is how RLlib's own Pong benchmark reads them."""
+    blank = imagecodecs.png_encode(np.zeros((84, 84), np.uint8))
+    for number, episode in enumerate(orl.read(episode_shards(PONG_STEPS)).episodes()):
+        frames = [blank] * 3 + [imagecodecs.png_encode(frame) for frame in episode.obs]
+        count = min(steps, len(episode))
+        table = {
+            "o_t": pa.array([frames[t : t + 4] for t in range(count)]),
+            "a_t": episode.actions[:count],
+            "r_t": episode.rewards[:count],
+            "d_t": np.float32(np.arange(count) < len(episode) - 1),
+            "episode_id": np.full(count, number),
+        }
+        pq.write_table(pa.table(table), folder / f"{number}.parquet")
+        if not (steps := steps - count):
+            return
+
+
+@cached
+def cartpole_rows(folder: Path, steps: int) -> None:
+    envs, rng = gym.make_vec("CartPole-v1", 100), np.random.default_rng(0)
+    for number, done in enumerate(range(0, steps, ROWS_A_FILE)):
+        obs, rows, count = envs.reset(seed=number)[0], [], min(ROWS_A_FILE, steps - done)
+        for _ in range(count // 90):
+            actions = np.int64((obs @ [0.1, 0.4, 3.0, 1.0] > 0) ^ (rng.random(100) < 0.2))
+            rows.append((obs, actions, *envs.step(actions)[:4]))
+            obs = rows[-1][2]
+        # Each environment's steps in a row. The step that only resets one has no reward.
+        columns = [np.stack(column, 1).reshape(-1, *column[0].shape[1:]) for column in zip(*rows, strict=True)]
+        columns[5][len(rows) - 1 :: len(rows)] = True
+        obs, actions, new_obs, rewards, terminated, truncated = (c[columns[3] > 0][:count] for c in columns)
+        ends = terminated | truncated
+        table = {
+            "obs": pa.array(obs.tolist(), pa.list_(pa.float32())),
+            "new_obs": pa.array(new_obs.tolist(), pa.list_(pa.float32())),
+            **{"actions": actions, "rewards": rewards, "terminateds": terminated, "truncateds": truncated},
+            "eps_id": done + np.cumsum(ends) - ends,
+        }
+        pq.write_table(pa.table(table), folder / f"{number}.parquet")
+
+
+@cached
+def cartpole_arrays(folder: Path, steps: int) -> None:
+    table = pq.read_table(cartpole_rows(steps)).sort_by("eps_id")
+    np.save(folder / "obs.npy", table["obs"].combine_chunks().flatten().to_numpy().reshape(-1, 4))
+    np.save(folder / "action.npy", table["actions"].to_numpy())
+    np.save(folder / "episode.npy", table["eps_id"].to_numpy())
+
+
+@functools.cache
+def stack_checksums(steps: int) -> set[int]:
+    obs, episode = (np.load(pong_arrays(steps) / f"{n}.npy", mmap_mode="r") for n in ("obs", "episode"))
+    checksums = set()
+    for frames in np.split(obs, np.flatnonzero(np.diff(episode)) + 1):
+        padded = np.concatenate([np.zeros((3, 84, 84), np.uint8), frames])
+        checksums |= {zlib.crc32(padded[t : t + 4]) for t in range(len(frames))}
+    return checksums

@@ -1,0 +1,57 @@
+"""What every contestant shares. It needs only NumPy, since each peer has its own environment."""
+
+import json
+import os
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+BATCH, PASSES = 256, 2
+Result = dict[str, Any]
+
+
+def now() -> np.ndarray:
+    """Wall seconds, and the busy seconds of the whole machine, which covers all processes."""
+    user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    busy = (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK")
+    return np.array([time.perf_counter(), busy])
+
+
+def result(samples: int, start: np.ndarray, end: np.ndarray | None = None) -> Result:
+    seconds, cpu_seconds = (now() if end is None else end) - start
+    return {"rate": samples / seconds, "cpu_rate": samples / max(cpu_seconds, 0.01), "samples": samples}
+
+
+def drain(make: Callable[[], Iterable[Any]]) -> Result:
+    """Times a run of batches, from before the pipeline is built."""
+    start = now()
+    return result(sum(len(batch) for batch in make()), start)
+
+
+def repeat(step: Callable[[], Any], samples: int, seconds: float = 3) -> Result:
+    for _ in range(3):
+        step()
+    start, count = now(), 0
+    while time.perf_counter() < start[0] + seconds:
+        step()
+        count += samples
+    return result(count, start)
+
+
+def pixels(stacks: Any) -> Result:
+    """Checksums of `[B, 4, 84, 84]` stacks, which must each be one of the data's."""
+    return {"pixels": [zlib.crc32(np.ascontiguousarray(stack)) for stack in np.asarray(stacks)]}
+
+
+def since_launch() -> Result:
+    return {"rate": 1 / (time.time() - float(os.environ["LAUNCHED"]))}
+
+
+def main(rows: dict[str, Any]) -> None:
+    name, folder, *options = sys.argv[1:]
+    print("\nRESULT", json.dumps(rows[name](Path(folder), *options)), flush=True)

@@ -1,0 +1,106 @@
+"""Our side of each row, through the public functions and their defaults."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timing
+from timing import BATCH, PASSES, Result
+
+import offline_rl as orl
+from offline_rl.connectors import DecodePNG, FrameStack, Resize
+
+STACKS = [DecodePNG(), FrameStack(4)]
+FOUR_LAYERS = orl.Model(convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,))
+STREAMING = {"stream": True, "memory_budget": "500MB"}
+
+
+def shards(folder: Path, engine: str = "local") -> Result:
+    def batches(**length: int) -> Any:
+        return orl.batches(orl.read(folder, engine=engine), connectors=STACKS, batch_size=BATCH, **STREAMING, **length)
+
+    first = next(batches(steps=1))["obs"]
+    return timing.drain(lambda: (batch["action"] for batch in batches(epochs=PASSES))) | timing.pixels(first)
+
+
+def from_arrays(folder: Path) -> orl.Dataset:
+    obs, action, episode = (np.load(folder / f"{n}.npy", mmap_mode="r") for n in ("obs", "action", "episode"))
+    return orl.from_arrays(obs, action, episode_id=episode)
+
+
+def stacks(folder: Path) -> Result:
+    batches = orl.batches(from_arrays(folder), connectors=STACKS, batch_size=BATCH, steps=10**9)
+    return timing.repeat(lambda: next(batches), BATCH) | timing.pixels(next(batches)["obs"])
+
+
+def sequences(folder: Path) -> Result:
+    batches = orl.batches(from_arrays(folder), batch_size=64, seq_len=32, steps=10**9)
+    return timing.repeat(lambda: next(batches), 64)
+
+
+def step_rows(folder: Path) -> Result:
+    list(orl.batches(orl.read(min(folder.iterdir()))))
+    return timing.drain(lambda: (b["action"] for b in orl.batches(orl.read(folder), batch_size=1024)))
+
+
+def training(data: orl.Dataset, batch_size: int, updates: int, skipped: int, **settings: Any) -> Result:
+    """The wall time of `updates` updates, after the first few."""
+    marks = {}
+    with tempfile.TemporaryDirectory() as out:
+        orl.train(
+            orl.BC(batch_size=batch_size),
+            data,
+            out=out,
+            steps=skipped + updates + 1,
+            log_every=int(np.gcd(skipped, updates)),
+            checkpoint_every=10**9,
+            holdout=0,
+            progress=False,
+            callback=lambda record: marks.update({record["step"]: timing.now()}),
+            **settings,
+        )
+    return timing.result(updates * batch_size, marks[skipped], marks[skipped + updates])
+
+
+def pong_streaming(folder: Path, precision: str = "auto") -> Result:
+    data = orl.read(folder)
+    updates, chain = PASSES * orl.inspect(data)["steps"] // BATCH, [DecodePNG(), Resize(64), FrameStack(4)]
+    # Two buffers hold a tenth of the data between them, so little is decoded ahead of the clock.
+    budget = min(500_000_000, updates * BATCH // PASSES * 7056)
+    return training(data, BATCH, updates, 1, connectors=chain, model=FOUR_LAYERS, precision=precision, stream=True, memory_budget=budget)
+
+
+def pong_resident(folder: Path, precision: str = "auto") -> Result:
+    return training(from_arrays(folder), BATCH, 40, 4, connectors=STACKS, precision=precision)
+
+
+def learner_and_batch(data: orl.Dataset, device: str, batch_size: int) -> tuple[Any, Any]:
+    from offline_rl.distributed.group import Group
+    from offline_rl.training import launching, planning, resuming
+    from offline_rl.training.learner import Learner
+
+    wish = resuming.wish_from(None, orl.BC(batch_size=batch_size), data, STACKS, None, {})
+    group = Group(launching.local_device(device))
+    batch = next(orl.batches(data, connectors=STACKS, batch_size=batch_size, device=group.device))
+    return Learner(planning.plan(wish, None, 1, False).job, group), batch
+
+
+def pong_bare(folder: Path) -> Result:
+    learner, batch = learner_and_batch(from_arrays(folder), "cpu", BATCH)
+    return timing.repeat(lambda: learner.update(batch), BATCH, seconds=8)
+
+
+def cartpole(folder: Path, precision: str = "auto") -> Result:
+    return training(orl.read(folder), 1024, 400, 100, precision=precision)
+
+
+def first_update(folder: Path) -> Result:
+    found: list[Result] = []
+    with tempfile.TemporaryDirectory() as out:
+        orl.train(orl.BC(batch_size=1024), orl.read(folder), out=out, steps=2, log_every=1, callback=lambda _: found.append(timing.since_launch()))
+    return found[0]
+
+
+if __name__ == "__main__":
+    timing.main(globals())
