@@ -81,15 +81,18 @@ def missing(kind: str, name: str) -> UserError:
     )
 
 
-def dumps(value: Any) -> bytes:
-    """Pickles with users' modules by value, for processes that cannot import them."""
-    already = cloudpickle.cloudpickle.list_registry_pickle_by_value()
+def dumps(value: Any, pickler: Any = cloudpickle) -> bytes:
+    """Pickles with users' modules by value, for processes that cannot import them.
+
+    A value that may hold Ray's object references needs Ray's own copy of cloudpickle.
+    """
+    already = pickler.cloudpickle.list_registry_pickle_by_value()
     added = [m for m in modules() if m.__name__ not in already and sys.modules.get(m.__name__) is m]
     added = list(dict.fromkeys(added))
     for module in added:
-        cloudpickle.register_pickle_by_value(module)
+        pickler.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(value))
+        return bytes(pickler.dumps(value))
     except Exception as error:
         raise UserError(
             f"Your connectors, models and functions have to reach other processes, but cannot be "
@@ -97,7 +100,7 @@ def dumps(value: Any) -> bytes:
         ) from error
     finally:
         for module in added:
-            cloudpickle.unregister_pickle_by_value(module)
+            pickler.unregister_pickle_by_value(module)
 
 
 def ignore_interrupts() -> None:

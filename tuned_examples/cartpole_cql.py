@@ -12,15 +12,15 @@ def main(flags: argparse.Namespace) -> float:
     data = common.read(
         flags,
         lambda: [
-            common.recorded(flags, "CartPole-v1", cartpole_expert, share=0.2, epsilon=0.1),
-            common.recorded(flags, "CartPole-v1", cartpole_novice, share=0.8, epsilon=0.1, seed=1),
+            common.recorded(flags, "CartPole-v1", cartpole_expert, share=0.2, epsilon=0.2),
+            common.recorded(flags, "CartPole-v1", cartpole_novice, share=0.8, epsilon=0.7, seed=1),
         ],
     )
-    algorithm = orl.CQL(alpha=0.5, n_step=5, target_rate=0.05, decay_steps=flags.steps)
+    algorithm = orl.CQL(lr=3e-3, alpha=0.2, target_rate=0.1, decay_steps=flags.steps)
     return common.train(flags, algorithm, data, env="CartPole-v1", model=orl.Model(hidden=(64, 64)))
 
 
 if __name__ == "__main__":
     common.run(
-        main, common.parser(__doc__, steps=4000, record_steps=50_000).parse_args(), score=450
+        main, common.parser(__doc__, steps=2000, record_steps=50_000).parse_args(), score=450
     )

@@ -12,13 +12,13 @@ def main(flags: argparse.Namespace) -> float:
     data = common.read(
         flags,
         lambda: [
-            common.recorded(flags, "CartPole-v1", cartpole_expert, share=0.2, epsilon=0.1),
-            common.recorded(flags, "CartPole-v1", cartpole_novice, share=0.8, epsilon=0.1, seed=1),
+            common.recorded(flags, "CartPole-v1", cartpole_expert, share=0.2, epsilon=0.2),
+            common.recorded(flags, "CartPole-v1", cartpole_novice, share=0.8, epsilon=0.7, seed=1),
         ],
     )
     return common.train(
         flags,
-        orl.MARWIL(decay_steps=flags.steps),
+        orl.MARWIL(lr=3e-3, decay_steps=flags.steps),
         data,
         env="CartPole-v1",
         model=orl.Model(hidden=(64, 64)),
@@ -27,5 +27,5 @@ def main(flags: argparse.Namespace) -> float:
 
 if __name__ == "__main__":
     common.run(
-        main, common.parser(__doc__, steps=3000, record_steps=50_000).parse_args(), score=450
+        main, common.parser(__doc__, steps=2000, record_steps=50_000).parse_args(), score=450
     )

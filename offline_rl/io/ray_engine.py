@@ -25,6 +25,8 @@ from offline_rl.io.pieces import Block, Piece, ReadOptions
 from offline_rl.specs import Array
 
 _TASK_RETRIES = 3
+# Ray says this whenever the data is smaller than the pool, which is no fault.
+warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
 
 
 class TaskSource(ray.data.Datasource):
@@ -32,7 +34,7 @@ class TaskSource(ray.data.Datasource):
 
     def __init__(self, tasks: Sequence[Callable[[], Iterator[pa.Table]]]) -> None:
         super().__init__()
-        self._tasks = [user_code.dumps(task) for task in tasks]
+        self._tasks = [user_code.dumps(task, ray.cloudpickle) for task in tasks]
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -143,7 +145,7 @@ class RayEngine(Engine):
             with warnings.catch_warnings(action="ignore"):
                 dataset = dataset.map_batches(
                     _decode,  # type: ignore[arg-type]
-                    fn_kwargs={"then": user_code.dumps(then)},
+                    fn_kwargs={"then": user_code.dumps(then, ray.cloudpickle)},
                     **whole_blocks | self._task_options("map_batches_kwargs"),
                     batch_format="pyarrow",
                 )
