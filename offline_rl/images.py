@@ -14,6 +14,9 @@ from offline_rl.specs import Array, Spec
 
 PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 
+# A run of frames stays in the processor's cache. Short runs are not worth loading Numba for.
+_RUN_BYTES, _SHORTEST_RUN = 2**19, 16
+
 
 class BadRowError(DataError):
     """A fault in one row of a column. Whoever knows where the row came from adds the place."""
@@ -63,8 +66,28 @@ def decode(column: pa.Array, spec: Spec) -> Array:
     stack = frames_per_row(column)
     encoded = frames(column).to_pylist()
     pixels = np.empty((len(encoded), *spec.shape[len(stack) :]), spec.dtype)
+    # This checks the first frame's size and type, and so those of every frame with its header.
+    _decode_each(encoded, pixels, range(len(encoded))[:1], stack)
+    run = max(1, _RUN_BYTES // max(1, pixels[:1].nbytes))
+    for start in range(0, len(encoded), run):
+        rows = slice(start, start + run)
+        if not _decode_run(encoded[0], encoded[rows], pixels[rows]):
+            _decode_each(encoded, pixels, range(len(encoded))[rows], stack)
+    return pixels.reshape(len(column), *spec.shape)
+
+
+def _decode_run(like: bytes, frames: list[bytes], pixels: Array) -> bool:
+    if len(frames) < _SHORTEST_RUN or not like.startswith(PNG):
+        return False
+    from offline_rl import png_rows
+
+    return png_rows.decode_into(like, frames, pixels)
+
+
+def _decode_each(frames: list[bytes], pixels: Array, indices: range, stack: tuple[int, ...]) -> None:
     checked_header = None
-    for index, (frame, out) in enumerate(zip(encoded, pixels, strict=True)):
+    for index in indices:
+        frame, out = frames[index], pixels[index]
         try:
             # A PNG's first 33 bytes give its size and type, so equal ones need no second check.
             if frame[:33] == checked_header:
@@ -77,7 +100,6 @@ def decode(column: pa.Array, spec: Spec) -> Array:
             checked_header = frame[:33] if frame.startswith(PNG) else None
         except Exception as error:
             raise _broken(index // (stack or (1,))[0], error) from error
-    return pixels.reshape(len(column), *spec.shape)
 
 
 def encode(pixels: Array) -> pa.Array:

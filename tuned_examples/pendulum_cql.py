@@ -1,4 +1,4 @@
-"""CQL on Pendulum, where three steps in five are random. Scores at least -250."""
+"""CQL on Pendulum, where three episodes in five are mostly random. Scores at least -250."""
 
 import argparse
 
@@ -13,7 +13,7 @@ def main(flags: argparse.Namespace) -> float:
         flags,
         lambda: [
             common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.4, epsilon=0.1),
-            common.recorded(flags, "Pendulum-v1", "random", share=0.6, seed=1),
+            common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.6, epsilon=0.8, seed=1),
         ],
     )
     algorithm = orl.CQL(

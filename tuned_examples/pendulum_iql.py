@@ -1,4 +1,4 @@
-"""IQL on Pendulum, where three steps in five are random. Scores at least -250."""
+"""IQL on Pendulum, where three episodes in five are mostly random. Scores at least -250."""
 
 import argparse
 
@@ -13,11 +13,11 @@ def main(flags: argparse.Namespace) -> float:
         flags,
         lambda: [
             common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.4, epsilon=0.1),
-            common.recorded(flags, "Pendulum-v1", "random", share=0.6, seed=1),
+            common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.6, epsilon=0.8, seed=1),
         ],
     )
     algorithm = orl.IQL(
-        lr=3e-3, gamma=0.98, n_step=3, target_rate=0.05, reward_scale=0.2, decay_steps=flags.steps
+        lr=3e-3, gamma=0.98, n_step=3, target_rate=0.05, reward_scale=0.3, decay_steps=flags.steps
     )
     return common.train(flags, algorithm, data, env="Pendulum-v1", model=orl.Model(hidden=(64, 64)))
 

@@ -71,7 +71,11 @@ class StoreMoments:
             column.take(rows, 0, pinned.numpy(), "wrap")
             values = pinned.to(self.device, non_blocking=True)
         else:
-            values = torch.from_numpy(column.take(rows, 0, mode="wrap"))
+            # In NumPy, since torch would wake its threads, which then spin while we decode.
+            array = column.take(rows, 0, mode="wrap")
+            if (missing := self._missing(offsets)) is not None:
+                array[missing.numpy()] = 0
+            return torch.from_numpy(array.reshape(-1, len(offsets), *array.shape[1:]))
         if (missing := self._missing(offsets)) is not None:
             values.index_fill_(0, missing, 0)
         return values.view(-1, len(offsets), *values.shape[1:])

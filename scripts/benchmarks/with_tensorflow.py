@@ -1,5 +1,6 @@
 """tf.data, parsing only what BC needs, with parallel reads and maps in any order."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 import timing
 from timing import BATCH, PASSES, Result
 
-PARALLEL = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
+PARALLEL = {"num_parallel_calls": 2 * len(os.sched_getaffinity(0)), "deterministic": False}
 SHUFFLED = 10_000
 
 
