@@ -1,6 +1,7 @@
 """Decodes many small 8-bit PNGs at once, in well under half the time that libpng takes for each."""
 
 import os
+import threading
 
 import numba
 import numpy as np
@@ -13,6 +14,8 @@ _NAME, _CONTENT = 37, 41
 # The data chunk's CRC, and the end chunk.
 _TRAILER = 16
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+# Threads that inflate at once spend their time handing the GIL back and forth.
+_inflating = threading.Lock()
 
 
 def decode_into(like: bytes, frames: list[bytes], pixels: Array) -> bool:
@@ -26,13 +29,14 @@ def decode_into(like: bytes, frames: list[bytes], pixels: Array) -> bool:
         return False
     size, rows = pixels[0].size + height, []
     try:
-        for frame in frames:
-            if frame[:33] != header or frame[_NAME:_CONTENT] != b"IDAT" or frame[-8:-4] != b"IEND":
-                return False
-            stream = isal_zlib.decompressobj()
-            rows.append(stream.decompress(frame[_CONTENT:-_TRAILER], size + 1))
-            if len(rows[-1]) != size or not stream.eof:
-                return False
+        with _inflating:
+            for frame in frames:
+                if frame[:33] != header or frame[_NAME:_CONTENT] != b"IDAT" or frame[-8:-4] != b"IEND":
+                    return False
+                stream = isal_zlib.decompressobj()
+                rows.append(stream.decompress(frame[_CONTENT:-_TRAILER], size + 1))
+                if len(rows[-1]) != size or not stream.eof:
+                    return False
     except isal_zlib.error:
         return False
     filtered = np.frombuffer(b"".join(rows), np.uint8).reshape(len(frames), height, -1)

@@ -19,7 +19,10 @@ def records(folder: Path) -> tf.data.Dataset:
 
 def measure(samples: Callable[[], tf.data.Dataset]) -> Result:
     def batches() -> tf.data.Dataset:
-        return samples().repeat(PASSES).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = PARALLEL["num_parallel_calls"]
+        options.experimental_optimization.map_and_batch_fusion = False
+        return samples().repeat(PASSES).batch(BATCH).prefetch(4).with_options(options)
 
     first = next(iter(batches()))[0].numpy()
     return timing.drain(lambda: (action for _, action in batches())) | timing.pixels(first)
