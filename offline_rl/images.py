@@ -84,7 +84,9 @@ def _decode_run(like: bytes, frames: list[bytes], pixels: Array) -> bool:
     return png_rows.decode_into(like, frames, pixels)
 
 
-def _decode_each(frames: list[bytes], pixels: Array, indices: range, stack: tuple[int, ...]) -> None:
+def _decode_each(
+    frames: list[bytes], pixels: Array, indices: range, stack: tuple[int, ...]
+) -> None:
     checked_header = None
     for index in indices:
         frame, out = frames[index], pixels[index]

@@ -31,7 +31,11 @@ def decode_into(like: bytes, frames: list[bytes], pixels: Array) -> bool:
     try:
         with _inflating:
             for frame in frames:
-                if frame[:33] != header or frame[_NAME:_CONTENT] != b"IDAT" or frame[-8:-4] != b"IEND":
+                if (
+                    frame[:33] != header
+                    or frame[_NAME:_CONTENT] != b"IDAT"
+                    or frame[-8:-4] != b"IEND"
+                ):
                     return False
                 stream = isal_zlib.decompressobj()
                 rows.append(stream.decompress(frame[_CONTENT:-_TRAILER], size + 1))

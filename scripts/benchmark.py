@@ -1,4 +1,4 @@
-"""Runs us and the peers in turns, on the same files and cores. docs/benchmarks.md has the method."""
+"""Runs us and the peers in turns, on the same files and cores. See docs/benchmarks.md."""
 
 import argparse
 import dataclasses
@@ -43,16 +43,48 @@ PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
 TABLE = {
     "transition_shards": Row(2.5, PONG, us("shards", data.transition_shards), [TF_TRANSITIONS]),
-    "transition_shards_ray": Row(1.5, PONG, us("shards", data.transition_shards, "ray"), [TF_TRANSITIONS]),
-    "episode_shards": Row(3, PONG, us("shards", data.episode_shards), [Entry("tensorflow", "episode_shards", data.episode_shards)]),
-    "stacks": Row(5, PONG, us("stacks", ARRAYS), [Entry(peer, "stacks", ARRAYS) for peer in ("torchrl", "d3rlpy")]),
-    "sequences": Row(3, 200_000, us("sequences", data.cartpole_arrays), [Entry("torchrl", "sequences", data.cartpole_arrays)]),
+    "transition_shards_ray": Row(
+        1.5, PONG, us("shards", data.transition_shards, "ray"), [TF_TRANSITIONS]
+    ),
+    "episode_shards": Row(
+        3,
+        PONG,
+        us("shards", data.episode_shards),
+        [Entry("tensorflow", "episode_shards", data.episode_shards)],
+    ),
+    "stacks": Row(
+        5,
+        PONG,
+        us("stacks", ARRAYS),
+        [Entry(peer, "stacks", ARRAYS) for peer in ("torchrl", "d3rlpy")],
+    ),
+    "sequences": Row(
+        3,
+        200_000,
+        us("sequences", data.cartpole_arrays),
+        [Entry("torchrl", "sequences", data.cartpole_arrays)],
+    ),
     "step_rows": Row(50, 2_000_000, us("step_rows", ROWS), [Entry("rllib", "step_rows", ROWS)]),
-    "pong_rllib": Row(3, PONG, us("pong_streaming", data.pong_parquet), [Entry("rllib", "pong", data.pong_parquet)], True),
-    "pong_d3rlpy": Row(2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], True),
+    "pong_rllib": Row(
+        3,
+        PONG,
+        us("pong_streaming", data.pong_parquet),
+        [Entry("rllib", "pong", data.pong_parquet)],
+        True,
+    ),
+    "pong_d3rlpy": Row(
+        2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], True
+    ),
     "pong_bare": Row(0.93, PONG, us("pong_resident", ARRAYS), [us("pong_bare", ARRAYS)]),
-    "cartpole": Row(1.5, 200_000, us("cartpole", ROWS), [Entry("rllib", "cartpole", ROWS), Entry("d3rlpy", "cartpole", data.cartpole_arrays)]),
-    "first_update": Row(6, 200_000, us("first_update", ROWS), [Entry("rllib", "first_update", ROWS)]),
+    "cartpole": Row(
+        1.5,
+        200_000,
+        us("cartpole", ROWS),
+        [Entry("rllib", "cartpole", ROWS), Entry("d3rlpy", "cartpole", data.cartpole_arrays)],
+    ),
+    "first_update": Row(
+        6, 200_000, us("first_update", ROWS), [Entry("rllib", "first_update", ROWS)]
+    ),
 }
 
 
@@ -65,38 +97,75 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
     bf16 = uses_bf16("auto", torch.device("cpu"), has_pictures=True)
     entries = {}
     for name, row in rows.items():
-        fp32 = {"fp32": dataclasses.replace(row.ours, options=("fp32",))} if row.trains and bf16 else {}
+        fp32 = (
+            {"fp32": dataclasses.replace(row.ours, options=("fp32",))}
+            if row.trains and bf16
+            else {}
+        )
         named = {"ours": row.ours, **fp32, **{str(entry): entry for entry in row.against}}
         entries[name] = {label: (entry, row.steps // shrink) for label, entry in named.items()}
-    runs: dict[tuple[Entry, int], list[Any]] = {key: [] for own in entries.values() for key in own.values()}
+    runs: dict[tuple[Entry, int], list[Any]] = {
+        key: [] for own in entries.values() for key in own.values()
+    }
     for turn in range(repeats):
         for (entry, steps), results in runs.items():
-            results.append(peers.run(entry.library, entry.function, entry.files(steps), *entry.options))
-            if "pixels" in results[-1] and not set(results[-1].pop("pixels")) <= data.stack_checksums(steps):
-                sys.exit(f"{entry.library} gives other pixels than the data has, in {entry.function}.")
-            print(f"turn {turn + 1}: {entry.library} {entry.function}", *entry.options, results[-1], file=sys.stderr)
+            results.append(
+                peers.run(entry.library, entry.function, entry.files(steps), *entry.options)
+            )
+            if "pixels" in results[-1] and not set(
+                results[-1].pop("pixels")
+            ) <= data.stack_checksums(steps):
+                sys.exit(
+                    f"{entry.library} gives other pixels than the data has, in {entry.function}."
+                )
+            print(
+                f"turn {turn + 1}: {entry.library} {entry.function}",
+                *entry.options,
+                results[-1],
+                file=sys.stderr,
+            )
     return {name: {label: runs[key] for label, key in own.items()} for name, own in entries.items()}
 
 
 def ratio(row: dict[str, Any], measure: str = "rate") -> float:
-    medians = {label: statistics.median(run[measure] for run in runs) for label, runs in row.items()}
-    return medians["ours"] / max(rate for label, rate in medians.items() if label not in ("ours", "fp32"))
+    medians = {
+        label: statistics.median(run[measure] for run in runs) for label, runs in row.items()
+    }
+    return medians["ours"] / max(
+        rate for label, rate in medians.items() if label not in ("ours", "fp32")
+    )
 
 
 def markdown(measured: dict[str, Any], shrink: int) -> str:
     def figure(runs: list[Any]) -> str:
         rates = sorted(run["rate"] for run in runs)
         if "cpu_rate" not in runs[0]:
-            return f"{1 / statistics.median(rates):.1f} s ({1 / rates[-1]:.1f} to {1 / rates[0]:.1f})"
-        return "{:,.0f} ({:,.0f} to {:,.0f})".format(*(float(f"{r:.3g}") for r in (statistics.median(rates), rates[0], rates[-1])))
+            return (
+                f"{1 / statistics.median(rates):.1f} s ({1 / rates[-1]:.1f} to {1 / rates[0]:.1f})"
+            )
+        return "{:,.0f} ({:,.0f} to {:,.0f})".format(
+            *(float(f"{r:.3g}") for r in (statistics.median(rates), rates[0], rates[-1]))
+        )
 
     lines = ["| Row | Steps | Ours | Against | Ratio | By CPU time | Target |", "|---" * 7 + "|"]
     for name, row in measured.items():
         ours = figure(row["ours"]) + (f"; fp32 {figure(row['fp32'])}" if "fp32" in row else "")
-        against = "; ".join(f"{label} {figure(runs)}" for label, runs in row.items() if label not in ("ours", "fp32"))
+        against = "; ".join(
+            f"{label} {figure(runs)}"
+            for label, runs in row.items()
+            if label not in ("ours", "fp32")
+        )
         by_cpu = f"{ratio(row, 'cpu_rate'):.3g}x" if "cpu_rate" in row["ours"][0] else ""
         target = f"{TABLE[name].target:g}x" + ", missed" * (ratio(row) < TABLE[name].target)
-        cells = f"`{name}`", f"{TABLE[name].steps // shrink:,}", ours, against, f"{ratio(row):.3g}x", by_cpu, target
+        cells = (
+            f"`{name}`",
+            f"{TABLE[name].steps // shrink:,}",
+            ours,
+            against,
+            f"{ratio(row):.3g}x",
+            by_cpu,
+            target,
+        )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -110,8 +179,17 @@ def chart(ratios: dict[str, float], file: str) -> None:
     axes.plot([TABLE[name].target for name in names], names, "k|", markersize=13, label="target")
     axes.plot([ratios[name] for name in names], names, "o", label="measured")
     for name in names:
-        axes.annotate(f"{ratios[name]:.3g}x", (max(ratios[name], TABLE[name].target), name), (8, -3), textcoords="offset points")
-    axes.set(xscale="log", xlabel="our speed over the fastest other contestant's", xlim=(0.5, 2.5 * max(50, *ratios.values())))
+        axes.annotate(
+            f"{ratios[name]:.3g}x",
+            (max(ratios[name], TABLE[name].target), name),
+            (8, -3),
+            textcoords="offset points",
+        )
+    axes.set(
+        xscale="log",
+        xlabel="our speed over the fastest other contestant's",
+        xlim=(0.5, 2.5 * max(50, *ratios.values())),
+    )
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.legend(loc="lower right")
     figure.savefig(file, dpi=100)
@@ -119,17 +197,25 @@ def chart(ratios: dict[str, float], file: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=TABLE, metavar="NAME", help=", ".join(TABLE))
+    parser.add_argument(
+        "--only", action="append", choices=TABLE, metavar="NAME", help=", ".join(TABLE)
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="use an N-th of the data")
+    parser.add_argument(
+        "--shrink", type=int, default=1, metavar="N", help="use an N-th of the data"
+    )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--chart", metavar="FILE.png")
     parser.add_argument("--mode", choices=["peers", "scaling", "memory", "gpu"], default="peers")
     flags = parser.parse_args()
     if flags.mode != "peers":
-        print(json.dumps(__import__(f"mode_{flags.mode}").measure(), indent=None if flags.json else 1))
+        print(
+            json.dumps(__import__(f"mode_{flags.mode}").measure(), indent=None if flags.json else 1)
+        )
         return
-    measured = measure({name: TABLE[name] for name in flags.only or TABLE}, flags.repeats, flags.shrink)
+    measured = measure(
+        {name: TABLE[name] for name in flags.only or TABLE}, flags.repeats, flags.shrink
+    )
     ratios = {name: ratio(row) for name, row in measured.items()}
     print(markdown(measured, flags.shrink), file=sys.stderr if flags.json else sys.stdout)
     if flags.json:

@@ -12,7 +12,10 @@ def with_rllib(folder: Path) -> list[float]:
     from ray.rllib.offline.json_reader import JsonReader
 
     batches = list(JsonReader(str(folder)).read_all_files())
-    return [float(sum(np.sum(b[name], dtype=np.float64) for b in batches)) for name in ("obs", "actions", "rewards")]
+    return [
+        float(sum(np.sum(b[name], dtype=np.float64) for b in batches))
+        for name in ("obs", "actions", "rewards")
+    ]
 
 
 def with_tensorflow(folder: Path) -> list[float]:
@@ -21,10 +24,18 @@ def with_tensorflow(folder: Path) -> list[float]:
     sums = np.zeros(3)
     for record in tf.data.TFRecordDataset(list(map(str, folder.iterdir())), "GZIP"):
         features = tf.train.Example.FromString(record.numpy()).features.feature
-        names = ("o_t", "a_t", "r_t") if "o_t" in features else ("observations", "actions", "clipped_rewards")
+        names = (
+            ("o_t", "a_t", "r_t")
+            if "o_t" in features
+            else ("observations", "actions", "clipped_rewards")
+        )
         frames = features[names[0]].bytes_list.value[-1 if "o_t" in features else 0 :]
         pixels = sum(int(tf.io.decode_png(frame).numpy().sum()) for frame in frames)
-        sums += [pixels, sum(features[names[1]].int64_list.value), sum(features[names[2]].float_list.value)]
+        sums += [
+            pixels,
+            sum(features[names[1]].int64_list.value),
+            sum(features[names[2]].float_list.value),
+        ]
     return sums.tolist()
 
 
@@ -34,15 +45,34 @@ def main() -> None:
 
     import offline_rl as orl
 
-    cases = [("rllib", "CartPole-v1", "json", None), *(("tensorflow", "ALE/Pong-v5", "tfrecord", layout) for layout in ("episodes", "transitions"))]
+    cases = [
+        ("rllib", "CartPole-v1", "json", None),
+        *(
+            ("tensorflow", "ALE/Pong-v5", "tfrecord", layout)
+            for layout in ("episodes", "transitions")
+        ),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         for peer, env, format, layout in cases:
             orl.record(env, f"{folder}/{peer}-{layout}", steps=300, format=format, layout=layout)
-            episodes = orl.record(env, f"{folder}/played", steps=300, format="parquet", overwrite=True).episodes()
-            played = np.sum([[e.obs[: len(e)].sum(dtype=np.float64), e.actions.sum(), e.rewards.sum()] for e in episodes], 0)
-            found = peers.run(peer, f"with_{peer}", f"{folder}/{peer}-{layout}", script=Path(__file__).resolve())
+            episodes = orl.record(
+                env, f"{folder}/played", steps=300, format="parquet", overwrite=True
+            ).episodes()
+            played = np.sum(
+                [
+                    [e.obs[: len(e)].sum(dtype=np.float64), e.actions.sum(), e.rewards.sum()]
+                    for e in episodes
+                ],
+                0,
+            )
+            found = peers.run(
+                peer, f"with_{peer}", f"{folder}/{peer}-{layout}", script=Path(__file__).resolve()
+            )
             np.testing.assert_allclose(found, played, rtol=1e-9)
-            print(f"{peer} reads our {format} {layout or 'batches'}: the observation, action and reward sums agree.")
+            print(
+                f"{peer} reads our {format} {layout or 'batches'}: the observation, action and "
+                "reward sums agree."
+            )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ def png(rng, channels, filters=range(5)):
     rows[:, 0] = rng.choice(filters, 9)
     header = struct.pack(">IIBBBBB", 7, 9, 8, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes()), b"IEND"
-    return images.PNG + b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return images.PNG + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
 
 
 def decode(frames):
@@ -39,7 +41,12 @@ def test_a_bad_frame_in_a_run_is_named(damage):
     rng = np.random.default_rng(0)
     frames = [png(rng, 1) for _ in range(40)]
     flipped = frames[33][:55] + bytes([frames[33][55] ^ 4]) + frames[33][56:]
-    frames[33] = {"bit": flipped, "cut": frames[33][:60], "filter": png(rng, 1, [7]), "size": png(rng, 3)}[damage]
+    frames[33] = {
+        "bit": flipped,
+        "cut": frames[33][:60],
+        "filter": png(rng, 1, [7]),
+        "size": png(rng, 3),
+    }[damage]
     with pytest.raises(images.BadRowError) as caught:
         decode(frames)
     assert caught.value.row == 33

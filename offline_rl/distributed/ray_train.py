@@ -43,7 +43,9 @@ def launch(work: Work, shared: Any, request: Request, listener: Listener) -> Non
     )
     outcome: list[BaseException] = []
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = _trainer(_Start(ray.put(user_code.dumps(work, ray.cloudpickle)), shared, relay), request, scratch)
+        trainer = _trainer(
+            _Start(ray.put(user_code.dumps(work, ray.cloudpickle)), shared, relay), request, scratch
+        )
         # In the main thread, Ray Train would take over Ctrl-C, and no checkpoint would be saved.
         fitting = threading.Thread(target=_fit, args=(trainer, outcome), daemon=True)
         fitting.start()

@@ -38,13 +38,23 @@ def cached(make: Callable[[Path, int], None]) -> Callable[[int], Path]:
 def episode_shards(folder: Path, steps: int) -> None:
     """Real play, with PNGs from libpng."""
     workers = os.cpu_count() or 1
-    orl.record("ALE/Pong-v5", folder, policy="pong-expert", steps=steps, epsilon=0.01, workers=workers)
+    orl.record(
+        "ALE/Pong-v5", folder, policy="pong-expert", steps=steps, epsilon=0.01, workers=workers
+    )
 
 
 @cached
 def transition_shards(folder: Path, steps: int) -> None:
     blocks = orl.read(episode_shards(steps))._source.map()
-    writers.write(blocks, folder, format="tfrecord", layout="transitions", spaces={}, overwrite=False, shard_steps=steps // 10)
+    writers.write(
+        blocks,
+        folder,
+        format="tfrecord",
+        layout="transitions",
+        spaces={},
+        overwrite=False,
+        shard_steps=steps // 10,
+    )
 
 
 @cached
@@ -84,14 +94,24 @@ def cartpole_rows(folder: Path, steps: int) -> None:
             rows.append((obs, actions, *envs.step(actions)[:4]))
             obs = rows[-1][2]
         # Each environment's steps in a row. The step that only resets one has no reward.
-        columns = [np.stack(column, 1).reshape(-1, *column[0].shape[1:]) for column in zip(*rows, strict=True)]
+        columns = [
+            np.stack(column, 1).reshape(-1, *column[0].shape[1:])
+            for column in zip(*rows, strict=True)
+        ]
         columns[5][len(rows) - 1 :: len(rows)] = True
-        obs, actions, new_obs, rewards, terminated, truncated = (c[columns[3] > 0][:count] for c in columns)
+        obs, actions, new_obs, rewards, terminated, truncated = (
+            c[columns[3] > 0][:count] for c in columns
+        )
         ends = terminated | truncated
         table = {
             "obs": pa.array(obs.tolist(), pa.list_(pa.float32())),
             "new_obs": pa.array(new_obs.tolist(), pa.list_(pa.float32())),
-            **{"actions": actions, "rewards": rewards, "terminateds": terminated, "truncateds": truncated},
+            **{
+                "actions": actions,
+                "rewards": rewards,
+                "terminateds": terminated,
+                "truncateds": truncated,
+            },
             "eps_id": done + np.cumsum(ends) - ends,
         }
         pq.write_table(pa.table(table), folder / f"{number}.parquet")
@@ -107,7 +127,9 @@ def cartpole_arrays(folder: Path, steps: int) -> None:
 
 @functools.cache
 def stack_checksums(steps: int) -> set[int]:
-    obs, episode = (np.load(pong_arrays(steps) / f"{n}.npy", mmap_mode="r") for n in ("obs", "episode"))
+    obs, episode = (
+        np.load(pong_arrays(steps) / f"{n}.npy", mmap_mode="r") for n in ("obs", "episode")
+    )
     checksums = set()
     for frames in np.split(obs, np.flatnonzero(np.diff(episode)) + 1):
         padded = np.concatenate([np.zeros((3, 84, 84), np.uint8), frames])

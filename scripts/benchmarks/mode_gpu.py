@@ -1,4 +1,4 @@
-"""Pong-sized BC on a GPU, against the bare update and a plain DataLoader. It needs no peer or Ray."""
+"""Pong-sized BC on a GPU, against the bare update and a plain DataLoader. No peer, no Ray."""
 
 import sys
 import tempfile
@@ -25,10 +25,16 @@ class Stacks(torch.utils.data.Dataset):
 
 def plain_loop(stacks: Stacks, device: str, batch_size: int, updates: int) -> float:
     convs = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3, 1)]
-    layers = [each for layer in [*convs, nn.Sequential(nn.Flatten(), nn.Linear(3136, 512))] for each in (layer, nn.ReLU())]
+    layers = [
+        each
+        for layer in [*convs, nn.Sequential(nn.Flatten(), nn.Linear(3136, 512))]
+        for each in (layer, nn.ReLU())
+    ]
     network = nn.Sequential(*layers, nn.Linear(512, 6)).to(device)
     optimizer = torch.optim.Adam(network.parameters())
-    loader = torch.utils.data.DataLoader(stacks, batch_size, shuffle=True, num_workers=4, pin_memory=device == "cuda")
+    loader = torch.utils.data.DataLoader(
+        stacks, batch_size, shuffle=True, num_workers=4, pin_memory=device == "cuda"
+    )
     for update, (obs, actions) in zip(range(updates + 2), loader, strict=False):
         loss = nn.functional.cross_entropy(network(obs.to(device)), actions.to(device))
         optimizer.zero_grad()
@@ -41,16 +47,28 @@ def plain_loop(stacks: Stacks, device: str, batch_size: int, updates: int) -> fl
     return timing.result(batch_size * (update - 1), start)["rate"]
 
 
-def measure(device: str = "cuda", steps: int = 200_000, batch_size: int = 1024, updates: int = 150) -> timing.Result:
+def measure(
+    device: str = "cuda", steps: int = 200_000, batch_size: int = 1024, updates: int = 150
+) -> timing.Result:
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("The gpu mode needs a CUDA device.")
     # What the pixels are does not matter to the time of a gather or a convolution.
     rng = np.random.default_rng(0)
-    frames, actions = rng.integers(256, size=(steps, 84, 84), dtype=np.uint8), rng.integers(6, size=steps)
+    frames, actions = (
+        rng.integers(256, size=(steps, 84, 84), dtype=np.uint8),
+        rng.integers(6, size=steps),
+    )
     data, records = orl.from_arrays(frames, actions, truncated=np.arange(steps) % 2000 == 1999), []
     with tempfile.TemporaryDirectory() as out:
         settings = {"steps": 2 * updates, "log_every": updates, "device": device, "progress": False}
-        orl.train(orl.BC(batch_size=batch_size), data, connectors=STACKS, out=out, callback=records.append, **settings)
+        orl.train(
+            orl.BC(batch_size=batch_size),
+            data,
+            connectors=STACKS,
+            out=out,
+            callback=records.append,
+            **settings,
+        )
     learner, batch = learner_and_batch(data, device, batch_size)
 
     def bare_updates() -> None:
@@ -63,5 +81,8 @@ def measure(device: str = "cuda", steps: int = 200_000, batch_size: int = 1024, 
     return {
         "samples_per_s": {"ours": ours["samples_per_s"], "bare": bare, "dataloader": plain},
         "data_wait_share": ours["data_wait_share"],
-        "ratios": {"gpu_bare": ours["samples_per_s"] / bare, "gpu_dataloader": ours["samples_per_s"] / plain},
+        "ratios": {
+            "gpu_bare": ours["samples_per_s"] / bare,
+            "gpu_dataloader": ours["samples_per_s"] / plain,
+        },
     }

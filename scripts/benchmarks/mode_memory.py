@@ -30,7 +30,15 @@ def stream(folder: Path, shards: str) -> timing.Result:
     files = sorted(folder.iterdir())[: int(shards)]
     chain = [DecodePNG(), FrameStack(4)]
     # A tiny budget first, so that the idle figure has every worker and its imports in it.
-    list(orl.batches(orl.read(files[0], engine="ray"), connectors=chain, memory_budget="20MB", stream=True, steps=8))
+    list(
+        orl.batches(
+            orl.read(files[0], engine="ray"),
+            connectors=chain,
+            memory_budget="20MB",
+            stream=True,
+            steps=8,
+        )
+    )
     idle, readings, done = megabytes(), [], threading.Event()
 
     def watch() -> None:
@@ -38,7 +46,13 @@ def stream(folder: Path, shards: str) -> timing.Result:
             readings.append(megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    batches = orl.batches(orl.read(files, engine="ray"), connectors=chain, memory_budget=BUDGET, stream=True, epochs=PASSES)
+    batches = orl.batches(
+        orl.read(files, engine="ray"),
+        connectors=chain,
+        memory_budget=BUDGET,
+        stream=True,
+        epochs=PASSES,
+    )
     steps = sum(len(batch["action"]) for batch in batches) // PASSES
     done.set()
     plan = Memory("streamed", BUDGET, 0, 7056)
@@ -52,7 +66,10 @@ def stream(folder: Path, shards: str) -> timing.Result:
 
 def measure() -> list[timing.Result]:
     folder = data.episode_shards(data.PONG_STEPS)
-    return [peers.run("offline_rl", "stream", folder, shards, script=Path(__file__)) for shards in (2, 99)]
+    return [
+        peers.run("offline_rl", "stream", folder, shards, script=Path(__file__))
+        for shards in (2, 99)
+    ]
 
 
 if __name__ == "__main__":

@@ -16,9 +16,18 @@ from offline_rl.store import ENTRY, Store
 def microseconds_a_batch(steps: int) -> float:
     """Choosing 256 three-step transitions from episodes of 1,000 steps."""
     entries = np.zeros(steps // 1000, ENTRY)
-    entries["start"], entries["length"], entries["count"] = 1000 * np.arange(len(entries)), 1000, 1000
-    sampler, positions = Sampler(Store({}, entries), Sampling(n_step=3), 0), iter(range(0, 10**12, 256))
-    return round(1e6 / timing.repeat(lambda: sampler.pick(next(positions), 256), 1, seconds=1)["rate"], 1)
+    entries["start"], entries["length"], entries["count"] = (
+        1000 * np.arange(len(entries)),
+        1000,
+        1000,
+    )
+    sampler, positions = (
+        Sampler(Store({}, entries), Sampling(n_step=3), 0),
+        iter(range(0, 10**12, 256)),
+    )
+    return round(
+        1e6 / timing.repeat(lambda: sampler.pick(next(positions), 256), 1, seconds=1)["rate"], 1
+    )
 
 
 def read(folder: Path) -> timing.Result:
@@ -32,9 +41,13 @@ def read(folder: Path) -> timing.Result:
 def measure() -> timing.Result:
     sizes = {"cartpole_rows": (2_000_000, 20_000_000)}
     return {
-        "sampling_microseconds": {steps: microseconds_a_batch(steps) for steps in (10**5, 10**6, 10**7, 10**8)},
+        "sampling_microseconds": {
+            steps: microseconds_a_batch(steps) for steps in (10**5, 10**6, 10**7, 10**8)
+        },
         "reading": {
-            f"{name} {steps}": peers.run("offline_rl", "read", getattr(data, name)(steps), script=Path(__file__))
+            f"{name} {steps}": peers.run(
+                "offline_rl", "read", getattr(data, name)(steps), script=Path(__file__)
+            )
             for name, counts in sizes.items()
             for steps in counts
         },

@@ -35,17 +35,27 @@ def python_of(library: str) -> str:
     if not (home / "installed").exists():
         print(f"Installing {library} into {home}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", *PEERS[library]], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [home / "bin" / "pip", "install", "--quiet", *PEERS[library]],
+            check=True,
+            stdout=sys.stderr,
+        )
         (home / "installed").touch()
     return str(home / "bin" / "python")
 
 
 def run(library: str, *arguments: Any, script: Path | None = None) -> Any:
-    command = [python_of(library), script or Path(__file__).with_name(f"with_{library}.py"), *arguments]
+    command = [
+        python_of(library),
+        script or Path(__file__).with_name(f"with_{library}.py"),
+        *arguments,
+    ]
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = os.environ | PRIVATE | {"HOME": home, "LAUNCHED": str(time.time())}
-        done = subprocess.run(list(map(str, command)), env=variables, cwd=home, capture_output=True, text=True)
+        done = subprocess.run(
+            list(map(str, command)), env=variables, cwd=home, capture_output=True, text=True
+        )
     for line in done.stdout.splitlines():
         if line.startswith("RESULT "):
             return json.loads(line.removeprefix("RESULT "))

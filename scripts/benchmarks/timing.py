@@ -24,7 +24,11 @@ def now() -> np.ndarray:
 
 def result(samples: int, start: np.ndarray, end: np.ndarray | None = None) -> Result:
     seconds, cpu_seconds = (now() if end is None else end) - start
-    return {"rate": samples / seconds, "cpu_rate": samples / max(cpu_seconds, 0.01), "samples": samples}
+    return {
+        "rate": samples / seconds,
+        "cpu_rate": samples / max(cpu_seconds, 0.01),
+        "samples": samples,
+    }
 
 
 def drain(make: Callable[[], Iterable[Any]]) -> Result:

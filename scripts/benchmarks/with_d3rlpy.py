@@ -10,12 +10,16 @@ from timing import BATCH, Result
 
 
 def dataset(folder: Path) -> Any:
-    obs, action, episode = (np.load(folder / f"{name}.npy") for name in ("obs", "action", "episode"))
+    obs, action, episode = (
+        np.load(folder / f"{name}.npy") for name in ("obs", "action", "episode")
+    )
     ends = np.append(np.diff(episode) != 0, True)
     if obs.ndim == 2:
         return d3rlpy.dataset.MDPDataset(obs, action, np.zeros(len(obs)), ends)
     picker = d3rlpy.dataset.FrameStackTransitionPicker(4)
-    return d3rlpy.dataset.MDPDataset(obs[:, None], action, np.zeros(len(obs)), ends, transition_picker=picker)
+    return d3rlpy.dataset.MDPDataset(
+        obs[:, None], action, np.zeros(len(obs)), ends, transition_picker=picker
+    )
 
 
 def stacks(folder: Path) -> Result:
@@ -25,13 +29,20 @@ def stacks(folder: Path) -> Result:
 
 
 def training(folder: Path, batch_size: int, seconds: float, **config: Any) -> Result:
-    data, algorithm = dataset(folder), d3rlpy.algos.DiscreteBCConfig(batch_size=batch_size, **config).create()
+    data, algorithm = (
+        dataset(folder),
+        d3rlpy.algos.DiscreteBCConfig(batch_size=batch_size, **config).create(),
+    )
     algorithm.build_with_dataset(data)
-    return timing.repeat(lambda: algorithm.update(data.sample_transition_batch(batch_size)), batch_size, seconds)
+    return timing.repeat(
+        lambda: algorithm.update(data.sample_transition_batch(batch_size)), batch_size, seconds
+    )
 
 
 def pong(folder: Path) -> Result:
-    return training(folder, BATCH, 10, observation_scaler=d3rlpy.preprocessing.PixelObservationScaler())
+    return training(
+        folder, BATCH, 10, observation_scaler=d3rlpy.preprocessing.PixelObservationScaler()
+    )
 
 
 def cartpole(folder: Path) -> Result:

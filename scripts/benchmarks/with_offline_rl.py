@@ -12,20 +12,32 @@ import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, Resize
 
 STACKS = [DecodePNG(), FrameStack(4)]
-FOUR_LAYERS = orl.Model(convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,))
+FOUR_LAYERS = orl.Model(
+    convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,)
+)
 STREAMING = {"stream": True, "memory_budget": "500MB"}
 
 
 def shards(folder: Path, engine: str = "local") -> Result:
     def batches(**length: int) -> Any:
-        return orl.batches(orl.read(folder, engine=engine), connectors=STACKS, batch_size=BATCH, **STREAMING, **length)
+        return orl.batches(
+            orl.read(folder, engine=engine),
+            connectors=STACKS,
+            batch_size=BATCH,
+            **STREAMING,
+            **length,
+        )
 
     first = next(batches(steps=1))["obs"]
-    return timing.drain(lambda: (batch["action"] for batch in batches(epochs=PASSES))) | timing.pixels(first)
+    return timing.drain(
+        lambda: (batch["action"] for batch in batches(epochs=PASSES))
+    ) | timing.pixels(first)
 
 
 def from_arrays(folder: Path) -> orl.Dataset:
-    obs, action, episode = (np.load(folder / f"{n}.npy", mmap_mode="r") for n in ("obs", "action", "episode"))
+    obs, action, episode = (
+        np.load(folder / f"{n}.npy", mmap_mode="r") for n in ("obs", "action", "episode")
+    )
     return orl.from_arrays(obs, action, episode_id=episode)
 
 
@@ -41,10 +53,14 @@ def sequences(folder: Path) -> Result:
 
 def step_rows(folder: Path) -> Result:
     list(orl.batches(orl.read(min(folder.iterdir()))))
-    return timing.drain(lambda: (b["action"] for b in orl.batches(orl.read(folder), batch_size=1024)))
+    return timing.drain(
+        lambda: (b["action"] for b in orl.batches(orl.read(folder), batch_size=1024))
+    )
 
 
-def training(data: orl.Dataset, batch_size: int, updates: int, skipped: int, **settings: Any) -> Result:
+def training(
+    data: orl.Dataset, batch_size: int, updates: int, skipped: int, **settings: Any
+) -> Result:
     """The wall time of `updates` updates, after the first few."""
     marks = {}
     with tempfile.TemporaryDirectory() as out:
@@ -65,10 +81,23 @@ def training(data: orl.Dataset, batch_size: int, updates: int, skipped: int, **s
 
 def pong_streaming(folder: Path, precision: str = "auto") -> Result:
     data = orl.read(folder)
-    updates, chain = PASSES * orl.inspect(data)["steps"] // BATCH, [DecodePNG(), Resize(64), FrameStack(4)]
+    updates, chain = (
+        PASSES * orl.inspect(data)["steps"] // BATCH,
+        [DecodePNG(), Resize(64), FrameStack(4)],
+    )
     # Two buffers hold a tenth of the data between them, so little is decoded ahead of the clock.
     budget = min(500_000_000, updates * BATCH // PASSES * 7056)
-    return training(data, BATCH, updates, 1, connectors=chain, model=FOUR_LAYERS, precision=precision, stream=True, memory_budget=budget)
+    return training(
+        data,
+        BATCH,
+        updates,
+        1,
+        connectors=chain,
+        model=FOUR_LAYERS,
+        precision=precision,
+        stream=True,
+        memory_budget=budget,
+    )
 
 
 def pong_resident(folder: Path, precision: str = "auto") -> Result:
@@ -98,7 +127,14 @@ def cartpole(folder: Path, precision: str = "auto") -> Result:
 def first_update(folder: Path) -> Result:
     found: list[Result] = []
     with tempfile.TemporaryDirectory() as out:
-        orl.train(orl.BC(batch_size=1024), orl.read(folder), out=out, steps=2, log_every=1, callback=lambda _: found.append(timing.since_launch()))
+        orl.train(
+            orl.BC(batch_size=1024),
+            orl.read(folder),
+            out=out,
+            steps=2,
+            log_every=1,
+            callback=lambda _: found.append(timing.since_launch()),
+        )
     return found[0]
 
 

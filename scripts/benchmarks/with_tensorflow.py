@@ -29,7 +29,10 @@ def measure(samples: Callable[[], tf.data.Dataset]) -> Result:
 
 
 def transition_shards(folder: Path) -> Result:
-    features = {"o_t": tf.io.FixedLenFeature([4], tf.string), "a_t": tf.io.FixedLenFeature([], tf.int64)}
+    features = {
+        "o_t": tf.io.FixedLenFeature([4], tf.string),
+        "a_t": tf.io.FixedLenFeature([], tf.int64),
+    }
 
     def parse(batch: tf.Tensor) -> dict[str, tf.Tensor]:
         return tf.io.parse_example(batch, features)
@@ -38,7 +41,16 @@ def transition_shards(folder: Path) -> Result:
         frames = [tf.io.decode_png(frame, 1) for frame in tf.unstack(step["o_t"])]
         return tf.reshape(tf.concat(frames, 0), [4, 84, 84]), step["a_t"]
 
-    return measure(lambda: records(folder).shuffle(SHUFFLED).batch(BATCH).map(parse, **PARALLEL).unbatch().map(decode, **PARALLEL))
+    return measure(
+        lambda: (
+            records(folder)
+            .shuffle(SHUFFLED)
+            .batch(BATCH)
+            .map(parse, **PARALLEL)
+            .unbatch()
+            .map(decode, **PARALLEL)
+        )
+    )
 
 
 def episode_shards(folder: Path) -> Result:
@@ -47,9 +59,15 @@ def episode_shards(folder: Path) -> Result:
 
     def stacks(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         episode = tf.io.parse_single_example(record, features)
-        frames = tf.map_fn(lambda png: tf.io.decode_png(png, 1), episode["observations"], fn_output_signature=tf.uint8)
+        frames = tf.map_fn(
+            lambda png: tf.io.decode_png(png, 1),
+            episode["observations"],
+            fn_output_signature=tf.uint8,
+        )
         padded = tf.pad(tf.reshape(frames, [-1, 84, 84]), [[3, 0], [0, 0], [0, 0]])
-        return tf.gather(padded, tf.range(tf.shape(frames)[0])[:, None] + tf.range(4)), episode["actions"]
+        return tf.gather(padded, tf.range(tf.shape(frames)[0])[:, None] + tf.range(4)), episode[
+            "actions"
+        ]
 
     return measure(lambda: records(folder).map(stacks, **PARALLEL).unbatch().shuffle(SHUFFLED))
 

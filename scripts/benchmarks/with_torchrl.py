@@ -11,7 +11,9 @@ from torchrl.data import ReplayBuffer, SliceSampler, TensorStorage
 
 
 def buffer(folder: Path, slices: int, length: int) -> ReplayBuffer:
-    arrays = {n: torch.from_numpy(np.load(folder / f"{n}.npy")) for n in ("obs", "action", "episode")}
+    arrays = {
+        n: torch.from_numpy(np.load(folder / f"{n}.npy")) for n in ("obs", "action", "episode")
+    }
     storage = TensorStorage(TensorDict(arrays, [len(arrays["obs"])]))
     sampler = SliceSampler(slice_len=length, traj_key="episode", cache_values=True)
     return ReplayBuffer(storage=storage, sampler=sampler, batch_size=slices * length)

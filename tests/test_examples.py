@@ -1,0 +1,89 @@
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
+SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(name, *flags):
+        script = str(ROOT / "tuned_examples" / f"{name}.py")
+        monkeypatch.syspath_prepend(ROOT / "tuned_examples")
+        monkeypatch.setattr(sys, "argv", [script, "--out", str(tmp_path / "run"), *flags])
+        runpy.run_path(script, run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_on_a_small_budget_an_example_runs_and_says_that_it_missed_its_score(run, tmp_path, name):
+    with pytest.raises(SystemExit, match="misses the required score"):
+        run(name, *SMALL)
+    assert list((tmp_path / "run").rglob("checkpoints/step-00000003"))
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "cartpole_bc" else pytest.param(n, marks=pytest.mark.slow) for n in EXAMPLES]
+)
+def test_an_example_reaches_its_score(run, name):
+    assert "scores" in run(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_records_pong_and_trains_outside_the_checkout(tmp_path, source):
+    def call(*command, **options):
+        return subprocess.run(
+            command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options
+        ).stdout
+
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        shutil.copytree(
+            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build")
+        )
+        call(sys.executable, "-m", "build", "--wheel", "--outdir", ".", "source")
+        wanted = next(tmp_path.glob("*.whl"))
+    call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", wanted)
+    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    found = call(sys.executable, "-c", "import offline_rl; print(offline_rl.__file__)", **installed)
+    assert Path(found).is_relative_to(tmp_path / "site")
+    command = sys.executable, "site/bin/offline-rl"
+    call(
+        *command,
+        "record",
+        "--env",
+        "ALE/Pong-v5",
+        "--policy",
+        "pong-expert",
+        "--steps",
+        "300",
+        "--out",
+        "pong",
+        **installed,
+    )
+    call(
+        *command,
+        "train",
+        "bc",
+        "--data",
+        "pong",
+        "--steps",
+        "20",
+        "--batch-size",
+        "16",
+        "--out",
+        "run",
+        **installed,
+    )
+    assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["loss"] < 1.79
