@@ -215,3 +215,10 @@ def test_augmentations_are_fresh_each_pass_and_absent_in_acting(tmp_path):
 def test_a_lambda_cannot_be_saved_and_says_so_before_training(tmp_path):
     with pytest.raises(orl.UserError, match="Write it with `def`"):
         train(orl.BC(), dataset(random_episodes(0)), tmp_path, connectors=[lambda obs: obs])
+
+
+def test_stored_columns_named_like_model_inputs_do_not_reach_the_model(tmp_path):
+    extras = {"prev_action": [0, 0, 1, 0], "state_in": np.ones((4, 3))}
+    data = orl.from_arrays(np.zeros((4, 1)), [0, 1, 0, 1], extras=extras)
+    assert list(next(data.episodes()).extras) == ["extra_prev_action", "extra_state_in"]
+    assert train(orl.BC(), data, tmp_path, model="gru", steps=1).policy.act([0]) in (0, 1)

@@ -1,4 +1,4 @@
-"""Runs each page's code in order. A block after `<!-- not run -->` needs a cluster or an account."""
+"""Runs each page's code in order. A block after `<!-- not run -->` needs a cluster or account."""
 
 import re
 import shlex

@@ -54,8 +54,9 @@ def build(
     for name in inputs:
         builder.arrange_picture(name)
     for number, connector in enumerate(listed, first_number):
-        for part in connector._expand(builder.chain.output_specs) if connector else []:
-            assert connector is not None
+        if connector is None:
+            continue
+        for part in connector._expand(builder.chain.output_specs):
             builder.add(part, number, connector._label())
             if isinstance(part, Decoder):
                 builder.arrange_picture(part.writes)

@@ -1,5 +1,6 @@
 """Joins learners that `torchrun` started."""
 
+import atexit
 import contextlib
 import mmap
 import os
@@ -25,7 +26,7 @@ def is_active() -> bool:
 
 @contextlib.contextmanager
 def joined(use_gpus: bool) -> Iterator[Group]:
-    """The process group stays open, so that a script can train more than once."""
+    """The process group stays open until exit, so that a script can train more than once."""
     on_node, local_rank = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count() * use_gpus
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
@@ -34,6 +35,7 @@ def joined(use_gpus: bool) -> Iterator[Group]:
     if not dist.is_initialized():
         # NCCL cannot put two ranks on one GPU.
         dist.init_process_group("nccl" if gpus >= on_node else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     yield Group(device, dist.get_rank(), dist.get_world_size(), on_node, connected=True)
     dist.barrier()
 

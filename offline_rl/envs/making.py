@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ale_py
 import gymnasium as gym
 from gymnasium import spaces
 
@@ -29,9 +28,13 @@ def make_env(id: str, **kwargs: Any) -> Env:
     no start no-ops, and games of at most 27,000 steps.
     """
     try:
+        if id not in gym.registry:
+            # Importing it registers the Atari games.
+            import ale_py
+
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         if not is_atari(id):
             return gym.make(id, **kwargs)
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         return gym.wrappers.AtariPreprocessing(gym.make(id, **ATARI | kwargs), noop_max=0)
     except (gym.error.Error, ImportError) as error:
         raise UserError(f"Cannot make the environment {id!r}: {error}") from error

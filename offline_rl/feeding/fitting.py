@@ -24,9 +24,9 @@ def fitted_chain(
     stats: Mapping[str, Stats] | None = None,
     block_bytes: int = Demand.block_bytes,
 ) -> Chain:
-    def summaries(recipe: Recipe) -> Iterable[Summaries]:
+    def summaries(recipe: Recipe, due: list[Stage]) -> Iterable[Summaries]:
         return source.map(
-            functools.partial(_summarise_block, recipe), Demand(recipe.wanted, block_bytes)
+            functools.partial(_summarise_block, recipe, due), Demand(recipe.wanted, block_bytes)
         )
 
     rebuild = functools.partial(build, connectors, source.form.specs, samples=source.sample.columns)
@@ -35,7 +35,7 @@ def fitted_chain(
 
 def fit(
     rebuild: Callable[[Mapping[str, Stats]], Chain],
-    summaries: Callable[[Recipe], Iterable[Summaries]],
+    summaries: Callable[[Recipe, list[Stage]], Iterable[Summaries]],
     known: Mapping[str, Stats],
 ) -> Chain:
     """One pass fits every stage, but for those that read what another fitted stage writes."""
@@ -55,20 +55,12 @@ def fit(
         partial = Chain(
             chain.connectors, chain.inputs, chain.stages, {f"fit/{key}": key for key in sources}
         )
-        recipe = _FittingRecipe(partial, ["fit"], Sampling(), due)
-        total = functools.reduce(functools.partial(_merge, due), summaries(recipe))
+        recipe = Recipe(partial, ["fit"], Sampling())
+        total = functools.reduce(functools.partial(_merge, due), summaries(recipe, due))
         for stage in due:
             assert isinstance(stage.connector, Fitted)
             with stage.blamed():
                 stats[stage.name] = stage.connector.finish(total[stage.name])
-
-
-class _FittingRecipe(Recipe):
-    def __init__(
-        self, chain: Chain, columns: Sequence[str], sampling: Sampling, due: list[Stage]
-    ) -> None:
-        super().__init__(chain, columns, sampling)
-        self.due = due
 
 
 def _merge(due: list[Stage], left: Summaries, right: Summaries) -> Summaries:
@@ -81,16 +73,15 @@ def _merge(due: list[Stage], left: Summaries, right: Summaries) -> Summaries:
     return merged
 
 
-def _summarise_block(recipe: Recipe, block: Episodes) -> Summaries:
-    return summarise(recipe, recipe.start(block))
+def _summarise_block(recipe: Recipe, due: list[Stage], block: Episodes) -> Summaries:
+    return summarise(recipe, due, recipe.start(block))
 
 
-def summarise(recipe: Recipe, started: Store) -> Summaries:
-    assert isinstance(recipe, _FittingRecipe)
+def summarise(recipe: Recipe, due: list[Stage], started: Store) -> Summaries:
     total: Summaries = {}
     for piece in started.cut(max(64, _PIECE_BYTES // recipe.working_row_bytes), recipe.context):
         store = recipe.finish(piece)
-        for stage in recipe.due:
+        for stage in due:
             for inputs in recipe.stage_inputs(stage, store):
-                total = _merge(recipe.due, total, {stage.name: stage.summarise(*inputs)})
+                total = _merge(due, total, {stage.name: stage.summarise(*inputs)})
     return total

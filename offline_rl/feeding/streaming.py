@@ -28,7 +28,6 @@ def batches(
     cursor: Cursor | None = None,
     device: torch.device = CPU,
     on_note: Callable[[Note], None] = lambda note: None,
-    augment: bool = True,
 ) -> Iterator[tuple[FlatBatch, Cursor]]:
     """Batches of this learner's own episodes, and the cursor after each."""
     start = _starting_point(shards, cursor or {})
@@ -43,13 +42,7 @@ def batches(
             while used < reuse * len(sampler):
                 count = min(missing, reuse * len(sampler) - used)
                 noise = seed + np.arange(used, used + count, dtype=np.uint64)
-                parts.append(
-                    assemble(
-                        store,
-                        sampler.pick(used, count),
-                        noise if augment and shards.recipe.augments else None,
-                    )
-                )
+                parts.append(assemble(store, sampler.pick(used, count), noise))
                 used, missing = used + count, missing - count
                 cursor = window | {"used": used}
                 if not missing:

@@ -14,6 +14,7 @@ from offline_rl.buffer import EpisodeBuffer
 from offline_rl.connectors.building import build
 from offline_rl.connectors.chain import Chain
 from offline_rl.connectors.observations import DecodePNG
+from offline_rl.connectors.stage import Stage
 from offline_rl.errors import UserError, require_positive
 from offline_rl.feeding import fitting, resident, streaming
 from offline_rl.feeding import memory as budgeting
@@ -131,8 +132,10 @@ def _chain_for_buffer(buffer: EpisodeBuffer, connectors: Sequence[Any]) -> tuple
         raise UserError("The buffer is empty. Add an episode first.")
     form = Form({name: cols.spec_of(column) for name, column in buffer._store.columns.items()})
 
-    def summaries(recipe: Recipe) -> list[fitting.Summaries]:
-        return [fitting.summarise(recipe, recipe.with_targets(buffer._store.select(slice(None))))]
+    def summaries(recipe: Recipe, due: list[Stage]) -> list[fitting.Summaries]:
+        return [
+            fitting.summarise(recipe, due, recipe.with_targets(buffer._store.select(slice(None))))
+        ]
 
     return fitting.fit(functools.partial(build, connectors, form.specs), summaries, {}), form
 

@@ -32,6 +32,8 @@ USUAL_NAMES = {
     "action_prob": ("action_prob",),
     "action_logp": ("action_logp",),
 }
+# Connectors write these for the model, so a stored column of that name must not reach it unasked.
+_RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in")
 _NESTED = ("obs", "next_obs", "action")
 
 # Our name for a column, and the table's column, or its columns that make up one vector.
@@ -81,7 +83,11 @@ def _resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], fi
                 f"it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
             )
     for name in _unused(found, sources):
-        clashes = paths.root(name) in USUAL_NAMES or name in sources or name.startswith("@")
+        clashes = (
+            paths.root(name) in (*USUAL_NAMES, *_RESERVED)
+            or name in sources
+            or name.startswith("@")
+        )
         sources[f"extra_{name}" if clashes else name] = name
     return sources
 

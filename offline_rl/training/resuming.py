@@ -17,8 +17,9 @@ from offline_rl.io.reading import read
 from offline_rl.models import saving
 from offline_rl.models.config import Model, as_model
 from offline_rl.training.job import State
-from offline_rl.training.planning import Plan, Wish
+from offline_rl.training.planning import Plan
 from offline_rl.training.settings import Settings
+from offline_rl.training.wish import Wish
 
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed")
 

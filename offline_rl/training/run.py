@@ -24,8 +24,9 @@ from offline_rl.policy import Policy
 from offline_rl.training import launching, planning, resuming
 from offline_rl.training.job import State
 from offline_rl.training.loop import learn
-from offline_rl.training.planning import Plan, Wish
+from offline_rl.training.planning import Plan
 from offline_rl.training.supervisor import Callback, Supervisor, policy_of, tell
+from offline_rl.training.wish import Wish
 
 CONFIG = "config.json"
 

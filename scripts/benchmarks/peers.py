@@ -16,7 +16,14 @@ PEERS = {
     "tensorflow": ["tensorflow==2.22.*"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
     "torchrl": [TORCH, "torchrl==0.15.*"],
-    "rllib": [TORCH, "ray[rllib]==2.61.0", "pillow", "opencv-python-headless", "imagecodecs"],
+    "rllib": [
+        TORCH,
+        "ray[rllib]==2.61.0",
+        "pillow",
+        "opencv-python-headless",
+        "imagecodecs",
+        "aiohttp",
+    ],
 }
 # These keep Ray on loopback, and Ray and TensorFlow away from cloud metadata addresses.
 PRIVATE = {
