@@ -1,6 +1,7 @@
 """Files that other projects wrote, against what their own readers find in them."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -115,8 +116,9 @@ def test_bc_solves_pendulum_once_its_actions_are_rescaled(shared, cli, tmp_path)
         "--env",
         "Pendulum-v1",
     )
-    with pytest.warns(orl.OfflineRLWarning, match="only ±1 of the environment's ±2"):
-        cli(*command, "--out", tmp_path / "raw", "--steps", 1, "--eval-episodes", 1)
+    with warnings.catch_warnings(action="default", category=orl.OfflineRLWarning):
+        _, _, error = cli(*command, "--out", tmp_path / "raw", "--steps", 1, "--eval-episodes", 1)
+    assert "only ±1 of the environment's ±2" in error
     cli(*command, "--out", tmp_path / "run", "--steps", 2000, "--action-scale", "normalized")
     assert orl.evaluate(tmp_path / "run", episodes=32)["return_mean"] >= -200
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 # A panel's title, and its lines' labels by metric.
 _PANELS = {
-    "Return": {"return_mean": "mean of the episodes"},
+    "Return, with its spread": {"return_mean": "mean of the episodes"},
     "Loss": {"loss": "training", "val_nll": "held-out NLL"},
     "Held-out accuracy": {"val_accuracy": "accuracy"},
     "Held-out squared error": {"val_mse": "error"},
@@ -29,10 +29,14 @@ def draw(records: Sequence[Mapping[str, float]], file: Path) -> None:
                 marker="." if len(points) < 40 else "",
                 label=lines[name],
             )
+        for record in (r for r in records if "return_std" in r and "return_mean" in lines):
+            axes.errorbar(
+                record["step"], record["return_mean"], record["return_std"], color="C0", alpha=0.4
+            )
         axes.set(title=title, xlabel="updates", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
-        if len(axes.lines) > 1:
+        if len(logged & set(lines)) > 1:
             axes.legend()
     row[-1].set_ylim(0, 1.1 * row[-1].dataLim.y1)
     figure.savefig(file, dpi=100)
