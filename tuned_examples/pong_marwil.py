@@ -1,4 +1,4 @@
-"""MARWIL beside BC on Pong, where two steps in three are mostly random. MARWIL scores above 0."""
+"""MARWIL beside BC on Pong, where two steps in three are mostly random. MARWIL has to win."""
 
 import argparse
 

@@ -56,6 +56,8 @@ def init_ray() -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
             runtime_env={"env_vars": worker_variables},
+            # Ray ends a worker that idles for a second. Each new one imports torch again.
+            _system_config={"idle_worker_killing_time_threshold_ms": 120_000},
         )
     _private_node = ray.get_runtime_context().get_node_id()
 

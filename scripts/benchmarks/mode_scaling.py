@@ -30,27 +30,27 @@ def microseconds_a_batch(steps: int) -> float:
     )
 
 
-def read(folder: Path) -> timing.Result:
-    orl.inspect(orl.read(min(folder.iterdir())))
+def read(folder: Path, copies: str) -> timing.Result:
+    """Inspects the files, linked this many times over."""
+    Path("links").mkdir()
+    for number, file in enumerate(sorted(folder.iterdir()) * int(copies)):
+        Path("links", str(number)).symlink_to(file)
+    orl.inspect(orl.read("links/0"))
     start = timing.now()
-    orl.inspect(orl.read(folder))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"seconds": round((timing.now() - start)[0], 2), "peak_mb": peak // 1000}
+    steps = orl.inspect(orl.read("links", engine="local", episode_ids="per_file"))["steps"]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
+    return {"steps": steps, "seconds": round((timing.now() - start)[0], 1), "peak_mb": peak}
 
 
 def measure() -> timing.Result:
-    sizes = {"cartpole_rows": (2_000_000, 20_000_000)}
+    folders = data.cartpole_rows(2_000_000), data.episode_shards(data.PONG_STEPS // 4)
     return {
-        "sampling_microseconds": {
-            steps: microseconds_a_batch(steps) for steps in (10**5, 10**6, 10**7, 10**8)
-        },
-        "reading": {
-            f"{name} {steps}": peers.run(
-                "offline_rl", "read", getattr(data, name)(steps), script=Path(__file__)
-            )
-            for name, counts in sizes.items()
-            for steps in counts
-        },
+        "sampling_microseconds": {10**n: microseconds_a_batch(10**n) for n in (5, 6, 7, 8)},
+        "reading": [
+            peers.run("offline_rl", "read", folder, copies, script=Path(__file__))
+            for folder in folders
+            for copies in (1, 10)
+        ],
     }
 
 

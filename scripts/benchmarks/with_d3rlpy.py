@@ -24,7 +24,7 @@ def dataset(folder: Path) -> Any:
 
 def stacks(folder: Path) -> Result:
     data = dataset(folder)
-    first = data.sample_transition_batch(BATCH).observations
+    first = data.sample_transition_batch(BATCH).observations.astype(np.uint8)
     return timing.repeat(lambda: data.sample_transition_batch(BATCH), BATCH) | timing.pixels(first)
 
 

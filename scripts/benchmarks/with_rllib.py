@@ -14,6 +14,7 @@ import ray
 import timing
 import torch
 from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.offline.offline_prelearner import OfflinePreLearner
 from timing import BATCH, PASSES, Result
 
 CPUS = len(os.sched_getaffinity(0))
@@ -63,13 +64,20 @@ def timed_passes(algorithm: Any, batch_size: int) -> Result:
 
 
 def step_rows(folder: Path) -> Result:
-    algorithm = build(
-        sorted(folder.iterdir()), VECTORS, MLP, 1024, CPUS, materialize_mapped_data=False
-    )
+    """From the first row mapped, since the first batch arrives only when many are ready."""
+    marks = Path.cwd()
+
+    class Marking(OfflinePreLearner):
+        def __call__(self, batch: Any) -> Any:
+            if not (mark := marks / f"{os.getpid()}.npy").exists():
+                np.save(mark, timing.now())
+            return super().__call__(batch)
+
+    options = {"materialize_mapped_data": False, "prelearner_class": Marking}
+    algorithm = build(sorted(folder.iterdir()), VECTORS, MLP, 1024, CPUS, **options)
     (iterator,) = algorithm.offline_data.sample(1024, return_iterator=True, num_shards=0)
-    batches = iter(iterator.iter_batches(batch_size=1024))
-    next(batches)
-    return timing.drain(lambda: (next(iter(batch.values())) for batch in batches))
+    rows = sum(len(next(iter(batch.values()))) for batch in iterator.iter_batches(batch_size=1024))
+    return timing.result(rows, np.min([np.load(mark) for mark in marks.glob("*.npy")], 0))
 
 
 def cartpole(folder: Path) -> Result:
