@@ -188,7 +188,7 @@ def chart(ratios: dict[str, float], file: str) -> None:
     axes.set(
         xscale="log",
         xlabel="our speed over the fastest other contestant's",
-        xlim=(0.5, 2.5 * max(50, *ratios.values())),
+        xlim=(0.6 * min(1, *ratios.values()), 2.5 * max(50, *ratios.values())),
     )
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.legend(loc="lower right")
