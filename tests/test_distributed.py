@@ -182,6 +182,7 @@ def test_a_killed_data_worker_is_replaced(tmp_path):
     assert orl.inspect(orl.read(tmp_path / "a.csv", engine="ray", to_steps=die_once))["steps"] == 2
 
 
+@pytest.mark.slow
 def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tmp_path):
     code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     code += "from offline_rl.cli.main import main; main()"
