@@ -63,7 +63,7 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
                 for x in range(width):
                     above[x] = filtered[image, y, x + 1] + kept * above[x]
             for channel in range(channels if kind in (1, 3, 4) else 0):
-                left = corner = 0
+                left = corner = np.int64(0)
                 # Unsigned, so that Numba makes no check for negative indices.
                 for x in range(np.uint32(channel), np.uint32(width), np.uint32(channels)):
                     up, guess = np.int64(above[x]), left

@@ -179,7 +179,8 @@ def _settle_next_obs(steps: Columns, has_next: Array) -> None:
     if following and {f"next_{name}" for name in observations} != set(following):
         raise BadRowError(0, f"expected next_obs to have the parts of {observations}: {following}")
     for name in observations:
-        now, after = steps[name], steps.setdefault(f"next_{name}", steps[name])
+        steps.setdefault(f"next_{name}", steps[name])
+        now, after = steps[name], steps[f"next_{name}"]
         forms = [c.shape[1:] if isinstance(c, np.ndarray) else c.type for c in (now, after)]
         if str(forms[0]) != str(forms[1]):
             raise BadRowError(0, f"column 'next_{name}': expected {forms[0]}, found {forms[1]}")
