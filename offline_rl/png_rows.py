@@ -41,7 +41,7 @@ def decode_into(like: bytes, frames: list[bytes], pixels: Array) -> bool:
                 rows.append(stream.decompress(frame[_CONTENT:-_TRAILER], size + 1))
                 if len(rows[-1]) != size or not stream.eof:
                     return False
-    except isal_zlib.error:
+    except isal_zlib.error:  # type: ignore[misc]
         return False
     filtered = np.frombuffer(b"".join(rows), np.uint8).reshape(len(frames), height, -1)
     return bool(_unfilter(filtered, pixels.reshape(len(frames), height, -1), _CHANNELS[colour]))
