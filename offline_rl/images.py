@@ -14,8 +14,8 @@ from offline_rl.specs import Array, Spec
 
 PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 
-# A run of frames stays in the processor's cache. Short runs are not worth loading Numba for.
-_RUN_BYTES, _SHORTEST_RUN = 2**19, 16
+# An unusual frame sends the rest of its run to libpng. Short runs are not worth loading Numba for.
+_RUN, _SHORTEST_RUN = 4096, 16
 
 
 class BadRowError(DataError):
@@ -63,33 +63,32 @@ def decode_one(frame: bytes) -> Array:
 
 def decode(column: pa.Array, spec: Spec) -> Array:
     """Decodes every row into one array. Each must have the shape that `spec` gives."""
-    stack = frames_per_row(column)
-    encoded = frames(column).to_pylist()
+    stack, encoded = frames_per_row(column), frames(column)
     pixels = np.empty((len(encoded), *spec.shape[len(stack) :]), spec.dtype)
-    # This checks the first frame's size and type, and so those of every frame with its header.
-    _decode_each(encoded, pixels, range(len(encoded))[:1], stack)
-    run = max(1, _RUN_BYTES // max(1, pixels[:1].nbytes))
-    for start in range(0, len(encoded), run):
-        rows = slice(start, start + run)
-        if not _decode_run(encoded[0], encoded[rows], pixels[rows]):
-            _decode_each(encoded, pixels, range(len(encoded))[rows], stack)
+    for start in range(0, len(encoded), _RUN):
+        run, out = encoded[start : start + _RUN], pixels[start : start + _RUN]
+        try:
+            _decode_run(run, out)
+        except BadRowError as error:
+            raise BadRowError((start + error.row) // (stack or (1,))[0], error.problem) from error
     return pixels.reshape(len(column), *spec.shape)
 
 
-def _decode_run(like: bytes, frames: list[bytes], pixels: Array) -> bool:
-    if len(frames) < _SHORTEST_RUN or not like.startswith(PNG):
-        return False
-    from offline_rl import png_rows
+def _decode_run(encoded: pa.Array, pixels: Array) -> None:
+    # This checks the first frame's size and type, and so those of every frame with its header.
+    _decode_each(encoded[:1], pixels, 0)
+    done = 1
+    if len(encoded) >= _SHORTEST_RUN and encoded[0].as_py().startswith(PNG):
+        from offline_rl.kernels import png
 
-    return png_rows.decode_into(like, frames, pixels)
+        done = png.decode_into(encoded, pixels)
+    _decode_each(encoded[done:], pixels, done)
 
 
-def _decode_each(
-    frames: list[bytes], pixels: Array, indices: range, stack: tuple[int, ...]
-) -> None:
+def _decode_each(encoded: pa.Array, pixels: Array, start: int) -> None:
     checked_header = None
-    for index in indices:
-        frame, out = frames[index], pixels[index]
+    for index, frame in enumerate(encoded.to_pylist(), start):
+        out = pixels[index]
         try:
             # A PNG's first 33 bytes give its size and type, so equal ones need no second check.
             if frame[:33] == checked_header:
@@ -101,7 +100,7 @@ def _decode_each(
             out[...] = image
             checked_header = frame[:33] if frame.startswith(PNG) else None
         except Exception as error:
-            raise _broken(index // (stack or (1,))[0], error) from error
+            raise _broken(index, error) from error
 
 
 def encode(pixels: Array) -> pa.Array:

@@ -92,7 +92,7 @@ class Store:
         rows = cols.ranges(part.entries["start"] - self.history, part.sizes)
         return part._holding(rows % max(1, len(next(iter(self.columns.values())))))
 
-    def _holding(self, rows: Array) -> "Store":
+    def _holding(self, rows: Array | slice) -> "Store":
         self.entries["start"] = cols.offsets_of(self.sizes)[:-1] + self.history
         return self.replace(columns=cols.take_all(self.columns, rows))
 
@@ -106,17 +106,22 @@ class Store:
         return joined
 
     def cut(self, rows: int, context: Context) -> Iterator["Store"]:
-        """Pieces of about `rows` rows. A longer episode becomes chunks that keep their context."""
+        """Pieces of about `rows` rows. A longer episode becomes chunks that keep their context.
+
+        The entries must lie end to end from the first row.
+        """
         sizes = self.sizes
         if sizes.sum() <= rows:
             yield self
             return
         long = self.entries["length"] > rows
-        starts = np.diff(cols.offsets_of(sizes)[:-1] // rows, prepend=-1) > 0
+        offsets = cols.offsets_of(sizes)
+        starts = np.diff(offsets[:-1] // rows, prepend=-1) > 0
         bounds = np.flatnonzero(starts | long | np.roll(long, 1))
         for start, stop in zip(bounds, [*bounds[1:], len(sizes)], strict=True):
             if not long[start]:
-                yield self.select(slice(start, stop))
+                piece = self.replace(entries=self.entries[start:stop].copy())
+                yield piece._holding(slice(offsets[start], offsets[stop]))
                 continue
             for first in range(0, self.entries["length"][start], rows):
                 yield self._chunk(int(start), first, rows, context)

@@ -12,7 +12,7 @@ import pytest
 from helpers import dataset, random_episodes, step_rows, write_parquet
 
 import offline_rl as orl
-from offline_rl.io import tfrecord
+from offline_rl.io import tf_example, tfrecord
 
 ROWS = step_rows(random_episodes(0, final=True))
 PNG = imagecodecs.png_encode(np.arange(64, dtype=np.uint8).reshape(8, 8))
@@ -33,7 +33,7 @@ def shard(path, frames=(PNG, PNG, PNG)):
                 "discounts": np.array([1.0, 0]),
                 "episode_id": number,
             }
-            tfrecord.write(stream, tfrecord.serialize(example))
+            tfrecord.write(stream, tf_example.serialize(example))
     return path
 
 

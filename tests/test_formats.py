@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_same_episodes, random_episodes, step_rows, without, write_parquet
 
 import offline_rl as orl
-from offline_rl.io import packed, tfrecord
+from offline_rl.io import packed, tf_example, tfrecord
 
 EPISODES = random_episodes(0, final=True)
 ROWS = step_rows(EPISODES)
@@ -225,7 +225,7 @@ def test_rllib_episode_chunks_drop_their_lookback(tmp_path):
 def write_records(path, examples):
     with path.open("wb") as stream:
         for example in examples:
-            tfrecord.write(stream, tfrecord.serialize(example))
+            tfrecord.write(stream, tf_example.serialize(example))
 
 
 @pytest.mark.parametrize("container", ["tfrecord", "array_record"])
@@ -266,7 +266,7 @@ def test_rlds_rows_are_one_more_than_steps(tmp_path, container):
         writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter(
             str(shard), "group_size:1"
         )
-        writer.write(tfrecord.serialize(example))
+        writer.write(tf_example.serialize(example))
         writer.close()
     expected = orl.Episode(
         obs=np.arange(6.0).reshape(3, 2),

@@ -82,7 +82,7 @@ class Memory:
 
     def item_rows(self, workers: int) -> int:
         """How many rows one worker decodes at a time."""
-        return max(8, min(_LARGEST_ITEM, self.in_flight_bytes // (workers + 2)) // self.row_bytes)
+        return max(8, min(_LARGEST_ITEM, self.in_flight_bytes // (2 * workers + 2)) // self.row_bytes)
 
     def __str__(self) -> str:
         how = "streamed" if self.mode == "streamed" else f"in memory, {self.mode}"

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from offline_rl import images, paths
 from offline_rl.columns import Columns
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError
-from offline_rl.io import tfrecord
+from offline_rl.io import tf_example, tfrecord
 from offline_rl.io.files import File
 from offline_rl.io.pieces import (
     BadRecordError,
@@ -24,16 +23,9 @@ from offline_rl.io.pieces import (
 from offline_rl.specs import Array
 
 STACK = 4
-# Feature, our name, and the kind of list. Only the first two must be there.
-_TRANSITION_SCALARS = (
-    ("a_t", "action", "int64_list"),
-    ("d_t", "discount", "float_list"),
-    ("r_t", "reward", "float_list"),
-    ("episode_id", "episode_id", "int64_list"),
-    ("a_tp1", "a_tp1", "int64_list"),
-    ("episode_return", "episode_return", "float_list"),
-    ("action_logp", "action_logp", "float_list"),
-)
+# What a transition may have besides `o_t`, `a_t` and `d_t`, by our names.
+_FLOATS = {"reward": "r_t", "episode_return": "episode_return", "action_logp": "action_logp"}
+_INTEGERS = {"episode_id": "episode_id", "a_tp1": "a_tp1"}
 _EPISODE_SERIES = {
     "observations": "obs",
     "actions": "action",
@@ -61,27 +53,23 @@ def read_transitions(file: File, options: ReadOptions) -> Iterator[Block]:
 
 
 def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -> Episodes:
+    from offline_rl.io.example_rows import ExampleRows
+
     expected = f"a transition with {STACK} frames in 'o_t' and one value each in 'a_t' and 'd_t'"
     with reading(f"{label} {min(payloads)}", expected):
-        records = [tfrecord.parse(payload) for payload in payloads.values()]
+        rows = ExampleRows(payloads.values())
         steps = origin(label, np.array(list(payloads)))
-        for index, (theirs, ours, kind) in enumerate(_TRANSITION_SCALARS):
-            if index < 2 or (theirs in records[0] and (index < 4 or options.wants(ours))):
-                found = [getattr(record[theirs], kind).value[0] for record in records]
-                steps[ours] = np.array(found, np.int64 if kind == "int64_list" else np.float32)
-        steps["terminated"] = steps.pop("discount") == 0
-        steps["obs"] = _stacks(records, "o_t")
-        if options.wants("next_obs") and "o_tp1" in records[0]:
-            steps["next_obs"] = _stacks(records, "o_tp1")
-            steps["@has_next"] = np.array([tfrecord.FINAL_OBS_KNOWN not in r for r in records])
+        steps["action"], steps["terminated"] = rows.integers("a_t"), rows.floats("d_t") == 0
+        for features, read in ((_FLOATS, rows.floats), (_INTEGERS, rows.integers)):
+            for ours, theirs in features.items():
+                wanted = ours in ("reward", "episode_id") or options.wants(ours)
+                if wanted and rows.having(theirs).any():
+                    steps[ours] = read(theirs)
+        steps["obs"] = rows.byte_strings("o_t", STACK)
+        if options.wants("next_obs") and rows.having("o_tp1").any():
+            steps["next_obs"] = rows.byte_strings("o_tp1", STACK)
+            steps["@has_next"] = ~rows.having(tf_example.FINAL_OBS_KNOWN)
         return fragments(steps)
-
-
-def _stacks(records: list[tfrecord.Features], name: str) -> pa.Array:
-    stacks = [record[name].bytes_list.value[:] for record in records]
-    if set(map(len, stacks)) != {STACK}:
-        raise DataError(f"expected {STACK} frames in '{name}', but found {len(stacks[0])}")
-    return pa.array(stacks, pa.list_(pa.large_binary(), STACK))
 
 
 def fragments(steps: Columns) -> Episodes:
@@ -125,19 +113,19 @@ def _blank(frames: pa.Array) -> Array:
     return blank
 
 
-def to_episode(features: tfrecord.Features, number: int) -> Episodes:
+def to_episode(features: tf_example.Features, number: int) -> Episodes:
     columns = {
-        ours: tfrecord.column(features, theirs)
+        ours: tf_example.column(features, theirs)
         for theirs, ours in _EPISODE_SERIES.items()
         if theirs in features
     }
     id_: int | str = number - 1
     if "episode_id" in features:
-        id_ = int(tfrecord.column(features, "episode_id")[0])
+        id_ = int(tf_example.column(features, "episode_id")[0])
     elif "episode_idx" in features:
-        key = (tfrecord.column(features, name)[0] for name in ("checkpoint_idx", "episode_idx"))
+        key = (tf_example.column(features, name)[0] for name in ("checkpoint_idx", "episode_idx"))
         id_ = "-".join(map(str, key))
-    terminated = bool(tfrecord.column(features, "discounts")[-1] == 0)
+    terminated = bool(tf_example.column(features, "discounts")[-1] == 0)
     return Episodes.single(columns, id_, terminated, truncated=not terminated)
 
 
@@ -175,7 +163,7 @@ def _series(episode: Episodes) -> tuple[Array, Array, dict[str, Array]]:
 def episode_records(episode: Episodes, id_: int) -> Iterator[bytes]:
     rewards, discounts, logged = _series(episode)
     unclipped = episode.columns.get("unclipped_reward", rewards).astype(np.float32)
-    yield tfrecord.serialize(
+    yield tf_example.serialize(
         {
             "observations": _png_frames(episode)[: episode.steps],
             "actions": episode.columns["action"],
@@ -202,7 +190,7 @@ def transition_records(episode: Episodes, id_: int) -> Iterator[bytes]:
     total = episode.columns.get("episode_return", rewards.sum(keepdims=True))[0]
     for t in range(episode.steps):
         unknown = t + 1 == episode.steps and not episode.has_final_obs[0]
-        yield tfrecord.serialize(
+        yield tf_example.serialize(
             {
                 "o_t": frames[t : t + STACK],
                 "o_tp1": frames[t + 1 : t + 1 + STACK],
@@ -213,6 +201,6 @@ def transition_records(episode: Episodes, id_: int) -> Iterator[bytes]:
                 "episode_id": id_,
                 "episode_return": np.float32(total),
                 **{name: column[t] for name, column in logged.items()},
-                **({tfrecord.FINAL_OBS_KNOWN: 0} if unknown else {}),
+                **({tf_example.FINAL_OBS_KNOWN: 0} if unknown else {}),
             }
         )

@@ -9,48 +9,48 @@ from offline_rl import paths
 from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
 from offline_rl.errors import DataError
-from offline_rl.io import tfrecord
+from offline_rl.io import tf_example
 from offline_rl.specs import Array
 
 _LAST_STEP = 2
 
 
-def is_real_world(features: tfrecord.Features) -> bool:
+def is_real_world(features: tf_example.Features) -> bool:
     return any(name.startswith("observation:") for name in features)
 
 
-def to_episode(features: tfrecord.Features, number: int) -> Episodes:
+def to_episode(features: tf_example.Features, number: int) -> Episodes:
     """Row t has the reward that led to observation t. In real-world shards, the action too."""
-    discounts, step_types = (tfrecord.column(features, n) for n in ("discount", "step_type"))
+    discounts, step_types = (tf_example.column(features, n) for n in ("discount", "step_type"))
     rows = len(discounts)
     # The control suite's other shards hold pairs of steps, with the reward beside the action.
     is_pair = rows == 2 and not np.isnan(discounts[0]) and not is_real_world(features)
     outcome = slice(0, 1) if is_pair else slice(1, None)
-    known = rows - (tfrecord.FINAL_OBS_KNOWN in features)
+    known = rows - (tf_example.FINAL_OBS_KNOWN in features)
     actions = _rows(features, "action", rows)
     columns: dict[str, Column] = {
         "action": actions[1:] if is_real_world(features) else actions[:-1],
-        "reward": tfrecord.column(features, "reward")[outcome],
+        "reward": tf_example.column(features, "reward")[outcome],
     }
     if actions.dtype.kind == "i" and actions.shape[1:] == (1,):
         columns["action"] = columns["action"][:, 0]
     if "action_logp" in features:
-        columns["action_logp"] = tfrecord.column(features, "action_logp")[:-1]
+        columns["action_logp"] = tf_example.column(features, "action_logp")[:-1]
     for name in sorted(features):
         path = name.replace(":", "/")
         if paths.root(path) == "observation" and (found := _rows(features, name, rows)).size:
             columns["obs" + path.removeprefix("observation")] = found[:known]
-    id_ = (
-        int(tfrecord.column(features, "episode_id")[0]) if "episode_id" in features else number - 1
-    )
+    id_ = number - 1
+    if "episode_id" in features:
+        id_ = int(tf_example.column(features, "episode_id")[0])
     terminated = bool(discounts[outcome][-1] == 0)
     episode = Episodes.single(columns, id_, terminated, bool(step_types[-1] == _LAST_STEP))
     return episode.replace(ordered=not is_pair)
 
 
-def _rows(features: tfrecord.Features, name: str, rows: int) -> Array:
+def _rows(features: tf_example.Features, name: str, rows: int) -> Array:
     """Shapes are not stored. A camera is raw bytes of square RGB frames."""
-    flat = tfrecord.column(features, name)
+    flat = tf_example.column(features, name)
     shape: tuple[int, ...] = (len(flat) // rows,)
     if not isinstance(flat, np.ndarray):
         flat = np.frombuffer(b"".join(flat.to_pylist()), np.uint8)
@@ -78,7 +78,7 @@ def records(episode: Episodes, id_: int) -> Iterator[bytes]:
             [episode.columns[name], np.zeros_like(episode.columns[name][:1])]
         )
     ended = episode.terminated[0] or episode.truncated[0]
-    yield tfrecord.serialize(
+    yield tf_example.serialize(
         {
             **features,
             "reward": np.append(np.nan, episode.columns.get("reward", np.zeros(steps))),
@@ -86,6 +86,6 @@ def records(episode: Episodes, id_: int) -> Iterator[bytes]:
             "step_type": np.array([0, *[1] * (steps - 1), _LAST_STEP if ended else 1], np.float32),
             "episode_id": id_,
             "timestamp": 0,
-            **({} if episode.has_final_obs[0] else {tfrecord.FINAL_OBS_KNOWN: 0}),
+            **({} if episode.has_final_obs[0] else {tf_example.FINAL_OBS_KNOWN: 0}),
         }
     )

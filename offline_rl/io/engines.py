@@ -60,7 +60,7 @@ class Engine:
         with ThreadPoolExecutor(threads, "offline-rl-decode") as pool:
             for item in items:
                 pending.append(pool.submit(then, item))
-                if len(pending) > threads:
+                if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

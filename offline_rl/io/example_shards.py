@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from offline_rl.episodes import Episodes
-from offline_rl.io import atari, control_suite, records, tfrecord
+from offline_rl.io import atari, control_suite, records, tf_example, tfrecord
 from offline_rl.io.files import File
 from offline_rl.io.pieces import Block, Note, Piece, ReadOptions, reading
 
@@ -13,7 +13,7 @@ from offline_rl.io.pieces import Block, Note, Piece, ReadOptions, reading
 def pieces(file: File, options: ReadOptions) -> list[Piece]:
     first = next((r for r in tfrecord.payloads(file, options) if not isinstance(r, Note)), None)
     with reading(f"{file.name}, record 1", "a tf.train.Example"):
-        features = tfrecord.parse(first[1]) if first else {}
+        features = tf_example.parse(first[1]) if first else {}
     found = set() if options.to_steps else set(features)
     if found >= {"o_t", "a_t", "d_t"}:
         name, read = "rlu-atari-transitions", functools.partial(atari.read_transitions, file)
@@ -28,7 +28,7 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
 
 
 def _episodes(
-    file: File, to_episode: Callable[[tfrecord.Features, int], Episodes], options: ReadOptions
+    file: File, to_episode: Callable[[tf_example.Features, int], Episodes], options: ReadOptions
 ) -> Iterator[Block]:
     return tfrecord.read_episodes(file, tfrecord.payloads(file, options), to_episode, options)
 
@@ -48,6 +48,6 @@ def _steps(file: File, options: ReadOptions) -> Iterator[Block]:
 
 def _row(payload: bytes, place: str) -> dict[str, Any]:
     with reading(place, "a tf.train.Example"):
-        features = tfrecord.parse(payload)
-    lists = {name: tfrecord.column(features, name).tolist() for name in sorted(features)}
+        features = tf_example.parse(payload)
+    lists = {name: tf_example.column(features, name).tolist() for name in sorted(features)}
     return {name: found[0] if len(found) == 1 else found for name, found in lists.items()}

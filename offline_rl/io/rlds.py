@@ -19,7 +19,7 @@ from offline_rl import limits, paths
 from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
 from offline_rl.errors import DataError, import_extra, warn
-from offline_rl.io import names, packed, tfrecord, values
+from offline_rl.io import names, packed, tf_example, tfrecord, values
 from offline_rl.io.files import File
 from offline_rl.io.pieces import Block, Piece, ReadOptions, reading
 
@@ -114,10 +114,10 @@ def _array_records(file: File) -> Iterator[tuple[int, bytes]]:
 
 
 def _to_episode(
-    leaves: dict[str, _Leaf], sources: names.Sources, features: tfrecord.Features, number: int
+    leaves: dict[str, _Leaf], sources: names.Sources, features: tf_example.Features, number: int
 ) -> Episodes:
     """N rows make N-1 steps: the last row gives only the final observation."""
-    rows = len(tfrecord.column(features, "steps/is_first"))
+    rows = len(tf_example.column(features, "steps/is_first"))
     columns = {}
     for ours, theirs in sources.items():
         parts = [
@@ -136,8 +136,8 @@ def _to_episode(
     return Episodes.single(kept, number - 1, terminated, truncated=not terminated)
 
 
-def _column(features: tfrecord.Features, name: str, leaf: _Leaf, rows: int) -> Column:
-    flat = tfrecord.column(features, f"steps/{name}")
+def _column(features: tf_example.Features, name: str, leaf: _Leaf, rows: int) -> Column:
+    flat = tf_example.column(features, f"steps/{name}")
     size = math.prod(leaf.shape)
     if leaf.dtype in ("image", "string"):
         flat = flat.cast(pa.large_string()) if leaf.dtype == "string" and _is_text(flat) else flat

@@ -1,20 +1,15 @@
-"""TFRecord framing and `tf.train.Example`, without TensorFlow."""
+"""TFRecord files, without TensorFlow."""
 
 import io
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
 
 import google_crc32c
-import numpy as np
-import pyarrow as pa
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from offline_rl import limits
-from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError
 from offline_rl.io.files import File
 from offline_rl.io.pieces import (
     BadRecordError,
@@ -25,72 +20,10 @@ from offline_rl.io.pieces import (
     skip_or_raise,
     with_origin,
 )
+from offline_rl.io.tf_example import Features, parse
 
-# A protobuf map from names to `Feature` messages.
-Features = Mapping[str, Any]
-# Ours: set to 0 where a layout has room for a final observation that the data lacks.
-FINAL_OBS_KNOWN = "final_obs_known"
 _HEADER = struct.Struct("<QI")
-
-
-def _example_class() -> Any:
-    """The messages of TensorFlow's example.proto, in a pool that cannot clash with its own."""
-    field = descriptor_pb2.FieldDescriptorProto
-    many, one = field.LABEL_REPEATED, field.LABEL_OPTIONAL
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    feature = file.message_type.add(name="Feature")
-    feature.oneof_decl.add(name="kind")
-    kinds = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
-    for number, (kind, code) in enumerate(kinds.items(), 1):
-        values = file.message_type.add(name=f"{kind.title()}List")
-        values.field.add(name="value", number=1, label=many, type=code)
-        feature.field.add(
-            name=f"{kind}_list", number=number, label=one, type_name=values.name, oneof_index=0
-        )
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, label=one, type=field.TYPE_STRING)
-    entry.field.add(name="value", number=2, label=one, type_name="Feature")
-    features.field.add(name="feature", number=1, label=many, type_name="FeatureEntry")
-    example = file.message_type.add(name="Example")
-    example.field.add(name="features", number=1, label=one, type_name="Features")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-
-_Example = _example_class()
-
-
-def parse(payload: bytes) -> Features:
-    features: Features = _Example.FromString(payload).features.feature
-    return features
-
-
-def column(features: Features, name: str) -> Column:
-    """A feature's list, as int64, float32 or bytes."""
-    if name not in features:
-        raise DataError(f"expected the feature '{name}', but found {sorted(features)}")
-    feature = features[name]
-    kind = feature.WhichOneof("kind") or "float_list"
-    found = getattr(feature, kind).value
-    if kind == "bytes_list":
-        return pa.array(found[:], pa.large_binary())
-    return np.array(found, np.int64 if kind == "int64_list" else np.float32)
-
-
-def serialize(features: Mapping[str, Any]) -> bytes:
-    """An Example from arrays of numbers and lists of bytes."""
-    example = _Example()
-    for name, found in features.items():
-        feature = example.features.feature[name]
-        if isinstance(found, list):
-            feature.bytes_list.value.extend(found)
-        elif (array := np.ravel(found)).dtype.kind == "f":
-            feature.float_list.value.extend(array.tolist())
-        else:
-            feature.int64_list.value.extend(array.astype(np.int64).tolist())
-    return bytes(example.SerializeToString(deterministic=True))
+_READ_BYTES = 2**17
 
 
 def _crc(data: bytes) -> int:
@@ -109,7 +42,9 @@ def write(stream: IO[bytes] | io.BufferedIOBase, payload: bytes) -> None:
 
 def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | Note]:
     """Each record's number and content, with both of its CRCs checked."""
-    with file.open() as stream:
+    with file.open() as unbuffered:
+        # Reading from gzip costs a Python call and a turn at the GIL, so it is done seldom.
+        stream = io.BufferedReader(unbuffered, _READ_BYTES)  # type: ignore[type-var]
         for number in itertools.count(1):
             try:
                 payload, intact = _next_payload(stream)

@@ -1,0 +1,145 @@
+"""Decodes many small 8-bit PNGs in one call, without the GIL.
+
+It only ever accepts: a frame counts if its pixels match zlib's checksum, and all others are left
+to libpng. The filters are those of the PNG specification, section 9.
+"""
+
+import ctypes
+
+import llvmlite.binding
+import numpy as np
+import pyarrow as pa
+from isal import igzip_lib
+from numba import types
+
+from offline_rl.kernels import at, kernel
+from offline_rl.specs import Array
+
+# Signature and header; then the data chunk's length and name, and zlib's two bytes.
+_HEADER, _NAME, _STREAM = 33, 37, 43
+# zlib's checksum, the data chunk's CRC, and the end chunk.
+_TRAILER = 20
+_IDAT, _IEND = (int.from_bytes(name, "little") for name in (b"IDAT", b"IEND"))
+_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+_EACH_BYTE = 0x0101010101010101
+
+# ISA-L's Python functions need the GIL between frames, so its C functions are called directly.
+_ISAL = ctypes.CDLL(igzip_lib.__file__)
+_HAS_C_FUNCTIONS = hasattr(_ISAL, "isal_inflate_stateless") and hasattr(_ISAL, "isal_adler32")
+for _name in ("isal_inflate_stateless", "isal_adler32") if _HAS_C_FUNCTIONS else ():
+    llvmlite.binding.add_symbol(_name, ctypes.cast(_ISAL[_name], ctypes.c_void_p).value)
+_inflate = types.ExternalFunction("isal_inflate_stateless", types.int32(types.uintp))
+_adler32 = types.ExternalFunction(
+    "isal_adler32", types.uint32(types.uint32, types.uintp, types.uint64)
+)
+# The public fields of ISA-L's `struct inflate_state`, and ample room for its tables.
+_STATE = np.dtype(
+    {
+        "names": ["next_out", "avail_out", "total_out", "next_in", "avail_in"],
+        "formats": ["u8", "u4", "u4", "u8", "u4"],
+        "offsets": [0, 8, 12, 16, 32],
+        "itemsize": 2**18,
+    }
+)
+
+
+def decode_into(frames: pa.Array, pixels: Array) -> int:
+    """How many frames were decoded, up to one that is not sound or is not like the first."""
+    header, height = frames[0].as_py()[:_HEADER], pixels.shape[1]
+    depth, channels, interlaced = header[24], _CHANNELS.get(header[25]), header[28]
+    if not _HAS_C_FUNCTIONS or depth != 8 or interlaced or channels != pixels[0, 0, 0].size:
+        return 0
+    offsets = np.frombuffer(frames.buffers()[1], np.int64)[frames.offset :][: len(frames) + 1]
+    # Numba would compile once for read-only arrays, and again for others.
+    data = np.frombuffer(memoryview(frames.buffers()[2]).toreadonly(), np.uint8)
+    # Each row starts with the number of its filter.
+    filtered, out = np.empty(pixels[0].size + height, np.uint8), pixels.reshape(-1)
+    arrays = data, _words(data), filtered, _words(filtered), out, _words(out)
+    shape = height, pixels[0].size // height, channels
+    return int(_decode_all(np.zeros(1, _STATE), offsets.copy(), *arrays, *shape))
+
+
+def _words(data: Array) -> Array:
+    """The eight bytes from each position on, as a little-endian number."""
+    return np.ndarray((max(0, len(data) - 7),), "<i8", data, strides=(1,))
+
+
+@kernel
+def _decode_all(
+    states: Array, offsets: Array, data: Array, data_words: Array, filtered: Array,
+    filtered_words: Array, pixels: Array, pixel_words: Array, height: int, width: int,
+    channels: int,
+) -> int:  # fmt: skip
+    state = states[0]
+    for frame in range(len(offsets) - 1):
+        start, end = offsets[frame], offsets[frame + 1] - _TRAILER
+        if (
+            end <= start + _STREAM
+            or data_words[start + _NAME] & 0xFFFFFFFF != _IDAT
+            or data_words[end + 12] & 0xFFFFFFFF != _IEND
+        ):
+            return frame
+        for byte in (0, 8, 16, 24, _HEADER - 8):
+            if data_words[start + byte] != data_words[offsets[0] + byte]:
+                return frame
+        state.next_in, state.avail_in = data[start + _STREAM :].ctypes.data, end - start - _STREAM
+        state.next_out, state.avail_out = filtered.ctypes.data, len(filtered)
+        if _inflate(states.ctypes.data) or state.avail_out or state.avail_in:
+            return frame
+        checksum = 0
+        for byte in range(end, end + 4):
+            checksum = checksum << 8 | np.int64(data[byte])
+        if checksum != _adler32(1, filtered.ctypes.data, len(filtered)) or not _unfilter(
+            filtered, filtered_words, pixels, pixel_words, frame, height, width, channels
+        ):
+            return frame
+    return len(offsets) - 1
+
+
+@kernel
+def _unfilter(
+    filtered: Array, filtered_words: Array, pixels: Array, pixel_words: Array,
+    frame: int, height: int, width: int, channels: int,
+) -> bool:  # fmt: skip
+    for y in range(height):
+        source, row = y * (width + 1) + 1, (frame * height + y) * width
+        kind = filtered[at(source - 1)]
+        if kind > 4:
+            return False
+        if kind == 2 and y and width >= 8:
+            # Adds eight bytes at once. The last word overlaps the one before it.
+            for x in range(0, width, 8):
+                x = min(x, width - 8)
+                up, change = pixel_words[at(row - width + x)], filtered_words[at(source + x)]
+                low_bits = (up & 0x7F * _EACH_BYTE) + (change & 0x7F * _EACH_BYTE)
+                pixel_words[at(row + x)] = low_bits ^ (up ^ change) & ~(0x7F * _EACH_BYTE)
+            continue
+        for channel in range(channels):
+            x, left, corner = channel, 0, 0
+            while x < width:
+                # Most of a grey game frame has no change from the guess, eight bytes on end.
+                if channels == 1 and x + 8 <= width and not filtered_words[at(source + x)]:
+                    ups = pixel_words[at(row - width + x)] if y else 0
+                    if kind == 1 or (kind == 4 and ups == corner * _EACH_BYTE):
+                        pixel_words[at(row + x)], x = left * _EACH_BYTE, x + 8
+                        continue
+                    if kind == 4 and left == corner:
+                        pixel_words[at(row + x)], x = ups, x + 8
+                        left = corner = ups >> 56 & 255
+                        continue
+                up = np.int64(pixels[at(row - width + x)]) if y else 0
+                change = np.int64(filtered[at(source + x)])
+                left, corner = (_guess(kind, left, up, corner) + change) & 255, up
+                pixels[at(row + x)], x = left, x + channels
+    return True
+
+
+@kernel
+def _guess(kind: int, left: int, up: int, corner: int) -> int:
+    if kind == 4:
+        to_left, to_up = abs(up - corner), abs(left - corner)
+        to_corner = abs(left + up - 2 * corner)
+        if to_left <= to_up and to_left <= to_corner:
+            return left
+        return up if to_up <= to_corner else corner
+    return left if kind == 1 else up if kind == 2 else (left + up) >> 1 if kind == 3 else 0
