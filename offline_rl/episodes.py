@@ -172,10 +172,7 @@ class Episodes:
         return f"{self.columns[paths.FILE][row].as_py()} {self.columns[paths.ROW][row]} ({within})"
 
     def error_at(self, name: str, error: images.BadRowError) -> DataError:
-        return DataError(
-            f"{self.place(name, error.row)}, column '{name}': {error.problem}. "
-            "Repair the file, or leave such episodes out with --skip-bad (skip_bad=True)."
-        )
+        return error.at(self.place(name, error.row), name)
 
     def decoded(self, name: str) -> Column:
         """A column with its images decoded."""

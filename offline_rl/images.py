@@ -28,6 +28,12 @@ class BadRowError(DataError):
     def __str__(self) -> str:
         return self.problem
 
+    def at(self, place: str, column: str) -> DataError:
+        return DataError(
+            f"{place}, column '{column}': {self.problem}. "
+            "Repair the file, or leave such episodes out with --skip-bad (skip_bad=True)."
+        )
+
 
 def frames_per_row(column: pa.Array) -> tuple[int, ...]:
     return (column.type.list_size,) if pa.types.is_fixed_size_list(column.type) else ()

@@ -29,7 +29,7 @@ def shards_of(data, **others):
         source.form,
         source.engine,
         recipe,
-        Memory.plan(recipe, None, 30_000),
+        Memory.plan(recipe, source, None, 60_000, 32),
         0,
         **others,
     )
@@ -113,5 +113,7 @@ def test_decoded_encoded_and_streamed_data_give_the_same_samples(pong, engine):
 
 
 def test_a_budget_that_is_too_small_says_what_would_do(pong):
-    with pytest.raises(orl.UserError, match=r"Give at least 1\.\d+ MB"):
+    with pytest.raises(orl.UserError, match=r"Give at least [\d.]+ MB") as caught:
         orl.batches(orl.read(pong / "episodes"), memory_budget="10kB")
+    enough = str(caught.value).partition("at least ")[2].rstrip(".")
+    assert next(orl.batches(orl.read(pong / "episodes"), memory_budget=enough, stream=True))

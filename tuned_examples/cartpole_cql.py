@@ -3,19 +3,13 @@
 import argparse
 
 import common
-from experts import cartpole_expert, cartpole_novice
+import mixtures
 
 import offline_rl as orl
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = common.read(
-        flags,
-        lambda: [
-            common.recorded(flags, "CartPole-v1", cartpole_expert, share=0.2, epsilon=0.2),
-            common.recorded(flags, "CartPole-v1", cartpole_novice, share=0.8, epsilon=0.7, seed=1),
-        ],
-    )
+    data = mixtures.cartpole(flags)
     algorithm = orl.CQL(lr=3e-3, alpha=0.2, target_rate=0.1, decay_steps=flags.steps)
     return common.train(flags, algorithm, data, env="CartPole-v1", model=orl.Model(hidden=(64, 64)))
 

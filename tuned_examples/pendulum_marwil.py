@@ -3,19 +3,13 @@
 import argparse
 
 import common
-from experts import pendulum_expert
+import mixtures
 
 import offline_rl as orl
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = common.read(
-        flags,
-        lambda: [
-            common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.4, epsilon=0.1),
-            common.recorded(flags, "Pendulum-v1", pendulum_expert, share=0.6, epsilon=0.8, seed=1),
-        ],
-    )
+    data = mixtures.pendulum(flags)
     algorithm = orl.MARWIL(gamma=0.95, decay_steps=flags.steps)
     return common.train(
         flags, algorithm, data, env="Pendulum-v1", model=orl.Model(hidden=(128, 128))

@@ -8,6 +8,7 @@ import click
 
 import offline_rl
 from offline_rl.cli import data, policy, train
+from offline_rl.cli.options import printable
 from offline_rl.errors import OfflineRLWarning, TrainingError, UserError
 
 
@@ -19,17 +20,13 @@ def command() -> None:
     """Logged trajectories in, a trained policy out."""
 
 
-def _printable(message: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(message))
-
-
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 2 and one message for what the user can mend. Our faults keep a traceback."""
     usual = warnings.showwarning
 
     def show(message: Any, category: type[Warning], *rest: Any) -> None:
         if issubclass(category, OfflineRLWarning):
-            click.echo(f"Warning: {_printable(message)}", err=True)
+            click.echo(f"Warning: {printable(message)}", err=True)
         else:
             usual(message, category, *rest)
 
@@ -41,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
             error.show()
             sys.exit(2)
         except (UserError, TrainingError) as error:
-            click.echo(f"Error: {_printable(error)}", err=True)
+            click.echo(f"Error: {printable(error)}", err=True)
             sys.exit(2)
         except click.Abort:
             sys.exit(130)

@@ -79,12 +79,15 @@ def show(result: Any, as_json: bool, lines: Callable[[], dict[str, str]]) -> Non
     if as_json:
         click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
         return
-    table = lines()
+    show_table(lines())
+
+
+def show_table(table: dict[str, str]) -> None:
     width = max(map(len, table)) + 2
     for name, text in table.items():
-        # Names and values from files must not act on the terminal.
-        rows = (
-            "".join(c if c.isprintable() else repr(c)[1:-1] for c in row)
-            for row in text.split("\n")
-        )
-        click.echo(name.ljust(width) + ("\n" + " " * width).join(rows))
+        click.echo(name.ljust(width) + printable(text).replace("\n", "\n" + " " * width))
+
+
+def printable(message: object) -> str:
+    """Names and values from files must not act on the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(message))

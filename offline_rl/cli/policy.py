@@ -110,12 +110,6 @@ def export(run: str, out: str, best: bool, code: tuple[str, ...], **arguments: A
         f"{n}: {spec['dtype']}{['N', *spec['shape']]}".replace("'", "")
         for n, spec in signature["inputs"].items()
     )
-    options.show(
-        None,
-        False,
-        lambda: {
-            "Wrote": out,
-            "Inputs": "\n".join(inputs),
-            "Outputs": "\n".join(signature["outputs"]),
-        },
+    options.show_table(
+        {"Wrote": out, "Inputs": "\n".join(inputs), "Outputs": "\n".join(signature["outputs"])}
     )

@@ -16,6 +16,9 @@ from offline_rl.specs import Array, Spec
 # Frames differ from their mean in few pixels, so a small divisor keeps those visible.
 _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
+# Many resized pixels are exact halves. This rounds them the same way on every runtime.
+_ROUNDING = 0.501
+_FEWEST_FOR_KERNEL = 32
 
 
 def channels_last(pictures: Tensor) -> Tensor:
@@ -80,9 +83,14 @@ class Resize(Connector):
         if pictures.ndim != 4:
             raise ValueError("it needs pictures, [C, H, W]")
         size = self.height, self.width or self.height
+        # An export's tensors are stand-ins, of a class of their own.
+        is_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_FOR_KERNEL
+        if is_batch and pictures.is_cpu and pictures.dtype == torch.uint8:
+            from offline_rl.kernels import resize
+
+            return torch.from_numpy(resize.bilinear(pictures.numpy(), *size, _ROUNDING))
         resized = functional.interpolate(pictures.float(), size, mode="bilinear")
-        # Many results are exact halves. The offset rounds them the same way on every runtime.
-        return resized if pictures.is_floating_point() else (resized + 0.501).to(pictures.dtype)
+        return resized if pictures.is_floating_point() else (resized + _ROUNDING).to(pictures.dtype)
 
     def _suits(self, name: str, spec: Spec) -> bool:
         return spec.is_image

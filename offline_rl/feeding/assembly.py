@@ -8,7 +8,7 @@ from torch import Tensor
 
 from offline_rl import paths
 from offline_rl.connectors.stage import is_model_input
-from offline_rl.feeding.moments import CPU, StoreMoments, to_device
+from offline_rl.feeding.moments import CPU, StoreMoments, to_device, zero
 from offline_rl.feeding.recipe import Recipe
 from offline_rl.sampling import Picks
 from offline_rl.specs import Array
@@ -67,10 +67,8 @@ class Assembler:
         batch = self._read(store, entries, inside, self._outputs, noise)
         if sampling.n_step is not None:
             batch |= self._following(store, entries, inside + 1, np.ones_like(t), noise)
-        if not real.all():
-            padding = self._tensor(np.flatnonzero(~real))
-            for name, values in batch.items():
-                batch[name] = values.flatten(0, 1).index_fill_(0, padding, 0).view(values.shape)
+        for values in batch.values():
+            zero(values, ~real)
         batch["mask"] = self._tensor(real & (t >= first[:, None]))
         if sampling.last_obs:
             last = _last_obs(entries)
@@ -110,7 +108,9 @@ class Assembler:
             self._chain, store, (start + t).ravel(), (t - earliest).ravel(), self._device, noise
         )
         values = {prefix + name: self._chain.value(key, moments) for name, key in keys.items()}
-        return values if t.ndim == 1 else {n: v.unflatten(0, t.shape) for n, v in values.items()}
+        return (
+            values if t.ndim == 1 else {n: v.view(t.shape + v.shape[1:]) for n, v in values.items()}
+        )
 
     def _tensor(self, array: Array) -> Tensor:
         return to_device(array, self._device)

@@ -12,13 +12,13 @@ from offline_rl import paths
 from offline_rl.connectors.base import Augmentation, Decoder
 from offline_rl.connectors.chain import Chain, Steps
 from offline_rl.connectors.stage import Stage, column_of
-from offline_rl.errors import DataError
 from offline_rl.images import BadRowError
 from offline_rl.randomness import uniform
 from offline_rl.specs import Array
 from offline_rl.store import Store
 
 CPU = torch.device("cpu")
+_WIDE_ROW_BYTES = 1024
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -26,12 +26,25 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def zero(values: Tensor, where: Array) -> None:
+    """In place. `where` is a mask over the first two axes."""
+    indices = np.divmod(np.flatnonzero(where), where.shape[1])
+    if values.device.type == "cpu":
+        # In NumPy, since torch would wake its threads, which then spin while we decode.
+        values.detach().numpy()[indices] = 0
+    else:
+        values.index_put_([to_device(i, values.device) for i in indices], values.new_zeros(()))
+
+
 def on_device(store: Store, device: torch.device) -> Store:
+    """For a store whose rows do not wrap. On a CPU, torch gathers wide rows on all its threads."""
+    columns = dict(store.columns)
     # Columns in shared memory are read-only, which torch warns of. They are only read.
     with warnings.catch_warnings(action="ignore"):
-        return store.replace(
-            columns={n: torch.from_numpy(c).to(device) for n, c in store.columns.items()}
-        )
+        for name, column in columns.items():
+            if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
+                columns[name] = torch.from_numpy(column).to(device)
+    return store.replace(columns=columns)
 
 
 @dataclasses.dataclass
@@ -53,42 +66,36 @@ class StoreMoments:
         return key in self.store.columns or isinstance(self.chain.stages[key].connector, Decoder)
 
     def stored(self, key: str, offsets: Steps) -> Tensor:
-        steps = np.array(offsets)
-        # A step before the episode's start reads its first row, and is then zeroed.
-        rows = (
-            self.rows
-            if offsets == (0,)
-            else (self.rows[:, None] + np.maximum(steps, -self.depth[:, None])).ravel()
-        )
+        rows = self.rows
+        if offsets != (0,):
+            # A step before the episode's start reads its first row, and is then zeroed.
+            rows = (rows[:, None] + np.maximum(offsets, -self.depth[:, None])).ravel()
         column = self.store.columns.get(key)
         if column is None:
             values = decoded(self.chain, self.chain.stages[key], self.store, rows).to(self.device)
         elif isinstance(column, Tensor):
-            values = column.index_select(0, to_device(rows % len(column), self.device))
+            values = column.index_select(0, to_device(rows, self.device))
         elif self.device.type == "cuda":
             dtype = torch.from_numpy(column[:0].copy()).dtype
             pinned = torch.empty((len(rows), *column.shape[1:]), dtype=dtype, pin_memory=True)
             column.take(rows, 0, pinned.numpy(), "wrap")
             values = pinned.to(self.device, non_blocking=True)
         else:
-            # In NumPy, since torch would wake its threads, which then spin while we decode.
-            array = column.take(rows, 0, mode="wrap")
-            if (missing := self._missing(offsets)) is not None:
-                array[missing.numpy()] = 0
-            return torch.from_numpy(array.reshape(-1, len(offsets), *array.shape[1:]))
+            values = torch.from_numpy(column.take(rows, 0, mode="wrap")).to(self.device)
+        values = values.view(-1, len(offsets), *values.shape[1:])
         if (missing := self._missing(offsets)) is not None:
-            values.index_fill_(0, missing, 0)
-        return values.view(-1, len(offsets), *values.shape[1:])
+            zero(values, missing)
+        return values
 
     def padded(self, values: Tensor, offsets: Steps) -> Tensor:
-        if (missing := self._missing(offsets)) is None:
-            return values
-        return values.flatten(0, 1).index_fill(0, missing, 0).view(values.shape)
+        if (missing := self._missing(offsets)) is not None:
+            zero(values := values.clone(), missing)
+        return values
 
-    def _missing(self, offsets: Steps) -> Tensor | None:
+    def _missing(self, offsets: Steps) -> Array | None:
         if min(offsets) >= 0 or self.depth.min() >= -min(offsets):
             return None
-        return to_device(np.flatnonzero(np.array(offsets) < -self.depth[:, None]), self.device)
+        return np.asarray(offsets < -self.depth[:, None])
 
     def draws(self, stage: Stage) -> Tensor | None:
         assert isinstance(stage.connector, Augmentation)
@@ -106,9 +113,6 @@ def decoded(chain: Chain, stage: Stage, store: Store, rows: Array | None = None)
         result: Tensor = chain.decode(stage, column if rows is None else column.take(rows))
     except BadRowError as error:
         row = error.row if rows is None else rows[error.row]
-        raise DataError(
-            f"{store.columns[paths.FILE][row].as_py()} {store.columns[paths.ROW][row]}, column "
-            f"'{column_of(key)}': {error.problem}. Repair the file, or leave such episodes out "
-            "with --skip-bad (skip_bad=True)."
-        ) from error
+        place = f"{store.columns[paths.FILE][row].as_py()} {store.columns[paths.ROW][row]}"
+        raise error.at(place, column_of(key)) from error
     return result

@@ -115,6 +115,13 @@ class Recipe:
         return sum(self.chain.spec(key).nbytes for key in self._held(self._targets + self._cached))
 
     @property
+    def sample_bytes(self) -> int:
+        """Of one sample in a batch, counting each column as if it had a next and a last value."""
+        copies = 1 + (self.sampling.n_step is not None) + self.sampling.last_obs
+        step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
+        return copies * self.sampling.width * step_bytes
+
+    @property
     def working_row_bytes(self) -> int:
         """Of a store while it is being finished."""
         decoders = [stage for stage in self._cached if isinstance(stage.connector, Decoder)]

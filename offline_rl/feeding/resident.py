@@ -25,6 +25,7 @@ from offline_rl.store import Store
 Cursor = dict[str, Any]
 _HELD_OUT_STEPS = 20_000
 _GPU_SHARE = 0.6
+_GROUP_BYTES = 2**19
 
 
 def load(source: Source, recipe: Recipe, memory: Memory, holdout: Holdout = Holdout()) -> Store:  # noqa: B008
@@ -98,23 +99,28 @@ def batches(
     if not len(sampler):
         raise no_samples()
     is_arrays = all(isinstance(column, np.ndarray) for column in store.columns.values())
-    if (
-        device.type == "cuda"
-        and is_arrays
-        and store.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
+    if is_arrays and (
+        device.type != "cuda"
+        or store.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
     ):
         store = on_device(store, device)
-    position = (cursor or {}).get("position", 0)
+    resumed = (cursor or {}).get("position", 0)
     end = np.inf if passes is None else passes * len(sampler)
     salt = mix(seed) if augment and recipe.augments else None
+    together = _built_together(recipe, batch_size) if world == 1 else 1
+    # A resumed run builds the same groups, so that it rounds the same way.
+    position = resumed - resumed // batch_size % together * batch_size
     while position < end:
-        size = int(min(batch_size, end - position))
+        size = int(min(together * batch_size, end - position))
         start, stop = share_of(size, rank, world)
-        noise = (
-            None
-            if salt is None
-            else salt + np.arange(position + start, position + stop, dtype=np.uint64)
-        )
-        batch = assemble(store, sampler.pick(position, size).between(start, stop), noise)
-        position += size
-        yield batch, {"position": position}
+        noise = None if salt is None else salt + np.uint64(position + np.arange(start, stop))
+        group = assemble(store, sampler.pick(position, size).between(start, stop), noise)
+        for columns in zip(*(values.split(batch_size) for values in group.values()), strict=True):
+            position = int(min(position + batch_size, end))
+            if position > resumed:
+                yield dict(zip(group, columns, strict=True)), {"position": position}
+
+
+def _built_together(recipe: Recipe, batch_size: int) -> int:
+    """Small batches are built several at a time, since each call costs more than its copying."""
+    return max(1, min(16, _GROUP_BYTES // (recipe.sample_bytes * batch_size)))

@@ -10,16 +10,14 @@ import numpy as np
 
 from offline_rl.feeding import memory as budgeting
 from offline_rl.feeding.holdout import Holdout
-from offline_rl.feeding.memory import Memory
+from offline_rl.feeding.memory import OPEN_PARTS, Memory
 from offline_rl.feeding.recipe import Recipe
 from offline_rl.io.engines import Engine
 from offline_rl.io.pieces import Note
 from offline_rl.io.source import Demand, Form, Part, numbered
 from offline_rl.store import Store
 
-# A reader takes turns between up to this many open parts.
-_OPEN_PARTS = 32
-_PIECES_PER_WINDOW = 2 * _OPEN_PARTS
+_PIECES_PER_WINDOW = 2 * OPEN_PARTS
 # Decoding takes several times the work of reading.
 _CPUS_PER_READER = 4
 FINISHED = -1
@@ -49,7 +47,7 @@ class Shards:
     def readers(self) -> int:
         """With more than one, the order of the items depends on timing."""
         most = self.engine.parallel_tasks // _CPUS_PER_READER
-        return max(1, min(most, len(self.parts) // self.world // (_OPEN_PARTS // 2)))
+        return max(1, min(most, len(self.parts) // self.world // (OPEN_PARTS // 2)))
 
     @property
     def layout(self) -> list[int]:
@@ -62,7 +60,7 @@ class Shards:
         # With few parts, every learner reads them all and keeps every n-th episode.
         by_part = len(self.parts) >= 2 * self.world
         mine = order[self.rank :: self.world] if by_part else order
-        groups = np.array_split(mine, max(self.readers, -(-len(mine) // _OPEN_PARTS)))
+        groups = np.array_split(mine, max(self.readers, -(-len(mine) // OPEN_PARTS)))
         turn = (0, 1) if by_part else ((self.rank + pass_) % self.world, self.world)
         bare = dataclasses.replace(self, parts=())
         item_rows = self.memory.item_rows(self.engine.workers)
@@ -78,7 +76,7 @@ class Shards:
             for number, group in enumerate(groups)
             if taken.get(number) != FINISHED
         ]
-        return self.engine.run(tasks, functools.partial(_finish, self.recipe), self.readers == 1)
+        return self.engine.run(tasks, functools.partial(_finish, self.recipe), self.readers)
 
     def _read_group(
         self,

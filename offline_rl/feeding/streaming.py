@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 import torch
 
+from offline_rl import heap
 from offline_rl.buffer import EpisodeBuffer
 from offline_rl.feeding.assembly import Assembler, FlatBatch
 from offline_rl.feeding.background import in_background
@@ -17,6 +19,8 @@ from offline_rl.io.pieces import Note
 from offline_rl.randomness import mix
 from offline_rl.sampling import Sampler
 from offline_rl.store import Store
+
+_RELEASE_SECONDS = 3
 
 
 def batches(
@@ -34,9 +38,12 @@ def batches(
     assemble = Assembler(shards.recipe, device)
     used = start["used"] if shards.readers == 1 else 0
     parts: list[FlatBatch] = []
-    missing, cursor = batch_size, start
+    missing, cursor, released = batch_size, start, time.monotonic()
     with contextlib.closing(in_background(_windows(shards, start, passes, on_note))) as windows:
         for store, window in windows:
+            if time.monotonic() > released + _RELEASE_SECONDS:
+                heap.release_freed_memory()
+                released = time.monotonic()
             seed = mix(shards.seed, shards.rank, window["window"])
             sampler = Sampler(store, shards.recipe.sampling, int(seed[0]))
             while used < reuse * len(sampler):

@@ -34,8 +34,10 @@ from offline_rl.store import Store
 class Batches:
     """An iterator of batches. Printing it shows the shape after each stage of the chain."""
 
-    def __init__(self, batches: Iterator[tuple[FlatBatch, Any]], chain: Chain) -> None:
-        self._batches, self._chain = batches, chain
+    def __init__(
+        self, batches: Iterator[tuple[FlatBatch, Any]], chain: Chain, memory: Memory | None = None
+    ) -> None:
+        self._batches, self._chain, self._memory = batches, chain, memory
 
     def __iter__(self) -> "Batches":
         return self
@@ -44,7 +46,8 @@ class Batches:
         return nested(next(self._batches)[0])
 
     def __repr__(self) -> str:
-        return f"Batches through this chain:\n{self._chain}"
+        held = f" ({self._memory})" if self._memory else ""
+        return f"Batches{held} through this chain:\n{self._chain}"
 
 
 def batches(
@@ -113,7 +116,7 @@ def batches(
     size = None
     if not stream and source.size < budget:
         size = functools.reduce(Size.plus, source.map(Size.of, Demand(recipe.wanted, block_bytes)))
-    memory = Memory.plan(recipe, size, budget)
+    memory = Memory.plan(recipe, source, size, budget, batch_size)
     if memory.mode == "streamed":
         engine = source.engine.within(memory.in_flight_bytes)
         shards = Shards(source.parts, source.form, engine, recipe, memory, seed)
@@ -124,7 +127,7 @@ def batches(
     else:
         store = resident.load(source, recipe, memory)
         flat = resident.batches(store, recipe, batch_size, seed, passes=passes, device=device)
-    return Batches(itertools.islice(on_side_stream(flat, device), steps), recipe.chain)
+    return Batches(itertools.islice(on_side_stream(flat, device), steps), recipe.chain, memory)
 
 
 def _chain_for_buffer(buffer: EpisodeBuffer, connectors: Sequence[Any]) -> tuple[Chain, Form]:

@@ -13,6 +13,7 @@ from offline_rl.io.assembly import Assembly
 from offline_rl.io.pieces import Block, ReadOptions
 
 Task = Callable[[], Iterator[Any]]
+Then = Callable[[Any], Any] | None
 # Starting Ray takes about as long as reading this much in-process.
 _SMALL_INPUT_BYTES = 2**30
 
@@ -44,13 +45,16 @@ class Engine:
         """How many items are decoded at once."""
         return max(1, min(16, int(self.cpus or usable_cpus())))
 
-    def within(self, queue_bytes: int, cpus: float | None = None) -> "Engine":
-        return dataclasses.replace(self, queue_bytes=queue_bytes, cpus=cpus)
+    def within(self, queue_bytes: int) -> "Engine":
+        return dataclasses.replace(self, queue_bytes=queue_bytes)
 
     def run(
-        self, tasks: Sequence[Task], then: Callable[[Any], Any] | None = None, ordered: bool = True
+        self, tasks: Sequence[Task], then: Then = None, readers: int | None = None
     ) -> Iterator[Any]:
-        """Everything that the tasks yield, passed through `then`, which runs in parallel."""
+        """Everything that the tasks yield, passed through `then`, which runs in parallel.
+
+        `readers` limits how many tasks run at once. With more than one, items come in any order.
+        """
         items = (item for task in tasks for item in task())
         if then is None:
             yield from items

@@ -62,7 +62,5 @@ class ExampleRows:
         values = self._field(self._field(self._field(entries, _ENTRY_VALUE), kind))
         counts = np.bincount(values.record, minlength=self._count)
         if len(wrong := counts[counts != each]):
-            raise DataError(
-                f"expected {expected} in '{name}', but found {wrong[0]}"
-            )
+            raise DataError(f"expected {expected} in '{name}', but found {wrong[0]}")
         return values

@@ -16,11 +16,12 @@ from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.context import ShuffleStrategy
 
 from offline_rl import columns as cols
-from offline_rl import user_code
+from offline_rl import heap, user_code
 from offline_rl.errors import UserError, WorkerLostError
-from offline_rl.io import ray_runtime, tables
+from offline_rl.io import ray_pacing, ray_runtime, tables
 from offline_rl.io.assembly import EPISODE, Assembly, TaggedPiece
-from offline_rl.io.engines import Engine, Task
+from offline_rl.io.boxing import boxed, unboxed
+from offline_rl.io.engines import Engine, Task, Then
 from offline_rl.io.pieces import Block, Piece, ReadOptions
 from offline_rl.specs import Array
 
@@ -51,42 +52,23 @@ def _loading(task: bytes) -> Callable[[], Iterator[pa.Table]]:
     return read
 
 
-def _boxed(item: Any, **keys: int) -> pa.Table:
-    """One row that carries an item between our own processes. Arrays ride as plain buffers."""
-    buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps(item, protocol=5, buffer_callback=buffers.append)
-    parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
-    sizes = [part.nbytes for part in parts]
-    # Padding to 64 bytes keeps every array aligned.
-    padded = b"".join(piece for part in parts for piece in (part, bytes(-part.nbytes % 64)))
-    bounds = pa.py_buffer(np.array([0, len(padded)]))
-    data = pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(padded)])
-    return pa.table({"data": data, "sizes": [sizes], **{name: [key] for name, key in keys.items()}})
-
-
-def _unboxed(table: pa.Table) -> Iterator[Any]:
-    for data, sizes in zip(table["data"], table["sizes"].to_pylist(), strict=True):
-        starts = cols.offsets_of(-(-np.array(sizes) // 64) * 64)
-        head, *buffers = (data.as_buffer().slice(a, n) for a, n in zip(starts, sizes, strict=False))
-        yield pickle.loads(head, buffers=buffers)
-
-
 def _box_all(tasks: Sequence[Task]) -> Iterator[pa.Table]:
     """A user's error travels as an item, so that it arrives as one message."""
     try:
         for task in tasks:
-            yield from map(_boxed, task())
+            yield from map(boxed, task())
     except UserError as error:
-        yield _boxed(error)
+        yield boxed(error)
+    heap.release_freed_memory()
 
 
 def _decode(table: pa.Table, then: bytes) -> Iterator[pa.Table]:
     function = _loaded(then)
-    for item in _unboxed(table):
+    for item in unboxed(table):
         try:
-            yield _boxed(item if isinstance(item, UserError) else function(item))
+            yield boxed(item if isinstance(item, UserError) else function(item))
         except UserError as error:
-            yield _boxed(error)
+            yield boxed(error)
 
 
 _loaded = functools.lru_cache(maxsize=2)(pickle.loads)
@@ -105,54 +87,67 @@ class RayEngine(Engine):
     def workers(self) -> int:
         return self.parallel_tasks
 
-    def dataset(self, tasks: Sequence[Any], ordered: bool = True) -> ray.data.Dataset:
+    def dataset(self, tasks: Sequence[Any], readers: int | None = None) -> ray.data.Dataset:
         ray_runtime.init_ray()
         context = _quiet_context()
-        context.execution_options.preserve_order = ordered
+        context.execution_options.preserve_order = readers in (None, 1)
         context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
         # `ray_remote_args` is deprecated, but is the only way to bound a read task's retries.
         with ray.data.DataContext.current(context), warnings.catch_warnings(action="ignore"):
             return ray.data.read_datasource(
                 TaskSource(tasks),
                 override_num_blocks=len(tasks),
-                **self._task_options("read_kwargs", len(tasks)),
+                **self._read_options(readers or len(tasks)),
             )
 
-    def _task_options(self, name: str, most: int = 2**20) -> dict[str, Any]:
+    def _read_options(self, most: int) -> dict[str, Any]:
         # A read task waits for its consumer while holding what it reserved, so it reserves no CPU.
         # That also keeps Ray from fusing it with decoding, which would then run on one core.
-        cpus = 0 if name == "read_kwargs" else min(1, self.cpus or 1)
-        pool = ray.data.TaskPoolStrategy(size=min(most, self.parallel_tasks))
-        share = {"num_cpus": cpus, "compute": pool}
-        retries = {"max_retries": _TASK_RETRIES}
-        defaults = {"ray_remote_args": retries} if name == "read_kwargs" else retries
-        return {**share, **defaults, **self.ray_options.get(name, {})}
+        return {
+            "num_cpus": 0,
+            "compute": ray.data.TaskPoolStrategy(size=min(most, self.parallel_tasks)),
+            "ray_remote_args": {"max_retries": _TASK_RETRIES},
+            **self.ray_options.get("read_kwargs", {}),
+        }
+
+    def _decode_options(self) -> dict[str, Any]:
+        cpus = min(1, self.cpus or 1)
+        # A second task waits for each whole CPU, so that none idles until the scheduler's turn.
+        tasks = self.parallel_tasks * (2 if cpus == 1 else 1)
+        return {
+            "batch_size": None,
+            "num_cpus": cpus,
+            "compute": ray.data.TaskPoolStrategy(size=tasks),
+            "max_retries": _TASK_RETRIES,
+            **self.ray_options.get("map_batches_kwargs", {}),
+        }
 
     def run(
-        self, tasks: Sequence[Task], then: Callable[[Any], Any] | None = None, ordered: bool = True
+        self, tasks: Sequence[Task], then: Then = None, readers: int | None = None
     ) -> Iterator[Any]:
         if not tasks:
             return
         groups = np.array_split(np.arange(len(tasks)), min(len(tasks), 4 * self.parallel_tasks))
         reads = [functools.partial(_box_all, [tasks[i] for i in group]) for group in groups]
-        dataset = self.dataset(reads, ordered)
+        dataset = self.dataset(reads, readers)
         # One item a block: the items already have the size that the memory budget calls for.
         dataset.context.target_max_block_size = 2**16
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         dataset.context.execution_options.resource_limits = limits
-        whole_blocks: dict[str, Any] = {"batch_size": None}
+        ray_pacing.pace(dataset.context, 2 * self.workers)
         if then is not None:
             with warnings.catch_warnings(action="ignore"):
                 dataset = dataset.map_batches(
                     _decode,  # type: ignore[arg-type]
                     fn_kwargs={"then": user_code.dumps(then, ray.cloudpickle)},
-                    **whole_blocks | self._task_options("map_batches_kwargs"),
+                    **self._decode_options(),
                     batch_format="pyarrow",
                 )
-        options = whole_blocks | dict(self.ray_options.get("iter_batches_kwargs", {}))
+        options: dict[str, Any] = {"batch_size": None, "prefetch_batches": 0}
+        options |= self.ray_options.get("iter_batches_kwargs", {})
         try:
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):
-                for item in _unboxed(table):
+                for item in unboxed(table):
                     if isinstance(item, UserError):
                         raise item
                     yield item
@@ -175,7 +170,7 @@ class RayEngine(Engine):
 
         def gather(group: pa.Table) -> pa.Table:
             start, stop = starts[group["bucket"][0].as_py() :][:2]
-            return _boxed(skeleton.finish(cols.concat_all(list(_unboxed(group))), start, stop))
+            return boxed(skeleton.finish(cols.concat_all(list(unboxed(group))), start, stop))
 
         grouped = self.dataset(scatter).groupby("bucket").map_groups(gather, batch_format="pyarrow")
         grouped.context.target_max_block_size = 2**26
@@ -196,11 +191,11 @@ def _scatter(piece: TaggedPiece, starts: Array, options: ReadOptions) -> Iterato
         order = np.argsort(bucket, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1):
             if bucket[rows[0]] >= 0:
-                yield _boxed(cols.take_all(steps, rows), bucket=int(bucket[rows[0]]))
+                yield boxed(cols.take_all(steps, rows), bucket=int(bucket[rows[0]]))
 
 
 def _fetch(ref: ray.ObjectRef[Any], options: ReadOptions) -> Iterator[Block]:
-    return _unboxed(ray.get(ref))
+    return unboxed(ray.get(ref))
 
 
 def _blocks_of(dataset: ray.data.Dataset) -> list[tuple[Any, BlockMetadata]]:

@@ -24,6 +24,12 @@ _PRIVATE = {
     # Otherwise Ray keeps its token in the home folder, where workers would not find ours.
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }
+_SYSTEM_CONFIG = {
+    # Ray ends a worker that idles for a second. Each new one imports torch again.
+    "idle_worker_killing_time_threshold_ms": 120_000,
+    # It frees objects once a second, which would keep a second's frames beyond the budget.
+    "free_objects_period_milliseconds": 0,
+}
 _private_node: str | None = None
 
 
@@ -56,8 +62,7 @@ def init_ray() -> None:
             logging_level=logging.ERROR,
             log_to_driver=False,
             runtime_env={"env_vars": worker_variables},
-            # Ray ends a worker that idles for a second. Each new one imports torch again.
-            _system_config={"idle_worker_killing_time_threshold_ms": 120_000},
+            _system_config=_SYSTEM_CONFIG,
         )
     _private_node = ray.get_runtime_context().get_node_id()
 

@@ -13,6 +13,7 @@ from isal import igzip_lib
 from numba import types
 
 from offline_rl.kernels import at, kernel
+from offline_rl.kernels.wide import add_sixteen, set_word, word
 from offline_rl.specs import Array
 
 # Signature and header; then the data chunk's length and name, and zlib's two bytes.
@@ -21,6 +22,7 @@ _HEADER, _NAME, _STREAM = 33, 37, 43
 _TRAILER = 20
 _IDAT, _IEND = (int.from_bytes(name, "little") for name in (b"IDAT", b"IEND"))
 _CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
+_SUB, _UP, _AVERAGE, _PAETH = 1, 2, 3, 4
 _EACH_BYTE = 0x0101010101010101
 
 # ISA-L's Python functions need the GIL between frames, so its C functions are called directly.
@@ -52,35 +54,27 @@ def decode_into(frames: pa.Array, pixels: Array) -> int:
     offsets = np.frombuffer(frames.buffers()[1], np.int64)[frames.offset :][: len(frames) + 1]
     # Numba would compile once for read-only arrays, and again for others.
     data = np.frombuffer(memoryview(frames.buffers()[2]).toreadonly(), np.uint8)
+    rows = pixels.reshape(len(pixels), height, -1)
     # Each row starts with the number of its filter.
-    filtered, out = np.empty(pixels[0].size + height, np.uint8), pixels.reshape(-1)
-    arrays = data, _words(data), filtered, _words(filtered), out, _words(out)
-    shape = height, pixels[0].size // height, channels
-    return int(_decode_all(np.zeros(1, _STATE), offsets.copy(), *arrays, *shape))
-
-
-def _words(data: Array) -> Array:
-    """The eight bytes from each position on, as a little-endian number."""
-    return np.ndarray((max(0, len(data) - 7),), "<i8", data, strides=(1,))
+    filtered = np.empty(pixels[0].size + height, np.uint8)
+    return int(_decode_all(np.zeros(1, _STATE), offsets.copy(), data, filtered, rows, channels))
 
 
 @kernel
 def _decode_all(
-    states: Array, offsets: Array, data: Array, data_words: Array, filtered: Array,
-    filtered_words: Array, pixels: Array, pixel_words: Array, height: int, width: int,
-    channels: int,
-) -> int:  # fmt: skip
+    states: Array, offsets: Array, data: Array, filtered: Array, pixels: Array, channels: int
+) -> int:
     state = states[0]
     for frame in range(len(offsets) - 1):
         start, end = offsets[frame], offsets[frame + 1] - _TRAILER
         if (
             end <= start + _STREAM
-            or data_words[start + _NAME] & 0xFFFFFFFF != _IDAT
-            or data_words[end + 12] & 0xFFFFFFFF != _IEND
+            or word(data, start + _NAME) & 0xFFFFFFFF != _IDAT
+            or word(data, end + 12) & 0xFFFFFFFF != _IEND
         ):
             return frame
         for byte in (0, 8, 16, 24, _HEADER - 8):
-            if data_words[start + byte] != data_words[offsets[0] + byte]:
+            if word(data, start + byte) != word(data, offsets[0] + byte):
                 return frame
         state.next_in, state.avail_in = data[start + _STREAM :].ctypes.data, end - start - _STREAM
         state.next_out, state.avail_out = filtered.ctypes.data, len(filtered)
@@ -89,57 +83,58 @@ def _decode_all(
         checksum = 0
         for byte in range(end, end + 4):
             checksum = checksum << 8 | np.int64(data[byte])
-        if checksum != _adler32(1, filtered.ctypes.data, len(filtered)) or not _unfilter(
-            filtered, filtered_words, pixels, pixel_words, frame, height, width, channels
-        ):
+        if checksum != _adler32(1, filtered.ctypes.data, len(filtered)):
+            return frame
+        if not _unfilter(filtered, pixels[frame], channels):
             return frame
     return len(offsets) - 1
 
 
 @kernel
-def _unfilter(
-    filtered: Array, filtered_words: Array, pixels: Array, pixel_words: Array,
-    frame: int, height: int, width: int, channels: int,
-) -> bool:  # fmt: skip
+def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
+    height, width = pixels.shape
     for y in range(height):
-        source, row = y * (width + 1) + 1, (frame * height + y) * width
+        source, row, above = y * (width + 1) + 1, y * width, (y - 1) * width
         kind = filtered[at(source - 1)]
-        if kind > 4:
+        if kind > _PAETH:
             return False
-        if kind == 2 and y and width >= 8:
-            # Adds eight bytes at once. The last word overlaps the one before it.
-            for x in range(0, width, 8):
-                x = min(x, width - 8)
-                up, change = pixel_words[at(row - width + x)], filtered_words[at(source + x)]
-                low_bits = (up & 0x7F * _EACH_BYTE) + (change & 0x7F * _EACH_BYTE)
-                pixel_words[at(row + x)] = low_bits ^ (up ^ change) & ~(0x7F * _EACH_BYTE)
+        if kind == _UP and y and width >= 16:
+            for x in range(0, width, 16):
+                # The last sixteen may overlap those before them.
+                x = min(x, width - 16)
+                add_sixteen(pixels, row + x, pixels, above + x, filtered, source + x)
             continue
         for channel in range(channels):
             x, left, corner = channel, 0, 0
             while x < width:
-                # Most of a grey game frame has no change from the guess, eight bytes on end.
-                if channels == 1 and x + 8 <= width and not filtered_words[at(source + x)]:
-                    ups = pixel_words[at(row - width + x)] if y else 0
-                    if kind == 1 or (kind == 4 and ups == corner * _EACH_BYTE):
-                        pixel_words[at(row + x)], x = left * _EACH_BYTE, x + 8
+                # Most of a grey game frame is just as its filter guesses, eight pixels on end.
+                if channels == 1 and x + 8 <= width and not word(filtered, source + x):
+                    ups = word(pixels, above + x) if y else 0
+                    if kind == _SUB or (kind == _PAETH and ups == corner * _EACH_BYTE):
+                        set_word(pixels, row + x, left * _EACH_BYTE)
+                        x += 8
                         continue
-                    if kind == 4 and left == corner:
-                        pixel_words[at(row + x)], x = ups, x + 8
+                    if kind == _PAETH and left == corner:
+                        set_word(pixels, row + x, ups)
                         left = corner = ups >> 56 & 255
+                        x += 8
                         continue
-                up = np.int64(pixels[at(row - width + x)]) if y else 0
+                up = np.int64(pixels[at(y - 1), at(x)]) if y else 0
                 change = np.int64(filtered[at(source + x)])
                 left, corner = (_guess(kind, left, up, corner) + change) & 255, up
-                pixels[at(row + x)], x = left, x + channels
+                pixels[at(y), at(x)] = left
+                x += channels
     return True
 
 
 @kernel
 def _guess(kind: int, left: int, up: int, corner: int) -> int:
-    if kind == 4:
+    if kind == _PAETH:
         to_left, to_up = abs(up - corner), abs(left - corner)
         to_corner = abs(left + up - 2 * corner)
         if to_left <= to_up and to_left <= to_corner:
             return left
         return up if to_up <= to_corner else corner
-    return left if kind == 1 else up if kind == 2 else (left + up) >> 1 if kind == 3 else 0
+    if kind == _AVERAGE:
+        return (left + up) >> 1
+    return left if kind == _SUB else up if kind == _UP else 0

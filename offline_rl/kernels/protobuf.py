@@ -49,9 +49,7 @@ def _varint(data: Array, position: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def _find(
-    data: Array, record: Array, starts: Array, ends: Array, number: int, found: Array
-) -> int:
+def _find(data: Array, record: Array, starts: Array, ends: Array, number: int, found: Array) -> int:
     count = 0
     for message in range(len(starts)):
         position, end = starts[message], ends[message]

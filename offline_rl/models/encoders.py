@@ -3,9 +3,11 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d
 
 from offline_rl import paths
 from offline_rl.connectors.observations import channels_last
@@ -44,8 +46,14 @@ class CNN(nn.Module):
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pictures: Tensor) -> Tensor:
-        pictures = as_float(channels_last(pictures))
-        return self.layers(pictures).permute(0, 2, 3, 1).flatten(1)
+        first: Any = self.layers[0]
+        # Scaling the first weights is the same as scaling the pixels, and they are far fewer.
+        weight = first.weight / 255 if pictures.dtype == torch.uint8 else first.weight
+        features = channels_last(pictures).float()
+        features = conv2d(features, weight, first.bias, first.stride, first.padding)
+        for layer in list(self.layers)[1:]:
+            features = layer(features)
+        return features.permute(0, 2, 3, 1).flatten(1)
 
 
 class Encoder(nn.Module):

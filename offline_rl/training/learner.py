@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl import heap
 from offline_rl.algorithms.base import Algorithm, Step
 from offline_rl.distributed.group import Group
 from offline_rl.errors import UserError
@@ -50,6 +51,8 @@ class Learner:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective, broadcast_buffers=False, static_graph=True
             )
+        if job.has_pictures and group.device.type == "cpu":
+            heap.keep_freed_memory()
         self.bf16 = uses_bf16(job.settings.precision, group.device, job.has_pictures)
         self._totals: dict[str, Tensor] = {}
         self._summed = 0

@@ -100,8 +100,9 @@ def plan(wish: Wish, resumed: Checkpoint | None, learners: int, shared: bool) ->
     if settings.env is not None:
         spaces.check_shapes(declared, design.inputs, "obs")
 
+    size = None if settings.stream else survey.size
     memory = Memory.plan(
-        recipe, None if settings.stream else survey.size, budget, learners, 1 + shared
+        recipe, source, size, budget, wish.algorithm.batch_size, learners, 1 + shared
     )
     holdout = Holdout.of(survey, settings.holdout)
     shards = None

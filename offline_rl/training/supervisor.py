@@ -77,10 +77,9 @@ class Supervisor:
         self._folder.renew()
         record = dict(report.metrics or {})
         self._require_finite(report)
-        if report.state is not None:
+        if report.state is not None and self._plan.held_out is not None:
             policy = policy_of(self._plan, report.state)
-            if self._plan.held_out is not None:
-                record |= validate(policy, self._plan.held_out, self._plan.job.recipe)
+            record |= validate(policy, self._plan.held_out, self._plan.job.recipe)
         if record:
             finite = {name: value for name, value in record.items() if math.isfinite(value)}
             self._log({"step": report.step, "seconds": self._earlier_seconds + seconds, **finite})
@@ -88,7 +87,7 @@ class Supervisor:
             self._save(report.state)
             every = self._settings.evaluates_every
             if every and report.step % every == 0 and not self.signal:
-                self._evaluator.start(report.step, policy)
+                self._evaluator.start(report.step, policy_of(self._plan, report.state))
         if self._collect() or report.state is not None:
             self._tidy(plot=time.monotonic() > self._plotted + _PLOT_SECONDS)
         return (

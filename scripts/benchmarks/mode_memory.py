@@ -11,10 +11,11 @@ import psutil
 import timing
 
 import offline_rl as orl
+from offline_rl import heap
 from offline_rl.connectors import DecodePNG, FrameStack
-from offline_rl.feeding.memory import Memory
 
-BUDGET, PASSES = 140_000_000, 3
+BUDGET, PASSES, FRAME_BYTES = 140_000_000, 3, 84 * 84
+_WARM_UPS, _WARM_UP_STEPS = 6, 2000
 
 
 def megabytes() -> int:
@@ -26,49 +27,45 @@ def megabytes() -> int:
     return total // 10**6
 
 
-def stream(folder: Path, shards: str) -> timing.Result:
-    files = sorted(folder.iterdir())[: int(shards)]
-    chain = [DecodePNG(), FrameStack(4)]
-    # A tiny budget first, so that the idle figure has every worker and its imports in it.
-    list(
-        orl.batches(
-            orl.read(files[0], engine="ray"),
-            connectors=chain,
-            memory_budget="20MB",
-            stream=True,
-            steps=8,
-        )
-    )
+def stream(folder: Path, budgets: str) -> timing.Result:
+    """Over the run of shards that is nearest to this many budgets, once decoded."""
+    files = sorted(folder.iterdir(), key=lambda file: file.stat().st_size)
+    sizes = np.cumsum([file.stat().st_size for file in files])
+    decoded = sizes / sizes[-1] * data.PONG_STEPS * FRAME_BYTES
+    files = files[: 1 + np.abs(decoded - int(budgets) * BUDGET).argmin()]
+    settings = {"connectors": [DecodePNG(), FrameStack(4)], "stream": True}
+    # The idle figure is to include all imports, and a worker makes some only once it gets a role.
+    for _ in range(_WARM_UPS):
+        tiny = orl.read(data.episode_shards(_WARM_UP_STEPS), engine="ray")
+        for _ in orl.batches(tiny, memory_budget="15MB", batch_size=16, **settings):
+            pass
+    heap.release_freed_memory()
     idle, readings, done = megabytes(), [], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            readings.append(megabytes())
+            readings.append(megabytes() - idle)
 
     threading.Thread(target=watch, daemon=True).start()
     batches = orl.batches(
-        orl.read(files, engine="ray"),
-        connectors=chain,
-        memory_budget=BUDGET,
-        stream=True,
-        epochs=PASSES,
+        orl.read(files, engine="ray"), memory_budget=BUDGET, epochs=PASSES, **settings
     )
     steps = sum(len(batch["action"]) for batch in batches) // PASSES
     done.set()
-    plan = Memory("streamed", BUDGET, 0, 7056)
     return {
-        "data_over_budget": round(steps * 7056 / BUDGET, 1),
+        "data_over_budget": round(steps * FRAME_BYTES / BUDGET, 1),
         "idle_mb": idle,
-        "predicted_mb": idle + (2 * plan.window_bytes + plan.in_flight_bytes) // 10**6,
-        "peak_mb_in_each_third": [int(part.max()) for part in np.array_split(readings, 3)],
+        "predicted_mb_more": batches._memory.predicted // 10**6,
+        "peak_mb_more_in_each_third": [int(part.max()) for part in np.array_split(readings, 3)],
     }
 
 
 def measure() -> list[timing.Result]:
     folder = data.episode_shards(data.PONG_STEPS)
+    data.episode_shards(_WARM_UP_STEPS)
     return [
-        peers.run("offline_rl", "stream", folder, shards, script=Path(__file__))
-        for shards in (2, 99)
+        peers.run("offline_rl", "stream", folder, budgets, script=Path(__file__))
+        for budgets in (2, 10)
     ]
 
 

@@ -1,0 +1,46 @@
+"""Several bytes of a byte array at once, at any position. Nothing here checks bounds."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_WORD, _SIXTEEN_BYTES = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any, index: int, kind: Any) -> Any:
+    """Into the array that is argument `index`, at the position that is the next argument."""
+    array = context.make_array(signature.args[index])(context, builder, values[index])
+    return builder.bitcast(builder.gep(array.data, [values[index + 1]]), kind.as_pointer())
+
+
+@intrinsic
+def word(typing: Any, array: Any, position: Any) -> Any:
+    """Eight bytes as a little-endian number."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        return builder.load(_pointer(context, builder, *call, 0, _WORD), align=1)
+
+    return types.int64(array, types.intp), emit
+
+
+@intrinsic
+def set_word(typing: Any, array: Any, position: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, *call: Any) -> None:
+        builder.store(call[1][2], _pointer(context, builder, *call, 0, _WORD), align=1)
+
+    return types.void(array, types.intp, types.int64), emit
+
+
+@intrinsic
+def add_sixteen(
+    typing: Any, out: Any, at: Any, left: Any, at_left: Any, right: Any, at_right: Any
+) -> Any:
+    """Adds sixteen bytes to sixteen others, each on its own."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> None:
+        target, *sources = (_pointer(context, builder, *call, n, _SIXTEEN_BYTES) for n in (0, 2, 4))
+        builder.store(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
+
+    return types.void(out, types.intp, left, types.intp, right, types.intp), emit
