@@ -1,6 +1,7 @@
 """The errors and warnings that reach users."""
 
 import importlib.util
+import math
 import warnings
 from types import ModuleType
 
@@ -33,6 +34,13 @@ def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value > 0:
             raise UserError(f"{name} must be above 0, but is {value!r}.")
+
+
+def require_within(low: float, high: float, **settings: float) -> None:
+    for name, value in settings.items():
+        if not low <= value <= high:
+            bounds = f"from {low} to {high}" if math.isfinite(high) else f"{low} or more"
+            raise UserError(f"{name} must be {bounds}, but is {value!r}.")
 
 
 def require_choice(name: str, value: object, *choices: object) -> None:

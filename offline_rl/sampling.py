@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offline_rl import columns as cols
-from offline_rl.errors import UserError, require_positive
+from offline_rl.errors import UserError, require_positive, require_within
 from offline_rl.randomness import below, mix, permute
 from offline_rl.specs import Array
 from offline_rl.store import Context, Store
@@ -32,8 +32,7 @@ class Sampling:
         fewest, most = self.n_steps
         if self.n_step is not None and not 1 <= fewest <= most:
             raise UserError(f"n_step must be 1 or more, or a range like (1, 5), not {self.n_step}.")
-        if not 0 <= self.gamma <= 1:
-            raise UserError(f"gamma must be from 0 to 1, but is {self.gamma}.")
+        require_within(0, 1, gamma=self.gamma)
         if self.seq_len and most > 1:
             raise UserError(
                 "n-step returns do not go with sequences. Set n_step=1, or drop seq_len."

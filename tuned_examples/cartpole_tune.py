@@ -38,9 +38,8 @@ def main(flags: argparse.Namespace) -> float:
         run_config=tune.RunConfig(storage_path=str(flags.out), verbose=0),
     ).fit()
     best = results.get_best_result("return_mean", "max")
-    score = orl.evaluate(orl.load_policy(best.checkpoint.path), episodes=flags.eval_episodes)[
-        "return_mean"
-    ]
+    policy = orl.load_policy(best.checkpoint.path)
+    score = orl.evaluate(policy, episodes=flags.eval_episodes)["return_mean"]
     print(f"The best learning rate is {best.config['lr']}, and its policy scores {score:.1f}.")
     return score
 

@@ -87,21 +87,19 @@ class CQL(Algorithm):
             noise = step.uniform(3, self.samples, size).movedim((-3, -2), (0, 1))
             here, here_density = policy.sample_encoded(noise[0])
             there, there_density = nets["policy"](batch, "next").sample_encoded(noise[1])
-            following = [
-                nets[name](batch, there[0], "next", True) for name in ("q1_target", "q2_target")
-            ]
-            target = self.reward_scale * batch["reward"] + batch["discount"] * torch.minimum(
-                *following
+            following = torch.minimum(
+                nets["q1_target"](batch, there[0], "next", encoded=True),
+                nets["q2_target"](batch, there[0], "next", encoded=True),
             )
+            target = self.reward_scale * batch["reward"] + batch["discount"] * following
             # Appendix F: importance sampling from the policy, at both states, and uniformly.
             candidates = torch.cat([logged[None], here, there, 2 * noise[2] - 1])
             uniform_density = torch.full_like(here_density, -size * math.log(2))
             densities = torch.cat([here_density, there_density, uniform_density])
         qs = torch.stack([nets[name](batch, candidates, encoded=True) for name in ("q1", "q2")])
         q_loss = (0.5 * (qs[:, 0] - target) ** 2).sum(0)
-        penalty = ((qs[:, 1:] - densities).logsumexp(1) - math.log(len(densities)) - qs[:, 0]).sum(
-            0
-        )
+        soft_maximum = (qs[:, 1:] - densities).logsumexp(1) - math.log(len(densities))
+        penalty = (soft_maximum - qs[:, 0]).sum(0)
 
         action, density = policy.sample_encoded(step.uniform(size))
         judged = [

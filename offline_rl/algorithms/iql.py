@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, Step
-from offline_rl.errors import require_positive
+from offline_rl.errors import require_positive, require_within
 from offline_rl.models.networks import Batch, Blueprint
 
 
@@ -32,7 +32,7 @@ class IQL(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(**{"expectile": self.expectile, "1 - expectile": 1 - self.expectile})
+        require_within(0.5, 0.9999, expectile=self.expectile)
         require_positive(target_rate=self.target_rate, max_weight=self.max_weight)
 
     def needs(self) -> dict[str, Any]:
@@ -49,14 +49,12 @@ class IQL(Algorithm):
         action = batch["action"]
         with torch.no_grad():
             q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
-            target = self.reward_scale * batch["reward"] + batch["discount"] * nets["value"](
-                batch, "next"
-            )
+            following = nets["value"](batch, "next")
+            target = self.reward_scale * batch["reward"] + batch["discount"] * following
         advantage = q - nets["value"](batch)
         value_loss = torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage**2
-        q_loss = (nets["q1"](batch, action) - target) ** 2 + (
-            nets["q2"](batch, action) - target
-        ) ** 2
+        q1, q2 = nets["q1"](batch, action), nets["q2"](batch, action)
+        q_loss = (q1 - target) ** 2 + (q2 - target) ** 2
         weight = (self.beta * advantage.detach()).clamp(max=math.log(self.max_weight)).exp()
         policy_loss = -weight * nets["policy"](batch).log_prob(action)
         return {

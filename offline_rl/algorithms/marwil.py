@@ -58,21 +58,20 @@ class MARWIL(Algorithm):
         weight = (self.beta * advantage / scale).clamp(max=math.log(self.max_weight)).exp()
         policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
         value_loss = 0.5 * error**2
+        unexplained = _variance(advantage, step) / (_variance(returns, step) + _TINY)
         return {
             "loss": policy_loss + value_loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "advantage_scale": scale,
             "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
-            "explained_variance": 1
-            - _variance(advantage, step) / (_variance(returns, step) + _TINY),
+            "explained_variance": 1 - unexplained,
         }
 
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
         def value(at: str) -> Tensor:
-            return nets["return_mean"]() + nets["return_variance"]().sqrt() * nets["value"](
-                batch, at
-            )
+            centre, spread = nets["return_mean"](), nets["return_variance"]().sqrt()
+            return centre + spread * nets["value"](batch, at)
 
         if self.advantage == "td":
             return batch["reward"] + batch["discount"] * value("next")

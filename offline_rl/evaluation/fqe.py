@@ -34,17 +34,12 @@ class Transitions:
 class FittedQ:
     def __init__(self, data: Transitions, gamma: float, updates: int) -> None:
         self._data = data
-        spread = data.features.std(0, correction=0)
-        self._features = (data.features - data.features.mean(0)) / torch.where(
-            spread > 1e-6, spread, 1
-        )
-        horizon = min(
-            1 / max(1 - gamma, 1e-9),
-            float(data.lengths.max()) if data.discounts.eq(0).sum() == len(data.lengths) else 1e4,
-        )
-        self._scale = float(data.rewards.square().mean().sqrt().clamp(min=1e-9)) * math.sqrt(
-            horizon
-        )
+        centre, spread = data.features.mean(0), data.features.std(0, correction=0)
+        self._features = (data.features - centre) / torch.where(spread > 1e-6, spread, 1)
+        all_terminate = data.discounts.eq(0).sum() == len(data.lengths)
+        horizon = min(1 / max(1 - gamma, 1e-9), float(data.lengths.max()) if all_terminate else 1e4)
+        reward_size = float(data.rewards.square().mean().sqrt().clamp(min=1e-9))
+        self._scale = reward_size * math.sqrt(horizon)
         bounds = data.rewards.min().clamp(max=0), data.rewards.max().clamp(min=0)
         self._low, self._high = (float(b) / max(1 - gamma, 1e-4) / self._scale for b in bounds)
         with torch.random.fork_rng([]), torch.enable_grad():
@@ -71,9 +66,8 @@ class FittedQ:
                 after = (data.rows[steps] + 1).clamp(max=len(data.features) - 1)
                 chosen = data.candidates[after, torch.randint(data.candidates.shape[1], (_BATCH,))]
                 following = self._q(target, after, chosen).clamp(self._low, self._high)
-                wanted = (data.rewards[steps] / self._scale)[:, None] + data.discounts[
-                    steps, None
-                ] * following
+                rewards = data.rewards[steps, None] / self._scale
+                wanted = rewards + data.discounts[steps, None] * following
                 torch._foreach_lerp_(
                     list(target.parameters()), list(self._network.parameters()), max(rate, 0.02)
                 )
@@ -85,12 +79,8 @@ class FittedQ:
     @torch.no_grad()
     def _values(self, rows: Tensor, actions: Tensor) -> Tensor:
         parts = zip(rows.split(4096), actions.split(4096), strict=True)
-        return (
-            torch.cat([self._q(self._network, *part) for part in parts]).clamp(
-                self._low, self._high
-            )
-            * self._scale
-        )
+        values = torch.cat([self._q(self._network, *part) for part in parts])
+        return values.clamp(self._low, self._high) * self._scale
 
     def _state_values(self, rows: Tensor) -> Tensor:
         candidates = self._data.candidates[rows].unbind(1)

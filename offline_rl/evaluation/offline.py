@@ -12,14 +12,13 @@ from offline_rl import paths
 from offline_rl.acting import Actor
 from offline_rl.checkpoints.loading import as_policy
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError, require_positive, warn
+from offline_rl.errors import DataError, require_within, warn
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.fqe import FittedQ, Transitions
 from offline_rl.evaluation.replay import Replay, Replayed
 from offline_rl.io.dataset import Dataset, source_of
 from offline_rl.io.files import PathLike
 from offline_rl.policy import Policy
-from offline_rl.sampling import Sampling
 
 _SAMPLED_ACTIONS = 8
 _FEWEST_EFFECTIVE_EPISODES = 10
@@ -44,8 +43,8 @@ def evaluate_offline(
         greedy: Which policy is judged. The default is greedy for discrete actions only.
         fqe_updates: The length of fitted Q evaluation. 0 leaves it out, and `dr` with it.
     """
-    require_positive(**{"fqe_updates + 1": fqe_updates + 1})
-    Sampling(gamma=gamma)
+    require_within(0, np.inf, fqe_updates=fqe_updates)
+    require_within(0, 1, gamma=gamma)
     actor, source = as_policy(policy)._actor, source_of(data)
     discrete = all(leaf.space.discrete for leaf in actor.network.head.actions.leaves)
     greedy = discrete if greedy is None else greedy

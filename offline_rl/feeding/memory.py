@@ -19,6 +19,8 @@ _LARGEST_WINDOW, _LARGEST_ITEM = 2**32, 2**24
 _FEWEST_WINDOW_ROWS = 64
 # The one in use, the next, the parts of one that spans two buffers, and a freed one.
 _BATCHES_HELD = 4
+# Blocks of uneven sizes come and go, and the allocators keep about as much again as is in use.
+_ALLOCATOR_SLACK = 2
 # A reader takes turns between up to this many parts. Each has buffers for its file and for gzip.
 OPEN_PARTS, _FILE_BUFFER_BYTES = 32, 2**19 + 2**17
 
@@ -77,7 +79,7 @@ class Memory:
         # A block has at least one whole episode, and is held as read, as parsed and as joined.
         block = max(block_bytes(budget // learners), source.sample.nbytes // len(source.sample))
         open_parts = min(OPEN_PARTS, -(-len(source.parts) // learners))
-        reading = open_parts * (_FILE_BUFFER_BYTES + 3 * block)
+        reading = _ALLOCATOR_SLACK * open_parts * (_FILE_BUFFER_BYTES + 3 * block)
         fixed = reading + _BATCHES_HELD * recipe.sample_bytes * batch_size // learners
         memory = Memory("streamed", budget, row_bytes, 0, learners, fixed, source.engine.workers)
         context = recipe.context

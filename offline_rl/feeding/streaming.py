@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
@@ -20,8 +19,6 @@ from offline_rl.randomness import mix
 from offline_rl.sampling import Sampler
 from offline_rl.store import Store
 
-_RELEASE_SECONDS = 3
-
 
 def batches(
     shards: Shards,
@@ -38,12 +35,10 @@ def batches(
     assemble = Assembler(shards.recipe, device)
     used = start["used"] if shards.readers == 1 else 0
     parts: list[FlatBatch] = []
-    missing, cursor, released = batch_size, start, time.monotonic()
+    missing, cursor = batch_size, start
     with contextlib.closing(in_background(_windows(shards, start, passes, on_note))) as windows:
         for store, window in windows:
-            if time.monotonic() > released + _RELEASE_SECONDS:
-                heap.release_freed_memory()
-                released = time.monotonic()
+            heap.release_now_and_then()
             seed = mix(shards.seed, shards.rank, window["window"])
             sampler = Sampler(store, shards.recipe.sampling, int(seed[0]))
             while used < reuse * len(sampler):

@@ -18,13 +18,13 @@ BUDGET, PASSES, FRAME_BYTES = 140_000_000, 3, 84 * 84
 _WARM_UPS, _WARM_UP_STEPS = 6, 2000
 
 
-def megabytes() -> int:
+def sizes_by_process() -> dict[int, int]:
     """Proportional set sizes, which count shared pages once."""
-    total = 0
+    sizes = {}
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total // 10**6
+            sizes[process.pid] = process.memory_full_info().pss
+    return sizes
 
 
 def stream(folder: Path, budgets: str) -> timing.Result:
@@ -40,11 +40,13 @@ def stream(folder: Path, budgets: str) -> timing.Result:
         for _ in orl.batches(tiny, memory_budget="15MB", batch_size=16, **settings):
             pass
     heap.release_freed_memory()
-    idle, readings, done = megabytes(), [], threading.Event()
+    idle, readings, done = sizes_by_process(), [], threading.Event()
+    idle_mb = sum(idle.values()) // 10**6
 
     def watch() -> None:
         while not done.wait(0.5):
-            readings.append(megabytes() - idle)
+            # An idle worker that Ray ends is not counted in our favour.
+            readings.append(sum((idle | sizes_by_process()).values()) // 10**6 - idle_mb)
 
     threading.Thread(target=watch, daemon=True).start()
     batches = orl.batches(
@@ -54,7 +56,7 @@ def stream(folder: Path, budgets: str) -> timing.Result:
     done.set()
     return {
         "data_over_budget": round(steps * FRAME_BYTES / BUDGET, 1),
-        "idle_mb": idle,
+        "idle_mb": idle_mb,
         "predicted_mb_more": batches._memory.predicted // 10**6,
         "peak_mb_more_in_each_third": [int(part.max()) for part in np.array_split(readings, 3)],
     }

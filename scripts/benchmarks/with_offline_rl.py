@@ -1,5 +1,6 @@
 """Our side of each row, through the public functions and their defaults."""
 
+import collections
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,20 @@ STREAMING = {"stream": True, "memory_budget": "500MB"}
 
 
 def shards(folder: Path, engine: str = "local") -> Result:
-    def batches(**length: int) -> Any:
+    def batches(files: Path, **length: int) -> Any:
         return orl.batches(
-            orl.read(folder, engine=engine),
+            orl.read(files, engine=engine),
             connectors=STACKS,
             batch_size=BATCH,
             **STREAMING,
             **length,
         )
 
-    first = next(batches(steps=1))["obs"]
-    return timing.drain(
-        lambda: (batch["action"] for batch in batches(epochs=PASSES))
-    ) | timing.pixels(first)
+    # A pass over one shard starts every worker, with its imports.
+    warm_up = batches(min(folder.iterdir()), epochs=1)
+    pixels = timing.pixels(next(warm_up)["obs"])
+    collections.deque(warm_up, maxlen=0)
+    return timing.drain(lambda: (b["action"] for b in batches(folder, epochs=PASSES))) | pixels
 
 
 def from_arrays(folder: Path) -> orl.Dataset:
