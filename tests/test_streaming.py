@@ -1,17 +1,21 @@
 import collections
 import functools
 import itertools
+import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from helpers import assert_same_weights, dataset, joined, random_episodes, train
 
 import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
-from offline_rl.feeding import fitting, streaming
+from offline_rl.feeding import fitting, resident, streaming
 from offline_rl.feeding.memory import Memory
 from offline_rl.feeding.recipe import Recipe
 from offline_rl.feeding.shards import Shards
+from offline_rl.io import engines
+from offline_rl.io.boxing import boxed, unboxed
 from offline_rl.sampling import Sampling
 
 
@@ -117,3 +121,44 @@ def test_a_budget_that_is_too_small_says_what_would_do(pong):
         orl.batches(orl.read(pong / "episodes"), memory_budget="10kB")
     enough = str(caught.value).partition("at least ")[2].rstrip(".")
     assert next(orl.batches(orl.read(pong / "episodes"), memory_budget=enough, stream=True))
+
+
+@pytest.mark.parametrize(("before", "after"), [(5, 5), (5, 7), (16, 3)])
+def test_resident_batches_go_on_from_any_cursor_with_any_batch_size(before, after):
+    source = dataset(random_episodes(0, count=40))._source
+    recipe = Recipe(fitting.fitted_chain([], source), ["obs", "action"], Sampling())
+    store = resident.load(source, recipe, Memory("decoded", 10**6, 100, 10**6))
+    whole = list(resident.batches(store, recipe, before, 0, passes=2))
+    for stop in range(0, len(whole) - 1, 3):
+        rest = list(resident.batches(store, recipe, after, 0, passes=2, cursor=whole[stop][1]))
+        assert {len(batch["action"]) for batch, _ in rest[:-1]} <= {after}
+        np.testing.assert_array_equal(
+            joined(b for b, _ in rest)["action"], joined(b for b, _ in whole[stop + 1 :])["action"]
+        )
+
+
+def test_a_boxed_item_comes_back_whole_and_a_slice_leaves_its_array_behind():
+    frames = np.random.default_rng(0).integers(256, size=(40, 84, 84), dtype=np.uint8)
+    texts = pa.array([b"x" * 1000] * 1000, pa.large_binary())
+    items = [{"texts": texts[3:5]}, {"frames": frames, "more": frames[::-1].copy()}]
+    tables = [boxed(item) for item in items]
+    assert tables[0].nbytes < 5000
+    first, second = unboxed(pa.concat_tables(tables).combine_chunks())
+    assert first["texts"].equals(texts[3:5])
+    np.testing.assert_array_equal([second["frames"], second["more"][::-1]], [frames, frames])
+
+
+@pytest.mark.ray
+def test_ray_decodes_only_a_few_items_ahead_of_the_consumer(tmp_path):
+    def mark(number):
+        (tmp_path / str(number)).touch()
+        return np.full(20_000, number)
+
+    engine = engines.choose("ray", 0, {})
+    tasks = [functools.partial(iter, range(start, start + 20)) for start in (0, 20)]
+    ahead = []
+    for number, item in enumerate(engine.run(tasks, mark, readers=1)):
+        assert item[0] == number
+        time.sleep(1.5 if number == 8 else 0)
+        ahead.append(len(list(tmp_path.iterdir())) - number - 1)
+    assert len(ahead) == 40 and max(ahead) <= 2 * engine.workers + 4
