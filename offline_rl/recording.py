@@ -19,7 +19,7 @@ from offline_rl.envs.making import Env, EnvLike
 from offline_rl.envs.players import Player
 from offline_rl.envs.pong_expert import PongExpert
 from offline_rl.episodes import Episodes
-from offline_rl.errors import UserError, require_positive
+from offline_rl.errors import UserError, require_positive, require_within
 from offline_rl.io import writers
 from offline_rl.io.dataset import Dataset
 from offline_rl.io.files import PathLike
@@ -56,8 +56,7 @@ def record(
         workers: Processes that play at once. The data does not depend on their number.
     """
     require_positive(steps=steps, workers=workers)
-    if not 0 <= epsilon <= 1:
-        raise UserError(f"epsilon must be from 0 to 1, but is {epsilon}.")
+    require_within(0, 1, epsilon=epsilon)
     session = _Session(env, policy, 1.0 if policy == "random" else epsilon, seed)
     with session.env:
         is_atari = hasattr(session.env.unwrapped, "ale")

@@ -113,7 +113,7 @@ def test_decoded_encoded_and_streamed_data_give_the_same_samples(pong, engine):
             zip(np.abs(batch["obs"]).sum((1, 2, 3)).round(1), batch["action"], strict=True)
         )
 
-    assert samples() == samples(memory_budget="1MB") == samples(memory_budget="3MB", stream=True)
+    assert samples() == samples(memory_budget="1MB") == samples(memory_budget="4MB", stream=True)
 
 
 def test_a_budget_that_is_too_small_says_what_would_do(pong):
@@ -150,15 +150,23 @@ def test_a_boxed_item_comes_back_whole_and_a_slice_leaves_its_array_behind():
 
 @pytest.mark.ray
 def test_ray_decodes_only_a_few_items_ahead_of_the_consumer(tmp_path):
-    def mark(number):
-        (tmp_path / str(number)).touch()
-        return np.full(20_000, number)
+    def mark(item):
+        (tmp_path / str(item[0])).touch()
+        return item
+
+    def items(start):
+        return (np.full(20_000, number) for number in range(start, start + 20))
 
     engine = engines.choose("ray", 0, {})
-    tasks = [functools.partial(iter, range(start, start + 20)) for start in (0, 20)]
+    tasks = [functools.partial(items, start) for start in (0, 20)]
     ahead = []
     for number, item in enumerate(engine.run(tasks, mark, readers=1)):
         assert item[0] == number
         time.sleep(1.5 if number == 8 else 0)
         ahead.append(len(list(tmp_path.iterdir())) - number - 1)
     assert len(ahead) == 40 and max(ahead) <= 2 * engine.workers + 4
+
+
+def test_a_budget_that_the_batches_alone_overrun_is_warned_of(pong):
+    with pytest.warns(orl.OfflineRLWarning, match="more than the budget"):
+        orl.batches(orl.read(pong / "episodes"), memory_budget="4MB", batch_size=1024, stream=True)

@@ -16,7 +16,7 @@ from offline_rl.specs import Array, Spec
 # Frames differ from their mean in few pixels, so a small divisor keeps those visible.
 _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
-# Many resized pixels are exact halves. This rounds them the same way on every runtime.
+# Many resized pixels are exact halves. This keeps a runtime's last digits from deciding them.
 _ROUNDING = 0.501
 _FEWEST_FOR_KERNEL = 32
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import psutil
 
-from offline_rl.errors import UserError
+from offline_rl.errors import UserError, warn
 from offline_rl.feeding.recipe import Recipe
 from offline_rl.io.source import Demand, Source
 from offline_rl.io.survey import Size
@@ -89,6 +89,11 @@ class Memory:
                 f"A memory budget of {format_size(budget)} is too small to stream this data. "
                 f"Give at least {format_size(2.02 * needed * row_bytes * learners / _WINDOW)}."
             )
+        if memory.predicted > budget:
+            warn(
+                f"Streaming takes about {format_size(memory.predicted)}, more than the budget of "
+                f"{format_size(budget)}: the open files and the batches need that much."
+            )
         return memory
 
     @property
@@ -100,7 +105,7 @@ class Memory:
 
     @property
     def _for_steps(self) -> float:
-        """A budget that would go mostly to the fixed costs is overrun, and the run says so."""
+        """A budget that would go mostly to the fixed costs is overrun, with a warning."""
         share = self.budget / self.learners
         return max(share - self.fixed_bytes, share / 2)
 

@@ -10,9 +10,8 @@ from offline_rl import paths
 from offline_rl.columns import Columns
 from offline_rl.episodes import Episodes
 from offline_rl.errors import DataError
-from offline_rl.io.pieces import Piece, ReadOptions, skipping
+from offline_rl.io.pieces import HAS_NEXT, Piece, ReadOptions, skipping
 from offline_rl.io.runs import merged
-from offline_rl.io.steps import HAS_NEXT
 from offline_rl.specs import Array
 
 EPISODE, POSITION = "@episode", "@position"

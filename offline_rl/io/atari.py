@@ -12,6 +12,7 @@ from offline_rl.episodes import Episodes
 from offline_rl.io import tf_example, tfrecord
 from offline_rl.io.files import File
 from offline_rl.io.pieces import (
+    HAS_NEXT,
     BadRecordError,
     Block,
     Note,
@@ -68,7 +69,7 @@ def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -
         steps["obs"] = rows.byte_strings("o_t", STACK)
         if options.wants("next_obs") and rows.having("o_tp1").any():
             steps["next_obs"] = rows.byte_strings("o_tp1", STACK)
-            steps["@has_next"] = ~rows.having(tf_example.FINAL_OBS_KNOWN)
+            steps[HAS_NEXT] = ~rows.having(tf_example.FINAL_OBS_KNOWN)
         return fragments(steps)
 
 
@@ -76,7 +77,7 @@ def fragments(steps: Columns) -> Episodes:
     """One-step fragments, from steps whose observations are stacks of frames, oldest first."""
     count, depth = len(steps["obs"]), steps["obs"].type.list_size
     frames = stored = steps["obs"].flatten()
-    has_next = steps.get("@has_next", np.zeros(count, bool))
+    has_next = steps.get(HAS_NEXT, np.zeros(count, bool))
     if has_next.any():
         following = steps["next_obs"].flatten()
         rows = np.arange(count * depth).reshape(count, depth)
@@ -86,7 +87,7 @@ def fragments(steps: Columns) -> Episodes:
         rows = np.column_stack([rows, rows[:, -1] + len(frames)])
         kept = np.column_stack([np.ones((count, depth), bool), has_next])
         stored = pa.concat_arrays([frames, following]).take(rows[kept])
-    left_out = ("obs", "next_obs", "@has_next", "terminated", "truncated", "episode_id")
+    left_out = ("obs", "next_obs", HAS_NEXT, "terminated", "truncated", "episode_id")
     columns = {name: column for name, column in steps.items() if name not in left_out}
     return Episodes(
         {"obs": stored, **columns},

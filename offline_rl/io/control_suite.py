@@ -23,6 +23,11 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
     """Row t has the reward that led to observation t. In real-world shards, the action too."""
     discounts, step_types = (tf_example.column(features, n) for n in ("discount", "step_type"))
     rows = len(discounts)
+    if rows < 2:
+        raise DataError(
+            "expected two or more rows in 'discount'. Single time steps with a 'step_type' do not "
+            "say which action their reward follows; align them with a to_steps function"
+        )
     # The control suite's other shards hold pairs of steps, with the reward beside the action.
     is_pair = rows == 2 and not np.isnan(discounts[0]) and not is_real_world(features)
     outcome = slice(0, 1) if is_pair else slice(1, None)

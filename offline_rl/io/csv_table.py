@@ -37,10 +37,11 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
         header = [name.strip() for name in next(reader, [])]
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise DataError(f"{file.name}: two columns are named '{repeated[0]}'. Rename one.")
+        ids = []
         if options.to_steps is None:
-            names.resolve(
-                [name for name in header if name], options.columns, f"{file.name}, line {above + 1}"
-            )
+            place = f"{file.name}, line {above + 1}"
+            sources = names.resolve([name for name in header if name], options.columns, place)
+            ids = names.used(sources, {"episode_id", "agent", "policy"} & set(sources))
         block_rows = max(256, options.block_bytes // (64 * len(header)))
         pending: dict[int, list[str]] = {}
         for row in reader:
@@ -50,23 +51,23 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
             if filled and fits:
                 pending[number] = row
             if len(pending) >= block_rows or (filled and not fits):
-                yield from _block(file, header, pending, options)
+                yield from _block(file, header, ids, pending, options)
                 pending = {}
             if filled and not fits:
                 problem = f"expected {len(header)} values, as in the header, but found {len(row)}"
                 yield skip_or_raise(
                     BadRecordError(f"{file.name}, line {number}: {problem}"), options
                 )
-        yield from _block(file, header, pending, options)
+        yield from _block(file, header, ids, pending, options)
 
 
 def _block(
-    file: File, header: list[str], rows: dict[int, list[str]], options: ReadOptions
+    file: File, header: list[str], ids: list[str], rows: dict[int, list[str]], options: ReadOptions
 ) -> Iterator[Block]:
     if not rows:
         return
     cells = zip(header, zip(*rows.values(), strict=False), strict=False)
-    table = {name: _typed(column) for name, column in cells if name}
+    table = {name: _typed(column, name in ids) for name, column in cells if name}
     label, numbers = f"{file.name}, line", pa.array(list(rows)).to_numpy()
     if options.to_steps is None:
         yield from steps.to_steps(table, label, numbers, options)
@@ -74,7 +75,7 @@ def _block(
         yield from records.read_through_hook(pa.table(table), label, numbers, options)
 
 
-def _typed(cells: tuple[str, ...]) -> Any:
+def _typed(cells: tuple[str, ...], is_id: bool) -> Any:
     """The narrowest type that holds every cell. Empty cells are missing values."""
     text = pc.utf8_trim_whitespace(pa.array(cells, pa.large_string()))
     text = pc.if_else(pc.equal(text, ""), None, text)
@@ -83,8 +84,11 @@ def _typed(cells: tuple[str, ...]) -> Any:
             typed = text.cast(kind)
         except pa.ArrowInvalid:
             continue
-        # Ids too long for a float stay text, so that no two of them become one.
-        if kind != pa.float64() or not pc.all(pc.match_substring_regex(text, r"^-?\d+$")).as_py():
+        if kind != pa.float64():
+            return typed
+        # What a float would make equal stays text: very long numbers, and ids like 1.1 and 1.10.
+        too_long = pc.all(pc.match_substring_regex(text, r"^-?\d+$")).as_py()
+        if not too_long and not (is_id and pc.any(pc.not_equal(typed, pc.floor(typed))).as_py()):
             return typed
     if cells[0].lstrip().startswith("["):
         return [_vector(cell) for cell in cells]

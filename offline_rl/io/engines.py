@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from offline_rl.errors import import_ray, require_choice
+from offline_rl.errors import UserError, import_ray, require_choice
 from offline_rl.io.assembly import Assembly
 from offline_rl.io.pieces import Block, ReadOptions
 
@@ -74,6 +74,17 @@ class Engine:
     ) -> list[Callable[[ReadOptions], Iterator[Block]]]:
         """Parts for episodes whose rows are scattered. Here the rows wait in memory."""
         return [everything]
+
+
+def check_ray_options(options: Mapping[str, Mapping[str, Any]]) -> None:
+    groups = ("read_kwargs", "map_batches_kwargs", "iter_batches_kwargs")
+    for group, settings in options.items():
+        require_choice("A key of ray_options", group, *groups)
+        for name in {"batch_format", "local_shuffle_buffer_size", "drop_last"} & set(settings):
+            raise UserError(
+                f"ray_options cannot set {name}: every block has to arrive as it was read, and "
+                "the shuffling comes later. Leave it out."
+            )
 
 
 def choose(name: str, size: int, ray_options: Mapping[str, Mapping[str, Any]]) -> Engine:

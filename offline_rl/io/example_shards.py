@@ -17,7 +17,7 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
     found = set() if options.to_steps else set(features)
     if found >= {"o_t", "a_t", "d_t"}:
         name, read = "rlu-atari-transitions", functools.partial(atari.read_transitions, file)
-    elif found >= {"observations", "actions", "discounts"}:
+    elif found >= {"observations", "actions", "discounts"} and _is_atari(features):
         name, read = "rlu-atari-episodes", functools.partial(_episodes, file, atari.to_episode)
     elif found >= {"action", "reward", "discount", "step_type"}:
         name = "rlu-real-world" if control_suite.is_real_world(features) else "rlu-control-suite"
@@ -25,6 +25,12 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
     else:
         return [Piece(file.name, "tfrecord", file.size, functools.partial(_steps, file))]
     return [Piece(file.name, name, file.size, read, whole_episodes=True)]
+
+
+def _is_atari(features: tf_example.Features) -> bool:
+    """A table of steps may have the same names, but Atari's rewards are called otherwise."""
+    has_frames = features["observations"].WhichOneof("kind") == "bytes_list"
+    return has_frames and "reward" not in features and "rewards" not in features
 
 
 def _episodes(

@@ -92,6 +92,8 @@ class Linker:
         # An id is used again, and the rows are in order: each use starts from the first step.
         restarts = in_files[1:][self._overlaps(key, in_files)]
         orderly = (t[restarts] == lowest[key[restarts]]).all() and self.mode != "global"
+        if not self.has_ids:
+            self._require_one_at_a_time(key, in_files, lowest)
         if not self.has_ids or (orderly and not self._stutters(key, in_files)):
             return key, in_files
         if self.mode == "auto":
@@ -105,6 +107,19 @@ class Linker:
             ):
                 return file_key, by_file
         return key, self._without_repeats(key, by_step)
+
+    def _require_one_at_a_time(self, key: Array, order: Array, lowest: Array) -> None:
+        """With no ids, rows that are shuffled or that take turns cannot be joined."""
+        before, after = self.runs[order[:-1]], self.runs[order[1:]]
+        back = self._overlaps(key, order) & ~before["ended"] & (before["file"] == after["file"])
+        back &= after["t"] != lowest[key[order[1:]]]
+        if back.sum() > 0.1 * self.runs["length"].sum(dtype=np.int64):
+            raise DataError(
+                f"{self._place(after[back.argmax()])}: the step index keeps repeating or going "
+                "back, and no column says which episode a row is in. Name one with --column "
+                "episode_id=SOURCE, or env_id=SOURCE for environments that take turns. If the "
+                "column is no step index, rename it with --column NEW_NAME=SOURCE."
+            )
 
     def _stutters(self, key: Array, order: Array) -> bool:
         """Whether a first step is logged twice in a row, which only looks like a restart."""

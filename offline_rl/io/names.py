@@ -7,6 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from offline_rl import paths
 from offline_rl.errors import DataError
 
+# Before Gymnasium, a time limit set `done` and left its mark in the step's info.
+TIME_LIMIT_MARKS = tuple(
+    f"{info}timelimit.truncated" for info in ("", "info.", "infos.", "info/", "infos/")
+)
+# Extra columns that tell apart the environments of a vectorised logger.
+ENVIRONMENT = ("env_id", "env_index", "env_idx")
 # In order of preference. Case, spaces and hyphens do not count.
 USUAL_NAMES = {
     "obs": ("obs", "observation", "observations", "state", "states", "o_t"),
@@ -21,11 +27,14 @@ USUAL_NAMES = {
     ),
     "truncated": (
         *("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations"),
-        "next.truncated",
+        *("next.truncated", *TIME_LIMIT_MARKS),
     ),
     "done": ("done", "dones", "next.done"),
     "discount": ("d_t", "discount", "discounts"),
-    "episode_id": ("episode_id", "eps_id", "episode", "episode_index", "episode_ids"),
+    "episode_id": (
+        *("episode_id", "eps_id", "episode", "episode_index", "episode_ids", "episodes"),
+        *("trajectory_id", "traj_id"),
+    ),
     "t": ("t", "step", "frame_index", "step_index", "timestep"),
     "agent": ("agent_index", "agent_id"),
     "policy": ("module_id", "policy_id"),
@@ -42,43 +51,40 @@ Sources = dict[str, str | list[str]]
 
 def resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
     """Maps our names to the table's. Columns with no known role keep their own name."""
-    key = tuple(found), repr(chosen)
-    if key not in _resolved:
-        # A file with one batch a line asks the same question for every line.
-        if len(_resolved) > 256:
-            _resolved.clear()
-        _resolved[key] = _resolve(found, chosen, file)
-    return dict(_resolved.get(key) or _resolve(found, chosen, file))
+    choices = tuple((n, s if isinstance(s, str) else tuple(s)) for n, s in chosen.items())
+    try:
+        return dict(_resolve(tuple(found), choices))
+    except DataError as error:
+        raise DataError(f"{file}: {error}") from None
 
 
-_resolved: dict[tuple[tuple[str, ...], str], Sources] = {}
-
-
-def _resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
+# A file with one batch a line asks the same question for every line.
+@functools.lru_cache(256)
+def _resolve(found: Sequence[str], chosen: Iterable[tuple[str, str | Sequence[str]]]) -> Sources:
     sources: Sources = {}
-    for ours, theirs in chosen.items():
+    for ours, theirs in chosen:
         if isinstance(theirs, str):
-            matched = _match(ours, theirs, found, file)
+            matched = _match(ours, theirs, found)
         else:
-            parts = [_match("", name, found, file).get("") for name in theirs]
+            parts = [_match("", name, found).get("") for name in theirs]
             matched = (
                 {ours: [str(p) for p in parts]} if all(isinstance(p, str) for p in parts) else {}
             )
         if not matched:
             raise DataError(
-                f"{file}: there is no column {theirs!r} to read '{ours}' from. "
+                f"there is no column {theirs!r} to read '{ours}' from. "
                 f"The columns are: {listing(found)}."
             )
         sources |= matched
     for ours, usual in USUAL_NAMES.items():
         if not paths.under(ours, sources):
             free = _unused(found, sources)
-            candidates = (_match(ours, name, free, file) for name in usual)
+            candidates = (_match(ours, name, free) for name in usual)
             sources |= next(filter(None, candidates), {})
     for ours in ("obs", "action"):
         if not paths.under(ours, sources):
             raise DataError(
-                f"{file}: expected a column for '{ours}', named "
+                f"expected a column for '{ours}', named "
                 f"{' or '.join(USUAL_NAMES[ours][:3])}. The columns are: {listing(found)}. Name "
                 f"it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
             )
@@ -119,14 +125,14 @@ def _unused(found: Sequence[str], sources: Sources) -> list[str]:
     return [name for name in found if name not in taken]
 
 
-def _match(ours: str, wanted: str, found: Sequence[str], file: str) -> Sources:
+def _match(ours: str, wanted: str, found: Sequence[str]) -> Sources:
     """A column of that name, numbered ones (`obs_0`, `obs[1]`), or named parts (`obs.arm`)."""
     if wanted in found:
         return {ours: wanted}
     stem = re.escape(plain(wanted))
     same = [name for name in found if plain(name) == plain(wanted)]
     if len(same) > 1:
-        raise DataError(f"{file}: {listing(same)} could each be '{ours}'. Choose with --column.")
+        raise DataError(f"{listing(same)} could each be '{ours}'. Choose with --column.")
     if same:
         return {ours: same[0]}
     if paths.root(ours) in USUAL_NAMES and paths.root(ours) not in _NESTED:
@@ -141,7 +147,7 @@ def _match(ours: str, wanted: str, found: Sequence[str], file: str) -> Sources:
         absent = sorted(set(range(first, max(numbered))) - set(numbered))
         if absent:
             raise DataError(
-                f"{file}: the numbered columns of '{ours}' lack number {absent[0]}. "
+                f"the numbered columns of '{ours}' lack number {absent[0]}. "
                 f"Add it, or list the ones to use with --column {ours}=A,B,C."
             )
         return {ours: [numbered[number] for number in sorted(numbered)]}

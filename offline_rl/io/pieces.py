@@ -45,6 +45,8 @@ class Note:
 
 # A block of steps is a dict of columns with one row a step, under our own names.
 Block = Columns | Episodes | Note
+# In such a block, whether a row's `next_obs` is known. Where it is not, the row repeats its `obs`.
+HAS_NEXT = "@has_next"
 
 
 @dataclasses.dataclass(frozen=True)

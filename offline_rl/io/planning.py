@@ -80,7 +80,9 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
                 room -= (
                     cols.nbytes(block) if isinstance(block, dict) and reader.blocks is None else 0
                 )
-                blocks = [*blocks, block] if room > 0 else []
+                blocks.append(block)
+                if room <= 0:
+                    blocks.clear()
                 yield block
             reader.blocks = blocks if room > 0 else reader.blocks
 
@@ -102,6 +104,15 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
         except RepeatedStepsError:
             continue
     result.notes += links.notes
+    unmarked = not {"episode_id", "t"} & set(form) and not (runs["ended"] | runs["has_next"]).any()
+    if unmarked and options.episode_ids == "auto" and pieces[0].format != "arrays":
+        result.notes.append(
+            Note(
+                f"{pieces[0].name}: no id, step index or end flag marks the episodes, so a file "
+                "is read as one. If a column does, name it with --column episode_id=SOURCE or "
+                "done=SOURCE."
+            )
+        )
     bounds = cols.offsets_of(np.array([len(found.runs) for found in indices]))
     tagged = [
         TaggedPiece(

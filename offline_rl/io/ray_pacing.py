@@ -49,4 +49,5 @@ def pace(context: ray.data.DataContext, depth: int) -> None:
         policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
         [policies.ConcurrencyCapBackpressurePolicy, _Pacing],
     )
+    # This one is not in the context, and so holds for the whole process.
     streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = _TURN_SECONDS

@@ -64,10 +64,7 @@ def read(
         split=split,
         shift_rewards=shift_rewards,
     )
-    for name in ray_options or {}:
-        require_choice(
-            "A key of ray_options", name, "read_kwargs", "map_batches_kwargs", "iter_batches_kwargs"
-        )
+    engines.check_ray_options(ray_options or {})
     listed = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not listed:
         raise UserError("The list of paths is empty.")
@@ -81,6 +78,7 @@ def read(
             found |= {file.path: file for file in files.find(each, filesystem)}
     pieces = formats.pieces_of(list(found.values()), options)
     description = ", ".join(map(str, listed[:3])) + (", ..." if len(listed) > 3 else "")
+    _refuse_idle_options(pieces, options, description)
     chosen = engines.choose(engine, sum(piece.size for piece in pieces), ray_options or {})
     result = source.from_pieces(pieces, options, chosen, description)
     result.automatic = engine == "auto"
@@ -93,20 +91,34 @@ def read(
             "columns": {
                 n: s if isinstance(s, str) else list(s) for n, s in (columns or {}).items()
             },
-            **{
-                "engine": engine,
-                "episode_ids": episode_ids,
-                "time_limit": time_limit,
-                "policy": policy,
-            },
-            **{
-                "split": split,
-                "shards": shards,
-                "shift_rewards": shift_rewards,
-                "skip_bad": skip_bad,
-            },
+            "engine": engine,
+            "episode_ids": episode_ids,
+            "time_limit": time_limit,
+            "policy": policy,
+            "split": split,
+            "shards": shards,
+            "shift_rewards": shift_rewards,
+            "skip_bad": skip_bad,
         }
     return Dataset(result)
+
+
+def _refuse_idle_options(pieces: list[Piece], options: ReadOptions, description: str) -> None:
+    """An option that changed nothing would pass for one that had worked."""
+    found = {piece.format for piece in pieces} - {""}
+    tables = {piece.format for piece in pieces if not piece.whole_episodes}
+    idle = {
+        "split": "rlds" not in found,
+        "policy": not tables,
+        "columns": not tables and "rlds" not in found,
+        "to_steps": not tables - {"d4rl"},
+    }
+    for name, is_idle in idle.items():
+        if found and is_idle and getattr(options, name):
+            raise UserError(
+                f"The option '{name}' does not apply to {description}, whose format is "
+                f"{' and '.join(sorted(found))}. Leave it out."
+            )
 
 
 def from_ray(
@@ -153,6 +165,12 @@ def from_arrays(
             f"Every array needs one row a step, but their lengths are {lengths}. "
             "Give final observations as next_obs."
         )
+    for ours, theirs in names.resolve(list(table), {}, "arrays").items():
+        if ours in (*named, "done", "discount") and paths.root(str(theirs)) in (extras or {}):
+            raise UserError(
+                f"The extra column {theirs!r} would be read as '{ours}'. Rename it, or give its "
+                "values as one of the named arguments."
+            )
     size = cols.nbytes({name: v for name, v in table.items() if not isinstance(v, list)})
     piece = Piece("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
     options = _options(None, "auto", time_limit, None, False, None)

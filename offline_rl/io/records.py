@@ -1,5 +1,6 @@
 """Records, from JSON lines or table rows: single steps, or batches and episodes of them."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,33 +11,38 @@ import pyarrow as pa
 from offline_rl import paths
 from offline_rl.errors import DataError, UserError
 from offline_rl.io import names, steps, values
-from offline_rl.io.pieces import Block, ReadOptions, reading, skipping
+from offline_rl.io.pieces import Block, Note, ReadOptions, reading, skipping
 
 # A record and its number in the file.
 Numbered = tuple[int, Mapping[str, Any]]
-# Where a step has one number, so that a list there means several steps.
-_PER_STEP = ("reward", "terminated", "truncated", "done", "t")
 
 
-def is_batch(record: Mapping[str, Any], options: ReadOptions) -> bool:
+# A step has one number in each of these, so a list there means several steps.
+_PER_STEP = ("reward", "t", *steps.FLAGS)
+
+
+def roles_by_name(options: ReadOptions) -> dict[str, str]:
+    usual = {name: role for role, known in names.USUAL_NAMES.items() for name in known}
+    return usual | {names.plain(str(source)): role for role, source in options.columns.items()}
+
+
+def kind_of(record: Mapping[str, Any], roles: Mapping[str, str]) -> str:
+    """`step` or `batch`, or `demonstration` for a batch that only its shapes give away."""
     record = _unwrapped(record)
     if record.get("type") in ("SampleBatch", "MultiAgentBatch"):
-        return True
-    telling = {name for role in _PER_STEP for name in names.USUAL_NAMES[role]}
-    telling |= {str(options.columns[role]).lower() for role in _PER_STEP if role in options.columns}
-    found = [value for name, value in record.items() if names.plain(name) in telling]
-    lists = [value for value in found if isinstance(value, list)]
-    if any(len(value) > 1 for value in lists):
-        return True
-    # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
-    observed = (v for k, v in record.items() if names.plain(k) in names.USUAL_NAMES["obs"])
-    first = next(observed, None)
-    return (
-        bool(lists)
-        and isinstance(first, list)
-        and any(isinstance(x, list | dict) for x in first[:1])
-        and len(first) <= 2
-    )
+        return "batch"
+    pairs = [(roles.get(names.plain(name)), value) for name, value in record.items()]
+    lengths = [len(value) for role, value in pairs if role in _PER_STEP and isinstance(value, list)]
+    found = dict(reversed(pairs))
+    if not lengths and ("reward" in found or "t" in found):
+        return "step"
+    obs, actions = found.get("obs"), found.get("action")
+    nested = len(obs) if isinstance(obs, list) and obs and isinstance(obs[0], list | dict) else 0
+    if lengths:
+        # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
+        return "batch" if max(lengths) > 1 or 0 < nested <= 2 else "step"
+    matches = isinstance(actions, list) and actions and nested - len(actions) in (0, 1)
+    return "demonstration" if matches else "step"
 
 
 def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) -> Iterator[Block]:
@@ -45,8 +51,14 @@ def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) 
         table = pa.Table.from_struct_array(pa.array(rows))
         yield from read_through_hook(table, label, np.array(numbers), options)
         return
-    for batched, group in itertools.groupby(records, lambda item: is_batch(item[1], options)):
-        if batched:
+    roles = roles_by_name(options)
+    for kind, group in itertools.groupby(records, lambda item: kind_of(item[1], roles)):
+        if kind == "demonstration":
+            yield Note(
+                f"{label.rpartition(', ')[0]}: with no reward or step index to tell, each record "
+                "is read as several steps. If it is one, add a column 't'."
+            )
+        if kind != "step":
             for number, record in group:
                 yield from skipping(
                     _read_batches(_unwrapped(record), label, number, options), options
@@ -95,7 +107,7 @@ def _read_batches(
             table = _batch_table(batch, policy, label, number, options)
             count = _count(table)
             # One bad step makes the whole record bad, so that records are what is counted.
-            strict = ReadOptions(**{**vars(options), "skip_bad": False, "columns": {}})
+            strict = dataclasses.replace(options, skip_bad=False, columns={})
             yield from list(steps.to_steps(table, label, np.full(count, number), strict))
 
 
@@ -115,8 +127,13 @@ def _batch_table(
     for name, column in list(table.items()):
         role = paths.root(name)
         if not isinstance(column, list | tuple | Mapping | np.ndarray):
+            if role == "reward" and count > 1:
+                raise DataError(
+                    f"expected {count} values of '{sources[name]}', one for each action, but found "
+                    "a single one; if another column has them, name it with --column reward=SOURCE"
+                )
             # One value for the whole record: an end flag belongs to its last step.
-            earlier = False if role in ("terminated", "truncated", "done") else column
+            earlier = False if role in steps.FLAGS else column
             table[name] = [earlier] * (count - 1) + [column] if count else []
         elif role == "obs" and _count(column) == count + 1 and f"next_{name}" not in table:
             del table[name]

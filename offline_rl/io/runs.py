@@ -11,8 +11,8 @@ from offline_rl import columns as cols
 from offline_rl import images, paths
 from offline_rl.columns import Column, Columns
 from offline_rl.episodes import Episodes
-from offline_rl.io.pieces import Block, Note
-from offline_rl.io.steps import HAS_NEXT
+from offline_rl.io import names
+from offline_rl.io.pieces import HAS_NEXT, Block, Note
 from offline_rl.randomness import mix
 from offline_rl.specs import Array
 
@@ -117,6 +117,9 @@ def _runs(steps: Columns, row_by_row: bool) -> Array:
     follows = ~ended[:-1] & (not row_by_row)
     for name in {"episode_id", "agent", "policy"} & set(steps):
         follows &= steps[name][1:] == steps[name][:-1]
+    environments = [name for name in steps if names.plain(name) in names.ENVIRONMENT]
+    for name in environments:
+        follows &= _equal(steps[name][:-1], steps[name][1:])
     if "t" in steps:
         follows &= np.diff(steps["t"].astype(np.float64)) == 1
     if steps[HAS_NEXT].any():
@@ -125,8 +128,8 @@ def _runs(steps: Columns, row_by_row: bool) -> Array:
     first = np.flatnonzero(np.append(True, ~follows))
     last = np.append(first[1:], len(ended)) - 1
 
-    def fingerprint(names: Sequence[str], rows: Array) -> Array:
-        return mix(*(cols.fingerprint(cols.take(steps[name], rows)) for name in sorted(names)))
+    def fingerprint(chosen: Sequence[str], rows: Array) -> Array:
+        return mix(*(cols.fingerprint(cols.take(steps[name], rows)) for name in sorted(chosen)))
 
     def key(name: str) -> Array:
         values = steps[name][first]
@@ -136,7 +139,8 @@ def _runs(steps: Columns, row_by_row: bool) -> Array:
     runs["length"], runs["row"] = last - first + 1, steps[paths.ROW][first]
     runs["ended"], runs["has_next"] = ended[last], steps[HAS_NEXT][last]
     runs["id"] = key("episode_id") if "episode_id" in steps else 0
-    runs["agent"] = mix(*(key(name) for name in ("agent", "policy") if name in steps))
+    actors = [key(name) for name in ("agent", "policy") if name in steps]
+    runs["agent"] = mix(*actors, fingerprint(environments, first))
     runs["t"] = steps["t"][first] if "t" in steps else 0
     runs["first_obs"] = fingerprint(observations, first)
     runs["next_obs"] = fingerprint([f"next_{name}" for name in observations], last)

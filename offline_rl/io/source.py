@@ -214,7 +214,8 @@ def _finished(
 ) -> Iterator[Episodes | Note]:
     """Applies the options that hold for every format."""
     options = dataclasses.replace(options, wanted=demand.wanted, block_bytes=demand.block_bytes)
-    for block in part(options):
+    # Which episodes are bad must not depend on the columns that a job happens to use.
+    for block in part(dataclasses.replace(options, wanted=None) if options.skip_bad else options):
         if isinstance(block, Note):
             yield block
             continue

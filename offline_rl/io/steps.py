@@ -13,12 +13,18 @@ from offline_rl.columns import Column, Columns
 from offline_rl.errors import DataError
 from offline_rl.images import BadRowError
 from offline_rl.io import atari, names, packed, values
-from offline_rl.io.pieces import BadRecordError, Block, Note, ReadOptions, origin, skip_or_raise
+from offline_rl.io.pieces import (
+    HAS_NEXT,
+    BadRecordError,
+    Block,
+    Note,
+    ReadOptions,
+    origin,
+    skip_or_raise,
+)
 from offline_rl.specs import Array
 
-# Whether a row's `next_obs` is known. Where it is not, the row repeats its `obs`.
-HAS_NEXT = "@has_next"
-
+FLAGS = ("terminated", "truncated", "done")
 _CONVERTERS: dict[str, Callable[[Column], Array]] = {
     "reward": values.to_scalars,
     "terminated": values.to_flags,
@@ -81,6 +87,8 @@ def _convert(
                 # Logs often leave out the observation after an episode's last step.
                 has_next &= present
                 raw = _filled(raw, present)
+            elif present is not None and role in FLAGS:
+                raw = _sparse_flags(ours, str(theirs), raw, present)
         try:
             steps |= _read_column(ours, theirs, table, raw, len(rows))
         except BadRowError:
@@ -95,7 +103,12 @@ def _convert(
     _settle_flags(steps, table, len(rows))
     _settle_next_obs(steps, has_next)
     yield from notes
-    if options.policy is not None and "policy" in steps:
+    if options.policy is not None:
+        if "policy" not in steps:
+            raise DataError(
+                f"{label} {rows[0]}: no column says which policy acted. Leave out --policy "
+                "(policy=), or name the column with --column policy=SOURCE."
+            )
         steps = cols.take_all(steps, np.flatnonzero(steps["policy"].astype(str) == options.policy))
     if is_transition_table(sources) and images.frames_per_row(pa.array(steps["obs"][:0])):
         yield atari.fragments(steps)
@@ -149,6 +162,12 @@ def _filled(raw: Any, present: Array) -> Any:
     return [raw[row] for row in rows] if isinstance(raw, list) else raw.take(rows)
 
 
+def _sparse_flags(ours: str, theirs: str, raw: Any, present: Array) -> Any:
+    """Flags that are logged only when set. Beside false ones, a missing one stays a fault."""
+    flags = _read_column(ours, theirs, {}, _filled(raw, present), len(present))[ours]
+    return flags & present if flags.all() or names.plain(theirs) in names.TIME_LIMIT_MARKS else raw
+
+
 def _settle_flags(steps: Columns, table: Mapping[str, Any], count: int) -> None:
     """Leaves `terminated` and `truncated`, at most one of them set in a row."""
     never = np.zeros(count, bool)
@@ -164,7 +183,7 @@ def _settle_flags(steps: Columns, table: Mapping[str, Any], count: int) -> None:
 
 
 def _gym_truncations(infos: Any, never: Array) -> Array:
-    """Before Gymnasium, a time limit set `done` and left its mark in the step's info."""
+    """The marks of a time limit, where the infos are one nested column."""
     key = "TimeLimit.truncated"
     if isinstance(infos, pa.Array | pa.ChunkedArray) and key in str(infos.type):
         infos = infos.to_pylist()

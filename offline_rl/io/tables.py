@@ -47,4 +47,5 @@ def read_table(
 
 
 def _holds_batches(table: pa.Table, options: ReadOptions) -> bool:
-    return records.is_batch(table.slice(0, 1).to_pylist()[0], options)
+    first = table.slice(0, 1).to_pylist()[0]
+    return records.kind_of(first, records.roles_by_name(options)) != "step"

@@ -92,8 +92,10 @@ def _from_arrow(name: str, values: Any) -> Columns:
         shape.append(int(lengths[0]))
         array = _storage(array.flatten())
     kind = array.type
-    if pa.types.is_decimal(kind) or pa.types.is_temporal(kind):
-        array = array.cast(pa.float64() if pa.types.is_decimal(kind) else pa.int64())
+    if pa.types.is_decimal(kind):
+        array = array.cast(pa.float64())
+    elif pa.types.is_temporal(kind):
+        array = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
     if pa.types.is_primitive(array.type) or 0 in shape:
         return _unless_empty(name, array.to_numpy(zero_copy_only=False).reshape(rows, *shape))
     if kind in (pa.binary(), pa.large_binary()) and len(shape) <= 1:

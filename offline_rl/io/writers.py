@@ -24,7 +24,7 @@ from offline_rl.specs import Spaces
 FORMATS = ("parquet", "json", "tfrecord")
 LAYOUTS = ("episodes", "transitions")
 _SHARD_BYTES, _BLOCK_BYTES = 64 * 2**20, 2**21
-_OUR_SHARD = re.compile(r"part-\d+\.(parquet|json)|run_1-\d+-of-\d+")
+_OUR_SHARD = re.compile(r"part-\d{5,}\.(parquet|json)|run_1-\d{5,}-of-\d{5,}")
 
 # A block, and how many episodes came before it.
 Counted = tuple[int, Episodes]
@@ -54,6 +54,7 @@ def write(
         "json": _write_json,
         "tfrecord": functools.partial(_write_tfrecord, layout=layout),
     }
+    moved = False
     try:
         filesystem.makedirs(staging, exist_ok=True)
         shards = []
@@ -64,12 +65,13 @@ def write(
         for number, shard_path in enumerate(shards if format == "tfrecord" else []):
             filesystem.mv(shard_path, f"{staging}/run_1-{number:05d}-of-{len(shards):05d}")
         _check_target(filesystem, target, path, overwrite)
-        if filesystem.exists(target):
+        if moved := filesystem.exists(target):
             files.move_folder(filesystem, target, retired)
         files.move_folder(filesystem, staging, target)
         files.remove_folder(filesystem, retired)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error}. Nothing there was changed.") from error
+        fate = f"What was there is in {retired}" if moved else "Nothing there was changed"
+        raise UserError(f"Cannot write {path}: {error}. {fate}.") from error
     finally:
         files.remove_folder(filesystem, staging)
 

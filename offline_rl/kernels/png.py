@@ -80,7 +80,7 @@ def _decode_all(
         state.next_out, state.avail_out = filtered.ctypes.data, len(filtered)
         if _inflate(states.ctypes.data) or state.avail_out or state.avail_in:
             return frame
-        checksum = 0
+        checksum = np.int64(0)
         for byte in range(end, end + 4):
             checksum = checksum << 8 | np.int64(data[byte])
         if checksum != _adler32(1, filtered.ctypes.data, len(filtered)):
@@ -105,7 +105,7 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
                 add_sixteen(pixels, row + x, pixels, above + x, filtered, source + x)
             continue
         for channel in range(channels):
-            x, left, corner = channel, 0, 0
+            x, left, corner = channel, np.int64(0), np.int64(0)
             while x < width:
                 # Most of a grey game frame is just as its filter guesses, eight pixels on end.
                 if channels == 1 and x + 8 <= width and not word(filtered, source + x):
@@ -119,7 +119,7 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
                         left = corner = ups >> 56 & 255
                         x += 8
                         continue
-                up = np.int64(pixels[at(y - 1), at(x)]) if y else 0
+                up = np.int64(pixels[at(y - 1), at(x)]) if y else np.int64(0)
                 change = np.int64(filtered[at(source + x)])
                 left, corner = (_guess(kind, left, up, corner) + change) & 255, up
                 pixels[at(y), at(x)] = left

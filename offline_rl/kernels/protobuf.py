@@ -37,9 +37,9 @@ def integers(data: Array, spans: Spans) -> Array:
 
 
 @kernel
-def _varint(data: Array, position: int, end: int) -> tuple[int, int]:
+def _varint(data: Array, position: int, end: int) -> tuple[np.int64 | int, int]:
     """Its value and the position after it, which is past `end` if it is cut off."""
-    value = 0
+    value = np.int64(0)
     for index in range(min(10, end - position)):
         byte = np.int64(data[position + index])
         value |= (byte & 127) << 7 * index

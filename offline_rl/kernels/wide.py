@@ -9,8 +9,9 @@ from numba.extending import intrinsic
 _WORD, _SIXTEEN_BYTES = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
 
 
-def _pointer(context: Any, builder: Any, signature: Any, values: Any, index: int, kind: Any) -> Any:
+def _pointer(context: Any, builder: Any, call: Any, index: int, kind: Any) -> Any:
     """Into the array that is argument `index`, at the position that is the next argument."""
+    signature, values = call
     array = context.make_array(signature.args[index])(context, builder, values[index])
     return builder.bitcast(builder.gep(array.data, [values[index + 1]]), kind.as_pointer())
 
@@ -20,7 +21,7 @@ def word(typing: Any, array: Any, position: Any) -> Any:
     """Eight bytes as a little-endian number."""
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
-        return builder.load(_pointer(context, builder, *call, 0, _WORD), align=1)
+        return builder.load(_pointer(context, builder, call, 0, _WORD), align=1)
 
     return types.int64(array, types.intp), emit
 
@@ -28,7 +29,7 @@ def word(typing: Any, array: Any, position: Any) -> Any:
 @intrinsic
 def set_word(typing: Any, array: Any, position: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, *call: Any) -> None:
-        builder.store(call[1][2], _pointer(context, builder, *call, 0, _WORD), align=1)
+        builder.store(call[1][2], _pointer(context, builder, call, 0, _WORD), align=1)
 
     return types.void(array, types.intp, types.int64), emit
 
@@ -40,7 +41,7 @@ def add_sixteen(
     """Adds sixteen bytes to sixteen others, each on its own."""
 
     def emit(context: Any, builder: Any, *call: Any) -> None:
-        target, *sources = (_pointer(context, builder, *call, n, _SIXTEEN_BYTES) for n in (0, 2, 4))
+        target, *sources = (_pointer(context, builder, call, n, _SIXTEEN_BYTES) for n in (0, 2, 4))
         builder.store(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
 
     return types.void(out, types.intp, left, types.intp, right, types.intp), emit

@@ -23,6 +23,7 @@ class Logs:
         self._staging = None if folder.is_local else tempfile.TemporaryDirectory()
         self._local = Path(self._staging.name if self._staging else folder.path)
         self._events = self._local / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+        self._rewound_to: int | None = None
         self.records: list[Record] = []
         if folder.filesystem.exists(f"{folder.path}/{METRICS}"):
             for line in folder.filesystem.cat_file(f"{folder.path}/{METRICS}").splitlines():
@@ -36,7 +37,7 @@ class Logs:
         content = "".join(json.dumps(record) + "\n" for record in self.records).encode()
         with self._folder.writing():
             files.put(RunFolder(self._local).filesystem, str(self._local / METRICS), content)
-        self._rewound_to: int | None = step
+        self._rewound_to = step
 
     def add(self, record: Record) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
