@@ -116,7 +116,7 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
                         continue
                     if kind == _PAETH and left == corner:
                         set_word(pixels, row + x, ups)
-                        left = corner = ups >> 56 & 255
+                        left = corner = np.int64(ups >> 56 & 255)
                         x += 8
                         continue
                 up = np.int64(pixels[at(y - 1), at(x)]) if y else np.int64(0)

@@ -49,7 +49,8 @@ class CNN(nn.Module):
         first: Any = self.layers[0]
         # Scaling the first weights is the same as scaling the pixels, and they are far fewer.
         weight = first.weight / 255 if pictures.dtype == torch.uint8 else first.weight
-        features = channels_last(pictures).float()
+        is_bf16 = torch.is_autocast_enabled(pictures.device.type)
+        features = channels_last(pictures).to(torch.bfloat16 if is_bf16 else torch.float32)
         features = conv2d(features, weight, first.bias, first.stride, first.padding)
         for layer in list(self.layers)[1:]:
             features = layer(features)
