@@ -32,7 +32,8 @@ class Row:
     steps: int
     ours: Entry
     against: list[Entry]
-    trains: bool = False
+    # Other settings of ours, which are shown and do not count.
+    beside: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
 def us(function: str, files: Callable[[int], Path], *options: str) -> Entry:
@@ -40,11 +41,16 @@ def us(function: str, files: Callable[[int], Path], *options: str) -> Entry:
 
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
+FP32 = {"fp32": ("fp32",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
 TABLE = {
     "transition_shards": Row(2.5, PONG, us("shards", data.transition_shards), [TF_TRANSITIONS]),
     "transition_shards_ray": Row(
-        1.5, PONG, us("shards", data.transition_shards, "ray"), [TF_TRANSITIONS]
+        1.5,
+        PONG,
+        us("shards", data.transition_shards, "ray"),
+        [TF_TRANSITIONS],
+        {"decoding in tasks": ("ray", "tasks")},
     ),
     "episode_shards": Row(
         3,
@@ -70,10 +76,10 @@ TABLE = {
         PONG,
         us("pong_streaming", data.pong_parquet),
         [Entry("rllib", "pong", data.pong_parquet)],
-        True,
+        FP32,
     ),
     "pong_d3rlpy": Row(
-        2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], True
+        2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], FP32
     ),
     "pong_bare": Row(0.93, PONG, us("pong_resident", ARRAYS), [us("pong_bare", ARRAYS)]),
     "cartpole": Row(
@@ -97,12 +103,12 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
     bf16 = uses_bf16("auto", torch.device("cpu"), has_pictures=True)
     entries = {}
     for name, row in rows.items():
-        fp32 = (
-            {"fp32": dataclasses.replace(row.ours, options=("fp32",))}
-            if row.trains and bf16
-            else {}
-        )
-        named = {"ours": row.ours, **fp32, **{str(entry): entry for entry in row.against}}
+        beside = {
+            label: dataclasses.replace(row.ours, options=options)
+            for label, options in row.beside.items()
+            if bf16 or label not in FP32
+        }
+        named = {"ours": row.ours, **beside, **{str(entry): entry for entry in row.against}}
         entries[name] = {label: (entry, row.steps // shrink) for label, entry in named.items()}
     runs: dict[tuple[Entry, int], list[Any]] = {
         key: [] for own in entries.values() for key in own.values()
@@ -127,13 +133,11 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
     return {name: {label: runs[key] for label, key in own.items()} for name, own in entries.items()}
 
 
-def ratio(row: dict[str, Any], measure: str = "rate") -> float:
+def ratio(name: str, row: dict[str, Any], measure: str = "rate") -> float:
     medians = {
         label: statistics.median(run[measure] for run in runs) for label, runs in row.items()
     }
-    return medians["ours"] / max(
-        rate for label, rate in medians.items() if label not in ("ours", "fp32")
-    )
+    return medians["ours"] / max(medians[str(entry)] for entry in TABLE[name].against)
 
 
 def markdown(measured: dict[str, Any], shrink: int) -> str:
@@ -149,20 +153,17 @@ def markdown(measured: dict[str, Any], shrink: int) -> str:
 
     lines = ["| Row | Steps | Ours | Against | Ratio | By CPU time | Target |", "|---" * 7 + "|"]
     for name, row in measured.items():
-        ours = figure(row["ours"]) + (f"; fp32 {figure(row['fp32'])}" if "fp32" in row else "")
-        against = "; ".join(
-            f"{label} {figure(runs)}"
-            for label, runs in row.items()
-            if label not in ("ours", "fp32")
-        )
-        by_cpu = f"{ratio(row, 'cpu_rate'):.3g}x" if "cpu_rate" in row["ours"][0] else ""
-        target = f"{TABLE[name].target:g}x" + ", missed" * (ratio(row) < TABLE[name].target)
+        beside = [f"{label} {figure(row[label])}" for label in TABLE[name].beside if label in row]
+        ours = "; ".join([figure(row["ours"]), *beside])
+        against = "; ".join(f"{entry} {figure(row[str(entry)])}" for entry in TABLE[name].against)
+        by_cpu = f"{ratio(name, row, 'cpu_rate'):.3g}x" if "cpu_rate" in row["ours"][0] else ""
+        target = f"{TABLE[name].target:g}x" + ", missed" * (ratio(name, row) < TABLE[name].target)
         cells = (
             f"`{name}`",
             f"{TABLE[name].steps // shrink:,}",
             ours,
             against,
-            f"{ratio(row):.3g}x",
+            f"{ratio(name, row):.3g}x",
             by_cpu,
             target,
         )
@@ -216,7 +217,7 @@ def main() -> None:
     measured = measure(
         {name: TABLE[name] for name in flags.only or TABLE}, flags.repeats, flags.shrink
     )
-    ratios = {name: ratio(row) for name, row in measured.items()}
+    ratios = {name: ratio(name, row) for name, row in measured.items()}
     print(markdown(measured, flags.shrink), file=sys.stderr if flags.json else sys.stdout)
     if flags.json:
         print(json.dumps({"ratios": ratios, "runs": measured}))

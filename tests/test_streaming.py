@@ -170,3 +170,14 @@ def test_ray_decodes_only_a_few_items_ahead_of_the_consumer(tmp_path):
 def test_a_budget_that_the_batches_alone_overrun_is_warned_of(pong):
     with pytest.warns(orl.OfflineRLWarning, match="more than the budget"):
         orl.batches(orl.read(pong / "episodes"), memory_budget="4MB", batch_size=1024, stream=True)
+
+
+@pytest.mark.ray
+def test_frames_decoded_by_ray_s_tasks_equal_those_decoded_by_threads(pong):
+    def first_batch(**options):
+        data = orl.read(pong / "episodes", engine="ray", **options)
+        assert data._source.engine.decodes_elsewhere == bool(options)
+        return next(orl.batches(data, stream=True, memory_budget="50MB"))["obs"]
+
+    by_tasks = first_batch(ray_options={"map_batches_kwargs": {"num_cpus": 1}})
+    assert by_tasks.any() and by_tasks.equal(first_batch())

@@ -13,7 +13,7 @@ from offline_rl import paths
 from offline_rl.columns import Columns
 from offline_rl.connectors.base import Augmentation, Decoder, Target
 from offline_rl.connectors.chain import Chain
-from offline_rl.connectors.observations import ChannelsFirst
+from offline_rl.connectors.observations import ChannelsFirst, DecodePNG, Resize
 from offline_rl.connectors.stage import Stage, narrowed
 from offline_rl.episodes import Episodes
 from offline_rl.errors import UserError
@@ -130,6 +130,11 @@ class Recipe:
     @property
     def is_encoded(self) -> bool:
         return any(self.chain.spec(key).encoding for key in self._held(self._targets))
+
+    @property
+    def decodes_without_gil(self) -> bool:
+        kinds = {type(stage.connector) for stage in self._cached}
+        return DecodePNG in kinds and kinds <= {DecodePNG, ChannelsFirst, Resize}
 
     def start(self, episodes: Episodes) -> Store:
         """Computes the targets, which need whole episodes. Nothing is decoded for keeps."""

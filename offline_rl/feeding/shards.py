@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ class Shards:
         """A saved position within a pass holds as long as these stay the same."""
         return [len(self.parts), self.world, self.readers, self.seed]
 
-    def read(self, pass_: int, taken: dict[int, int]) -> Iterator[Item | Note]:
+    def read(self, pass_: int, taken: dict[int, int]) -> Generator[Item | Note, None, None]:
         """The finished items of one pass, without those that each group has already given."""
         order = np.random.default_rng([self.seed, pass_]).permutation(len(self.parts))
         # With few parts, every learner reads them all and keeps every n-th episode.
@@ -76,7 +76,12 @@ class Shards:
             for number, group in enumerate(groups)
             if taken.get(number) != FINISHED
         ]
-        return self.engine.run(tasks, functools.partial(_finish, self.recipe), self.readers)
+        finish = functools.partial(_finish, self.recipe)
+        if self.engine.decodes_elsewhere or not self.recipe.decodes_without_gil:
+            return self.engine.run(tasks, finish, self.readers)
+        # Sending decoded frames between processes costs as much as decoding them.
+        encoded = functools.partial(self.engine.run, tasks, None, self.readers)
+        return Engine(self.engine.workers).run([encoded], finish)
 
     def _read_group(
         self,

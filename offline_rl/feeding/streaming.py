@@ -56,7 +56,12 @@ def batches(
 
 
 def _joined(parts: list[FlatBatch]) -> FlatBatch:
-    return parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
+    return parts[0] if len(parts) == 1 else {n: _cat([p[n] for p in parts]) for n in parts[0]}
+
+
+def _cat(tensors: list[torch.Tensor]) -> torch.Tensor:
+    # In NumPy, since torch would wake its threads, which then spin while we decode.
+    return torch.from_numpy(np.concatenate(tensors)) if tensors[0].is_cpu else torch.cat(tensors)
 
 
 def _starting_point(shards: Shards, cursor: Cursor) -> Cursor:
@@ -76,7 +81,8 @@ def _windows(
     taken, barren_passes = dict(start["taken"]), 0
     for pass_ in itertools.count(start["pass"]) if passes is None else range(passes):
         barren_passes += 1
-        for item in shards.read(pass_, dict(taken)):
+        # Reading is the slowest thread, so it does not also copy into the buffer.
+        for item in in_background(shards.read(pass_, dict(taken))):
             if isinstance(item, Note):
                 on_note(item)
                 continue

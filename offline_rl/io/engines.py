@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -45,12 +45,17 @@ class Engine:
         """How many items are decoded at once."""
         return max(1, min(16, int(self.cpus or usable_cpus())))
 
+    @property
+    def decodes_elsewhere(self) -> bool:
+        """Whether there are CPUs that this process's threads cannot reach, or the user says so."""
+        return False
+
     def within(self, queue_bytes: int) -> "Engine":
         return dataclasses.replace(self, queue_bytes=queue_bytes)
 
     def run(
         self, tasks: Sequence[Task], then: Then = None, readers: int | None = None
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """Everything that the tasks yield, passed through `then`, which runs in parallel.
 
         `readers` limits how many tasks run at once. With more than one, items come in any order.

@@ -5,7 +5,7 @@ import functools
 import logging
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from offline_rl.io.pieces import Block, Piece, ReadOptions
 from offline_rl.specs import Array
 
 _TASK_RETRIES = 3
+_BLOCKS_HELD = 24
 # Ray says this whenever the data is smaller than the pool, which is no fault.
 warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
 
@@ -87,6 +88,12 @@ class RayEngine(Engine):
     def workers(self) -> int:
         return self.parallel_tasks
 
+    @property
+    def decodes_elsewhere(self) -> bool:
+        ray_runtime.init_ray()
+        has_other_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
+        return has_other_nodes or "map_batches_kwargs" in self.ray_options
+
     def dataset(self, tasks: Sequence[Any], readers: int | None = None) -> ray.data.Dataset:
         ray_runtime.init_ray()
         context = _quiet_context()
@@ -124,17 +131,17 @@ class RayEngine(Engine):
 
     def run(
         self, tasks: Sequence[Task], then: Then = None, readers: int | None = None
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         if not tasks:
             return
         groups = np.array_split(np.arange(len(tasks)), min(len(tasks), 4 * self.parallel_tasks))
         reads = [functools.partial(_box_all, [tasks[i] for i in group]) for group in groups]
         dataset = self.dataset(reads, readers)
-        # One item a block: the items already have the size that the memory budget calls for.
-        dataset.context.target_max_block_size = 2**16
+        # A task decodes one item, whose size follows the memory budget. Others travel together.
+        dataset.context.target_max_block_size = 2**16 if then else self.queue_bytes // _BLOCKS_HELD
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         dataset.context.execution_options.resource_limits = limits
-        ray_pacing.pace(dataset.context, 2 * self.workers)
+        ray_pacing.pace(dataset.context, 2 * self.workers, readers)
         if then is not None:
             with warnings.catch_warnings(action="ignore"):
                 dataset = dataset.map_batches(

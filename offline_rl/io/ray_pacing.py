@@ -42,9 +42,11 @@ def _reads(op: Any) -> bool:
     return bool(op.input_dependencies) and not op.input_dependencies[0].input_dependencies
 
 
-def pace(context: ray.data.DataContext, depth: int) -> None:
+def pace(context: ray.data.DataContext, depth: int, readers: int | None) -> None:
     """At most `depth` items are being decoded or wait to be taken, and as many wait for that."""
     context.set_config(_DEPTH, depth)
+    # Keeping Ray's budgets is a fifth of its scheduler's work, and only parallel readers need them.
+    context.op_resource_reservation_enabled = readers != 1
     context.set_config(
         policies.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
         [policies.ConcurrencyCapBackpressurePolicy, _Pacing],

@@ -29,6 +29,9 @@ _SYSTEM_CONFIG = {
     "idle_worker_killing_time_threshold_ms": 120_000,
     # It frees objects once a second, which would keep a second's frames beyond the budget.
     "free_objects_period_milliseconds": 0,
+    # With no dashboard, nothing reads these.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
 }
 _private_node: str | None = None
 

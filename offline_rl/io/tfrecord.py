@@ -1,5 +1,6 @@
 """TFRecord files, without TensorFlow."""
 
+import functools
 import io
 import itertools
 import struct
@@ -63,7 +64,16 @@ def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | N
 
 
 def _next_payload(stream: IO[bytes]) -> tuple[bytes, bool]:
-    header = stream.read(_HEADER.size)
+    length = _length_in(stream.read(_HEADER.size))
+    payload, crc = stream.read(length), stream.read(4)
+    if len(crc) < 4:
+        raise EOFError("the file is cut off")
+    return payload, int.from_bytes(crc, "little") == _crc(payload)
+
+
+# Small records come in few lengths.
+@functools.lru_cache(4096)
+def _length_in(header: bytes) -> int:
     if not header:
         raise StopIteration
     if len(header) < _HEADER.size:
@@ -73,10 +83,7 @@ def _next_payload(stream: IO[bytes]) -> tuple[bytes, bool]:
         raise ValueError("the record's length does not match its CRC")
     if length > limits.RECORD_BYTES:
         raise ValueError(f"{length:,} bytes is past the limit of {limits.RECORD_BYTES:,} a record")
-    payload, crc = stream.read(length), stream.read(4)
-    if len(crc) < 4:
-        raise EOFError("the file is cut off")
-    return payload, int.from_bytes(crc, "little") == _crc(payload)
+    return int(length)
 
 
 def batched(

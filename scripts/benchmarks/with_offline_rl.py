@@ -19,10 +19,13 @@ FOUR_LAYERS = orl.Model(
 STREAMING = {"stream": True, "memory_budget": "500MB"}
 
 
-def shards(folder: Path, engine: str = "local") -> Result:
+def shards(folder: Path, engine: str = "local", decoding: str = "threads") -> Result:
+    # Options for ray.data's decoding tasks make it use them on one machine too, as on a cluster.
+    options = {"map_batches_kwargs": {"num_cpus": 1}} if decoding == "tasks" else None
+
     def batches(files: Path, **length: int) -> Any:
         return orl.batches(
-            orl.read(files, engine=engine),
+            orl.read(files, engine=engine, ray_options=options),
             connectors=STACKS,
             batch_size=BATCH,
             **STREAMING,
@@ -87,7 +90,7 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
         PASSES * orl.inspect(data)["steps"] // BATCH,
         [DecodePNG(), Resize(64), FrameStack(4)],
     )
-    # Two buffers hold a tenth of the data between them, so little is decoded ahead of the clock.
+    # A buffer holds under a tenth of the two passes, so little is decoded ahead of the clock.
     budget = min(500_000_000, updates * BATCH // PASSES * 7056)
     return training(
         data,
@@ -103,7 +106,7 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
 
 
 def pong_resident(folder: Path, precision: str = "auto") -> Result:
-    return training(from_arrays(folder), BATCH, 40, 4, connectors=STACKS, precision=precision)
+    return training(from_arrays(folder), BATCH, 160, 20, connectors=STACKS, precision=precision)
 
 
 def learner_and_batch(data: orl.Dataset, device: str, batch_size: int) -> tuple[Any, Any]:
