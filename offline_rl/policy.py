@@ -105,11 +105,13 @@ class Policy:
                 and squeezed(array.shape[1:]) == squeezed(spec.shape)
             )
             if not is_batch and squeezed(array.shape) != squeezed(spec.shape):
+                hint = " For Atari, make the environment with make_env." * (len(spec.shape) > 1)
                 raise UserError(
                     f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of "
-                    f"those, but got {list(array.shape)}. For Atari, make the environment with "
-                    "make_env."
+                    f"those, but got {list(array.shape)}.{hint}"
                 )
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise UserError(f"'{name}' holds NaN or infinity, which the policy cannot act on.")
             if spec.dtype == "uint8" and array.dtype.kind == "f" and (array % 1).any():
                 raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")
             inputs[name] = torch.from_numpy(array.astype(spec.dtype).reshape(-1, *spec.shape))

@@ -74,7 +74,8 @@ class Space:
 
     def __str__(self) -> str:
         if not self.discrete:
-            return f"Box({min(self.low):.4g}, {max(self.high):.4g}, {self.shape}, {self.dtype})"
+            ends = f"{_shown(self.low, min(self.low))}, {_shown(self.high, max(self.high))}"
+            return f"Box({ends}, {self.shape}, {self.dtype})"
         low, high = self.bounds
         choices = (high - low + 1).astype(int).tolist()
         start = f", start={int(low.min())}" if low.any() else ""
@@ -94,6 +95,10 @@ class Space:
         low = [-math.inf if bound is None else bound for bound in fields["low"]]
         high = [math.inf if bound is None else bound for bound in fields["high"]]
         return Space.of(bool(fields["discrete"]), fields["shape"], fields["dtype"], low, high)
+
+
+def _shown(bounds: tuple[float, ...], widest: float) -> str:
+    return f"[{' '.join(f'{b:.4g}' for b in bounds)}]" if 1 < len(bounds) <= 4 else f"{widest:.4g}"
 
 
 # By column name: `obs`, `action`, `action/grip`...

@@ -138,3 +138,26 @@ def test_an_episode_s_total_is_not_given_to_each_step(tmp_path):
         lengths(orl.read(file))
     (episode,) = orl.read(file, columns={"reward": "rewards"}).episodes()
     assert episode.rewards.tolist() == [1, 2]
+
+
+def test_a_record_of_several_steps_with_no_id_is_an_episode(tmp_path):
+    rows = [{"obs": [[0, 1]] * n, "actions": [0] * n, "rewards": [1] * n} for n in (3, 1, 2, 2)]
+    for file in (saved(tmp_path / "a.json", rows), write_parquet(tmp_path / "a.parquet", rows)):
+        assert lengths(orl.read(file)) == [3, 1, 2, 2]
+        assert lengths(orl.read(file, episode_ids="global")) == [8]
+    wrapped = [rows[1] | {"done": [t == 2]} for t in range(5)]
+    assert lengths(orl.read(saved(tmp_path / "b.json", wrapped))) == [3, 2]
+
+
+def test_a_regular_clock_shows_its_gaps_and_an_irregular_one_does_not(tmp_path):
+    ticks = np.delete(np.arange(30) * 0.02, [10, 11])
+    with pytest.warns(orl.OfflineRLWarning, match="index 10: a gap"):
+        assert lengths(orl.from_arrays(ticks, np.zeros(28), t=ticks)) == [10, 18]
+    assert lengths(orl.from_arrays(ticks, np.zeros(28), t=ticks**2)) == [28]
+
+
+def test_an_end_flag_that_the_id_and_the_index_contradict_is_reported(tmp_path):
+    file = saved(tmp_path / "a.csv", "episode,t,obs,action,discount\n0,0,0,0,0\n0,1,1,0,0.2")
+    with pytest.warns(orl.OfflineRLWarning, match="line 3: the id and the index go on"):
+        assert lengths(orl.read(file)) == [1, 1]
+    assert lengths(orl.read(file, columns={"rebate": "discount"})) == [2]

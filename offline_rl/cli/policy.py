@@ -6,6 +6,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options
+from offline_rl.errors import warn
 
 _best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
 _ESTIMATORS = {
@@ -57,10 +58,21 @@ def evaluate(
         )
     policy = orl.load_policy(run, best=best, code=code)
     if data:
+        _compare_columns(run, best, read.keywords.get("columns"))
         result = orl.evaluate_offline(policy, read(data), greedy=greedy, **for_data)
     else:
         result = orl.evaluate(policy, greedy=greedy is not False, **arguments)
     options.show(result, as_json, lambda: _offline_lines(result) if data else _online_lines(result))
+
+
+def _compare_columns(run: str, best: bool, given: dict[str, Any] | None) -> None:
+    from offline_rl.checkpoints.loading import open_checkpoint
+
+    saved = open_checkpoint(run, (), best).manifest["data"]["read"] or {}
+    if saved.get("columns") and not given:
+        pairs = ((n, s if isinstance(s, str) else ",".join(s)) for n, s in saved["columns"].items())
+        flags = " ".join(f"--column {name}={source}" for name, source in pairs)
+        warn(f"The run read its data with {flags}. If this data is alike, give that again.")
 
 
 def _online_lines(result: dict[str, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options
+from offline_rl.errors import warn
 
 
 def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | None:
@@ -18,7 +19,10 @@ def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | 
 @click.command()
 @click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql")
 @click.option(
-    "--data", multiple=True, metavar="PATH", help="A file, folder, glob or URI. May be repeated."
+    "--data",
+    multiple=True,
+    metavar="PATH",
+    help="A file, folder, quoted glob or URI. May be repeated.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
 @click.option("--env", metavar="ID", help="Evaluate in this environment.")
@@ -104,12 +108,17 @@ def train(
         RunFolder(arguments["out"]).read_json(CONFIG) if "resume" in arguments else None
     ) or {}
 
+    if "resume" in arguments and not before and not (algorithm and data):
+        raise orl.UserError(f"{arguments['out']} holds no run to resume. Check the path.")
+
     def take(*names: str) -> dict[str, Any]:
         return {name: arguments.pop(name) for name in names if name in arguments}
 
     chosen = _algorithm(
         algorithm, before, take("batch_size", "lr", "grad_clip", "advantage") | _parsed(fields)
     )
+    if code and not (supplied or before) and type(chosen).__module__.startswith("offline_rl."):
+        warn(f"{code[0]} sets neither CONNECTORS nor MODEL, so the defaults are used.")
     if scaling := take("gpus_per_learner", "cpus_per_learner", "placement", "wait_for_resources"):
         arguments["scaling"] = orl.Scaling(
             **(before.get("settings", {}).get("scaling") or {}) | scaling
@@ -154,7 +163,8 @@ def _algorithm(
     elif name is not None and name.lower() in known:
         base = known[name.lower()]()
     else:
-        raise orl.UserError(f"Name the algorithm after 'train': one of {', '.join(known)}.")
+        unknown = f"There is no algorithm {name!r}. " if name else ""
+        raise orl.UserError(f"{unknown}Name one after 'train': {', '.join(known)}.")
     names = [field.name for field in dataclasses.fields(base)]
     try:
         return dataclasses.replace(base, **changes)

@@ -38,6 +38,8 @@ class FittedQ:
         self._features = (data.features - centre) / torch.where(spread > 1e-6, spread, 1)
         all_terminate = data.discounts.eq(0).sum() == len(data.lengths)
         horizon = min(1 / max(1 - gamma, 1e-9), float(data.lengths.max()) if all_terminate else 1e4)
+        # Each update carries the rewards back by a fraction of a step.
+        self.updates_needed = math.ceil(20 * horizon)
         reward_size = float(data.rewards.square().mean().sqrt().clamp(min=1e-9))
         self._scale = reward_size * math.sqrt(horizon)
         bounds = data.rewards.min().clamp(max=0), data.rewards.max().clamp(min=0)

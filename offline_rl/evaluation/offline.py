@@ -120,7 +120,7 @@ def _per_step(
         columns["reward"] = torch.tensor(block.columns["reward"], dtype=torch.float64)
     if weighs:
         ours = columns["accuracy"].log() if greedy else -columns["nll"]
-        columns["log_ratio"] = ours.double() - _logged_log_prob(block)
+        columns["log_ratio"] = ours.double() - _logged_log_prob(block, replayed.action)
     return columns
 
 
@@ -134,14 +134,16 @@ def log_stretch(actor: Actor, action: dict[str, Tensor]) -> Tensor:
     return total
 
 
-def _logged_log_prob(block: Episodes) -> Tensor:
+def _logged_log_prob(block: Episodes, action: dict[str, Tensor]) -> Tensor:
     name = next(name for name in _PROBABILITIES if name in block.columns)
     values = torch.tensor(block.columns[name], dtype=torch.float64)
     values = values if name == "action_logp" else values.log()
-    if not (finite := values.isfinite()).all():
+    is_density = any(part.is_floating_point() for part in action.values())
+    if not (possible := values.isfinite() & (is_density | (values < 1e-3))).all():
         raise DataError(
-            f"{block.place(name, int((~finite).nonzero()[0]))}: '{name}' must give the logged "
-            "action a probability above 0. Repair the column, or remove it."
+            f"{block.place(name, int((~possible).nonzero()[0]))}: '{name}' must give the logged "
+            f"action a probability above 0{'' if is_density else ' and at most 1'}. Repair the "
+            "column, or remove it."
         )
     return values
 
@@ -187,6 +189,11 @@ def _estimate(result: dict[str, Any], columns: Columns, gamma: float, fqe_update
         critic = FittedQ(transitions, gamma, fqe_updates)
         estimates |= {} if ratios is None else {"dr": logged.doubly_robust(*critic.per_step())}
         estimates["fqe"] = critic.estimate()
+        if fqe_updates < critic.updates_needed:
+            result["warnings"].append(
+                f"{fqe_updates:,} updates are too few for this horizon, so fqe and its interval "
+                f"cannot be trusted. Give --fqe-updates {critic.updates_needed} (fqe_updates=)."
+            )
 
     warnings = result["warnings"]
     if len(lengths) < _FEWEST_EFFECTIVE_EPISODES:

@@ -39,7 +39,7 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
             raise DataError(f"{file.name}: two columns are named '{repeated[0]}'. Rename one.")
         ids = []
         if options.to_steps is None:
-            place = f"{file.name}, line {above + 1}"
+            place = f"{file.name}, line {above + 1}, which has to be the header"
             sources = names.resolve([name for name in header if name], options.columns, place)
             ids = names.used(sources, {"episode_id", "agent", "policy"} & set(sources))
         block_rows = max(256, options.block_bytes // (64 * len(header)))

@@ -54,7 +54,7 @@ class Linker:
         same = key[order[:-1]] == key[order[1:]]
         broken = before["has_next"] & (before["next_obs"] != after["first_obs"])
         if self.has_t:
-            joined = self._join_by_step(before, after, same & ~before["ended"], broken)
+            joined = self._join_by_step(before, after, same, broken)
         else:
             joined = self._join_by_position(before, after, same, broken, np.diff(order) == 1)
         return self._number(order, joined)
@@ -146,14 +146,19 @@ class Linker:
         self.shuffled = True
         return by_step[np.append(True, ~repeats)]
 
-    def _join_by_step(self, before: Array, after: Array, open_: Array, broken: Array) -> Array:
+    def _join_by_step(self, before: Array, after: Array, same: Array, broken: Array) -> Array:
         advance = after["t"] - (before["t"] + before["length"] - 1)
-        joined = open_ & (advance > 0)
+        goes_on = same & before["ended"] & (advance == 1) & self.has_ids
+        self._note(after, goes_on, "the id and the index go on after an end flag, which wins.")
+        joined = same & ~before["ended"] & (advance > 0)
         gap = joined & (advance != 1)
         if gap.sum() > max(2, 0.9 * (joined.sum() + self._links_within_runs)):
-            # It hardly ever counts in ones, so it is a clock, and gives only the order.
+            # It hardly ever counts in ones, so it is a clock. Only a regular one shows gaps.
             self.has_t = False
-            gap = joined & (before["skips"] != after["skips"])
+            tick = np.median(advance[joined])
+            is_regular = np.isclose(advance[joined], tick, rtol=0.01).mean() > 0.9
+            gap = (before["skips"] != after["skips"]) | (is_regular & (advance > 1.5 * tick))
+            gap &= joined
         self._note(after, gap, "a gap in the step index. The episode is cut there.")
         self._note_broken(after, joined & ~gap & broken, "The obs column is the one used.")
         return np.asarray(joined & ~gap)

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
 
 from offline_rl import paths
 from offline_rl.errors import DataError
@@ -29,7 +30,7 @@ USUAL_NAMES = {
         *("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations"),
         *("next.truncated", *TIME_LIMIT_MARKS),
     ),
-    "done": ("done", "dones", "next.done"),
+    "done": ("done", "dones", "next.done", "is_done"),
     "discount": ("d_t", "discount", "discounts"),
     "episode_id": (
         *("episode_id", "eps_id", "episode", "episode_index", "episode_ids", "episodes"),
@@ -64,18 +65,12 @@ def _resolve(found: Sequence[str], chosen: Iterable[tuple[str, str | Sequence[st
     sources: Sources = {}
     for ours, theirs in chosen:
         if isinstance(theirs, str):
-            matched = _match(ours, theirs, found)
+            sources |= _match(ours, theirs, found) or _refuse(ours, theirs, found)
         else:
-            parts = [_match("", name, found).get("") for name in theirs]
-            matched = (
-                {ours: [str(p) for p in parts]} if all(isinstance(p, str) for p in parts) else {}
-            )
-        if not matched:
-            raise DataError(
-                f"there is no column {theirs!r} to read '{ours}' from. "
-                f"The columns are: {listing(found)}."
-            )
-        sources |= matched
+            parts = {name: _match("", name, found).get("") for name in theirs}
+            for name in (name for name, part in parts.items() if not isinstance(part, str)):
+                _refuse(ours, name, found)
+            sources[ours] = [str(parts[name]) for name in theirs]
     for ours, usual in USUAL_NAMES.items():
         if not paths.under(ours, sources):
             free = _unused(found, sources)
@@ -96,6 +91,12 @@ def _resolve(found: Sequence[str], chosen: Iterable[tuple[str, str | Sequence[st
         )
         sources[f"extra_{name}" if clashes else name] = name
     return sources
+
+
+def _refuse(ours: str, theirs: str, found: Sequence[str]) -> NoReturn:
+    raise DataError(
+        f"there is no column {theirs!r} to read '{ours}' from. The columns are: {listing(found)}."
+    )
 
 
 def used(sources: Sources, ours: Iterable[str]) -> list[str]:

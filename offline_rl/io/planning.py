@@ -86,7 +86,8 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
                 yield block
             reader.blocks = blocks if room > 0 else reader.blocks
 
-        yield index_piece(keeping(), row_by_row)
+        by_record = options.to_steps is None and options.episode_ids != "global"
+        yield index_piece(keeping(), row_by_row, by_record)
 
     for row_by_row in (False, True):
         indices = list(engine.run([functools.partial(index, r, row_by_row) for r in result.kept]))

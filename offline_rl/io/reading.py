@@ -65,6 +65,11 @@ def read(
         shift_rewards=shift_rewards,
     )
     engines.check_ray_options(ray_options or {})
+    if hasattr(path, "columns"):
+        raise UserError(
+            f"read takes paths, not a {type(path).__name__}. Save it as Parquet, or use "
+            "from_arrays or from_ray."
+        )
     listed = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not listed:
         raise UserError("The list of paths is empty.")

@@ -86,7 +86,8 @@ def merged(blocks: Iterable[Block], size: int) -> Iterator[Block]:
         yield joined()
 
 
-def index_piece(blocks: Iterable[Block], row_by_row: bool) -> PieceIndex:
+def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> PieceIndex:
+    """`by_record`: where nothing else tells, a record of several steps is an episode."""
     index = PieceIndex(np.empty(0, RUN), {}, "", 0, [], set())
     runs, skips, seen = [index.runs], 0, []
     for block in blocks:
@@ -105,14 +106,16 @@ def index_piece(blocks: Iterable[Block], row_by_row: bool) -> PieceIndex:
         index.policies |= (
             set(np.unique(block["policy"]).astype(str).tolist()) if "policy" in block else set()
         )
-        runs.append(_runs(block, row_by_row))
+        runs.append(_runs(block, row_by_row, by_record))
         runs[-1]["skips"] = skips
     index.runs = np.concatenate(runs)
     return index
 
 
-def _runs(steps: Columns, row_by_row: bool) -> Array:
+def _runs(steps: Columns, row_by_row: bool, by_record: bool) -> Array:
     ended = steps["terminated"] | steps["truncated"]
+    if by_record and "episode_id" not in steps and "t" not in steps:
+        ended |= _at_edge_of_long_record(steps[paths.ROW]) & ~steps[HAS_NEXT]
     observations = paths.under("obs", steps)
     follows = ~ended[:-1] & (not row_by_row)
     for name in {"episode_id", "agent", "policy"} & set(steps):
@@ -148,6 +151,12 @@ def _runs(steps: Columns, row_by_row: bool) -> Array:
         outcome = paths.under("action", steps) + paths.under("reward", steps)
         runs["first_step"] = mix(runs["first_obs"], fingerprint(outcome, first), ended)
     return runs
+
+
+def _at_edge_of_long_record(record: Array) -> Array:
+    """The last step of each record of several steps, and the step before its first."""
+    goes_on = np.append(record[1:] == record[:-1], False)
+    return np.asarray(~goes_on & (np.roll(goes_on, 1) | np.append(goes_on[1:], False)))
 
 
 def _equal(left: Column, right: Column) -> Array:

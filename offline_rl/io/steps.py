@@ -95,7 +95,9 @@ def _convert(
             if role in names.USUAL_NAMES:
                 raise
             if role not in ("info", "infos"):
-                notes.append(Note(f"The extra column '{ours}' is left out: it is not regular."))
+                notes.append(
+                    Note(f"The extra column '{ours}' is left out: it has gaps or unlike values.")
+                )
     for role in ("obs", "action"):
         if not paths.under(role, steps):
             raise BadRowError(0, f"column '{role}': expected values, but it is empty")
@@ -138,7 +140,10 @@ def _read_column(
                 raise DataError(f"expected {count} rows of '{theirs}', but found {len(column)}")
             if paths.root(ours) in _CONVERTERS:
                 if name != ours:
-                    raise BadRowError(0, f"expected one value, but found the part '{name}'")
+                    hint = "from pandas, write JSON with orient='records'"
+                    raise BadRowError(
+                        0, f"expected one value, but found the part '{name}' ({hint})"
+                    )
                 found[name] = _CONVERTERS[ours](column)
             elif paths.root(ours) == "action" or name in ("obs", "next_obs"):
                 is_text = isinstance(column, pa.LargeStringArray)

@@ -182,7 +182,9 @@ def _odd_row(rows: list[Any]) -> BadRowError:
     if rows[odd] is None:
         return BadRowError(odd, _MISSING)
     expected = (
-        f"numbers of shape {list(usual)}" if isinstance(usual, tuple) else "one kind of value"
+        f"numbers of shape {list(usual)}"
+        if isinstance(usual, tuple)
+        else "numbers with no quotes around them"
     )
     return BadRowError(odd, f"expected {expected}, but found {reprlib.repr(rows[odd])}")
 
@@ -200,7 +202,11 @@ def to_numbers(column: Column) -> Array:
             word = text.strip().lower()
             numbers[row] = _FLAG_WORDS[word] if word in _FLAG_WORDS else float(word)
         except (ValueError, AttributeError):
-            raise BadRowError(row, f"expected a number, but found {reprlib.repr(text)}") from None
+            raise BadRowError(
+                row,
+                f"expected a number, but found {reprlib.repr(text)} (labels have to be numbered, "
+                "and decimals need a point)",
+            ) from None
     return numbers
 
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 # A panel's title, and its lines' labels by metric.
 _PANELS = {
     "Return, with its spread": {"return_mean": "mean of the episodes"},
-    "Loss": {"loss": "training", "val_nll": "held-out NLL"},
+    "Loss": {"loss": "training loss", "val_nll": "held-out NLL"},
     "Held-out accuracy": {"val_accuracy": "accuracy"},
     "Held-out squared error": {"val_mse": "error"},
     "Samples per second": {"samples_per_s": "samples"},

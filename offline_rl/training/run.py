@@ -86,10 +86,10 @@ def train(
             say = say if group.rank == 0 else lambda message: None
         if group is None or group.rank == 0:
             stack.enter_context(folder.owned())
-        if not resume and not folder.is_empty():
+        if not resume and not folder.is_empty() and not _holds_failed_start(folder):
             raise UserError(
-                f"{folder.name} is in use. Go on with --resume (resume=True), or choose another "
-                "--out."
+                f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or "
+                "choose another --out."
             )
         checkpoint = folder.latest() if resume else None
         before = checkpoint.manifest if checkpoint else folder.read_json(CONFIG) if resume else None
@@ -146,6 +146,13 @@ def train(
             else SystemExit(128 + supervisor.signal)
         )
     return _result(folder, plan, state, supervisor.metrics)
+
+
+def _holds_failed_start(folder: RunFolder) -> bool:
+    """A run of ours that never reached a checkpoint has nothing to lose."""
+    config = folder.read_json(CONFIG)
+    is_ours = isinstance(config, dict) and "offline-rl" in config.get("versions", ())
+    return is_ours and not folder.filesystem.exists(f"{folder.path}/checkpoints")
 
 
 def _reads_on_ray(wish: Wish) -> bool:
