@@ -10,7 +10,7 @@ import numpy as np
 from offline_rl import columns as cols
 from offline_rl import images, paths
 from offline_rl.columns import Column, Columns
-from offline_rl.errors import DataError, UserError
+from offline_rl.errors import DataError, MalformedError, UserError
 from offline_rl.specs import Array, Spec
 
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
@@ -139,13 +139,15 @@ class Episodes:
         """One episode from its columns, whose lengths are checked."""
         actions, observations = paths.under("action", columns), paths.under("obs", columns)
         if not actions or not observations:
-            raise DataError(f"expected observations and actions, but found {sorted(columns)}")
+            raise MalformedError(f"expected observations and actions, but found {sorted(columns)}")
         steps = len(columns[actions[0]])
         final = len(columns[observations[0]]) == steps + 1
         for name, column in columns.items():
             expected = steps + (final and name in observations)
             if len(column) != expected:
-                raise DataError(f"expected {expected} rows of '{name}', but found {len(column)}")
+                raise MalformedError(
+                    f"expected {expected} rows of '{name}', but found {len(column)}"
+                )
         fields = (steps, id, first_step, terminated, truncated and not terminated, final)
         arrays: list[Any] = [np.array([field]) for field in fields]
         return Episodes(columns, *arrays)

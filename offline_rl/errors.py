@@ -14,6 +14,10 @@ class DataError(UserError):
     """Data that cannot be read as it is. The message names the place."""
 
 
+class MalformedError(DataError):
+    """Half a message, from code that does not know the place. Its caller adds place and advice."""
+
+
 class TrainingError(RuntimeError):
     """A run that could not go on. Its last good checkpoint is left in place."""
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from PIL import Image
 
 from offline_rl import limits
-from offline_rl.errors import DataError
+from offline_rl.errors import DataError, MalformedError
 from offline_rl.specs import Array, Spec
 
 PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
@@ -18,7 +18,7 @@ PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
 _RUN, _SHORTEST_RUN = 4096, 16
 
 
-class BadRowError(DataError):
+class BadRowError(MalformedError):
     """A fault in one row of a column. Whoever knows where the row came from adds the place."""
 
     def __init__(self, row: int, problem: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from offline_rl import limits
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 
 # Where each step was read. Columns that start with "@" are ours, and users never see them.
 FILE, ROW = "@file", "@row"
@@ -53,4 +53,6 @@ def nest(name: str, leaves: Mapping[str, Any]) -> Any:
 
 def check_nesting(name: str) -> None:
     if name.count("/") >= limits.NESTING:
-        raise DataError(f"'{name}' is nested more than {limits.NESTING} deep, which is the limit")
+        raise MalformedError(
+            f"'{name}' is nested more than {limits.NESTING} deep, which is the limit"
+        )

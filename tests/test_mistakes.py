@@ -63,3 +63,11 @@ def test_a_probability_above_one_is_refused(policy):
     data = orl.from_arrays(np.zeros((2, 2)), [0, 1], [0, 0], extras={"action_prob": [0.5, 50]})
     with pytest.raises(orl.DataError, match=r"index 1 .* at most 1"):
         orl.evaluate_offline(policy, data)
+
+
+def test_data_takes_the_paths_that_a_shell_makes_of_a_glob(log, tmp_path, cli):
+    (second := tmp_path / "second.csv").write_text(log.read_text())
+    run = tmp_path / "run"
+    assert cli("train", "bc", "--data", log, second, "--out", run, "--steps", 1)[0] == 0
+    assert "over 120 steps" in cli("evaluate", run, "--data", log, second, "--fqe-updates", 0)[1]
+    assert "put --data first" in cli("evaluate", run, log)[2]

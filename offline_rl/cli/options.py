@@ -44,6 +44,23 @@ _READING = {
 }
 
 
+def data(help: str) -> Callable[[Command], Command]:
+    """`--data`, with the further paths that a shell makes of `--data logs/*.json`."""
+
+    def add(command: Command) -> Command:
+        @click.option("--data", multiple=True, metavar="PATH...", help=help)
+        @click.argument("further", nargs=-1, metavar="")
+        @functools.wraps(command)
+        def wrapper(data: tuple[str, ...], further: tuple[str, ...], **arguments: Any) -> Any:
+            if further and not data:
+                raise orl.UserError(f"Unexpected {further[0]!r}. If it is data, put --data first.")
+            return command(data=data + further, **arguments)
+
+        return wrapper
+
+    return add
+
+
 def reading(command: Command) -> Command:
     """Adds the reading options. The command gets them as `read`, a function from paths to data."""
 

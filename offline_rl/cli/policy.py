@@ -23,9 +23,7 @@ _ESTIMATORS = {
 @click.option("--episodes", type=int, help="[default: 10]")
 @click.option("--seed", type=int)
 @click.option("--video", metavar="FILE", help="Film the first episode as .gif or .mp4.")
-@click.option(
-    "--data", multiple=True, metavar="PATH", help="Judge the policy on this data instead."
-)
+@options.data("Judge the policy on this data instead.")
 @click.option("--gamma", type=float, help="With --data: the discount.  [default: 0.99]")
 @click.option(
     "--fqe-updates", type=int, help="With --data: 0 leaves fitted Q out.  [default: 5000]"

@@ -18,12 +18,7 @@ def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | 
 
 @click.command()
 @click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql")
-@click.option(
-    "--data",
-    multiple=True,
-    metavar="PATH",
-    help="A file, folder, quoted glob or URI. May be repeated.",
-)
+@options.data("Files, folders, globs or URIs.")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
 @click.option("--env", metavar="ID", help="Evaluate in this environment.")
 @click.option("--steps", type=int, help="Updates, in total.  [default: 5000]")

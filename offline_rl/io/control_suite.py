@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl import paths
 from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.io import tf_example
 from offline_rl.specs import Array
 
@@ -24,7 +24,7 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
     discounts, step_types = (tf_example.column(features, n) for n in ("discount", "step_type"))
     rows = len(discounts)
     if rows < 2:
-        raise DataError(
+        raise MalformedError(
             "expected two or more rows in 'discount'. Single time steps with a 'step_type' do not "
             "say which action their reward follows; align them with a to_steps function"
         )
@@ -62,7 +62,7 @@ def _rows(features: tf_example.Features, name: str, rows: int) -> Array:
         side = math.isqrt(len(flat) // (3 * rows))
         shape = (side, side, 3)
     if len(flat) != rows * math.prod(shape):
-        raise DataError(f"the {len(flat)} values of '{name}' do not make {rows} equal rows")
+        raise MalformedError(f"the {len(flat)} values of '{name}' do not make {rows} equal rows")
     return flat.reshape(rows, *shape)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl import columns as cols
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.kernels import protobuf
 from offline_rl.kernels.protobuf import Spans
 from offline_rl.specs import Array
@@ -35,7 +35,7 @@ class ExampleRows:
     def floats(self, name: str) -> Array:
         _, start, end = self._values(name, _FLOAT_LIST, 1, "one float")
         if (end - start != 4).any():
-            raise DataError(f"expected one float in '{name}'")
+            raise MalformedError(f"expected one float in '{name}'")
         return self._data[start[:, None] + np.arange(4)].view("<f4")[:, 0]
 
     def byte_strings(self, name: str, each: int) -> pa.Array:
@@ -62,5 +62,5 @@ class ExampleRows:
         values = self._field(self._field(self._field(entries, _ENTRY_VALUE), kind))
         counts = np.bincount(values.record, minlength=self._count)
         if len(wrong := counts[counts != each]):
-            raise DataError(f"expected {expected} in '{name}', but found {wrong[0]}")
+            raise MalformedError(f"expected {expected} in '{name}', but found {wrong[0]}")
         return values

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl import limits, paths
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.io import names, steps
 from offline_rl.io.files import File
 from offline_rl.io.pieces import Block, Piece, ReadOptions, reading
@@ -32,12 +32,16 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key in sorted(group, key=paths.natural_key):
         if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
-            raise DataError(f"'{prefix}{key}' is a link to another file, which is not followed")
+            raise MalformedError(
+                f"'{prefix}{key}' is a link to another file, which is not followed"
+            )
         item = group[key]
         if isinstance(item, h5py.Group):
             found |= arrays(item, f"{prefix}{key}/")
         elif item.external or item.is_virtual:
-            raise DataError(f"'{prefix}{key}' is stored in another file, which is not followed")
+            raise MalformedError(
+                f"'{prefix}{key}' is stored in another file, which is not followed"
+            )
         elif item.shape:
             found[prefix + key] = item
     return found
@@ -46,7 +50,9 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
 def load(array: Any, rows: slice = slice(None)) -> Any:
     count = len(range(*rows.indices(len(array))))
     if array.nbytes * count > limits.DECOMPRESSED_BYTES * max(1, len(array)):
-        raise DataError(f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes")
+        raise MalformedError(
+            f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
+        )
     return array[rows]
 
 
@@ -62,10 +68,12 @@ def _read_d4rl(file: File, options: ReadOptions) -> Iterator[Block]:
         count = len(found[names.used(sources, paths.under("action", sources))[0]])
         for name in names.used(sources, [n for n in sources if paths.root(n) in names.USUAL_NAMES]):
             if len(found[name]) != count:
-                raise DataError(f"expected {count} rows of '{name}', but found {len(found[name])}")
+                raise MalformedError(
+                    f"expected {count} rows of '{name}', but found {len(found[name])}"
+                )
             # HDF5 reads chunks that were never written as zeros, however many the shape claims.
             if found[name].nbytes > max(limits.DECOMPRESSED_BYTES, 2000 * file.size):
-                raise DataError(
+                raise MalformedError(
                     f"'{name}' claims {found[name].nbytes:,} bytes, more than is stored"
                 )
         found = {name: array for name, array in found.items() if len(array) == count}

@@ -9,7 +9,7 @@ from typing import Any
 import jiter
 
 from offline_rl import limits
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.io import records
 from offline_rl.io.files import File
 from offline_rl.io.pieces import BadRecordError, Block, Piece, ReadOptions, reading, skip_or_raise
@@ -27,13 +27,15 @@ def pieces(file: File, head: bytes) -> list[Piece]:
 
 def _parse(text: bytes) -> Any:
     if len(text) > limits.RECORD_BYTES:
-        raise DataError(f"the record is longer than the limit of {limits.RECORD_BYTES:,} bytes")
+        raise MalformedError(
+            f"the record is longer than the limit of {limits.RECORD_BYTES:,} bytes"
+        )
     return jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
 
 
 def _as_record(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise DataError(f"expected a JSON object, but found a {type(value).__name__}")
+        raise MalformedError(f"expected a JSON object, but found a {type(value).__name__}")
     return value
 
 

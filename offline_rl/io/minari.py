@@ -13,7 +13,7 @@ import pyarrow as pa
 from offline_rl import limits, paths
 from offline_rl.columns import Columns
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.images import BadRowError
 from offline_rl.io import hdf5, values
 from offline_rl.io.files import File
@@ -123,7 +123,7 @@ def _episode(stored: Mapping[str, Any], id_: int, spaces: Spaces, padded: bool) 
             )
         except BadRowError as error:
             if top != "infos":
-                raise DataError(f"step {error.row} of '{theirs}': {error}") from error
+                raise MalformedError(f"step {error.row} of '{theirs}': {error}") from error
     terminated, truncated = (
         values.to_flags(columns.pop(n)) for n in ("terminations", "truncations")
     )

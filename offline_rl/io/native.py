@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from offline_rl import paths
 from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError
+from offline_rl.errors import DataError, MalformedError
 from offline_rl.io import values
 from offline_rl.io.pieces import origin
 from offline_rl.specs import Array, Spaces, spaces_from_json, spaces_to_json
@@ -66,12 +66,12 @@ def from_table(table: pa.Table, label: str, rows: Array) -> Episodes:
     history, ordered = table["@history"][0].as_py(), table["@ordered"][0].as_py()
     episodes = Episodes({}, history=int(history), ordered=bool(ordered), **fields)
     if episodes.lengths.min() < 1 or not paths.under("obs", table.column_names):
-        raise DataError("expected episodes with steps and observations")
+        raise MalformedError("expected episodes with steps and observations")
     for name in table.column_names:
         if not name.startswith("@"):
             lists = table[name].combine_chunks()
             if not np.array_equal(pc.list_value_length(lists), np.diff(episodes.offsets_for(name))):
-                raise DataError(f"the lengths of '{name}' disagree with '@steps'")
+                raise MalformedError(f"the lengths of '{name}' disagree with '@steps'")
             rows_of = lists.flatten()
             is_text = pa.types.is_large_string(rows_of.type)
             episodes.columns.update(

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl import limits
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.specs import Array
 
 # Base64 of the LZ4 frame's magic number.
@@ -30,14 +30,14 @@ def unpack(text: str) -> Any:
     frame = base64.b64decode(text)
     too_large = f"a packed column expands past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
     if lz4.frame.get_frame_info(frame)["content_size"] > limits.DECOMPRESSED_BYTES:
-        raise DataError(too_large)
+        raise MalformedError(too_large)
     decompressor = lz4.frame.LZ4FrameDecompressor()
     # LZ4 expands at most 255 times. A tight bound matters, since the library allocates it.
     bound = min(limits.DECOMPRESSED_BYTES, 256 * len(frame))
     payload = decompressor.decompress(frame, max_length=bound)
     if not decompressor.eof:
         cut_off = len(payload) < limits.DECOMPRESSED_BYTES
-        raise DataError("a packed column is cut off" if cut_off else too_large)
+        raise MalformedError("a packed column is cut off" if cut_off else too_large)
     if payload.startswith(b"\x00"):
         return _pyarrow_serialized(payload)
     return _resolved(_ArrayUnpickler(io.BytesIO(payload)).load(), depth=0)
@@ -46,7 +46,7 @@ def unpack(text: str) -> Any:
 def plain_dtype(code: Any) -> np.dtype[Any]:
     dtype = np.dtype(code)
     if dtype.kind not in "biuf":
-        raise DataError(f"expected an array of numbers, but found one of type '{dtype}'")
+        raise MalformedError(f"expected an array of numbers, but found one of type '{dtype}'")
     return dtype
 
 
@@ -95,7 +95,7 @@ class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         stand_in = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
         if stand_in is None:
-            raise DataError(
+            raise MalformedError(
                 f"a packed column's pickle names {module}.{name}, "
                 "but only NumPy arrays are allowed, since a pickle can run code"
             )
@@ -111,7 +111,9 @@ def _resolved(value: Any, depth: int, seen: set[int] | None = None) -> Any:
     # A container that holds itself, or one many times over, would expand without bound.
     seen = set() if seen is None else seen
     if depth > limits.NESTING or (value and id(value) in seen):
-        raise DataError(f"a packed column repeats itself or is nested over {limits.NESTING} deep")
+        raise MalformedError(
+            f"a packed column repeats itself or is nested over {limits.NESTING} deep"
+        )
     seen.add(id(value))
     if isinstance(value, dict):
         return {key: _resolved(item, depth + 1, seen) for key, item in value.items()}
@@ -124,6 +126,8 @@ def _pyarrow_serialized(payload: bytes) -> Array:
     reader.seek(16)
     layout = pa.ipc.open_stream(reader).read_all()
     if payload[4:8] != b"\x01\x00\x00\x00" or layout.num_rows != 1:
-        raise DataError("a column from pyarrow.serialize (2019) is read only if it is one array")
+        raise MalformedError(
+            "a column from pyarrow.serialize (2019) is read only if it is one array"
+        )
     reader.seek(-(-reader.tell() // 64) * 64)
     return np.array(pa.ipc.read_tensor(reader).to_numpy())

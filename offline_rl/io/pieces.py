@@ -11,7 +11,7 @@ import pyarrow as pa
 from offline_rl import paths
 from offline_rl.columns import Columns
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError, UserError
+from offline_rl.errors import DataError, MalformedError, UserError
 from offline_rl.specs import Array, Spaces
 
 
@@ -79,9 +79,7 @@ def reading(place: str, expected: str) -> Iterator[None]:
     """Gives a place to whatever goes wrong. Parsers raise every kind of error on damaged input."""
     try:
         yield
-    except DataError as error:
-        if isinstance(error, BadRecordError) or str(error).endswith("."):
-            raise
+    except MalformedError as error:
         raise BadRecordError(f"{place}: {error}") from error
     except UserError:
         raise

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl import paths
-from offline_rl.errors import DataError, UserError
+from offline_rl.errors import MalformedError, UserError
 from offline_rl.io import names, steps, values
 from offline_rl.io.pieces import Block, Note, ReadOptions, reading, skipping
 
@@ -128,7 +128,7 @@ def _batch_table(
         role = paths.root(name)
         if not isinstance(column, list | tuple | Mapping | np.ndarray):
             if role == "reward" and count > 1:
-                raise DataError(
+                raise MalformedError(
                     f"expected {count} values of '{sources[name]}', one for each action, but found "
                     "a single one; if another column has them, name it with --column reward=SOURCE"
                 )
@@ -141,7 +141,7 @@ def _batch_table(
                 table |= {path: leaf[:-1], f"next_{path}": leaf[1:]}
         elif _count(column) != count:
             if role in names.USUAL_NAMES:
-                raise DataError(
+                raise MalformedError(
                     f"expected {count} rows of '{sources[name]}', one for each action, "
                     f"but found {_count(column)}"
                 )

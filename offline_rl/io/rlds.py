@@ -18,7 +18,7 @@ from offline_rl import columns as cols
 from offline_rl import limits, paths
 from offline_rl.columns import Column
 from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError, import_extra, warn
+from offline_rl.errors import DataError, MalformedError, import_extra, warn
 from offline_rl.io import names, packed, tf_example, tfrecord, values
 from offline_rl.io.files import File
 from offline_rl.io.pieces import Block, Piece, ReadOptions, reading
@@ -68,7 +68,7 @@ def _step_leaves(description: bytes) -> dict[str, _Leaf]:
 
     top = json_format.Parse(description, feature_pb2.Feature(), ignore_unknown_fields=True)
     if "steps" not in top.features_dict.features:
-        raise DataError("expected a 'steps' feature, as TFDS 4.5 and later describe it")
+        raise MalformedError("expected a 'steps' feature, as TFDS 4.5 and later describe it")
     return _leaves("", top.features_dict.features["steps"].sequence.feature)
 
 
@@ -145,7 +145,7 @@ def _column(features: tf_example.Features, name: str, leaf: _Leaf, rows: int) ->
     dtype = packed.plain_dtype(leaf.dtype)
     if leaf.encoding != "none":
         if rows * size * dtype.itemsize > limits.DECOMPRESSED_BYTES:
-            raise DataError(
+            raise MalformedError(
                 f"'{name}' expands past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
             )
         chunks = flat.to_pylist()
@@ -153,7 +153,9 @@ def _column(features: tf_example.Features, name: str, leaf: _Leaf, rows: int) ->
             chunks = [zlib.decompressobj().decompress(c, size * dtype.itemsize + 1) for c in chunks]
         flat = np.frombuffer(b"".join(chunks), dtype)
     if len(flat) != rows * size:
-        raise DataError(f"expected {rows} x {size} values in 'steps/{name}', but found {len(flat)}")
+        raise MalformedError(
+            f"expected {rows} x {size} values in 'steps/{name}', but found {len(flat)}"
+        )
     return flat.astype(dtype).reshape(rows, *leaf.shape)
 
 

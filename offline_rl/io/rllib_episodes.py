@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 
 from offline_rl import paths
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 from offline_rl.io import packed, steps, values
 from offline_rl.io.pieces import Block, ReadOptions, reading, skipping
 from offline_rl.specs import Array
@@ -22,7 +22,9 @@ def _read_chunk(item: bytes, label: str, row: int, options: ReadOptions) -> Iter
     with reading(f"{label} {row}", "an episode that RLlib recorded"):
         state = msgpack.unpackb(item, object_hook=_array, strict_map_key=False)
         if "agent_episodes" in state:
-            raise DataError("RLlib's MultiAgentEpisode is not read; record rows or batches instead")
+            raise MalformedError(
+                "RLlib's MultiAgentEpisode is not read; record rows or batches instead"
+            )
         table = _series("action", state["actions"])
         count = len(next(iter(table.values())))
         if not count:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from offline_rl import columns as cols
 from offline_rl import images, paths
 from offline_rl.columns import Column, Columns
-from offline_rl.errors import DataError
+from offline_rl.errors import DataError, MalformedError
 from offline_rl.images import BadRowError
 from offline_rl.io import atari, names, packed, values
 from offline_rl.io.pieces import (
@@ -137,7 +137,9 @@ def _read_column(
             found = {ours: np.column_stack(parts)}
         for name, column in found.items():
             if len(column) != count:
-                raise DataError(f"expected {count} rows of '{theirs}', but found {len(column)}")
+                raise MalformedError(
+                    f"expected {count} rows of '{theirs}', but found {len(column)}"
+                )
             if paths.root(ours) in _CONVERTERS:
                 if name != ours:
                     hint = "from pandas, write JSON with orient='records'"
@@ -218,5 +220,5 @@ def unpack_columns(batch: Mapping[str, Any]) -> dict[str, Any]:
         try:
             opened[name] = packed.unpack(value) if packed.is_packed(value) else value
         except Exception as error:
-            raise DataError(f"cannot unpack column '{name}' ({error})") from error
+            raise MalformedError(f"cannot unpack column '{name}' ({error})") from error
     return opened

@@ -8,7 +8,7 @@ import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from offline_rl.columns import Column
-from offline_rl.errors import DataError
+from offline_rl.errors import MalformedError
 
 # A protobuf map from names to `Feature` messages.
 Features = Mapping[str, Any]
@@ -53,7 +53,7 @@ def parse(payload: bytes) -> Features:
 def column(features: Features, name: str) -> Column:
     """A feature's list, as int64, float32 or bytes."""
     if name not in features:
-        raise DataError(f"expected the feature '{name}', but found {sorted(features)}")
+        raise MalformedError(f"expected the feature '{name}', but found {sorted(features)}")
     feature = features[name]
     kind = feature.WhichOneof("kind") or "float_list"
     values = getattr(feature, kind).value[:]
