@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from offline_rl import columns as cols
 from offline_rl.evaluation.estimators import Estimate
-from offline_rl.models.encoders import dense
+from offline_rl.models.dense import dense
 from offline_rl.specs import Array
 
 _REPLICAS, _BATCH, _HIDDEN = 20, 256, (128, 128)

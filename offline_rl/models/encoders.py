@@ -20,13 +20,6 @@ _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
 
 
-def dense(width: int, hidden: Sequence[int]) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for size in hidden:
-        layers += [nn.Linear(width, width := size), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers)
-
-
 def as_float(values: Tensor) -> Tensor:
     """Pixels go from 0 to 1."""
     return values / 255 if values.dtype == torch.uint8 and values.ndim == 4 else values.float()

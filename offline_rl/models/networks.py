@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from offline_rl.models.actions import ActionHead, Actions, Distribution
 from offline_rl.models.config import Model
-from offline_rl.models.encoders import dense
+from offline_rl.models.dense import dense
 from offline_rl.models.trunk import Trunk
 from offline_rl.specs import Spaces, Spec
 

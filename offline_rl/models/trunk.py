@@ -9,7 +9,8 @@ from torch.nn.functional import linear
 
 from offline_rl import paths
 from offline_rl.models.config import Model
-from offline_rl.models.encoders import Encoder, dense
+from offline_rl.models.dense import dense
+from offline_rl.models.encoders import Encoder
 from offline_rl.specs import Spaces, Spec
 
 

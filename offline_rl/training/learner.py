@@ -51,7 +51,7 @@ class Learner:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective, broadcast_buffers=False, static_graph=True
             )
-        if job.has_pictures and group.device.type == "cpu":
+        if group.device.type == "cpu":
             heap.keep_freed_memory()
         self.bf16 = uses_bf16(job.settings.precision, group.device, job.has_pictures)
         self._totals: dict[str, Tensor] = {}
@@ -121,7 +121,7 @@ class Learner:
 
 
 def uses_bf16(precision: str, device: torch.device, has_pictures: bool) -> bool:
-    """By default only convolutions gain from it, and only on hardware that has it natively."""
+    """By default for pictures only, since it would round vector observations to 8 bits."""
     if precision != "auto" or not has_pictures:
         return precision == "bf16"
     if device.type == "cuda":

@@ -126,7 +126,7 @@ def pong_bare(folder: Path) -> Result:
 
 
 def cartpole(folder: Path, precision: str = "auto") -> Result:
-    return training(orl.read(folder), 1024, 400, 100, precision=precision)
+    return training(orl.read(folder), 1024, 1500, 100, precision=precision)
 
 
 def first_update(folder: Path) -> Result:
