@@ -1,6 +1,8 @@
 import collections
 import functools
 import itertools
+import multiprocessing
+import threading
 import time
 
 import numpy as np
@@ -16,6 +18,7 @@ from offline_rl.feeding.recipe import Recipe
 from offline_rl.feeding.shards import Shards
 from offline_rl.io import engines
 from offline_rl.io.boxing import boxed, unboxed
+from offline_rl.io.engines import Engine
 from offline_rl.sampling import Sampling
 
 
@@ -181,3 +184,14 @@ def test_frames_decoded_by_ray_s_tasks_equal_those_decoded_by_threads(pong):
 
     by_tasks = first_batch(ray_options={"map_batches_kwargs": {"num_cpus": 1}})
     assert by_tasks.any() and by_tasks.equal(first_batch())
+
+
+def test_decoding_threads_last_from_pass_to_pass_and_a_fork_gets_its_own():
+    def threads_of_a_pass():
+        return set(Engine(1).run([lambda: iter(range(9))], lambda _: threading.current_thread()))
+
+    assert threads_of_a_pass() == threads_of_a_pass()
+    child = multiprocessing.get_context("fork").Process(target=threads_of_a_pass, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0

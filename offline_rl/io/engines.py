@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import importlib.util
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -22,6 +23,15 @@ def usable_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@functools.cache
+def _decoding_pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """It lasts: new threads would each leave freed frames in another of glibc's arenas.
+
+    A forked process has none of its parent's threads, and so gets its own.
+    """
+    return ThreadPoolExecutor(threads, "offline-rl-decode")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +76,17 @@ class Engine:
             return
         threads = self.workers
         pending: collections.deque[Future[Any]] = collections.deque()
-        with ThreadPoolExecutor(threads, "offline-rl-decode") as pool:
+        pool = _decoding_pool(threads, os.getpid())
+        try:
             for item in items:
                 pending.append(pool.submit(then, item))
                 if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()
 
     def shuffle(
         self, everything: Assembly, buckets: int, options: ReadOptions

@@ -14,7 +14,7 @@ import offline_rl as orl
 from offline_rl import heap
 from offline_rl.connectors import DecodePNG, FrameStack
 
-BUDGET, PASSES, FRAME_BYTES = 140_000_000, 3, 84 * 84
+BUDGET, PASSES, FRAME_BYTES = 140_000_000, 12, 84 * 84
 _WARM_UPS, _WARM_UP_STEPS = 6, 2000
 
 
