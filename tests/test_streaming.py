@@ -18,7 +18,6 @@ from offline_rl.feeding.recipe import Recipe
 from offline_rl.feeding.shards import Shards
 from offline_rl.io import engines
 from offline_rl.io.boxing import boxed, unboxed
-from offline_rl.io.engines import Engine
 from offline_rl.sampling import Sampling
 
 
@@ -188,7 +187,8 @@ def test_frames_decoded_by_ray_s_tasks_equal_those_decoded_by_threads(pong):
 
 def test_decoding_threads_last_from_pass_to_pass_and_a_fork_gets_its_own():
     def threads_of_a_pass():
-        return set(Engine(1).run([lambda: iter(range(9))], lambda _: threading.current_thread()))
+        engine = engines.Engine(cpus=1)
+        return set(engine.run([lambda: iter(range(9))], lambda _: threading.current_thread()))
 
     assert threads_of_a_pass() == threads_of_a_pass()
     child = multiprocessing.get_context("fork").Process(target=threads_of_a_pass, daemon=True)
