@@ -37,5 +37,5 @@ if __name__ == "__main__":
     parser.add_argument("--full", action="store_true", help="more data and updates; requires +17")
     parser.set_defaults(engine="ray")
     if full := parser.parse_args().full:
-        parser.set_defaults(steps=10_000, record_steps=200_000, eval_episodes=30)
+        parser.set_defaults(steps=20_000, record_steps=200_000, eval_episodes=30)
     common.run(main, parser.parse_args(), score=17 if full else 12)
