@@ -10,15 +10,15 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that reading data never waits for torch.
 _HOMES = {
-    "read": "io.reading",
-    "from_arrays": "io.reading",
-    "from_ray": "io.reading",
-    "init_ray": "io.ray_runtime",
-    "Dataset": "io.dataset",
-    "Episode": "episodes",
-    "EpisodeBuffer": "buffer",
-    "inspect": "inspection",
-    "batches": "feeding.user_loop",
+    "read": "data.opening",
+    "from_arrays": "data.opening",
+    "from_ray": "data.opening",
+    "init_ray": "execution.ray_runtime",
+    "Dataset": "data.dataset",
+    "Episode": "core.episodes",
+    "EpisodeBuffer": "loader.buffer",
+    "inspect": "data.inspection",
+    "batches": "loader.batching",
     "Model": "models.config",
     "Algorithm": "algorithms.base",
     "BC": "algorithms.bc",
@@ -27,17 +27,17 @@ _HOMES = {
     "CQL": "algorithms.cql",
     "train": "training.run",
     "Scaling": "distributed.scaling",
-    "Policy": "policy",
-    "load_policy": "checkpoints.loading",
-    "export": "exporting",
+    "Policy": "inference.policy",
+    "load_policy": "inference.loading",
+    "export": "inference.exporting",
     "evaluate": "evaluation.online",
     "evaluate_offline": "evaluation.offline",
     "make_env": "envs.making",
-    "record": "recording",
-    "UserError": "errors",
-    "DataError": "errors",
-    "TrainingError": "errors",
-    "OfflineRLWarning": "errors",
+    "record": "recording.recorder",
+    "UserError": "core.errors",
+    "DataError": "core.errors",
+    "TrainingError": "core.errors",
+    "OfflineRLWarning": "core.errors",
 }
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
@@ -52,23 +52,23 @@ if TYPE_CHECKING:
     from offline_rl.algorithms.cql import CQL
     from offline_rl.algorithms.iql import IQL
     from offline_rl.algorithms.marwil import MARWIL
-    from offline_rl.buffer import EpisodeBuffer
-    from offline_rl.checkpoints.loading import load_policy
+    from offline_rl.core.episodes import Episode
+    from offline_rl.core.errors import DataError, OfflineRLWarning, TrainingError, UserError
+    from offline_rl.data.dataset import Dataset
+    from offline_rl.data.inspection import inspect
+    from offline_rl.data.opening import from_arrays, from_ray, read
     from offline_rl.distributed.scaling import Scaling
     from offline_rl.envs.making import make_env
-    from offline_rl.episodes import Episode
-    from offline_rl.errors import DataError, OfflineRLWarning, TrainingError, UserError
     from offline_rl.evaluation.offline import evaluate_offline
     from offline_rl.evaluation.online import evaluate
-    from offline_rl.exporting import export
-    from offline_rl.feeding.user_loop import batches
-    from offline_rl.inspection import inspect
-    from offline_rl.io.dataset import Dataset
-    from offline_rl.io.ray_runtime import init_ray
-    from offline_rl.io.reading import from_arrays, from_ray, read
+    from offline_rl.execution.ray_runtime import init_ray
+    from offline_rl.inference.exporting import export
+    from offline_rl.inference.loading import load_policy
+    from offline_rl.inference.policy import Policy
+    from offline_rl.loader.batching import batches
+    from offline_rl.loader.buffer import EpisodeBuffer
     from offline_rl.models.config import Model
-    from offline_rl.policy import Policy
-    from offline_rl.recording import record
+    from offline_rl.recording.recorder import record
     from offline_rl.training.run import train
 
 

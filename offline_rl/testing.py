@@ -9,27 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl import paths
-from offline_rl.acting import Actor, Interface
-from offline_rl.checkpoints.design import Design, stats_to_tensors
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Augmentation, Decoder, Target
-from offline_rl.connectors.building import build
-from offline_rl.connectors.chain import Chain
-from offline_rl.connectors.stage import model_inputs
-from offline_rl.errors import UserError
-from offline_rl.exporting import is_exportable
-from offline_rl.feeding import fitting
-from offline_rl.feeding.moments import StoreMoments
-from offline_rl.feeding.recipe import Recipe
-from offline_rl.io.dataset import Dataset, source_of
-from offline_rl.io.reading import from_arrays
+from offline_rl.connectors.graph.building import build
+from offline_rl.connectors.graph.chain import Chain
+from offline_rl.connectors.graph.stage import model_inputs
+from offline_rl.core import column_names
+from offline_rl.core.episode_arrays import Store
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Space
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.opening import from_arrays
+from offline_rl.inference.actor import Actor, Interface
+from offline_rl.inference.exporting import is_exportable
+from offline_rl.inference.policy import zeros
+from offline_rl.inference.policy_spec import Design, stats_to_tensors
+from offline_rl.loader import fitting
+from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.samplers import Sampling
+from offline_rl.loader.step_reader import StoreMoments
 from offline_rl.models.config import Model
 from offline_rl.models.networks import Blueprint
-from offline_rl.policy import zeros
-from offline_rl.sampling import Sampling
-from offline_rl.specs import Space
-from offline_rl.store import Store
 
 __all__ = ["check_connector"]
 _STEPS = 24
@@ -140,7 +140,7 @@ def _check_acting(chain: Chain, store: Store, trained: dict[str, Tensor]) -> Non
     """Acting gets each step only when it comes, so equal values also rule out reading ahead."""
     actions = {
         n: Space.of(False, chain.inputs[n].shape, "float32", -1, 1)
-        for n in paths.under("action", chain.inputs)
+        for n in column_names.under("action", chain.inputs)
     }
     blueprint = Blueprint(
         Model(encoder="mlp", hidden=()), model_inputs(chain.output_specs), actions

@@ -16,8 +16,8 @@ from ale_py import roms
 from safetensors.torch import save_file
 from torch import nn
 
-from offline_rl.envs import pong_expert
-from offline_rl.envs.pong_expert import HISTORY, RAM_BYTES, Weights, features, logits
+from offline_rl.recording import pong_expert
+from offline_rl.recording.pong_expert import HISTORY, RAM_BYTES, Weights, features, logits
 
 WORKERS, GAMES_PER_WORKER, ROLLOUT = 2, 16, 128
 GAMMA, LAMBDA = 0.99, 0.9

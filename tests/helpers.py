@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import offline_rl as orl
-from offline_rl import paths
+from offline_rl.core import column_names
 
 ROOT = Path(__file__).parents[1]
 TINY = orl.Model(hidden=(16,))
@@ -95,7 +95,9 @@ def assert_same_episodes(found, expected, ids=True):
         assert (ours.terminated, ours.truncated) == (theirs.terminated, theirs.truncated)
         assert not ids or ours.id == theirs.id
         for name in ("obs", "actions", "rewards"):
-            left, right = (paths.flatten(name, getattr(each, name)) for each in (ours, theirs))
+            left, right = (
+                column_names.flatten(name, getattr(each, name)) for each in (ours, theirs)
+            )
             assert left.keys() == right.keys()
             for path in left:
                 np.testing.assert_array_equal(left[path], right[path], err_msg=path)

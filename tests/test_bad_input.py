@@ -12,7 +12,7 @@ import pytest
 from helpers import dataset, random_episodes, step_rows, write_parquet
 
 import offline_rl as orl
-from offline_rl.io import tf_example, tfrecord
+from offline_rl.data.containers import tf_example, tfrecord
 
 ROWS = step_rows(random_episodes(0, final=True))
 PNG = imagecodecs.png_encode(np.arange(64, dtype=np.uint8).reshape(8, 8))

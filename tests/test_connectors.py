@@ -8,7 +8,7 @@ from helpers import ROOT, dataset, joined, random_episodes, train
 
 import offline_rl as orl
 from offline_rl import connectors as c
-from offline_rl.policy import zeros
+from offline_rl.inference.policy import zeros
 from offline_rl.testing import check_connector
 
 

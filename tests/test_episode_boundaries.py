@@ -28,7 +28,7 @@ def test_shuffling_rows_over_files_changes_nothing(tmp_path, seed):
 
 @pytest.mark.ray
 def test_scattered_rows_go_through_a_ray_shuffle(tmp_path, monkeypatch):
-    monkeypatch.setattr("offline_rl.io.planning._SHUFFLE_BUCKET_BYTES", 8000)
+    monkeypatch.setattr("offline_rl.data.stitching.partitions._SHUFFLE_BUCKET_BYTES", 8000)
     rng, episodes = np.random.default_rng(0), random_episodes(0, count=60)
     spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng, files=12)
     data = orl.read(tmp_path, engine="ray")

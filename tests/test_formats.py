@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_same_episodes, random_episodes, step_rows, without, write_parquet
 
 import offline_rl as orl
-from offline_rl.io import packed, tf_example, tfrecord
+from offline_rl.data.containers import packed, tf_example, tfrecord
 
 EPISODES = random_episodes(0, final=True)
 ROWS = step_rows(EPISODES)

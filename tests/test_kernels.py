@@ -7,11 +7,11 @@ import pyarrow as pa
 import pytest
 import torch
 
-from offline_rl import images
 from offline_rl.connectors import Resize
-from offline_rl.errors import DataError
-from offline_rl.io import tf_example
-from offline_rl.io.example_rows import ExampleRows
+from offline_rl.core import images
+from offline_rl.core.errors import DataError
+from offline_rl.data.containers import tf_example
+from offline_rl.data.containers.example_rows import ExampleRows
 from offline_rl.kernels import png as png_kernel
 
 

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from helpers import assert_same_weights, step_rows, train, write_parquet
 
 import offline_rl as orl
-from offline_rl import paths
 from offline_rl.connectors import ActionMask, PrevActionReward, StateColumns
+from offline_rl.core import column_names
 from offline_rl.envs.making import leaves
 
 SMALL = orl.Model(hidden=(32, 32))
@@ -209,7 +209,9 @@ def test_bc_clones_every_kind_of_action_from_nested_observations(tmp_path, space
 
         def step(self, action):
             assert space.contains(
-                paths.nest("a", {n: np.asarray(v) for n, v in paths.flatten("a", action).items()})
+                column_names.nest(
+                    "a", {n: np.asarray(v) for n, v in column_names.flatten("a", action).items()}
+                )
             )
             return self.reset()[0], 0, True, False, {}
 
@@ -227,8 +229,8 @@ def test_bc_clones_every_kind_of_action_from_nested_observations(tmp_path, space
     for seed in range(8):
         obs, _ = Signs().reset(seed=seed)
         found, wanted = (
-            paths.flatten("action", clone.act(obs)),
-            paths.flatten("action", policy(obs)),
+            column_names.flatten("action", clone.act(obs)),
+            column_names.flatten("action", policy(obs)),
         )
         for name, leaf in leaves("action", space).items():
             assert np.shape(found[name]) == leaf.shape

@@ -8,10 +8,10 @@ from helpers import dataset, random_episodes
 
 import offline_rl as orl
 from offline_rl.algorithms.base import RunningMean, Step
+from offline_rl.core.specs import Space, Spec
 from offline_rl.distributed.group import Group
 from offline_rl.models.actions import ActionHead
 from offline_rl.models.networks import Blueprint
-from offline_rl.specs import Space, Spec
 
 ALONE = Group(torch.device("cpu"))
 TWO_CHOICES = {"action": Space.of(True, (), "int64", 0, 1)}

@@ -9,7 +9,7 @@ import pytest
 from helpers import joined, write_parquet
 
 import offline_rl as orl
-from offline_rl.io import tf_example, tfrecord
+from offline_rl.data.containers import tf_example, tfrecord
 
 
 def lengths(data):

@@ -9,7 +9,7 @@ from conftest import SHARED
 from helpers import assert_same_episodes, train
 
 import offline_rl as orl
-from offline_rl import paths
+from offline_rl.core import column_names
 
 EXPECTED = json.loads((SHARED / "expected.json").read_text())["datasets"] if SHARED.is_dir() else {}
 READABLE = [name for name, facts in EXPECTED.items() if "inspect" in facts]
@@ -21,8 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 def test_counts_and_sums(shared, name):
     facts, data = EXPECTED[name], orl.read(shared / name)
     found, episodes = orl.inspect(data), list(data.episodes())
-    # That file ends five steps into a sixth episode, which expected.json does not count.
-    assert found["episodes"] == facts["inspect"]["episodes"] + (name == REPLAY)
+    assert found["episodes"] == facts["inspect"]["episodes"]
     assert found["steps"] == facts["inspect"]["steps"]
     assert found["reward_sum"] == pytest.approx(facts["reward_sum"], rel=1e-6)
 
@@ -30,7 +29,7 @@ def test_counts_and_sums(shared, name):
     counts_final = facts["steps"] > found["steps"]
     sums = {}
     for episode in episodes:
-        for path, rows in paths.flatten("obs", episode.obs).items():
+        for path, rows in column_names.flatten("obs", episode.obs).items():
             if rows.dtype.kind in "biuf":
                 own = rows if counts_final else rows[: len(episode)]
                 sums[path] = sums.get(path, 0) + own.sum(dtype=np.float64)

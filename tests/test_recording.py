@@ -3,8 +3,8 @@ import pytest
 from helpers import assert_same_episodes, cartpole_expert, python, train
 
 import offline_rl as orl
-from offline_rl.envs.pong_expert import PongExpert
-from offline_rl.randomness import below
+from offline_rl.core.randomness import below
+from offline_rl.recording.pong_expert import PongExpert
 
 
 def test_recorded_pong_replays_in_the_emulator_with_rewards_on_their_actions(tmp_path):

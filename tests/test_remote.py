@@ -46,7 +46,7 @@ def bucket(pong, tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("OFFLINE_RL_RLU_URL", server.url)
     monkeypatch.setenv("OFFLINE_RL_CACHE", str(tmp_path))
-    monkeypatch.setattr("offline_rl.io.download._FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("offline_rl.data.storage.download._FIRST_WAIT_SECONDS", 0)
     yield server
     server.shutdown()
     server.server_close()
@@ -107,7 +107,7 @@ def test_data_and_runs_on_s3(s3, tmp_path):
     train(orl.BC(), data, f"{s3}/run", steps=3, callback=intrude)
     orl.train(out=f"{s3}/run", resume=True, steps=6, progress=False)
     train(orl.BC(), data, tmp_path / "local", steps=6)
-    filesystem, path = orl.io.files.locate(f"{s3}/run")
+    filesystem, path = orl.data.storage.files.locate(f"{s3}/run")
     filesystem.get(path, str(tmp_path / "copy"), recursive=True)
     assert_same_weights(tmp_path / "copy", tmp_path / "local")
     assert (tmp_path / "copy" / "metrics.jsonl").read_text().count("\n") == 2

@@ -23,10 +23,10 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.checkpoints import files
-from offline_rl.io import tfrecord
-from offline_rl.io.files import find
-from offline_rl.io.pieces import ReadOptions
+from offline_rl.checkpoints import checkpoint_files
+from offline_rl.data.blocks import ReadOptions
+from offline_rl.data.containers import tfrecord
+from offline_rl.data.storage.files import find
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -78,8 +78,8 @@ def test_sigkill_at_twenty_random_moments(cartpole, tmp_path):
         train(orl.MARWIL(), orl.read(cartpole), out, steps=150, checkpoint_every=2, resume=True)
 
     def run_and_say_when_under_way(out, under_way):
-        saving = files.put
-        files.put = lambda *arguments: (under_way.set(), saving(*arguments))
+        saving = checkpoint_files.put
+        checkpoint_files.put = lambda *arguments: (under_way.set(), saving(*arguments))
         run(out)
 
     # Saving takes most of such a run's time, so most kills come in the middle of a save.
@@ -197,14 +197,14 @@ def test_a_used_folder_is_never_overwritten_or_shared(cartpole, tmp_path):
 
 def test_a_full_disk_loses_no_checkpoint(cartpole, tmp_path, monkeypatch):
     train(orl.BC(), orl.read(cartpole), tmp_path, keep=1)
-    put = files.put
+    put = checkpoint_files.put
 
     def fail_on_tensors(filesystem, path, content):
         if path.endswith("learner.safetensors"):
             raise OSError(errno.ENOSPC, "No space left on device")
         put(filesystem, path, content)
 
-    monkeypatch.setattr(files, "put", fail_on_tensors)
+    monkeypatch.setattr(checkpoint_files, "put", fail_on_tensors)
     with pytest.raises(
         orl.TrainingError, match=r"No space left.*Earlier checkpoints are untouched"
     ):

@@ -9,7 +9,7 @@ from helpers import dataset, joined, random_episodes
 
 import offline_rl as orl
 from offline_rl.connectors import FrameStack, ReturnsToGo, StateColumns
-from offline_rl.randomness import permute
+from offline_rl.core.randomness import permute
 
 HOMES = ["resident", "buffer", "streamed"]
 

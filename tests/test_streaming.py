@@ -12,13 +12,14 @@ from helpers import assert_same_weights, dataset, joined, random_episodes, train
 
 import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
-from offline_rl.feeding import fitting, resident, streaming
-from offline_rl.feeding.memory import Memory
-from offline_rl.feeding.recipe import Recipe
-from offline_rl.feeding.shards import Shards
-from offline_rl.io import engines
-from offline_rl.io.boxing import boxed, unboxed
-from offline_rl.sampling import Sampling
+from offline_rl.execution import engines
+from offline_rl.execution.ray_transport import boxed, unboxed
+from offline_rl.loader import fitting
+from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.memory_plan import Memory
+from offline_rl.loader.samplers import Sampling
+from offline_rl.loader.stores import resident, streaming
+from offline_rl.loader.stores.rank_reader import Shards
 
 
 def in_parts(episodes, parts):

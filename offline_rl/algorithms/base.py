@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.core.errors import require_positive
 from offline_rl.distributed.group import Group
-from offline_rl.errors import require_positive
 from offline_rl.models.networks import Batch, Blueprint
 
 Networks = Mapping[str, Any]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, Step
-from offline_rl.errors import UserError, require_positive
+from offline_rl.core.errors import UserError, require_positive
 from offline_rl.models.networks import Batch, Blueprint, without_gradient
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, Step
-from offline_rl.errors import require_positive, require_within
+from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.networks import Batch, Blueprint
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, Step
-from offline_rl.errors import require_choice, require_positive
+from offline_rl.core.errors import require_choice, require_positive
 from offline_rl.models.networks import Batch, Blueprint
 
 _TINY = 1e-30

@@ -1,1 +1,1 @@
-"""Checkpoints: what they hold, the folder they live in, and loading a policy from one."""
+"""Checkpoints on disk, and the run's folder that holds them."""

@@ -13,10 +13,10 @@ from typing import Any
 import filelock
 from fsspec.implementations.local import LocalFileSystem
 
-from offline_rl.checkpoints import files
-from offline_rl.checkpoints.files import Checkpoint, DamagedError
-from offline_rl.errors import TrainingError, UserError, warn
-from offline_rl.io.files import PathLike, locate
+from offline_rl.checkpoints import checkpoint_files
+from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
+from offline_rl.core.errors import TrainingError, UserError, warn
+from offline_rl.data.storage.files import PathLike, locate
 
 _LOCK = ".lock"
 _LEASE_SECONDS = 120
@@ -39,7 +39,7 @@ class RunFolder:
         return [
             s
             for s in steps
-            if self.filesystem.exists(f"{self.checkpoint_path(s)}/{files.MANIFEST}")
+            if self.filesystem.exists(f"{self.checkpoint_path(s)}/{checkpoint_files.MANIFEST}")
         ]
 
     def is_empty(self) -> bool:
@@ -59,7 +59,7 @@ class RunFolder:
         damage = None
         for step in reversed(self.steps()):
             try:
-                checkpoint = files.read(
+                checkpoint = checkpoint_files.read(
                     self.filesystem, self.checkpoint_path(step), ("policy", "learner")
                 )
             except DamagedError as error:
@@ -75,12 +75,14 @@ class RunFolder:
     def save(self, checkpoint: Checkpoint) -> None:
         with self.writing():
             self.renew(now=True)
-            files.write(checkpoint, self.filesystem, self.checkpoint_path(checkpoint.step))
+            checkpoint_files.write(
+                checkpoint, self.filesystem, self.checkpoint_path(checkpoint.step)
+            )
 
     def prune(self, up_to: int, last: int, also_keep: Iterable[int]) -> None:
         steps = [step for step in self.steps() if step <= up_to]
         for step in set(steps[:-last]) - set(also_keep):
-            files.remove(self.filesystem, self.checkpoint_path(step))
+            checkpoint_files.remove(self.filesystem, self.checkpoint_path(step))
 
     def read_json(self, name: str) -> Any:
         if not self.filesystem.exists(f"{self.path}/{name}"):
@@ -92,7 +94,9 @@ class RunFolder:
 
     def write_json(self, name: str, value: Any) -> None:
         with self.writing():
-            files.put(self.filesystem, f"{self.path}/{name}", json.dumps(value, indent=1).encode())
+            checkpoint_files.put(
+                self.filesystem, f"{self.path}/{name}", json.dumps(value, indent=1).encode()
+            )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ _out = click.option("--out", required=True, metavar="DIR", help="A new folder or
 @options.reading
 def inspect(paths: tuple[str, ...], read: Any, as_json: bool, **arguments: Any) -> None:
     """Show what a dataset holds, and what looks wrong in it."""
-    from offline_rl.report import facts
+    from offline_rl.data.report import facts
 
     summary = orl.inspect(read(paths), **arguments)
     options.show(
@@ -69,7 +69,7 @@ def convert(
 @options.code
 def record(code: tuple[str, ...], **arguments: Any) -> None:
     """Play an environment, and write the play as a dataset."""
-    from offline_rl import user_code
+    from offline_rl.core import user_code
 
     user_code.load_all(code)
     orl.record(**arguments)

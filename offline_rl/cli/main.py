@@ -9,7 +9,7 @@ import click
 import offline_rl
 from offline_rl.cli import data, policy, train
 from offline_rl.cli.options import printable
-from offline_rl.errors import OfflineRLWarning, TrainingError, UserError
+from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError
 
 
 @click.group(

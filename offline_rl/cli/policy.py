@@ -6,7 +6,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options
-from offline_rl.errors import warn
+from offline_rl.core.errors import warn
 
 _best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
 _ESTIMATORS = {
@@ -64,7 +64,7 @@ def evaluate(
 
 
 def _compare_columns(run: str, best: bool, given: dict[str, Any] | None) -> None:
-    from offline_rl.checkpoints.loading import open_checkpoint
+    from offline_rl.inference.loading import open_checkpoint
 
     saved = open_checkpoint(run, (), best).manifest["data"]["read"] or {}
     if saved.get("columns") and not given:

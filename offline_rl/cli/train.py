@@ -7,7 +7,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options
-from offline_rl.errors import warn
+from offline_rl.core.errors import warn
 
 
 def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | None:
@@ -88,8 +88,8 @@ def train(
 
     A --code file may set CONNECTORS (a list) and MODEL, and may define an algorithm to name here.
     """
-    from offline_rl import user_code
     from offline_rl.checkpoints.folder import RunFolder
+    from offline_rl.core import user_code
     from offline_rl.training.run import CONFIG
 
     supplied = {
@@ -149,12 +149,12 @@ def _parsed(pairs: tuple[str, ...]) -> dict[str, Any]:
 def _algorithm(
     name: str | None, before: dict[str, Any], changes: dict[str, Any]
 ) -> "orl.Algorithm":
-    from offline_rl import saved
+    from offline_rl.core import serialization
 
-    known = {cls.__name__.lower(): cls for cls in saved.family(orl.Algorithm)[1:]}
+    known = {cls.__name__.lower(): cls for cls in serialization.family(orl.Algorithm)[1:]}
     described = before.get("algorithm")
     if described and (name is None or described["name"].rpartition(".")[2].lower() == name.lower()):
-        base = saved.restore(orl.Algorithm, described, "algorithm")
+        base = serialization.restore(orl.Algorithm, described, "algorithm")
     elif name is not None and name.lower() in known:
         base = known[name.lower()]()
     else:

@@ -1,10 +1,16 @@
 """Connectors turn stored columns into a model's input, in training and in acting alike."""
 
-from offline_rl.connectors.actions import ActionMask, ClipReward, ScaleActions
 from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted, Target
-from offline_rl.connectors.memory import PrevActionReward, StateColumns
-from offline_rl.connectors.observations import DecodePNG, FrameStack, NormalizeObs, OneHot, Resize
-from offline_rl.connectors.returns import ReturnsToGo
+from offline_rl.connectors.builtin.actions import ActionMask, ClipReward, ScaleActions
+from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
+from offline_rl.connectors.builtin.observations import (
+    DecodePNG,
+    FrameStack,
+    NormalizeObs,
+    OneHot,
+    Resize,
+)
+from offline_rl.connectors.builtin.returns import ReturnsToGo
 
 __all__ = [
     "ActionMask",

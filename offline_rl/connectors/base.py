@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from offline_rl import columns as cols
-from offline_rl import paths, saved, user_code
-from offline_rl.errors import UserError
-from offline_rl.specs import Array, Spec
+from offline_rl.core import column_names, serialization, user_code
+from offline_rl.core import columns as cols
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Array, Spec
 
 Offsets = int | Sequence[int]
 Stats = dict[str, Tensor]
@@ -51,7 +51,7 @@ class Connector:
 
     def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
         """A connector on a Dict or Tuple column becomes one for each part that it suits."""
-        parts = paths.under(self.column, specs)
+        parts = column_names.under(self.column, specs)
         if self.column in specs or not parts or self.column not in self.reads:
             return [self]
         expanded = [dataclasses.replace(self, column=p) for p in parts if self._suits(p, specs[p])]
@@ -86,7 +86,7 @@ class Decoder(Connector):
     """Turns a list of stored byte strings into an array like the environment's observations."""
 
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
-        parts = paths.under(self.column, specs)
+        parts = column_names.under(self.column, specs)
         encoded = [dataclasses.replace(self, column=p) for p in parts if specs[p].encoding]
         return [*encoded] if parts else [self]
 
@@ -114,7 +114,7 @@ class Target(Connector):
     def _over_episodes(self, inputs: Sequence[Tensor], entries: Array) -> Tensor:
         """`inputs` hold whole episodes end to end, each with its final observation's row."""
         results, bounds = [], cols.offsets_of(entries["length"] + entries["has_final"]).tolist()
-        is_obs = [paths.root(name) == "obs" for name in self.reads]
+        is_obs = [column_names.root(name) == "obs" for name in self.reads]
         for start, stop, entry in zip(bounds, bounds[1:], entries, strict=False):
             steps = int(entry["length"])
             own = [
@@ -154,7 +154,7 @@ def as_connector(item: Any) -> Connector:
 
 def describe(connector: Connector) -> dict[str, Any]:
     if not isinstance(connector, Function):
-        return saved.describe(connector)
+        return serialization.describe(connector)
     function = connector.function
     if (
         not inspect.isfunction(function)
@@ -171,7 +171,7 @@ def describe(connector: Connector) -> dict[str, Any]:
 
 def restore(description: Mapping[str, Any]) -> Connector:
     if "function" not in description:
-        return saved.restore(Connector, description, "connector")
+        return serialization.restore(Connector, description, "connector")
     function = user_code.find(description["function"], _takes_one_array)
     if function is None:
         raise user_code.missing("connector function", description["function"])

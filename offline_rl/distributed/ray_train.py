@@ -18,11 +18,11 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from offline_rl import user_code
+from offline_rl.core import user_code
+from offline_rl.core.errors import TrainingError, UserError, WorkerLostError
 from offline_rl.distributed.group import Group
 from offline_rl.distributed.resources import Request
-from offline_rl.errors import TrainingError, UserError, WorkerLostError
-from offline_rl.io import ray_runtime
+from offline_rl.execution import ray_runtime
 
 # Takes a report, and says whether to stop.
 Listener = Callable[[Any], bool]

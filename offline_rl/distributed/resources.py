@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import ray
 
+from offline_rl.core.errors import UserError
 from offline_rl.distributed.scaling import Scaling
-from offline_rl.errors import UserError
-from offline_rl.io import ray_runtime
+from offline_rl.execution import ray_runtime
 
 Resources = Mapping[str, float]
 

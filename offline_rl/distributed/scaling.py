@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from offline_rl.errors import UserError, require_choice, require_positive
+from offline_rl.core.errors import UserError, require_choice, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

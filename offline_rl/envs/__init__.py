@@ -1,1 +1,1 @@
-"""Environments: what an id means, and the players that `record` ships with."""
+"""Gymnasium environments: what an id means, and their spaces in our terms."""

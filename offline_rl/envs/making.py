@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
-from offline_rl.errors import UserError
-from offline_rl.specs import Space, Spaces
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Space, Spaces
 
 Env = gym.Env[Any, Any]
 EnvLike = str | Callable[[], Env]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from offline_rl import columns as cols
-from offline_rl.specs import Array
+from offline_rl.core import columns as cols
+from offline_rl.core.specs import Array
 
 _RESAMPLES = 500
 # Keeps the products finite. An estimate with such weights is flagged by its sample size.

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl import columns as cols
+from offline_rl.core import columns as cols
+from offline_rl.core.specs import Array
 from offline_rl.evaluation.estimators import Estimate
 from offline_rl.models.dense import dense
-from offline_rl.specs import Array
 
 _REPLICAS, _BATCH, _HIDDEN = 20, 256, (128, 128)
 

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl import columns as cols
-from offline_rl import paths
-from offline_rl.acting import Actor
-from offline_rl.checkpoints.loading import as_policy
-from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError, require_within, warn
+from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import DataError, require_within, warn
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.storage.files import PathLike
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.fqe import FittedQ, Transitions
 from offline_rl.evaluation.replay import Replay, Replayed
-from offline_rl.io.dataset import Dataset, source_of
-from offline_rl.io.files import PathLike
-from offline_rl.policy import Policy
+from offline_rl.inference.actor import Actor
+from offline_rl.inference.loading import as_policy
+from offline_rl.inference.policy import Policy
 
 _SAMPLED_ACTIONS = 8
 _FEWEST_EFFECTIVE_EPISODES = 10
@@ -101,13 +101,15 @@ def _per_step(
     actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, weighs: bool
 ) -> Columns:
     for name, column in block.columns.items():
-        used = paths.root(name) in ("obs", "action", "reward") and isinstance(column, np.ndarray)
+        used = column_names.root(name) in ("obs", "action", "reward") and isinstance(
+            column, np.ndarray
+        )
         if used and (bad := cols.not_finite(column)).any():
             raise DataError(
                 f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or "
                 "use --skip-bad."
             )
-    rows, action = _step_rows(block), paths.nest("action", replayed.action)
+    rows, action = _step_rows(block), column_names.nest("action", replayed.action)
     log_prob = replayed.distribution.log_prob(action, clip=False) - log_stretch(
         actor, replayed.action
     )
@@ -162,7 +164,7 @@ def _for_critic(
     return {
         "features": replayed.features,
         "candidates": torch.stack([actions.encode(action) for action in candidates], 1),
-        "action": actions.encode(paths.nest("action", replayed.action))[_step_rows(block)],
+        "action": actions.encode(column_names.nest("action", replayed.action))[_step_rows(block)],
     }
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl import paths
-from offline_rl.checkpoints.loading import as_policy
+from offline_rl.core import column_names
+from offline_rl.core.errors import UserError, require_positive, warn
+from offline_rl.core.specs import Spaces, squeezed
+from offline_rl.data.storage.files import PathLike
 from offline_rl.envs import making
 from offline_rl.envs.making import Env, EnvLike
-from offline_rl.errors import UserError, require_positive, warn
 from offline_rl.evaluation.video import Video
-from offline_rl.io.files import PathLike
-from offline_rl.policy import Policy
-from offline_rl.specs import Spaces, squeezed
+from offline_rl.inference.loading import as_policy
+from offline_rl.inference.policy import Policy
 
 _MOST_AT_ONCE = 16
 # Away from the small seeds that data is usually recorded with.
@@ -105,14 +105,16 @@ def _play(
         if film and 0 in playing:
             film.add(envs[0])
         batch = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
-        named = {root: paths.nest(root, batch) for root in map(paths.root, batch)}
-        actions = paths.flatten("action", policy.act(greedy=greedy, **named))
+        named = {root: column_names.nest(root, batch) for root in map(column_names.root, batch)}
+        actions = column_names.flatten("action", policy.act(greedy=greedy, **named))
         for n in sorted(playing):
             action = {
                 name: actions[name][n].reshape(s.shape).astype(s.dtype)[()]
                 for name, s in spaces.items()
             }
-            obs, reward, terminated, truncated, info = envs[n].step(paths.nest("action", action))
+            obs, reward, terminated, truncated, info = envs[n].step(
+                column_names.nest("action", action)
+            )
             totals[n], steps[n] = totals[n] + float(reward), steps[n] + 1
             if terminated or truncated or steps[n] >= max_steps:
                 playing.remove(n)
@@ -122,12 +124,12 @@ def _play(
 
 
 def _inputs(policy: Policy, obs: Any, info: Mapping[str, Any], reward: float) -> dict[str, Any]:
-    return {"reward": reward, **paths.flatten("", {"obs": obs, **extras_for(policy, info)})}
+    return {"reward": reward, **column_names.flatten("", {"obs": obs, **extras_for(policy, info)})}
 
 
 def extras_for(policy: Policy, info: Mapping[str, Any]) -> dict[str, Any]:
     """The extra columns that a policy reads come from the environment's `info`."""
-    needed = {paths.root(name) for name in policy._inputs} - {"obs", "reward"}
+    needed = {column_names.root(name) for name in policy._inputs} - {"obs", "reward"}
     if absent := needed - set(info):
         raise UserError(
             f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it there."

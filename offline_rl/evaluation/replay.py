@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl import columns as cols
-from offline_rl import paths
-from offline_rl.acting import Actor
-from offline_rl.connectors.building import build
-from offline_rl.connectors.observations import DecodePNG
-from offline_rl.connectors.stage import model_inputs
-from offline_rl.episodes import Episodes
-from offline_rl.errors import UserError
-from offline_rl.feeding.moments import StoreMoments
-from offline_rl.feeding.recipe import Recipe
-from offline_rl.io.source import Source
+from offline_rl.connectors.builtin.observations import DecodePNG
+from offline_rl.connectors.graph.building import build
+from offline_rl.connectors.graph.stage import model_inputs
+from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import squeezed
+from offline_rl.data.source import Source
+from offline_rl.inference.actor import Actor
+from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.samplers import Sampling
+from offline_rl.loader.step_reader import StoreMoments
 from offline_rl.models.actions import Distribution
-from offline_rl.sampling import Sampling
-from offline_rl.specs import squeezed
-from offline_rl.store import Store
 
 _ROWS_AT_ONCE = 512
 
@@ -55,10 +55,9 @@ class Replay:
             [decoder, *own], specs, actor.chain.stats, source.sample.columns, first_number=0
         )
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
-            raise UserError(
-                f"This data's observations, {paths.under('obs', specs)}, are not the policy's."
-            )
-        self._recipe = Recipe(chain, ["action", *map(paths.root, actor.keys)], Sampling())
+            observations = column_names.under("obs", specs)
+            raise UserError(f"This data's observations, {observations}, are not the policy's.")
+        self._recipe = Recipe(chain, ["action", *map(column_names.root, actor.keys)], Sampling())
         self._recipe.check(source.form)
         if actor.network.trunk.memory and not source.form.ordered:
             raise UserError(
@@ -85,7 +84,7 @@ class Replay:
         ]
         if trunk.memory is not None or len(features) < len(trunk.encoder.specs):
             features.append(learned)
-        action = {name: values[name] for name in paths.under("action", values)}
+        action = {name: values[name] for name in column_names.under("action", values)}
         return Replayed(
             self._actor.network.head(learned, values.get("action_mask")),
             action,

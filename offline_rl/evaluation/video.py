@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from offline_rl.core.errors import UserError, import_extra
+from offline_rl.data.storage.files import PathLike
 from offline_rl.envs.making import Env
-from offline_rl.errors import UserError, import_extra
-from offline_rl.io.files import PathLike
 
 # A GIF is built in memory, so a longer episode keeps every second frame, and then every fourth.
 _MOST_GIF_FRAMES = 1000

@@ -12,9 +12,9 @@ import pyarrow as pa
 from isal import igzip_lib
 from numba import types
 
+from offline_rl.core.specs import Array
 from offline_rl.kernels import at, kernel
 from offline_rl.kernels.wide import add_sixteen, set_word, word
-from offline_rl.specs import Array
 
 # Signature and header; then the data chunk's length and name, and zlib's two bytes.
 _HEADER, _NAME, _STREAM = 33, 37, 43

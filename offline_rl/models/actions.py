@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from offline_rl import paths
-from offline_rl.specs import Space, Spaces
+from offline_rl.core import column_names
+from offline_rl.core.specs import Space, Spaces
 
 _FORBIDDEN = -1e9
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -83,11 +83,11 @@ class Actions(nn.Module):
         self.width = sum(leaf.width for leaf in self.leaves)
 
     def parts(self, action: Any) -> list[Tensor]:
-        flat = paths.flatten("action", action)
+        flat = column_names.flatten("action", action)
         return [flat[name] for name in self.names]
 
     def whole(self, parts: list[Tensor]) -> Any:
-        return paths.nest("action", dict(zip(self.names, parts, strict=True)))
+        return column_names.nest("action", dict(zip(self.names, parts, strict=True)))
 
     def encode(self, action: Any) -> Tensor:
         pairs = zip(self.leaves, self.parts(action), strict=True)

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import nn
 
-from offline_rl.errors import UserError, require_choice, require_positive
+from offline_rl.core.errors import UserError, require_choice, require_positive
 
 NAMES = ("auto", "mlp", "cnn", "lstm", "gru")
 

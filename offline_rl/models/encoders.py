@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
-from offline_rl import paths
-from offline_rl.connectors.observations import channels_last
-from offline_rl.errors import UserError
+from offline_rl.connectors.builtin.observations import channels_last
+from offline_rl.core import column_names
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import Leaf
 from offline_rl.models.config import Model
-from offline_rl.specs import Spaces, Spec
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
@@ -56,7 +56,9 @@ class Encoder(nn.Module):
         self.specs = dict(specs)
         self.own = copy.deepcopy(model.encoder) if isinstance(model.encoder, nn.Module) else None
         convolves = model.encoder in ("auto", "cnn")
-        self.pictures = [n for n in paths.under("obs", specs) if convolves and specs[n].is_image]
+        self.pictures = [
+            n for n in column_names.under("obs", specs) if convolves and specs[n].is_image
+        ]
         if model.encoder == "cnn" and not self.pictures:
             found = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
             raise UserError(f"A CNN needs pictures, [C, H, W], but {found}. Use the model 'mlp'.")
@@ -72,14 +74,14 @@ class Encoder(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         features = []
         if self.own is not None:
-            obs = {name: as_float(inputs[name]) for name in paths.under("obs", self.specs)}
-            features.append(self.own(paths.nest("obs", obs)))
+            obs = {name: as_float(inputs[name]) for name in column_names.under("obs", self.specs)}
+            features.append(self.own(column_names.nest("obs", obs)))
         for name, spec in self.specs.items():
             if name in self.pictures:
                 features.append(self.cnns[self.pictures.index(name)](inputs[name]))
             elif name in self.choices:
                 features.append(self.one_hots[self.choices.index(name)].encode(inputs[name]))  # type: ignore[operator]
-            elif self.own is None or paths.root(name) != "obs":
+            elif self.own is None or column_names.root(name) != "obs":
                 features.append(as_float(inputs[name]).reshape(-1, math.prod(spec.shape)))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 

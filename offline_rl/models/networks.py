@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import ActionHead, Actions, Distribution
 from offline_rl.models.config import Model
 from offline_rl.models.dense import dense
 from offline_rl.models.trunk import Trunk
-from offline_rl.specs import Spaces, Spec
 
 Batch = Mapping[str, Any]
 

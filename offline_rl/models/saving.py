@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from offline_rl import saved, user_code
-from offline_rl.errors import UserError
+from offline_rl.core import serialization, user_code
+from offline_rl.core.errors import UserError
 from offline_rl.models.config import Model
 from offline_rl.models.encoders import Encoder, stand_ins
 from offline_rl.models.networks import Blueprint
@@ -21,7 +21,7 @@ def describe(blueprint: Blueprint) -> dict[str, Any]:
     if isinstance(model.encoder, nn.Module):
         user_code.seen[type(model.encoder).__name__] = type(model.encoder)
         fields["encoder"] = {"name": type(model.encoder).__name__, "fields": _arguments(blueprint)}
-    return saved.as_json(fields, "The model")
+    return serialization.as_json(fields, "The model")
 
 
 @torch.no_grad()
@@ -30,10 +30,10 @@ def _arguments(blueprint: Blueprint) -> dict[str, Any] | None:
     encoder: Any = blueprint.model.encoder
     names = inspect.signature(type(encoder)).parameters
     try:
-        fields = saved.as_json({n: v for n, v in vars(encoder).items() if n in names}, "")
+        fields = serialization.as_json({n: v for n, v in vars(encoder).items() if n in names}, "")
         with torch.random.fork_rng([]):
             rebuilt = dataclasses.replace(
-                blueprint.model, encoder=type(encoder)(**saved.with_tuples(fields))
+                blueprint.model, encoder=type(encoder)(**serialization.with_tuples(fields))
             )
             ours, theirs = (
                 Encoder(m, blueprint.inputs, blueprint.actions).eval()
@@ -49,7 +49,7 @@ def _arguments(blueprint: Blueprint) -> dict[str, Any] | None:
 
 
 def restore(description: Mapping[str, Any], supplied: nn.Module | None = None) -> Model:
-    fields = saved.with_tuples(description)
+    fields = serialization.with_tuples(description)
     if isinstance(own := fields["encoder"], Mapping):
         fields["encoder"] = (
             _own_encoder(own["name"], own["fields"]) if supplied is None else supplied

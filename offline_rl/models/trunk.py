@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from offline_rl import paths
+from offline_rl.core import column_names
+from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.config import Model
 from offline_rl.models.dense import dense
 from offline_rl.models.encoders import Encoder
-from offline_rl.specs import Spaces, Spec
 
 
 class Memory(nn.Module):
@@ -96,6 +96,6 @@ class Trunk(nn.Module):
 
     def _inputs(self, batch: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         inputs: dict[str, Tensor] = {}
-        for root in dict.fromkeys(map(paths.root, self.encoder.specs)):
-            inputs |= paths.flatten(root, batch[prefix + root])
+        for root in dict.fromkeys(map(column_names.root, self.encoder.specs)):
+            inputs |= column_names.flatten(root, batch[prefix + root])
         return {name: inputs[name] for name in self.encoder.specs}

@@ -4,14 +4,14 @@ import functools
 
 import numpy as np
 
-from offline_rl import paths
-from offline_rl.connectors.actions import ActionMask
-from offline_rl.episodes import Episodes
-from offline_rl.errors import DataError, warn
-from offline_rl.feeding.recipe import Recipe
-from offline_rl.io.source import Demand, Source
-from offline_rl.io.survey import Survey
-from offline_rl.specs import Spaces
+from offline_rl.connectors.builtin.actions import ActionMask
+from offline_rl.core import column_names
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import DataError, warn
+from offline_rl.core.specs import Spaces
+from offline_rl.data.source import Demand, Source
+from offline_rl.data.stats import Survey
+from offline_rl.loader.batch_plan import Recipe
 
 
 def survey(source: Source, wanted: frozenset[str], spaces: Spaces, block_bytes: int) -> Survey:
@@ -22,7 +22,7 @@ def survey(source: Source, wanted: frozenset[str], spaces: Spaces, block_bytes: 
 
 def refuse_bad_values(found: Survey, recipe: Recipe) -> None:
     for name, finding in found.not_finite.items():
-        if paths.root(name) in recipe.wanted:
+        if column_names.root(name) in recipe.wanted:
             raise DataError(
                 f"{finding} Repair the data, or leave such episodes out with --skip-bad "
                 "(skip_bad=True)."
@@ -47,7 +47,9 @@ def refuse_masked_actions(source: Source, recipe: Recipe, spaces: Spaces, block_
 def _check_block(column: str, spaces: Spaces, block: Episodes) -> None:
     if column not in block.columns:
         return
-    mask = block.columns[column][block.obs_rows if paths.root(column) == "obs" else slice(None)]
+    mask = block.columns[column][
+        block.obs_rows if column_names.root(column) == "obs" else slice(None)
+    ]
     start = 0
     for name, space in spaces.items():
         low, high = (bound.astype(np.int64) for bound in space.bounds)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
 from offline_rl.distributed.group import Group
 from offline_rl.distributed.scaling import Scaling
-from offline_rl.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
-from offline_rl.training.job import Job
 from offline_rl.training.loop import learn
-from offline_rl.training.planning import Plan
+from offline_rl.training.monitor import Supervisor
 from offline_rl.training.settings import Settings
-from offline_rl.training.supervisor import Supervisor
+from offline_rl.training.setup import Plan
+from offline_rl.training.task import Job
 
 if TYPE_CHECKING:
     from offline_rl.distributed.resources import Request
@@ -79,7 +79,7 @@ def run(plan: Plan, supervisor: Supervisor, request: "Request | None", on_ray_da
 def _with_reading_share(job: Job, request: "Request", on_ray_data: bool) -> Job:
     if job.shards is None or not on_ray_data:
         return job
-    from offline_rl.io.ray_engine import RayEngine
+    from offline_rl.execution.ray_engine import RayEngine
 
     if not request.data_cpus and not request.scaling.wait_for_resources:
         raise UserError(

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl import heap
 from offline_rl.algorithms.base import Algorithm, Step
+from offline_rl.core import heap
+from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import Group
-from offline_rl.errors import UserError
-from offline_rl.feeding.assembly import FlatBatch, nested
-from offline_rl.feeding.resident import share_of
+from offline_rl.loader.collation import FlatBatch, nested
+from offline_rl.loader.stores.resident import share_of
 from offline_rl.models.networks import Lagged
 from offline_rl.training.adam import Adam
-from offline_rl.training.job import Job
+from offline_rl.training.task import Job
 
 _FINAL_LR_SHARE = 0.02
 

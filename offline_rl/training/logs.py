@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offline_rl.checkpoints import files
+from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.folder import RunFolder
-from offline_rl.io import tfrecord
+from offline_rl.data.containers import tfrecord
 
 METRICS, PLOT = "metrics.jsonl", "curves.png"
 Record = dict[str, float]
@@ -36,7 +36,9 @@ class Logs:
         self.records = [record for record in self.records if record["step"] <= step]
         content = "".join(json.dumps(record) + "\n" for record in self.records).encode()
         with self._folder.writing():
-            files.put(RunFolder(self._local).filesystem, str(self._local / METRICS), content)
+            checkpoint_files.put(
+                RunFolder(self._local).filesystem, str(self._local / METRICS), content
+            )
         self._rewound_to = step
 
     def add(self, record: Record) -> None:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
+from offline_rl.core.episode_arrays import Store
 from offline_rl.distributed.group import Group
-from offline_rl.store import Store
-from offline_rl.training.job import Job, Report, State
 from offline_rl.training.learner import Learner
+from offline_rl.training.task import Job, Report, State
 
 # Several learners have to agree on stopping, so they ask only this often.
 _ASK_EVERY = 10

@@ -6,20 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from offline_rl import paths, saved
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.checkpoints.files import Checkpoint
+from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
+from offline_rl.core import column_names, serialization
+from offline_rl.core.errors import UserError
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.opening import read
 from offline_rl.envs.making import saved_id
-from offline_rl.errors import UserError
-from offline_rl.io.dataset import Dataset, source_of
-from offline_rl.io.reading import read
 from offline_rl.models import saving
 from offline_rl.models.config import Model, as_model
-from offline_rl.training.job import State
-from offline_rl.training.planning import Plan
+from offline_rl.training.request import Wish
 from offline_rl.training.settings import Settings
-from offline_rl.training.wish import Wish
+from offline_rl.training.setup import Plan
+from offline_rl.training.task import State
 
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed")
 
@@ -34,7 +34,7 @@ def wish_from(
 ) -> Wish:
     """What the user gives replaces what was saved."""
     if before is not None:
-        algorithm = algorithm or saved.restore(Algorithm, before["algorithm"], "algorithm")
+        algorithm = algorithm or serialization.restore(Algorithm, before["algorithm"], "algorithm")
         if connectors is None:
             connectors = [base.restore(described) for described in before["connectors"]]
         if model is None or model == (
@@ -103,7 +103,7 @@ def _fixed_parts(description: Mapping[str, Any]) -> dict[str, Any]:
     parts["inputs"] = {
         name: {"shape": list(spec["shape"])} for name, spec in parts["inputs"].items()
     }
-    return saved.as_json(parts | {"algorithm": description["algorithm"]["name"]}, "")
+    return serialization.as_json(parts | {"algorithm": description["algorithm"]["name"]}, "")
 
 
 def _free_parts(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _free_parts(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    left, right = paths.flatten("", old), paths.flatten("", new)
+    left, right = column_names.flatten("", old), column_names.flatten("", new)
     return [
         (n, left.get(n), right.get(n)) for n in {**left, **right} if left.get(n) != right.get(n)
     ]

@@ -11,22 +11,22 @@ from typing import Any
 from torch import nn
 
 import offline_rl
-from offline_rl import user_code
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import RunFolder
-from offline_rl.checkpoints.loading import open_checkpoint
+from offline_rl.core import user_code
+from offline_rl.core.errors import UserError
+from offline_rl.data.dataset import Dataset
+from offline_rl.data.storage.files import PathLike
 from offline_rl.distributed import torchrun
-from offline_rl.errors import UserError
-from offline_rl.io.dataset import Dataset
-from offline_rl.io.files import PathLike
+from offline_rl.inference.loading import open_checkpoint
+from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
-from offline_rl.policy import Policy
-from offline_rl.training import launching, planning, resuming
-from offline_rl.training.job import State
+from offline_rl.training import launching, resuming, setup
 from offline_rl.training.loop import learn
-from offline_rl.training.planning import Plan
-from offline_rl.training.supervisor import Callback, Supervisor, policy_of, tell
-from offline_rl.training.wish import Wish
+from offline_rl.training.monitor import Callback, Supervisor, policy_of, tell
+from offline_rl.training.request import Wish
+from offline_rl.training.setup import Plan
+from offline_rl.training.task import State
 
 CONFIG = "config.json"
 
@@ -100,7 +100,7 @@ def train(
 
         def prepare() -> Plan:
             learners = group.world if group else wish.settings.num_learners
-            plan = planning.plan(wish, checkpoint, learners, shared=bool(group or request))
+            plan = setup.plan(wish, checkpoint, learners, shared=bool(group or request))
             if group and plan.memory.mode == "streamed":
                 raise UserError(
                     "torchrun needs data that fits in memory. Raise --memory-budget, or use "

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from offline_rl import saved
+from offline_rl.core import serialization
+from offline_rl.core.errors import UserError, require_choice, require_positive
+from offline_rl.core.limits import parse_size
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.envs.making import EnvLike
-from offline_rl.errors import UserError, require_choice, require_positive
-from offline_rl.limits import parse_size
 
 USUAL_STEPS = 5000
 _LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -98,4 +98,4 @@ class Settings:
             "env": self.env if isinstance(self.env, str) else None,
             "scaling": scaling,
         }
-        return saved.as_json(fields, "The run")
+        return serialization.as_json(fields, "The run")

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from offline_rl import paths
-from offline_rl.acting import Interface
-from offline_rl.connectors.chain import Chain
-from offline_rl.errors import DataError, UserError, warn
-from offline_rl.io.survey import Survey
-from offline_rl.specs import Space, Spaces, Spec, squeezed
+from offline_rl.connectors.graph.chain import Chain
+from offline_rl.core import column_names
+from offline_rl.core.errors import DataError, UserError, warn
+from offline_rl.core.specs import Space, Spaces, Spec, squeezed
+from offline_rl.data.stats import Survey
+from offline_rl.inference.actor import Interface
 
 
 def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
     """The spaces that the logged actions should lie in."""
-    actions = {name: declared[name] for name in paths.under("action", declared)}
+    actions = {name: declared[name] for name in column_names.under("action", declared)}
     if not normalized:
         return actions
     continuous = [space for space in actions.values() if not space.discrete]
@@ -33,7 +33,7 @@ def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
 
 def check_shapes(declared: Spaces, specs: Mapping[str, Spec], group: str) -> None:
     """The data may lack parts of the observation. Everything else has to agree."""
-    ours, theirs = paths.under(group, specs), paths.under(group, declared)
+    ours, theirs = column_names.under(group, specs), column_names.under(group, declared)
     if (
         group == "obs"
         and ours == ["obs"]
@@ -53,7 +53,7 @@ def check_shapes(declared: Spaces, specs: Mapping[str, Spec], group: str) -> Non
 def of_data(chain: Chain, survey: Survey, expected: Spaces, normalized: bool) -> Spaces:
     """Discrete parts are as declared. Continuous ones span the data, within what is declared."""
     spaces = {}
-    for name in sorted(paths.under("action", chain.inputs), key=paths.natural_key):
+    for name in sorted(column_names.under("action", chain.inputs), key=column_names.natural_key):
         spec, declared = chain.inputs[name], expected.get(name)
         if declared is None:
             spaces[name] = survey.inferred_space(name, spec.shape, spec.dtype)
@@ -128,7 +128,7 @@ def of_model(chain: Chain, data: Spaces) -> Spaces:
 def interface(
     declared: Spaces, data: Spaces, inputs: Mapping[str, Spec], normalized: bool
 ) -> Interface:
-    observed = [name for name in paths.under("obs", declared) if name in inputs]
+    observed = [name for name in column_names.under("obs", declared) if name in inputs]
     observations = {name: Spec(declared[name].shape, declared[name].dtype) for name in observed}
     return Interface(
         {name: declared.get(name, space) for name, space in data.items()}, observations, normalized

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import offline_rl as orl
-from offline_rl.io import writers
-from offline_rl.io.files import cache_folder
+from offline_rl.data import writing
+from offline_rl.data.storage.files import cache_folder
 
 HOME = cache_folder() / "benchmarks"
 PONG_STEPS, ROWS_A_FILE = 200_000, 50_000
@@ -46,7 +46,7 @@ def episode_shards(folder: Path, steps: int) -> None:
 @cached
 def transition_shards(folder: Path, steps: int) -> None:
     blocks = orl.read(episode_shards(steps))._source.map()
-    writers.write(
+    writing.write(
         blocks,
         folder,
         format="tfrecord",

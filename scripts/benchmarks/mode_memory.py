@@ -11,8 +11,8 @@ import psutil
 import timing
 
 import offline_rl as orl
-from offline_rl import heap
 from offline_rl.connectors import DecodePNG, FrameStack
+from offline_rl.core import heap
 
 BUDGET, PASSES, FRAME_BYTES = 140_000_000, 12, 84 * 84
 _WARM_UPS, _WARM_UP_STEPS = 6, 2000

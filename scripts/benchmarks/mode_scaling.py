@@ -9,8 +9,8 @@ import peers
 import timing
 
 import offline_rl as orl
-from offline_rl.sampling import Sampler, Sampling
-from offline_rl.store import ENTRY, Store
+from offline_rl.core.episode_arrays import ENTRY, Store
+from offline_rl.loader.samplers import Sampler, Sampling
 
 
 def microseconds_a_batch(steps: int) -> float:

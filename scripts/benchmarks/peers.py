@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offline_rl.io.files import cache_folder
+from offline_rl.data.storage.files import cache_folder
 
 TORCH = "torch==2.13.0"
 PEERS = {

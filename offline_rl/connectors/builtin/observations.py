@@ -1,0 +1,158 @@
+"""Built-in connectors for observations."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from offline_rl.connectors.base import Connector, Decoder, Fitted, Stats
+from offline_rl.core import images
+from offline_rl.core.errors import require_positive
+from offline_rl.core.specs import Array, Spec
+
+# Frames differ from their mean in few pixels, so a small divisor keeps those visible.
+_PIXEL_SCALE = 32.0
+MOST_CATEGORIES = 1024
+# Many resized pixels are exact halves. This keeps a runtime's last digits from deciding them.
+_ROUNDING = 0.501
+_FEWEST_FOR_KERNEL = 32
+
+
+def channels_last(pictures: Tensor) -> Tensor:
+    """The memory order that convolutions are fastest in. It is cheapest to reach while uint8."""
+    if pictures.stride(1) == 1:
+        return pictures
+    # On a CPU this is about twice as fast as `contiguous(memory_format=...)`.
+    return torch.stack(pictures.unbind(1), -1).permute(0, 3, 1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodePNG(Decoder):
+    """Decodes PNG and JPEG frames. A column that already holds arrays is left as it is."""
+
+    def _decode(self, column: pa.Array, spec: Spec) -> Array:
+        if spec.encoding != "image":
+            raise ValueError("the column holds neither PNG nor JPEG images; write a Decoder for it")
+        return images.decode(column, spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class ChannelsFirst(Connector):
+    """The chain adds this itself, so that every later stage sees pictures as `[C, H, W]`."""
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        return pictures[:, None] if pictures.ndim == 3 else pictures.permute(0, 3, 1, 2)
+
+    @staticmethod
+    def is_needed(spec: Spec) -> bool:
+        grey = len(spec.shape) == 2 and spec.dtype == "uint8"
+        return (grey or (len(spec.shape) == 3 and spec.shape[2] <= 4)) and min(spec.shape[:2]) >= 8
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameStack(Connector):
+    """Joins the last `frames` observations along their first axis, oldest first."""
+
+    frames: int = 4
+
+    def __post_init__(self) -> None:
+        require_positive(frames=self.frames)
+
+    @property
+    def offsets(self) -> range:
+        return range(1 - self.frames, 1)
+
+    def __call__(self, history: Tensor) -> Tensor:
+        return history.flatten(1, 2) if history.ndim > 2 else history
+
+
+@dataclasses.dataclass(frozen=True)
+class Resize(Connector):
+    """Bilinear resizing of `[C, H, W]` pictures, which keep their type."""
+
+    height: int
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(height=self.height, width=self.width)
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        if pictures.ndim != 4:
+            raise ValueError("it needs pictures, [C, H, W]")
+        size = self.height, self.width or self.height
+        # An export's tensors are stand-ins, of a class of their own.
+        is_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_FOR_KERNEL
+        if is_batch and pictures.is_cpu and pictures.dtype == torch.uint8:
+            from offline_rl.kernels import resize
+
+            return torch.from_numpy(resize.bilinear(pictures.numpy(), *size, _ROUNDING))
+        resized = functional.interpolate(pictures.float(), size, mode="bilinear")
+        return resized if pictures.is_floating_point() else (resized + _ROUNDING).to(pictures.dtype)
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        return spec.is_image
+
+
+@dataclasses.dataclass(frozen=True)
+class NormalizeObs(Fitted):
+    """Zero mean and unit variance for each feature. Frames get their mean subtracted, over 32."""
+
+    def summarise(self, obs: Tensor) -> Stats:
+        count = torch.tensor(len(obs), dtype=torch.float64)
+        if obs.dtype == torch.uint8 and obs.ndim == 4:
+            total = torch.from_numpy(obs.numpy().sum(0, dtype=np.uint32).astype(np.float64))
+            return {"count": count, "mean": total / count}
+        variance, mean = torch.var_mean(obs.double(), 0, correction=0)
+        return {"count": count, "mean": mean, "variance": variance}
+
+    def merge(self, left: Stats, right: Stats) -> Stats:
+        # Chan et al.'s pairwise update, which stays exact where the mean dwarfs the spread.
+        count = left["count"] + right["count"]
+        share, gap = right["count"] / count, right["mean"] - left["mean"]
+        merged = {"count": count, "mean": left["mean"] + share * gap}
+        if "variance" in left:
+            within = torch.lerp(left["variance"], right["variance"], share)
+            merged["variance"] = within + share * (1 - share) * gap**2
+        return merged
+
+    def finish(self, summary: Stats) -> Stats:
+        mean = summary["mean"]
+        if "variance" not in summary:
+            return {"mean": mean.float(), "std": torch.tensor(_PIXEL_SCALE)}
+        std = summary["variance"].sqrt()
+        varies = std > 1e-7 * mean.abs() + 1e-30
+        return {"mean": mean.float(), "std": torch.where(varies, std, 1).float()}
+
+    def __call__(self, obs: Tensor, *, mean: Tensor, std: Tensor) -> Tensor:
+        if obs.dtype == torch.uint8 and obs.ndim == 4:
+            obs, mean = channels_last(obs), channels_last(mean[None])
+        return obs.to(torch.float32, copy=True).sub_(mean).div_(std)
+
+
+@dataclasses.dataclass(frozen=True)
+class OneHot(Fitted):
+    """One feature for each whole number in the data's range. Others give all zeros."""
+
+    def summarise(self, obs: Tensor) -> Stats:
+        return {"low": obs.min().long(), "high": obs.max().long()}
+
+    def merge(self, left: Stats, right: Stats) -> Stats:
+        return {
+            "low": left["low"].minimum(right["low"]),
+            "high": left["high"].maximum(right["high"]),
+        }
+
+    def finish(self, summary: Stats) -> Stats:
+        low, high = int(summary["low"]), int(summary["high"])
+        if high - low >= MOST_CATEGORIES:
+            raise ValueError(f"{low} to {high} is over {MOST_CATEGORIES} values; use NormalizeObs")
+        return {"values": torch.arange(low, high + 1)}
+
+    def __call__(self, obs: Tensor, *, values: Tensor) -> Tensor:
+        return (obs[..., None] == values).flatten(1).float()
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        return not spec.is_float and not spec.is_image and super()._suits(name, spec)

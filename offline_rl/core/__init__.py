@@ -1,0 +1,1 @@
+"""Episodes, columns and specs, and the small tools that every layer uses. No torch here."""

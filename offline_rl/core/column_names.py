@@ -1,0 +1,58 @@
+"""Column names. Nested values are flat columns with path names, such as `obs/arm/angle`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from offline_rl.core import limits
+from offline_rl.core.errors import MalformedError
+
+# Where each step was read. Columns that start with "@" are ours, and users never see them.
+FILE, ROW = "@file", "@row"
+
+
+def root(name: str) -> str:
+    """`obs` for `obs`, `obs/arm`, and for `obs#2`, which is `obs` after a connector."""
+    return name.partition("/")[0].partition("#")[0]
+
+
+def under(group: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if name == group or name.startswith(group + "/")]
+
+
+def natural_key(text: str) -> list[Any]:
+    """Sorts `part-2` before `part-10`."""
+    parts = re.split(r"([0-9]{1,50})", text)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def flatten(name: str, value: Any) -> dict[str, Any]:
+    """The leaves of nested dicts and tuples, by path."""
+    if not isinstance(value, Mapping | tuple):
+        return {name: value}
+    check_nesting(name)
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {
+        path: leaf
+        for key, child in items
+        for path, leaf in flatten(f"{name}/{key}" if name else str(key), child).items()
+    }
+
+
+def nest(name: str, leaves: Mapping[str, Any]) -> Any:
+    """The inverse of `flatten`. Keys 0, 1, 2... make a tuple."""
+    if name in leaves:
+        return leaves[name]
+    keys = dict.fromkeys(path[len(name) + 1 :].partition("/")[0] for path in under(name, leaves))
+    children = {key: nest(f"{name}/{key}", leaves) for key in keys}
+    positions = [str(index) for index in range(len(children))]
+    if children and set(children) == set(positions):
+        return tuple(children[position] for position in positions)
+    return children
+
+
+def check_nesting(name: str) -> None:
+    if name.count("/") >= limits.NESTING:
+        raise MalformedError(
+            f"'{name}' is nested more than {limits.NESTING} deep, which is the limit"
+        )

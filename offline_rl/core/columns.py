@@ -1,0 +1,97 @@
+"""Operations on columns: NumPy arrays for numbers, Arrow arrays for bytes and text."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core import column_names, images
+from offline_rl.core.randomness import mix
+from offline_rl.core.specs import Array, Spec
+
+# An `Array` or a `pa.Array`. Which one follows from the data, so types cannot tell.
+Column = Any
+Columns = dict[str, Column]
+_FLOAT32_MAX = np.finfo(np.float32).max
+
+
+def take(column: Column, rows: Array | slice) -> Column:
+    if isinstance(rows, slice):
+        return column[rows]
+    return column.take(rows, axis=0) if isinstance(column, np.ndarray) else column.take(rows)
+
+
+def take_all(columns: Mapping[str, Column], rows: Array | slice) -> Columns:
+    return {name: take(column, rows) for name, column in columns.items()}
+
+
+def concat(parts: Sequence[Column]) -> Column:
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else pa.concat_arrays(parts)
+
+
+def concat_all(blocks: Sequence[Mapping[str, Column]]) -> Columns:
+    """Joins the columns that every block has."""
+    shared = [name for name in blocks[0] if all(name in block for block in blocks)]
+    return {name: concat([block[name] for block in blocks]) for name in shared}
+
+
+def nbytes(columns: Mapping[str, Column]) -> int:
+    return sum(column.nbytes for column in columns.values())
+
+
+def origin_of(columns: Mapping[str, Column], row: int) -> str:
+    """The file and the line or record that a row was read from."""
+    return f"{columns[column_names.FILE][row].as_py()} {columns[column_names.ROW][row]}"
+
+
+def offsets_of(lengths: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def spec_of(column: Column) -> Spec:
+    if isinstance(column, np.ndarray):
+        return Spec(column.shape[1:], column.dtype.name)
+    if not pa.types.is_large_binary(images.frames(column).type):
+        return Spec((), "uint8", "text")
+    if images.is_image_column(column):
+        return images.image_spec(column)
+    return Spec((), "uint8", "bytes")
+
+
+def comparable(column: Array) -> Array:
+    """Rows as flat integers that are equal where the values are, to float32 precision."""
+    flat = column.reshape(len(column), int(np.prod(column.shape[1:])))
+    if flat.dtype == np.uint8 and flat.shape[1] > 64:
+        return flat
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (flat.astype(np.float32) + np.float32(0)).view(np.uint32)
+
+
+def fingerprint(column: Column) -> Array:
+    """A hash of each row."""
+    if isinstance(column, np.ndarray) and column.dtype.kind != "U":
+        values = comparable(column)
+        weights = mix(np.arange(values.shape[1])) | np.uint64(1)
+        return mix(np.einsum("ij,j->i", values, weights, dtype=np.uint64))
+    distinct = images.frames(pa.array(column)).dictionary_encode()
+    texts = distinct.dictionary.cast(pa.large_binary()).to_pylist()
+    sums = np.array([zlib.crc32(text) << 32 | zlib.crc32(text[::-1]) for text in texts], np.uint64)
+    per_frame = sums[distinct.indices.to_numpy()].reshape(len(column), -1 if len(column) else 1)
+    return mix(*per_frame.T)[: len(column)]
+
+
+def not_finite(column: Array) -> Array:
+    """Which rows hold a NaN, an infinity, or a number too large for float32."""
+    if column.dtype.kind != "f" or np.abs(column).max(initial=0) <= _FLOAT32_MAX:
+        return np.zeros(len(column), bool)
+    return np.asarray(~(np.abs(column) <= _FLOAT32_MAX).reshape(len(column), -1).all(axis=1))

@@ -1,0 +1,229 @@
+"""Episodes as columns, and the view of a single episode that users get."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core import column_names, images
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column, Columns
+from offline_rl.core.errors import DataError, MalformedError, UserError
+from offline_rl.core.specs import Array, Spec
+
+PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Episode:
+    """T steps. `obs` has T+1 rows, or T where the final observation is unknown.
+
+    `obs` and `actions` are arrays, or dicts or tuples of them. An episode with neither flag set
+    was not logged to its end.
+    """
+
+    obs: Any
+    actions: Any
+    rewards: Array | None = None
+    terminated: bool = False
+    truncated: bool = False
+    id: int | str = 0
+    first_step: int = 0
+    extras: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(next(iter(column_names.flatten("action", self.actions).values())))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episodes:
+    """Many episodes, end to end.
+
+    Columns under `obs` have `history + length + has_final_obs` rows for each episode, and all
+    other columns have `length` rows. Data with no time order is one-step fragments, with `ordered`
+    false, whose `history` is the number of earlier frames that each one stores.
+    """
+
+    columns: Columns
+    lengths: Array
+    ids: Array
+    first_step: Array
+    terminated: Array
+    truncated: Array
+    has_final_obs: Array
+    history: int = 0
+    ordered: bool = True
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def offsets(self) -> Array:
+        return cols.offsets_of(self.lengths)
+
+    @cached_property
+    def obs_offsets(self) -> Array:
+        return cols.offsets_of(self.lengths + self.has_final_obs + self.history)
+
+    @property
+    def steps(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return cols.nbytes(self.columns) + 27 * len(self)
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        specs = {}
+        for name, column in self.columns.items():
+            try:
+                if not name.startswith("@"):
+                    specs[name] = cols.spec_of(column)
+            except images.BadRowError as error:
+                raise self.error_at(name, error) from error
+        return specs
+
+    @property
+    def obs_rows(self) -> Array:
+        """For each step, the row of the observation that it was taken from."""
+        return cols.ranges(self.obs_offsets[:-1] + self.history, self.lengths)
+
+    @property
+    def returns(self) -> Array:
+        return np.add.reduceat(self.columns["reward"].astype(np.float64), self.offsets[:-1])
+
+    def offsets_for(self, name: str) -> Array:
+        return self.obs_offsets if column_names.root(name) == "obs" else self.offsets
+
+    def replace(self, **changes: Any) -> "Episodes":
+        return dataclasses.replace(self, **changes)
+
+    def select(self, chosen: Array | slice) -> "Episodes":
+        """The episodes at these indices. A slice copies nothing."""
+
+        def rows(offsets: Array) -> Array | slice:
+            if isinstance(chosen, slice):
+                start, stop, _ = chosen.indices(len(self))
+                return slice(offsets[start], offsets[stop])
+            return cols.ranges(offsets[:-1][chosen], np.diff(offsets)[chosen])
+
+        obs_rows, step_rows = rows(self.obs_offsets), rows(self.offsets)
+        columns = {
+            name: cols.take(column, obs_rows if column_names.root(name) == "obs" else step_rows)
+            for name, column in self.columns.items()
+        }
+        return self.replace(
+            columns=columns, **{name: getattr(self, name)[chosen] for name in PER_EPISODE}
+        )
+
+    def in_blocks(self, rows: int) -> Iterator["Episodes"]:
+        """Runs of whole episodes with about `rows` observations each."""
+        cuts = np.flatnonzero(np.diff(self.obs_offsets[:-1] // max(1, rows), prepend=-1))
+        for start, stop in zip(cuts, [*cuts[1:], len(self)], strict=False):
+            yield self.select(slice(start, stop))
+
+    @staticmethod
+    def concat(blocks: Sequence["Episodes"]) -> "Episodes":
+        fields = {
+            name: np.concatenate([getattr(block, name) for block in blocks]) for name in PER_EPISODE
+        }
+        return blocks[0].replace(columns=cols.concat_all([b.columns for b in blocks]), **fields)
+
+    @staticmethod
+    def single(
+        columns: Columns, id: int | str, terminated: bool, truncated: bool, first_step: int = 0
+    ) -> "Episodes":
+        """One episode from its columns, whose lengths are checked."""
+        actions, observations = (
+            column_names.under("action", columns),
+            column_names.under("obs", columns),
+        )
+        if not actions or not observations:
+            raise MalformedError(f"expected observations and actions, but found {sorted(columns)}")
+        steps = len(columns[actions[0]])
+        final = len(columns[observations[0]]) == steps + 1
+        for name, column in columns.items():
+            expected = steps + (final and name in observations)
+            if len(column) != expected:
+                raise MalformedError(
+                    f"expected {expected} rows of '{name}', but found {len(column)}"
+                )
+        fields = (steps, id, first_step, terminated, truncated and not terminated, final)
+        arrays: list[Any] = [np.array([field]) for field in fields]
+        return Episodes(columns, *arrays)
+
+    @staticmethod
+    def from_episode(episode: Episode) -> "Episodes":
+        named = {"obs": episode.obs, "action": episode.actions, "reward": episode.rewards}
+        leaves = column_names.flatten("", {**episode.extras, **named})
+        columns = {name: np.asarray(leaf) for name, leaf in leaves.items() if leaf is not None}
+        if not len(episode):
+            raise UserError("An episode needs at least one step.")
+        ends = bool(episode.terminated), bool(episode.truncated)
+        return Episodes.single(columns, episode.id, *ends, episode.first_step)
+
+    def place(self, name: str, row: int) -> str:
+        """Where a row of a column was read, for messages."""
+        offsets = self.offsets_for(name)
+        episode = int(np.searchsorted(offsets, row, "right")) - 1
+        step = row - offsets[episode] - (self.history if column_names.root(name) == "obs" else 0)
+        within = f"episode {self.ids[episode]}" + (f", step {step}" if self.ordered else "")
+        if column_names.FILE not in self.columns:
+            return within
+        row = self.offsets[episode] + np.clip(step, 0, self.lengths[episode] - 1)
+        return f"{cols.origin_of(self.columns, row)} ({within})"
+
+    def error_at(self, name: str, error: images.BadRowError) -> DataError:
+        return error.at(self.place(name, error.row), name)
+
+    def decoded(self, name: str) -> Column:
+        """A column with its images decoded."""
+        if self.specs[name].encoding != "image":
+            return self.columns[name]
+        try:
+            return images.decode(self.columns[name], self.specs[name])
+        except images.BadRowError as error:
+            raise self.error_at(name, error) from error
+
+    def check_images(self, name: str, rows_at_once: int) -> None:
+        for start in range(0, len(self.columns[name]), rows_at_once):
+            try:
+                images.decode(self.columns[name][start : start + rows_at_once], self.specs[name])
+            except images.BadRowError as error:
+                raise self.error_at(
+                    name, images.BadRowError(start + error.row, error.problem)
+                ) from error
+
+    def __iter__(self) -> Iterator[Episode]:
+        for block in self.in_blocks(1024):
+            arrays = {name: _to_numpy(block.decoded(name)) for name in block.specs}
+            for index in range(len(block)):
+                yield block._episode(index, arrays)
+
+    def _episode(self, index: int, arrays: dict[str, Array]) -> Episode:
+        own = {}
+        for name, array in arrays.items():
+            rows = array[slice(*self.offsets_for(name)[index : index + 2])]
+            if self.history and column_names.root(name) == "obs":
+                rows = np.lib.stride_tricks.sliding_window_view(rows, self.history + 1, axis=0)
+            own[name] = rows.copy()
+        extras = {
+            n: v for n, v in own.items() if column_names.root(n) not in ("obs", "action", "reward")
+        }
+        return Episode(
+            obs=column_names.nest("obs", own),
+            actions=column_names.nest("action", own),
+            rewards=own.get("reward"),
+            terminated=bool(self.terminated[index]),
+            truncated=bool(self.truncated[index]),
+            id=self.ids[index].item(),
+            first_step=int(self.first_step[index]),
+            extras=extras,
+        )
+
+
+def _to_numpy(column: Column) -> Array:
+    return column if isinstance(column, np.ndarray) else column.to_numpy(zero_copy_only=False)

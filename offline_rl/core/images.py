@@ -1,0 +1,118 @@
+"""PNG and JPEG columns: one image a row, or a fixed-size list of them."""
+
+import io
+import warnings
+
+import imagecodecs
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from offline_rl.core import limits
+from offline_rl.core.errors import DataError, MalformedError
+from offline_rl.core.specs import Array, Spec
+
+PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+
+# An unusual frame sends the rest of its run to libpng. Short runs are not worth loading Numba for.
+_RUN, _SHORTEST_RUN = 4096, 16
+
+
+class BadRowError(MalformedError):
+    """A fault in one row of a column. Whoever knows where the row came from adds the place."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return self.problem
+
+    def at(self, place: str, column: str) -> DataError:
+        return DataError(
+            f"{place}, column '{column}': {self.problem}. "
+            "Repair the file, or leave such episodes out with --skip-bad (skip_bad=True)."
+        )
+
+
+def frames_per_row(column: pa.Array) -> tuple[int, ...]:
+    return (column.type.list_size,) if pa.types.is_fixed_size_list(column.type) else ()
+
+
+def frames(column: pa.Array) -> pa.Array:
+    return column.flatten() if frames_per_row(column) else column
+
+
+def is_image_column(column: pa.Array) -> bool:
+    # More than one row is looked at, so that a damaged first image is reported as such.
+    first = frames(column[:4]).to_pylist()
+    return any(frame.startswith((PNG[:4], JPEG)) for frame in first)
+
+
+def image_spec(column: pa.Array) -> Spec:
+    try:
+        pixels = decode_one(frames(column[:1])[0].as_py())
+    except Exception as error:
+        raise _broken(0, error) from error
+    return Spec(frames_per_row(column) + pixels.shape, pixels.dtype.name, "image")
+
+
+def decode_one(frame: bytes) -> Array:
+    """Grey images are `[H, W]`, others `[H, W, C]`."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        width, height = Image.open(io.BytesIO(frame), formats=["PNG", "JPEG"]).size
+    if width * height > limits.IMAGE_PIXELS:
+        raise ValueError(f"{width}x{height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
+    decoder = imagecodecs.png_decode if frame.startswith(PNG) else imagecodecs.jpeg8_decode
+    return np.asarray(decoder(frame))
+
+
+def decode(column: pa.Array, spec: Spec) -> Array:
+    """Decodes every row into one array. Each must have the shape that `spec` gives."""
+    stack, encoded = frames_per_row(column), frames(column)
+    pixels = np.empty((len(encoded), *spec.shape[len(stack) :]), spec.dtype)
+    for start in range(0, len(encoded), _RUN):
+        run, out = encoded[start : start + _RUN], pixels[start : start + _RUN]
+        try:
+            _decode_run(run, out)
+        except BadRowError as error:
+            raise BadRowError((start + error.row) // (stack or (1,))[0], error.problem) from error
+    return pixels.reshape(len(column), *spec.shape)
+
+
+def _decode_run(encoded: pa.Array, pixels: Array) -> None:
+    # This checks the first frame's size and type, and so those of every frame with its header.
+    _decode_each(encoded[:1], pixels, 0)
+    done = 1
+    if len(encoded) >= _SHORTEST_RUN and encoded[0].as_py().startswith(PNG):
+        from offline_rl.kernels import png
+
+        done = png.decode_into(encoded, pixels)
+    _decode_each(encoded[done:], pixels, done)
+
+
+def _decode_each(encoded: pa.Array, pixels: Array, start: int) -> None:
+    checked_header = None
+    for index, frame in enumerate(encoded.to_pylist(), start):
+        out = pixels[index]
+        try:
+            # A PNG's first 33 bytes give its size and type, so equal ones need no second check.
+            if frame[:33] == checked_header:
+                imagecodecs.png_decode(frame, out=out)
+                continue
+            image = decode_one(frame)
+            if (image.shape, image.dtype) != (out.shape, out.dtype):
+                raise ValueError(f"it is {list(image.shape)}, but others are {list(out.shape)}")
+            out[...] = image
+            checked_header = frame[:33] if frame.startswith(PNG) else None
+        except Exception as error:
+            raise _broken(index, error) from error
+
+
+def encode(pixels: Array) -> pa.Array:
+    return pa.array([imagecodecs.png_encode(frame) for frame in pixels], pa.large_binary())
+
+
+def _broken(row: int, error: Exception) -> BadRowError:
+    cause = "no valid header" if isinstance(error, Image.UnidentifiedImageError) else error
+    return BadRowError(row, f"expected a PNG or JPEG image, but cannot decode it ({cause})")

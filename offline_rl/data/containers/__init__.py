@@ -1,0 +1,1 @@
+"""How bytes hold records and arrays, whatever those mean."""

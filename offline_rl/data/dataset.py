@@ -1,0 +1,144 @@
+"""`Dataset`: logged episodes, read when they are needed."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core import columns as cols
+from offline_rl.core.episodes import Episode, Episodes
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Array
+from offline_rl.data import writing
+from offline_rl.data.layouts import native
+from offline_rl.data.source import Demand, Form, Part, Source, numbered
+from offline_rl.data.storage.files import PathLike
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class Dataset:
+    """Logged episodes. Make one with `read`, `from_arrays` or `from_ray`; `a + b` joins two."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._source.description}, format={self._source.format})"
+
+    def episodes(self) -> Iterator[Episode]:
+        """Each episode, with its images decoded."""
+        for block in self._source.map():
+            yield from block
+
+    def filter(self, keep: Callable[[Episode], bool]) -> "Dataset":
+        """The episodes for which `keep` is true."""
+        kept = self._per_episode(lambda block: np.array([bool(keep(e)) for e in block]))
+        return self._select(kept, np.concatenate(kept), "a selection")
+
+    def top(self, fraction: float) -> "Dataset":
+        """This share of the episodes, rounded up: those with the highest returns."""
+        _check_fraction(fraction)
+        form = self._source.form
+        if "reward" not in form.specs or not form.ordered:
+            raise UserError("Ranking by return needs whole episodes with rewards.")
+        returns = self._per_episode(lambda block: block.returns)
+        ranks = np.argsort(np.argsort(-np.concatenate(returns), kind="stable"))
+        kept = ranks < math.ceil(round(fraction * len(ranks), 6))
+        return self._select(returns, kept, f"the top {fraction:.0%}")
+
+    def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """This share of the episodes, chosen at random, and the rest."""
+        _check_fraction(fraction)
+        ids = self._per_episode(lambda block: block.ids)
+        groups = np.arange(sum(map(len, ids)))
+        if not self._source.form.ordered:
+            groups = np.unique(np.concatenate(ids), return_inverse=True)[1]
+        count = int(groups.max()) + 1
+        ranks = np.random.default_rng(seed).permutation(count)
+        first = ranks[groups] < min(count - 1, max(1, round(fraction * count)))
+        return self._select(ids, first, "one side"), self._select(ids, ~first, "the other side")
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        left, right = self._source, other._source
+        joined = dataclasses.replace(
+            left,
+            make_parts=lambda engine: ([*left.parts, *right.parts], []),
+            engine=right.engine if left.engine.in_process else left.engine,
+            description=f"{left.description} + {right.description}",
+            format="+".join(dict.fromkeys([left.format, right.format])),
+            size=left.size + right.size,
+            spaces=left.spaces or right.spaces,
+            notes={},
+            arguments=None,
+        )
+        return Dataset(joined)
+
+    def write(
+        self,
+        path: PathLike,
+        format: str = "parquet",
+        *,
+        layout: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes a new folder of `parquet` (our own layout), `json` or `tfrecord` files.
+
+        `layout` is `episodes` or `transitions`, for Atari TFRecord shards.
+        """
+        source = self._source
+        writing.write(
+            source.map(),
+            path,
+            format=format,
+            layout=layout,
+            spaces=source.spaces,
+            overwrite=overwrite,
+        )
+
+    def to_ray(self) -> "ray.data.Dataset":
+        """One row an episode, with the columns of our Parquet layout."""
+        from offline_rl.execution.ray_engine import RayEngine
+
+        source = self._source
+        tasks = [functools.partial(_tables, part, source.form) for part in source.parts]
+        return RayEngine(ray_options=source.engine.ray_options).dataset(tasks)
+
+    def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
+        """One value for each episode, part by part."""
+        found: list[list[Array]] = [[] for _ in self._source.parts]
+        for part, values in self._source.map_by_part(function, Demand()):
+            found[part].append(values)
+        empty = next(values for part in found for values in part)[:0]
+        return [np.concatenate([empty, *values]) for values in found]
+
+    def _select(self, by_part: list[Array], kept: Array, what: str) -> "Dataset":
+        if not kept.any():
+            raise UserError(f"No episode is left in {what} of {self._source.description}.")
+        bounds = cols.offsets_of(np.array([len(values) for values in by_part]))
+        return Dataset(self._source.select(np.split(kept, bounds[1:-1]), what))
+
+
+def source_of(data: Any) -> Source:
+    if not isinstance(data, Dataset):
+        raise UserError(
+            f"Expected a Dataset, but found a {type(data).__name__}. "
+            "Make one with read, from_arrays or from_ray."
+        )
+    return data._source
+
+
+def _tables(part: Part, form: Form) -> Iterator[pa.Table]:
+    for _, block in numbered(0, part, Demand(), form):
+        if isinstance(block, Episodes):
+            yield native.to_table(block, {})
+
+
+def _check_fraction(fraction: float) -> None:
+    if not 0 < fraction <= 1:
+        raise UserError(f"The fraction must be above 0 and at most 1, but is {fraction}.")

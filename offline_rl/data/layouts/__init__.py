@@ -1,0 +1,1 @@
+"""How a project arranges episodes in records or rows. Several formats may share a layout."""

@@ -1,0 +1,207 @@
+"""RL Unplugged's two Atari layouts: shuffled transitions, and whole episodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core import column_names, images
+from offline_rl.core.columns import Columns
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.specs import Array
+from offline_rl.data.blocks import (
+    HAS_NEXT,
+    BadRecordError,
+    Block,
+    Note,
+    ReadOptions,
+    origin,
+    reading,
+    skip_or_raise,
+)
+from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.storage.files import File
+
+STACK = 4
+# What a transition may have besides `o_t`, `a_t` and `d_t`, by our names.
+_FLOATS = {"reward": "r_t", "episode_return": "episode_return", "action_logp": "action_logp"}
+_INTEGERS = {"episode_id": "episode_id", "a_tp1": "a_tp1"}
+_EPISODE_SERIES = {
+    "observations": "obs",
+    "actions": "action",
+    "clipped_rewards": "reward",
+    "unclipped_rewards": "unclipped_reward",
+    "action_logp": "action_logp",
+}
+
+
+def read_transitions(file: File, options: ReadOptions) -> Iterator[Block]:
+    label = f"{file.name}, record"
+    for batch in tfrecord.batched(tfrecord.payloads(file, options), options.block_bytes):
+        if isinstance(batch, Note):
+            yield batch
+            continue
+        try:
+            yield _transitions(batch, label, options)
+        except BadRecordError:
+            # Records are parsed many at a time. Going again one by one finds the bad ones.
+            for number, payload in batch.items():
+                try:
+                    yield _transitions({number: payload}, label, options)
+                except BadRecordError as error:
+                    yield skip_or_raise(error, options)
+
+
+def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -> Episodes:
+    from offline_rl.data.containers.example_rows import ExampleRows
+
+    expected = f"a transition with {STACK} frames in 'o_t' and one value each in 'a_t' and 'd_t'"
+    with reading(f"{label} {min(payloads)}", expected):
+        rows = ExampleRows(payloads.values())
+        steps = origin(label, np.array(list(payloads)))
+        steps["action"], steps["terminated"] = rows.integers("a_t"), rows.floats("d_t") == 0
+        for features, read in ((_FLOATS, rows.floats), (_INTEGERS, rows.integers)):
+            for ours, theirs in features.items():
+                wanted = ours in ("reward", "episode_id") or options.wants(ours)
+                if wanted and rows.having(theirs).any():
+                    steps[ours] = read(theirs)
+        steps["obs"] = rows.byte_strings("o_t", STACK)
+        if options.wants("next_obs") and rows.having("o_tp1").any():
+            steps["next_obs"] = rows.byte_strings("o_tp1", STACK)
+            steps[HAS_NEXT] = ~rows.having(tf_example.FINAL_OBS_KNOWN)
+        return fragments(steps)
+
+
+def fragments(steps: Columns) -> Episodes:
+    """One-step fragments, from steps whose observations are stacks of frames, oldest first."""
+    count, depth = len(steps["obs"]), steps["obs"].type.list_size
+    frames = stored = steps["obs"].flatten()
+    has_next = steps.get(HAS_NEXT, np.zeros(count, bool))
+    if has_next.any():
+        following = steps["next_obs"].flatten()
+        rows = np.arange(count * depth).reshape(count, depth)
+        # Only the newest frame of the next stack is kept, so the others must be ones that we have.
+        shifted = pc.equal(frames.take(rows[:, 1:].ravel()), following.take(rows[:, :-1].ravel()))
+        has_next = has_next & np.asarray(shifted).reshape(count, depth - 1).all(axis=1)
+        rows = np.column_stack([rows, rows[:, -1] + len(frames)])
+        kept = np.column_stack([np.ones((count, depth), bool), has_next])
+        stored = pa.concat_arrays([frames, following]).take(rows[kept])
+    left_out = ("obs", "next_obs", HAS_NEXT, "terminated", "truncated", "episode_id")
+    columns = {name: column for name, column in steps.items() if name not in left_out}
+    return Episodes(
+        {"obs": stored, **columns},
+        lengths=np.ones(count, np.int64),
+        ids=steps["episode_id" if "episode_id" in steps else column_names.ROW],
+        # Blank frames that lead a stack are padding from before the episode's start.
+        first_step=depth - 1 - _blank(frames).reshape(count, depth)[:, :-1].cumprod(1).sum(1),
+        terminated=steps["terminated"],
+        truncated=steps.get("truncated", np.zeros(count, bool)),
+        has_final_obs=has_next,
+        history=depth - 1,
+        ordered=False,
+    )
+
+
+def _blank(frames: pa.Array) -> Array:
+    """Which frames are all black. Those compress to almost nothing, so few need a look."""
+    blank = np.zeros(len(frames), bool)
+    small = np.flatnonzero(pc.binary_length(frames).to_numpy() < 128)
+    distinct = frames.take(small).dictionary_encode()
+    if len(small):
+        black = np.array([not images.decode_one(f).any() for f in distinct.dictionary.to_pylist()])
+        blank[small] = black[distinct.indices.to_numpy()]
+    return blank
+
+
+def to_episode(features: tf_example.Features, number: int) -> Episodes:
+    columns = {
+        ours: tf_example.column(features, theirs)
+        for theirs, ours in _EPISODE_SERIES.items()
+        if theirs in features
+    }
+    id_: int | str = number - 1
+    if "episode_id" in features:
+        id_ = int(tf_example.column(features, "episode_id")[0])
+    elif "episode_idx" in features:
+        key = (tf_example.column(features, name)[0] for name in ("checkpoint_idx", "episode_idx"))
+        id_ = "-".join(map(str, key))
+    terminated = bool(tf_example.column(features, "discounts")[-1] == 0)
+    return Episodes.single(columns, id_, terminated, truncated=not terminated)
+
+
+def shift_rewards(episodes: Episodes) -> Episodes:
+    """Moves rewards that were stored one step early to the action that earned them."""
+    columns = dict(episodes.columns)
+    for name in {"reward", "unclipped_reward"} & set(columns):
+        columns[name] = np.roll(columns[name], 1)
+        columns[name][episodes.offsets[:-1]] = 0
+    return episodes.replace(columns=columns)
+
+
+def is_atari(episodes: Episodes) -> bool:
+    """Whether the data fits these layouts: grey frames and one whole-number action."""
+    obs, action = episodes.specs.get("obs"), episodes.specs.get("action")
+    if obs is None or action is None or action.shape or action.is_float:
+        return False
+    return obs.dtype == "uint8" and len(obs.shape) >= 2 and obs.shape[2:] in ((), (1,))
+
+
+def _png_frames(episode: Episodes) -> list[bytes]:
+    frames = episode.columns["obs"]
+    return list((images.encode(frames) if isinstance(frames, np.ndarray) else frames).to_pylist())
+
+
+def _series(episode: Episodes) -> tuple[Array, Array, dict[str, Array]]:
+    """Rewards, discounts, and the logged probabilities if there are any."""
+    rewards = episode.columns.get("reward", np.zeros(episode.steps)).astype(np.float32)
+    discounts = np.ones(episode.steps, np.float32)
+    discounts[-1] = not episode.terminated[0]
+    logged = {name: episode.columns[name] for name in {"action_logp"} & set(episode.columns)}
+    return rewards, discounts, logged
+
+
+def episode_records(episode: Episodes, id_: int) -> Iterator[bytes]:
+    rewards, discounts, logged = _series(episode)
+    unclipped = episode.columns.get("unclipped_reward", rewards).astype(np.float32)
+    yield tf_example.serialize(
+        {
+            "observations": _png_frames(episode)[: episode.steps],
+            "actions": episode.columns["action"],
+            # Our reader takes the reward from here, so clipping it would lose data.
+            "clipped_rewards": rewards,
+            "unclipped_rewards": unclipped,
+            "discounts": discounts,
+            "episode_id": id_,
+            "episode_idx": id_,
+            "checkpoint_idx": 0,
+            "episode_return": unclipped.sum(),
+            "clipped_episode_return": rewards.sum(),
+            **logged,
+        }
+    )
+
+
+def transition_records(episode: Episodes, id_: int) -> Iterator[bytes]:
+    rewards, discounts, logged = _series(episode)
+    spec, actions = episode.specs["obs"], episode.columns["action"]
+    blank = images.encode(np.zeros((1, *spec.shape), spec.dtype)).to_pylist()
+    frames = blank * (STACK - 1 - episode.history) + _png_frames(episode) + blank
+    next_actions = episode.columns.get("a_tp1", np.append(actions[1:], 0))
+    total = episode.columns.get("episode_return", rewards.sum(keepdims=True))[0]
+    for t in range(episode.steps):
+        unknown = t + 1 == episode.steps and not episode.has_final_obs[0]
+        yield tf_example.serialize(
+            {
+                "o_t": frames[t : t + STACK],
+                "o_tp1": frames[t + 1 : t + 1 + STACK],
+                "a_t": actions[t],
+                "a_tp1": next_actions[t],
+                "r_t": rewards[t],
+                "d_t": discounts[t],
+                "episode_id": id_,
+                "episode_return": np.float32(total),
+                **{name: column[t] for name, column in logged.items()},
+                **({tf_example.FINAL_OBS_KNOWN: 0} if unknown else {}),
+            }
+        )

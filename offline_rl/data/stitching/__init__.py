@@ -1,0 +1,1 @@
+"""From steps, in any order and any files, to whole episodes."""

@@ -1,0 +1,206 @@
+"""Turns pieces into parts: units of work that each give whole episodes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Columns
+from offline_rl.core.errors import DataError
+from offline_rl.core.specs import Array
+from offline_rl.data.blocks import Block, Note, Piece, ReadOptions, skipping
+from offline_rl.data.stitching.gathering import Assembly, TaggedPiece
+from offline_rl.data.stitching.linking import Linker, Links, RepeatedStepsError
+from offline_rl.data.stitching.segments import PieceIndex, form_of, index_piece, merged
+from offline_rl.data.tables import roles
+from offline_rl.execution.engines import Engine
+
+Part = Callable[[ReadOptions], Iterator[Block]]
+
+# Small tables are kept from the indexing pass, so that they are parsed once.
+_KEPT_BYTES = 256 * 2**20
+# Rows count as scattered once reading part by part would read the data this many times.
+_MOST_REREADING = 3
+_SHUFFLE_BUCKET_BYTES = 64 * 2**20
+
+
+class _KeptBlocks:
+    """A piece's reader that serves the blocks of its first reading, until they are released."""
+
+    def __init__(self, read: Part) -> None:
+        self.read = read
+        self.blocks: list[Block] | None = None
+
+    def __call__(self, options: ReadOptions) -> Iterator[Block]:
+        return self.read(options) if self.blocks is None else iter(self.blocks)
+
+    def __reduce__(self) -> tuple[type, tuple[Part]]:
+        return _KeptBlocks, (self.read,)
+
+
+@dataclasses.dataclass
+class Plan:
+    parts: list[Part] = dataclasses.field(default_factory=list)
+    notes: list[Note] = dataclasses.field(default_factory=list)
+    kept: list[_KeptBlocks] = dataclasses.field(default_factory=list)
+
+    def release(self) -> None:
+        for reader in self.kept:
+            reader.blocks = None
+
+
+def plan(pieces: Sequence[Piece], options: ReadOptions, engine: Engine) -> Plan:
+    result = Plan()
+    tables = [piece for piece in pieces if not piece.whole_episodes]
+    if tables:
+        _plan_tables(tables, options, engine, result)
+    result.parts += [functools.partial(_blocks, p.read) for p in pieces if p.whole_episodes]
+    return result
+
+
+def _blocks(read: Part, options: ReadOptions) -> Iterator[Block]:
+    return merged(skipping(read(options), options), options.block_bytes)
+
+
+def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, result: Plan) -> None:
+    result.kept = [_KeptBlocks(piece.read) for piece in pieces]
+    pieces = [
+        dataclasses.replace(p, read=read) for p, read in zip(pieces, result.kept, strict=True)
+    ]
+    room = _KEPT_BYTES if engine.in_process else 0
+
+    def index(reader: _KeptBlocks, row_by_row: bool) -> Iterator[PieceIndex]:
+        def keeping() -> Iterator[Block]:
+            nonlocal room
+            blocks: list[Block] = []
+            for block in _blocks(reader, options):
+                room -= (
+                    cols.nbytes(block) if isinstance(block, dict) and reader.blocks is None else 0
+                )
+                blocks.append(block)
+                if room <= 0:
+                    blocks.clear()
+                yield block
+            reader.blocks = blocks if room > 0 else reader.blocks
+
+        by_record = options.to_steps is None and options.episode_ids != "global"
+        yield index_piece(keeping(), row_by_row, by_record)
+
+    for row_by_row in (False, True):
+        indices = list(engine.run([functools.partial(index, r, row_by_row) for r in result.kept]))
+        runs = _all_runs(pieces, indices)
+        result.notes = [note for found in indices for note in found.notes]
+        if not len(runs):
+            return
+        form = _common_form(indices, result.notes)
+        per_file = options.episode_ids == "auto" and all(p.self_contained for p in pieces)
+        labels = [found.label for found in indices]
+        mode = "per_file" if per_file else options.episode_ids
+        try:
+            links = Linker(runs, labels, mode, "episode_id" in form, "t" in form, row_by_row).link()
+            break
+        except RepeatedStepsError:
+            continue
+    result.notes += links.notes
+    unmarked = not {"episode_id", "t"} & set(form) and not (runs["ended"] | runs["has_next"]).any()
+    if unmarked and options.episode_ids == "auto" and pieces[0].format != "arrays":
+        result.notes.append(
+            Note(
+                f"{pieces[0].name}: no id, step index or end flag marks the episodes, so a file "
+                "is read as one. If a column does, name it with --column episode_id=SOURCE or "
+                "done=SOURCE."
+            )
+        )
+    bounds = cols.offsets_of(np.array([len(found.runs) for found in indices]))
+    tagged = [
+        TaggedPiece(
+            piece,
+            cols.offsets_of(runs["length"][a:b]),
+            links.episode[a:b],
+            links.position[a:b],
+            form,
+        )
+        for piece, a, b in zip(pieces, bounds[:-1], bounds[1:], strict=True)
+    ]
+    everything = Assembly(tagged, 0, links.lengths, links.first_step, links.ordered)
+    nbytes = sum(found.nbytes for found in indices)
+    buckets = -(-nbytes // _SHUFFLE_BUCKET_BYTES)
+    result.parts = _local_parts(everything, runs, links) or engine.shuffle(
+        everything, buckets, options
+    )
+
+
+def _all_runs(pieces: list[Piece], indices: list[PieceIndex]) -> Array:
+    files = {name: number for number, name in enumerate(dict.fromkeys(p.name for p in pieces))}
+    skips = 0
+    for number, (piece, index) in enumerate(zip(pieces, indices, strict=True)):
+        index.runs = index.runs.copy()
+        index.runs["piece"], index.runs["file"] = number, files[piece.name]
+        index.runs["skips"] += skips
+        skips += sum(note.skipped for note in index.notes)
+    return np.concatenate([index.runs for index in indices])
+
+
+def _common_form(indices: list[PieceIndex], notes: list[Note]) -> Columns:
+    forms = {place: form for index in indices for place, form in index.forms.items()}
+    policies = sorted(set().union(*(index.policies for index in indices)))
+    common = {}
+    for name in dict.fromkeys(name for form in forms.values() for name in form):
+        found = {
+            place: form_of(form[name]) if name in form else "absent"
+            for place, form in forms.items()
+        }
+        first, *others = found
+        odd = next((place for place in others if found[place] != found[first]), None)
+        if odd is None:
+            common[name] = cols.concat([form[name] for form in forms.values()])
+            continue
+        problem = f"column '{name}' is {found[odd]} at {odd}, but {found[first]} at {first}"
+        if column_names.root(name) in set(roles.USUAL_NAMES) - {
+            "action_prob",
+            "action_logp",
+            "discount",
+        }:
+            advice = (
+                f"Choose one of {policies} with --policy (policy=)."
+                if len(policies) > 1
+                else "Repair the data, or read the files separately."
+            )
+            raise DataError(f"The data is not uniform: {problem}. {advice}")
+        if column_names.root(name) not in ("info", "infos"):
+            notes.append(Note(f"An extra column is left out: {problem}."))
+    if len(policies) > 1:
+        notes.append(
+            Note(f"The data mixes the policies {policies}. --policy (policy=) chooses one.")
+        )
+    return common
+
+
+def _local_parts(everything: Assembly, runs: Array, links: Links) -> list[Part]:
+    """A part for the episodes that start in each piece, or nothing if the rows are scattered."""
+    kept = links.episode >= 0
+    home = np.full(len(links.lengths), len(everything.pieces))
+    np.minimum.at(home, links.episode[kept], runs["piece"][kept])
+    starts = np.flatnonzero(np.diff(home, prepend=-1))
+    if len(starts) > len(everything.pieces):
+        return []
+    part_of_run = np.searchsorted(starts, links.episode[kept], "right") - 1
+    needs = np.unique(part_of_run * len(everything.pieces) + runs["piece"][kept])
+    part, piece = np.divmod(needs, len(everything.pieces))
+    rows = np.array([tagged.offsets[-1] for tagged in everything.pieces])
+    if rows[piece].sum() > _MOST_REREADING * rows.sum():
+        return []
+    pieces_of = np.split(piece, np.flatnonzero(np.diff(part)) + 1)
+    return [
+        Assembly(
+            [everything.pieces[p] for p in needed],
+            int(a),
+            links.lengths[a:b],
+            links.first_step[a:b],
+            links.ordered,
+        )
+        for needed, a, b in zip(pieces_of, starts, [*starts[1:], len(home)], strict=True)
+    ]

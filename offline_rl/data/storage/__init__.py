@@ -1,0 +1,1 @@
+"""Finds, opens and downloads files."""

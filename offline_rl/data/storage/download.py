@@ -1,0 +1,105 @@
+"""Downloads RL Unplugged shards into the cache."""
+
+import base64
+import http.client
+import os
+import re
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterable
+from pathlib import Path
+
+import google_crc32c
+from filelock import FileLock
+from tqdm import tqdm
+
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.data.storage.files import cache_folder
+
+SCHEME = "rlu://"
+_BUCKET = "https://storage.googleapis.com/rl_unplugged"
+_SHARD_COUNTS = {
+    "atari": 100,
+    "atari_episodes_ordered": 50,
+    "dm_control_suite_episodes": 100,
+    "dm_locomotion_episodes": 100,
+}
+_SHORT_GAMES = ("Carnival", "Gravitar", "StarGunner")
+_ATTEMPTS, _FIRST_WAIT_SECONDS, _TIMEOUT_SECONDS = 5, 0.25, 30
+
+
+def fetch_shards(uri: str, shards: int | Iterable[int] | None) -> list[Path]:
+    found = re.fullmatch(r"(\w+)/(\w+)/(run_\d|train)", uri.removeprefix(SCHEME), re.ASCII)
+    if not found or found[1] not in _SHARD_COUNTS:
+        raise UserError(
+            f"Cannot read {uri}. Write it like rlu://atari/Pong/run_1, starting with one of "
+            f"{', '.join(_SHARD_COUNTS)}."
+        )
+    total = _SHARD_COUNTS[found[1]]
+    total -= found[1] == "atari_episodes_ordered" and found[2] in _SHORT_GAMES
+    shards = total if shards is None else shards
+    chosen = list(range(shards) if isinstance(shards, int) else dict.fromkeys(shards))
+    if not chosen or not all(0 <= shard < total for shard in chosen):
+        raise UserError(f"{uri} has shards 0 to {total - 1}. Give a count, or a list of those.")
+    bucket = os.environ.get("OFFLINE_RL_RLU_URL", _BUCKET).rstrip("/")
+    names = [f"{found[0]}-{shard:05d}-of-{total:05d}" for shard in chosen]
+    return [fetch(f"{bucket}/{name}", cache_folder() / "rl_unplugged" / name) for name in names]
+
+
+def fetch(url: str, target: Path) -> Path:
+    """The file appears under its name only once it is whole and its checksum holds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.part")
+    with FileLock(target.with_name(".lock")):
+        for attempt in range(_ATTEMPTS):
+            if target.exists():
+                break
+            try:
+                _resume(url, partial)
+                partial.replace(target)
+            except (OSError, http.client.HTTPException) as error:
+                status = error.code if isinstance(error, urllib.error.HTTPError) else None
+                final = status in (400, 401, 403, 404, 410) or attempt + 1 == _ATTEMPTS
+                if final or status == 416:
+                    partial.unlink(missing_ok=True)
+                if final:
+                    raise DataError(
+                        f"Cannot download {url}: {error}. Check the name and your connection, and "
+                        "try again. Shards that are complete stay in the cache."
+                    ) from error
+                time.sleep(_FIRST_WAIT_SECONDS * 2**attempt)
+    return target
+
+
+def _resume(url: str, partial: Path) -> None:
+    have = partial.stat().st_size if partial.exists() else 0
+    # Shards are gzip files. Accepting gzip keeps the bucket from unpacking them on the way.
+    headers = {"Accept-Encoding": "gzip", **({"Range": f"bytes={have}-"} if have else {})}
+    request = urllib.request.Request(url, headers=headers)
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+        have = have if response.status == 206 else 0
+        length = response.headers.get("Content-Length")
+        size = have + int(length) if length else None
+        hashes = ",".join(response.headers.get_all("x-goog-hash", []))
+        name = url.rpartition("/")[2]
+        with (
+            partial.open("ab" if have else "wb") as out,
+            tqdm(
+                desc=name, total=size, initial=have, unit="B", unit_scale=True, disable=None
+            ) as bar,
+        ):
+            while chunk := response.read1(2**20):
+                bar.update(out.write(chunk))
+    if size is not None and partial.stat().st_size != size:
+        raise ConnectionError(
+            f"the connection closed after {partial.stat().st_size} of {size} bytes"
+        )
+    if expected := re.search(r"crc32c=([^,\s]+)", hashes):
+        checksum = google_crc32c.Checksum()
+        with partial.open("rb") as stream:
+            while chunk := stream.read(2**20):
+                checksum.update(chunk)
+        if base64.b64encode(checksum.digest()).decode() != expected[1]:
+            partial.unlink()
+            raise ConnectionError("the content does not match the server's checksum")

@@ -1,1 +1,0 @@
-"""From a source of episodes to batches of tensors."""

@@ -1,0 +1,64 @@
+"""Opens a saved policy."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from offline_rl.checkpoints import checkpoint_files
+from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
+from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.core import user_code
+from offline_rl.core.errors import UserError
+from offline_rl.data.storage.files import PathLike
+from offline_rl.inference.policy import Policy
+from offline_rl.inference.policy_spec import Design
+
+BEST = "best.json"
+
+
+def load_policy(
+    path: PathLike,
+    *,
+    best: bool = False,
+    code: PathLike | Sequence[PathLike] = (),
+    model: nn.Module | None = None,
+) -> Policy:
+    """Opens a run's latest checkpoint, or one checkpoint's folder, on the CPU.
+
+    Args:
+        best: Takes the run's best checkpoint: by return, or without an `env` by held-out loss.
+        code: Python files that define your own connectors or model, if not yet imported.
+        model: Your own encoder, where its class and arguments could not be saved.
+    """
+    user_code.load_all(code)
+    checkpoint = open_checkpoint(path, ("policy",), best)
+    return Design.from_json(checkpoint.manifest["policy"], model).policy(
+        checkpoint.tensors["policy"]
+    )
+
+
+def as_policy(policy: Policy | PathLike) -> Policy:
+    return policy if isinstance(policy, Policy) else load_policy(policy)
+
+
+def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) -> Checkpoint:
+    run = RunFolder(path)
+    if run.filesystem.exists(f"{run.path}/{checkpoint_files.MANIFEST}"):
+        return checkpoint_files.read(run.filesystem, run.path, parts)
+    steps = run.steps()
+    if not steps:
+        raise UserError(
+            f"{run.name} holds no checkpoint. Give a run's folder, or one checkpoint in it."
+        )
+    step = (run.read_json(BEST) or {}).get("step") if best else steps[-1]
+    if step not in steps:
+        raise UserError(
+            f"{run.name} has no best checkpoint: it had neither an env nor held-out data."
+        )
+    try:
+        return checkpoint_files.read(run.filesystem, run.checkpoint_path(step), parts)
+    except DamagedError as error:
+        others = [f"{run.name}/checkpoints/step-{other:08d}" for other in steps if other != step]
+        raise DamagedError(
+            f"{error} Open {others[-1]} instead." if others else str(error)
+        ) from error

@@ -1,1 +1,0 @@
-"""Files to episodes, and back. Nothing here imports torch."""

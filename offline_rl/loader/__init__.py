@@ -1,0 +1,1 @@
+"""From episodes to batches of tensors: the Loader, its stores and its samplers."""

@@ -1,0 +1,1 @@
+"""Where a Loader's episodes are held: in memory, in a rolling pool, or in a live buffer."""

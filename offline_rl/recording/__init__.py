@@ -1,0 +1,1 @@
+"""Plays an environment, and writes the play as a dataset."""
