@@ -6,7 +6,9 @@ The public surface is `__all__` here, in `offline_rl.connectors` and in `offline
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from offline_rl.core.version import VERSION
+
+__version__ = VERSION
 
 # Imported on first use, so that reading data never waits for torch.
 _HOMES = {

@@ -15,21 +15,21 @@ from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Space
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import from_arrays
-from offline_rl.inference.actor import Actor, Interface
+from offline_rl.inference.actor import Actor, EnvSpec
 from offline_rl.inference.exporting import is_exportable
 from offline_rl.inference.policy import zeros
-from offline_rl.inference.policy_spec import Design, stats_to_tensors
+from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
 from offline_rl.loader import fitting
-from offline_rl.loader.batch_plan import Recipe
-from offline_rl.loader.samplers import Sampling
-from offline_rl.loader.step_reader import StoreMoments
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.step_reader import ArrayStepReader
 from offline_rl.models.config import Model
-from offline_rl.models.networks import Blueprint
+from offline_rl.models.networks import NetworkFactory
 
 __all__ = ["check_connector"]
 _STEPS = 24
@@ -54,13 +54,13 @@ def check_connector(
         restored = [
             base.restore(json.loads(json.dumps(base.describe(c)))) for c in chain.connectors if c
         ]
-        again = build(restored, source.form.specs, chain.stats, source.sample.columns)
+        again = build(restored, source.schema.specs, chain.stats, source.sample.columns)
         stages = [stage for stage in chain.stages.values() if stage.number == len(chain.connectors)]
         _require(bool(stages), "It does not apply to any column of this data.")
         for index in range(min(3, len(source.sample))):
             episode = source.sample.select(slice(index, index + 1))
-            store, steps = _prepared(chain, episode), np.arange(min(_STEPS, episode.steps))
-            trained = _values(chain, store, steps)
+            arrays, steps = _prepared(chain, episode), np.arange(min(_STEPS, episode.steps))
+            trained = _values(chain, arrays, steps)
             for name, values in trained.items():
                 expected = chain.output_specs[name].shape
                 _require(
@@ -73,9 +73,9 @@ def check_connector(
                 _values(again, _prepared(again, episode), steps),
                 "after saving and loading",
             )
-            _check_stages(chain, stages, store, steps)
-            if source.form.ordered:
-                _check_acting(chain, store, trained)
+            _check_stages(chain, stages, arrays, steps)
+            if source.schema.ordered:
+                _check_acting(chain, arrays, trained)
     except UserError as error:
         raise AssertionError(str(error)) from error
     for stage in stages:
@@ -97,25 +97,27 @@ def _vectors() -> Dataset:
     )
 
 
-def _prepared(chain: Chain, episode: Any) -> Store:
+def _prepared(chain: Chain, episode: Any) -> EpisodeArrays:
     """The episode's own columns, with the targets beside them."""
     outputs = {f"all/{key}": key for key in [*chain.inputs, *chain.outputs.values()]}
-    recipe = Recipe(dataclasses.replace(chain, outputs=outputs), ["all"], Sampling())
-    return recipe.start(episode)
+    batch_plan = BatchPlan(dataclasses.replace(chain, outputs=outputs), ["all"], SampleSpec())
+    return batch_plan.start(episode)
 
 
-def _moments(chain: Chain, store: Store, steps: np.ndarray) -> StoreMoments:
-    return StoreMoments.at(chain, store, np.repeat(store.entries, len(steps)), steps)
+def _moments(chain: Chain, arrays: EpisodeArrays, steps: np.ndarray) -> ArrayStepReader:
+    return ArrayStepReader.at(chain, arrays, np.repeat(arrays.entries, len(steps)), steps)
 
 
-def _values(chain: Chain, store: Store, steps: np.ndarray) -> dict[str, Tensor]:
-    arrays = {name: key for name, key in chain.outputs.items() if not chain.spec(key).encoding}
-    return {name: chain.value(key, _moments(chain, store, steps)) for name, key in arrays.items()}
+def _values(chain: Chain, arrays: EpisodeArrays, steps: np.ndarray) -> dict[str, Tensor]:
+    keys = {name: key for name, key in chain.outputs.items() if not chain.spec(key).encoding}
+    return {name: chain.value(key, _moments(chain, arrays, steps)) for name, key in keys.items()}
 
 
-def _check_stages(chain: Chain, stages: list[Any], store: Store, steps: np.ndarray) -> None:
+def _check_stages(
+    chain: Chain, stages: list[Any], arrays: EpisodeArrays, steps: np.ndarray
+) -> None:
     for stage in (s for s in stages if not isinstance(s.connector, Decoder | Target)):
-        inputs = chain.stage_inputs(stage, _moments(chain, store, steps))
+        inputs = chain.stage_inputs(stage, _moments(chain, arrays, steps))
         if isinstance(stage.connector, Augmentation):
             inputs.append(
                 torch.rand(
@@ -136,18 +138,18 @@ def _check_stages(chain: Chain, stages: list[Any], store: Store, steps: np.ndarr
             )
 
 
-def _check_acting(chain: Chain, store: Store, trained: dict[str, Tensor]) -> None:
+def _check_acting(chain: Chain, arrays: EpisodeArrays, trained: dict[str, Tensor]) -> None:
     """Acting gets each step only when it comes, so equal values also rule out reading ahead."""
     actions = {
         n: Space.of(False, chain.inputs[n].shape, "float32", -1, 1)
         for n in column_names.under("action", chain.inputs)
     }
-    blueprint = Blueprint(
+    factory = NetworkFactory(
         Model(encoder="mlp", hidden=()), model_inputs(chain.output_specs), actions
     )
-    design = Design.of(chain, blueprint, False, Interface(actions), None)
-    weights = blueprint.policy().state_dict(prefix="networks.policy.")
-    actor: Actor = design.policy(weights | stats_to_tensors(chain.stats))._actor
+    policy_spec = PolicySpec.of(chain, factory, False, EnvSpec(actions), None)
+    weights = factory.policy().state_dict(prefix="networks.policy.")
+    actor: Actor = policy_spec.policy(weights | stats_to_tensors(chain.stats))._actor
     decoded = {
         s.connector.column: s.output
         for s in chain.stages.values()
@@ -157,7 +159,7 @@ def _check_acting(chain: Chain, store: Store, trained: dict[str, Tensor]) -> Non
     for t in range(len(next(iter(trained.values())))):
 
         def logged(name: str, t: int = t) -> Tensor:
-            return chain.value(decoded.get(name, name), _moments(chain, store, np.array([t])))
+            return chain.value(decoded.get(name, name), _moments(chain, arrays, np.array([t])))
 
         inputs = {name: logged(name, max(0, t - (name == "reward"))) for name in actor.input_specs}
         seen, state = actor.model_inputs(inputs, state)

@@ -15,6 +15,7 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
+from helpers import TINY
 
 import offline_rl as orl
 from offline_rl.cli.main import main
@@ -94,3 +95,15 @@ def pong(tmp_path_factory):
             layout=layout,
         )
     return folder
+
+
+@pytest.fixture
+def log(tmp_path):
+    rows = (f"{n // 5},{n % 7},{n % 3},{n % 2},1,{n % 5 == 4}" for n in range(60))
+    (tmp_path / "log.csv").write_text("\n".join(["episode,obs_0,obs_1,action,reward,done", *rows]))
+    return tmp_path / "log.csv"
+
+
+@pytest.fixture
+def policy(log, tmp_path):
+    return orl.train(orl.BC(), orl.read(log), model=TINY, steps=1, out=tmp_path / "made").policy

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import torch
 
 import offline_rl as orl
 from offline_rl.core import column_names
+from offline_rl.data.containers import tf_example, tfrecord
 
 ROOT = Path(__file__).parents[1]
 TINY = orl.Model(hidden=(16,))
@@ -129,3 +131,58 @@ def assert_same_weights(left, right):
 def python(code, *arguments, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def json_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read(path, **options):
+    return list(orl.read(path, **options).episodes())
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def write_records(path, examples):
+    with path.open("wb") as stream:
+        for example in examples:
+            tfrecord.write(stream, tf_example.serialize(example))
+
+
+def resume(out, **changes):
+    return orl.train(
+        changes.pop("algorithm", None), changes.pop("data", None), out=out, resume=True, **changes
+    )
+
+
+def steps_saved(run):
+    return [int(path.name[5:]) for path in sorted((run / "checkpoints").glob("step-*"))]
+
+
+def records(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+class Dropping(torch.nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.width = width
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.5)
+        )
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+def steps_by_action(episodes):
+    return {
+        action: (episode, t) for episode in episodes for t, action in enumerate(episode.actions)
+    }
+
+
+def stacked(episode, t):
+    return np.concatenate([episode.obs[s] if s >= 0 else np.zeros(3) for s in range(t - 2, t + 1)])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.core.errors import require_positive
-from offline_rl.distributed.group import Group
-from offline_rl.models.networks import Batch, Blueprint
+from offline_rl.distributed.group import LearnerGroup
+from offline_rl.models.networks import Batch, NetworkFactory
 
 Networks = Mapping[str, Any]
 
@@ -42,23 +42,23 @@ class Algorithm:
         """For its batches: `columns`, `n_step` and `gamma` as in `batches`, and `returns`."""
         return {}
 
-    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+    def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         """By name. The one called `policy` acts."""
         return {"policy": make.policy()}
 
     def learning_rate(self, network: str) -> float:
         return self.lr
 
-    def loss(self, nets: Networks, batch: Batch, step: "Step") -> dict[str, Tensor]:
+    def loss(self, nets: Networks, batch: Batch, step: "UpdateContext") -> dict[str, Tensor]:
         """Terms with a value for each step. The mean of `loss` is minimised, and all are logged."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass
-class Step:
+class UpdateContext:
     """Means and noise that come out the same on any number of learners."""
 
-    group: Group
+    group: LearnerGroup
     # `[B]`, or `[B, T]` with a mask.
     shape: tuple[int, ...]
     mask: Tensor | None = None

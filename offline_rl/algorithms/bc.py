@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Networks, Step
+from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.models.networks import Batch
 
 
@@ -12,5 +12,5 @@ from offline_rl.models.networks import Batch
 class BC(Algorithm):
     """Behaviour cloning: makes the logged actions likely. It needs no rewards."""
 
-    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         return {"loss": -nets["policy"](batch).log_prob(batch["action"])}

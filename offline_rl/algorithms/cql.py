@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Networks, Step
+from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import UserError, require_positive
-from offline_rl.models.networks import Batch, Blueprint, without_gradient
+from offline_rl.models.networks import Batch, NetworkFactory, without_gradient
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class CQL(Algorithm):
     def needs(self) -> dict[str, Any]:
         return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
 
-    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+    def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         if all(make.discrete):
             # The policy's logits are the Q values.
             policy = make.policy()
@@ -67,7 +67,7 @@ class CQL(Algorithm):
     def learning_rate(self, network: str) -> float:
         return self.policy_lr if network == "policy" and self.policy_lr else self.lr
 
-    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         return self._continuous(nets, batch, step) if "q1" in nets else self._discrete(nets, batch)
 
     def _discrete(self, nets: Networks, batch: Batch) -> dict[str, Tensor]:
@@ -80,7 +80,7 @@ class CQL(Algorithm):
         q_loss, penalty = 0.5 * (q - target) ** 2, -values.log_prob(batch["action"])
         return {"loss": q_loss + self.alpha * penalty, "q_loss": q_loss, "penalty": penalty, "q": q}
 
-    def _continuous(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def _continuous(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         policy, logged = nets["policy"](batch), nets["q1"].actions.encode(batch["action"])
         size = logged.shape[-1]
         with torch.no_grad():

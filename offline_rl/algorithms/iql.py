@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Networks, Step
+from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import require_positive, require_within
-from offline_rl.models.networks import Batch, Blueprint
+from offline_rl.models.networks import Batch, NetworkFactory
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,14 +38,14 @@ class IQL(Algorithm):
     def needs(self) -> dict[str, Any]:
         return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
 
-    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+    def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         critics = {"q1": make.q(), "q2": make.q()}
         targets = {
             f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()
         }
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
-    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         action = batch["action"]
         with torch.no_grad():
             q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, Step
+from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
 from offline_rl.core.errors import require_choice, require_positive
-from offline_rl.models.networks import Batch, Blueprint
+from offline_rl.models.networks import Batch, NetworkFactory
 
 _TINY = 1e-30
 
@@ -39,14 +39,14 @@ class MARWIL(Algorithm):
             {"n_step": 1} if self.advantage == "td" else {"returns": True}
         )
 
-    def networks(self, make: Blueprint) -> dict[str, nn.Module]:
+    def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         means = {
             n: RunningMean(self.scale_rate)
             for n in ("return_mean", "return_variance", "advantage_square")
         }
         return {"policy": make.policy(), "value": make.value(), **means}
 
-    def loss(self, nets: Networks, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         # The value network works in units of the returns' spread, so any scale of reward will do.
         with torch.no_grad():
             returns = self._returns(nets, batch)
@@ -81,5 +81,5 @@ class MARWIL(Algorithm):
         )
 
 
-def _variance(values: Tensor, step: Step) -> Tensor:
+def _variance(values: Tensor, step: UpdateContext) -> Tensor:
     return step.mean((values - step.mean(values)) ** 2)

@@ -38,7 +38,7 @@ class Context:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Store:
+class EpisodeArrays:
     """An entry has `history + length + has_final` rows, which wrap around at the columns' end."""
 
     columns: Columns
@@ -47,19 +47,19 @@ class Store:
     ordered: bool = True
 
     @staticmethod
-    def of(episodes: Episodes) -> "Store":
+    def of(episodes: Episodes) -> "EpisodeArrays":
         entries = np.zeros(len(episodes), ENTRY)
         entries["start"] = episodes.obs_offsets[:-1] + episodes.history
         entries["length"] = entries["count"] = episodes.lengths
         entries["earliest"] = -np.minimum(episodes.history, episodes.first_step)
         entries["terminated"], entries["has_final"] = episodes.terminated, episodes.has_final_obs
-        store = Store({}, entries, episodes.history, episodes.ordered)
-        step_rows = store.step_of_each_row() if store.rows > episodes.steps else slice(None)
+        arrays = EpisodeArrays({}, entries, episodes.history, episodes.ordered)
+        step_rows = arrays.step_of_each_row() if arrays.rows > episodes.steps else slice(None)
         for name, column in episodes.columns.items():
-            store.columns[name] = (
+            arrays.columns[name] = (
                 column if column_names.root(name) == "obs" else cols.take(column, step_rows)
             )
-        return store
+        return arrays
 
     @property
     def sizes(self) -> Array:
@@ -77,7 +77,7 @@ class Store:
     def nbytes(self) -> int:
         return cols.nbytes(self.columns) + self.entries.nbytes
 
-    def replace(self, **changes: Any) -> "Store":
+    def replace(self, **changes: Any) -> "EpisodeArrays":
         return dataclasses.replace(self, **changes)
 
     def step_of_each_row(self) -> Array:
@@ -87,25 +87,25 @@ class Store:
         before = np.repeat(cols.offsets_of(lengths)[:-1], sizes)
         return np.asarray(np.clip(t, 0, np.repeat(lengths - 1, sizes)) + before)
 
-    def select(self, chosen: Array | slice) -> "Store":
+    def select(self, chosen: Array | slice) -> "EpisodeArrays":
         part = self.replace(entries=self.entries[chosen].copy())
         rows = cols.ranges(part.entries["start"] - self.history, part.sizes)
         return part._holding(rows % max(1, len(next(iter(self.columns.values())))))
 
-    def _holding(self, rows: Array | slice) -> "Store":
+    def _holding(self, rows: Array | slice) -> "EpisodeArrays":
         self.entries["start"] = cols.offsets_of(self.sizes)[:-1] + self.history
         return self.replace(columns=cols.take_all(self.columns, rows))
 
     @staticmethod
-    def concat(stores: Sequence["Store"]) -> "Store":
+    def concat(stores: Sequence["EpisodeArrays"]) -> "EpisodeArrays":
         joined = stores[0].replace(
-            columns=cols.concat_all([store.columns for store in stores]),
-            entries=np.concatenate([store.entries for store in stores]),
+            columns=cols.concat_all([arrays.columns for arrays in stores]),
+            entries=np.concatenate([arrays.entries for arrays in stores]),
         )
         joined.entries["start"] = cols.offsets_of(joined.sizes)[:-1] + joined.history
         return joined
 
-    def cut(self, rows: int, context: Context) -> Iterator["Store"]:
+    def cut(self, rows: int, context: Context) -> Iterator["EpisodeArrays"]:
         """Pieces of about `rows` rows. A longer episode becomes chunks that keep their context.
 
         The entries must lie end to end from the first row.
@@ -126,7 +126,7 @@ class Store:
             for first in range(0, self.entries["length"][start], rows):
                 yield self._chunk(int(start), first, rows, context)
 
-    def _chunk(self, index: int, first: int, count: int, context: Context) -> "Store":
+    def _chunk(self, index: int, first: int, count: int, context: Context) -> "EpisodeArrays":
         """Some steps with their context, and then the episode's real ending."""
         entry = self.entries[index : index + 1].copy()
         start, length = int(entry["start"][0]), int(entry["length"][0])

@@ -36,7 +36,7 @@ class ReadOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class Note:
+class ReadWarning:
     """A finding to pass on to the user. `skipped` counts the records that it cost."""
 
     message: str
@@ -44,13 +44,13 @@ class Note:
 
 
 # A block of steps is a dict of columns with one row a step, under our own names.
-Block = Columns | Episodes | Note
+Block = Columns | Episodes | ReadWarning
 # In such a block, whether a row's `next_obs` is known. Where it is not, the row repeats its `obs`.
 HAS_NEXT = "@has_next"
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class FileSlice:
     """A file, or as much of one as can be read on its own."""
 
     name: str
@@ -97,10 +97,10 @@ def skipping(blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         yield skip_or_raise(error, options)
 
 
-def skip_or_raise(error: BadRecordError, options: ReadOptions) -> Note:
+def skip_or_raise(error: BadRecordError, options: ReadOptions) -> ReadWarning:
     if not options.skip_bad:
         raise error
-    return Note(error.args[0], skipped=1)
+    return ReadWarning(error.args[0], skipped=1)
 
 
 def origin(label: str, rows: Array) -> Columns:

@@ -15,7 +15,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
 from offline_rl.data.layouts import native
-from offline_rl.data.source import Demand, Form, Part, Source, numbered
+from offline_rl.data.source import Partition, ReadRequest, Schema, Source, numbered
 from offline_rl.data.storage.files import PathLike
 
 if TYPE_CHECKING:
@@ -44,8 +44,8 @@ class Dataset:
     def top(self, fraction: float) -> "Dataset":
         """This share of the episodes, rounded up: those with the highest returns."""
         _check_fraction(fraction)
-        form = self._source.form
-        if "reward" not in form.specs or not form.ordered:
+        schema = self._source.schema
+        if "reward" not in schema.specs or not schema.ordered:
             raise UserError("Ranking by return needs whole episodes with rewards.")
         returns = self._per_episode(lambda block: block.returns)
         ranks = np.argsort(np.argsort(-np.concatenate(returns), kind="stable"))
@@ -57,7 +57,7 @@ class Dataset:
         _check_fraction(fraction)
         ids = self._per_episode(lambda block: block.ids)
         groups = np.arange(sum(map(len, ids)))
-        if not self._source.form.ordered:
+        if not self._source.schema.ordered:
             groups = np.unique(np.concatenate(ids), return_inverse=True)[1]
         count = int(groups.max()) + 1
         ranks = np.random.default_rng(seed).permutation(count)
@@ -106,13 +106,13 @@ class Dataset:
         from offline_rl.execution.ray_engine import RayEngine
 
         source = self._source
-        tasks = [functools.partial(_tables, part, source.form) for part in source.parts]
+        tasks = [functools.partial(_tables, part, source.schema) for part in source.parts]
         return RayEngine(ray_options=source.engine.ray_options).dataset(tasks)
 
     def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
         """One value for each episode, part by part."""
         found: list[list[Array]] = [[] for _ in self._source.parts]
-        for part, values in self._source.map_by_part(function, Demand()):
+        for part, values in self._source.map_by_part(function, ReadRequest()):
             found[part].append(values)
         empty = next(values for part in found for values in part)[:0]
         return [np.concatenate([empty, *values]) for values in found]
@@ -133,8 +133,8 @@ def source_of(data: Any) -> Source:
     return data._source
 
 
-def _tables(part: Part, form: Form) -> Iterator[pa.Table]:
-    for _, block in numbered(0, part, Demand(), form):
+def _tables(part: Partition, schema: Schema) -> Iterator[pa.Table]:
+    for _, block in numbered(0, part, ReadRequest(), schema):
         if isinstance(block, Episodes):
             yield native.to_table(block, {})
 

@@ -12,13 +12,13 @@ from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import DataError, UserError, require_choice, require_positive
 from offline_rl.data import source
-from offline_rl.data.blocks import Block, Piece, ReadOptions
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import detection
 from offline_rl.data.storage import download, files
 from offline_rl.data.storage.files import PathLike
 from offline_rl.data.tables import roles, steps
-from offline_rl.execution import engines
+from offline_rl.execution import choice, engines
 
 if TYPE_CHECKING:
     import ray.data
@@ -68,7 +68,7 @@ def read(
         split=split,
         shift_rewards=shift_rewards,
     )
-    engines.check_ray_options(ray_options or {})
+    choice.check_ray_options(ray_options or {})
     if hasattr(path, "columns"):
         raise UserError(
             f"read takes paths, not a {type(path).__name__}. Save it as Parquet, or use "
@@ -88,7 +88,7 @@ def read(
     pieces = detection.pieces_of(list(found.values()), options)
     description = ", ".join(map(str, listed[:3])) + (", ..." if len(listed) > 3 else "")
     _refuse_idle_options(pieces, options, description)
-    chosen = engines.choose(engine, sum(piece.size for piece in pieces), ray_options or {})
+    chosen = choice.choose_engine(engine, sum(piece.size for piece in pieces), ray_options or {})
     result = source.from_pieces(pieces, options, chosen, description)
     result.automatic = engine == "auto"
     if to_steps is None and filesystem is None:
@@ -112,7 +112,7 @@ def read(
     return Dataset(result)
 
 
-def _refuse_idle_options(pieces: list[Piece], options: ReadOptions, description: str) -> None:
+def _refuse_idle_options(pieces: list[FileSlice], options: ReadOptions, description: str) -> None:
     """An option that changed nothing would pass for one that had worked."""
     found = {piece.format for piece in pieces} - {""}
     tables = {piece.format for piece in pieces if not piece.whole_episodes}
@@ -141,10 +141,11 @@ def from_ray(
     to_steps: Callable[[pa.Table], Any] | None = None,
 ) -> Dataset:
     """Reads a `ray.data.Dataset` whose rows are steps, batches or episodes. Options: see `read`."""
+    from offline_rl.data import ray_input
     from offline_rl.execution import ray_engine
 
     options = _options(columns, episode_ids, time_limit, policy, skip_bad, to_steps)
-    pieces = ray_engine.pieces_of(dataset, options)
+    pieces = ray_input.slices_of(dataset, options)
     return Dataset(
         source.from_pieces(pieces, options, ray_engine.RayEngine(), "a ray.data dataset")
     )
@@ -183,7 +184,7 @@ def from_arrays(
                 "values as one of the named arguments."
             )
     size = cols.nbytes({name: v for name, v in table.items() if not isinstance(v, list)})
-    piece = Piece("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
+    piece = FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
     options = _options(None, "auto", time_limit, None, False, None)
     return Dataset(source.from_pieces([piece], options, engines.Engine(), "arrays"))
 

@@ -14,7 +14,7 @@ from offline_rl.core import column_names, images
 from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size
 from offline_rl.data.source import Source
-from offline_rl.data.stats import Survey
+from offline_rl.data.stats import DatasetStats
 from offline_rl.data.storage.files import PathLike
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
 
 
 def write_report(
-    path: PathLike, source: Source, survey: Survey, summary: Mapping[str, Any]
+    path: PathLike, source: Source, dataset_stats: DatasetStats, summary: Mapping[str, Any]
 ) -> None:
     title = html.escape(source.description)
     rows = "".join(
@@ -69,7 +69,8 @@ def write_report(
         "<h2>Warnings</h2>" + (f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"),
         "<h2>Distributions</h2>"
         + _image(
-            _png_of(_histograms(source, survey)), "Histograms of returns, lengths and actions"
+            _png_of(_histograms(source, dataset_stats)),
+            "Histograms of returns, lengths and actions",
         ),
         *_frames(source),
     ]
@@ -80,13 +81,13 @@ def write_report(
         raise UserError(f"Cannot write {path}: {error}.") from error
 
 
-def _histograms(source: Source, survey: Survey) -> "Figure":
+def _histograms(source: Source, dataset_stats: DatasetStats) -> "Figure":
     from matplotlib.figure import Figure
 
     sample = source.sample
-    panels = {"Episode length": survey.table["length"]}
+    panels = {"Episode length": dataset_stats.table["length"]}
     if "reward" in sample.columns:
-        panels["Episode return"] = survey.table["return"]
+        panels["Episode return"] = dataset_stats.table["return"]
     parts = {
         n: sample.columns[n].reshape(sample.steps, -1).T
         for n in column_names.under("action", sample.columns)

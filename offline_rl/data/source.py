@@ -12,7 +12,13 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.specs import Array, Spaces, Spec
-from offline_rl.data.blocks import BadRecordError, Note, Piece, ReadOptions, skip_or_raise
+from offline_rl.data.blocks import (
+    BadRecordError,
+    FileSlice,
+    ReadOptions,
+    ReadWarning,
+    skip_or_raise,
+)
 from offline_rl.data.layouts import atari
 from offline_rl.data.stitching import partitions
 from offline_rl.execution.engines import Engine
@@ -21,18 +27,18 @@ CORE = ("obs", "action", "reward")
 
 
 @dataclasses.dataclass(frozen=True)
-class Demand:
+class ReadRequest:
     """What a job needs from reading. The fields are those of `ReadOptions`."""
 
     wanted: frozenset[str] | None = None
     block_bytes: int = ReadOptions.block_bytes
 
 
-Part = Callable[[Demand], Iterator[Episodes | Note]]
+Partition = Callable[[ReadRequest], Iterator[Episodes | ReadWarning]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Schema:
     """What all of a source's episodes have in common."""
 
     specs: Mapping[str, Spec]
@@ -40,10 +46,10 @@ class Form:
     ordered: bool = True
 
     @staticmethod
-    def of(episodes: Episodes) -> "Form":
-        return Form(episodes.specs, episodes.history, episodes.ordered)
+    def of(episodes: Episodes) -> "Schema":
+        return Schema(episodes.specs, episodes.history, episodes.ordered)
 
-    def check(self, block: Episodes, demand: Demand) -> None:
+    def check(self, block: Episodes, request: ReadRequest) -> None:
         def refuse(problem: str) -> DataError:
             return DataError(
                 f"{block.place('action', 0)}: {problem}, as in the first episode. "
@@ -53,7 +59,7 @@ class Form:
         if (block.history, block.ordered) != (self.history, self.ordered):
             raise refuse("expected " + ("whole episodes" if self.ordered else "single transitions"))
         for name in {*self.specs, *block.specs}:
-            if demand.wanted is not None and column_names.root(name) not in demand.wanted:
+            if request.wanted is not None and column_names.root(name) not in request.wanted:
                 continue
             ours, theirs = self.specs.get(name), block.specs.get(name)
             if ours is None or theirs is None:
@@ -70,7 +76,7 @@ class Form:
 @dataclasses.dataclass(eq=False)
 class Source:
     # Called once, on first use, since it may read an index of all the data.
-    make_parts: Callable[[Engine], tuple[list[Part], list[Note]]]
+    make_parts: Callable[[Engine], tuple[list[Partition], list[ReadWarning]]]
     engine: Engine
     description: str
     format: str
@@ -79,14 +85,14 @@ class Source:
     spaces: Spaces = dataclasses.field(default_factory=dict)
     # Frees what was kept to make a second reading faster.
     release: Callable[[], None] = lambda: None
-    notes: dict[str, Note] = dataclasses.field(default_factory=dict)
+    notes: dict[str, ReadWarning] = dataclasses.field(default_factory=dict)
     # Whether the user left the engine to us.
     automatic: bool = False
     # What `read` opens it again with, where that can be saved.
     arguments: dict[str, Any] | None = None
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[Partition]:
         parts, notes = self.make_parts(self.engine)
         for note in notes:
             self.record(note)
@@ -96,7 +102,7 @@ class Source:
     def sample(self) -> Episodes:
         """The first few episodes."""
         for part in self.parts:
-            for block in part(Demand(block_bytes=2**18)):
+            for block in part(ReadRequest(block_bytes=2**18)):
                 if isinstance(block, Episodes):
                     return block
                 self.record(block)
@@ -106,35 +112,37 @@ class Source:
         )
 
     @functools.cached_property
-    def form(self) -> Form:
-        return Form.of(self.sample)
+    def schema(self) -> Schema:
+        return Schema.of(self.sample)
 
     @property
     def skipped(self) -> int:
         return sum(note.skipped for note in self.notes.values())
 
-    def record(self, note: Note) -> None:
+    def record(self, note: ReadWarning) -> None:
         if note.message not in self.notes:
             self.notes[note.message] = note
             if not note.skipped:
                 warn(note.message)
 
     def map(
-        self, function: Callable[[Episodes], Any] | None = None, demand: Demand = Demand()
+        self,
+        function: Callable[[Episodes], Any] | None = None,
+        request: ReadRequest = ReadRequest(),
     ) -> Iterator[Any]:
         """`function` of each block, in order. It runs where the block is read."""
-        return (result for _, result in self.map_by_part(function, demand))
+        return (result for _, result in self.map_by_part(function, request))
 
     def map_by_part(
-        self, function: Callable[[Episodes], Any] | None, demand: Demand
+        self, function: Callable[[Episodes], Any] | None, request: ReadRequest
     ) -> Iterator[tuple[int, Any]]:
         tasks = [
-            functools.partial(numbered, number, part, demand, self.form)
+            functools.partial(numbered, number, part, request, self.schema)
             for number, part in enumerate(self.parts)
         ]
         then = functools.partial(_apply, function) if function else None
         for number, result in self.engine.run(tasks, then):
-            if isinstance(result, Note):
+            if isinstance(result, ReadWarning):
                 self.record(result)
             else:
                 yield number, result
@@ -150,7 +158,7 @@ class Source:
 
     def select(self, masks: Sequence[Array], what: str) -> "Source":
         """The episodes that each part's mask marks."""
-        parts: list[Part] = [
+        parts: list[Partition] = [
             functools.partial(_selected, part, mask)
             for part, mask in zip(self.parts, masks, strict=True)
             if mask.any()
@@ -166,36 +174,38 @@ class Source:
 
 
 def numbered(
-    number: int, part: Part, demand: Demand, form: Form
-) -> Iterator[tuple[int, Episodes | Note]]:
+    number: int, part: Partition, request: ReadRequest, schema: Schema
+) -> Iterator[tuple[int, Episodes | ReadWarning]]:
     """A part's blocks, each checked against the rest of the data."""
-    for block in part(demand):
+    for block in part(request):
         if isinstance(block, Episodes):
-            form.check(block, demand)
+            schema.check(block, request)
         yield number, block
 
 
 def _apply(function: Callable[[Episodes], Any], item: tuple[int, Any]) -> tuple[int, Any]:
-    return item if isinstance(item[1], Note) else (item[0], function(item[1]))
+    return item if isinstance(item[1], ReadWarning) else (item[0], function(item[1]))
 
 
-def _selected(part: Part, mask: Array, demand: Demand) -> Iterator[Episodes | Note]:
+def _selected(
+    part: Partition, mask: Array, request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
     done = 0
-    for block in part(demand):
-        if isinstance(block, Note):
+    for block in part(request):
+        if isinstance(block, ReadWarning):
             yield block
         elif (chosen := mask[done : (done := done + len(block))]).any():
             yield block.select(np.flatnonzero(chosen))
 
 
 def from_pieces(
-    pieces: Sequence[Piece], options: ReadOptions, engine: Engine, description: str
+    pieces: Sequence[FileSlice], options: ReadOptions, engine: Engine, description: str
 ) -> Source:
-    plans: list[partitions.Plan] = []
+    plans: list[partitions.PartitionPlan] = []
 
-    def make_parts(engine: Engine) -> tuple[list[Part], list[Note]]:
+    def make_parts(engine: Engine) -> tuple[list[Partition], list[ReadWarning]]:
         plans.append(partitions.plan(pieces, options, engine))
-        parts: list[Part] = [
+        parts: list[Partition] = [
             functools.partial(_finished, part, options) for part in plans[-1].parts
         ]
         return parts, plans[-1].notes
@@ -211,18 +221,18 @@ def from_pieces(
 
 
 def _finished(
-    part: partitions.Part, options: ReadOptions, demand: Demand
-) -> Iterator[Episodes | Note]:
+    part: partitions.Partition, options: ReadOptions, request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
     """Applies the options that hold for every format."""
-    options = dataclasses.replace(options, wanted=demand.wanted, block_bytes=demand.block_bytes)
+    options = dataclasses.replace(options, wanted=request.wanted, block_bytes=request.block_bytes)
     # Which episodes are bad must not depend on the columns that a job happens to use.
     for block in part(dataclasses.replace(options, wanted=None) if options.skip_bad else options):
-        if isinstance(block, Note):
+        if isinstance(block, ReadWarning):
             yield block
             continue
         assert isinstance(block, Episodes)
         if not block.lengths.all():
-            yield Note("Records that hold no step, only an observation, are left out.")
+            yield ReadWarning("Records that hold no step, only an observation, are left out.")
             block = block.select(np.flatnonzero(block.lengths))
         if options.skip_bad and len(block):
             faults = _faults(block)

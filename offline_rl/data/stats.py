@@ -46,7 +46,7 @@ class Size(NamedTuple):
 
 
 @dataclasses.dataclass
-class Survey:
+class DatasetStats:
     # One row an episode. Single transitions are added up by their episode id.
     table: Columns
     ordered: bool
@@ -57,7 +57,7 @@ class Survey:
     outside: dict[str, Finding]
 
     @staticmethod
-    def of(block: Episodes, spaces: Spaces) -> "Survey":
+    def of(block: Episodes, spaces: Spaces) -> "DatasetStats":
         table = {
             "id": block.ids,
             "length": block.lengths,
@@ -71,11 +71,11 @@ class Survey:
             {n: block.columns[n] for n in (column_names.FILE, column_names.ROW)},
             block.offsets[1:] - 1,
         )
-        survey = Survey(table, block.ordered, Size.of(block), {}, {}, {})
+        dataset_stats = DatasetStats(table, block.ordered, Size.of(block), {}, {}, {})
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
-                survey._check(block, name, column, spaces.get(name))
-        return survey._by_episode()
+                dataset_stats._check(block, name, column, spaces.get(name))
+        return dataset_stats._by_episode()
 
     def _check(self, block: Episodes, name: str, column: Array, space: Space | None) -> None:
         def finding(rows: Array, problem: str) -> dict[str, Finding]:
@@ -105,7 +105,7 @@ class Survey:
                 outside.any(axis=1) & ~bad, f"is outside the action space {space}."
             )
 
-    def _by_episode(self) -> "Survey":
+    def _by_episode(self) -> "DatasetStats":
         if not self.ordered:
             _, first, group = np.unique(self.table["id"], return_index=True, return_inverse=True)
             totals = {name: np.bincount(group, self.table[name]) for name in _TOTALS}
@@ -113,14 +113,14 @@ class Survey:
         return self
 
     @staticmethod
-    def merge(surveys: Iterable["Survey"]) -> "Survey":
+    def merge(surveys: Iterable["DatasetStats"]) -> "DatasetStats":
         remaining = iter(surveys)
         total = next(remaining)
         tables = [total.table]
-        for survey in remaining:
-            tables.append(survey.table)
-            total.size = total.size.plus(survey.size)
-            for name, (low, high, whole) in survey.ranges.items():
+        for dataset_stats in remaining:
+            tables.append(dataset_stats.table)
+            total.size = total.size.plus(dataset_stats.size)
+            for name, (low, high, whole) in dataset_stats.ranges.items():
                 old = total.ranges.get(name, (low, high, whole))
                 total.ranges[name] = (
                     np.minimum(low, old[0]),
@@ -128,8 +128,8 @@ class Survey:
                     whole and old[2],
                 )
             for ours, theirs in (
-                (total.not_finite, survey.not_finite),
-                (total.outside, survey.outside),
+                (total.not_finite, dataset_stats.not_finite),
+                (total.outside, dataset_stats.outside),
             ):
                 for name, found in theirs.items():
                     if ours.setdefault(name, found) is not found:

@@ -96,15 +96,15 @@ def _shards(blocks: Iterable[Episodes], shard_steps: int | None) -> Iterator[Ite
         for whole in merged(blocks, _BLOCK_BYTES):
             assert isinstance(whole, Episodes)
             for block in whole.in_blocks(_BLOCK_BYTES * whole.steps // whole.nbytes):
-                form = {
+                schema = {
                     n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.columns.items()
                 }
-                form["@id"] = (block.ids.dtype.kind, None)
-                if fullness >= 1 or previous not in (None, form):
+                schema["@id"] = (block.ids.dtype.kind, None)
+                if fullness >= 1 or previous not in (None, schema):
                     shard, fullness = shard + 1, 0
                 yield shard, (episodes, block)
                 fullness += max(block.nbytes / _SHARD_BYTES, block.steps / (shard_steps or np.inf))
-                episodes, previous = episodes + len(block), form
+                episodes, previous = episodes + len(block), schema
 
     for _, group in itertools.groupby(numbered(), key=lambda item: item[0]):
         yield (counted for _, counted in group)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class LearnerGroup:
     device: torch.device
     rank: int = 0
     world: int = 1

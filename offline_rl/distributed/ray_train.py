@@ -20,14 +20,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offline_rl.core import user_code
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError
-from offline_rl.distributed.group import Group
-from offline_rl.distributed.resources import Request
+from offline_rl.distributed.group import LearnerGroup
+from offline_rl.distributed.resources import ResourceRequest
 from offline_rl.execution import ray_runtime
 
 # Takes a report, and says whether to stop.
 Listener = Callable[[Any], bool]
 # Gets the shared data, its place in the group, and a listener.
-Work = Callable[[Any, Group, Listener], object]
+Work = Callable[[Any, LearnerGroup, Listener], object]
 
 
 def share(data: Any) -> Any:
@@ -35,7 +35,7 @@ def share(data: Any) -> Any:
     return ray.put(data)
 
 
-def launch(work: Work, shared: Any, request: Request, listener: Listener) -> None:
+def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener) -> None:
     """Runs `work` on every learner. Raises `WorkerLostError` if one of them dies."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     relay: Any = (
@@ -114,7 +114,7 @@ class _Unconnected(TorchConfig):
         return _GPUsOnly
 
 
-def _trainer(start: _Start, request: Request, scratch: str) -> TorchTrainer:
+def _trainer(start: _Start, request: ResourceRequest, scratch: str) -> TorchTrainer:
     gpus = request.each.get("GPU", 0)
     backend = "nccl" if gpus == 1 else "gloo"
     # torch's usual rendezvous listens on every interface, so on our own Ray they meet in a file.
@@ -145,7 +145,7 @@ def _on_worker(start: _Start, backend: str, meeting: str | None) -> None:
     if meeting:
         dist.init_process_group(backend, meeting, rank=rank, world_size=world)
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
-    group = Group(device, rank, world, context.get_local_world_size(), connected=True)
+    group = LearnerGroup(device, rank, world, context.get_local_world_size(), connected=True)
     group.share_cpus(ray_runtime.cpus_of_this_node())
     try:
         work: Work = pickle.loads(ray.get(start.work))

@@ -14,7 +14,7 @@ Resources = Mapping[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     learners: int
     each: dict[str, float]
     scaling: Scaling
@@ -22,7 +22,7 @@ class Request:
     data_cpus: float
 
     @staticmethod
-    def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "Request":
+    def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "ResourceRequest":
         ray_runtime.init_ray()
         total = ray.cluster_resources()
         gpus, cpus = scaling.gpus_per_learner, total.get("CPU", 0)
@@ -31,7 +31,7 @@ class Request:
         own = scaling.cpus_per_learner or min(1, int(100 * cpus / (2 * learners)) / 100) or 1
         each = {"CPU": own, **({"GPU": gpus} if gpus else {})}
         spare = int(100 * (cpus - own * learners) / learners) / 100
-        request = Request(learners, each, scaling, max(0.0, spare))
+        request = ResourceRequest(learners, each, scaling, max(0.0, spare))
         if not scaling.wait_for_resources and not request._fits(_nodes()):
             raise UserError(request._shortage("has", _nodes()))
         return request

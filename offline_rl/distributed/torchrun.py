@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from offline_rl.distributed.group import Group
+from offline_rl.distributed.group import LearnerGroup
 
 T = TypeVar("T")
 _ALIGNMENT = 64
@@ -25,7 +25,7 @@ def is_active() -> bool:
 
 
 @contextlib.contextmanager
-def joined(use_gpus: bool) -> Iterator[Group]:
+def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
     """The process group stays open until exit, so that a script can train more than once."""
     on_node, local_rank = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count() * use_gpus
@@ -36,11 +36,11 @@ def joined(use_gpus: bool) -> Iterator[Group]:
         # NCCL cannot put two ranks on one GPU.
         dist.init_process_group("nccl" if gpus >= on_node else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    yield Group(device, dist.get_rank(), dist.get_world_size(), on_node, connected=True)
+    yield LearnerGroup(device, dist.get_rank(), dist.get_world_size(), on_node, connected=True)
     dist.barrier()
 
 
-def once_per_node(make: Callable[[], T], group: Group) -> T:
+def once_per_node(make: Callable[[], T], group: LearnerGroup) -> T:
     """One learner on each node makes the value, and all of them map its arrays from a file."""
     leader = group.rank - int(os.environ["LOCAL_RANK"])
     with tempfile.TemporaryDirectory() as folder:

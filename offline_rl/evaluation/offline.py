@@ -46,11 +46,11 @@ def evaluate_offline(
     require_within(0, np.inf, fqe_updates=fqe_updates)
     require_within(0, 1, gamma=gamma)
     actor, source = as_policy(policy)._actor, source_of(data)
-    discrete = all(leaf.space.discrete for leaf in actor.network.head.actions.leaves)
+    discrete = all(leaf.space.discrete for leaf in actor.network.head.actions.components)
     greedy = discrete if greedy is None else greedy
-    specs = source.form.specs
+    specs = source.schema.specs
     left_out = {}
-    if not source.form.ordered or "reward" not in specs:
+    if not source.schema.ordered or "reward" not in specs:
         left_out = dict.fromkeys(
             ("is", "wis", "dr", "fqe"), "they need whole episodes with a 'reward' column"
         )
@@ -85,7 +85,7 @@ def evaluate_offline(
         "gamma": gamma,
     }
     result |= {"estimates": {}, "left_out": left_out, "warnings": []}
-    if source.form.ordered and "reward" in specs:
+    if source.schema.ordered and "reward" in specs:
         _estimate(result, columns, gamma, fqe_updates)
     for message in result["warnings"]:
         warn(message)

@@ -53,9 +53,7 @@ def evaluate(
             for n in range(min(episodes, _MOST_AT_ONCE))
         ]
         envs = [stack.enter_context(making.create(env, **kwargs)) for kwargs in options]
-        check_actions(
-            player._actor.interface.actions, making.leaves("action", envs[0].action_space)
-        )
+        check_actions(player._actor.env_spec.actions, making.leaves("action", envs[0].action_space))
         player.reset(seed=seed)
         for first in range(0, episodes, len(envs)):
             first_seed = _FIRST_SEED * (seed + 1) + first

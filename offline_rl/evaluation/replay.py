@@ -12,15 +12,15 @@ from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import squeezed
 from offline_rl.data.source import Source
 from offline_rl.inference.actor import Actor
-from offline_rl.loader.batch_plan import Recipe
-from offline_rl.loader.samplers import Sampling
-from offline_rl.loader.step_reader import StoreMoments
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.step_reader import ArrayStepReader
 from offline_rl.models.actions import Distribution
 
 _ROWS_AT_ONCE = 512
@@ -38,7 +38,7 @@ class Replayed:
 
 class Replay:
     def __init__(self, actor: Actor, source: Source) -> None:
-        self._actor, specs = actor, dict(source.form.specs)
+        self._actor, specs = actor, dict(source.schema.specs)
         for name, spec in actor.chain.inputs.items():
             found = specs.get(name)
             if found is None or (
@@ -57,23 +57,25 @@ class Replay:
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
             observations = column_names.under("obs", specs)
             raise UserError(f"This data's observations, {observations}, are not the policy's.")
-        self._recipe = Recipe(chain, ["action", *map(column_names.root, actor.keys)], Sampling())
-        self._recipe.check(source.form)
-        if actor.network.trunk.memory and not source.form.ordered:
+        self._batch_plan = BatchPlan(
+            chain, ["action", *map(column_names.root, actor.keys)], SampleSpec()
+        )
+        self._batch_plan.check(source.schema)
+        if actor.network.trunk.memory and not source.schema.ordered:
             raise UserError(
                 "A recurrent policy cannot be judged on transitions with no time order."
             )
 
     @torch.no_grad()
     def __call__(self, block: Episodes) -> Replayed:
-        trunk, recipe = self._actor.network.trunk, self._recipe
+        trunk, batch_plan = self._actor.network.trunk, self._batch_plan
         shaped = {
-            name: column.reshape(len(column), *recipe.chain.inputs[name].shape)
+            name: column.reshape(len(column), *batch_plan.chain.inputs[name].shape)
             for name, column in block.columns.items()
-            if name in recipe.chain.inputs and isinstance(column, np.ndarray)
+            if name in batch_plan.chain.inputs and isinstance(column, np.ndarray)
         }
-        store = recipe.finish(recipe.start(block.replace(columns=block.columns | shaped)))
-        parts = list(self._encoded(store))
+        arrays = batch_plan.finish(batch_plan.start(block.replace(columns=block.columns | shaped)))
+        parts = list(self._encoded(arrays))
         values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         learned = values.pop("@features")
         if trunk.memory is not None:
@@ -91,13 +93,15 @@ class Replay:
             torch.cat(features, 1),
         )
 
-    def _encoded(self, store: Store) -> Iterator[dict[str, Tensor]]:
-        trunk, chain = self._actor.network.trunk, self._recipe.chain
-        counts = store.entries["length"] + store.entries["has_final"]
-        entries, t = np.repeat(store.entries, counts), cols.ranges(np.zeros_like(counts), counts)
+    def _encoded(self, arrays: EpisodeArrays) -> Iterator[dict[str, Tensor]]:
+        trunk, chain = self._actor.network.trunk, self._batch_plan.chain
+        counts = arrays.entries["length"] + arrays.entries["has_final"]
+        entries, t = np.repeat(arrays.entries, counts), cols.ranges(np.zeros_like(counts), counts)
         for start in range(0, len(t), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            moments = StoreMoments.at(chain, store, entries[rows], t[rows])
-            values = {name: chain.value(key, moments) for name, key in self._recipe.outputs.items()}
+            reader = ArrayStepReader.at(chain, arrays, entries[rows], t[rows])
+            values = {
+                name: chain.value(key, reader) for name, key in self._batch_plan.outputs.items()
+            }
             small = {n: v for n, v in values.items() if not chain.output_specs[n].is_image}
             yield small | {"@features": trunk.dense(trunk.encoder(values))}

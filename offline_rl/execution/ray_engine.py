@@ -1,4 +1,4 @@
-"""Reading on ray.data: a datasource over our tasks, and `map_batches` for decoding."""
+"""The engine that runs tasks as a ray.data datasource, and transforms in `map_batches`."""
 
 import dataclasses
 import functools
@@ -15,16 +15,11 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 from ray.data.context import ShuffleStrategy
 
-from offline_rl.core import columns as cols
 from offline_rl.core import heap, user_code
 from offline_rl.core.errors import UserError, WorkerLostError
-from offline_rl.core.specs import Array
-from offline_rl.data.blocks import Block, Piece, ReadOptions
-from offline_rl.data.layouts import arrow_tables
-from offline_rl.data.stitching.gathering import EPISODE, Assembly, TaggedPiece
 from offline_rl.execution import ray_pacing, ray_runtime
-from offline_rl.execution.engines import Engine, Task, Then
-from offline_rl.execution.ray_transport import boxed, unboxed
+from offline_rl.execution.engines import Engine, Task, Transform
+from offline_rl.execution.ray_transport import pack_item, unpack_items
 
 _TASK_RETRIES = 3
 _BLOCKS_HELD = 24
@@ -33,7 +28,7 @@ warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
 
 
 class TaskSource(ray.data.Datasource):
-    """Each task yields Arrow tables."""
+    """A datasource whose read tasks are functions that yield Arrow tables."""
 
     def __init__(self, tasks: Sequence[Callable[[], Iterator[pa.Table]]]) -> None:
         super().__init__()
@@ -54,23 +49,23 @@ def _loading(task: bytes) -> Callable[[], Iterator[pa.Table]]:
     return read
 
 
-def _box_all(tasks: Sequence[Task]) -> Iterator[pa.Table]:
+def _pack_all(tasks: Sequence[Task]) -> Iterator[pa.Table]:
     """A user's error travels as an item, so that it arrives as one message."""
     try:
         for task in tasks:
-            yield from map(boxed, task())
+            yield from map(pack_item, task())
     except UserError as error:
-        yield boxed(error)
+        yield pack_item(error)
     heap.release_freed_memory()
 
 
-def _decode(table: pa.Table, then: bytes) -> Iterator[pa.Table]:
-    function = _loaded(then)
-    for item in unboxed(table):
+def _transform_items(table: pa.Table, transform: bytes) -> Iterator[pa.Table]:
+    function = _loaded(transform)
+    for item in unpack_items(table):
         try:
-            yield boxed(item if isinstance(item, UserError) else function(item))
+            yield pack_item(item if isinstance(item, UserError) else function(item))
         except UserError as error:
-            yield boxed(error)
+            yield pack_item(error)
 
 
 _loaded = functools.lru_cache(maxsize=2)(pickle.loads)
@@ -78,6 +73,8 @@ _loaded = functools.lru_cache(maxsize=2)(pickle.loads)
 
 @dataclasses.dataclass(frozen=True)
 class RayEngine(Engine):
+    """Runs tasks on the Ray that the user started, or else on a private one."""
+
     in_process = False
 
     @property
@@ -131,23 +128,25 @@ class RayEngine(Engine):
         }
 
     def run(
-        self, tasks: Sequence[Task], then: Then = None, readers: int | None = None
+        self, tasks: Sequence[Task], transform: Transform | None = None, readers: int | None = None
     ) -> Generator[Any, None, None]:
         if not tasks:
             return
         groups = np.array_split(np.arange(len(tasks)), min(len(tasks), 4 * self.parallel_tasks))
-        reads = [functools.partial(_box_all, [tasks[i] for i in group]) for group in groups]
+        reads = [functools.partial(_pack_all, [tasks[i] for i in group]) for group in groups]
         dataset = self.dataset(reads, readers)
         # A task decodes one item, whose size follows the memory budget. Others travel together.
-        dataset.context.target_max_block_size = 2**16 if then else self.queue_bytes // _BLOCKS_HELD
+        dataset.context.target_max_block_size = (
+            2**16 if transform else self.queue_bytes // _BLOCKS_HELD
+        )
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         dataset.context.execution_options.resource_limits = limits
         ray_pacing.pace(dataset.context, 2 * self.workers, readers)
-        if then is not None:
+        if transform is not None:
             with warnings.catch_warnings(action="ignore"):
                 dataset = dataset.map_batches(
-                    _decode,  # type: ignore[arg-type]
-                    fn_kwargs={"then": user_code.dumps(then, ray.cloudpickle)},
+                    _transform_items,  # type: ignore[arg-type]
+                    fn_kwargs={"transform": user_code.dumps(transform, ray.cloudpickle)},
                     **self._decode_options(),
                     batch_format="pyarrow",
                 )
@@ -155,7 +154,7 @@ class RayEngine(Engine):
         options |= self.ray_options.get("iter_batches_kwargs", {})
         try:
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):
-                for item in unboxed(table):
+                for item in unpack_items(table):
                     if isinstance(item, UserError):
                         raise item
                     yield item
@@ -166,23 +165,52 @@ class RayEngine(Engine):
                 f"A data worker died again and again ({type(error).__name__})"
             ) from error
 
-    def shuffle(
-        self, everything: Assembly, buckets: int, options: ReadOptions
-    ) -> list[Callable[[ReadOptions], Iterator[Block]]]:
-        """Sends each row to its episode's bucket. Ray spills to disk what does not fit."""
-        rows_before = cols.offsets_of(everything.lengths)
-        bucket_of = rows_before[:-1] * buckets // rows_before[-1]
-        starts = np.append(np.flatnonzero(np.diff(bucket_of, prepend=-1)), len(bucket_of))
-        scatter = [functools.partial(_scatter, p, starts, options) for p in everything.pieces]
-        skeleton = dataclasses.replace(everything, pieces=())
+    def group_by_key(
+        self, tasks: Sequence[Task], combine: Callable[[int, list[Any]], Any]
+    ) -> list[Task]:
+        """Ray spills to disk what does not fit in memory."""
 
-        def gather(group: pa.Table) -> pa.Table:
-            start, stop = starts[group["bucket"][0].as_py() :][:2]
-            return boxed(skeleton.finish(cols.concat_all(list(unboxed(group))), start, stop))
+        def combine_group(group: pa.Table) -> pa.Table:
+            key = group["key"][0].as_py()
+            return pack_item(combine(key, list(unpack_items(group))))
 
-        grouped = self.dataset(scatter).groupby("bucket").map_groups(gather, batch_format="pyarrow")
+        keyed = self.dataset([functools.partial(_pack_with_keys, task) for task in tasks])
+        grouped = keyed.groupby("key").map_groups(combine_group, batch_format="pyarrow")
         grouped.context.target_max_block_size = 2**26
-        return [functools.partial(_fetch, ref) for ref, _ in _blocks_of(grouped)]
+        return [functools.partial(_stored_items, block) for block in materialize(grouped)]
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredBlock:
+    """One block of a ray.data dataset, in Ray's object store."""
+
+    ref: Any
+    rows: int
+    nbytes: int
+
+    def table(self) -> pa.Table:
+        return BlockAccessor.for_block(ray.get(self.ref)).to_arrow()
+
+
+def materialize(dataset: ray.data.Dataset) -> list[StoredBlock]:
+    """Runs the dataset, and gives its blocks that have rows, in order."""
+    dataset = dataset.copy(dataset, _deep_copy=True)
+    dataset.context.execution_options.preserve_order = True
+    blocks = []
+    for bundle in dataset.materialize().iter_internal_ref_bundles():
+        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            if metadata.num_rows:
+                blocks.append(StoredBlock(ref, metadata.num_rows, metadata.size_bytes or 0))
+    return blocks
+
+
+def _pack_with_keys(task: Task) -> Iterator[pa.Table]:
+    for key, item in task():
+        yield pack_item(item, key=key)
+
+
+def _stored_items(block: StoredBlock) -> Iterator[Any]:
+    return unpack_items(block.table())
 
 
 def _quiet_context() -> ray.data.DataContext:
@@ -191,51 +219,3 @@ def _quiet_context() -> ray.data.DataContext:
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
     return context
-
-
-def _scatter(piece: TaggedPiece, starts: Array, options: ReadOptions) -> Iterator[pa.Table]:
-    for steps in piece.read(options):
-        bucket: Any = np.searchsorted(starts, steps[EPISODE], "right") - 1
-        order = np.argsort(bucket, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1):
-            if bucket[rows[0]] >= 0:
-                yield boxed(cols.take_all(steps, rows), bucket=int(bucket[rows[0]]))
-
-
-def _fetch(ref: ray.ObjectRef[Any], options: ReadOptions) -> Iterator[Block]:
-    return unboxed(ray.get(ref))
-
-
-def _blocks_of(dataset: ray.data.Dataset) -> list[tuple[Any, BlockMetadata]]:
-    dataset = dataset.copy(dataset, _deep_copy=True)
-    dataset.context.execution_options.preserve_order = True
-    bundles = dataset.materialize().iter_internal_ref_bundles()
-    pairs = (zip(bundle.block_refs, bundle.metadata, strict=True) for bundle in bundles)
-    return [(ref, metadata) for pair in pairs for ref, metadata in pair if metadata.num_rows]
-
-
-def pieces_of(dataset: ray.data.Dataset, options: ReadOptions) -> list[Piece]:
-    """A user's dataset is run once, and its blocks stay in Ray's object store."""
-    name, row = "the ray.data dataset", 1
-    pieces: list[Piece] = []
-    for ref, metadata in _blocks_of(dataset):
-        if not pieces:
-            layout = arrow_tables.layout(_table(ref).schema, name, options)
-        read = functools.partial(_read_block, ref, f"{name}, row", row)
-        whole = layout in ("native", "transitions")
-        pieces.append(Piece(name, "ray", metadata.size_bytes or 0, read, whole))
-        row += metadata.num_rows or 0
-    return pieces
-
-
-def _table(ref: ray.ObjectRef[Any]) -> pa.Table:
-    return BlockAccessor.for_block(ray.get(ref)).to_arrow()
-
-
-def _read_block(
-    ref: ray.ObjectRef[Any], label: str, row: int, options: ReadOptions
-) -> Iterator[Block]:
-    table = _table(ref)
-    rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
-    for start in range(0, table.num_rows, rows):
-        yield from arrow_tables.read_table(table.slice(start, rows), label, row + start, options)

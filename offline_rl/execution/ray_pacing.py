@@ -1,8 +1,8 @@
-"""When ray.data reads and decodes the next item.
+"""A backpressure policy that limits how many items ray.data has in flight.
 
-Its own rules share one budget in bytes. Reading, which is faster, fills that, and decoding then
-runs one task at a time. Its scheduler also idles for 0.1 s at a turn while tasks are running, and
-once the consumer is the slower side it spins on a core that the learner needs.
+Ray's own policies share one budget in bytes. Reading, which is faster, fills that, and decoding
+then runs one task at a time. Its scheduler also idles for 0.1 s at a turn while tasks are running,
+and once the consumer is the slower side it spins on a core that the learner needs.
 """
 
 import time

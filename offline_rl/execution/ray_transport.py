@@ -20,8 +20,8 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def boxed(item: Any, **keys: int) -> pa.Table:
-    """The item's first large array, such as its frames, rides beside the rest and is not copied."""
+def pack_item(item: Any, **keys: int) -> pa.Table:
+    """Pickles the item into one row. Its first large array, such as its frames, is not copied."""
     large: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -38,7 +38,7 @@ def boxed(item: Any, **keys: int) -> pa.Table:
     return pa.table(cells | {name: [key] for name, key in keys.items()})
 
 
-def unboxed(table: pa.Table) -> Iterator[Any]:
+def unpack_items(table: pa.Table) -> Iterator[Any]:
     for rest, large in zip(_contents(table["rest"]), _contents(table["large"]), strict=True):
         yield pickle.loads(rest, buffers=[large])
 
@@ -49,7 +49,7 @@ def _cell(content: memoryview | bytes) -> pa.Array:
 
 
 def _contents(column: pa.ChunkedArray) -> Iterator[pa.Buffer | bytes]:
-    """Arrow's own scalars would be copies."""
+    """Each cell's bytes, as views. Arrow's own scalars would be copies."""
     for chunk in filter(len, column.chunks):
         _, offsets, content = chunk.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset).tolist()

@@ -12,7 +12,7 @@ from offline_rl.connectors.graph.chain import Chain, Steps
 from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
-from offline_rl.models.actions import Distribution, Leaf
+from offline_rl.models.actions import ActionComponent, Distribution
 from offline_rl.models.networks import PolicyNetwork
 
 Tensors = dict[str, Tensor]
@@ -21,7 +21,7 @@ _LATE = ("action", "reward")
 
 
 @dataclasses.dataclass(frozen=True)
-class Interface:
+class EnvSpec:
     """What the environment takes and gives."""
 
     actions: Spaces
@@ -50,12 +50,12 @@ def acting_stages(chain: Chain, model_inputs: Mapping[str, Spec]) -> list[Stage]
 class Actor(nn.Module):
     """Its chain starts from arrays. Every episode starts from a state of all zeros."""
 
-    def __init__(self, chain: Chain, network: PolicyNetwork, interface: Interface) -> None:
+    def __init__(self, chain: Chain, network: PolicyNetwork, env_spec: EnvSpec) -> None:
         super().__init__()
-        self.chain, self.network, self.interface = chain, network, interface
+        self.chain, self.network, self.env_spec = chain, network, env_spec
         self.keys = acting_keys(chain, network.trunk.encoder.specs)
         self.depths = {name: -span[0] for name, span in chain.reach(self.keys.values()).items()}
-        self.bounds = nn.ModuleList(Leaf(space) for space in interface.actions.values())
+        self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
 
     @property
     def input_specs(self) -> dict[str, Spec]:
@@ -65,7 +65,7 @@ class Actor(nn.Module):
             if name in self.depths and column_names.root(name) != "action"
         ]
         return {
-            name: self.interface.observations.get(name, self.chain.inputs[name]) for name in names
+            name: self.env_spec.observations.get(name, self.chain.inputs[name]) for name in names
         }
 
     @property
@@ -100,10 +100,10 @@ class Actor(nn.Module):
             windows[name] = torch.cat(rows, 1)
             if history is not None and name in inputs:
                 state[f"history/{name}"] = windows[name][:, 1:]
-        moments = _Recent(windows, state.get("steps"))
+        reader = _Recent(windows, state.get("steps"))
         if "steps" in state:
             state["steps"] = state["steps"] + 1
-        return {name: self.chain.value(key, moments) for name, key in self.keys.items()}, state
+        return {name: self.chain.value(key, reader) for name, key in self.keys.items()}, state
 
     def observe(self, inputs: Tensors, state: Tensors) -> tuple[Distribution, Tensors]:
         values, state = self.model_inputs(inputs, state)
@@ -123,15 +123,15 @@ class Actor(nn.Module):
             for n, part in column_names.flatten("action", chosen).items()
         }
         actions = {}
-        for name, leaf in zip(self.interface.actions, self.bounds, strict=True):
-            assert isinstance(leaf, Leaf)
-            flat = parts[name].reshape(-1, leaf.space.size)
-            if leaf.space.discrete:
-                actions[name] = leaf.shaped(flat.long())
-            elif self.interface.normalized:
-                actions[name] = leaf.from_unit(flat)
+        for name, component in zip(self.env_spec.actions, self.bounds, strict=True):
+            assert isinstance(component, ActionComponent)
+            flat = parts[name].reshape(-1, component.space.size)
+            if component.space.discrete:
+                actions[name] = component.shaped(flat.long())
+            elif self.env_spec.normalized:
+                actions[name] = component.from_unit(flat)
             else:
-                actions[name] = leaf.shaped(flat.float().clamp(leaf.low, leaf.high))
+                actions[name] = component.shaped(flat.float().clamp(component.low, component.high))
         return actions, self.remember(parts, state)
 
     def remember(self, actions: Tensors, state: Tensors) -> Tensors:

@@ -78,7 +78,7 @@ class _Flat(nn.Module):
             f"state/{n}": spec for n, spec in actor.state_specs.items()
         }
         self.outputs = [
-            *actor.interface.actions,
+            *actor.env_spec.actions,
             *(f"next_state/{name}" for name in actor.state_specs),
         ]
 

@@ -11,7 +11,7 @@ from offline_rl.core import user_code
 from offline_rl.core.errors import UserError
 from offline_rl.data.storage.files import PathLike
 from offline_rl.inference.policy import Policy
-from offline_rl.inference.policy_spec import Design
+from offline_rl.inference.policy_spec import PolicySpec
 
 BEST = "best.json"
 
@@ -32,7 +32,7 @@ def load_policy(
     """
     user_code.load_all(code)
     checkpoint = open_checkpoint(path, ("policy",), best)
-    return Design.from_json(checkpoint.manifest["policy"], model).policy(
+    return PolicySpec.from_json(checkpoint.manifest["policy"], model).policy(
         checkpoint.tensors["policy"]
     )
 

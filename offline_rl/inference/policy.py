@@ -22,7 +22,7 @@ class Policy:
         self._generator = torch.Generator().manual_seed(0)
 
     def __repr__(self) -> str:
-        actions = ", ".join(f"{n}: {space}" for n, space in self._actor.interface.actions.items())
+        actions = ", ".join(f"{n}: {space}" for n, space in self._actor.env_spec.actions.items())
         return f"Policy giving {actions}, through this chain:\n{self._actor.chain}"
 
     def reset(self, done: Any = None, *, seed: int | None = None) -> None:
@@ -122,7 +122,7 @@ class Policy:
 
     def _for_env(self, actions: Tensors, batched: bool) -> Any:
         arrays = {
-            n: actions[n].numpy().astype(s.dtype) for n, s in self._actor.interface.actions.items()
+            n: actions[n].numpy().astype(s.dtype) for n, s in self._actor.env_spec.actions.items()
         }
         if not batched:
             arrays = {name: a[0] if a.ndim > 1 else a[0].item() for name, a in arrays.items()}

@@ -22,17 +22,17 @@ from offline_rl.core.specs import (
     specs_from_json,
     specs_to_json,
 )
-from offline_rl.inference.actor import Actor, Interface, acting_stages
+from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.config import Model
-from offline_rl.models.networks import Blueprint
+from offline_rl.models.networks import NetworkFactory
 
 Tensors = Mapping[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
+class PolicySpec:
     # The user's list, with None for those that acting does not need.
     connectors: list[Connector | None]
     # What the chain starts from, with images decoded.
@@ -41,14 +41,14 @@ class Design:
     # As the model gives them, before the chain is undone.
     actions: Spaces
     squashed: bool
-    interface: Interface
+    env_spec: EnvSpec
     env: str | None
 
     @staticmethod
     def of(
-        chain: Chain, blueprint: Blueprint, squashed: bool, interface: Interface, env: str | None
-    ) -> "Design":
-        stages = acting_stages(chain, blueprint.inputs)
+        chain: Chain, factory: NetworkFactory, squashed: bool, env_spec: EnvSpec, env: str | None
+    ) -> "PolicySpec":
+        stages = acting_stages(chain, factory.inputs)
         numbers = {stage.number for stage in stages}
         connectors = [c if n in numbers else None for n, c in enumerate(chain.connectors, 1)]
         read = {key for stage in stages for key, _ in stage.inputs}
@@ -60,8 +60,8 @@ class Design:
             or column_names.root(name) in ("action", "action_mask")
         }
         inputs |= {s.connector.column: s.spec for s in stages if isinstance(s.connector, Decoder)}
-        return Design(
-            connectors, inputs, blueprint.model, blueprint.actions, squashed, interface, env
+        return PolicySpec(
+            connectors, inputs, factory.model, factory.actions, squashed, env_spec, env
         )
 
     def policy(self, tensors: Tensors) -> Policy:
@@ -72,8 +72,8 @@ class Design:
                     f"{stage} has no saved statistics. Use the code that the run was trained with."
                 )
         with torch.random.fork_rng([]):
-            blueprint = Blueprint(self.model, model_inputs(chain.output_specs), self.actions)
-            network = blueprint.policy(squashed=self.squashed)
+            factory = NetworkFactory(self.model, model_inputs(chain.output_specs), self.actions)
+            network = factory.policy(squashed=self.squashed)
         try:
             network.load_state_dict(with_prefix_removed("networks.policy.", tensors))
         except RuntimeError as error:
@@ -81,38 +81,38 @@ class Design:
                 f"The saved weights do not fit the model: {' '.join(str(error).split())} "
                 "Use the code that the run was trained with."
             ) from error
-        return Policy(Actor(chain, network, self.interface), self.env)
+        return Policy(Actor(chain, network, self.env_spec), self.env)
 
-    def to_json(self, blueprint: Blueprint) -> dict[str, Any]:
+    def to_json(self, factory: NetworkFactory) -> dict[str, Any]:
         return {
             "connectors": [
                 c and base.describe(c) | {"decodes": isinstance(c, Decoder)}
                 for c in self.connectors
             ],
             "inputs": specs_to_json(self.inputs),
-            "model": saving.describe(blueprint),
+            "model": saving.describe(factory),
             "actions": spaces_to_json(self.actions),
             "squashed": self.squashed,
             "env": self.env,
-            "env_actions": spaces_to_json(self.interface.actions),
-            "env_observations": specs_to_json(self.interface.observations),
-            "normalized_actions": self.interface.normalized,
+            "env_actions": spaces_to_json(self.env_spec.actions),
+            "env_observations": specs_to_json(self.env_spec.observations),
+            "normalized_actions": self.env_spec.normalized,
         }
 
     @staticmethod
-    def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "Design":
-        interface = Interface(
+    def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":
+        env_spec = EnvSpec(
             spaces_from_json(fields["env_actions"]),
             specs_from_json(fields["env_observations"]),
             fields["normalized_actions"],
         )
-        return Design(
+        return PolicySpec(
             [_connector(described) for described in fields["connectors"]],
             specs_from_json(fields["inputs"]),
             saving.restore(fields["model"], model),
             spaces_from_json(fields["actions"]),
             fields["squashed"],
-            interface,
+            env_spec,
             fields["env"],
         )
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 
 # Without Numba's runtime a kernel cannot allocate, and pays nothing for counting references.
 kernel: Any = numba.njit(

@@ -12,8 +12,7 @@ import pyarrow as pa
 from isal import igzip_lib
 from numba import types
 
-from offline_rl.core.specs import Array
-from offline_rl.kernels import at, kernel
+from offline_rl.kernels import Array, at, kernel
 from offline_rl.kernels.wide import add_sixteen, set_word, word
 
 # Signature and header; then the data chunk's length and name, and zlib's two bytes.

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_rl.core.specs import Array
-from offline_rl.kernels import kernel
+from offline_rl.kernels import Array, kernel
 
 _VARINT, _EIGHT_BYTES, _DELIMITED, _FOUR_BYTES = 0, 1, 2, 5
 

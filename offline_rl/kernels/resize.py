@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from offline_rl.core.specs import Array
-from offline_rl.kernels import at, kernel
+from offline_rl.kernels import Array, at, kernel
 
 
 def bilinear(pictures: Array, height: int, width: int, offset: float) -> Array:

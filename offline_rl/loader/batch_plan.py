@@ -15,12 +15,12 @@ from offline_rl.connectors.graph.stage import Stage, narrowed
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
-from offline_rl.core.episode_arrays import Context, Store
+from offline_rl.core.episode_arrays import Context, EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
-from offline_rl.data.source import Form
-from offline_rl.loader.samplers import Sampling
-from offline_rl.loader.step_reader import StoreMoments, decoded
+from offline_rl.data.source import Schema
+from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.step_reader import ArrayStepReader, decoded
 
 _ORIGIN = (column_names.FILE, column_names.ROW)
 # Stages run over this many bytes at a time, which keeps their temporaries small.
@@ -28,17 +28,17 @@ _SLICE_BYTES = 2**21
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Recipe:
+class BatchPlan:
     chain: Chain
     # The batch's columns, by top-level name.
     columns: Sequence[str]
-    sampling: Sampling
+    sample_spec: SampleSpec
 
     @functools.cached_property
     def outputs(self) -> dict[str, str]:
         roots = [
             *self.columns,
-            *["reward"] * (self.sampling.n_step is not None and "reward" in self.chain.outputs),
+            *["reward"] * (self.sample_spec.n_step is not None and "reward" in self.chain.outputs),
         ]
         return {
             name: key
@@ -54,14 +54,14 @@ class Recipe:
     def wanted(self) -> frozenset[str]:
         """The stored columns to read."""
         roots = {column_names.root(name) for name in self.chain.reach(self.outputs.values())}
-        return frozenset(roots | ({"next_obs"} if self.sampling.n_step else set()))
+        return frozenset(roots | ({"next_obs"} if self.sample_spec.n_step else set()))
 
     @property
     def context(self) -> Context:
         spans = self.chain.reach(self.outputs.values()).values()
-        return self.sampling.context(-min(earliest for earliest, _ in spans))
+        return self.sample_spec.context(-min(earliest for earliest, _ in spans))
 
-    def check(self, form: Form) -> None:
+    def check(self, schema: Schema) -> None:
         for name in self.columns:
             parts = column_names.under(name, self.chain.outputs)
             if not parts or any(self.chain.output_specs[part].encoding for part in parts):
@@ -70,9 +70,9 @@ class Recipe:
                     f"has: {', '.join(self.chain.outputs)}. Name the source with --column "
                     f"{name}=SOURCE."
                 )
-        self.sampling.check_order(form.ordered)
-        if not form.ordered:
-            self.chain.check_history(self.outputs.values(), form.history)
+        self.sample_spec.check_order(schema.ordered)
+        if not schema.ordered:
+            self.chain.check_history(self.outputs.values(), schema.history)
             for stage in self._targets:
                 raise UserError(
                     f"{stage} needs whole episodes, but this data is single transitions with no "
@@ -121,9 +121,9 @@ class Recipe:
     @property
     def sample_bytes(self) -> int:
         """Of one sample in a batch, counting each column as if it had a next and a last value."""
-        copies = 1 + (self.sampling.n_step is not None) + self.sampling.last_obs
+        copies = 1 + (self.sample_spec.n_step is not None) + self.sample_spec.last_obs
         step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
-        return copies * self.sampling.width * step_bytes
+        return copies * self.sample_spec.width * step_bytes
 
     @property
     def working_row_bytes(self) -> int:
@@ -140,7 +140,7 @@ class Recipe:
         kinds = {type(stage.connector) for stage in self._cached}
         return DecodePNG in kinds and kinds <= {DecodePNG, ChannelsFirst, Resize}
 
-    def start(self, episodes: Episodes) -> Store:
+    def start(self, episodes: Episodes) -> EpisodeArrays:
         """Computes the targets, which need whole episodes. Nothing is decoded for keeps."""
         sources = self.chain.reach(self.outputs.values())
         if absent := [name for name in sources if name not in episodes.columns]:
@@ -152,49 +152,53 @@ class Recipe:
             *(_ORIGIN if any(self.chain.inputs[n].encoding for n in sources) else ()),
         ]
         return self.with_targets(
-            Store.of(episodes.replace(columns={n: episodes.columns[n] for n in names}))
+            EpisodeArrays.of(episodes.replace(columns={n: episodes.columns[n] for n in names}))
         )
 
-    def with_targets(self, store: Store) -> Store:
-        store = store.replace(columns=dict(store.columns))
+    def with_targets(self, arrays: EpisodeArrays) -> EpisodeArrays:
+        arrays = arrays.replace(columns=dict(arrays.columns))
         for name, spec in self.chain.inputs.items():
-            if name in store.columns and not spec.encoding:
-                store.columns[name] = store.columns[name].astype(spec.dtype, copy=False)
+            if name in arrays.columns and not spec.encoding:
+                arrays.columns[name] = arrays.columns[name].astype(spec.dtype, copy=False)
         for stage in self._targets:
             assert isinstance(stage.connector, Target)
-            entries = np.repeat(store.entries, store.sizes)
-            t = np.arange(store.rows) - entries["start"]
-            inputs = self.chain.stage_inputs(stage, StoreMoments.at(self.chain, store, entries, t))
+            entries = np.repeat(arrays.entries, arrays.sizes)
+            t = np.arange(arrays.rows) - entries["start"]
+            inputs = self.chain.stage_inputs(
+                stage, ArrayStepReader.at(self.chain, arrays, entries, t)
+            )
             with stage.blamed():
-                per_step = narrowed(stage.connector._over_episodes(inputs, store.entries))
-            store.columns[stage.output] = per_step.numpy()[store.step_of_each_row()]
+                per_step = narrowed(stage.connector._over_episodes(inputs, arrays.entries))
+            arrays.columns[stage.output] = per_step.numpy()[arrays.step_of_each_row()]
         kept = [*self._held(self._targets), *(_ORIGIN if self.is_encoded else ())]
-        return store.replace(
-            columns={key: store.columns[key] for key in kept if key in store.columns}
+        return arrays.replace(
+            columns={key: arrays.columns[key] for key in kept if key in arrays.columns}
         )
 
-    def finish(self, store: Store) -> Store:
+    def finish(self, arrays: EpisodeArrays) -> EpisodeArrays:
         """Decodes, and runs the other stages that work row by row."""
-        columns: Columns = dict(store.columns)
+        columns: Columns = dict(arrays.columns)
         for stage in self._cached:
             if isinstance(stage.connector, Decoder):
-                columns[stage.output] = decoded(self.chain, stage, store).numpy()
+                columns[stage.output] = decoded(self.chain, stage, arrays).numpy()
             else:
                 columns[stage.output] = _by_slices(stage, [columns[key] for key, _ in stage.inputs])
-        return store.replace(
+        return arrays.replace(
             columns={key: columns[key] for key in self._held(self._targets + self._cached)}
         )
 
-    def stage_inputs(self, stage: Stage, store: Store) -> Iterator[list[Tensor]]:
+    def stage_inputs(self, stage: Stage, arrays: EpisodeArrays) -> Iterator[list[Tensor]]:
         """What a stage gets at every step of the store, a slice at a time."""
-        counts = store.entries["count"]
-        entries, t = np.repeat(store.entries, counts), cols.ranges(store.entries["first"], counts)
+        counts = arrays.entries["count"]
+        entries, t = np.repeat(arrays.entries, counts), cols.ranges(arrays.entries["first"], counts)
         size = max(
             1, 4 * _SLICE_BYTES // sum(self.chain.spec(key).nbytes for key, _ in stage.inputs)
         )
         for start in range(0, len(t), size):
-            moments = StoreMoments.at(self.chain, store, entries[start:][:size], t[start:][:size])
-            yield self.chain.stage_inputs(stage, moments)
+            reader = ArrayStepReader.at(
+                self.chain, arrays, entries[start:][:size], t[start:][:size]
+            )
+            yield self.chain.stage_inputs(stage, reader)
 
 
 def _by_slices(stage: Stage, inputs: list[np.ndarray]) -> np.ndarray:

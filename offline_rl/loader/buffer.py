@@ -3,7 +3,7 @@
 import numpy as np
 
 from offline_rl.core import columns as cols
-from offline_rl.core.episode_arrays import ENTRY, Store, computable
+from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays, computable
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.limits import parse_size
@@ -43,14 +43,14 @@ class EpisodeBuffer:
         self._steps = self._rows = self._next_row = 0
         # For each unfinished episode, by id: its entry's number, and the step that comes next.
         self._unfinished: dict[int | str, tuple[int, int]] = {}
-        self._view: Store | None = None
+        self._view: EpisodeArrays | None = None
 
     def add(self, episode: Episode) -> None:
         """Adds an episode, or a chunk of one, and evicts the oldest episodes to make room.
 
         A chunk continues the unfinished episode that has its `id` and ends at its `first_step`.
         """
-        new = Store.of(Episodes.from_episode(episode))
+        new = EpisodeArrays.of(Episodes.from_episode(episode))
         new = new.replace(columns={n: c for n, c in new.columns.items() if c.dtype.kind in "biuf"})
         self._check(new)
         number, next_step = self._unfinished.get(episode.id, (-1, -1))
@@ -66,11 +66,11 @@ class EpisodeBuffer:
             del self._unfinished[next(iter(self._unfinished))]
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> EpisodeArrays:
         """What is held. It is valid until the buffer changes."""
         if self._view is None:
             entries = self._entries[self._oldest - self._base : self._next - self._base]
-            self._view = Store(dict(self._columns), entries, self._history, self._ordered)
+            self._view = EpisodeArrays(dict(self._columns), entries, self._history, self._ordered)
         return self._view
 
     @property
@@ -81,7 +81,7 @@ class EpisodeBuffer:
     def _allocated(self) -> int:
         return len(next(iter(self._columns.values())))
 
-    def _check(self, new: Store) -> None:
+    def _check(self, new: EpisodeArrays) -> None:
         if not self._columns:
             self._history, self._ordered = new.history, new.ordered
             for name, column in new.columns.items():
@@ -104,7 +104,7 @@ class EpisodeBuffer:
                 f"An episode of {steps} steps is larger than the whole buffer. Raise its capacity."
             )
 
-    def _continue(self, number: int, chunk: Store) -> None:
+    def _continue(self, number: int, chunk: EpisodeArrays) -> None:
         """Takes the entries from `number` on off the end, and puts them back with that one last."""
         tail = self._store.select(slice(number - self._oldest, None))
         earlier, others = tail.select(slice(0, 1)), tail.select(slice(1, None))
@@ -122,7 +122,7 @@ class EpisodeBuffer:
         self._extend(others)
         self._extend(whole)
 
-    def _extend(self, new: Store) -> None:
+    def _extend(self, new: EpisodeArrays) -> None:
         self._check(new)
         steps, rows, count = new.steps, new.rows, len(new.entries)
         self._require_room(steps, rows)

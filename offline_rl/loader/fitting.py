@@ -8,11 +8,11 @@ from offline_rl.connectors.base import Fitted, Stats
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
-from offline_rl.data.source import Demand, Source
-from offline_rl.loader.batch_plan import Recipe
-from offline_rl.loader.samplers import Sampling
+from offline_rl.data.source import ReadRequest, Source
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.samplers import SampleSpec
 
 Summaries = dict[str, Stats]
 _PIECE_BYTES = 2**23
@@ -22,20 +22,23 @@ def fitted_chain(
     connectors: Sequence[Any],
     source: Source,
     stats: Mapping[str, Stats] | None = None,
-    block_bytes: int = Demand.block_bytes,
+    block_bytes: int = ReadRequest.block_bytes,
 ) -> Chain:
-    def summaries(recipe: Recipe, due: list[Stage]) -> Iterable[Summaries]:
+    def summaries(batch_plan: BatchPlan, due: list[Stage]) -> Iterable[Summaries]:
         return source.map(
-            functools.partial(_summarise_block, recipe, due), Demand(recipe.wanted, block_bytes)
+            functools.partial(_summarise_block, batch_plan, due),
+            ReadRequest(batch_plan.wanted, block_bytes),
         )
 
-    rebuild = functools.partial(build, connectors, source.form.specs, samples=source.sample.columns)
+    rebuild = functools.partial(
+        build, connectors, source.schema.specs, samples=source.sample.columns
+    )
     return fit(rebuild, summaries, stats or {})
 
 
 def fit(
     rebuild: Callable[[Mapping[str, Stats]], Chain],
-    summaries: Callable[[Recipe, list[Stage]], Iterable[Summaries]],
+    summaries: Callable[[BatchPlan, list[Stage]], Iterable[Summaries]],
     known: Mapping[str, Stats],
 ) -> Chain:
     """One pass fits every stage, but for those that read what another fitted stage writes."""
@@ -55,8 +58,8 @@ def fit(
         partial = Chain(
             chain.connectors, chain.inputs, chain.stages, {f"fit/{key}": key for key in sources}
         )
-        recipe = Recipe(partial, ["fit"], Sampling())
-        total = functools.reduce(functools.partial(_merge, due), summaries(recipe, due))
+        batch_plan = BatchPlan(partial, ["fit"], SampleSpec())
+        total = functools.reduce(functools.partial(_merge, due), summaries(batch_plan, due))
         for stage in due:
             assert isinstance(stage.connector, Fitted)
             with stage.blamed():
@@ -73,15 +76,17 @@ def _merge(due: list[Stage], left: Summaries, right: Summaries) -> Summaries:
     return merged
 
 
-def _summarise_block(recipe: Recipe, due: list[Stage], block: Episodes) -> Summaries:
-    return summarise(recipe, due, recipe.start(block))
+def _summarise_block(batch_plan: BatchPlan, due: list[Stage], block: Episodes) -> Summaries:
+    return summarise(batch_plan, due, batch_plan.start(block))
 
 
-def summarise(recipe: Recipe, due: list[Stage], started: Store) -> Summaries:
+def summarise(batch_plan: BatchPlan, due: list[Stage], started: EpisodeArrays) -> Summaries:
     total: Summaries = {}
-    for piece in started.cut(max(64, _PIECE_BYTES // recipe.working_row_bytes), recipe.context):
-        store = recipe.finish(piece)
+    for piece in started.cut(
+        max(64, _PIECE_BYTES // batch_plan.working_row_bytes), batch_plan.context
+    ):
+        arrays = batch_plan.finish(piece)
         for stage in due:
-            for inputs in recipe.stage_inputs(stage, store):
+            for inputs in batch_plan.stage_inputs(stage, arrays):
                 total = _merge(due, total, {stage.name: stage.summarise(*inputs)})
     return total

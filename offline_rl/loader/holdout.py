@@ -8,7 +8,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.stats import Survey
+from offline_rl.data.stats import DatasetStats
 
 FEWEST_EPISODES = 5
 
@@ -20,8 +20,10 @@ class Holdout:
     threshold: int = 0
 
     @staticmethod
-    def of(survey: Survey, fraction: float) -> "Holdout":
-        hashes = np.unique(_hashes(survey.table["id"], survey.table["length"], survey.ordered))
+    def of(dataset_stats: DatasetStats, fraction: float) -> "Holdout":
+        hashes = np.unique(
+            _hashes(dataset_stats.table["id"], dataset_stats.table["length"], dataset_stats.ordered)
+        )
         if not fraction or len(hashes) < FEWEST_EPISODES:
             return Holdout()
         return Holdout(int(hashes[min(len(hashes) - 1, max(1, round(fraction * len(hashes))))]))

@@ -9,9 +9,9 @@ import psutil
 from offline_rl.core.episode_arrays import ENTRY
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.limits import format_size, parse_size
-from offline_rl.data.source import Demand, Source
+from offline_rl.data.source import ReadRequest, Source
 from offline_rl.data.stats import Size
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.batch_plan import BatchPlan
 
 # Shares of the budget, or when streaming, of what open files and batches leave of it.
 _RESIDENT, _WINDOW, _IN_FLIGHT, HELD_OUT = 0.85, 0.31, 0.33, 0.05
@@ -37,11 +37,11 @@ def budget_bytes(budget: int | str | None) -> int:
 
 def block_bytes(budget: int) -> int:
     """How much of a file to parse at a time."""
-    return max(2**14, min(Demand.block_bytes, budget // 512))
+    return max(2**14, min(ReadRequest.block_bytes, budget // 512))
 
 
 @dataclasses.dataclass(frozen=True)
-class Memory:
+class MemoryPlan:
     mode: Literal["decoded", "encoded", "streamed"]
     # For one node.
     budget: int
@@ -55,34 +55,36 @@ class Memory:
 
     @staticmethod
     def plan(
-        recipe: Recipe,
+        batch_plan: BatchPlan,
         source: Source,
         size: Size | None,
         budget: int,
         batch_size: int,
         learners: int = 1,
         copies: int = 1,
-    ) -> "Memory":
+    ) -> "MemoryPlan":
         """Data of no known size is streamed.
 
         `copies` is 2 where resident data is loaded and then moved to shared memory.
         """
-        row_bytes = recipe.working_row_bytes + ENTRY.itemsize
+        row_bytes = batch_plan.working_row_bytes + ENTRY.itemsize
         if size is not None:
             entries = size.entries * (ENTRY.itemsize + 8)
-            decoded = size.rows * recipe.row_bytes + entries
+            decoded = size.rows * batch_plan.row_bytes + entries
             if copies * decoded <= _RESIDENT * budget:
-                return Memory("decoded", budget, row_bytes, decoded)
+                return MemoryPlan("decoded", budget, row_bytes, decoded)
             # Encoded blocks are joined into one array, so they are held twice for a moment.
-            if recipe.is_encoded and 2 * (size.nbytes + entries) <= _RESIDENT * budget:
-                return Memory("encoded", budget, row_bytes, size.nbytes + entries)
+            if batch_plan.is_encoded and 2 * (size.nbytes + entries) <= _RESIDENT * budget:
+                return MemoryPlan("encoded", budget, row_bytes, size.nbytes + entries)
         # A block has at least one whole episode, and is held as read, as parsed and as joined.
         block = max(block_bytes(budget // learners), source.sample.nbytes // len(source.sample))
         open_parts = min(OPEN_PARTS, -(-len(source.parts) // learners))
         reading = _ALLOCATOR_SLACK * open_parts * (_FILE_BUFFER_BYTES + 3 * block)
-        fixed = reading + _BATCHES_HELD * recipe.sample_bytes * batch_size // learners
-        memory = Memory("streamed", budget, row_bytes, 0, learners, fixed, source.engine.workers)
-        context = recipe.context
+        fixed = reading + _BATCHES_HELD * batch_plan.sample_bytes * batch_size // learners
+        memory = MemoryPlan(
+            "streamed", budget, row_bytes, 0, learners, fixed, source.engine.workers
+        )
+        context = batch_plan.context
         needed = _FEWEST_WINDOW_ROWS + 4 * (context.before + context.after + context.ending)
         if memory.window_bytes < needed * row_bytes:
             raise UserError(

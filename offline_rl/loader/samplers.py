@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offline_rl.core import columns as cols
-from offline_rl.core.episode_arrays import Context, Store
+from offline_rl.core.episode_arrays import Context, EpisodeArrays
 from offline_rl.core.errors import UserError, require_positive, require_within
 from offline_rl.core.randomness import below, mix, permute
 from offline_rl.core.specs import Array
@@ -16,7 +16,7 @@ _AHEAD = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling:
+class SampleSpec:
     """What a sample is: a step, a transition (with `n_step`), or a sequence (with `seq_len`)."""
 
     n_step: int | tuple[int, int] | None = None
@@ -66,7 +66,7 @@ class Sampling:
             )
 
 
-class Picks(NamedTuple):
+class SampleIndices(NamedTuple):
     """One value a sample."""
 
     entries: Array
@@ -75,29 +75,31 @@ class Picks(NamedTuple):
     # How many steps the transition spans, or the sequence trains on.
     span: Array
 
-    def between(self, start: int, stop: int) -> "Picks":
-        return Picks(self.entries[start:stop], self.t[start:stop], self.span[start:stop])
+    def between(self, start: int, stop: int) -> "SampleIndices":
+        return SampleIndices(self.entries[start:stop], self.t[start:stop], self.span[start:stop])
 
 
 class Sampler:
     """An endless row of passes over a store. Each pass has every step once, in a new order."""
 
-    def __init__(self, store: Store, sampling: Sampling, seed: int, ahead: int = _AHEAD) -> None:
-        sampling.check_order(store.ordered)
-        self._entries, self._sampling, self._seed, self._ahead = (
-            store.entries,
-            sampling,
+    def __init__(
+        self, arrays: EpisodeArrays, sample_spec: SampleSpec, seed: int, ahead: int = _AHEAD
+    ) -> None:
+        sample_spec.check_order(arrays.ordered)
+        self._entries, self._sample_spec, self._seed, self._ahead = (
+            arrays.entries,
+            sample_spec,
             seed,
             ahead,
         )
-        self._offsets = cols.offsets_of(self._samples_in(store.entries))
+        self._offsets = cols.offsets_of(self._samples_in(arrays.entries))
         self._ready, self._ready_from = self._pick(np.arange(0)), 0
 
     def __len__(self) -> int:
         """The samples in one pass."""
         return int(self._offsets[-1])
 
-    def pick(self, position: int, count: int) -> Picks:
+    def pick(self, position: int, count: int) -> SampleIndices:
         start = position - self._ready_from
         if start < 0 or start + count > len(self._ready.t):
             ahead = max(count, min(self._ahead, len(self)))
@@ -110,14 +112,14 @@ class Sampler:
         return np.asarray(entries["length"] - ~(entries["has_final"] | entries["terminated"]))
 
     def _usable(self, entries: Array) -> Array:
-        if self._sampling.n_step is None:
+        if self._sample_spec.n_step is None:
             return entries["count"]
         return np.asarray(np.minimum(entries["count"], self._reach(entries) - entries["first"]))
 
     def _samples_in(self, entries: Array) -> Array:
-        return -(-self._usable(entries) // (self._sampling.seq_len or 1))
+        return -(-self._usable(entries) // (self._sample_spec.seq_len or 1))
 
-    def _pick(self, positions: Array) -> Picks:
+    def _pick(self, positions: Array) -> SampleIndices:
         size = max(1, len(self))
         passes, within = np.divmod(positions, size)
         samples = permute(within, size, mix(self._seed, passes))
@@ -125,15 +127,17 @@ class Sampler:
         order, index = np.argsort(samples), np.empty_like(samples)
         index[order] = np.searchsorted(self._offsets, samples[order], "right") - 1
         entries, number = self._entries.take(index), samples - self._offsets[index]
-        if length := self._sampling.seq_len:
+        if length := self._sample_spec.seq_len:
             # Windows tile the episode. They shift from pass to pass by up to the room to spare.
             usable = self._usable(entries)
             begin = number * length - below(-usable % length + 1, self._seed, passes, index)
             t = np.maximum(begin, 0)
-            return Picks(entries, entries["first"] + t, np.minimum(begin + length, usable) - t)
+            return SampleIndices(
+                entries, entries["first"] + t, np.minimum(begin + length, usable) - t
+            )
         t = entries["first"] + number
-        fewest, most = self._sampling.n_steps
+        fewest, most = self._sample_spec.n_steps
         wanted = fewest + (
             below(most - fewest + 1, self._seed, positions, 1) if most > fewest else 0
         )
-        return Picks(entries, t, np.minimum(wanted, self._reach(entries) - t))
+        return SampleIndices(entries, t, np.minimum(wanted, self._reach(entries) - t))

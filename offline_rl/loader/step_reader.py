@@ -12,7 +12,7 @@ from offline_rl.connectors.base import Augmentation, Decoder
 from offline_rl.connectors.graph.chain import Chain, Steps
 from offline_rl.connectors.graph.stage import Stage, column_of
 from offline_rl.core import columns as cols
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.images import BadRowError
 from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
@@ -36,21 +36,21 @@ def zero(values: Tensor, where: Array) -> None:
         values.index_put_([to_device(i, values.device) for i in indices], values.new_zeros(()))
 
 
-def on_device(store: Store, device: torch.device) -> Store:
+def on_device(arrays: EpisodeArrays, device: torch.device) -> EpisodeArrays:
     """For a store whose rows do not wrap. On a CPU, torch gathers wide rows on all its threads."""
-    columns = dict(store.columns)
+    columns = dict(arrays.columns)
     # Columns in shared memory are read-only, which torch warns of. They are only read.
     with warnings.catch_warnings(action="ignore"):
         for name, column in columns.items():
             if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
                 columns[name] = torch.from_numpy(column).to(device)
-    return store.replace(columns=columns)
+    return arrays.replace(columns=columns)
 
 
 @dataclasses.dataclass
-class StoreMoments:
+class ArrayStepReader:
     chain: Chain
-    store: Store
+    arrays: EpisodeArrays
     # For each moment: its row, and how many earlier rows belong to its episode.
     rows: Array
     depth: Array
@@ -59,20 +59,24 @@ class StoreMoments:
     noise_keys: Array | None = None
 
     @staticmethod
-    def at(chain: Chain, store: Store, entries: Array, t: Array, **others: Any) -> "StoreMoments":
-        return StoreMoments(chain, store, entries["start"] + t, t - entries["earliest"], **others)
+    def at(
+        chain: Chain, arrays: EpisodeArrays, entries: Array, t: Array, **others: Any
+    ) -> "ArrayStepReader":
+        return ArrayStepReader(
+            chain, arrays, entries["start"] + t, t - entries["earliest"], **others
+        )
 
     def holds(self, key: str) -> bool:
-        return key in self.store.columns or isinstance(self.chain.stages[key].connector, Decoder)
+        return key in self.arrays.columns or isinstance(self.chain.stages[key].connector, Decoder)
 
     def stored(self, key: str, offsets: Steps) -> Tensor:
         rows = self.rows
         if offsets != (0,):
             # A step before the episode's start reads its first row, and is then zeroed.
             rows = (rows[:, None] + np.maximum(offsets, -self.depth[:, None])).ravel()
-        column = self.store.columns.get(key)
+        column = self.arrays.columns.get(key)
         if column is None:
-            values = decoded(self.chain, self.chain.stages[key], self.store, rows).to(self.device)
+            values = decoded(self.chain, self.chain.stages[key], self.arrays, rows).to(self.device)
         elif isinstance(column, Tensor):
             values = column.index_select(0, to_device(rows, self.device))
         elif self.device.type == "cuda":
@@ -105,13 +109,13 @@ class StoreMoments:
         return to_device(numbers, self.device)
 
 
-def decoded(chain: Chain, stage: Stage, store: Store, rows: Array | None = None) -> Tensor:
+def decoded(chain: Chain, stage: Stage, arrays: EpisodeArrays, rows: Array | None = None) -> Tensor:
     """These rows, or all, of an encoded column. A broken one is reported with its place."""
     key = stage.inputs[0][0]
     try:
-        column = store.columns[key]
+        column = arrays.columns[key]
         result: Tensor = chain.decode(stage, column if rows is None else column.take(rows))
     except BadRowError as error:
         row = error.row if rows is None else rows[error.row]
-        raise error.at(cols.origin_of(store.columns, row), column_of(key)) from error
+        raise error.at(cols.origin_of(arrays.columns, row), column_of(key)) from error
     return result

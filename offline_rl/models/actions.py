@@ -16,7 +16,7 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
 
 
-class Leaf(nn.Module):
+class ActionComponent(nn.Module):
     """One part of the action. Networks see it as one-hot vectors, or scaled to [-1, 1]."""
 
     low: Tensor
@@ -77,10 +77,13 @@ class Actions(nn.Module):
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
-        self.names, self.leaves = list(spaces), [Leaf(space) for space in spaces.values()]
-        self._registered = nn.ModuleList(self.leaves)
-        self.size = sum(leaf.space.size for leaf in self.leaves)
-        self.width = sum(leaf.width for leaf in self.leaves)
+        self.names, self.components = (
+            list(spaces),
+            [ActionComponent(space) for space in spaces.values()],
+        )
+        self._registered = nn.ModuleList(self.components)
+        self.size = sum(component.space.size for component in self.components)
+        self.width = sum(component.width for component in self.components)
 
     def parts(self, action: Any) -> list[Tensor]:
         flat = column_names.flatten("action", action)
@@ -90,24 +93,27 @@ class Actions(nn.Module):
         return column_names.nest("action", dict(zip(self.names, parts, strict=True)))
 
     def encode(self, action: Any) -> Tensor:
-        pairs = zip(self.leaves, self.parts(action), strict=True)
-        return torch.cat([leaf.encode(part) for leaf, part in pairs], -1)
+        pairs = zip(self.components, self.parts(action), strict=True)
+        return torch.cat([component.encode(part) for component, part in pairs], -1)
 
 
 class Categorical:
-    def __init__(self, leaf: Leaf, logits: Tensor, mask: Tensor | None) -> None:
-        self.leaf, self.logits = leaf, logits.unflatten(-1, (leaf.space.size, leaf.choices))
-        if leaf.is_ragged:
-            self.logits = self.logits.masked_fill(~leaf.exists, _FORBIDDEN)
+    def __init__(self, component: ActionComponent, logits: Tensor, mask: Tensor | None) -> None:
+        self.component, self.logits = (
+            component,
+            logits.unflatten(-1, (component.space.size, component.choices)),
+        )
+        if component.is_ragged:
+            self.logits = self.logits.masked_fill(~component.exists, _FORBIDDEN)
         if mask is not None:
-            allowed = (mask[..., leaf.mask_index] != 0).unflatten(
-                -1, leaf.exists.shape
-            ) & leaf.exists
+            allowed = (mask[..., component.mask_index] != 0).unflatten(
+                -1, component.exists.shape
+            ) & component.exists
             # A mask that allows nothing is padding.
             self.logits = self.logits.masked_fill(~allowed & allowed.any(-1, True), _FORBIDDEN)
 
     def _of(self, values: Tensor, action: Tensor) -> Tensor:
-        return values.gather(-1, self.leaf.index(action)[..., None]).sum((-2, -1))
+        return values.gather(-1, self.component.index(action)[..., None]).sum((-2, -1))
 
     def log_prob(self, action: Tensor, clip: bool) -> Tensor:
         return self._of(self.logits.log_softmax(-1), action)
@@ -116,19 +122,21 @@ class Categorical:
         return self._of(self.logits, action)
 
     def mode(self) -> Tensor:
-        return self.leaf.shaped(self.logits.argmax(-1) + self.leaf.low)
+        return self.component.shaped(self.logits.argmax(-1) + self.component.low)
 
     def sample(self, noise: Tensor) -> Tensor:
         cumulative = self.logits.softmax(-1).cumsum(-1)
         below = cumulative < noise[..., None] * cumulative[..., -1:]
-        return self.leaf.shaped(below.sum(-1) + self.leaf.low)
+        return self.component.shaped(below.sum(-1) + self.component.low)
 
 
 class Gaussian:
     """Over the action scaled to [-1, 1]. If `squashed`, tanh keeps it there; else it is clipped."""
 
-    def __init__(self, leaf: Leaf, mean: Tensor, log_std: Tensor, squashed: bool) -> None:
-        self.leaf, self.mean, self.squashed = leaf, mean, squashed
+    def __init__(
+        self, component: ActionComponent, mean: Tensor, log_std: Tensor, squashed: bool
+    ) -> None:
+        self.component, self.mean, self.squashed = component, mean, squashed
         self.log_std = log_std.clamp(_LOWEST_LOG_STD, _HIGHEST_LOG_STD)
 
     def _unit_log_prob(self, raw: Tensor) -> Tensor:
@@ -140,19 +148,19 @@ class Gaussian:
         return density.sum(-1)
 
     def log_prob(self, action: Tensor, clip: bool) -> Tensor:
-        unit = self.leaf.to_unit(action, clip)
+        unit = self.component.to_unit(action, clip)
         raw = unit.clamp(-0.9999, 0.9999).atanh() if self.squashed else unit
-        return self._unit_log_prob(raw) - self.leaf.radius.log().sum()
+        return self._unit_log_prob(raw) - self.component.radius.log().sum()
 
     def mode(self) -> Tensor:
-        return self.leaf.from_unit(self.mean.tanh() if self.squashed else self.mean)
+        return self.component.from_unit(self.mean.tanh() if self.squashed else self.mean)
 
     def sample_unit(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         raw = self.mean + self.log_std.exp() * torch.special.ndtri(noise)
         return raw.tanh() if self.squashed else raw, self._unit_log_prob(raw)
 
     def sample(self, noise: Tensor) -> Tensor:
-        return self.leaf.from_unit(self.sample_unit(noise)[0])
+        return self.component.from_unit(self.sample_unit(noise)[0])
 
 
 class Distribution:
@@ -189,16 +197,16 @@ class Distribution:
         """`accuracy` of the greedy action's discrete parts, and `mse` of its continuous ones."""
         hits, errors = [], []
         for part, own in zip(self._parts, self._actions.parts(action), strict=True):
-            greedy, logged = part.leaf.flat(part.mode()), part.leaf.flat(own)
+            greedy, logged = part.component.flat(part.mode()), part.component.flat(own)
             if isinstance(part, Categorical):
                 hits.append(greedy == logged)
             else:
-                errors.append((greedy - logged.clamp(part.leaf.low, part.leaf.high)) ** 2)
+                errors.append((greedy - logged.clamp(part.component.low, part.component.high)) ** 2)
         found = {"accuracy": torch.cat(hits, -1).all(-1).float()} if hits else {}
         return found | ({"mse": torch.cat(errors, -1).mean(-1)} if errors else {})
 
     def _with(self, noise: Tensor) -> list[tuple[Any, Tensor]]:
-        sizes = [leaf.space.size for leaf in self._actions.leaves]
+        sizes = [component.space.size for component in self._actions.components]
         return list(zip(self._parts, noise.split(sizes, -1), strict=True))
 
 
@@ -225,16 +233,18 @@ class ActionHead(nn.Module):
         log_std = self.spread(features).float() if self.spread else self.log_std
         parts: list[Any] = []
         start = mask_start = 0
-        for leaf in self.actions.leaves:
-            own = slice(start, start := start + leaf.width)
-            own_mask = slice(mask_start, mask_start := mask_start + leaf.mask_width)
-            if leaf.space.discrete:
+        for component in self.actions.components:
+            own = slice(start, start := start + component.width)
+            own_mask = slice(mask_start, mask_start := mask_start + component.mask_width)
+            if component.space.discrete:
                 parts.append(
                     Categorical(
-                        leaf, outputs[..., own], None if mask is None else mask[..., own_mask]
+                        component, outputs[..., own], None if mask is None else mask[..., own_mask]
                     )
                 )
             else:
                 assert log_std is not None
-                parts.append(Gaussian(leaf, outputs[..., own], log_std[..., own], self.squashed))
+                parts.append(
+                    Gaussian(component, outputs[..., own], log_std[..., own], self.squashed)
+                )
         return Distribution(self.actions, parts)

@@ -13,7 +13,7 @@ from offline_rl.connectors.builtin.observations import channels_last
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
-from offline_rl.models.actions import Leaf
+from offline_rl.models.actions import ActionComponent
 from offline_rl.models.config import Model
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -67,7 +67,7 @@ class Encoder(nn.Module):
             f"prev_{n}" for n, s in actions.items() if s.discrete and f"prev_{n}" in specs
         ]
         self.one_hots = nn.ModuleList(
-            Leaf(actions[name.removeprefix("prev_")]) for name in self.choices
+            ActionComponent(actions[name.removeprefix("prev_")]) for name in self.choices
         )
         self.width = self._trial().shape[1]
 

@@ -18,7 +18,7 @@ Batch = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
+class NetworkFactory:
     """Makes networks of the user's model for the data at hand. No two share weights."""
 
     model: Model
@@ -37,9 +37,9 @@ class Blueprint:
         """`net(batch, action)` is a number for each step."""
         return QNetwork(self)
 
-    def lagged(self, network: nn.Module, rate: float) -> "Lagged":
+    def lagged(self, network: nn.Module, rate: float) -> "TargetNetwork":
         """A target network, which moves this share of the way to `network` after each update."""
-        return Lagged(network, rate)
+        return TargetNetwork(network, rate)
 
     @property
     def discrete(self) -> list[bool]:
@@ -48,10 +48,10 @@ class Blueprint:
 
 
 class PolicyNetwork(nn.Module):
-    def __init__(self, blueprint: Blueprint, squashed: bool) -> None:
+    def __init__(self, factory: NetworkFactory, squashed: bool) -> None:
         super().__init__()
-        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions)
-        self.head = ActionHead(self.trunk.width, blueprint.actions, squashed)
+        self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
+        self.head = ActionHead(self.trunk.width, factory.actions, squashed)
 
     def forward(self, batch: Batch, at: str = "") -> Distribution:
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
@@ -59,9 +59,9 @@ class PolicyNetwork(nn.Module):
 
 
 class ValueNetwork(nn.Module):
-    def __init__(self, blueprint: Blueprint, outputs: int | None) -> None:
+    def __init__(self, factory: NetworkFactory, outputs: int | None) -> None:
         super().__init__()
-        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions)
+        self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
         self.head, self.is_scalar = nn.Linear(self.trunk.width, outputs or 1), outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
@@ -70,10 +70,10 @@ class ValueNetwork(nn.Module):
 
 
 class QNetwork(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, factory: NetworkFactory) -> None:
         super().__init__()
-        self.trunk = Trunk(blueprint.model, blueprint.inputs, blueprint.actions, layers=False)
-        self.actions = Actions(blueprint.actions)
+        self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
+        self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
         self.head = dense(self.trunk.width + self.actions.width, hidden).append(
             nn.Linear(hidden[-1], 1)
@@ -86,7 +86,7 @@ class QNetwork(nn.Module):
         return self.head(torch.cat([features, code], -1)).float().squeeze(-1)
 
 
-class Lagged(nn.Module):
+class TargetNetwork(nn.Module):
     def __init__(self, network: nn.Module, rate: float) -> None:
         super().__init__()
         self.copy, self.rate = copy.deepcopy(network).requires_grad_(False).eval(), rate

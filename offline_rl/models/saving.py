@@ -12,35 +12,34 @@ from offline_rl.core import serialization, user_code
 from offline_rl.core.errors import UserError
 from offline_rl.models.config import Model
 from offline_rl.models.encoders import Encoder, stand_ins
-from offline_rl.models.networks import Blueprint
+from offline_rl.models.networks import NetworkFactory
 
 
-def describe(blueprint: Blueprint) -> dict[str, Any]:
-    model = blueprint.model
+def describe(factory: NetworkFactory) -> dict[str, Any]:
+    model = factory.model
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
     if isinstance(model.encoder, nn.Module):
         user_code.seen[type(model.encoder).__name__] = type(model.encoder)
-        fields["encoder"] = {"name": type(model.encoder).__name__, "fields": _arguments(blueprint)}
+        fields["encoder"] = {"name": type(model.encoder).__name__, "fields": _arguments(factory)}
     return serialization.as_json(fields, "The model")
 
 
 @torch.no_grad()
-def _arguments(blueprint: Blueprint) -> dict[str, Any] | None:
+def _arguments(factory: NetworkFactory) -> dict[str, Any] | None:
     """Those kept as attributes of the same name, if they rebuild a module that acts the same."""
-    encoder: Any = blueprint.model.encoder
+    encoder: Any = factory.model.encoder
     names = inspect.signature(type(encoder)).parameters
     try:
         fields = serialization.as_json({n: v for n, v in vars(encoder).items() if n in names}, "")
         with torch.random.fork_rng([]):
             rebuilt = dataclasses.replace(
-                blueprint.model, encoder=type(encoder)(**serialization.with_tuples(fields))
+                factory.model, encoder=type(encoder)(**serialization.with_tuples(fields))
             )
             ours, theirs = (
-                Encoder(m, blueprint.inputs, blueprint.actions).eval()
-                for m in (blueprint.model, rebuilt)
+                Encoder(m, factory.inputs, factory.actions).eval() for m in (factory.model, rebuilt)
             )
         theirs.load_state_dict(ours.state_dict())
-        rows = stand_ins(blueprint.inputs)
+        rows = stand_ins(factory.inputs)
         return (
             fields if torch.equal(ours(rows), theirs(rows)) and repr(ours) == repr(theirs) else None
         )

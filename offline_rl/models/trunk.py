@@ -14,7 +14,7 @@ from offline_rl.models.dense import dense
 from offline_rl.models.encoders import Encoder
 
 
-class Memory(nn.Module):
+class RecurrentCore(nn.Module):
     """An LSTM or a GRU. Its state is one vector: an LSTM's is h, then c."""
 
     def __init__(self, kind: str, features: int, size: int) -> None:
@@ -63,7 +63,9 @@ class Trunk(nn.Module):
         hidden = self.hidden if layers or model.memory else ()
         self.dense = dense(self.encoder.width, hidden)
         self.width = hidden[-1] if hidden else self.encoder.width
-        self.memory = Memory(model.memory, self.width, model.memory_size) if model.memory else None
+        self.memory = (
+            RecurrentCore(model.memory, self.width, model.memory_size) if model.memory else None
+        )
         self.width = model.memory_size if model.memory else self.width
 
     def forward(self, batch: Mapping[str, Any], at: str = "") -> Tensor:

@@ -16,54 +16,60 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
-from offline_rl.data.stats import Survey
+from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.actor import acting_stages
 from offline_rl.inference.policy_spec import stats_from
 from offline_rl.loader import fitting
-from offline_rl.loader.batch_plan import Recipe
-from offline_rl.loader.samplers import Sampling
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.samplers import SampleSpec
 from offline_rl.models.config import Model
-from offline_rl.training.request import Wish
+from offline_rl.training.request import RunRequest
 
 _USUAL_SEQ_LEN = 32
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
 
 
-def connectors_for(wish: Wish, survey: Survey | None) -> list[Connector]:
-    specs = wish.source.form.specs
-    if not isinstance(wish.connectors, Sequence | None):
-        raise UserError(f"connectors must be a list, but is {wish.connectors!r}.")
+def connectors_for(run_request: RunRequest, dataset_stats: DatasetStats | None) -> list[Connector]:
+    specs = run_request.source.schema.specs
+    if not isinstance(run_request.connectors, Sequence | None):
+        raise UserError(f"connectors must be a list, but is {run_request.connectors!r}.")
     listed = (
-        defaults.usual_chain(specs, survey.ranges if survey else {})
-        if wish.connectors is None
-        else wish.connectors
+        defaults.usual_chain(specs, dataset_stats.ranges if dataset_stats else {})
+        if run_request.connectors is None
+        else run_request.connectors
     )
     connectors = defaults.with_action_mask([base.as_connector(item) for item in listed], specs)
     for index, connector in enumerate(connectors):
         if isinstance(connector, StateColumns):
-            connectors[index] = dataclasses.replace(connector, size=wish.model._state_size or None)
+            connectors[index] = dataclasses.replace(
+                connector, size=run_request.model._state_size or None
+            )
         base.describe(connector)
     return connectors
 
 
 def recipe_for(
-    wish: Wish,
+    run_request: RunRequest,
     connectors: list[Connector],
-    survey: Survey | None,
+    dataset_stats: DatasetStats | None,
     stats: dict[str, Stats] | None,
     block_bytes: int = 0,
-) -> Recipe:
+) -> BatchPlan:
     """With no `stats`, nothing is fitted."""
-    source, name, needs = wish.source, type(wish.algorithm).__name__, wish.algorithm.needs()
+    source, name, needs = (
+        run_request.source,
+        type(run_request.algorithm).__name__,
+        run_request.algorithm.needs(),
+    )
     asked, gamma = list(needs.get("columns", ())), needs.get("gamma", 0.99)
     written = {c.writes for c in connectors}
-    if "reward" in asked and "reward" not in {*source.form.specs, *written}:
+    if "reward" in asked and "reward" not in {*source.schema.specs, *written}:
         raise UserError(
             f"{name} needs rewards, and this data has none. Name their column with "
             "--column reward=SOURCE, or train BC, which needs none."
         )
     if needs.get("returns"):
-        if not source.form.ordered:
+        if not source.schema.ordered:
             raise UserError(
                 f"{name} computes returns over whole episodes, but this data is single "
                 "transitions with no time order. Train on one-step advantages with --advantage "
@@ -71,31 +77,35 @@ def recipe_for(
             )
         connectors = [*connectors, ReturnsToLastObs(gamma), DiscountToLastObs(gamma)]
         asked += ["returns", "last_discount"]
-    make = functools.partial(build, connectors, source.form.specs, samples=source.sample.columns)
+    make = functools.partial(build, connectors, source.schema.specs, samples=source.sample.columns)
     chain = (
         make() if stats is None else fitting.fitted_chain(connectors, source, stats, block_bytes)
     )
     present = {column_names.root(column) for column in chain.outputs}
-    recipe = Recipe(
+    batch_plan = BatchPlan(
         chain,
         [*(c for c in _USUAL_COLUMNS if c in present), *asked],
-        _sampling(wish, needs, survey),
+        _sample_spec(run_request, needs, dataset_stats),
     )
-    recipe.check(source.form)
+    batch_plan.check(source.schema)
     acting_stages(chain, model_inputs(chain.output_specs))
-    _check_state(chain, wish.model)
-    return recipe
+    _check_state(chain, run_request.model)
+    return batch_plan
 
 
-def _sampling(wish: Wish, needs: dict[str, Any], survey: Survey | None) -> Sampling:
-    seq_len, burn_in = wish.settings.seq_len, wish.settings.burn_in
-    longest = int(survey.table["length"].max()) if survey else _USUAL_SEQ_LEN
-    if wish.model.memory:
+def _sample_spec(
+    run_request: RunRequest, needs: dict[str, Any], dataset_stats: DatasetStats | None
+) -> SampleSpec:
+    seq_len, burn_in = run_request.settings.seq_len, run_request.settings.burn_in
+    longest = int(dataset_stats.table["length"].max()) if dataset_stats else _USUAL_SEQ_LEN
+    if run_request.model.memory:
         seq_len = seq_len or min(longest, _USUAL_SEQ_LEN)
         if burn_in is None and longest > seq_len:
             burn_in = seq_len // 2
-    bootstraps = bool(needs.get("returns") and survey and not survey.table["terminated"].all())
-    return Sampling(
+    bootstraps = bool(
+        needs.get("returns") and dataset_stats and not dataset_stats.table["terminated"].all()
+    )
+    return SampleSpec(
         needs.get("n_step"), needs.get("gamma", 0.99), seq_len, burn_in or 0, last_obs=bootstraps
     )
 
@@ -110,9 +120,11 @@ def _check_state(chain: Chain, model: Model) -> None:
         )
 
 
-def kept_stats(wish: Wish, connectors: list[Connector], resumed: Checkpoint) -> dict[str, Stats]:
+def kept_stats(
+    run_request: RunRequest, connectors: list[Connector], resumed: Checkpoint
+) -> dict[str, Stats]:
     """Nothing, if the chain or its input has changed. Resuming then reports the change."""
-    before, specs = resumed.manifest["policy"], wish.source.form.specs
+    before, specs = resumed.manifest["policy"], run_request.source.schema.specs
     for name, spec in before["inputs"].items():
         if name not in specs or not (
             specs[name].encoding or list(specs[name].shape) == spec["shape"]

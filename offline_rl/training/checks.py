@@ -9,38 +9,44 @@ from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.specs import Spaces
-from offline_rl.data.source import Demand, Source
-from offline_rl.data.stats import Survey
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.data.source import ReadRequest, Source
+from offline_rl.data.stats import DatasetStats
+from offline_rl.loader.batch_plan import BatchPlan
 
 
-def survey(source: Source, wanted: frozenset[str], spaces: Spaces, block_bytes: int) -> Survey:
-    return Survey.merge(
-        source.map(functools.partial(Survey.of, spaces=spaces), Demand(wanted, block_bytes))
+def dataset_stats(
+    source: Source, wanted: frozenset[str], spaces: Spaces, block_bytes: int
+) -> DatasetStats:
+    return DatasetStats.merge(
+        source.map(
+            functools.partial(DatasetStats.of, spaces=spaces), ReadRequest(wanted, block_bytes)
+        )
     )
 
 
-def refuse_bad_values(found: Survey, recipe: Recipe) -> None:
+def refuse_bad_values(found: DatasetStats, batch_plan: BatchPlan) -> None:
     for name, finding in found.not_finite.items():
-        if column_names.root(name) in recipe.wanted:
+        if column_names.root(name) in batch_plan.wanted:
             raise DataError(
                 f"{finding} Repair the data, or leave such episodes out with --skip-bad "
                 "(skip_bad=True)."
             )
     # Where episodes end matters only to an algorithm that uses rewards.
-    for suspicion in found.suspicions(time_limits="reward" in recipe.wanted):
+    for suspicion in found.suspicions(time_limits="reward" in batch_plan.wanted):
         warn(suspicion)
 
 
-def refuse_masked_actions(source: Source, recipe: Recipe, spaces: Spaces, block_bytes: int) -> None:
-    if "action_mask" not in recipe.outputs:
+def refuse_masked_actions(
+    source: Source, batch_plan: BatchPlan, spaces: Spaces, block_bytes: int
+) -> None:
+    if "action_mask" not in batch_plan.outputs:
         return
-    stage = recipe.chain.stages.get(recipe.outputs["action_mask"])
+    stage = batch_plan.chain.stages.get(batch_plan.outputs["action_mask"])
     if stage is None or isinstance(stage.connector, ActionMask):
         check = functools.partial(
             _check_block, stage.connector.column if stage else "action_mask", spaces
         )
-        for _ in source.map(check, Demand(recipe.wanted, block_bytes)):
+        for _ in source.map(check, ReadRequest(batch_plan.wanted, block_bytes)):
             pass
 
 

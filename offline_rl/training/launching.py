@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
-from offline_rl.distributed.group import Group
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.training.loop import learn
-from offline_rl.training.monitor import Supervisor
+from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
-from offline_rl.training.setup import Plan
-from offline_rl.training.task import Job
+from offline_rl.training.setup import RunSetup
+from offline_rl.training.task import LearnerTask
 
 if TYPE_CHECKING:
-    from offline_rl.distributed.resources import Request
+    from offline_rl.distributed.resources import ResourceRequest
 
 _FIRST_WAIT_SECONDS, _REPLACEMENT_SECONDS = 10, 120
 
@@ -29,56 +29,60 @@ def local_device(name: str) -> torch.device:
     return torch.device(name if ":" in name else f"cuda:{torch.cuda.current_device()}")
 
 
-def request_for(settings: Settings) -> "Request | None":
+def request_for(settings: Settings) -> "ResourceRequest | None":
     """What to ask of Ray, or None for one learner in this process."""
     if settings.num_learners == 1 and settings.scaling is None:
         return None
     import_ray()
-    from offline_rl.distributed.resources import Request
+    from offline_rl.distributed.resources import ResourceRequest
 
     use_gpus = None if settings.device == "auto" else settings.device != "cpu"
-    return Request.of(settings.num_learners, settings.scaling or Scaling(), use_gpus)
+    return ResourceRequest.of(settings.num_learners, settings.scaling or Scaling(), use_gpus)
 
 
-def run(plan: Plan, supervisor: Supervisor, request: "Request | None", on_ray_data: bool) -> None:
+def run(
+    plan: RunSetup, monitor: RunMonitor, request: "ResourceRequest | None", on_ray_data: bool
+) -> None:
     """After a worker's death, the learners start again from the last checkpoint."""
     restarts = (request.scaling if request else Scaling()).max_restarts
-    job = plan.job
+    task = plan.task
     if request is not None:
         from offline_rl.distributed import ray_train
 
-        shared, plan.store = ray_train.share(plan.store), None
-        job = _with_reading_share(job, request, on_ray_data)
+        shared, plan.arrays = ray_train.share(plan.arrays), None
+        task = _with_reading_share(task, request, on_ray_data)
     for attempt in range(restarts + 1):
-        job = dataclasses.replace(job, start=supervisor.state)
+        task = dataclasses.replace(task, start=monitor.state)
         try:
             if request is None:
-                device = local_device(job.settings.device)
+                device = local_device(task.settings.device)
                 with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                    learn(job, plan.store, Group(device), supervisor)
+                    learn(task, plan.arrays, LearnerGroup(device), monitor)
             elif shortage := request.wait(_REPLACEMENT_SECONDS if attempt else _FIRST_WAIT_SECONDS):
                 raise (TrainingError if attempt else UserError)(shortage)
             else:
-                ray_train.launch(functools.partial(learn, job), shared, request, supervisor)
+                ray_train.launch(functools.partial(learn, task), shared, request, monitor)
             return
         except WorkerLostError as error:
-            if supervisor.signal:
+            if monitor.signal:
                 return
             if attempt == restarts:
                 raise TrainingError(
                     f"{error}. Gave up after {restarts} restarts. --resume goes on from step "
-                    f"{supervisor.state.step}."
+                    f"{monitor.state.step}."
                 ) from error
             warn(
-                f"{error}. Starting again from step {supervisor.state.step} (restart "
+                f"{error}. Starting again from step {monitor.state.step} (restart "
                 f"{attempt + 1} of {restarts})."
             )
-            supervisor.rewind()
+            monitor.rewind()
 
 
-def _with_reading_share(job: Job, request: "Request", on_ray_data: bool) -> Job:
-    if job.shards is None or not on_ray_data:
-        return job
+def _with_reading_share(
+    task: LearnerTask, request: "ResourceRequest", on_ray_data: bool
+) -> LearnerTask:
+    if task.shards is None or not on_ray_data:
+        return task
     from offline_rl.execution.ray_engine import RayEngine
 
     if not request.data_cpus and not request.scaling.wait_for_resources:
@@ -86,6 +90,6 @@ def _with_reading_share(job: Job, request: "Request", on_ray_data: bool) -> Job:
             f"{request.learners} learners with {request.each['CPU']:g} CPUs each leave none to "
             "read the streamed data. Lower --cpus-per-learner."
         )
-    own = job.shards.engine
+    own = task.shards.engine
     engine = RayEngine(request.data_cpus or 1, own.queue_bytes, own.ray_options)
-    return dataclasses.replace(job, shards=dataclasses.replace(job.shards, engine=engine))
+    return dataclasses.replace(task, shards=dataclasses.replace(task.shards, engine=engine))

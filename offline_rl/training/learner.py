@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Step
+from offline_rl.algorithms.base import Algorithm, UpdateContext
 from offline_rl.core import heap
 from offline_rl.core.errors import UserError
-from offline_rl.distributed.group import Group
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.collation import FlatBatch, nested
 from offline_rl.loader.stores.resident import share_of
-from offline_rl.models.networks import Lagged
+from offline_rl.models.networks import TargetNetwork
 from offline_rl.training.adam import Adam
-from offline_rl.training.task import Job
+from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
 
@@ -27,7 +27,7 @@ class _Objective(nn.Module):
         super().__init__()
         self.algorithm, self.networks = algorithm, networks
 
-    def forward(self, batch: FlatBatch, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, batch: FlatBatch, step: UpdateContext) -> tuple[Tensor, dict[str, Tensor]]:
         terms = self.algorithm.loss(self.networks, nested(batch), step)  # type: ignore[arg-type]
         if not isinstance(terms, dict) or "loss" not in terms:
             raise UserError(
@@ -38,43 +38,45 @@ class _Objective(nn.Module):
 
 
 class Learner:
-    def __init__(self, job: Job, group: Group) -> None:
-        self.step, self._job, self._group = job.start.step, job, group
-        self._networks = copy.deepcopy(job.networks).to(group.device)
+    def __init__(self, task: LearnerTask, group: LearnerGroup) -> None:
+        self.step, self._task, self._group = task.start.step, task, group
+        self._networks = copy.deepcopy(task.networks).to(group.device)
         self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
-        self._lagged = [module for module in self._networks.modules() if isinstance(module, Lagged)]
+        self._lagged = [
+            module for module in self._networks.modules() if isinstance(module, TargetNetwork)
+        ]
         with torch.no_grad():
             for name, tensor in self._tensors().items():
-                tensor.copy_(job.start.tensors.get(name, tensor))
-        self._objective: nn.Module = _Objective(job.algorithm, self._networks)
+                tensor.copy_(task.start.tensors.get(name, tensor))
+        self._objective: nn.Module = _Objective(task.algorithm, self._networks)
         if group.connected:
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective, broadcast_buffers=False, static_graph=True
             )
         if group.device.type == "cpu":
             heap.keep_freed_memory()
-        self.bf16 = uses_bf16(job.settings.precision, group.device, job.has_pictures)
+        self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
         self._totals: dict[str, Tensor] = {}
         self._summed = 0
 
     @property
     def lr_factor(self) -> float:
-        algorithm = self._job.algorithm
+        algorithm = self._task.algorithm
         done = min(1, self.step / algorithm.decay_steps) if algorithm.decay_steps else 0
         decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * done)) / 2
-        return decay * self._job.settings.lr_factor(algorithm.batch_size)
+        return decay * self._task.settings.lr_factor(algorithm.batch_size)
 
     def update(self, batch: FlatBatch) -> None:
-        algorithm, group = self._job.algorithm, self._group
-        seed = hash((self._job.settings.seed, self.step)) % 2**62
+        algorithm, group = self._task.algorithm, self._group
+        seed = hash((self._task.settings.seed, self.step)) % 2**62
         # For dropout. The seeds follow from the step, so a resumed run draws the same numbers.
         cuda = group.device.type == "cuda"
         (torch.cuda.manual_seed if cuda else torch.default_generator.manual_seed)(
             seed + 1 + group.rank
         )
         start, stop = share_of(algorithm.batch_size, group.rank, group.world)
-        mask = batch["mask"] if self._job.recipe.sampling.seq_len else None
-        step = Step(
+        mask = batch["mask"] if self._task.batch_plan.sample_spec.seq_len else None
+        step = UpdateContext(
             group,
             (stop - start,) if mask is None else tuple(mask.shape),
             mask,

@@ -3,19 +3,24 @@
 import time
 from collections.abc import Callable
 
-from offline_rl.core.episode_arrays import Store
-from offline_rl.distributed.group import Group
+from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training.learner import Learner
-from offline_rl.training.task import Job, Report, State
+from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask
 
 # Several learners have to agree on stopping, so they ask only this often.
 _ASK_EVERY = 10
 
 
-def learn(job: Job, store: Store | None, group: Group, listener: Callable[[Report], bool]) -> State:
+def learn(
+    task: LearnerTask,
+    arrays: EpisodeArrays | None,
+    group: LearnerGroup,
+    listener: Callable[[LearnerReport], bool],
+) -> LearnerState:
     """The first learner reports to `listener`, which answers whether to stop."""
-    settings, learner, state = job.settings, Learner(job, group), job.start
-    batches = job.batches(store, group)
+    settings, learner, state = task.settings, Learner(task, group), task.start
+    batches = task.batches(arrays, group)
     busy = waited = 0.0
     logged_step = learner.step
 
@@ -26,14 +31,15 @@ def learn(job: Job, store: Store | None, group: Group, listener: Callable[[Repor
             began = time.perf_counter()
             metrics = learner.take_metrics()
             busy += time.perf_counter() - began
-            samples = (learner.step - logged_step) * job.algorithm.batch_size
-            metrics["lr"] = job.algorithm.lr * learner.lr_factor
+            samples = (learner.step - logged_step) * task.algorithm.batch_size
+            metrics["lr"] = task.algorithm.lr * learner.lr_factor
             metrics |= {"samples_per_s": samples / busy, "data_wait_share": waited / busy}
             busy, waited, logged_step = 0.0, 0.0, learner.step
         if saves:
-            state = State(learner.step, learner.snapshot(), group.gather(cursor))
+            state = LearnerState(learner.step, learner.snapshot(), group.gather(cursor))
         return group.any(
-            group.rank == 0 and listener(Report(learner.step, metrics, state if saves else None))
+            group.rank == 0
+            and listener(LearnerReport(learner.step, metrics, state if saves else None))
         )
 
     def due(every: int | None) -> bool:

@@ -18,8 +18,8 @@ from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import stats_to_tensors
 from offline_rl.training.logs import Logs, Record
 from offline_rl.training.settings import Settings
-from offline_rl.training.setup import Plan
-from offline_rl.training.task import Report, State
+from offline_rl.training.setup import RunSetup
+from offline_rl.training.task import LearnerReport, LearnerState
 from offline_rl.training.validation import Evaluator, validate
 
 Callback = Callable[[Record], object]
@@ -34,21 +34,23 @@ _SHOWN = {
 }
 
 
-def policy_of(plan: Plan, state: State) -> Policy:
-    return plan.design.policy(state.tensors | stats_to_tensors(plan.job.recipe.chain.stats))
+def policy_of(plan: RunSetup, state: LearnerState) -> Policy:
+    return plan.policy_spec.policy(
+        state.tensors | stats_to_tensors(plan.task.batch_plan.chain.stats)
+    )
 
 
-class Supervisor:
+class RunMonitor:
     def __init__(
         self,
-        plan: Plan,
+        plan: RunSetup,
         settings: Settings,
         folder: RunFolder,
         callback: Callback | None,
         progress: bool,
     ) -> None:
         self._plan, self._settings, self._folder, self._callback = plan, settings, folder, callback
-        self.state = plan.job.start
+        self.state = plan.task.start
         self.signal: int | None = None
         self._logs, self._evaluator = Logs(folder), Evaluator(settings)
         self._began: float | None = None
@@ -70,7 +72,7 @@ class Supervisor:
         self._logs.rewind(self.state.step)
         self._earlier_seconds, self._began = self.metrics.get("seconds", 0.0), None
 
-    def __call__(self, report: Report) -> bool:
+    def __call__(self, report: LearnerReport) -> bool:
         self._began = self._began or time.monotonic()
         seconds = time.monotonic() - self._began
         self._bar.update(report.step - self._bar.n)
@@ -79,7 +81,7 @@ class Supervisor:
         self._require_finite(report)
         if report.state is not None and self._plan.held_out is not None:
             policy = policy_of(self._plan, report.state)
-            record |= validate(policy, self._plan.held_out, self._plan.job.recipe)
+            record |= validate(policy, self._plan.held_out, self._plan.task.batch_plan)
         if record:
             finite = {name: value for name, value in record.items() if math.isfinite(value)}
             self._log({"step": report.step, "seconds": self._earlier_seconds + seconds, **finite})
@@ -124,7 +126,7 @@ class Supervisor:
             self._bar.close()
             self._evaluator.close()
 
-    def _require_finite(self, report: Report) -> None:
+    def _require_finite(self, report: LearnerReport) -> None:
         tensors = report.state.tensors.values() if report.state else ()
         if math.isfinite((report.metrics or {}).get("loss", 0)) and all(
             t.isfinite().all() for t in tensors
@@ -147,7 +149,7 @@ class Supervisor:
                 name: value for each in self._logs.records[-50:] for name, value in each.items()
             }
             shown = ", ".join(
-                f"{n} {latest[n]:{form}}" for n, form in _SHOWN.items() if n in latest
+                f"{n} {latest[n]:{schema}}" for n, schema in _SHOWN.items() if n in latest
             )
             self._bar.set_postfix_str(shown, refresh=False)
             # Where there is no terminal for a bar, a line now and then stands in for it.
@@ -158,12 +160,12 @@ class Supervisor:
         if self._callback is not None and self._callback(dict(record)) is True:
             self._stop = True
 
-    def _save(self, state: State) -> None:
+    def _save(self, state: LearnerState) -> None:
         policy = {
             name: t for name, t in state.tensors.items() if name.startswith("networks.policy.")
         }
         learner = {name: tensor for name, tensor in state.tensors.items() if name not in policy}
-        policy |= stats_to_tensors(self._plan.job.recipe.chain.stats)
+        policy |= stats_to_tensors(self._plan.task.batch_plan.chain.stats)
         manifest = {"step": state.step, "cursors": state.cursors, **self._plan.description}
         self._folder.save(Checkpoint(manifest, {"policy": policy, "learner": learner}))
         self.state = state

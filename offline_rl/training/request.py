@@ -11,7 +11,7 @@ from offline_rl.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class Wish:
+class RunRequest:
     algorithm: Algorithm
     source: Source
     # None is the usual chain for the data.

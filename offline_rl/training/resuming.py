@@ -16,22 +16,22 @@ from offline_rl.data.opening import read
 from offline_rl.envs.making import saved_id
 from offline_rl.models import saving
 from offline_rl.models.config import Model, as_model
-from offline_rl.training.request import Wish
+from offline_rl.training.request import RunRequest
 from offline_rl.training.settings import Settings
-from offline_rl.training.setup import Plan
-from offline_rl.training.task import State
+from offline_rl.training.setup import RunSetup
+from offline_rl.training.task import LearnerState
 
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed")
 
 
-def wish_from(
+def request_from(
     before: Mapping[str, Any] | None,
     algorithm: Algorithm | None,
     data: Dataset | None,
     connectors: Any,
     model: Model | str | nn.Module | None,
     settings: dict[str, Any],
-) -> Wish:
+) -> RunRequest:
     """What the user gives replaces what was saved."""
     if before is not None:
         algorithm = algorithm or serialization.restore(Algorithm, before["algorithm"], "algorithm")
@@ -54,7 +54,7 @@ def wish_from(
         raise UserError(f"Expected an algorithm, such as BC(), but found {algorithm!r}.")
     if data is None:
         raise UserError("There is no data to train on. Give it with --data (data=).")
-    return Wish(
+    return RunRequest(
         algorithm,
         source_of(data),
         connectors,
@@ -63,18 +63,18 @@ def wish_from(
     )
 
 
-def state_of(checkpoint: Checkpoint) -> State:
+def state_of(checkpoint: Checkpoint) -> LearnerState:
     tensors = checkpoint.tensors["policy"] | checkpoint.tensors["learner"]
-    return State(checkpoint.step, tensors, checkpoint.manifest["cursors"])
+    return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
 
 
-def resume(plan: Plan, checkpoint: Checkpoint) -> list[str]:
+def resume(plan: RunSetup, checkpoint: Checkpoint) -> list[str]:
     """Starts the job from the checkpoint, and says what has changed."""
     before, now, state = checkpoint.manifest, plan.description, state_of(checkpoint)
     fixed = [_fixed_parts(description) for description in (before, now)]
     clashes = _differences(*fixed) or _differences(
         {n: list(t.shape) for n, t in state.tensors.items() if n.startswith("networks.")},
-        {n: list(t.shape) for n, t in plan.job.networks.state_dict(prefix="networks.").items()},
+        {n: list(t.shape) for n, t in plan.task.networks.state_dict(prefix="networks.").items()},
     )
     if clashes:
         rows = "".join(
@@ -86,7 +86,7 @@ def resume(plan: Plan, checkpoint: Checkpoint) -> list[str]:
         )
     if any(before["data"][name] != now["data"][name] for name in ("episodes", "steps")):
         state = dataclasses.replace(state, cursors=[{}])
-    plan.job = dataclasses.replace(plan.job, start=state)
+    plan.task = dataclasses.replace(plan.task, start=state)
     changes = _differences(*(_free_parts(description) for description in (before, now)))
     lines = [
         f"  {name}: {old} -> {new}, in effect from step {state.step + 1}"
@@ -127,15 +127,15 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[s
     ]
 
 
-def warm_start(plan: Plan, checkpoint: Checkpoint) -> list[str]:
+def warm_start(plan: RunSetup, checkpoint: Checkpoint) -> list[str]:
     """Takes the weights whose name and shape fit, and lists the rest."""
-    ours, theirs = plan.job.networks.state_dict(prefix="networks."), state_of(checkpoint).tensors
+    ours, theirs = plan.task.networks.state_dict(prefix="networks."), state_of(checkpoint).tensors
     fitting = {
         n: theirs[n]
         for n, tensor in ours.items()
         if n in theirs and theirs[n].shape == tensor.shape
     }
-    plan.job = dataclasses.replace(plan.job, start=State(0, fitting, [{}]))
+    plan.task = dataclasses.replace(plan.task, start=LearnerState(0, fitting, [{}]))
     fresh = [name.removeprefix("networks.") for name in ours if name not in fitting]
     unused = [
         n.removeprefix("networks.") for n in theirs if n.startswith("networks.") and n not in ours

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import nn
 
-import offline_rl
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import user_code
 from offline_rl.core.errors import UserError
+from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.files import PathLike
 from offline_rl.distributed import torchrun
@@ -23,10 +23,10 @@ from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
 from offline_rl.training import launching, resuming, setup
 from offline_rl.training.loop import learn
-from offline_rl.training.monitor import Callback, Supervisor, policy_of, tell
-from offline_rl.training.request import Wish
-from offline_rl.training.setup import Plan
-from offline_rl.training.task import State
+from offline_rl.training.monitor import Callback, RunMonitor, policy_of, tell
+from offline_rl.training.request import RunRequest
+from offline_rl.training.setup import RunSetup
+from offline_rl.training.task import LearnerState
 
 CONFIG = "config.json"
 
@@ -45,7 +45,9 @@ class Result:
     policy: Policy = dataclasses.field(repr=False)
 
 
-def _result(folder: RunFolder, plan: Plan, state: State, metrics: dict[str, float]) -> Result:
+def _result(
+    folder: RunFolder, plan: RunSetup, state: LearnerState, metrics: dict[str, float]
+) -> Result:
     counts = {name: plan.description["data"][name] for name in ("episodes", "steps", "reward_sum")}
     return Result(folder.name, state.step, metrics, counts, policy_of(plan, state))
 
@@ -95,12 +97,12 @@ def train(
         before = checkpoint.manifest if checkpoint else folder.read_json(CONFIG) if resume else None
         if resume and before is None and (data is None or not folder.is_empty()):
             raise UserError(f"{folder.name} holds no run to resume. Check the path.")
-        wish = resuming.wish_from(before, algorithm, data, connectors, model, settings)
-        request = None if group else launching.request_for(wish.settings)
+        run_request = resuming.request_from(before, algorithm, data, connectors, model, settings)
+        request = None if group else launching.request_for(run_request.settings)
 
-        def prepare() -> Plan:
-            learners = group.world if group else wish.settings.num_learners
-            plan = setup.plan(wish, checkpoint, learners, shared=bool(group or request))
+        def prepare() -> RunSetup:
+            learners = group.world if group else run_request.settings.num_learners
+            plan = setup.plan(run_request, checkpoint, learners, shared=bool(group or request))
             if group and plan.memory.mode == "streamed":
                 raise UserError(
                     "torchrun needs data that fits in memory. Raise --memory-budget, or use "
@@ -112,40 +114,37 @@ def train(
                     plan, open_checkpoint(warm_start, ("policy", "learner"))
                 )
             say("\n".join([plan.summary, *notes]))
-            plan.load(wish.source)
+            plan.load(run_request.source)
             return plan
 
         plan = torchrun.once_per_node(prepare, group) if group else prepare()
         if group and group.rank:
             with _signals_left_to_the_first_learner():
-                state = learn(plan.job, plan.store, group, lambda report: False)
+                state = learn(plan.task, plan.arrays, group, lambda report: False)
             return _result(folder, plan, state, {})
 
         folder.write_json(CONFIG, plan.description | {"versions": _versions()})
-        supervisor = Supervisor(plan, wish.settings, folder, callback, progress)
-        with supervisor.on_duty():
-            if plan.job.start.step >= wish.settings.last_step:
+        monitor = RunMonitor(plan, run_request.settings, folder, callback, progress)
+        with monitor.on_duty():
+            if plan.task.start.step >= run_request.settings.last_step:
                 say(
-                    f"The run has already made {plan.job.start.step} updates. To extend it, raise "
+                    f"The run has already made {plan.task.start.step} updates. To extend it, raise "
                     "--steps (steps=)."
                 )
             elif group:
-                learn(plan.job, plan.store, group, supervisor)
+                learn(plan.task, plan.arrays, group, monitor)
             else:
-                launching.run(plan, supervisor, request, _reads_on_ray(wish))
-            supervisor.finish()
-        state = supervisor.state
-        say(
-            f"{'Interrupted. ' * bool(supervisor.signal)}Step {state.step} is saved in "
-            f"{folder.name}"
-        )
-    if supervisor.signal:
+                launching.run(plan, monitor, request, _reads_on_ray(run_request))
+            monitor.finish()
+        state = monitor.state
+        say(f"{'Interrupted. ' * bool(monitor.signal)}Step {state.step} is saved in {folder.name}")
+    if monitor.signal:
         raise (
             KeyboardInterrupt
-            if supervisor.signal == signal.SIGINT
-            else SystemExit(128 + supervisor.signal)
+            if monitor.signal == signal.SIGINT
+            else SystemExit(128 + monitor.signal)
         )
-    return _result(folder, plan, state, supervisor.metrics)
+    return _result(folder, plan, state, monitor.metrics)
 
 
 def _holds_failed_start(folder: RunFolder) -> bool:
@@ -155,8 +154,8 @@ def _holds_failed_start(folder: RunFolder) -> bool:
     return is_ours and not folder.filesystem.exists(f"{folder.path}/checkpoints")
 
 
-def _reads_on_ray(wish: Wish) -> bool:
-    return wish.source.automatic or not wish.source.engine.in_process
+def _reads_on_ray(run_request: RunRequest) -> bool:
+    return run_request.source.automatic or not run_request.source.engine.in_process
 
 
 def _signals_left_to_the_first_learner() -> contextlib.ExitStack:
@@ -167,7 +166,7 @@ def _signals_left_to_the_first_learner() -> contextlib.ExitStack:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"offline-rl": offline_rl.__version__, "python": platform.python_version()}
+    versions = {"offline-rl": VERSION, "python": platform.python_version()}
     for name in ("torch", "numpy", "pyarrow", "ray", "gymnasium", "ale-py"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)

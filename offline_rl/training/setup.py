@@ -11,140 +11,151 @@ from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import serialization
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, spaces_from_json
 from offline_rl.data.source import Source
-from offline_rl.data.stats import Survey
+from offline_rl.data.stats import DatasetStats
 from offline_rl.envs import making
 from offline_rl.evaluation.online import check_actions
-from offline_rl.inference.policy_spec import Design
+from offline_rl.inference.policy_spec import PolicySpec
 from offline_rl.loader import memory_plan as budgeting
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.memory_plan import Memory
+from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.stores import resident
-from offline_rl.loader.stores.rank_reader import Shards
-from offline_rl.models.networks import Blueprint, PolicyNetwork
+from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.models.networks import NetworkFactory, PolicyNetwork
 from offline_rl.training import batch_planning, checks, spaces
-from offline_rl.training.request import Wish
-from offline_rl.training.task import Job, State
+from offline_rl.training.request import RunRequest
+from offline_rl.training.task import LearnerState, LearnerTask
 
 
 @dataclasses.dataclass
-class Plan:
-    job: Job
-    design: Design
+class RunSetup:
+    task: LearnerTask
+    policy_spec: PolicySpec
     # What checkpoints say of the run: `policy`, `algorithm`, `connectors`, `settings` and `data`.
     description: dict[str, Any]
     summary: str
-    memory: Memory
+    memory: MemoryPlan
     holdout: Holdout
-    store: Store | None = None
-    held_out: Store | None = None
+    arrays: EpisodeArrays | None = None
+    held_out: EpisodeArrays | None = None
 
     def load(self, source: Source) -> None:
-        recipe = self.job.recipe
-        self.held_out = resident.load_held_out(source, recipe, self.memory, self.holdout)
+        batch_plan = self.task.batch_plan
+        self.held_out = resident.load_held_out(source, batch_plan, self.memory, self.holdout)
         if self.memory.mode != "streamed":
-            self.store = resident.load(source, recipe, self.memory, self.holdout)
+            self.arrays = resident.load(source, batch_plan, self.memory, self.holdout)
         source.release()
 
 
-def plan(wish: Wish, resumed: Checkpoint | None, learners: int, shared: bool) -> Plan:
+def plan(
+    run_request: RunRequest, resumed: Checkpoint | None, learners: int, shared: bool
+) -> RunSetup:
     """A resumed run keeps its fitted statistics and its action space, even on new data."""
-    source, settings = wish.source, wish.settings
+    source, settings = run_request.source, run_request.settings
     budget = budgeting.budget_bytes(settings.memory_budget)
     normalized = settings.action_scale == "normalized"
     block_bytes = budgeting.block_bytes(budget)
-    if wish.algorithm.batch_size < learners:
+    if run_request.algorithm.batch_size < learners:
         raise UserError(
-            f"A batch of {wish.algorithm.batch_size} cannot be shared among {learners} learners."
+            f"A batch of {run_request.algorithm.batch_size} cannot be shared among {learners} "
+            "learners."
         )
-    declared = _declared_spaces(wish)
+    declared = _declared_spaces(run_request)
     expected = spaces.expected_in_data(declared, normalized)
 
     # A first draft fails on a wrong chain before the data is read.
-    draft = batch_planning.recipe_for(wish, batch_planning.connectors_for(wish, None), None, None)
-    survey = checks.survey(source, draft.wanted | {"reward"}, expected, block_bytes)
-    checks.refuse_bad_values(survey, draft)
-    connectors = batch_planning.connectors_for(wish, survey)
-    recipe = batch_planning.recipe_for(
-        wish,
+    draft = batch_planning.recipe_for(
+        run_request, batch_planning.connectors_for(run_request, None), None, None
+    )
+    stats = checks.dataset_stats(source, draft.wanted | {"reward"}, expected, block_bytes)
+    checks.refuse_bad_values(stats, draft)
+    connectors = batch_planning.connectors_for(run_request, stats)
+    batch_plan = batch_planning.recipe_for(
+        run_request,
         connectors,
-        survey,
-        batch_planning.kept_stats(wish, connectors, resumed) if resumed else {},
+        stats,
+        batch_planning.kept_stats(run_request, connectors, resumed) if resumed else {},
         block_bytes,
     )
-    chain = recipe.chain
+    chain = batch_plan.chain
 
-    data_actions = spaces.of_data(chain, survey, expected, normalized)
-    checks.refuse_masked_actions(source, recipe, data_actions, block_bytes)
+    data_actions = spaces.of_data(chain, stats, expected, normalized)
+    checks.refuse_masked_actions(source, batch_plan, data_actions, block_bytes)
     actions = spaces.of_model(chain, data_actions)
     if resumed:
         actions = _keep_actions(spaces_from_json(resumed.manifest["policy"]["actions"]), actions)
-    blueprint = Blueprint(wish.model, model_inputs(chain.output_specs), actions)
-    networks = _networks(wish, blueprint)
+    factory = NetworkFactory(run_request.model, model_inputs(chain.output_specs), actions)
+    networks = _networks(run_request, factory)
     policy = networks["policy"]
     assert isinstance(policy, PolicyNetwork)
     env_id = settings.env if isinstance(settings.env, str) else None
-    interface = spaces.interface(declared, data_actions, chain.inputs, normalized)
+    env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
     if resumed and not expected:
-        interface = dataclasses.replace(
-            interface,
+        env_spec = dataclasses.replace(
+            env_spec,
             actions=_keep_actions(
                 spaces_from_json(resumed.manifest["policy"]["env_actions"]), data_actions
             ),
         )
-    design = Design.of(chain, blueprint, policy.head.squashed, interface, env_id)
+    policy_spec = PolicySpec.of(chain, factory, policy.head.squashed, env_spec, env_id)
     if settings.env is not None:
-        spaces.check_shapes(declared, design.inputs, "obs")
+        spaces.check_shapes(declared, policy_spec.inputs, "obs")
 
-    size = None if settings.stream else survey.size
-    memory = Memory.plan(
-        recipe, source, size, budget, wish.algorithm.batch_size, learners, 1 + shared
+    size = None if settings.stream else stats.size
+    memory = MemoryPlan.plan(
+        batch_plan, source, size, budget, run_request.algorithm.batch_size, learners, 1 + shared
     )
-    holdout = Holdout.of(survey, settings.holdout)
+    holdout = Holdout.of(stats, settings.holdout)
     shards = None
     if memory.mode == "streamed":
-        shards = Shards(
+        shards = RankReader(
             source.parts,
-            source.form,
-            source.engine.within(memory.in_flight_bytes),
-            recipe,
+            source.schema,
+            source.engine.with_queue(memory.in_flight_bytes),
+            batch_plan,
             memory,
             settings.seed,
             holdout,
         )
-    has_pictures = any(spec.is_image for spec in blueprint.inputs.values())
+    has_pictures = any(spec.is_image for spec in factory.inputs.values())
     # Learners do not evaluate, so an environment's factory need not reach them.
     for_learners = dataclasses.replace(settings, env=settings.env and "")
-    job = Job(
-        wish.algorithm, networks, recipe, for_learners, State(0, {}, [{}]), has_pictures, shards
+    task = LearnerTask(
+        run_request.algorithm,
+        networks,
+        batch_plan,
+        for_learners,
+        LearnerState(0, {}, [{}]),
+        has_pictures,
+        shards,
     )
     description = {
-        "policy": design.to_json(blueprint),
-        "algorithm": serialization.describe(wish.algorithm),
+        "policy": policy_spec.to_json(factory),
+        "algorithm": serialization.describe(run_request.algorithm),
         "connectors": [base.describe(connector) for connector in connectors],
         "settings": settings.to_json(),
-        "data": _describe_data(source, survey),
+        "data": _describe_data(source, stats),
     }
-    return Plan(
-        job,
-        design,
+    return RunSetup(
+        task,
+        policy_spec,
         description,
-        _summary(source, survey, holdout, recipe, blueprint, memory),
+        _summary(source, stats, holdout, batch_plan, factory, memory),
         memory,
         holdout,
     )
 
 
-def _declared_spaces(wish: Wish) -> Spaces:
-    if wish.settings.env is None:
-        return wish.source.spaces
-    with making.create(wish.settings.env) as env:
+def _declared_spaces(run_request: RunRequest) -> Spaces:
+    if run_request.settings.env is None:
+        return run_request.source.spaces
+    with making.create(run_request.settings.env) as env:
         declared = making.spaces_of(env)
-    spaces.check_shapes(declared, wish.source.form.specs, "action")
+    spaces.check_shapes(declared, run_request.source.schema.specs, "action")
     return declared
 
 
@@ -157,22 +168,22 @@ def _keep_actions(saved_spaces: Spaces, new: Spaces) -> Spaces:
     return saved_spaces
 
 
-def _networks(wish: Wish, blueprint: Blueprint) -> nn.ModuleDict:
+def _networks(run_request: RunRequest, factory: NetworkFactory) -> nn.ModuleDict:
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(wish.settings.seed)
-        networks = nn.ModuleDict(wish.algorithm.networks(blueprint))
+        torch.default_generator.manual_seed(run_request.settings.seed)
+        networks = nn.ModuleDict(run_request.algorithm.networks(factory))
     if "policy" not in networks or not isinstance(networks["policy"], PolicyNetwork):
         raise UserError(
-            f"{type(wish.algorithm).__name__}.networks must include 'policy': make.policy()."
+            f"{type(run_request.algorithm).__name__}.networks must include 'policy': make.policy()."
         )
     return networks
 
 
-def _describe_data(source: Source, survey: Survey) -> dict[str, Any]:
+def _describe_data(source: Source, stats: DatasetStats) -> dict[str, Any]:
     counts = {
-        "episodes": survey.episodes,
-        "steps": survey.steps,
-        "reward_sum": float(np.nansum(survey.table["return"])),
+        "episodes": stats.episodes,
+        "steps": stats.steps,
+        "reward_sum": float(np.nansum(stats.table["return"])),
     }
     return {
         "description": source.description,
@@ -184,15 +195,15 @@ def _describe_data(source: Source, survey: Survey) -> dict[str, Any]:
 
 def _summary(
     source: Source,
-    survey: Survey,
+    stats: DatasetStats,
     holdout: Holdout,
-    recipe: Recipe,
-    blueprint: Blueprint,
-    memory: Memory,
+    batch_plan: BatchPlan,
+    factory: NetworkFactory,
+    memory: MemoryPlan,
 ) -> str:
-    held = int(holdout.marks(survey.table["id"], survey.table["length"], survey.ordered).sum())
-    actions = ", ".join(f"{name}: {space}" for name, space in blueprint.actions.items())
+    held = int(holdout.marks(stats.table["id"], stats.table["length"], stats.ordered).sum())
+    actions = ", ".join(f"{name}: {space}" for name, space in factory.actions.items())
     return (
-        f"Data: {survey.episodes:,} episodes ({held} held out), {survey.steps:,} steps, "
-        f"{source.format}; {memory}\nChain:\n{recipe.chain}\nThe model gives {actions}"
+        f"Data: {stats.episodes:,} episodes ({held} held out), {stats.steps:,} steps, "
+        f"{source.format}; {memory}\nChain:\n{batch_plan.chain}\nThe model gives {actions}"
     )

@@ -10,8 +10,8 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, UserError, warn
 from offline_rl.core.specs import Space, Spaces, Spec, squeezed
-from offline_rl.data.stats import Survey
-from offline_rl.inference.actor import Interface
+from offline_rl.data.stats import DatasetStats
+from offline_rl.inference.actor import EnvSpec
 
 
 def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
@@ -50,24 +50,28 @@ def check_shapes(declared: Spaces, specs: Mapping[str, Spec], group: str) -> Non
         )
 
 
-def of_data(chain: Chain, survey: Survey, expected: Spaces, normalized: bool) -> Spaces:
+def of_data(
+    chain: Chain, dataset_stats: DatasetStats, expected: Spaces, normalized: bool
+) -> Spaces:
     """Discrete parts are as declared. Continuous ones span the data, within what is declared."""
     spaces = {}
     for name in sorted(column_names.under("action", chain.inputs), key=column_names.natural_key):
         spec, declared = chain.inputs[name], expected.get(name)
         if declared is None:
-            spaces[name] = survey.inferred_space(name, spec.shape, spec.dtype)
+            spaces[name] = dataset_stats.inferred_space(name, spec.shape, spec.dtype)
         elif declared.discrete:
-            if name in survey.outside:
-                raise DataError(f"{survey.outside[name]} Check --env (env=), or repair the data.")
+            if name in dataset_stats.outside:
+                raise DataError(
+                    f"{dataset_stats.outside[name]} Check --env (env=), or repair the data."
+                )
             spaces[name] = dataclasses.replace(declared, shape=spec.shape)
         else:
-            low, high, _ = survey.ranges[name]
+            low, high, _ = dataset_stats.ranges[name]
             spaces[name] = Space.of(
                 False, spec.shape, "float32", *np.clip([low, high], *declared.bounds)
             )
-            if name in survey.outside:
-                warn(f"{survey.outside[name]} Such actions are clipped to it.")
+            if name in dataset_stats.outside:
+                warn(f"{dataset_stats.outside[name]} Such actions are clipped to it.")
             elif not normalized:
                 _warn_if_normalized(spaces[name], declared)
     if "action_mask" in chain.outputs:
@@ -125,11 +129,11 @@ def of_model(chain: Chain, data: Spaces) -> Spaces:
     return spaces
 
 
-def interface(
+def env_spec(
     declared: Spaces, data: Spaces, inputs: Mapping[str, Spec], normalized: bool
-) -> Interface:
+) -> EnvSpec:
     observed = [name for name in column_names.under("obs", declared) if name in inputs]
     observations = {name: Spec(declared[name].shape, declared[name].dtype) for name in observed}
-    return Interface(
+    return EnvSpec(
         {name: declared.get(name, space) for name, space in data.items()}, observations, normalized
     )

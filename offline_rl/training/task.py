@@ -7,19 +7,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.core.episode_arrays import Store
-from offline_rl.distributed.group import Group
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.distributed.group import LearnerGroup
+from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.collation import FlatBatch
 from offline_rl.loader.prefetch import on_side_stream
 from offline_rl.loader.stores import resident, streaming
-from offline_rl.loader.stores.rank_reader import Shards
+from offline_rl.loader.stores.rank_reader import RankReader
 from offline_rl.loader.stores.resident import Cursor
 from offline_rl.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
-class State:
+class LearnerState:
     """All that changes as a run goes on. Randomness follows from the seed and the step."""
 
     step: int
@@ -30,33 +30,35 @@ class State:
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class LearnerReport:
     step: int
     metrics: dict[str, float] | None = None
-    state: State | None = None
+    state: LearnerState | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class LearnerTask:
     algorithm: Algorithm
     networks: nn.ModuleDict
-    recipe: Recipe
+    batch_plan: BatchPlan
     settings: Settings
-    start: State
+    start: LearnerState
     has_pictures: bool
     # For data that is streamed. Resident data comes beside the job, so that it can be shared.
-    shards: Shards | None = None
+    shards: RankReader | None = None
 
-    def batches(self, store: Store | None, group: Group) -> Iterator[tuple[FlatBatch, Cursor]]:
+    def batches(
+        self, arrays: EpisodeArrays | None, group: LearnerGroup
+    ) -> Iterator[tuple[FlatBatch, Cursor]]:
         size, cursors = self.algorithm.batch_size, self.start.cursors
         common: dict[str, Any] = {
             "device": group.device,
             "cursor": cursors[group.rank % len(cursors)],
         }
-        if store is not None:
+        if arrays is not None:
             batches = resident.batches(
-                store,
-                self.recipe,
+                arrays,
+                self.batch_plan,
                 size,
                 self.settings.seed,
                 rank=group.rank,

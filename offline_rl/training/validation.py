@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from offline_rl.core import user_code
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.evaluation.online import evaluate
 from offline_rl.inference.policy import Policy
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.collation import nested
 from offline_rl.loader.samplers import Sampler
 from offline_rl.loader.stores import resident
@@ -24,13 +24,13 @@ _VALIDATED_STEPS, _STEPS_AT_ONCE = 4096, 256
 
 
 @torch.no_grad()
-def validate(policy: Policy, store: Store, recipe: Recipe) -> dict[str, float]:
+def validate(policy: Policy, arrays: EpisodeArrays, batch_plan: BatchPlan) -> dict[str, float]:
     """On the same steps every time, with no augmentation."""
-    if not len(Sampler(store, recipe.sampling, 0)):
+    if not len(Sampler(arrays, batch_plan.sample_spec, 0)):
         return {}
-    size = max(1, _STEPS_AT_ONCE // (recipe.sampling.seq_len or 1))
+    size = max(1, _STEPS_AT_ONCE // (batch_plan.sample_spec.seq_len or 1))
     terms = collections.defaultdict(list)
-    batches = resident.batches(store, recipe, size, seed=0, passes=1, augment=False)
+    batches = resident.batches(arrays, batch_plan, size, seed=0, passes=1, augment=False)
     for flat, _ in itertools.islice(batches, _VALIDATED_STEPS // _STEPS_AT_ONCE):
         batch = nested(flat)
         distribution = policy._actor.network(batch)
@@ -40,7 +40,7 @@ def validate(policy: Policy, store: Store, recipe: Recipe) -> dict[str, float]:
         }
         for name, values in found.items():
             terms[f"val_{name}"].append(
-                values[batch["mask"]] if recipe.sampling.seq_len else values
+                values[batch["mask"]] if batch_plan.sample_spec.seq_len else values
             )
     return {name: float(torch.cat(values).mean()) for name, values in terms.items()}
 

@@ -9,8 +9,8 @@ import peers
 import timing
 
 import offline_rl as orl
-from offline_rl.core.episode_arrays import ENTRY, Store
-from offline_rl.loader.samplers import Sampler, Sampling
+from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays
+from offline_rl.loader.samplers import Sampler, SampleSpec
 
 
 def microseconds_a_batch(steps: int) -> float:
@@ -22,7 +22,7 @@ def microseconds_a_batch(steps: int) -> float:
         1000,
     )
     sampler, positions = (
-        Sampler(Store({}, entries), Sampling(n_step=3), 0),
+        Sampler(EpisodeArrays({}, entries), SampleSpec(n_step=3), 0),
         iter(range(0, 10**12, 256)),
     )
     return round(

@@ -18,7 +18,7 @@ from offline_rl.core.specs import Spec
 Steps = tuple[int, ...]
 
 
-class Moments(Protocol):
+class StepReader(Protocol):
     """N moments in episodes, and what is stored around them. Values are `[N, offsets, ...]`."""
 
     def holds(self, key: str) -> bool: ...
@@ -104,31 +104,31 @@ class Chain:
             stage.stats = {name: value.to(device) for name, value in stage.stats.items()}
         return dataclasses.replace(self, stages=stages)
 
-    def value(self, key: str, moments: Moments) -> Tensor:
+    def value(self, key: str, reader: StepReader) -> Tensor:
         """`[N, ...]`: a column at each of the moments."""
-        return self._values(key, (0,), moments)[:, 0]
+        return self._values(key, (0,), reader)[:, 0]
 
-    def stage_inputs(self, stage: Stage, moments: Moments, offsets: Steps = (0,)) -> list[Tensor]:
+    def stage_inputs(self, stage: Stage, reader: StepReader, offsets: Steps = (0,)) -> list[Tensor]:
         inputs = []
         for key, own in stage.inputs:
             combined = tuple(outer + inner for outer in offsets for inner in as_tuple(own))
-            values = self._values(key, combined, moments)
+            values = self._values(key, combined, reader)
             steps = () if isinstance(own, int) else (len(own),)
             inputs.append(values.reshape(-1, *steps, *values.shape[2:]))
         return inputs
 
-    def _values(self, key: str, offsets: Steps, moments: Moments) -> Tensor:
-        if moments.holds(key):
-            return moments.stored(key, offsets)
+    def _values(self, key: str, offsets: Steps, reader: StepReader) -> Tensor:
+        if reader.holds(key):
+            return reader.stored(key, offsets)
         stage = self.stages[key]
-        inputs = self.stage_inputs(stage, moments, offsets)
+        inputs = self.stage_inputs(stage, reader, offsets)
         if not isinstance(stage.connector, Augmentation):
             result = stage(*inputs)
-        elif (draws := moments.draws(stage)) is None:
+        elif (draws := reader.draws(stage)) is None:
             result = inputs[0]
         else:
             result = stage(*inputs, draws)
-        return moments.padded(result.reshape(-1, len(offsets), *result.shape[1:]), offsets)
+        return reader.padded(result.reshape(-1, len(offsets), *result.shape[1:]), offsets)
 
     def decode(self, stage: Stage, rows: pa.Array) -> Any:
         assert isinstance(stage.connector, Decoder)

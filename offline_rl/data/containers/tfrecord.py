@@ -14,8 +14,8 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.data.blocks import (
     BadRecordError,
     Block,
-    Note,
     ReadOptions,
+    ReadWarning,
     reading,
     skip_or_raise,
     with_origin,
@@ -41,7 +41,7 @@ def write(stream: IO[bytes] | io.BufferedIOBase, payload: bytes) -> None:
     stream.write(header + payload + struct.pack("<I", _crc(payload)))
 
 
-def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | Note]:
+def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | ReadWarning]:
     """Each record's number and content, with both of its CRCs checked."""
     with file.open() as unbuffered:
         # Reading from gzip costs a Python call and a turn at the GIL, so it is done seldom.
@@ -87,19 +87,19 @@ def _length_in(header: bytes) -> int:
 
 
 def batched(
-    records: Iterable[tuple[int, bytes] | Note], size: int
-) -> Iterator[dict[int, bytes] | Note]:
+    records: Iterable[tuple[int, bytes] | ReadWarning], size: int
+) -> Iterator[dict[int, bytes] | ReadWarning]:
     """Runs of records of about `size` bytes, by number, with notes in their places between."""
     pending: dict[int, bytes] = {}
     pending_bytes = 0
     for record in records:
-        if not isinstance(record, Note):
+        if not isinstance(record, ReadWarning):
             pending[record[0]] = record[1]
             pending_bytes += len(record[1])
-        if pending and (isinstance(record, Note) or pending_bytes >= size):
+        if pending and (isinstance(record, ReadWarning) or pending_bytes >= size):
             yield pending
             pending, pending_bytes = {}, 0
-        if isinstance(record, Note):
+        if isinstance(record, ReadWarning):
             yield record
     if pending:
         yield pending
@@ -107,14 +107,14 @@ def batched(
 
 def read_episodes(
     file: File,
-    records: Iterable[tuple[int, bytes] | Note],
+    records: Iterable[tuple[int, bytes] | ReadWarning],
     to_episode: Callable[[Features, int], Episodes],
     options: ReadOptions,
 ) -> Iterator[Block]:
     """For the layouts that have one episode a record."""
     label = f"{file.name}, record"
     for record in records:
-        if isinstance(record, Note):
+        if isinstance(record, ReadWarning):
             yield record
             continue
         number, payload = record

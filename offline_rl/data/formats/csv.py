@@ -13,15 +13,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.blocks import BadRecordError, Block, Piece, ReadOptions, reading, skip_or_raise
+from offline_rl.data.blocks import (
+    BadRecordError,
+    Block,
+    FileSlice,
+    ReadOptions,
+    reading,
+    skip_or_raise,
+)
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records, roles, steps
 
 DELIMITERS = ",;\t|"
 
 
-def pieces(file: File) -> list[Piece]:
-    return [Piece(file.name, "csv", file.size, functools.partial(_read, file))]
+def pieces(file: File) -> list[FileSlice]:
+    return [FileSlice(file.name, "csv", file.size, functools.partial(_read, file))]
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:

@@ -10,9 +10,9 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.blocks import (
     BadRecordError,
     Block,
-    Note,
-    Piece,
+    FileSlice,
     ReadOptions,
+    ReadWarning,
     reading,
     skip_or_raise,
 )
@@ -23,8 +23,8 @@ from offline_rl.data.formats import json as json_lines
 from offline_rl.data.storage.files import File
 
 
-def pieces_of(files: Sequence[File], options: ReadOptions) -> list[Piece]:
-    found: list[Piece] = []
+def pieces_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
+    found: list[FileSlice] = []
     loose = {file.path: file for file in files}
     for file in files:
         # Some formats are whole folders, which are known by their metadata files.
@@ -45,18 +45,18 @@ def pieces_of(files: Sequence[File], options: ReadOptions) -> list[Piece]:
     return found
 
 
-def _pieces_or_note(file: File, options: ReadOptions) -> list[Piece]:
+def _pieces_or_note(file: File, options: ReadOptions) -> list[FileSlice]:
     try:
         return _pieces_of_file(file, options)
     except BadRecordError as error:
-        return [Piece(file.name, "", 0, partial(_only, skip_or_raise(error, options)), True)]
+        return [FileSlice(file.name, "", 0, partial(_only, skip_or_raise(error, options)), True)]
 
 
-def _only(note: Note, options: ReadOptions) -> Iterator[Block]:
+def _only(note: ReadWarning, options: ReadOptions) -> Iterator[Block]:
     yield note
 
 
-def _pieces_of_file(file: File, options: ReadOptions) -> list[Piece]:
+def _pieces_of_file(file: File, options: ReadOptions) -> list[FileSlice]:
     with reading(file.name, "a whole, readable file"):
         head = file.read(2**14)
         if head.startswith(b"PK\x03\x04") and file.zip_member is None:

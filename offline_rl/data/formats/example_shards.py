@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from offline_rl.core.episodes import Episodes
-from offline_rl.data.blocks import Block, Note, Piece, ReadOptions, reading
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, ReadWarning, reading
 from offline_rl.data.containers import tf_example, tfrecord
 from offline_rl.data.layouts import atari, control_suite
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
 
 
-def pieces(file: File, options: ReadOptions) -> list[Piece]:
-    first = next((r for r in tfrecord.payloads(file, options) if not isinstance(r, Note)), None)
+def pieces(file: File, options: ReadOptions) -> list[FileSlice]:
+    first = next(
+        (r for r in tfrecord.payloads(file, options) if not isinstance(r, ReadWarning)), None
+    )
     with reading(f"{file.name}, record 1", "a tf.train.Example"):
         features = tf_example.parse(first[1]) if first else {}
     found = set() if options.to_steps else set(features)
@@ -25,8 +27,8 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
         name = "rlu-real-world" if control_suite.is_real_world(features) else "rlu-control-suite"
         read = functools.partial(_episodes, file, control_suite.to_episode)
     else:
-        return [Piece(file.name, "tfrecord", file.size, functools.partial(_steps, file))]
-    return [Piece(file.name, name, file.size, read, whole_episodes=True)]
+        return [FileSlice(file.name, "tfrecord", file.size, functools.partial(_steps, file))]
+    return [FileSlice(file.name, name, file.size, read, whole_episodes=True)]
 
 
 def _is_atari(features: tf_example.Features) -> bool:
@@ -45,7 +47,7 @@ def _steps(file: File, options: ReadOptions) -> Iterator[Block]:
     """Any other shard is a table with one record a row."""
     label = f"{file.name}, record"
     for batch in tfrecord.batched(tfrecord.payloads(file, options), options.block_bytes // 8):
-        if isinstance(batch, Note):
+        if isinstance(batch, ReadWarning):
             yield batch
         else:
             rows = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import MalformedError
-from offline_rl.data.blocks import Block, Piece, ReadOptions, reading
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, steps
 
@@ -36,7 +36,7 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
                 f"'{prefix}{key}' is a link to another file, which is not followed"
             )
         item = group[key]
-        if isinstance(item, h5py.Group):
+        if isinstance(item, h5py.LearnerGroup):
             found |= arrays(item, f"{prefix}{key}/")
         elif item.external or item.is_virtual:
             raise MalformedError(
@@ -56,9 +56,9 @@ def load(array: Any, rows: slice = slice(None)) -> Any:
     return array[rows]
 
 
-def d4rl_pieces(file: File) -> list[Piece]:
+def d4rl_pieces(file: File) -> list[FileSlice]:
     read = functools.partial(_read_d4rl, file)
-    return [Piece(file.name, "d4rl", file.size, read, self_contained=True)]
+    return [FileSlice(file.name, "d4rl", file.size, read, self_contained=True)]
 
 
 def _read_d4rl(file: File, options: ReadOptions) -> Iterator[Block]:

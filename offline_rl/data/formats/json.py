@@ -10,19 +10,26 @@ import jiter
 
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
-from offline_rl.data.blocks import BadRecordError, Block, Piece, ReadOptions, reading, skip_or_raise
+from offline_rl.data.blocks import (
+    BadRecordError,
+    Block,
+    FileSlice,
+    ReadOptions,
+    reading,
+    skip_or_raise,
+)
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
 
 
-def pieces(file: File, head: bytes) -> list[Piece]:
+def pieces(file: File, head: bytes) -> list[FileSlice]:
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     first_line, _, rest = text.partition(b"\n")
     is_document = text.startswith(b"[") or first_line.strip() == b"{"
     is_document |= first_line.rstrip().endswith((b",", b"[", b"{")) and rest[:1] != b"{"
     is_rllib = b'"SampleBatch"' in head or b'"MultiAgentBatch"' in head
     read = functools.partial(_read_document if is_document else _read_lines, file)
-    return [Piece(file.name, "rllib-json" if is_rllib else "json", file.size, read)]
+    return [FileSlice(file.name, "rllib-json" if is_rllib else "json", file.size, read)]
 
 
 def _parse(text: bytes) -> Any:

@@ -16,7 +16,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.images import BadRowError
 from offline_rl.core.specs import Space, Spaces
-from offline_rl.data.blocks import Block, Piece, ReadOptions, reading, skipping, with_origin
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading, skipping, with_origin
 from offline_rl.data.formats import hdf5
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import values
@@ -30,7 +30,7 @@ def is_minari(files: Mapping[str, File]) -> bool:
     return "metadata.json" in files and stored
 
 
-def pieces(files: Mapping[str, File]) -> list[Piece]:
+def pieces(files: Mapping[str, File]) -> list[FileSlice]:
     """`files` is the `data` folder's content, by path within it."""
     with reading(files["metadata.json"].name, "Minari's metadata"):
         metadata = json.loads(files["metadata.json"].read(limits.RECORD_BYTES))
@@ -43,7 +43,7 @@ def pieces(files: Mapping[str, File]) -> list[Piece]:
         (f, int(hit[1])) for name, f in files.items() if (hit := _ARROW_EPISODE.fullmatch(name))
     ]
     return [
-        Piece(
+        FileSlice(
             file.name,
             "minari",
             file.size,
@@ -55,9 +55,9 @@ def pieces(files: Mapping[str, File]) -> list[Piece]:
     ]
 
 
-def hdf5_piece(file: File, spaces: Spaces) -> Piece:
+def hdf5_piece(file: File, spaces: Spaces) -> FileSlice:
     read = functools.partial(_read_hdf5, file, spaces)
-    return Piece(file.name, "minari", file.size, read, True, spaces)
+    return FileSlice(file.name, "minari", file.size, read, True, spaces)
 
 
 def _spaces(name: str, space: Any) -> Spaces:

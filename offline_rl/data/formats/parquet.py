@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import DataError
-from offline_rl.data.blocks import Block, Piece, ReadOptions, reading
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading
 from offline_rl.data.layouts import arrow_tables, native
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles
@@ -25,7 +25,7 @@ _FORMATS = {
 }
 
 
-def pieces(file: File, options: ReadOptions) -> list[Piece]:
+def pieces(file: File, options: ReadOptions) -> list[FileSlice]:
     with reading(file.name, "a whole Parquet file"), file.open() as stream:
         parquet = _open(stream)
         schema, metadata = parquet.schema_arrow, parquet.metadata
@@ -47,7 +47,7 @@ def pieces(file: File, options: ReadOptions) -> list[Piece]:
             read = functools.partial(_read, file, range(first, index + 1), first_row, layout)
             whole = layout in ("native", "transitions")
             share = file.size * size // max(1, total)
-            found.append(Piece(file.name, _FORMATS[layout], share, read, whole, spaces))
+            found.append(FileSlice(file.name, _FORMATS[layout], share, read, whole, spaces))
             first, first_row, rows, size = index + 1, first_row + rows, 0, 0
     return found
 

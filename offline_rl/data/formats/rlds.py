@@ -19,7 +19,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError, import_extra, warn
-from offline_rl.data.blocks import Block, Piece, ReadOptions, reading
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading
 from offline_rl.data.containers import packed, tf_example, tfrecord
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, values
@@ -34,7 +34,7 @@ class _Leaf:
     encoding: str = "none"
 
 
-def pieces(files: Mapping[str, File], options: ReadOptions) -> list[Piece]:
+def pieces(files: Mapping[str, File], options: ReadOptions) -> list[FileSlice]:
     """`files` is the folder's content, by path within it."""
     features, info_file = (files[name] for name in MARKERS)
     folder = posixpath.dirname(features.name)
@@ -58,7 +58,9 @@ def pieces(files: Mapping[str, File], options: ReadOptions) -> list[Piece]:
     sources = roles.resolve(list(leaves), options.columns, features.name)
     to_episode = functools.partial(_to_episode, leaves, sources)
     return [
-        Piece(file.name, "rlds", file.size, functools.partial(_read, file, kind, to_episode), True)
+        FileSlice(
+            file.name, "rlds", file.size, functools.partial(_read, file, kind, to_episode), True
+        )
         for file, kind in shards
     ]
 

@@ -11,7 +11,7 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT, Piece, ReadOptions, skipping
+from offline_rl.data.blocks import HAS_NEXT, FileSlice, ReadOptions, skipping
 from offline_rl.data.stitching.segments import merged
 
 EPISODE, POSITION = "@episode", "@position"
@@ -22,15 +22,15 @@ _STRUCTURE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class TaggedPiece:
+class TaggedSlice:
     """A piece, with the episode and the position in it of each of its runs of rows."""
 
-    piece: Piece
+    piece: FileSlice
     offsets: Array
     episode: Array
     position: Array
     # The columns that all the data has, empty, with the types that hold every block's values.
-    form: Columns
+    schema: Columns
 
     def read(self, options: ReadOptions) -> Iterator[Columns]:
         done = 0
@@ -45,7 +45,7 @@ class TaggedPiece:
                 EPISODE: self.episode[run],
                 POSITION: self.position[run] + rows - self.offsets[run],
             }
-            for name, empty in self.form.items():
+            for name, empty in self.schema.items():
                 if name in block and (
                     column_names.root(name) in _STRUCTURE or name[0] == "@" or options.wants(name)
                 ):
@@ -59,10 +59,10 @@ class TaggedPiece:
 
 
 @dataclasses.dataclass(frozen=True)
-class Assembly:
+class EpisodeGatherer:
     """A range of consecutive episodes, and the pieces that hold their rows."""
 
-    pieces: Sequence[TaggedPiece]
+    pieces: Sequence[TaggedSlice]
     first: int
     lengths: Array
     first_step: Array

@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import Note
+from offline_rl.data.blocks import ReadWarning
 
 _ADVICE = (
     "Say which it is with --episode-ids (episode_ids=): 'global' if an id means one episode in "
@@ -29,7 +29,7 @@ class Links:
     lengths: Array
     first_step: Array
     ordered: bool
-    notes: list[Note]
+    notes: list[ReadWarning]
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ class Linker:
     has_ids: bool
     has_t: bool
     row_by_row: bool
-    notes: list[Note] = dataclasses.field(default_factory=list)
+    notes: list[ReadWarning] = dataclasses.field(default_factory=list)
     ordered: bool = True
     shuffled: bool = False
 
@@ -74,7 +74,7 @@ class Linker:
     def _note(self, runs: Array, where: Array, finding: str) -> None:
         if where.any():
             more = f" (and at {where.sum() - 1} more places)" if where.sum() > 1 else ""
-            self.notes.append(Note(f"{self._place(runs[where.argmax()])}{more}: {finding}"))
+            self.notes.append(ReadWarning(f"{self._place(runs[where.argmax()])}{more}: {finding}"))
 
     def _overlaps(self, key: Array, order: Array) -> Array:
         """Whether each run in `order` starts no later than the one before it ends."""

@@ -11,14 +11,14 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import Block, Note, Piece, ReadOptions, skipping
-from offline_rl.data.stitching.gathering import Assembly, TaggedPiece
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions, ReadWarning, skipping
+from offline_rl.data.stitching.gathering import EPISODE, EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.linking import Linker, Links, RepeatedStepsError
-from offline_rl.data.stitching.segments import PieceIndex, form_of, index_piece, merged
+from offline_rl.data.stitching.segments import SliceIndex, form_of, index_piece, merged
 from offline_rl.data.tables import roles
-from offline_rl.execution.engines import Engine
+from offline_rl.execution.engines import Engine, Task
 
-Part = Callable[[ReadOptions], Iterator[Block]]
+Partition = Callable[[ReadOptions], Iterator[Block]]
 
 # Small tables are kept from the indexing pass, so that they are parsed once.
 _KEPT_BYTES = 256 * 2**20
@@ -30,21 +30,21 @@ _SHUFFLE_BUCKET_BYTES = 64 * 2**20
 class _KeptBlocks:
     """A piece's reader that serves the blocks of its first reading, until they are released."""
 
-    def __init__(self, read: Part) -> None:
+    def __init__(self, read: Partition) -> None:
         self.read = read
         self.blocks: list[Block] | None = None
 
     def __call__(self, options: ReadOptions) -> Iterator[Block]:
         return self.read(options) if self.blocks is None else iter(self.blocks)
 
-    def __reduce__(self) -> tuple[type, tuple[Part]]:
+    def __reduce__(self) -> tuple[type, tuple[Partition]]:
         return _KeptBlocks, (self.read,)
 
 
 @dataclasses.dataclass
-class Plan:
-    parts: list[Part] = dataclasses.field(default_factory=list)
-    notes: list[Note] = dataclasses.field(default_factory=list)
+class PartitionPlan:
+    parts: list[Partition] = dataclasses.field(default_factory=list)
+    notes: list[ReadWarning] = dataclasses.field(default_factory=list)
     kept: list[_KeptBlocks] = dataclasses.field(default_factory=list)
 
     def release(self) -> None:
@@ -52,8 +52,8 @@ class Plan:
             reader.blocks = None
 
 
-def plan(pieces: Sequence[Piece], options: ReadOptions, engine: Engine) -> Plan:
-    result = Plan()
+def plan(pieces: Sequence[FileSlice], options: ReadOptions, engine: Engine) -> PartitionPlan:
+    result = PartitionPlan()
     tables = [piece for piece in pieces if not piece.whole_episodes]
     if tables:
         _plan_tables(tables, options, engine, result)
@@ -61,18 +61,20 @@ def plan(pieces: Sequence[Piece], options: ReadOptions, engine: Engine) -> Plan:
     return result
 
 
-def _blocks(read: Part, options: ReadOptions) -> Iterator[Block]:
+def _blocks(read: Partition, options: ReadOptions) -> Iterator[Block]:
     return merged(skipping(read(options), options), options.block_bytes)
 
 
-def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, result: Plan) -> None:
+def _plan_tables(
+    pieces: list[FileSlice], options: ReadOptions, engine: Engine, result: PartitionPlan
+) -> None:
     result.kept = [_KeptBlocks(piece.read) for piece in pieces]
     pieces = [
         dataclasses.replace(p, read=read) for p, read in zip(pieces, result.kept, strict=True)
     ]
     room = _KEPT_BYTES if engine.in_process else 0
 
-    def index(reader: _KeptBlocks, row_by_row: bool) -> Iterator[PieceIndex]:
+    def index(reader: _KeptBlocks, row_by_row: bool) -> Iterator[SliceIndex]:
         def keeping() -> Iterator[Block]:
             nonlocal room
             blocks: list[Block] = []
@@ -95,20 +97,24 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
         result.notes = [note for found in indices for note in found.notes]
         if not len(runs):
             return
-        form = _common_form(indices, result.notes)
+        schema = _common_form(indices, result.notes)
         per_file = options.episode_ids == "auto" and all(p.self_contained for p in pieces)
         labels = [found.label for found in indices]
         mode = "per_file" if per_file else options.episode_ids
         try:
-            links = Linker(runs, labels, mode, "episode_id" in form, "t" in form, row_by_row).link()
+            links = Linker(
+                runs, labels, mode, "episode_id" in schema, "t" in schema, row_by_row
+            ).link()
             break
         except RepeatedStepsError:
             continue
     result.notes += links.notes
-    unmarked = not {"episode_id", "t"} & set(form) and not (runs["ended"] | runs["has_next"]).any()
+    unmarked = (
+        not {"episode_id", "t"} & set(schema) and not (runs["ended"] | runs["has_next"]).any()
+    )
     if unmarked and options.episode_ids == "auto" and pieces[0].format != "arrays":
         result.notes.append(
-            Note(
+            ReadWarning(
                 f"{pieces[0].name}: no id, step index or end flag marks the episodes, so a file "
                 "is read as one. If a column does, name it with --column episode_id=SOURCE or "
                 "done=SOURCE."
@@ -116,24 +122,57 @@ def _plan_tables(pieces: list[Piece], options: ReadOptions, engine: Engine, resu
         )
     bounds = cols.offsets_of(np.array([len(found.runs) for found in indices]))
     tagged = [
-        TaggedPiece(
+        TaggedSlice(
             piece,
             cols.offsets_of(runs["length"][a:b]),
             links.episode[a:b],
             links.position[a:b],
-            form,
+            schema,
         )
         for piece, a, b in zip(pieces, bounds[:-1], bounds[1:], strict=True)
     ]
-    everything = Assembly(tagged, 0, links.lengths, links.first_step, links.ordered)
+    everything = EpisodeGatherer(tagged, 0, links.lengths, links.first_step, links.ordered)
     nbytes = sum(found.nbytes for found in indices)
     buckets = -(-nbytes // _SHUFFLE_BUCKET_BYTES)
-    result.parts = _local_parts(everything, runs, links) or engine.shuffle(
-        everything, buckets, options
-    )
+    result.parts = _local_parts(everything, runs, links)
+    if not result.parts:
+        result.parts = (
+            [everything] if engine.in_process else _shuffled(everything, buckets, options, engine)
+        )
 
 
-def _all_runs(pieces: list[Piece], indices: list[PieceIndex]) -> Array:
+def _shuffled(
+    everything: EpisodeGatherer, buckets: int, options: ReadOptions, engine: Engine
+) -> list[Partition]:
+    """Sends each row to its episode's bucket."""
+    rows_before = cols.offsets_of(everything.lengths)
+    bucket_of = rows_before[:-1] * buckets // rows_before[-1]
+    starts = np.append(np.flatnonzero(np.diff(bucket_of, prepend=-1)), len(bucket_of))
+    scatter = [functools.partial(_scatter, p, starts, options) for p in everything.pieces]
+    skeleton = dataclasses.replace(everything, pieces=())
+
+    def gather(bucket: int, blocks: list[Columns]) -> Block:
+        return skeleton.finish(cols.concat_all(blocks), starts[bucket], starts[bucket + 1])
+
+    return [functools.partial(_fetch, task) for task in engine.group_by_key(scatter, gather)]
+
+
+def _scatter(
+    piece: TaggedSlice, starts: Array, options: ReadOptions
+) -> Iterator[tuple[int, Columns]]:
+    for steps in piece.read(options):
+        bucket = np.asarray(np.searchsorted(starts, steps[EPISODE], "right")) - 1
+        order = np.argsort(bucket, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1):
+            if bucket[rows[0]] >= 0:
+                yield int(bucket[rows[0]]), cols.take_all(steps, rows)
+
+
+def _fetch(task: Task, options: ReadOptions) -> Iterator[Block]:
+    return task()
+
+
+def _all_runs(pieces: list[FileSlice], indices: list[SliceIndex]) -> Array:
     files = {name: number for number, name in enumerate(dict.fromkeys(p.name for p in pieces))}
     skips = 0
     for number, (piece, index) in enumerate(zip(pieces, indices, strict=True)):
@@ -144,19 +183,19 @@ def _all_runs(pieces: list[Piece], indices: list[PieceIndex]) -> Array:
     return np.concatenate([index.runs for index in indices])
 
 
-def _common_form(indices: list[PieceIndex], notes: list[Note]) -> Columns:
-    forms = {place: form for index in indices for place, form in index.forms.items()}
+def _common_form(indices: list[SliceIndex], notes: list[ReadWarning]) -> Columns:
+    forms = {place: schema for index in indices for place, schema in index.forms.items()}
     policies = sorted(set().union(*(index.policies for index in indices)))
     common = {}
-    for name in dict.fromkeys(name for form in forms.values() for name in form):
+    for name in dict.fromkeys(name for schema in forms.values() for name in schema):
         found = {
-            place: form_of(form[name]) if name in form else "absent"
-            for place, form in forms.items()
+            place: form_of(schema[name]) if name in schema else "absent"
+            for place, schema in forms.items()
         }
         first, *others = found
         odd = next((place for place in others if found[place] != found[first]), None)
         if odd is None:
-            common[name] = cols.concat([form[name] for form in forms.values()])
+            common[name] = cols.concat([schema[name] for schema in forms.values()])
             continue
         problem = f"column '{name}' is {found[odd]} at {odd}, but {found[first]} at {first}"
         if column_names.root(name) in set(roles.USUAL_NAMES) - {
@@ -171,15 +210,15 @@ def _common_form(indices: list[PieceIndex], notes: list[Note]) -> Columns:
             )
             raise DataError(f"The data is not uniform: {problem}. {advice}")
         if column_names.root(name) not in ("info", "infos"):
-            notes.append(Note(f"An extra column is left out: {problem}."))
+            notes.append(ReadWarning(f"An extra column is left out: {problem}."))
     if len(policies) > 1:
         notes.append(
-            Note(f"The data mixes the policies {policies}. --policy (policy=) chooses one.")
+            ReadWarning(f"The data mixes the policies {policies}. --policy (policy=) chooses one.")
         )
     return common
 
 
-def _local_parts(everything: Assembly, runs: Array, links: Links) -> list[Part]:
+def _local_parts(everything: EpisodeGatherer, runs: Array, links: Links) -> list[Partition]:
     """A part for the episodes that start in each piece, or nothing if the rows are scattered."""
     kept = links.episode >= 0
     home = np.full(len(links.lengths), len(everything.pieces))
@@ -195,7 +234,7 @@ def _local_parts(everything: Assembly, runs: Array, links: Links) -> list[Part]:
         return []
     pieces_of = np.split(piece, np.flatnonzero(np.diff(part)) + 1)
     return [
-        Assembly(
+        EpisodeGatherer(
             [everything.pieces[p] for p in needed],
             int(a),
             links.lengths[a:b],

@@ -13,7 +13,7 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT, Block, Note
+from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning
 from offline_rl.data.tables import roles
 
 RUN = np.dtype(
@@ -38,13 +38,13 @@ RUN = np.dtype(
 
 
 @dataclasses.dataclass
-class PieceIndex:
+class SliceIndex:
     runs: Array
     # Each distinct set of columns, as empty columns, with the place where it first appears.
     forms: dict[str, Columns]
     label: str
     nbytes: int
-    notes: list[Note]
+    notes: list[ReadWarning]
     policies: set[str]
 
 
@@ -66,19 +66,19 @@ def merged(blocks: Iterable[Block], size: int) -> Iterator[Block]:
         return cols.concat_all(pending)  # type: ignore[arg-type]
 
     for block in blocks:
-        if isinstance(block, Note):
+        if isinstance(block, ReadWarning):
             if block.skipped and pending:
                 yield joined()
                 pending, pending_bytes = [], 0
             yield block
             continue
         columns = block.columns if isinstance(block, Episodes) else block
-        form = {name: form_of(column) for name, column in columns.items()}
-        if pending and form != pending_form:
+        schema = {name: form_of(column) for name, column in columns.items()}
+        if pending and schema != pending_form:
             yield joined()
             pending, pending_bytes = [], 0
         pending.append(block)
-        pending_bytes, pending_form = pending_bytes + cols.nbytes(columns), form
+        pending_bytes, pending_form = pending_bytes + cols.nbytes(columns), schema
         if 2 * pending_bytes >= size:
             yield joined()
             pending, pending_bytes = [], 0
@@ -86,20 +86,20 @@ def merged(blocks: Iterable[Block], size: int) -> Iterator[Block]:
         yield joined()
 
 
-def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> PieceIndex:
+def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> SliceIndex:
     """`by_record`: where nothing else tells, a record of several steps is an episode."""
-    index = PieceIndex(np.empty(0, RUN), {}, "", 0, [], set())
+    index = SliceIndex(np.empty(0, RUN), {}, "", 0, [], set())
     runs, skips, seen = [index.runs], 0, []
     for block in blocks:
-        if isinstance(block, Note):
+        if isinstance(block, ReadWarning):
             index.notes += [] if block in index.notes[-8:] else [block]
             skips += block.skipped
             continue
         assert isinstance(block, dict)
         index.label = block[column_names.FILE][0].as_py()
-        form = {n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.items()}
-        if form not in seen:
-            seen.append(form)
+        schema = {n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.items()}
+        if schema not in seen:
+            seen.append(schema)
             place = f"{index.label} {block[column_names.ROW][0]}"
             index.forms[place] = cols.take_all(block, np.empty(0, np.int64))
         index.nbytes += cols.nbytes(block)

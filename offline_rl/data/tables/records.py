@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import MalformedError, UserError
-from offline_rl.data.blocks import Block, Note, ReadOptions, reading, skipping
+from offline_rl.data.blocks import Block, ReadOptions, ReadWarning, reading, skipping
 from offline_rl.data.tables import roles, steps, values
 
 # A record and its number in the file.
@@ -54,7 +54,7 @@ def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) 
     role_of = roles_by_name(options)
     for kind, group in itertools.groupby(records, lambda item: kind_of(item[1], role_of)):
         if kind == "demonstration":
-            yield Note(
+            yield ReadWarning(
                 f"{label.rpartition(', ')[0]}: with no reward or step index to tell, each record "
                 "is read as several steps. If it is one, add a column 't'."
             )

@@ -17,14 +17,14 @@ from offline_rl.data.blocks import (
     HAS_NEXT,
     BadRecordError,
     Block,
-    Note,
     ReadOptions,
+    ReadWarning,
     origin,
     skip_or_raise,
 )
 from offline_rl.data.containers import packed
-from offline_rl.data.layouts import atari
 from offline_rl.data.tables import roles, values
+from offline_rl.data.tables.fragments import fragments
 
 FLAGS = ("terminated", "truncated", "done")
 _CONVERTERS: dict[str, Callable[[Column], Array]] = {
@@ -47,10 +47,10 @@ def to_steps(
 ) -> Iterator[Block]:
     """`rows` gives each row's number in the file, and `label` says what is being counted."""
     sources = roles.resolve(list(table), options.columns, label.rpartition(", ")[0])
-    spans: list[tuple[int, int] | Note] = [(0, len(rows))]
+    spans: list[tuple[int, int] | ReadWarning] = [(0, len(rows))]
     while spans:
         span = spans.pop()
-        if isinstance(span, Note):
+        if isinstance(span, ReadWarning):
             yield span
         elif span[0] < span[1]:
             start, stop = span
@@ -98,7 +98,9 @@ def _convert(
                 raise
             if role not in ("info", "infos"):
                 notes.append(
-                    Note(f"The extra column '{ours}' is left out: it has gaps or unlike values.")
+                    ReadWarning(
+                        f"The extra column '{ours}' is left out: it has gaps or unlike values."
+                    )
                 )
     for role in ("obs", "action"):
         if not column_names.under(role, steps):
@@ -115,7 +117,7 @@ def _convert(
             )
         steps = cols.take_all(steps, np.flatnonzero(steps["policy"].astype(str) == options.policy))
     if is_transition_table(sources) and images.frames_per_row(pa.array(steps["obs"][:0])):
-        yield atari.fragments(steps)
+        yield fragments(steps)
     elif len(steps[column_names.ROW]):
         yield steps
 

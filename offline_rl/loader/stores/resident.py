@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.randomness import mix
-from offline_rl.data.source import Demand, Source
+from offline_rl.data.source import ReadRequest, Source
 from offline_rl.loader import memory_plan as budgeting
-from offline_rl.loader.batch_plan import Recipe
+from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
-from offline_rl.loader.collation import Assembler, FlatBatch
+from offline_rl.loader.collation import Collator, FlatBatch
 from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.memory_plan import Memory
+from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.samplers import Sampler
 from offline_rl.loader.step_reader import CPU, on_device
 
@@ -28,45 +28,52 @@ _GPU_SHARE = 0.6
 _GROUP_BYTES = 2**19
 
 
-def load(source: Source, recipe: Recipe, memory: Memory, holdout: Holdout = Holdout()) -> Store:  # noqa: B008
+def load(
+    source: Source,
+    batch_plan: BatchPlan,
+    memory: MemoryPlan,
+    holdout: Holdout = Holdout(),  # noqa: B008
+) -> EpisodeArrays:
     decode = memory.mode == "decoded"
     # Decoding makes a block many times larger.
-    block = budgeting.block_bytes(memory.budget) // (8 if recipe.is_encoded else 1)
-    prepare = functools.partial(_prepare, recipe, holdout, False, decode)
-    stores = filter(None, source.map(prepare, Demand(recipe.wanted, block)))
+    block = budgeting.block_bytes(memory.budget) // (8 if batch_plan.is_encoded else 1)
+    prepare = functools.partial(_prepare, batch_plan, holdout, False, decode)
+    stores = filter(None, source.map(prepare, ReadRequest(batch_plan.wanted, block)))
     if not decode:
-        return Store.concat(list(stores))
+        return EpisodeArrays.concat(list(stores))
     buffer = EpisodeBuffer(bytes=memory.predicted)
-    for store in stores:
-        buffer._extend(store)
+    for arrays in stores:
+        buffer._extend(arrays)
     return buffer._store.replace(
         columns={n: c[: buffer._rows] for n, c in buffer._store.columns.items()}
     )
 
 
-def load_held_out(source: Source, recipe: Recipe, memory: Memory, holdout: Holdout) -> Store | None:
+def load_held_out(
+    source: Source, batch_plan: BatchPlan, memory: MemoryPlan, holdout: Holdout
+) -> EpisodeArrays | None:
     """The first held-out steps, as many as validation needs."""
     room = max(
         64, min(_HELD_OUT_STEPS, int(budgeting.HELD_OUT * memory.budget) // memory.row_bytes)
     )
-    prepare = functools.partial(_prepare, recipe, holdout, True, False)
-    demand = Demand(recipe.wanted, budgeting.block_bytes(memory.budget))
+    prepare = functools.partial(_prepare, batch_plan, holdout, True, False)
+    request = ReadRequest(batch_plan.wanted, budgeting.block_bytes(memory.budget))
     pieces = []
-    for store in filter(None, source.map(prepare, demand) if holdout.threshold else ()):
-        for piece in store.cut(room, recipe.context):
-            pieces.append(recipe.finish(piece))
+    for arrays in filter(None, source.map(prepare, request) if holdout.threshold else ()):
+        for piece in arrays.cut(room, batch_plan.context):
+            pieces.append(batch_plan.finish(piece))
             if sum(piece.rows for piece in pieces) >= room:
-                return Store.concat(pieces)
-    return Store.concat(pieces) if pieces else None
+                return EpisodeArrays.concat(pieces)
+    return EpisodeArrays.concat(pieces) if pieces else None
 
 
 def _prepare(
-    recipe: Recipe, holdout: Holdout, held_out: bool, finish: bool, block: Episodes
-) -> Store | None:
+    batch_plan: BatchPlan, holdout: Holdout, held_out: bool, finish: bool, block: Episodes
+) -> EpisodeArrays | None:
     block = holdout.side(block, held_out)
     if not len(block):
         return None
-    return recipe.finish(recipe.start(block)) if finish else recipe.start(block)
+    return batch_plan.finish(batch_plan.start(block)) if finish else batch_plan.start(block)
 
 
 def share_of(size: int, rank: int, world: int) -> tuple[int, int]:
@@ -82,8 +89,8 @@ def no_samples() -> UserError:
 
 
 def batches(
-    store: Store,
-    recipe: Recipe,
+    arrays: EpisodeArrays,
+    batch_plan: BatchPlan,
     batch_size: int,
     seed: int,
     *,
@@ -95,32 +102,32 @@ def batches(
     augment: bool = True,
 ) -> Iterator[tuple[FlatBatch, Cursor]]:
     """This learner's rows of each global batch, and the cursor after it."""
-    sampler, assemble = Sampler(store, recipe.sampling, seed), Assembler(recipe, device)
+    sampler, assemble = Sampler(arrays, batch_plan.sample_spec, seed), Collator(batch_plan, device)
     if not len(sampler):
         raise no_samples()
-    is_arrays = all(isinstance(column, np.ndarray) for column in store.columns.values())
+    is_arrays = all(isinstance(column, np.ndarray) for column in arrays.columns.values())
     if is_arrays and (
         device.type != "cuda"
-        or store.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
+        or arrays.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
     ):
-        store = on_device(store, device)
+        arrays = on_device(arrays, device)
     resumed = (cursor or {}).get("position", 0)
     end = np.inf if passes is None else passes * len(sampler)
-    salt = mix(seed) if augment and recipe.augments else None
-    together = _built_together(recipe, batch_size) if world == 1 else 1
+    salt = mix(seed) if augment and batch_plan.augments else None
+    together = _built_together(batch_plan, batch_size) if world == 1 else 1
     # A resumed run builds the same groups, so that it rounds the same way.
     position = resumed - resumed // batch_size % together * batch_size
     while position < end:
         size = int(min(together * batch_size, end - position))
         start, stop = share_of(size, rank, world)
         noise = None if salt is None else salt + np.uint64(position + np.arange(start, stop))
-        group = assemble(store, sampler.pick(position, size).between(start, stop), noise)
+        group = assemble(arrays, sampler.pick(position, size).between(start, stop), noise)
         for columns in zip(*(values.split(batch_size) for values in group.values()), strict=True):
             position = int(min(position + batch_size, end))
             if position > resumed:
                 yield dict(zip(group, columns, strict=True)), {"position": position}
 
 
-def _built_together(recipe: Recipe, batch_size: int) -> int:
+def _built_together(batch_plan: BatchPlan, batch_size: int) -> int:
     """Small batches are built several at a time, since each call costs more than its copying."""
-    return max(1, min(16, _GROUP_BYTES // (recipe.sample_bytes * batch_size)))
+    return max(1, min(16, _GROUP_BYTES // (batch_plan.sample_bytes * batch_size)))

@@ -8,43 +8,43 @@ import numpy as np
 import torch
 
 from offline_rl.core import heap
-from offline_rl.core.episode_arrays import Store
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.randomness import mix
-from offline_rl.data.blocks import Note
+from offline_rl.data.blocks import ReadWarning
 from offline_rl.loader.buffer import EpisodeBuffer
-from offline_rl.loader.collation import Assembler, FlatBatch
+from offline_rl.loader.collation import Collator, FlatBatch
 from offline_rl.loader.prefetch import in_background
 from offline_rl.loader.samplers import Sampler
 from offline_rl.loader.step_reader import CPU
-from offline_rl.loader.stores.rank_reader import Shards
+from offline_rl.loader.stores.rank_reader import RankReader
 from offline_rl.loader.stores.resident import Cursor, no_samples
 
 
 def batches(
-    shards: Shards,
+    shards: RankReader,
     batch_size: int,
     *,
     passes: int | None = None,
     reuse: int = 1,
     cursor: Cursor | None = None,
     device: torch.device = CPU,
-    on_note: Callable[[Note], None] = lambda note: None,
+    on_note: Callable[[ReadWarning], None] = lambda note: None,
 ) -> Iterator[tuple[FlatBatch, Cursor]]:
     """Batches of this learner's own episodes, and the cursor after each."""
     start = _starting_point(shards, cursor or {})
-    assemble = Assembler(shards.recipe, device)
+    assemble = Collator(shards.batch_plan, device)
     used = start["used"] if shards.readers == 1 else 0
     parts: list[FlatBatch] = []
     missing, cursor = batch_size, start
     with contextlib.closing(in_background(_windows(shards, start, passes, on_note))) as windows:
-        for store, window in windows:
+        for arrays, window in windows:
             heap.release_now_and_then()
             seed = mix(shards.seed, shards.rank, window["window"])
-            sampler = Sampler(store, shards.recipe.sampling, int(seed[0]))
+            sampler = Sampler(arrays, shards.batch_plan.sample_spec, int(seed[0]))
             while used < reuse * len(sampler):
                 count = min(missing, reuse * len(sampler) - used)
                 noise = seed + np.arange(used, used + count, dtype=np.uint64)
-                parts.append(assemble(store, sampler.pick(used, count), noise))
+                parts.append(assemble(arrays, sampler.pick(used, count), noise))
                 used, missing = used + count, missing - count
                 cursor = window | {"used": used}
                 if not missing:
@@ -64,7 +64,7 @@ def _cat(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(tensors)) if tensors[0].is_cpu else torch.cat(tensors)
 
 
-def _starting_point(shards: Shards, cursor: Cursor) -> Cursor:
+def _starting_point(shards: RankReader, cursor: Cursor) -> Cursor:
     if cursor.get("layout") == shards.layout:
         return cursor
     # The parts are shared out differently now, so the next pass begins.
@@ -73,8 +73,8 @@ def _starting_point(shards: Shards, cursor: Cursor) -> Cursor:
 
 
 def _windows(
-    shards: Shards, start: Cursor, passes: int | None, on_note: Callable[[Note], None]
-) -> Generator[tuple[Store, Cursor], None, None]:
+    shards: RankReader, start: Cursor, passes: int | None, on_note: Callable[[ReadWarning], None]
+) -> Generator[tuple[EpisodeArrays, Cursor], None, None]:
     """Full buffers, each with the cursor at which it began to fill."""
     buffers = itertools.cycle([EpisodeBuffer(bytes=shards.memory.window_bytes) for _ in range(2)])
     buffer, begun, entry_bytes = next(buffers), start, 0
@@ -83,13 +83,14 @@ def _windows(
         barren_passes += 1
         # Reading is the slowest thread, so it does not also copy into the buffer.
         for item in in_background(shards.read(pass_, dict(taken))):
-            if isinstance(item, Note):
+            if isinstance(item, ReadWarning):
                 on_note(item)
                 continue
-            if item.store is not None:
+            if item.arrays is not None:
                 if (
                     len(buffer)
-                    and buffer.nbytes + entry_bytes + item.store.nbytes > shards.memory.window_bytes
+                    and buffer.nbytes + entry_bytes + item.arrays.nbytes
+                    > shards.memory.window_bytes
                 ):
                     yield buffer._store, begun
                     begun = start | {
@@ -99,9 +100,9 @@ def _windows(
                     }
                     buffer, entry_bytes = next(buffers), 0
                     buffer.clear()
-                buffer._extend(item.store)
-                entry_bytes += item.store.entries.nbytes
-                barren_passes *= not len(Sampler(item.store, shards.recipe.sampling, 0))
+                buffer._extend(item.arrays)
+                entry_bytes += item.arrays.entries.nbytes
+                barren_passes *= not len(Sampler(item.arrays, shards.batch_plan.sample_spec, 0))
             taken[item.group] = item.steps_so_far
         taken = {}
         if barren_passes > 8 * shards.world:

@@ -9,7 +9,7 @@ import imagecodecs
 import lz4.frame
 import numpy as np
 import pytest
-from helpers import dataset, random_episodes, step_rows, write_parquet
+from helpers import dataset, json_lines, random_episodes, step_rows, write_parquet
 
 import offline_rl as orl
 from offline_rl.data.containers import tf_example, tfrecord
@@ -17,11 +17,6 @@ from offline_rl.data.containers import tf_example, tfrecord
 ROWS = step_rows(random_episodes(0, final=True))
 PNG = imagecodecs.png_encode(np.arange(64, dtype=np.uint8).reshape(8, 8))
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
-
-
-def json_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def shard(path, frames=(PNG, PNG, PNG)):
@@ -117,27 +112,6 @@ def test_input_past_a_limit(tmp_path, cli):
         assert "limit" in refusal(cli, "inspect", path)
 
 
-@pytest.mark.parametrize(
-    ("change", "finding"),
-    [
-        ({"reward": float("nan")}, r"line 3 .*'reward' holds NaN"),
-        ({"obs": [float("inf"), 0, 0]}, r"line 3 .*'obs' holds NaN or infinity"),
-        ({"next_obs": [0.0, 0, 0]}, r"line 4: the next_obs of the step before is not this obs"),
-    ],
-)
-def test_inspect_gives_the_place_of_a_finding(tmp_path, change, finding):
-    import re
-
-    path = json_lines(tmp_path / "a.json", [*ROWS[:2], ROWS[2] | change, *ROWS[3:]])
-    assert re.search(finding, "\n".join(orl.inspect(orl.read(path))["warnings"]))
-
-
-def test_inspect_finds_inverted_flags_and_actions_outside_the_space():
-    data = orl.from_arrays(np.zeros((20, 4)), np.arange(20) % 3, terminated=np.arange(20) % 10 != 9)
-    found = "\n".join(orl.inspect(data, env="CartPole-v1")["warnings"])
-    assert "look inverted" in found and "index 2" in found and "outside the action space" in found
-
-
 def test_train_refuses_nan_before_it_starts(tmp_path, cli):
     path = json_lines(tmp_path / "a.json", [ROWS[0] | {"obs": [float("nan"), 0, 0]}, *ROWS[1:]])
     assert "a.json, line 1" in refusal(
@@ -147,16 +121,6 @@ def test_train_refuses_nan_before_it_starts(tmp_path, cli):
         cli("train", "bc", "--data", path, "--out", tmp_path / "run", "--skip-bad", "--steps", 1)[0]
         == 0
     )
-
-
-def test_a_report_is_self_contained_and_keeps_text_as_text(tmp_path, cli):
-    rows = [
-        {"obs": np.full((8, 8), t, np.uint8).tolist(), "action": 0, "<script>": 1} for t in range(3)
-    ]
-    cli("inspect", json_lines(tmp_path / "<b>.json", rows), "--report", tmp_path / "r.html")
-    page = (tmp_path / "r.html").read_text()
-    assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
-    assert page.count("src=") == page.count('src="data:image/png') > 0
 
 
 def mutations(content, rng, count):

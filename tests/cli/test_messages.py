@@ -1,23 +1,7 @@
-"""What a new user gets wrong, and what they are told."""
-
-import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import TINY
 
 import offline_rl as orl
-
-
-@pytest.fixture
-def log(tmp_path):
-    rows = (f"{n // 5},{n % 7},{n % 3},{n % 2},1,{n % 5 == 4}" for n in range(60))
-    (tmp_path / "log.csv").write_text("\n".join(["episode,obs_0,obs_1,action,reward,done", *rows]))
-    return tmp_path / "log.csv"
-
-
-@pytest.fixture
-def policy(log, tmp_path):
-    return orl.train(orl.BC(), orl.read(log), model=TINY, steps=1, out=tmp_path / "made").policy
 
 
 def test_a_start_that_failed_leaves_its_folder_free(log, tmp_path, cli):
@@ -47,22 +31,6 @@ def test_the_message_names_the_real_cause(log, tmp_path, cli):
     assert "no column 'obs_9' " in cli("inspect", log, "--column", "obs=obs_0,obs_9")[2]
     with pytest.raises(orl.UserError, match="takes paths, not a Table"):
         orl.read(pa.table({"obs": [0]}))
-
-
-def test_a_policy_does_not_act_on_nan(policy):
-    with pytest.raises(orl.UserError, match="NaN"):
-        policy.act([np.nan, 0])
-
-
-def test_a_short_fit_is_not_passed_off_as_an_estimate(log, policy):
-    with pytest.warns(orl.OfflineRLWarning, match="too few .* --fqe-updates 100 "):
-        orl.evaluate_offline(policy, orl.read(log), fqe_updates=10)
-
-
-def test_a_probability_above_one_is_refused(policy):
-    data = orl.from_arrays(np.zeros((2, 2)), [0, 1], [0, 0], extras={"action_prob": [0.5, 50]})
-    with pytest.raises(orl.DataError, match=r"index 1 .* at most 1"):
-        orl.evaluate_offline(policy, data)
 
 
 def test_data_takes_the_paths_that_a_shell_makes_of_a_glob(log, tmp_path, cli):

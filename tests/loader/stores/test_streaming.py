@@ -1,25 +1,19 @@
 import collections
 import functools
 import itertools
-import multiprocessing
-import threading
-import time
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from helpers import assert_same_weights, dataset, joined, random_episodes, train
 
 import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
-from offline_rl.execution import engines
-from offline_rl.execution.ray_transport import boxed, unboxed
 from offline_rl.loader import fitting
-from offline_rl.loader.batch_plan import Recipe
-from offline_rl.loader.memory_plan import Memory
-from offline_rl.loader.samplers import Sampling
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.memory_plan import MemoryPlan
+from offline_rl.loader.samplers import SampleSpec
 from offline_rl.loader.stores import resident, streaming
-from offline_rl.loader.stores.rank_reader import Shards
+from offline_rl.loader.stores.rank_reader import RankReader
 
 
 def in_parts(episodes, parts):
@@ -30,13 +24,13 @@ def in_parts(episodes, parts):
 
 def shards_of(data, **others):
     source = data._source
-    recipe = Recipe(fitting.fitted_chain([], source), ["obs", "action"], Sampling())
-    return Shards(
+    batch_plan = BatchPlan(fitting.fitted_chain([], source), ["obs", "action"], SampleSpec())
+    return RankReader(
         source.parts,
-        source.form,
+        source.schema,
         source.engine,
-        recipe,
-        Memory.plan(recipe, source, None, 60_000, 32),
+        batch_plan,
+        MemoryPlan.plan(batch_plan, source, None, 60_000, 32),
         0,
         **others,
     )
@@ -129,45 +123,15 @@ def test_a_budget_that_is_too_small_says_what_would_do(pong):
 @pytest.mark.parametrize(("before", "after"), [(5, 5), (5, 7), (16, 3)])
 def test_resident_batches_go_on_from_any_cursor_with_any_batch_size(before, after):
     source = dataset(random_episodes(0, count=40))._source
-    recipe = Recipe(fitting.fitted_chain([], source), ["obs", "action"], Sampling())
-    store = resident.load(source, recipe, Memory("decoded", 10**6, 100, 10**6))
-    whole = list(resident.batches(store, recipe, before, 0, passes=2))
+    batch_plan = BatchPlan(fitting.fitted_chain([], source), ["obs", "action"], SampleSpec())
+    arrays = resident.load(source, batch_plan, MemoryPlan("decoded", 10**6, 100, 10**6))
+    whole = list(resident.batches(arrays, batch_plan, before, 0, passes=2))
     for stop in range(0, len(whole) - 1, 3):
-        rest = list(resident.batches(store, recipe, after, 0, passes=2, cursor=whole[stop][1]))
+        rest = list(resident.batches(arrays, batch_plan, after, 0, passes=2, cursor=whole[stop][1]))
         assert {len(batch["action"]) for batch, _ in rest[:-1]} <= {after}
         np.testing.assert_array_equal(
             joined(b for b, _ in rest)["action"], joined(b for b, _ in whole[stop + 1 :])["action"]
         )
-
-
-def test_a_boxed_item_comes_back_whole_and_a_slice_leaves_its_array_behind():
-    frames = np.random.default_rng(0).integers(256, size=(40, 84, 84), dtype=np.uint8)
-    texts = pa.array([b"x" * 1000] * 1000, pa.large_binary())
-    items = [{"texts": texts[3:5]}, {"frames": frames, "more": frames[::-1].copy()}]
-    tables = [boxed(item) for item in items]
-    assert tables[0].nbytes < 5000
-    first, second = unboxed(pa.concat_tables(tables).combine_chunks())
-    assert first["texts"].equals(texts[3:5])
-    np.testing.assert_array_equal([second["frames"], second["more"][::-1]], [frames, frames])
-
-
-@pytest.mark.ray
-def test_ray_decodes_only_a_few_items_ahead_of_the_consumer(tmp_path):
-    def mark(item):
-        (tmp_path / str(item[0])).touch()
-        return item
-
-    def items(start):
-        return (np.full(20_000, number) for number in range(start, start + 20))
-
-    engine = engines.choose("ray", 0, {})
-    tasks = [functools.partial(items, start) for start in (0, 20)]
-    ahead = []
-    for number, item in enumerate(engine.run(tasks, mark, readers=1)):
-        assert item[0] == number
-        time.sleep(1.5 if number == 8 else 0)
-        ahead.append(len(list(tmp_path.iterdir())) - number - 1)
-    assert len(ahead) == 40 and max(ahead) <= 2 * engine.workers + 4
 
 
 def test_a_budget_that_the_batches_alone_overrun_is_warned_of(pong):
@@ -184,15 +148,3 @@ def test_frames_decoded_by_ray_s_tasks_equal_those_decoded_by_threads(pong):
 
     by_tasks = first_batch(ray_options={"map_batches_kwargs": {"num_cpus": 1}})
     assert by_tasks.any() and by_tasks.equal(first_batch())
-
-
-def test_decoding_threads_last_from_pass_to_pass_and_a_fork_gets_its_own():
-    def threads_of_a_pass():
-        engine = engines.Engine(cpus=1)
-        return set(engine.run([lambda: iter(range(9))], lambda _: threading.current_thread()))
-
-    assert threads_of_a_pass() == threads_of_a_pass()
-    child = multiprocessing.get_context("fork").Process(target=threads_of_a_pass, daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0

@@ -58,7 +58,7 @@ def outputs(run):
     actor = orl.load_policy(run)._actor
     specs = actor.network.trunk.encoder.specs["obs"]
     obs = torch.randn(4, 9, *specs.shape, generator=torch.Generator().manual_seed(0))
-    (space,) = actor.interface.actions.values()
+    (space,) = actor.env_spec.actions.values()
     return actor.network({"obs": obs}).log_prob(torch.zeros(4, 9, *space.shape)).detach()
 
 
@@ -166,7 +166,7 @@ def test_asking_for_too_much_fails_at_once_with_the_sums(cartpole, tmp_path):
 def test_a_worker_s_exception_is_one_message(cartpole, tmp_path):
     with pytest.raises(
         orl.TrainingError,
-        match=r"^Learner 1 failed at .*test_distributed.py:\d+: AssertionError: a fault on",
+        match=r"^Learner 1 failed at .*test_learners.py:\d+: AssertionError: a fault on",
     ):
         train(Faulty(), orl.read(cartpole), tmp_path, num_learners=2, device="cpu")
 

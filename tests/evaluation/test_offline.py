@@ -8,6 +8,18 @@ from helpers import cartpole_expert, step_rows, train, write_parquet
 import offline_rl as orl
 from offline_rl.evaluation.estimators import Logged
 
+
+def test_a_short_fit_is_not_passed_off_as_an_estimate(log, policy):
+    with pytest.warns(orl.OfflineRLWarning, match="too few .* --fqe-updates 100 "):
+        orl.evaluate_offline(policy, orl.read(log), fqe_updates=10)
+
+
+def test_a_probability_above_one_is_refused(policy):
+    data = orl.from_arrays(np.zeros((2, 2)), [0, 1], [0, 0], extras={"action_prob": [0.5, 50]})
+    with pytest.raises(orl.DataError, match=r"index 1 .* at most 1"):
+        orl.evaluate_offline(policy, data)
+
+
 GAMMA = 0.9
 
 

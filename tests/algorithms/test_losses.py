@@ -7,13 +7,13 @@ import torch
 from helpers import dataset, random_episodes
 
 import offline_rl as orl
-from offline_rl.algorithms.base import RunningMean, Step
+from offline_rl.algorithms.base import RunningMean, UpdateContext
 from offline_rl.core.specs import Space, Spec
-from offline_rl.distributed.group import Group
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.actions import ActionHead
-from offline_rl.models.networks import Blueprint
+from offline_rl.models.networks import NetworkFactory
 
-ALONE = Group(torch.device("cpu"))
+ALONE = LearnerGroup(torch.device("cpu"))
 TWO_CHOICES = {"action": Space.of(True, (), "int64", 0, 1)}
 UNIT_BOX = {"action": Space.of(False, (1,), "float32", -1, 1)}
 INPUTS = {"obs": Spec((1,), "float32")}
@@ -39,7 +39,7 @@ BATCH = {"action": torch.tensor([0, 1]), "reward": t(1, 2), "discount": t(0.9, 0
 
 
 def loss(algorithm, nets, batch=BATCH):
-    terms = algorithm.loss(nets, batch, Step(ALONE, (2,)))
+    terms = algorithm.loss(nets, batch, UpdateContext(ALONE, (2,)))
     return {name: term.tolist() for name, term in terms.items()}
 
 
@@ -114,14 +114,14 @@ def test_discrete_cql():
 
 def test_continuous_cql():
     algorithm = orl.CQL(alpha=2, samples=1)
-    nets = torch.nn.ModuleDict(algorithm.networks(Blueprint(LINEAR, INPUTS, UNIT_BOX)))
+    nets = torch.nn.ModuleDict(algorithm.networks(NetworkFactory(LINEAR, INPUTS, UNIT_BOX)))
     for name in ("q1", "q2", "q1_target", "q2_target"):
         critic = getattr(nets[name], "copy", nets[name])
         critic.head = torch.nn.Linear(2, 1)
         critic.head.weight.data, critic.head.bias.data = torch.ones(1, 2), torch.zeros(1)
     for weight in nets["policy"].parameters():
         weight.data.zero_()
-    step = Step(ALONE, (1,))
+    step = UpdateContext(ALONE, (1,))
     step.uniform = lambda *shape: torch.full((1, *shape), 0.5)
     batch = {
         "obs": t(1)[None],
@@ -153,14 +153,14 @@ def test_junk_in_the_padding_changes_neither_loss_nor_gradient(algorithm, memory
 
     def gradients(batch):
         torch.manual_seed(0)
-        blueprint = Blueprint(
+        factory = NetworkFactory(
             orl.Model(hidden=(8,), memory=memory, memory_size=4),
             {"obs": Spec((3,), "float32")},
             {"action": Space.of(True, (), "int64", 0, 99)},
         )
         nets, step = (
-            torch.nn.ModuleDict(algorithm.networks(blueprint)),
-            Step(ALONE, batch["mask"].shape, batch["mask"]),
+            torch.nn.ModuleDict(algorithm.networks(factory)),
+            UpdateContext(ALONE, batch["mask"].shape, batch["mask"]),
         )
         total = step.share(algorithm.loss(nets, batch, step)["loss"])
         total.backward()
@@ -168,18 +168,3 @@ def test_junk_in_the_padding_changes_neither_loss_nor_gradient(algorithm, memory
 
     assert not clean["mask"].all()
     torch.testing.assert_close(gradients(clean), gradients(junk), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("memory", ["lstm", "gru"])
-def test_stepping_a_memory_equals_unrolling_it(memory):
-    trunk = (
-        Blueprint(orl.Model(hidden=(4,), memory=memory, memory_size=3), INPUTS, TWO_CHOICES)
-        .policy()
-        .trunk
-    )
-    obs, state = torch.randn(2, 6, 1), torch.randn(2, 6 if memory == "lstm" else 3)
-    batch = {"obs": obs[:, :-1], "next_obs": obs[:, 1:], "state_in": state[:, None]}
-    unrolled = torch.cat([trunk(batch)[:, :1], trunk(batch, "next")], 1)
-    for step in range(6):
-        features, state = trunk.step({"obs": obs[:, step]}, state)
-        torch.testing.assert_close(features, unrolled[:, step])

@@ -1,0 +1,35 @@
+"""Reads the blocks of a user's ray.data dataset as if they were slices of a file."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from offline_rl.data.blocks import Block, FileSlice, ReadOptions
+from offline_rl.data.layouts import arrow_tables
+from offline_rl.execution.ray_engine import StoredBlock, materialize
+
+_NAME = "the ray.data dataset"
+
+
+def slices_of(dataset: Any, options: ReadOptions) -> list[FileSlice]:
+    """The dataset is run once, and its blocks stay in Ray's object store."""
+    blocks = materialize(dataset)
+    if not blocks:
+        return []
+    layout = arrow_tables.layout(blocks[0].table().schema, _NAME, options)
+    whole_episodes = layout in ("native", "transitions")
+    slices = []
+    first_row = 1
+    for block in blocks:
+        read = functools.partial(_read_block, block, first_row)
+        slices.append(FileSlice(_NAME, "ray", block.nbytes, read, whole_episodes))
+        first_row += block.rows
+    return slices
+
+
+def _read_block(block: StoredBlock, first_row: int, options: ReadOptions) -> Iterator[Block]:
+    table = block.table()
+    rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
+    for start in range(0, table.num_rows, rows):
+        part = table.slice(start, rows)
+        yield from arrow_tables.read_table(part, f"{_NAME}, row", first_row + start, options)

@@ -1,0 +1,15 @@
+import numpy as np
+import pytest
+from helpers import joined
+
+import offline_rl as orl
+from offline_rl import connectors as c
+
+
+def test_a_normaliser_merges_blocks_exactly():
+    obs = np.random.default_rng(0).normal([1e4, 0, 5], [0.1, 1e-4, 0], (5000, 3)).astype(np.float32)
+    data = orl.from_arrays(obs, np.arange(5000), terminated=np.arange(5000) % 50 == 49)
+    found = joined(orl.batches(data, connectors=[c.NormalizeObs()], memory_budget="1MB"))["obs"]
+    assert found.mean(0) == pytest.approx([0, 0, 0], abs=0.01) and found.std(0) == pytest.approx(
+        [1, 1, 0], abs=1e-3
+    )

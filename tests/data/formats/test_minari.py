@@ -1,0 +1,48 @@
+import json
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pytest
+from helpers import assert_same_episodes, random_episodes, read
+
+import offline_rl as orl
+
+EPISODES = random_episodes(0, final=True)
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_minari(tmp_path, storage):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    box = {"type": "Box", "dtype": "float32", "shape": [3], "low": [-9] * 3, "high": [9] * 3}
+    spaces = {
+        "observation_space": json.dumps(box),
+        "action_space": json.dumps({"type": "Discrete", "n": 99, "start": 0, "dtype": "int64"}),
+    }
+    (folder / "metadata.json").write_text(
+        json.dumps({"data_format": storage, "total_episodes": len(EPISODES), **spaces})
+    )
+    for episode in EPISODES:
+        last = np.arange(len(episode)) == len(episode) - 1
+        series = {
+            "actions": episode.actions,
+            "rewards": episode.rewards,
+            "terminations": last & episode.terminated,
+            "truncations": last & episode.truncated,
+        }
+        if storage == "hdf5":
+            with h5py.File(folder / "main_data.hdf5", "a") as file:
+                file.create_group(f"episode_{episode.id}").update(
+                    series | {"observations": episode.obs}
+                )
+            continue
+        padded = {name: np.append(values, values.dtype.type(0)) for name, values in series.items()}
+        table = pa.table(
+            padded | {"observations": pa.FixedSizeListArray.from_arrays(episode.obs.ravel(), 3)}
+        )
+        (folder / str(episode.id)).mkdir()
+        with pa.ipc.new_file(folder / str(episode.id) / "part-0.arrow", table.schema) as writer:
+            writer.write_table(table)
+    assert_same_episodes(read(tmp_path), EPISODES)
+    assert orl.inspect(orl.read(tmp_path))["spaces"]["action"] == "Discrete(99)"

@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import assert_same_episodes, read, write_records
+
+import offline_rl as orl
+from offline_rl.data.containers import tf_example
+
+
+@pytest.mark.parametrize("container", ["tfrecord", "array_record"])
+def test_rlds_rows_are_one_more_than_steps(tmp_path, container):
+    def tensor(dtype, *shape):
+        return {"tensor": {"shape": {"dimensions": shape}, "dtype": dtype, "encoding": "none"}}
+
+    step = {
+        "observation": tensor("float32", 2),
+        "action": tensor("int64"),
+        "reward": tensor("float32"),
+        "is_first": tensor("bool"),
+        "is_terminal": tensor("bool"),
+    }
+    steps = {"sequence": {"feature": {"featuresDict": {"features": step}}, "length": "-1"}}
+    (tmp_path / "features.json").write_text(
+        json.dumps(
+            {"pythonClassName": "no.such.Module", "featuresDict": {"features": {"steps": steps}}}
+        )
+    )
+    (tmp_path / "dataset_info.json").write_text(
+        json.dumps({"splits": [{"name": "train", "shardLengths": ["1"]}]})
+    )
+    rows = {
+        "observation": np.arange(6.0),
+        "action": [1, 0, 9],
+        "reward": [1.0, 2, 9],
+        "is_first": [1, 0, 0],
+        "is_terminal": [0, 0, 1],
+    }
+    example, shard = (
+        {f"steps/{n}": np.array(v) for n, v in rows.items()},
+        tmp_path / f"x-train.{container}-00000-of-00001",
+    )
+    if container == "tfrecord":
+        write_records(shard, [example])
+    else:
+        writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter(
+            str(shard), "group_size:1"
+        )
+        writer.write(tf_example.serialize(example))
+        writer.close()
+    expected = orl.Episode(
+        obs=np.arange(6.0).reshape(3, 2),
+        actions=np.array([1, 0]),
+        rewards=np.array([1, 2]),
+        terminated=True,
+    )
+    assert_same_episodes(read(tmp_path), [expected])
