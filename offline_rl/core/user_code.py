@@ -20,7 +20,7 @@ from offline_rl.core.errors import UserError
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in [*folders, os.path.dirname(__file__)])
+    return tuple(os.path.join(folder, "") for folder in [*folders, str(Path(__file__).parents[1])])
 
 
 def modules() -> list[ModuleType]:

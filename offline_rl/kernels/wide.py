@@ -29,7 +29,7 @@ def word(typing: Any, array: Any, position: Any) -> Any:
 @intrinsic
 def set_word(typing: Any, array: Any, position: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, *call: Any) -> None:
-        builder.arrays(call[1][2], _pointer(context, builder, call, 0, _WORD), align=1)
+        builder.store(call[1][2], _pointer(context, builder, call, 0, _WORD), align=1)
 
     return types.void(array, types.intp, types.int64), emit
 
@@ -42,6 +42,6 @@ def add_sixteen(
 
     def emit(context: Any, builder: Any, *call: Any) -> None:
         target, *sources = (_pointer(context, builder, call, n, _SIXTEEN_BYTES) for n in (0, 2, 4))
-        builder.arrays(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
+        builder.store(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
 
     return types.void(out, types.intp, left, types.intp, right, types.intp), emit

@@ -36,7 +36,7 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
                 f"'{prefix}{key}' is a link to another file, which is not followed"
             )
         item = group[key]
-        if isinstance(item, h5py.LearnerGroup):
+        if isinstance(item, h5py.Group):
             found |= arrays(item, f"{prefix}{key}/")
         elif item.external or item.is_virtual:
             raise MalformedError(
