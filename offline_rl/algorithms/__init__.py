@@ -1,6 +1,6 @@
-"""One file an algorithm: its settings, its networks and its loss."""
+"""The algorithms. Each module holds one: its settings, its networks and its loss."""
 
-# A saved run finds its algorithm among the classes that exist, so ours always do.
+# A saved run looks its algorithm up among the imported classes, so import every built-in one.
 from offline_rl.algorithms import bc, cql, iql, marwil
 
 __all__ = ["bc", "cql", "iql", "marwil"]

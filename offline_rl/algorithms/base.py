@@ -1,4 +1,4 @@
-"""What an algorithm is, and what the training loop gives its loss."""
+"""The `Algorithm` base class, and the helpers that losses use."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -39,27 +39,37 @@ class Algorithm:
         )
 
     def needs(self) -> dict[str, Any]:
-        """For its batches: `columns`, `n_step` and `gamma` as in `batches`, and `returns`."""
+        """What its batches must hold.
+
+        The keys are `columns`, `n_step` and `gamma`, as in `batches`, and `returns`.
+        """
         return {}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
-        """By name. The one called `policy` acts."""
+        """Creates the networks, by name. The one called `policy` is used for acting."""
         return {"policy": make.policy()}
 
     def learning_rate(self, network: str) -> float:
+        """The learning rate for the network of this name."""
         return self.lr
 
     def loss(self, nets: Networks, batch: Batch, step: "UpdateContext") -> dict[str, Tensor]:
-        """Terms with a value for each step. The mean of `loss` is minimised, and all are logged."""
+        """Returns named terms, each with a value for each step.
+
+        The mean of the term `loss` is minimised, and all terms are logged.
+        """
         raise NotImplementedError
 
 
 @dataclasses.dataclass
 class UpdateContext:
-    """Means and noise that come out the same on any number of learners."""
+    """The `step` argument of a loss.
+
+    It gives means and random numbers that come out the same on any number of learners.
+    """
 
     group: LearnerGroup
-    # `[B]`, or `[B, T]` with a mask.
+    # This learner's steps: `[B]`, or `[B, T]` with a mask that is false for padding.
     shape: tuple[int, ...]
     mask: Tensor | None = None
     # This learner's first row in the global batch, and that batch's size.
@@ -69,7 +79,9 @@ class UpdateContext:
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or self.shape[0]
-        self._count = self.batch_size if self.mask is None else self.group.sum(self.mask.sum())
+        self._global_steps = (
+            self.batch_size if self.mask is None else self.group.sum(self.mask.sum())
+        )
         self._generator: torch.Generator | None = None
 
     def share(self, values: Tensor) -> Tensor:
@@ -80,26 +92,28 @@ class UpdateContext:
             raise ValueError(
                 f"expected one value for each step, {list(self.shape)}, not {list(values.shape)}"
             )
-        return (
-            values if self.mask is None else torch.where(self.mask, values, 0)
-        ).sum() / self._count
+        if self.mask is not None:
+            values = torch.where(self.mask, values, 0)
+        return values.sum() / self._global_steps
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over the global batch, without padding. It carries no gradient."""
+        """The mean over the global batch, without padding. It carries no gradient."""
         return self.group.sum(self.share(values.detach()))
 
     def uniform(self, *shape: int) -> Tensor:
-        """Numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""
+        """Random numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""
         device = self.group.device
-        self._generator = self._generator or torch.Generator(device).manual_seed(self.seed)
-        whole = torch.rand(
-            (self.batch_size, *self.shape[1:], *shape), generator=self._generator, device=device
-        )
-        return whole[self.start : self.start + self.shape[0]].clamp(1e-6, 1 - 1e-6)
+        if self._generator is None:
+            self._generator = torch.Generator(device).manual_seed(self.seed)
+        # Every learner draws for the global batch and keeps its own rows.
+        global_shape = (self.batch_size, *self.shape[1:], *shape)
+        noise = torch.rand(global_shape, generator=self._generator, device=device)
+        local_rows = slice(self.start, self.start + self.shape[0])
+        return noise[local_rows].clamp(1e-6, 1 - 1e-6)
 
 
 class RunningMean(nn.Module):
-    """An exponential moving average, corrected for its start as Adam's moments are."""
+    """An exponential moving average, with the same bias correction as Adam's."""
 
     total: Tensor
     weight: Tensor
@@ -111,6 +125,7 @@ class RunningMean(nn.Module):
         self.register_buffer("weight", torch.zeros((), dtype=torch.float64))
 
     def forward(self, value: Tensor | None = None) -> Tensor:
+        """Returns the average, after updating it with `value` if one is given."""
         if value is not None:
             self.total.lerp_(value.double(), self.rate)
             self.weight.mul_(1 - self.rate).add_(self.rate)

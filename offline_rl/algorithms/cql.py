@@ -2,14 +2,28 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import UserError, require_positive
+from offline_rl.models.actions import Distribution
 from offline_rl.models.networks import Batch, NetworkFactory, without_gradient
+
+_CRITICS = ("q1", "q2")
+
+
+class _CriticTerms(NamedTuple):
+    """For each step: the two critics' summed losses, and their Q values as `[2, 1 + K, ...]`.
+
+    The second axis has the logged action, and then the K sampled ones.
+    """
+
+    q_loss: Tensor
+    penalty: Tensor
+    q_values: Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,9 +66,10 @@ class CQL(Algorithm):
             raise UserError(
                 "CQL needs all parts of the action discrete, or all continuous. Use IQL."
             )
-        critics = {"q1": make.q(), "q2": make.q()}
+        critics = {name: make.q() for name in _CRITICS}
         targets = {
-            f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()
+            f"{name}_target": make.lagged(critic, self.target_rate)
+            for name, critic in critics.items()
         }
         temperature = nn.ParameterDict({"log": torch.zeros(())})
         return {
@@ -65,54 +80,82 @@ class CQL(Algorithm):
         }
 
     def learning_rate(self, network: str) -> float:
-        return self.policy_lr if network == "policy" and self.policy_lr else self.lr
+        if network == "policy" and self.policy_lr:
+            return self.policy_lr
+        return self.lr
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        return self._continuous(nets, batch, step) if "q1" in nets else self._discrete(nets, batch)
+        if "q1" in nets:
+            return self._continuous_loss(nets, batch, step)
+        return self._discrete_loss(nets, batch)
 
-    def _discrete(self, nets: Networks, batch: Batch) -> dict[str, Tensor]:
+    def _td_target(self, batch: Batch, next_q: Tensor) -> Tensor:
+        return self.reward_scale * batch["reward"] + batch["discount"] * next_q
+
+    def _discrete_loss(self, nets: Networks, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
-            following = nets["target"](batch, "next").logit(nets["policy"](batch, "next").mode())
-            target = self.reward_scale * batch["reward"] + batch["discount"] * following
-        values = nets["policy"](batch)
-        q = values.logit(batch["action"])
+            next_q_values = nets["target"](batch, "next")
+            next_action = nets["policy"](batch, "next").mode()
+            td_target = self._td_target(batch, next_q_values.logit(next_action))
+        q_values = nets["policy"](batch)
+        q = q_values.logit(batch["action"])
+        q_loss = 0.5 * (q - td_target) ** 2
         # logsumexp(Q) - Q(a) is the negative log-likelihood under softmax(Q).
-        q_loss, penalty = 0.5 * (q - target) ** 2, -values.log_prob(batch["action"])
+        penalty = -q_values.log_prob(batch["action"])
         return {"loss": q_loss + self.alpha * penalty, "q_loss": q_loss, "penalty": penalty, "q": q}
 
-    def _continuous(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        policy, logged = nets["policy"](batch), nets["q1"].actions.encode(batch["action"])
-        size = logged.shape[-1]
-        with torch.no_grad():
-            noise = step.uniform(3, self.samples, size).movedim((-3, -2), (0, 1))
-            here, here_density = policy.sample_encoded(noise[0])
-            there, there_density = nets["policy"](batch, "next").sample_encoded(noise[1])
-            following = torch.minimum(
-                nets["q1_target"](batch, there[0], "next", encoded=True),
-                nets["q2_target"](batch, there[0], "next", encoded=True),
-            )
-            target = self.reward_scale * batch["reward"] + batch["discount"] * following
-            # Appendix F: importance sampling from the policy, at both states, and uniformly.
-            candidates = torch.cat([logged[None], here, there, 2 * noise[2] - 1])
-            uniform_density = torch.full_like(here_density, -size * math.log(2))
-            densities = torch.cat([here_density, there_density, uniform_density])
-        qs = torch.stack([nets[name](batch, candidates, encoded=True) for name in ("q1", "q2")])
-        q_loss = (0.5 * (qs[:, 0] - target) ** 2).sum(0)
-        soft_maximum = (qs[:, 1:] - densities).logsumexp(1) - math.log(len(densities))
-        penalty = (soft_maximum - qs[:, 0]).sum(0)
+    def _continuous_loss(
+        self, nets: Networks, batch: Batch, step: UpdateContext
+    ) -> dict[str, Tensor]:
+        policy = nets["policy"](batch)
+        logged_action = nets["q1"].actions.encode(batch["action"])
+        action_size = logged_action.shape[-1]
+        critic = self._critic_terms(nets, batch, step, policy, logged_action)
 
-        action, density = policy.sample_encoded(step.uniform(size))
-        judged = [
-            without_gradient(nets[name], batch, action, encoded=True) for name in ("q1", "q2")
-        ]
+        action, log_prob = policy.sample_encoded(step.uniform(action_size))
+        q1 = without_gradient(nets["q1"], batch, action, encoded=True)
+        q2 = without_gradient(nets["q2"], batch, action, encoded=True)
         log_temperature = nets["temperature"]["log"]
-        policy_loss = log_temperature.detach().exp() * density - torch.minimum(*judged)
+        policy_loss = log_temperature.detach().exp() * log_prob - torch.minimum(q1, q2)
         # The temperature holds the policy's entropy at -1 for each dimension of the action.
-        temperature_loss = -log_temperature * (density.detach() - size)
+        temperature_loss = -log_temperature * (log_prob.detach() - action_size)
         return {
-            "loss": q_loss + self.alpha * penalty + policy_loss + temperature_loss,
-            "q_loss": q_loss,
-            "penalty": penalty,
+            "loss": critic.q_loss + self.alpha * critic.penalty + policy_loss + temperature_loss,
+            "q_loss": critic.q_loss,
+            "penalty": critic.penalty,
             "policy_loss": policy_loss,
-            "q": qs[0, 0],
+            "q": critic.q_values[0, 0],
         }
+
+    def _critic_terms(
+        self,
+        nets: Networks,
+        batch: Batch,
+        step: UpdateContext,
+        policy: Distribution,
+        logged_action: Tensor,
+    ) -> _CriticTerms:
+        """The TD loss and the conservative penalty. `logged_action` is scaled to [-1, 1]."""
+        action_size = logged_action.shape[-1]
+        with torch.no_grad():
+            # Appendix F: importance sampling from the policy, at both states, and uniformly.
+            # The noise is `[proposal, sample, *steps, action_size]`.
+            noise = step.uniform(3, self.samples, action_size).movedim((-3, -2), (0, 1))
+            actions, log_probs = policy.sample_encoded(noise[0])
+            next_actions, next_log_probs = nets["policy"](batch, "next").sample_encoded(noise[1])
+
+            next_q1 = nets["q1_target"](batch, next_actions[0], "next", encoded=True)
+            next_q2 = nets["q2_target"](batch, next_actions[0], "next", encoded=True)
+            td_target = self._td_target(batch, torch.minimum(next_q1, next_q2))
+
+            uniform_actions = 2 * noise[2] - 1
+            uniform_log_probs = torch.full_like(log_probs, -action_size * math.log(2))
+            candidates = torch.cat([logged_action[None], actions, next_actions, uniform_actions])
+            sampled_log_probs = torch.cat([log_probs, next_log_probs, uniform_log_probs])
+
+        q_values = torch.stack([nets[name](batch, candidates, encoded=True) for name in _CRITICS])
+        q_loss = (0.5 * (q_values[:, 0] - td_target) ** 2).sum(0)
+        weighted_q = q_values[:, 1:] - sampled_log_probs
+        soft_maximum = weighted_q.logsumexp(1) - math.log(len(sampled_log_probs))
+        penalty = (soft_maximum - q_values[:, 0]).sum(0)
+        return _CriticTerms(q_loss, penalty, q_values)

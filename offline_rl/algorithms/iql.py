@@ -41,7 +41,8 @@ class IQL(Algorithm):
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         critics = {"q1": make.q(), "q2": make.q()}
         targets = {
-            f"{name}_target": make.lagged(q, self.target_rate) for name, q in critics.items()
+            f"{name}_target": make.lagged(critic, self.target_rate)
+            for name, critic in critics.items()
         }
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
@@ -49,13 +50,19 @@ class IQL(Algorithm):
         action = batch["action"]
         with torch.no_grad():
             q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
-            following = nets["value"](batch, "next")
-            target = self.reward_scale * batch["reward"] + batch["discount"] * following
+            next_value = nets["value"](batch, "next")
+            td_target = self.reward_scale * batch["reward"] + batch["discount"] * next_value
+
         advantage = q - nets["value"](batch)
-        value_loss = torch.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage**2
-        q1, q2 = nets["q1"](batch, action), nets["q2"](batch, action)
-        q_loss = (q1 - target) ** 2 + (q2 - target) ** 2
-        weight = (self.beta * advantage.detach()).clamp(max=math.log(self.max_weight)).exp()
+        expectile_weight = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
+        value_loss = expectile_weight * advantage**2
+
+        q1 = nets["q1"](batch, action)
+        q2 = nets["q2"](batch, action)
+        q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
+
+        log_weight = self.beta * advantage.detach()
+        weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
         policy_loss = -weight * nets["policy"](batch).log_prob(action)
         return {
             "loss": value_loss + q_loss + policy_loss,

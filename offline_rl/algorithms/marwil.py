@@ -35,50 +35,61 @@ class MARWIL(Algorithm):
         require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
 
     def needs(self) -> dict[str, Any]:
-        return {"gamma": self.gamma, "columns": ["reward"]} | (
-            {"n_step": 1} if self.advantage == "td" else {"returns": True}
-        )
+        needs = {"gamma": self.gamma, "columns": ["reward"]}
+        if self.advantage == "td":
+            return needs | {"n_step": 1}
+        return needs | {"returns": True}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         means = {
-            n: RunningMean(self.scale_rate)
-            for n in ("return_mean", "return_variance", "advantage_square")
+            name: RunningMean(self.scale_rate)
+            for name in ("return_mean", "return_variance", "advantage_square")
         }
         return {"policy": make.policy(), "value": make.value(), **means}
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        # The value network works in units of the returns' spread, so any scale of reward will do.
+        # The value network predicts standardised returns, so any scale of reward will do.
         with torch.no_grad():
             returns = self._returns(nets, batch)
-            centre = nets["return_mean"](step.mean(returns))
-            spread = (nets["return_variance"](step.mean((returns - centre) ** 2)) + _TINY).sqrt()
-        error = (returns - centre) / spread - nets["value"](batch)
-        advantage = error.detach() * spread
-        scale = (nets["advantage_square"](step.mean(advantage**2)) + _TINY).sqrt()
-        weight = (self.beta * advantage / scale).clamp(max=math.log(self.max_weight)).exp()
+            return_mean = nets["return_mean"](step.mean(returns))
+            return_variance = nets["return_variance"](step.mean((returns - return_mean) ** 2))
+            return_std = (return_variance + _TINY).sqrt()
+        value_error = (returns - return_mean) / return_std - nets["value"](batch)
+
+        advantage = value_error.detach() * return_std
+        advantage_square = nets["advantage_square"](step.mean(advantage**2))
+        advantage_scale = (advantage_square + _TINY).sqrt()
+        log_weight = self.beta * advantage / advantage_scale
+        weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
+
         policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
-        value_loss = 0.5 * error**2
+        value_loss = 0.5 * value_error**2
         unexplained = _variance(advantage, step) / (_variance(returns, step) + _TINY)
         return {
             "loss": policy_loss + value_loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
-            "advantage_scale": scale,
+            "advantage_scale": advantage_scale,
             "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
             "explained_variance": 1 - unexplained,
         }
 
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
-        def value(at: str) -> Tensor:
-            centre, spread = nets["return_mean"](), nets["return_variance"]().sqrt()
-            return centre + spread * nets["value"](batch, at)
-
+        """Each step's return, bootstrapped from the value of the next or the last observation."""
         if self.advantage == "td":
-            return batch["reward"] + batch["discount"] * value("next")
+            return batch["reward"] + batch["discount"] * _value(nets, batch, "next")
+        bootstrap = 0
         # The batch has no last observations where every episode terminated.
-        return batch["returns"] + (
-            batch["last_discount"] * value("last") if "last_obs" in batch else 0
-        )
+        if "last_obs" in batch:
+            bootstrap = batch["last_discount"] * _value(nets, batch, "last")
+        return batch["returns"] + bootstrap
+
+
+def _value(nets: Networks, batch: Batch, at: str) -> Tensor:
+    """The value network's prediction, converted back to the units of the returns."""
+    return_mean = nets["return_mean"]()
+    return_std = nets["return_variance"]().sqrt()
+    return return_mean + return_std * nets["value"](batch, at)
 
 
 def _variance(values: Tensor, step: UpdateContext) -> Tensor:
