@@ -1,4 +1,4 @@
-"""`Model`: the shape of every network that an algorithm uses."""
+"""`Model`: the architecture of every network that an algorithm uses."""
 
 import dataclasses
 
@@ -33,17 +33,26 @@ class Model:
             require_choice("encoder", self.encoder, "auto", "mlp", "cnn")
         require_choice("memory", self.memory, None, "lstm", "gru")
         require_positive(memory_size=self.memory_size, hidden=min(self.hidden or (1,)))
-        if any(len(layer) not in (3, 4) or min(layer[:3]) < 1 for layer in self.convs or ()):
-            raise UserError(f"Each of convs must be (channels, kernel, stride), not {self.convs}.")
+        for layer in self.convs or ():
+            if len(layer) not in (3, 4) or min(layer[:3]) < 1:
+                raise UserError(
+                    f"Each of convs must be (channels, kernel, stride), not {self.convs}."
+                )
 
     @property
     def _state_size(self) -> int:
-        return {None: 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size
+        """The length of the recurrent state vector. An LSTM's holds both h and c."""
+        if self.memory is None:
+            return 0
+        return 2 * self.memory_size if self.memory == "lstm" else self.memory_size
 
 
 def as_model(model: Model | str | nn.Module) -> Model:
+    """Turns a `model=` argument, which may be a name or a user's encoder, into a `Model`."""
     if isinstance(model, Model):
         return model
     if not isinstance(model, nn.Module):
         require_choice("model", model, *NAMES)
-    return Model(memory=str(model)) if model in ("lstm", "gru") else Model(encoder=model)
+    if model in ("lstm", "gru"):
+        return Model(memory=str(model))
+    return Model(encoder=model)

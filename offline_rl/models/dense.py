@@ -11,38 +11,44 @@ _LARGE_PRODUCT = 2**25
 
 
 def dense(width: int, hidden: Sequence[int]) -> nn.Sequential:
+    """An MLP on `width` inputs, with a ReLU after each layer."""
     layers: list[nn.Module] = []
     for size in hidden:
-        layers += [Linear(width, width := size), nn.ReLU(inplace=True)]
+        layers += [Linear(width, size), nn.ReLU(inplace=True)]
+        width = size
     return nn.Sequential(*layers)
 
 
 class Linear(nn.Linear):
-    """While training on a CPU in fp32, a large product goes to the faster of two libraries."""
+    """`nn.Linear` that trains large fp32 products on a CPU with oneDNN, where that is faster."""
 
     def forward(self, features: Tensor) -> Tensor:
-        if (
+        if not self._uses_onednn(features):
+            return super().forward(features)
+        rows = features.flatten(0, -2).contiguous()
+        outputs = _onednn_linear(rows, self.weight, self.bias)
+        return outputs.unflatten(0, features.shape[:-1]) if features.ndim > 2 else outputs
+
+    def _uses_onednn(self, features: Tensor) -> bool:
+        return (
             self.training
             and features.is_cpu
             and features.dtype == torch.float32
             and not torch.is_autocast_enabled("cpu")
             and features.numel() * self.out_features >= _LARGE_PRODUCT
             and _onednn_is_faster()
-        ):
-            outputs = _product(features.flatten(0, -2).contiguous(), self.weight, self.bias)
-            return outputs.unflatten(0, features.shape[:-1]) if features.ndim > 2 else outputs
-        return super().forward(features)
+        )
 
 
 @functools.cache
 def _onednn_is_faster() -> bool:
     """torch multiplies with MKL, which has half of oneDNN's speed on AMD's CPUs with AVX-512."""
     cpu = torch.cpu.get_capabilities()
-    suits = "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
-    return suits and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    is_amd_avx512 = "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+    return is_amd_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-class _Product(torch.autograd.Function):
+class _OneDNNProduct(torch.autograd.Function):
     """`linear` on oneDNN, whose operator has no gradient of its own."""
 
     generate_vmap_rule = True
@@ -53,17 +59,19 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
-        context.save_for_backward(*inputs[:2])
+        rows, weight, _ = inputs
+        context.save_for_backward(rows, weight)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
+        rows, weight = context.saved_tensors
+        for_rows, for_weight, for_bias = context.needs_input_grad
         gradient = gradient.contiguous()
         return (
-            _product(gradient, weight.T, None) if wanted[0] else None,
-            _product(gradient.T, rows.T, None) if wanted[1] else None,
-            gradient.sum(0) if wanted[2] else None,
+            _onednn_linear(gradient, weight.T, None) if for_rows else None,
+            _onednn_linear(gradient.T, rows.T, None) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
         )
 
 
-_product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
+_onednn_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _OneDNNProduct.apply

@@ -1,4 +1,4 @@
-"""From a model's inputs to one vector of features."""
+"""Encoders, which turn a model's inputs into one feature vector for each step."""
 
 import copy
 import math
@@ -16,24 +16,32 @@ from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import ActionComponent
 from offline_rl.models.config import Model
 
+# Each layer is (channels, kernel, stride), with an optional padding.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
+_SMALLEST_SIDE_FOR_NATURE = 36
 
 
 def as_float(values: Tensor) -> Tensor:
-    """Pixels go from 0 to 1."""
-    return values / 255 if values.dtype == torch.uint8 and values.ndim == 4 else values.float()
+    """Converts to floats. Pictures of uint8 are scaled to [0, 1]."""
+    is_pixels = values.dtype == torch.uint8 and values.ndim == 4
+    return values / 255 if is_pixels else values.float()
 
 
 class CNN(nn.Module):
+    """Convolutions with ReLUs, from `[N, C, H, W]` pictures to `[N, F]` features."""
+
     def __init__(self, spec: Spec, convs: Sequence[Sequence[int]] | None) -> None:
         super().__init__()
         channels, *sides = spec.shape
+        default_convs = _NATURE if min(sides) >= _SMALLEST_SIDE_FOR_NATURE else _SMALL
         self.layers = nn.Sequential()
-        for out, kernel, stride, *padding in convs or (_NATURE if min(sides) >= 36 else _SMALL):
-            self.layers.append(nn.Conv2d(channels, channels := out, kernel, stride, sum(padding)))
+        for out_channels, kernel, stride, *optional in convs or default_convs:
+            padding = optional[0] if optional else 0
+            self.layers.append(nn.Conv2d(channels, out_channels, kernel, stride, padding))
             self.layers.append(nn.ReLU(inplace=True))
-            sides = [(side + 2 * sum(padding) - kernel) // stride + 1 for side in sides]
+            channels = out_channels
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
             if min(sides) < 1:
                 raise UserError(f"Pictures of {spec} are too small for the convs {convs}.")
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -51,25 +59,36 @@ class CNN(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Encodes each of the model's inputs, and concatenates the results to `[N, width]`.
+
+    Pictures go through a CNN each, discrete previous actions become one-hot, and the rest is
+    flattened. A user's encoder, `own`, takes all the observations instead.
+    """
+
     def __init__(self, model: Model, specs: Mapping[str, Spec], actions: Spaces) -> None:
         super().__init__()
         self.specs = dict(specs)
         self.own = copy.deepcopy(model.encoder) if isinstance(model.encoder, nn.Module) else None
-        convolves = model.encoder in ("auto", "cnn")
-        self.pictures = [
-            n for n in column_names.under("obs", specs) if convolves and specs[n].is_image
-        ]
+
+        # The names of the inputs that `cnns` encode, in the same order.
+        self.pictures: list[str] = []
+        if model.encoder in ("auto", "cnn"):
+            observations = column_names.under("obs", specs)
+            self.pictures = [name for name in observations if specs[name].is_image]
         if model.encoder == "cnn" and not self.pictures:
-            found = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
-            raise UserError(f"A CNN needs pictures, [C, H, W], but {found}. Use the model 'mlp'.")
+            inputs = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
+            raise UserError(f"A CNN needs pictures, [C, H, W], but {inputs}. Use the model 'mlp'.")
         self.cnns = nn.ModuleList(CNN(specs[name], model.convs) for name in self.pictures)
-        self.choices = [
-            f"prev_{n}" for n, s in actions.items() if s.discrete and f"prev_{n}" in specs
-        ]
-        self.one_hots = nn.ModuleList(
-            ActionComponent(actions[name.removeprefix("prev_")]) for name in self.choices
-        )
-        self.width = self._trial().shape[1]
+
+        # The names of the inputs that `one_hots` encode, in the same order.
+        self.choices: list[str] = []
+        self.one_hots = nn.ModuleList()
+        for name, space in actions.items():
+            if space.discrete and f"prev_{name}" in specs:
+                self.choices.append(f"prev_{name}")
+                self.one_hots.append(ActionComponent(space))
+
+        self.width = self._measure_width()
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         features = []
@@ -78,17 +97,21 @@ class Encoder(nn.Module):
             features.append(self.own(column_names.nest("obs", obs)))
         for name, spec in self.specs.items():
             if name in self.pictures:
-                features.append(self.cnns[self.pictures.index(name)](inputs[name]))
+                cnn = self.cnns[self.pictures.index(name)]
+                features.append(cnn(inputs[name]))
             elif name in self.choices:
-                features.append(self.one_hots[self.choices.index(name)].encode(inputs[name]))  # type: ignore[operator]
+                component: Any = self.one_hots[self.choices.index(name)]
+                features.append(component.encode(inputs[name]))
             elif self.own is None or column_names.root(name) != "obs":
                 features.append(as_float(inputs[name]).reshape(-1, math.prod(spec.shape)))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
     @torch.no_grad()
-    def _trial(self) -> Tensor:
+    def _measure_width(self) -> int:
+        """Finds the number of features by encoding dummy inputs, which also checks `own`."""
         try:
-            features: Tensor = self.eval()(stand_ins(self.specs))
+            self.eval()
+            features: Tensor = self(dummy_inputs(self.specs))
             if features.ndim != 2 or len(features) != 2:
                 raise ValueError(f"it returned shape {list(features.shape)} for 2 rows")
         except Exception as error:
@@ -98,10 +121,13 @@ class Encoder(nn.Module):
                 f"[N, F], but failed: {error}."
             ) from error
         self.train()
-        return features
+        return features.shape[1]
 
 
-def stand_ins(specs: Mapping[str, Spec]) -> dict[str, Tensor]:
-    """Two rows of arbitrary, fixed values."""
-    counts = {name: torch.arange(2 * math.prod(spec.shape)) % 7 for name, spec in specs.items()}
-    return {n: counts[n].reshape(2, *s.shape).to(getattr(torch, s.dtype)) for n, s in specs.items()}
+def dummy_inputs(specs: Mapping[str, Spec]) -> dict[str, Tensor]:
+    """A batch of two rows, with arbitrary but fixed values."""
+    inputs = {}
+    for name, spec in specs.items():
+        values = torch.arange(2 * math.prod(spec.shape)) % 7
+        inputs[name] = values.reshape(2, *spec.shape).to(getattr(torch, spec.dtype))
+    return inputs

@@ -1,4 +1,4 @@
-"""The networks that algorithms are made of."""
+"""Policy, value, Q and target networks, and the factory that algorithms make them with."""
 
 import copy
 import dataclasses
@@ -43,11 +43,13 @@ class NetworkFactory:
 
     @property
     def discrete(self) -> list[bool]:
-        """For each part of the action."""
+        """Whether each component of the action is discrete."""
         return [space.discrete for space in self.actions.values()]
 
 
 class PolicyNetwork(nn.Module):
+    """Maps a batch to a distribution over actions. `at` is as in `Trunk.forward`."""
+
     def __init__(self, factory: NetworkFactory, squashed: bool) -> None:
         super().__init__()
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
@@ -59,10 +61,13 @@ class PolicyNetwork(nn.Module):
 
 
 class ValueNetwork(nn.Module):
+    """Maps a batch to V(s) for each step, or to a vector of `outputs` numbers."""
+
     def __init__(self, factory: NetworkFactory, outputs: int | None) -> None:
         super().__init__()
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
-        self.head, self.is_scalar = nn.Linear(self.trunk.width, outputs or 1), outputs is None
+        self.head = nn.Linear(self.trunk.width, outputs or 1)
+        self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
         values: Tensor = self.head(self.trunk(batch, at)).float()
@@ -70,26 +75,31 @@ class ValueNetwork(nn.Module):
 
 
 class QNetwork(nn.Module):
+    """Maps a batch and an action to Q(s, a). The action joins before the dense head."""
+
     def __init__(self, factory: NetworkFactory) -> None:
         super().__init__()
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = dense(self.trunk.width + self.actions.width, hidden).append(
-            nn.Linear(hidden[-1], 1)
-        )
+        self.head = dense(self.trunk.width + self.actions.width, hidden)
+        self.head.append(nn.Linear(hidden[-1], 1))
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
-        code = action if encoded else self.actions.encode(action)
-        features = self.trunk(batch, at).expand(*code.shape[:-1], -1)
-        return self.head(torch.cat([features, code], -1)).float().squeeze(-1)
+        encoded_action = action if encoded else self.actions.encode(action)
+        features = self.trunk(batch, at).expand(*encoded_action.shape[:-1], -1)
+        q = self.head(torch.cat([features, encoded_action], -1))
+        return q.float().squeeze(-1)
 
 
 class TargetNetwork(nn.Module):
+    """A frozen copy of an online network, which follows it by Polyak averaging."""
+
     def __init__(self, network: nn.Module, rate: float) -> None:
         super().__init__()
-        self.copy, self.rate = copy.deepcopy(network).requires_grad_(False).eval(), rate
+        self.copy = copy.deepcopy(network).requires_grad_(False).eval()
+        self.rate = rate
         # In a tuple, so that its weights are not saved or trained as part of this module.
         self._leader = (network,)
 
@@ -98,10 +108,11 @@ class TargetNetwork(nn.Module):
 
     @torch.no_grad()
     def follow(self) -> None:
-        (leader,) = self._leader
-        torch._foreach_lerp_(list(self.copy.parameters()), list(leader.parameters()), self.rate)
-        for ours, theirs in zip(self.copy.buffers(), leader.buffers(), strict=True):
-            ours.copy_(theirs)
+        """Moves the weights `rate` of the way to the online network's, and copies its buffers."""
+        (online,) = self._leader
+        torch._foreach_lerp_(list(self.copy.parameters()), list(online.parameters()), self.rate)
+        for target_buffer, online_buffer in zip(self.copy.buffers(), online.buffers(), strict=True):
+            target_buffer.copy_(online_buffer)
 
 
 def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A `Model` as JSON. A user's own encoder is saved as its class name and its arguments."""
+"""Converts a `Model` to and from JSON. A user's encoder is saved as class name and arguments."""
 
 import dataclasses
 import inspect
@@ -11,60 +11,73 @@ from torch import nn
 from offline_rl.core import serialization, user_code
 from offline_rl.core.errors import UserError
 from offline_rl.models.config import Model
-from offline_rl.models.encoders import Encoder, stand_ins
+from offline_rl.models.encoders import Encoder, dummy_inputs
 from offline_rl.models.networks import NetworkFactory
 
 
 def describe(factory: NetworkFactory) -> dict[str, Any]:
+    """The factory's model as JSON."""
     model = factory.model
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
     if isinstance(model.encoder, nn.Module):
-        user_code.seen[type(model.encoder).__name__] = type(model.encoder)
-        fields["encoder"] = {"name": type(model.encoder).__name__, "fields": _arguments(factory)}
+        encoder_class = type(model.encoder)
+        user_code.seen[encoder_class.__name__] = encoder_class
+        fields["encoder"] = {"name": encoder_class.__name__, "fields": _encoder_arguments(factory)}
     return serialization.as_json(fields, "The model")
 
 
-@torch.no_grad()
-def _arguments(factory: NetworkFactory) -> dict[str, Any] | None:
-    """Those kept as attributes of the same name, if they rebuild a module that acts the same."""
+def _encoder_arguments(factory: NetworkFactory) -> dict[str, Any] | None:
+    """The constructor arguments of a user's encoder, or None if they cannot be recovered.
+
+    They are read from attributes of the same name, and must rebuild a module that acts the same.
+    """
     encoder: Any = factory.model.encoder
-    names = inspect.signature(type(encoder)).parameters
+    parameters = inspect.signature(type(encoder)).parameters
     try:
-        fields = serialization.as_json({n: v for n, v in vars(encoder).items() if n in names}, "")
-        with torch.random.fork_rng([]):
-            rebuilt = dataclasses.replace(
-                factory.model, encoder=type(encoder)(**serialization.with_tuples(fields))
-            )
-            ours, theirs = (
-                Encoder(m, factory.inputs, factory.actions).eval() for m in (factory.model, rebuilt)
-            )
-        theirs.load_state_dict(ours.state_dict())
-        rows = stand_ins(factory.inputs)
-        return (
-            fields if torch.equal(ours(rows), theirs(rows)) and repr(ours) == repr(theirs) else None
-        )
+        attributes = {name: value for name, value in vars(encoder).items() if name in parameters}
+        arguments = serialization.as_json(attributes, "")
+        return arguments if _rebuilds_the_same(factory, arguments) else None
     except Exception:
         return None
 
 
+@torch.no_grad()
+def _rebuilds_the_same(factory: NetworkFactory, arguments: Mapping[str, Any]) -> bool:
+    """Whether an encoder made with `arguments` has the original's layers and outputs."""
+    encoder_class: Any = type(factory.model.encoder)
+    with torch.random.fork_rng([]):
+        new_encoder = encoder_class(**serialization.with_tuples(arguments))
+        new_model = dataclasses.replace(factory.model, encoder=new_encoder)
+        original = Encoder(factory.model, factory.inputs, factory.actions).eval()
+        rebuilt = Encoder(new_model, factory.inputs, factory.actions).eval()
+    rebuilt.load_state_dict(original.state_dict())
+    inputs = dummy_inputs(factory.inputs)
+    return torch.equal(original(inputs), rebuilt(inputs)) and repr(original) == repr(rebuilt)
+
+
 def restore(description: Mapping[str, Any], supplied: nn.Module | None = None) -> Model:
+    """The inverse of `describe`. A user's encoder is built again, unless it is `supplied`."""
     fields = serialization.with_tuples(description)
-    if isinstance(own := fields["encoder"], Mapping):
-        fields["encoder"] = (
-            _own_encoder(own["name"], own["fields"]) if supplied is None else supplied
-        )
+    encoder = fields["encoder"]
+    if isinstance(encoder, Mapping):
+        if supplied is None:
+            fields["encoder"] = _build_user_encoder(encoder["name"], encoder["fields"])
+        else:
+            fields["encoder"] = supplied
     return Model(**fields)
 
 
-def _own_encoder(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
+def _build_user_encoder(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
     if arguments is None:
         raise UserError(
             f"This needs your own model {name!r}, whose arguments could not be saved. Build it as "
             "you did for training, and pass it as model=."
         )
-    cls = user_code.find(
-        name, lambda found: isinstance(found, type) and issubclass(found, nn.Module)
-    )
-    if cls is None:
+    encoder_class = user_code.find(name, _is_module_class)
+    if encoder_class is None:
         raise user_code.missing("model", name)
-    return cls(**arguments)
+    return encoder_class(**arguments)
+
+
+def _is_module_class(candidate: Any) -> bool:
+    return isinstance(candidate, type) and issubclass(candidate, nn.Module)

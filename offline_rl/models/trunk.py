@@ -1,4 +1,4 @@
-"""What all of an algorithm's networks begin with: encoder, dense layers, memory."""
+"""The layers before a network's head: an encoder, dense layers and an optional recurrent core."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,85 +19,129 @@ class RecurrentCore(nn.Module):
 
     def __init__(self, kind: str, features: int, size: int) -> None:
         super().__init__()
-        self.is_lstm, self.size = kind == "lstm", size
-        self.rnn = (nn.LSTM if self.is_lstm else nn.GRU)(features, size, batch_first=True)
+        self.is_lstm = kind == "lstm"
+        self.size = size
+        self.state_size = 2 * size if self.is_lstm else size
+        rnn_class = nn.LSTM if self.is_lstm else nn.GRU
+        self.rnn = rnn_class(features, size, batch_first=True)
         with torch.no_grad():
             # The second gate of both keeps the old state. Open at first, it lets early cues last.
             self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 2
 
     def forward(self, features: Tensor, state: Tensor | None) -> Tensor:
-        start: Any = None
+        """Maps `[B, T, F]` to `[B, T, size]`, from a `[B, state_size]` state or from zeros."""
+        initial: Any = None
         if state is not None:
-            start = tuple(part[None].contiguous() for part in state.split(self.size, -1))
-            start = start if self.is_lstm else start[0]
+            parts = tuple(part[None].contiguous() for part in state.split(self.size, -1))
+            initial = parts if self.is_lstm else parts[0]
         with torch.autocast(features.device.type, enabled=False):
-            outputs: Tensor = self.rnn(features.float(), start)[0]
+            outputs: Tensor = self.rnn(features.float(), initial)[0]
         return outputs
 
     def step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step in plain operations, which every export format has."""
+        """Returns one step's output and the next state.
+
+        It uses only plain operations, which every export format has.
+        """
         input_weight, state_weight, input_bias, state_bias = self.rnn.parameters()
         h = state[:, : self.size]
-        new, old = linear(features, input_weight, input_bias), linear(h, state_weight, state_bias)
+        from_input = linear(features, input_weight, input_bias)
+        from_state = linear(h, state_weight, state_bias)
+        gates = from_input + from_state
         if self.is_lstm:
-            write, keep, value, show = (new + old).split(self.size, 1)
-            c = keep.sigmoid() * state[:, self.size :] + write.sigmoid() * value.tanh()
-            h = show.sigmoid() * c.tanh()
+            input_gate, forget_gate, candidate, output_gate = gates.split(self.size, 1)
+            kept = forget_gate.sigmoid() * state[:, self.size :]
+            c = kept + input_gate.sigmoid() * candidate.tanh()
+            h = output_gate.sigmoid() * c.tanh()
             return h, torch.cat([h, c], 1)
-        reset, keep, _ = (new + old).sigmoid().split(self.size, 1)
-        value = (new[:, 2 * self.size :] + reset * old[:, 2 * self.size :]).tanh()
-        h = (1 - keep) * value + keep * h
+        reset_gate, update_gate, _ = gates.sigmoid().split(self.size, 1)
+        last_third = slice(2 * self.size, None)
+        candidate = (from_input[:, last_third] + reset_gate * from_state[:, last_third]).tanh()
+        h = (1 - update_gate) * candidate + update_gate * h
         return h, h
 
 
 class Trunk(nn.Module):
+    """Maps a batch to `width` features for each step.
+
+    With `layers=False` the caller applies the `hidden` layers itself, so they are left out here
+    unless a recurrent core follows them.
+    """
+
     def __init__(
         self, model: Model, specs: Mapping[str, Spec], actions: Spaces, layers: bool = True
     ) -> None:
         super().__init__()
         self.encoder = Encoder(model, specs, actions)
-        usual = (
-            () if self.encoder.own is not None else (512,) if self.encoder.pictures else (256, 256)
-        )
-        self.hidden = usual if model.hidden is None else model.hidden
+        self.hidden = _default_hidden(self.encoder) if model.hidden is None else model.hidden
         hidden = self.hidden if layers or model.memory else ()
         self.dense = dense(self.encoder.width, hidden)
-        self.width = hidden[-1] if hidden else self.encoder.width
+        dense_width = hidden[-1] if hidden else self.encoder.width
         self.memory = (
-            RecurrentCore(model.memory, self.width, model.memory_size) if model.memory else None
+            RecurrentCore(model.memory, dense_width, model.memory_size) if model.memory else None
         )
-        self.width = model.memory_size if model.memory else self.width
+        self.width = model.memory_size if model.memory else dense_width
 
     def forward(self, batch: Mapping[str, Any], at: str = "") -> Tensor:
-        """Features for each step. `at` is "next" for `next_obs`, or "last" for `last_obs`."""
+        """Returns `[B, width]`, or `[B, T, width]` for a batch of sequences.
+
+        `at` is "next" for `next_obs`, or "last" for `last_obs`. For sequences, "last" gives
+        `[B, 1, width]`.
+        """
         prefix = f"{at}_" if at else ""
-        inputs, state = self._inputs(batch, prefix), batch.get(prefix + "state_in")
-        name, spec = next(iter(self.encoder.specs.items()))
-        if inputs[name].ndim == len(spec.shape) + 1:
+        inputs = self._inputs(batch, prefix)
+        if not self._has_time_axis(inputs):
             return self.dense(self.encoder(inputs))
-        continues = at == "next" and self.memory is not None
-        if continues:
+
+        if at == "next" and self.memory is not None:
             # The memory has to have seen the first observation as well.
-            first, state = self._inputs(batch, ""), batch.get("state_in")
-            inputs = {n: torch.cat([first[n][:, :1], values], 1) for n, values in inputs.items()}
-        steps = {n: values.flatten(0, 1) for n, values in inputs.items()}
-        features: Tensor = self.dense(self.encoder(steps)).unflatten(0, inputs[name].shape[:2])
-        if self.memory is not None:
-            features = self.memory(features, None if state is None else state[:, 0])
+            current = self._inputs(batch, "")
+            from_first = {
+                name: torch.cat([current[name][:, :1], values], 1)
+                for name, values in inputs.items()
+            }
+            return self._sequence_features(from_first, batch.get("state_in"))[:, 1:]
+
+        features = self._sequence_features(inputs, batch.get(prefix + "state_in"))
         if at == "last":
             return features.take_along_dim(batch["last_index"][:, None, None], 1)
-        return features[:, 1:] if continues else features
+        return features
 
     def step(
         self, inputs: Mapping[str, Tensor], state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        """For acting: one step's `[N, width]` features, and the next recurrent state if any."""
         features = self.dense(self.encoder(inputs))
         if self.memory is None or state is None:
             return features, None
         return self.memory.step(features, state)
 
     def _inputs(self, batch: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+        """The encoder's inputs by flat name, from the batch's entries that have this prefix."""
+        roots = dict.fromkeys(column_names.root(name) for name in self.encoder.specs)
         inputs: dict[str, Tensor] = {}
-        for root in dict.fromkeys(map(column_names.root, self.encoder.specs)):
+        for root in roots:
             inputs |= column_names.flatten(root, batch[prefix + root])
         return {name: inputs[name] for name in self.encoder.specs}
+
+    def _has_time_axis(self, inputs: Mapping[str, Tensor]) -> bool:
+        name, spec = next(iter(self.encoder.specs.items()))
+        return inputs[name].ndim != len(spec.shape) + 1
+
+    def _sequence_features(self, inputs: Mapping[str, Tensor], states: Tensor | None) -> Tensor:
+        """Maps `[B, T, ...]` inputs to `[B, T, width]`, starting from the first of `states`."""
+        batch_and_time = next(iter(inputs.values())).shape[:2]
+        steps = {name: values.flatten(0, 1) for name, values in inputs.items()}
+        features: Tensor = self.dense(self.encoder(steps)).unflatten(0, batch_and_time)
+        if self.memory is None:
+            return features
+        initial_state = None if states is None else states[:, 0]
+        return self.memory(features, initial_state)
+
+
+def _default_hidden(encoder: Encoder) -> tuple[int, ...]:
+    if encoder.own is not None:
+        return ()
+    if encoder.pictures:
+        return (512,)
+    return (256, 256)
