@@ -1,4 +1,7 @@
-"""The kinds of connector. A subclass is a frozen dataclass with a `__call__`."""
+"""The connector base classes, and how connectors are saved and restored.
+
+A subclass is a frozen dataclass with a `__call__`.
+"""
 
 import dataclasses
 import inspect
@@ -17,6 +20,14 @@ from offline_rl.core.specs import Array, Spec
 
 Offsets = int | Sequence[int]
 Stats = dict[str, Tensor]
+
+# A plain function works on the column that its first parameter names, and otherwise on `obs`.
+_COLUMN_BY_PARAMETER = {
+    "reward": "reward",
+    "rewards": "reward",
+    "action": "action",
+    "actions": "action",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +50,12 @@ class Connector:
 
     @property
     def reads(self) -> Mapping[str, Offsets]:
+        """The offsets to read from each column, in the order that `__call__` gets them."""
         return {self.column: self.offsets}
 
     @property
     def writes(self) -> str:
+        """The column that the result replaces or adds."""
         return self.column
 
     def output_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -54,22 +67,32 @@ class Connector:
         parts = column_names.under(self.column, specs)
         if self.column in specs or not parts or self.column not in self.reads:
             return [self]
-        expanded = [dataclasses.replace(self, column=p) for p in parts if self._suits(p, specs[p])]
-        return expanded if all(each.column in each.reads for each in expanded) else [self]
+        suitable = [part for part in parts if self._suits(part, specs[part])]
+        expanded = [dataclasses.replace(self, column=part) for part in suitable]
+        # A subclass whose `reads` does not follow `column` cannot be pointed at a part.
+        if all(connector.column in connector.reads for connector in expanded):
+            return expanded
+        return [self]
 
     def _suits(self, name: str, spec: Spec) -> bool:
+        """Whether it applies to this part of a Dict or Tuple column."""
         return not name.endswith("/action_mask")
 
     def _label(self) -> str:
-        fields = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
-        settings = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields)
-        return f"{type(self).__name__}({settings})"
+        """The class name with the settings that differ from their defaults."""
+        settings = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value != field.default:
+                settings.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(settings)})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Fitted(Connector):
     """A shared stage with statistics from the data, which `__call__` gets as keywords."""
 
+    # Gets a block of rows as `__call__` does, and returns its summary.
     summarise: ClassVar[Callable[..., Stats]]
 
     def merge(self, left: Stats, right: Stats) -> Stats:
@@ -87,8 +110,9 @@ class Decoder(Connector):
 
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
         parts = column_names.under(self.column, specs)
-        encoded = [dataclasses.replace(self, column=p) for p in parts if specs[p].encoding]
-        return [*encoded] if parts else [self]
+        if not parts:
+            return [self]
+        return [dataclasses.replace(self, column=part) for part in parts if specs[part].encoding]
 
     def _decode(self, column: pa.Array, spec: Spec) -> Array:
         return np.asarray(self(column.to_pylist()))
@@ -112,19 +136,23 @@ class Target(Connector):
     column: str = dataclasses.field(default="reward", kw_only=True)
 
     def _over_episodes(self, inputs: Sequence[Tensor], entries: Array) -> Tensor:
-        """`inputs` hold whole episodes end to end, each with its final observation's row."""
-        results, bounds = [], cols.offsets_of(entries["length"] + entries["has_final"]).tolist()
-        is_obs = [column_names.root(name) == "obs" for name in self.reads]
+        """Calls the connector on each episode, and returns one row for each step.
+
+        `inputs` hold whole episodes end to end, each with its final observation's row.
+        """
+        bounds = cols.offsets_of(entries["length"] + entries["has_final"]).tolist()
+        are_obs = [column_names.root(name) == "obs" for name in self.reads]
+        results = []
         for start, stop, entry in zip(bounds, bounds[1:], entries, strict=False):
             steps = int(entry["length"])
-            own = [
-                x[start : stop if obs else start + steps]
-                for x, obs in zip(inputs, is_obs, strict=True)
-            ]
-            arrays = [tensor.numpy() for tensor in own] if self.cpu_only else own
-            results.append(torch.as_tensor(self(*arrays, terminated=bool(entry["terminated"]))))
-            if results[-1].shape[:1] != (steps,):
-                raise ValueError(f"it gave shape {list(results[-1].shape)} for {steps} steps")
+            episode = []
+            for column, is_obs in zip(inputs, are_obs, strict=True):
+                rows = column[start:stop] if is_obs else column[start : start + steps]
+                episode.append(rows.numpy() if self.cpu_only else rows)
+            result = torch.as_tensor(self(*episode, terminated=bool(entry["terminated"])))
+            if result.shape[:1] != (steps,):
+                raise ValueError(f"it gave shape {list(result.shape)} for {steps} steps")
+            results.append(result)
         return torch.cat(results)
 
 
@@ -142,25 +170,23 @@ class Function(Connector):
 
 
 def as_connector(item: Any) -> Connector:
+    """An item of the user's list as a connector. A plain function is wrapped in `Function`."""
     if isinstance(item, Connector):
         return item
     if isinstance(item, type) or not callable(item):
         advice = f" Write {item.__name__}(), with brackets." if isinstance(item, type) else ""
         raise UserError(f"Expected a connector or a function, but found {item!r}.{advice}")
-    first = next(iter(inspect.signature(item).parameters), "") if inspect.isfunction(item) else ""
-    named = {"reward": "reward", "rewards": "reward", "action": "action", "actions": "action"}
-    return Function(item, column=named.get(first, "obs"))
+    parameters = inspect.signature(item).parameters if inspect.isfunction(item) else ()
+    first_parameter = next(iter(parameters), "")
+    return Function(item, column=_COLUMN_BY_PARAMETER.get(first_parameter, "obs"))
 
 
 def describe(connector: Connector) -> dict[str, Any]:
+    """A connector as JSON: its class name and fields, or a plain function's name."""
     if not isinstance(connector, Function):
         return serialization.describe(connector)
     function = connector.function
-    if (
-        not inspect.isfunction(function)
-        or not function.__name__.isidentifier()
-        or function.__closure__
-    ):
+    if not _can_be_saved_by_name(function):
         raise UserError(
             f"The connector {connector._label()} cannot be saved by name. Write it with `def` at "
             "the top of a file, or as a Connector subclass if it has settings."
@@ -170,6 +196,7 @@ def describe(connector: Connector) -> dict[str, Any]:
 
 
 def restore(description: Mapping[str, Any]) -> Connector:
+    """The inverse of `describe`. It looks only among code that is already imported."""
     if "function" not in description:
         return serialization.restore(Connector, description, "connector")
     function = user_code.find(description["function"], _takes_one_array)
@@ -178,8 +205,18 @@ def restore(description: Mapping[str, Any]) -> Connector:
     return as_connector(function)
 
 
+def _can_be_saved_by_name(function: Any) -> bool:
+    """False for a lambda, a closure or a callable object."""
+    return (
+        inspect.isfunction(function)
+        and function.__name__.isidentifier()
+        and not function.__closure__
+    )
+
+
 def _takes_one_array(candidate: Any) -> bool:
     if not inspect.isfunction(candidate):
         return False
     parameters = inspect.signature(candidate).parameters.values()
-    return sum(parameter.default is parameter.empty for parameter in parameters) == 1
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    return len(required) == 1

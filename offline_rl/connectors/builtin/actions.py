@@ -12,6 +12,8 @@ from offline_rl.core.specs import Spec
 
 @dataclasses.dataclass(frozen=True)
 class ClipReward(Connector):
+    """Clips rewards to `[low, high]`."""
+
     low: float = -1.0
     high: float = 1.0
     column: str = dataclasses.field(default="reward", kw_only=True)

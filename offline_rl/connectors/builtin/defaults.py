@@ -1,4 +1,4 @@
-"""The usual chain for some data."""
+"""The connectors that are used when the user names none."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,11 @@ from offline_rl.core.specs import Array, Spec
 def usual_chain(
     specs: Mapping[str, Spec], ranges: Mapping[str, tuple[Array, Array, bool]]
 ) -> list[Connector]:
-    """Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised."""
+    """The default connectors for these columns.
+
+    Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised.
+    `ranges` has the lowest and highest values of the columns that may be one-hot.
+    """
     chain: list[Connector] = []
     for name in column_names.under("obs", specs):
         spec = specs[name]
@@ -27,14 +31,20 @@ def usual_chain(
             continue
         if spec.encoding:
             chain.append(DecodePNG(column=name))
-        if ChannelsFirst.is_needed(spec) and spec.shape[2:] in ((), (1,)):
+        is_grey_frame = ChannelsFirst.is_needed(spec) and spec.shape[2:] in ((), (1,))
+        if is_grey_frame:
             chain.append(FrameStack(4, column=name))
-        few_values = name in ranges and ranges[name][1][0] - ranges[name][0][0] < MOST_CATEGORIES
-        chain.append(OneHot(column=name) if few_values else NormalizeObs(column=name))
+        has_few_values = False
+        if name in ranges:
+            low, high, _ = ranges[name]
+            has_few_values = high[0] - low[0] < MOST_CATEGORIES
+        chain.append(OneHot(column=name) if has_few_values else NormalizeObs(column=name))
     return chain
 
 
 def with_action_mask(chain: Sequence[Connector], specs: Mapping[str, Spec]) -> list[Connector]:
-    """An observation key named `action_mask` is used as one without being asked for."""
-    unused = "obs/action_mask" in specs and not any(isinstance(c, ActionMask) for c in chain)
-    return [ActionMask(), *chain] if unused else list(chain)
+    """Puts `ActionMask()` first if the data has `obs/action_mask` and the chain has no mask."""
+    has_mask = any(isinstance(connector, ActionMask) for connector in chain)
+    if "obs/action_mask" in specs and not has_mask:
+        return [ActionMask(), *chain]
+    return list(chain)

@@ -19,12 +19,18 @@ class PrevActionReward(Connector):
     reward: bool = True
 
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
-        names = column_names.under("action", specs) * self.action + ["reward"] * self.reward
+        names = []
+        if self.action:
+            names += column_names.under("action", specs)
+        if self.reward:
+            names.append("reward")
         return [_Previous(column=name) for name in names]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Previous(Connector):
+    """Writes the previous step's value of a column as `prev_COLUMN`."""
+
     offsets = -1
 
     @property
@@ -48,26 +54,36 @@ class StateColumns(Connector):
     column: str = dataclasses.field(default="state_out", kw_only=True)
 
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
-        if not self.recorded:
-            action = column_names.under("action", specs)[0]
+        if self.recorded:
+            parts = self._recorded_columns(specs)
             return [
-                _InitialState(n, self.size, column=action) for n in ("state_in", "next_state_in")
+                _RecordedState("state_in", offset=-1, parts=parts),
+                _RecordedState("next_state_in", offset=0, parts=parts),
             ]
-        found = [
-            n
-            for n in specs
-            if column_names.root(n).rstrip("_0123456789") == self.column or n == self.column
-        ]
-        # An LSTM's state is h and then c.
-        parts = tuple(sorted(found, key=lambda n: (n.endswith("/c"), column_names.natural_key(n))))
+        action = column_names.under("action", specs)[0]
         return [
-            _RecordedState(name, offset, parts or (self.column,))
-            for name, offset in (("state_in", -1), ("next_state_in", 0))
+            _InitialState("state_in", self.size, column=action),
+            _InitialState("next_state_in", self.size, column=action),
         ]
+
+    def _recorded_columns(self, specs: Mapping[str, Spec]) -> tuple[str, ...]:
+        """The columns that hold the state, such as `state_out_0` or `state_out/h`, in order."""
+        names = []
+        for name in specs:
+            unnumbered = column_names.root(name).rstrip("_0123456789")
+            if self.column in (name, unnumbered):
+                names.append(name)
+        if not names:
+            return (self.column,)
+        # An LSTM's state is h and then c.
+        names.sort(key=lambda name: (name.endswith("/c"), column_names.natural_key(name)))
+        return tuple(names)
 
 
 @dataclasses.dataclass(frozen=True)
 class _InitialState(Connector):
+    """Writes `size` zeros to the column `name`. Its input only gives the number of rows."""
+
     name: str
     size: int | None
 
@@ -83,6 +99,8 @@ class _InitialState(Connector):
 
 @dataclasses.dataclass(frozen=True)
 class _RecordedState(Connector):
+    """Joins the columns `parts`, read at `offset`, into one vector in the column `name`."""
+
     name: str
     offset: int
     parts: tuple[str, ...]

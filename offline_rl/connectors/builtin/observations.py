@@ -18,11 +18,19 @@ _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
 # Many resized pixels are exact halves. This keeps a runtime's last digits from deciding them.
 _ROUNDING = 0.501
-_FEWEST_FOR_KERNEL = 32
+_FEWEST_ROWS_FOR_KERNEL = 32
+
+
+def _are_frames(obs: Tensor) -> bool:
+    """Whether this is a batch of uint8 pictures, `[N, C, H, W]`."""
+    return obs.dtype == torch.uint8 and obs.ndim == 4
 
 
 def channels_last(pictures: Tensor) -> Tensor:
-    """The memory order that convolutions are fastest in. It is cheapest to reach while uint8."""
+    """Returns `[N, C, H, W]` pictures in the memory order that convolutions are fastest in.
+
+    The conversion is cheapest while they are still uint8.
+    """
     if pictures.stride(1) == 1:
         return pictures
     # On a CPU this is about twice as fast as `contiguous(memory_format=...)`.
@@ -41,15 +49,20 @@ class DecodePNG(Decoder):
 
 @dataclasses.dataclass(frozen=True)
 class ChannelsFirst(Connector):
-    """The chain adds this itself, so that every later stage sees pictures as `[C, H, W]`."""
+    """Turns `[H, W]` or `[H, W, C]` pictures into `[C, H, W]`.
+
+    The chain adds this itself, so that every later stage sees pictures that way.
+    """
 
     def __call__(self, pictures: Tensor) -> Tensor:
         return pictures[:, None] if pictures.ndim == 3 else pictures.permute(0, 3, 1, 2)
 
     @staticmethod
     def is_needed(spec: Spec) -> bool:
-        grey = len(spec.shape) == 2 and spec.dtype == "uint8"
-        return (grey or (len(spec.shape) == 3 and spec.shape[2] <= 4)) and min(spec.shape[:2]) >= 8
+        """Whether the column's rows look like `[H, W]` or `[H, W, C]` pictures."""
+        is_grey = len(spec.shape) == 2 and spec.dtype == "uint8"
+        has_channels_last = len(spec.shape) == 3 and spec.shape[2] <= 4
+        return (is_grey or has_channels_last) and min(spec.shape[:2]) >= 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,15 +95,17 @@ class Resize(Connector):
     def __call__(self, pictures: Tensor) -> Tensor:
         if pictures.ndim != 4:
             raise ValueError("it needs pictures, [C, H, W]")
-        size = self.height, self.width or self.height
-        # An export's tensors are stand-ins, of a class of their own.
-        is_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_FOR_KERNEL
-        if is_batch and pictures.is_cpu and pictures.dtype == torch.uint8:
+        size = (self.height, self.width or self.height)
+        # An export traces with fake tensors, which are a subclass.
+        is_real_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_ROWS_FOR_KERNEL
+        if is_real_batch and pictures.is_cpu and pictures.dtype == torch.uint8:
             from offline_rl.kernels import resize
 
             return torch.from_numpy(resize.bilinear(pictures.numpy(), *size, _ROUNDING))
         resized = functional.interpolate(pictures.float(), size, mode="bilinear")
-        return resized if pictures.is_floating_point() else (resized + _ROUNDING).to(pictures.dtype)
+        if pictures.is_floating_point():
+            return resized
+        return (resized + _ROUNDING).to(pictures.dtype)
 
     def _suits(self, name: str, spec: Spec) -> bool:
         return spec.is_image
@@ -98,11 +113,14 @@ class Resize(Connector):
 
 @dataclasses.dataclass(frozen=True)
 class NormalizeObs(Fitted):
-    """Zero mean and unit variance for each feature. Frames get their mean subtracted, over 32."""
+    """Gives each feature zero mean and unit variance.
+
+    Frames have the mean frame subtracted, and are divided by 32.
+    """
 
     def summarise(self, obs: Tensor) -> Stats:
         count = torch.tensor(len(obs), dtype=torch.float64)
-        if obs.dtype == torch.uint8 and obs.ndim == 4:
+        if _are_frames(obs):
             total = torch.from_numpy(obs.numpy().sum(0, dtype=np.uint32).astype(np.float64))
             return {"count": count, "mean": total / count}
         variance, mean = torch.var_mean(obs.double(), 0, correction=0)
@@ -111,7 +129,8 @@ class NormalizeObs(Fitted):
     def merge(self, left: Stats, right: Stats) -> Stats:
         # Chan et al.'s pairwise update, which stays exact where the mean dwarfs the spread.
         count = left["count"] + right["count"]
-        share, gap = right["count"] / count, right["mean"] - left["mean"]
+        share = right["count"] / count
+        gap = right["mean"] - left["mean"]
         merged = {"count": count, "mean": left["mean"] + share * gap}
         if "variance" in left:
             within = torch.lerp(left["variance"], right["variance"], share)
@@ -127,8 +146,9 @@ class NormalizeObs(Fitted):
         return {"mean": mean.float(), "std": torch.where(varies, std, 1).float()}
 
     def __call__(self, obs: Tensor, *, mean: Tensor, std: Tensor) -> Tensor:
-        if obs.dtype == torch.uint8 and obs.ndim == 4:
-            obs, mean = channels_last(obs), channels_last(mean[None])
+        if _are_frames(obs):
+            obs = channels_last(obs)
+            mean = channels_last(mean[None])
         return obs.to(torch.float32, copy=True).sub_(mean).div_(std)
 
 
@@ -146,7 +166,8 @@ class OneHot(Fitted):
         }
 
     def finish(self, summary: Stats) -> Stats:
-        low, high = int(summary["low"]), int(summary["high"])
+        low = int(summary["low"])
+        high = int(summary["high"])
         if high - low >= MOST_CATEGORIES:
             raise ValueError(f"{low} to {high} is over {MOST_CATEGORIES} values; use NormalizeObs")
         return {"values": torch.arange(low, high + 1)}

@@ -26,41 +26,51 @@ class ReturnsToGo(Target):
         lengths = entries["length"]
         starts = cols.offsets_of(lengths + entries["has_final"])[:-1]
         rewards = inputs[0].numpy()[cols.ranges(starts, lengths)]
-        steps_left = -cols.ranges(-self._counted(entries), lengths)
-        return torch.from_numpy(self._per_step(rewards, steps_left, entries).astype(np.float32))
+        # Counts down by one a step, from each episode's number of summed steps.
+        steps_left = -cols.ranges(-self._summed_steps(entries), lengths)
+        values = self._per_step(rewards, steps_left, entries)
+        return torch.from_numpy(values.astype(np.float32))
 
-    def _counted(self, entries: Array) -> Array:
+    def _summed_steps(self, entries: Array) -> Array:
+        """For each episode, the number of steps whose rewards count towards its returns."""
         return entries["length"]
 
     def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
+        """The column's value at each step of all the episodes."""
         return discounted_sums(np.where(steps_left > 0, rewards, 0), steps_left, self.gamma)
 
 
 @dataclasses.dataclass(frozen=True)
 class ReturnsToLastObs(ReturnsToGo):
-    """Stops at the last stored observation of an episode that did not terminate."""
+    """Like `ReturnsToGo`, but an episode that did not terminate stops at its last observation."""
 
-    def _counted(self, entries: Array) -> Array:
-        return np.asarray(entries["length"] - ~(entries["terminated"] | entries["has_final"]))
+    def _summed_steps(self, entries: Array) -> Array:
+        lengths = entries["length"]
+        # With no final observation, the last step's own is the one to bootstrap from.
+        sums_last_step = entries["terminated"] | entries["has_final"]
+        return np.where(sums_last_step, lengths, lengths - 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class DiscountToLastObs(ReturnsToLastObs):
-    """What the value of that observation counts for. It is zero after a termination."""
+    """Adds `last_discount`: the discount on the last observation's value, or 0 if terminated."""
 
     @property
     def writes(self) -> str:
         return "last_discount"
 
     def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
-        return np.asarray(
-            self.gamma**steps_left * np.repeat(~entries["terminated"], entries["length"])
-        )
+        bootstraps = np.repeat(~entries["terminated"], entries["length"])
+        return np.where(bootstraps, self.gamma**steps_left, 0)
 
 
 def discounted_sums(values: Array, steps_left: Array, gamma: float) -> Array:
-    """Each round doubles the number of steps summed, so there is no loop over steps."""
-    sums, span = values.astype(np.float64), 1
+    """For each step, the discounted sum of `steps_left` values, starting with its own.
+
+    Each round doubles the number of steps summed, so there is no loop over steps.
+    """
+    sums = values.astype(np.float64)
+    span = 1
     while span < steps_left.max(initial=0):
         sums[:-span] += np.where(steps_left[:-span] > span, gamma**span * sums[span:], 0)
         span *= 2

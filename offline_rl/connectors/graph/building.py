@@ -1,4 +1,4 @@
-"""Builds a chain from a user's list, trying each stage on stand-in rows to find its shape."""
+"""Builds a chain from a user's list, trying each stage on dummy rows to find its shape."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +20,7 @@ from offline_rl.connectors.builtin.observations import ChannelsFirst
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import (
     Stage,
+    StageInput,
     as_tuple,
     column_of,
     is_model_input,
@@ -43,75 +44,88 @@ def build(
     samples: Columns | None = None,
     first_number: int = 1,
 ) -> Chain:
-    """`samples` are real rows of the encoded columns. A `None` in the list is skipped."""
+    """Builds and checks the chain for data whose columns have these `specs`.
+
+    Args:
+        connectors: Connectors or plain functions. A `None` keeps its number, and is skipped.
+        stats: Fitted statistics by stage name. A stage that finds none is marked as not fitted.
+        samples: Real rows of the encoded columns, to try decoders on.
+        first_number: The stage number of the first connector.
+    """
     if not isinstance(connectors, Sequence):
         raise UserError(f"connectors must be a list, but is {connectors!r}.")
     inputs = {
-        name: _as_input(name, spec) for name, spec in specs.items() if spec.encoding != "text"
+        name: _input_spec(name, spec) for name, spec in specs.items() if spec.encoding != "text"
     }
     listed = [None if item is None else as_connector(item) for item in connectors]
     builder = _Builder(Chain(listed, inputs), stats or {}, samples or {})
     for name in inputs:
-        builder.arrange_picture(name)
+        builder.add_channels_first(name)
     for number, connector in enumerate(listed, first_number):
         if connector is None:
             continue
         for part in connector._expand(builder.chain.output_specs):
             builder.add(part, number, connector._label())
             if isinstance(part, Decoder):
-                builder.arrange_picture(part.writes)
+                builder.add_channels_first(part.writes)
     for name, spec in builder.chain.output_specs.items():
         if spec.encoding and column_names.root(name) in ("obs", "action"):
             raise UserError(
-                f"'{name}' holds {_bytes_of(spec)}. Put {_decoder_for(spec)} in the chain."
+                f"'{name}' holds {_encoding_name(spec)}. Put {_decoder_name(spec)} in the chain."
             )
     return builder.chain
 
 
-def _as_input(name: str, spec: Spec) -> Spec:
+def _input_spec(name: str, spec: Spec) -> Spec:
+    """A stored column's spec as the chain gets it, in a type that torch can compute with."""
     if spec.encoding:
         return spec
-    return Spec(spec.shape, "float32" if name == "reward" else computable(spec.dtype).name)
+    dtype = "float32" if name == "reward" else computable(spec.dtype).name
+    return Spec(spec.shape, dtype)
 
 
-def _bytes_of(spec: Spec) -> str:
+def _encoding_name(spec: Spec) -> str:
     return "PNG or JPEG bytes" if spec.encoding == "image" else "bytes"
 
 
-def _decoder_for(spec: Spec) -> str:
+def _decoder_name(spec: Spec) -> str:
     return "DecodePNG" if spec.encoding == "image" else "a Decoder"
 
 
 class _Builder:
-    def __init__(self, chain: Chain, stats: Mapping[str, Stats], samples: Columns) -> None:
-        self.chain, self.stats, self.samples = chain, stats, samples
+    """Adds stages to a chain one at a time, and checks each as it is added."""
 
-    def arrange_picture(self, name: str) -> None:
+    def __init__(self, chain: Chain, stats: Mapping[str, Stats], samples: Columns) -> None:
+        self.chain = chain
+        self.stats = stats
+        self.samples = samples
+
+    def add_channels_first(self, name: str) -> None:
+        """Adds `ChannelsFirst` if the column is an observation that holds decoded pictures."""
         spec = self.chain.output_specs[name]
         if column_names.root(name) == "obs" and not spec.encoding and ChannelsFirst.is_needed(spec):
             self.add(ChannelsFirst(column=name), 0, "channels first")
 
     def add(self, connector: Connector, number: int, label: str) -> None:
-        chain, reads = self.chain, connector.reads
-        reads = reads if isinstance(reads, Mapping) else dict.fromkeys(reads, 0)
-        inputs = [(chain.outputs.get(name, name), offsets) for name, offsets in reads.items()]
+        """Appends a stage that reads the latest version of each of its columns."""
+        chain = self.chain
+        reads = connector.reads
+        if not isinstance(reads, Mapping):
+            reads = dict.fromkeys(reads, 0)
+        inputs = [
+            StageInput(chain.outputs.get(name, name), offsets) for name, offsets in reads.items()
+        ]
         key = f"{connector.writes}#{len(chain.stages) + 1}"
         stage = Stage(connector, number, label, inputs, key, connector.cpu_only)
         self._check_inputs(stage)
         chain.stages[key] = stage
         self._check_order(stage)
-        stage.spec = self._try(stage)
-        shapes = [chain.spec(source).shape for source, _ in inputs]
-        declared = connector.output_shape(*shapes)
-        expected = shapes[0] if isinstance(connector, Augmentation) else declared
-        if expected is not None and tuple(expected) != stage.spec.shape:
-            raise UserError(
-                f"{stage} must give rows of shape {list(expected)}, but gives "
-                f"{list(stage.spec.shape)}."
-            )
+        stage.spec = self._infer_spec(stage)
+        self._check_declared_shape(stage)
         chain.outputs[connector.writes] = key
 
     def _check_inputs(self, stage: Stage) -> None:
+        """Checks that each input exists, is decoded, and is not read from the future."""
         for key, offsets in stage.inputs:
             if column_of(key) not in self.chain.outputs:
                 raise UserError(
@@ -121,80 +135,109 @@ class _Builder:
             spec = self.chain.spec(key)
             if spec.encoding and not isinstance(stage.connector, Decoder):
                 raise UserError(
-                    f"{stage} needs '{key}' as an array but found {_bytes_of(spec)}. "
-                    f"Put {_decoder_for(spec)} before it."
+                    f"{stage} needs '{key}' as an array but found {_encoding_name(spec)}. "
+                    f"Put {_decoder_name(spec)} before it."
                 )
-            if max(as_tuple(offsets)) > 0:
+            latest = max(as_tuple(offsets))
+            if latest > 0:
                 raise UserError(
-                    f"{stage} reads '{column_of(key)}' at offset +{max(as_tuple(offsets))}, which "
-                    "is the future. Use offsets of 0 or less, or a Target, which gets whole "
-                    "episodes."
+                    f"{stage} reads '{column_of(key)}' at offset +{latest}, which is the future. "
+                    "Use offsets of 0 or less, or a Target, which gets whole episodes."
                 )
 
     def _check_order(self, stage: Stage) -> None:
-        """What a policy sees must be known when it acts."""
-        chain, writes = self.chain, stage.connector.writes
-        earlier = chain.stages_for(key for key, _ in stage.inputs)
-        augmented = [s for s in earlier if isinstance(s.connector, Augmentation)]
-        if augmented and (not stage.is_per_step or isinstance(stage.connector, Target)):
-            raise UserError(f"{stage} reads several steps, so put it before {augmented[0]}.")
-        if not is_model_input(writes) and writes != "action_mask":
-            return
+        """Checks that the stage can follow those whose results it reads."""
+        earlier = self.chain.stages_for(key for key, _ in stage.inputs)
+        augmentations = [other for other in earlier if isinstance(other.connector, Augmentation)]
+        reads_several_steps = not stage.is_per_step or isinstance(stage.connector, Target)
+        if augmentations and reads_several_steps:
+            raise UserError(f"{stage} reads several steps, so put it before {augmentations[0]}.")
+        writes = stage.connector.writes
+        if is_model_input(writes) or writes == "action_mask":
+            self._check_known_when_acting(stage, earlier)
+
+    def _check_known_when_acting(self, stage: Stage, earlier: list[Stage]) -> None:
+        """Checks that a policy's input needs no Target, nor this step's action or reward."""
+        writes = stage.connector.writes
         for target in [*earlier, stage]:
             if isinstance(target.connector, Target):
                 raise UserError(
                     f"{stage} makes '{writes}' from {target}, a Target, which does not run when "
                     "acting. Put it before the Target, or write another column."
                 )
-        for name, (_, latest) in chain.reach([stage.output]).items():
+        for name, (_, latest) in self.chain.reach([stage.output]).items():
             if column_names.root(name) in ("action", "reward") and latest >= 0:
                 raise UserError(
                     f"{stage} makes '{writes}' from this step's '{name}', which is not yet known "
                     "when acting. Read it at offset -1."
                 )
 
-    def _try(self, stage: Stage) -> Spec:
-        connector, key = stage.connector, stage.inputs[0][0]
-        if isinstance(connector, Decoder):
-            rows = cols.take(self.samples[key], np.zeros(_TRIAL_ROWS, np.int64))
-            result: Any = self.chain.decode(stage, rows)
-        elif isinstance(connector, Target):
-            entries = np.zeros(1, ENTRY)
-            entries["length"], entries["has_final"] = _TRIAL_ROWS, True
-            with stage.blamed():
-                result = narrowed(connector._over_episodes(self._stand_ins(stage, 1), entries))
-        else:
-            inputs = self._stand_ins(stage)
-            if isinstance(connector, Fitted):
-                stage.fitted = stage.name in self.stats
-                with stage.blamed():
-                    stage.stats = (
-                        self.stats[stage.name]
-                        if stage.fitted
-                        else connector.finish(stage.summarise(*inputs))
-                    )
-            if isinstance(connector, Augmentation):
-                inputs.append(torch.zeros(_TRIAL_ROWS, connector.draws))
-            result = stage(*inputs)
-            if isinstance(result, np.ndarray):
-                stage.cpu_only = True
-                result = stage(*inputs)
-        if not isinstance(result, Tensor) or result.shape[:1] != (_TRIAL_ROWS,):
-            found = (
-                f"shape {list(result.shape)}"
-                if isinstance(result, Tensor)
-                else type(result).__name__
-            )
+    def _check_declared_shape(self, stage: Stage) -> None:
+        """Checks the output against `output_shape`. An augmentation must keep its input's."""
+        input_shapes = [self.chain.spec(key).shape for key, _ in stage.inputs]
+        declared = stage.connector.output_shape(*input_shapes)
+        expected = input_shapes[0] if isinstance(stage.connector, Augmentation) else declared
+        if expected is not None and tuple(expected) != stage.spec.shape:
             raise UserError(
-                f"{stage} must return one array with a row for each of its N input rows, "
-                f"but gave {found} for N = {_TRIAL_ROWS}."
+                f"{stage} must give rows of shape {list(expected)}, but gives "
+                f"{list(stage.spec.shape)}."
             )
-        return spec_of(result)
 
-    def _stand_ins(self, stage: Stage, extra_rows: int = 0) -> list[Tensor]:
+    def _infer_spec(self, stage: Stage) -> Spec:
+        """The spec of the stage's output, found by running it on a few rows."""
+        result = self._trial_run(stage)
+        if isinstance(result, Tensor) and result.shape[:1] == (_TRIAL_ROWS,):
+            return spec_of(result)
+        if isinstance(result, Tensor):
+            returned = f"shape {list(result.shape)}"
+        else:
+            returned = type(result).__name__
+        raise UserError(
+            f"{stage} must return one array with a row for each of its N input rows, "
+            f"but gave {returned} for N = {_TRIAL_ROWS}."
+        )
+
+    def _trial_run(self, stage: Stage) -> Any:
+        """Runs the stage on `_TRIAL_ROWS` rows. If it returns NumPy, it is marked CPU-only."""
+        connector = stage.connector
+        first_key = stage.inputs[0].key
+        if isinstance(connector, Decoder):
+            rows = cols.take(self.samples[first_key], np.zeros(_TRIAL_ROWS, np.int64))
+            return self.chain.decode(stage, rows)
+        if isinstance(connector, Target):
+            # One episode, with an extra row for its final observation.
+            entries = np.zeros(1, ENTRY)
+            entries["length"] = _TRIAL_ROWS
+            entries["has_final"] = True
+            with stage.blamed():
+                episode = self._dummy_inputs(stage, _TRIAL_ROWS + 1)
+                return narrowed(connector._over_episodes(episode, entries))
+
+        inputs = self._dummy_inputs(stage, _TRIAL_ROWS)
+        if isinstance(connector, Fitted):
+            self._set_stats(stage, connector, inputs)
+        if isinstance(connector, Augmentation):
+            inputs.append(torch.zeros(_TRIAL_ROWS, connector.draws))
+        result: Any = stage(*inputs)
+        if isinstance(result, np.ndarray):
+            stage.cpu_only = True
+            result = stage(*inputs)
+        return result
+
+    def _set_stats(self, stage: Stage, connector: Fitted, dummy_inputs: list[Tensor]) -> None:
+        """Gives the stage its fitted statistics, or else placeholders from the dummy inputs."""
+        stage.fitted = stage.name in self.stats
+        if stage.fitted:
+            stage.stats = self.stats[stage.name]
+            return
+        with stage.blamed():
+            stage.stats = connector.finish(stage.summarise(*dummy_inputs))
+
+    def _dummy_inputs(self, stage: Stage, rows: int) -> list[Tensor]:
+        """Zeros in the shape and type of each of the stage's inputs."""
         tensors = []
-        for key, offsets in stage.inputs:
-            spec, steps = self.chain.spec(key), () if isinstance(offsets, int) else (len(offsets),)
-            rows = np.zeros((_TRIAL_ROWS + extra_rows, *steps, *spec.shape), spec.dtype)
-            tensors.append(torch.from_numpy(rows))
+        for source in stage.inputs:
+            spec = self.chain.spec(source.key)
+            zeros = np.zeros((rows, *source.steps_shape, *spec.shape), spec.dtype)
+            tensors.append(torch.from_numpy(zeros))
         return tensors

@@ -1,9 +1,9 @@
-"""A chain of stages, and the one way that it is computed: for batches, acting and exports."""
+"""`Chain`: a graph of stages. The same code computes it for batches, acting and exports."""
 
 import copy
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import torch
@@ -15,18 +15,31 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 
+# Offsets from the present step.
 Steps = tuple[int, ...]
 
 
+class OffsetRange(NamedTuple):
+    """The earliest and the latest offset at which a column is read. Both are inclusive."""
+
+    earliest: int
+    latest: int
+
+    def union(self, other: "OffsetRange") -> "OffsetRange":
+        return OffsetRange(min(self.earliest, other.earliest), max(self.latest, other.latest))
+
+
 class StepReader(Protocol):
-    """N moments in episodes, and what is stored around them. Values are `[N, offsets, ...]`."""
+    """Reads stored columns around N steps of episodes. Values are `[N, offsets, ...]`."""
 
-    def holds(self, key: str) -> bool: ...
+    def holds(self, key: str) -> bool:
+        """Whether the key can be read with `stored`, so that the chain need not compute it."""
 
-    def stored(self, key: str, offsets: Steps) -> Tensor: ...
+    def stored(self, key: str, offsets: Steps) -> Tensor:
+        """The key's values at these offsets, with zeros before an episode's start."""
 
     def padded(self, values: Tensor, offsets: Steps) -> Tensor:
-        """Zeros for the steps before an episode's start."""
+        """Returns `values` with zeros for the steps before an episode's start."""
 
     def draws(self, stage: Stage) -> Tensor | None:
         """Random numbers for an augmentation, or None to leave it out."""
@@ -34,8 +47,11 @@ class StepReader(Protocol):
 
 @dataclasses.dataclass
 class Chain:
+    """The stages made from a list of connectors, which compute outputs from stored columns."""
+
     connectors: list[Connector | None]
     inputs: dict[str, Spec]
+    # By the key that each writes, in the order that they run.
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
     # The key of each column's last version.
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -44,15 +60,19 @@ class Chain:
         self.outputs = self.outputs or {name: name for name in self.inputs}
 
     def __str__(self) -> str:
-        shown = {column_of(key) for stage in self.stages.values() for key, _ in stage.inputs}
-        rows = [("data", n, s) for n, s in self.inputs.items() if n in shown or is_model_input(n)]
+        """A table with a line for each input that is used, and for each stage."""
+        read = {column_of(key) for stage in self.stages.values() for key, _ in stage.inputs}
+        rows = []
+        for name, spec in self.inputs.items():
+            if name in read or is_model_input(name):
+                rows.append(("data", f"{name}: {spec}"))
         for stage in self.stages.values():
             label = f"{stage.number}. {stage.label}" if stage.number else stage.label
-            rows.append(
-                (label + " [CPU only]" * stage.cpu_only, stage.connector.writes, stage.spec)
-            )
-        width = max(len(label) for label, _, _ in rows)
-        return "\n".join(f"  {label:<{width}}  {name}: {spec}" for label, name, spec in rows)
+            if stage.cpu_only:
+                label += " [CPU only]"
+            rows.append((label, f"{stage.connector.writes}: {stage.spec}"))
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"  {label:<{width}}  {column}" for label, column in rows)
 
     def spec(self, key: str) -> Spec:
         return self.stages[key].spec if key in self.stages else self.inputs[key]
@@ -63,33 +83,39 @@ class Chain:
 
     @property
     def stats(self) -> dict[str, Stats]:
-        return {s.name: s.stats for s in self.stages.values() if s.stats and s.fitted}
+        """The statistics of the stages that have been fitted, by stage name."""
+        fitted = [stage for stage in self.stages.values() if stage.stats and stage.fitted]
+        return {stage.name: stage.stats for stage in fitted}
 
     def stages_for(self, keys: Iterable[str], held: Iterable[str] = ()) -> list[Stage]:
-        """The stages that computing these keys runs, in order, if the `held` ones are at hand."""
-        needed, held = set(keys), set(held)
-        found = []
+        """The stages needed to compute `keys`, in order, given that the `held` keys are known."""
+        needed = set(keys)
+        held = set(held)
+        stages = []
         for key, stage in reversed(self.stages.items()):
             if key in needed and key not in held:
-                found.append(stage)
+                stages.append(stage)
                 needed |= {source for source, _ in stage.inputs}
-        return found[::-1]
+        return stages[::-1]
 
-    def reach(self, keys: Iterable[str]) -> dict[str, tuple[int, int]]:
+    def reach(self, keys: Iterable[str]) -> dict[str, OffsetRange]:
         """The earliest and latest offsets at which these keys read each input column."""
-        spans = dict.fromkeys(keys, (0, 0))
-        for stage in reversed(self.stages_for(spans)):
-            earliest, latest = spans.pop(stage.output)
+        ranges = dict.fromkeys(keys, OffsetRange(0, 0))
+        for stage in reversed(self.stages_for(ranges)):
+            output = ranges.pop(stage.output)
             for key, offsets in stage.inputs:
-                span = earliest + min(as_tuple(offsets)), latest + max(as_tuple(offsets))
-                old = spans.get(key, span)
-                spans[key] = min(old[0], span[0]), max(old[1], span[1])
-        return spans
+                steps = as_tuple(offsets)
+                needed = OffsetRange(output.earliest + min(steps), output.latest + max(steps))
+                ranges[key] = ranges[key].union(needed) if key in ranges else needed
+        return ranges
 
     def inverses(self, name: str) -> list[Stage]:
         """The stages to undo, in order, to turn a model's action into one like the data's."""
-        stages = [s for s in self.stages.values() if s.connector.writes == name][::-1]
-        stages = [stage for stage in stages if not isinstance(stage.connector, Augmentation)]
+        stages = [
+            stage
+            for stage in reversed(self.stages.values())
+            if stage.connector.writes == name and not isinstance(stage.connector, Augmentation)
+        ]
         for stage in stages:
             if not hasattr(stage.connector, "inverse"):
                 raise UserError(
@@ -99,46 +125,55 @@ class Chain:
         return stages
 
     def to(self, device: torch.device) -> "Chain":
+        """A copy whose statistics are on `device`."""
         stages = {key: copy.copy(stage) for key, stage in self.stages.items()}
         for stage in stages.values():
             stage.stats = {name: value.to(device) for name, value in stage.stats.items()}
         return dataclasses.replace(self, stages=stages)
 
     def value(self, key: str, reader: StepReader) -> Tensor:
-        """`[N, ...]`: a column at each of the moments."""
+        """Computes a key at each of the reader's N steps, as `[N, ...]`."""
         return self._values(key, (0,), reader)[:, 0]
 
     def stage_inputs(self, stage: Stage, reader: StepReader, offsets: Steps = (0,)) -> list[Tensor]:
+        """The arguments for running a stage at each of `offsets`, with `N * len(offsets)` rows."""
         inputs = []
-        for key, own in stage.inputs:
-            combined = tuple(outer + inner for outer in offsets for inner in as_tuple(own))
-            values = self._values(key, combined, reader)
-            steps = () if isinstance(own, int) else (len(own),)
-            inputs.append(values.reshape(-1, *steps, *values.shape[2:]))
+        for source in stage.inputs:
+            input_offsets = as_tuple(source.offsets)
+            combined = tuple(outer + inner for outer in offsets for inner in input_offsets)
+            values = self._values(source.key, combined, reader)
+            inputs.append(values.reshape(-1, *source.steps_shape, *values.shape[2:]))
         return inputs
 
     def _values(self, key: str, offsets: Steps, reader: StepReader) -> Tensor:
+        """Reads or computes a key at these offsets, as `[N, len(offsets), ...]`."""
         if reader.holds(key):
             return reader.stored(key, offsets)
         stage = self.stages[key]
         inputs = self.stage_inputs(stage, reader, offsets)
-        if not isinstance(stage.connector, Augmentation):
-            result = stage(*inputs)
-        elif (draws := reader.draws(stage)) is None:
-            result = inputs[0]
+        if isinstance(stage.connector, Augmentation):
+            draws = reader.draws(stage)
+            result = inputs[0] if draws is None else stage(*inputs, draws)
         else:
-            result = stage(*inputs, draws)
-        return reader.padded(result.reshape(-1, len(offsets), *result.shape[1:]), offsets)
+            result = stage(*inputs)
+        values = result.reshape(-1, len(offsets), *result.shape[1:])
+        return reader.padded(values, offsets)
 
     def decode(self, stage: Stage, rows: pa.Array) -> Any:
+        """Runs a `Decoder` stage on encoded rows, and returns a tensor."""
         assert isinstance(stage.connector, Decoder)
         with stage.blamed():
-            array = stage.connector._decode(rows, self.spec(stage.inputs[0][0]))
-            wide = array.dtype.kind == "u" and array.itemsize > 1
-            return narrowed(torch.from_numpy(array.astype("int64") if wide else array))
+            array = stage.connector._decode(rows, self.spec(stage.inputs[0].key))
+            # torch has few operations for unsigned types other than uint8.
+            if array.dtype.kind == "u" and array.itemsize > 1:
+                array = array.astype("int64")
+            return narrowed(torch.from_numpy(array))
 
     def check_history(self, keys: Iterable[str], history: int) -> None:
-        """For data with no time order, which has only the frames that each transition stores."""
+        """Raises if `keys` read further back than data with no time order allows.
+
+        Such data has only the `history` earlier observations that each transition stores.
+        """
         for name, (earliest, _) in self.reach(keys).items():
             stored = history if column_names.root(name) == "obs" else 0
             if -earliest > stored:

@@ -1,9 +1,9 @@
-"""A connector in its place in a chain."""
+"""`Stage`, a node of a chain's graph, and helpers for column keys and model inputs."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,39 +13,53 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 
-_NARROWER = {
-    torch.float64: torch.float32,
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-}
+_OTHER_FLOATS = {torch.float64, torch.float16, torch.bfloat16}
+
+
+class StageInput(NamedTuple):
+    """A column that a stage reads, and the steps at which it does."""
+
+    # Each version of a column has a key of its own: `obs`, `obs#1`, `obs#2`.
+    key: str
+    offsets: Offsets
+
+    @property
+    def steps_shape(self) -> tuple[int, ...]:
+        """The axes that the offsets add after the batch axis: none for one, `(K,)` for a list."""
+        return () if isinstance(self.offsets, int) else (len(self.offsets),)
 
 
 @dataclasses.dataclass
 class Stage:
+    """A connector in a chain, with the keys that it reads and writes and its fitted statistics."""
+
     connector: Connector
-    # Its place in the user's list, from 1, and how it is written there. Ours have place 0.
+    # Its place in the user's list, from 1. Those that the library adds have place 0.
     number: int
+    # How it is written in that list.
     label: str
-    # Each version of a column has a key of its own: `obs`, `obs#1`, `obs#2`.
-    inputs: list[tuple[str, Offsets]]
+    inputs: list[StageInput]
+    # The key that it writes, and the spec of that key's rows.
     output: str
     spec: Spec = dataclasses.field(init=False)
     cpu_only: bool = False
     stats: Stats = dataclasses.field(default_factory=dict)
-    # False while `stats` are stand-ins, which only serve to find the shapes.
+    # False while `stats` come from dummy rows, and only serve to find the shapes.
     fitted: bool = True
 
     @property
     def name(self) -> str:
-        """What its statistics are saved under."""
+        """The name that its statistics are saved under."""
         return f"{self.number}:{self.connector.writes}"
 
     @property
     def is_per_step(self) -> bool:
+        """Whether it reads only the present step."""
         return all(offsets == 0 for _, offsets in self.inputs)
 
     def __str__(self) -> str:
-        return f"Stage {self.number} ({self.label.partition('(')[0]})"
+        connector_name = self.label.partition("(")[0]
+        return f"Stage {self.number} ({connector_name})"
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self._run(self.connector, inputs)
@@ -54,21 +68,26 @@ class Stage:
         return self._run(self.connector.inverse, (action,))  # type: ignore[attr-defined]
 
     def summarise(self, *inputs: Tensor) -> Stats:
+        """A `Fitted` connector's summary of one block of rows."""
         assert isinstance(self.connector, Fitted)
         with self.blamed():
-            arrays = [x.numpy() for x in inputs] if self.connector.cpu_only else inputs
-            return {n: torch.as_tensor(v) for n, v in self.connector.summarise(*arrays).items()}
+            arrays = [tensor.numpy() for tensor in inputs] if self.connector.cpu_only else inputs
+            summary = self.connector.summarise(*arrays)
+            return {name: torch.as_tensor(value) for name, value in summary.items()}
 
-    def _run(self, function: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+    def _run(self, function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Tensor:
+        """Calls `function` with the statistics, by way of NumPy if the stage is CPU-only."""
         with self.blamed():
             if not self.cpu_only:
                 return narrowed(function(*inputs, **self.stats))
             stats = {name: value.cpu().numpy() for name, value in self.stats.items()}
-            result = function(*(tensor.cpu().numpy() for tensor in inputs), **stats)
+            arrays = [tensor.cpu().numpy() for tensor in inputs]
+            result = function(*arrays, **stats)
             return narrowed(torch.from_numpy(result.copy())).to(inputs[0].device)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
+        """Turns an exception from the connector into a `UserError` that names this stage."""
         try:
             yield
         except UserError:
@@ -85,14 +104,14 @@ class Stage:
 
 
 def narrowed(result: Any) -> Any:
-    return (
-        result.to(_NARROWER[result.dtype])
-        if getattr(result, "dtype", None) in _NARROWER
-        else result
-    )
+    """Converts a tensor of any other float type to float32. Anything else is returned as it is."""
+    if getattr(result, "dtype", None) in _OTHER_FLOATS:
+        return result.to(torch.float32)
+    return result
 
 
 def column_of(key: str) -> str:
+    """The column that a key is a version of: `obs` for `obs#2`."""
     return key.partition("#")[0]
 
 
@@ -109,9 +128,6 @@ def is_model_input(name: str) -> bool:
 
 
 def model_inputs(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """In an order that does not depend on the file's."""
-    return {
-        name: specs[name]
-        for name in sorted(specs, key=column_names.natural_key)
-        if is_model_input(name)
-    }
+    """The specs of the columns that a model gets, in an order that does not depend on the file."""
+    names = sorted(specs, key=column_names.natural_key)
+    return {name: specs[name] for name in names if is_model_input(name)}
