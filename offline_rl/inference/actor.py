@@ -16,68 +16,87 @@ from offline_rl.models.actions import ActionComponent, Distribution
 from offline_rl.models.networks import PolicyNetwork
 
 Tensors = dict[str, Tensor]
-# Both belong to the step before: they are not known for the present one.
-_LATE = ("action", "reward")
+# These are not known for the present step, so their latest values are the previous step's.
+_KNOWN_A_STEP_LATE = ("action", "reward")
 
 
 @dataclasses.dataclass(frozen=True)
 class EnvSpec:
-    """What the environment takes and gives."""
+    """The environment's action spaces and observation specs."""
 
     actions: Spaces
-    # Where they are known. They may differ from the data's by axes of length 1.
+    # Empty if they are not known. They may differ from the data's by axes of length 1.
     observations: dict[str, Spec] = dataclasses.field(default_factory=dict)
     # Whether the data's continuous actions are in [-1, 1], to be stretched over `actions`.
     normalized: bool = False
 
 
 def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str]:
-    return {n: key for n, key in chain.outputs.items() if n in model_inputs or n == "action_mask"}
+    """The chain's key for each column that acting needs: the model's inputs and the action mask."""
+    return {
+        name: key
+        for name, key in chain.outputs.items()
+        if name in model_inputs or name == "action_mask"
+    }
 
 
 def acting_stages(chain: Chain, model_inputs: Mapping[str, Spec]) -> list[Stage]:
-    undone = [
-        stage
-        for name in column_names.under("action", chain.outputs)
-        for stage in chain.inverses(name)
-    ]
-    stages = chain.stages_for(
-        [*acting_keys(chain, model_inputs).values(), *(s.output for s in undone)]
-    )
+    """The stages that acting runs: those for the model's inputs, and those undone on actions."""
+    keys = list(acting_keys(chain, model_inputs).values())
+    for name in column_names.under("action", chain.outputs):
+        keys += [stage.output for stage in chain.inverses(name)]
+    stages = chain.stages_for(keys)
     return [stage for stage in stages if not isinstance(stage.connector, Augmentation)]
 
 
 class Actor(nn.Module):
-    """Its chain starts from arrays. Every episode starts from a state of all zeros."""
+    """A chain and a policy network as one function: `(inputs, state) -> (actions, next state)`.
+
+    Its chain starts from decoded arrays. Every tensor has a row for each environment, and every
+    episode starts from a state of all zeros.
+    """
 
     def __init__(self, chain: Chain, network: PolicyNetwork, env_spec: EnvSpec) -> None:
         super().__init__()
-        self.chain, self.network, self.env_spec = chain, network, env_spec
+        self.chain = chain
+        self.network = network
+        self.env_spec = env_spec
         self.keys = acting_keys(chain, network.trunk.encoder.specs)
-        self.depths = {name: -span[0] for name, span in chain.reach(self.keys.values()).items()}
+        # For each input column that acting reads: how many steps back it looks.
+        self.depths = {
+            name: -offsets.earliest for name, offsets in chain.reach(self.keys.values()).items()
+        }
         self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
 
     @property
     def input_specs(self) -> dict[str, Spec]:
-        names = [
-            name
-            for name in self.chain.inputs
-            if name in self.depths and column_names.root(name) != "action"
-        ]
-        return {
-            name: self.env_spec.observations.get(name, self.chain.inputs[name]) for name in names
-        }
+        """The columns that the caller gives at each step. The actor remembers its own actions."""
+        specs = {}
+        for name, spec in self.chain.inputs.items():
+            if name in self.depths and column_names.root(name) != "action":
+                specs[name] = self.env_spec.observations.get(name, spec)
+        return specs
 
     @property
     def state_specs(self) -> dict[str, Spec]:
+        """The state's tensors, of which each is there only if it is needed.
+
+        `history/NAME` is a column's recent steps, `steps` counts the episode's steps so far, and
+        `memory` is the recurrent state.
+        """
         specs = {}
         for name, spec in self.chain.inputs.items():
-            if rows := self.depths.get(name, 0) - (name == "reward" and name in self.depths):
+            if name not in self.depths:
+                continue
+            # The previous step's reward comes as an input, so it needs no row in the history.
+            rows = self.depths[name] - 1 if name == "reward" else self.depths[name]
+            if rows:
                 specs[f"history/{name}"] = Spec((rows, *spec.shape), spec.dtype)
         if any(self.depths.values()):
             specs["steps"] = Spec((), "int64")
-        if memory := self.network.trunk.memory:
-            specs["memory"] = Spec(((1 + memory.is_lstm) * memory.size,), "float32")
+        memory = self.network.trunk.memory
+        if memory is not None:
+            specs["memory"] = Spec((memory.state_size,), "float32")
         return specs
 
     def forward(
@@ -85,69 +104,82 @@ class Actor(nn.Module):
     ) -> tuple[Tensors, Tensors]:
         """The environment's action and the next state. With no `noise`, the action is greedy."""
         distribution, state = self.observe(inputs, state)
-        return self.commit(
-            distribution.mode() if noise is None else distribution.sample(noise), state
-        )
+        chosen = distribution.mode() if noise is None else distribution.sample(noise)
+        return self.commit(chosen, state)
 
     def model_inputs(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
-        """What the chain gives, and the state with these inputs in its history."""
-        windows, state = {}, dict(state)
+        """Runs the chain. Returns its outputs, and the state with `inputs` in its history."""
+        state = dict(state)
+        windows = {}
         for name in self.depths:
-            history, spec = state.get(f"history/{name}"), self.chain.inputs[name]
+            history = state.get(f"history/{name}")
             rows = [] if history is None else [history]
             if name in inputs:
-                rows.append(inputs[name].reshape(-1, 1, *spec.shape).to(getattr(torch, spec.dtype)))
+                spec = self.chain.inputs[name]
+                newest = inputs[name].reshape(-1, 1, *spec.shape)
+                rows.append(newest.to(getattr(torch, spec.dtype)))
             windows[name] = torch.cat(rows, 1)
             if history is not None and name in inputs:
                 state[f"history/{name}"] = windows[name][:, 1:]
-        reader = _Recent(windows, state.get("steps"))
+        reader = _HistoryReader(windows, state.get("steps"))
         if "steps" in state:
             state["steps"] = state["steps"] + 1
-        return {name: self.chain.value(key, reader) for name, key in self.keys.items()}, state
+        values = {name: self.chain.value(key, reader) for name, key in self.keys.items()}
+        return values, state
 
     def observe(self, inputs: Tensors, state: Tensors) -> tuple[Distribution, Tensors]:
+        """Runs the chain and the network. Returns the action distribution and the new state."""
         values, state = self.model_inputs(inputs, state)
         features, memory = self.network.trunk.step(values, state.get("memory"))
-        state |= {} if memory is None else {"memory": memory}
+        if memory is not None:
+            state["memory"] = memory
         return self.network.head(features, values.get("action_mask")), state
 
     def in_data_units(self, name: str, action: Tensor) -> Tensor:
+        """Undoes the chain's stages on the action column `name`."""
         for stage in self.chain.inverses(name):
             action = stage.invert(action)
         return action
 
     def commit(self, chosen: Any, state: Tensors) -> tuple[Tensors, Tensors]:
-        """Turns the model's action into the environment's, and remembers it."""
-        parts = {
-            n: self.in_data_units(n, part)
-            for n, part in column_names.flatten("action", chosen).items()
+        """Turns the model's action into the environment's, and adds it to the state's history."""
+        data_actions = {
+            name: self.in_data_units(name, part)
+            for name, part in column_names.flatten("action", chosen).items()
         }
-        actions = {}
+        env_actions = {}
         for name, component in zip(self.env_spec.actions, self.bounds, strict=True):
             assert isinstance(component, ActionComponent)
-            flat = parts[name].reshape(-1, component.space.size)
-            if component.space.discrete:
-                actions[name] = component.shaped(flat.long())
-            elif self.env_spec.normalized:
-                actions[name] = component.from_unit(flat)
-            else:
-                actions[name] = component.shaped(flat.float().clamp(component.low, component.high))
-        return actions, self.remember(parts, state)
+            env_actions[name] = self._in_env_space(component, data_actions[name])
+        return env_actions, self.remember(data_actions, state)
+
+    def _in_env_space(self, component: ActionComponent, action: Tensor) -> Tensor:
+        """Gives an action in the data's units the environment's shape, type and bounds."""
+        flat = action.reshape(-1, component.space.size)
+        if component.space.discrete:
+            return component.shaped(flat.long())
+        if self.env_spec.normalized:
+            return component.from_unit(flat)
+        return component.shaped(flat.float().clamp(component.low, component.high))
 
     def remember(self, actions: Tensors, state: Tensors) -> Tensors:
+        """Returns the state with these actions, in the data's units, in its history."""
         state = dict(state)
         for name, action in actions.items():
-            if (history := state.get(f"history/{name}")) is not None:
+            history = state.get(f"history/{name}")
+            if history is not None:
                 newest = action[:, None].to(history.dtype)
                 state[f"history/{name}"] = torch.cat([history[:, 1:], newest], 1)
         return state
 
 
 @dataclasses.dataclass
-class _Recent:
-    """The last few steps of each environment, as the chain reads them."""
+class _HistoryReader:
+    """A `StepReader` over the last few steps of each environment."""
 
+    # For each column, `[N, recent steps, ...]` with the oldest first.
     windows: Tensors
+    # `[N]`: how many steps each episode has had before this one.
     steps: Tensor | None
 
     def holds(self, key: str) -> bool:
@@ -155,7 +187,8 @@ class _Recent:
 
     def stored(self, key: str, offsets: Steps) -> Tensor:
         window = self.windows[key]
-        now = window.shape[1] - (column_names.root(key) not in _LATE)
+        newest = window.shape[1] - 1
+        now = newest + 1 if column_names.root(key) in _KNOWN_A_STEP_LATE else newest
         values = torch.stack([window[:, now + offset] for offset in offsets], 1)
         # The history starts as zeros. Only a reward given at the first step needs removing.
         return self.padded(values, offsets) if key == "reward" else values
@@ -163,9 +196,10 @@ class _Recent:
     def padded(self, values: Tensor, offsets: Steps) -> Tensor:
         if self.steps is None or min(offsets) >= 0:
             return values
-        begun = torch.stack([self.steps >= -offset for offset in offsets], 1)
-        begun = begun.reshape(-1, len(offsets), *[1] * (values.ndim - 2))
-        return torch.where(begun, values, torch.zeros_like(values))
+        in_episode = torch.stack([self.steps >= -offset for offset in offsets], 1)
+        feature_axes = [1] * (values.ndim - 2)
+        in_episode = in_episode.reshape(-1, len(offsets), *feature_axes)
+        return torch.where(in_episode, values, torch.zeros_like(values))
 
     def draws(self, stage: Stage) -> None:
         return None

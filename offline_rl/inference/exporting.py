@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def export(
     the `next_state/NAME` output of the step before. The format defaults to the file's ending.
     """
     file = Path(path)
-    format = format or ("pt2" if file.suffix == ".pt2" else "onnx")
+    if not format:
+        format = "pt2" if file.suffix == ".pt2" else "onnx"
     require_choice("format", format, *FORMATS)
     if file.exists() and not overwrite:
         raise UserError(f"{path} exists. Name another file, or add --overwrite (overwrite=True).")
@@ -46,50 +48,46 @@ def export(
                 f"{stage} cannot be exported: it works on NumPy arrays. Write it with torch "
                 "operations."
             )
-    flat = _Flat(actor)
-    signature = {"inputs": specs_to_json(flat.inputs), "outputs": flat.outputs}
+    module = _FlatActor(actor)
+    signature = {"inputs": specs_to_json(module.inputs), "outputs": module.outputs}
     try:
-        content = serialized(
-            flat, tuple(zeros(flat.inputs, _EXAMPLE_ROWS).values()), format, signature
-        )
+        content = _serialize(module, module.inputs, format, signature)
     except Exception as error:
-        culprit = next(
-            (str(s) for s in stages if not is_exportable(actor.chain.spec, s, format)), "The model"
-        )
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        cause = str(error.__cause__ or error).strip()
+        first_line = cause.partition("\n")[0][:200]
         raise UserError(
-            f"{culprit} cannot be exported to {format} ({cause}). Use plain torch operations, "
-            "with no branch on a tensor's values, and shape[0] for len()."
+            f"{_culprit(actor, stages, format)} cannot be exported to {format} ({first_line}). "
+            "Use plain torch operations, with no branch on a tensor's values, and shape[0] for "
+            "len()."
         ) from error
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.with_name(f".{file.name}.new").write_bytes(content)
-        file.with_name(f".{file.name}.new").replace(file)
+        _write_atomically(file, content)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}.") from error
     return signature
 
 
-class _Flat(nn.Module):
+class _FlatActor(nn.Module):
+    """An actor that takes and returns positional tensors, named by `inputs` and `outputs`."""
+
     def __init__(self, actor: Actor) -> None:
         super().__init__()
         self.actor = actor
-        self.inputs = actor.input_specs | {
-            f"state/{n}": spec for n, spec in actor.state_specs.items()
-        }
-        self.outputs = [
-            *actor.env_spec.actions,
-            *(f"next_state/{name}" for name in actor.state_specs),
-        ]
+        state_inputs = {f"state/{name}": spec for name, spec in actor.state_specs.items()}
+        state_outputs = [f"next_state/{name}" for name in actor.state_specs]
+        self.inputs = actor.input_specs | state_inputs
+        self.outputs = [*actor.env_spec.actions, *state_outputs]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(self.inputs, tensors, strict=True))
-        state = {name: given.pop(f"state/{name}") for name in self.actor.state_specs}
-        actions, following = self.actor(given, state)
-        return (*actions.values(), *(following[name] for name in state))
+        inputs = dict(zip(self.inputs, tensors, strict=True))
+        state = {name: inputs.pop(f"state/{name}") for name in self.actor.state_specs}
+        actions, next_state = self.actor(inputs, state)
+        return (*actions.values(), *(next_state[name] for name in state))
 
 
-class _Alone(nn.Module):
+class _StageModule(nn.Module):
+    """One stage as a module, so that it can be exported alone."""
+
     def __init__(self, stage: Stage) -> None:
         super().__init__()
         self.stage = stage
@@ -98,39 +96,62 @@ class _Alone(nn.Module):
         return self.stage(*tensors)
 
 
-def is_exportable(spec_of: Any, stage: Stage, format: str) -> bool:
-    specs = {}
-    for index, (key, offsets) in enumerate(stage.inputs):
-        steps = () if isinstance(offsets, int) else (len(offsets),)
-        specs[str(index)] = Spec((*steps, *spec_of(key).shape), spec_of(key).dtype)
+def is_exportable(spec_of: Callable[[str], Spec], stage: Stage, format: str) -> bool:
+    """Whether the stage exports alone. `spec_of` gives the spec of each key that it reads."""
+    input_specs = {}
+    for index, source in enumerate(stage.inputs):
+        spec = spec_of(source.key)
+        input_specs[str(index)] = Spec((*source.steps_shape, *spec.shape), spec.dtype)
     try:
-        serialized(_Alone(stage), tuple(zeros(specs, _EXAMPLE_ROWS).values()), format, None)
+        _serialize(_StageModule(stage), input_specs, format, None)
     except Exception:
         return False
     return True
 
 
-def serialized(
-    module: nn.Module, example: tuple[Tensor, ...], format: str, signature: dict[str, Any] | None
+def _culprit(actor: Actor, stages: list[Stage], format: str) -> str:
+    """Names the cause of a failed export: the first stage that fails alone, or else the model."""
+    for stage in stages:
+        if not is_exportable(actor.chain.spec, stage, format):
+            return str(stage)
+    return "The model"
+
+
+def _serialize(
+    module: nn.Module, input_specs: dict[str, Spec], format: str, signature: dict[str, Any] | None
 ) -> bytes:
-    shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
-    with contextlib.ExitStack() as stack:
-        # The exporters narrate their progress, and their failures are reported by the caller.
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.CRITICAL)
-        program = torch.export.export(module.eval(), example, dynamic_shapes=shapes)
+    """Traces the module with a dynamic batch axis, and returns the exported file's content."""
+    example = tuple(zeros(input_specs, _EXAMPLE_ROWS).values())
+    batch_axes = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+    with _silenced():
+        # `forward(*tensors)` counts as one argument.
+        program = torch.export.export(module.eval(), example, dynamic_shapes=(batch_axes,))
         if format == "pt2":
             stream = io.BytesIO()
-            torch.export.save(
-                program, stream, extra_files={"signature.json": json.dumps(signature)}
-            )
+            extra_files = {"signature.json": json.dumps(signature)}
+            torch.export.save(program, stream, extra_files=extra_files)
             return stream.getvalue()
-        names = (
-            {"input_names": list(signature["inputs"]), "output_names": signature["outputs"]}
-            if signature
-            else {}
-        )
+        names = {}
+        if signature:
+            names = {"input_names": list(signature["inputs"]), "output_names": signature["outputs"]}
         onnx: Any = torch.onnx.export(program, verbose=False, **names)
         return bytes(onnx.model_proto.SerializeToString())
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Hides the exporters' warnings, logs and progress. The caller reports their failures."""
+    previous_level = logging.root.manager.disable
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        logging.disable(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logging.disable(previous_level)
+
+
+def _write_atomically(file: Path, content: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    temporary = file.with_name(f".{file.name}.new")
+    temporary.write_bytes(content)
+    temporary.replace(file)

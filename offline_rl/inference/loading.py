@@ -32,9 +32,8 @@ def load_policy(
     """
     user_code.load_all(code)
     checkpoint = open_checkpoint(path, ("policy",), best)
-    return PolicySpec.from_json(checkpoint.manifest["policy"], model).policy(
-        checkpoint.tensors["policy"]
-    )
+    policy_spec = PolicySpec.from_json(checkpoint.manifest["policy"], model)
+    return policy_spec.policy(checkpoint.tensors["policy"])
 
 
 def as_policy(policy: Policy | PathLike) -> Policy:
@@ -42,6 +41,7 @@ def as_policy(policy: Policy | PathLike) -> Policy:
 
 
 def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) -> Checkpoint:
+    """Reads `parts` of the checkpoint at `path`, or of a run's latest or best checkpoint."""
     run = RunFolder(path)
     if run.filesystem.exists(f"{run.path}/{checkpoint_files.MANIFEST}"):
         return checkpoint_files.read(run.filesystem, run.path, parts)
@@ -50,7 +50,11 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
         raise UserError(
             f"{run.name} holds no checkpoint. Give a run's folder, or one checkpoint in it."
         )
-    step = (run.read_json(BEST) or {}).get("step") if best else steps[-1]
+    if best:
+        best_record = run.read_json(BEST) or {}
+        step = best_record.get("step")
+    else:
+        step = steps[-1]
     if step not in steps:
         raise UserError(
             f"{run.name} has no best checkpoint: it had neither an env nor held-out data."
@@ -58,7 +62,8 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
     try:
         return checkpoint_files.read(run.filesystem, run.checkpoint_path(step), parts)
     except DamagedError as error:
-        others = [f"{run.name}/checkpoints/step-{other:08d}" for other in steps if other != step]
-        raise DamagedError(
-            f"{error} Open {others[-1]} instead." if others else str(error)
-        ) from error
+        message = str(error)
+        other_steps = [other for other in steps if other != step]
+        if other_steps:
+            message += f" Open {run.name}/checkpoints/step-{other_steps[-1]:08d} instead."
+        raise DamagedError(message) from error

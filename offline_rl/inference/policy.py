@@ -1,4 +1,4 @@
-"""`Policy`: the environment's observation in, its action out."""
+"""`Policy`, which maps an environment's observations to its actions and keeps the history."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
-from offline_rl.core.specs import Spec, squeezed
+from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.inference.actor import Actor, Tensors
 
 
@@ -16,13 +16,15 @@ class Policy:
     """A trained policy with its connectors. Get one from `load_policy` or from `train`."""
 
     def __init__(self, actor: Actor, env: str | None = None) -> None:
-        self._actor, self._env = actor.eval(), env
+        self._actor = actor.eval()
+        self._env = env
         self._inputs = actor.input_specs
         self._state: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
 
     def __repr__(self) -> str:
-        actions = ", ".join(f"{n}: {space}" for n, space in self._actor.env_spec.actions.items())
+        spaces = self._actor.env_spec.actions
+        actions = ", ".join(f"{name}: {space}" for name, space in spaces.items())
         return f"Policy giving {actions}, through this chain:\n{self._actor.chain}"
 
     def reset(self, done: Any = None, *, seed: int | None = None) -> None:
@@ -35,7 +37,8 @@ class Policy:
         if done is None or not self._state:
             self._state = {}
             return
-        ended, count = torch.from_numpy(np.array(done).reshape(-1)), self._environments
+        ended = torch.from_numpy(np.array(done).reshape(-1))
+        count = _row_count(self._state)
         if ended.dtype != torch.bool or len(ended) != count:
             raise UserError(
                 f"done needs one true or false for each of {count} environments: {done}."
@@ -55,81 +58,124 @@ class Policy:
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
 
-    @property
-    def _environments(self) -> int:
-        return len(next(iter(self._state.values())))
-
     def _noise(self, inputs: Tensors) -> torch.Tensor:
-        shape = len(next(iter(inputs.values()))), self._actor.network.head.actions.size
+        """Uniform noise for sampling an action in each environment."""
+        shape = (_row_count(inputs), self._actor.network.head.actions.size)
         return torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
 
     def _state_for(self, inputs: Tensors) -> Tensors:
-        count = len(next(iter(inputs.values())))
-        if self._state and self._environments != count:
+        """The state of the episodes under way, or a new one with a row for each observation."""
+        count = _row_count(inputs)
+        if not self._state:
+            return zeros(self._actor.state_specs, count)
+        if _row_count(self._state) != count:
             raise UserError(
-                f"The policy is in the middle of {self._environments} episodes, but got "
+                f"The policy is in the middle of {_row_count(self._state)} episodes, but got "
                 f"{count} observations. Call reset() first."
             )
-        return self._state or zeros(self._actor.state_specs, count)
+        return self._state
+
+    def _at_first_step(self) -> bool:
+        """Whether no environment has taken a step in its episode yet."""
+        steps = self._state.get("steps")
+        return steps is None or not steps.any()
 
     def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
-        if isinstance(obs, tuple | list):
-            # JSON logs keep no difference between a Tuple of numbers and a vector.
-            obs = (
-                tuple(obs)
-                if "obs" not in self._inputs
-                else np.moveaxis(np.asarray(obs), 0, -isinstance(obs, tuple))
-            )
-        given = column_names.flatten("", {**extras, "obs": obs, "reward": reward})
+        """Checks the arguments of `act`. Returns the actor's inputs, and whether a batch came."""
+        given = column_names.flatten("", {**extras, "obs": self._as_stored(obs), "reward": reward})
         inputs: Tensors = {}
         batched = False
-        for name, spec in sorted(self._inputs.items(), key=lambda item: item[0] == "reward"):
-            if (
-                name == "reward"
-                and reward is None
-                and not self._state.get("steps", np.zeros(1)).any()
-            ):
-                inputs[name] = torch.zeros(len(next(iter(inputs.values()))))
+        # The reward comes last, since a missing one takes its length from the others.
+        for name in sorted(self._inputs, key=lambda name: name == "reward"):
+            if name == "reward" and reward is None and self._at_first_step():
+                inputs[name] = torch.zeros(_row_count(inputs))
                 continue
             if given.get(name) is None:
-                how = (
-                    f"It got {list(given)[:-1]}"
-                    if column_names.root(name) == "obs"
-                    else f"Pass act(obs, {name}=...)"
-                )
-                raise UserError(f"The policy needs '{name}'. {how}.")
+                raise _missing_input(name, given)
+            spec = self._inputs[name]
             array = np.asarray(given[name])
-            is_batch = (
-                array.ndim > 0
-                and array.shape != spec.shape
-                and squeezed(array.shape[1:]) == squeezed(spec.shape)
-            )
-            if not is_batch and squeezed(array.shape) != squeezed(spec.shape):
-                hint = " For Atari, make the environment with make_env." * (len(spec.shape) > 1)
-                raise UserError(
-                    f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of "
-                    f"those, but got {list(array.shape)}.{hint}"
-                )
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise UserError(f"'{name}' holds NaN or infinity, which the policy cannot act on.")
-            if spec.dtype == "uint8" and array.dtype.kind == "f" and (array % 1).any():
-                raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")
+            is_batch = _is_batch(array, spec)
+            if not is_batch:
+                _check_shape(name, array, spec)
+            _check_values(name, array, spec)
             inputs[name] = torch.from_numpy(array.astype(spec.dtype).reshape(-1, *spec.shape))
-            batched |= is_batch and name != "reward"
-        if len(counts := {len(tensor) for tensor in inputs.values()}) > 1:
+            if is_batch and name != "reward":
+                batched = True
+        counts = {len(tensor) for tensor in inputs.values()}
+        if len(counts) > 1:
             raise UserError(f"The policy's inputs {list(inputs)} have different lengths: {counts}.")
         return inputs, batched
 
+    def _as_stored(self, obs: Any) -> Any:
+        """Gives a tuple or list the structure that observations had in the training data."""
+        if not isinstance(obs, tuple | list):
+            return obs
+        # JSON logs keep no difference between a Tuple of numbers and a vector.
+        if "obs" not in self._inputs:
+            return tuple(obs)
+        if isinstance(obs, tuple):
+            # A vector environment's tuple holds a batch for each element.
+            return np.moveaxis(np.asarray(obs), 0, -1)
+        return np.asarray(obs)
+
     def _for_env(self, actions: Tensors, batched: bool) -> Any:
-        arrays = {
-            n: actions[n].numpy().astype(s.dtype) for n, s in self._actor.env_spec.actions.items()
-        }
-        if not batched:
-            arrays = {name: a[0] if a.ndim > 1 else a[0].item() for name, a in arrays.items()}
-        return column_names.nest("action", arrays)
+        """The actor's actions as NumPy arrays or plain numbers, nested like the action space."""
+        parts = {}
+        for name, space in self._actor.env_spec.actions.items():
+            array = actions[name].numpy().astype(space.dtype)
+            if batched:
+                parts[name] = array
+            elif array.ndim > 1:
+                parts[name] = array[0]
+            else:
+                parts[name] = array[0].item()
+        return column_names.nest("action", parts)
+
+
+def _row_count(tensors: Tensors) -> int:
+    return len(next(iter(tensors.values())))
+
+
+def _missing_input(name: str, given: Mapping[str, Any]) -> UserError:
+    if column_names.root(name) == "obs":
+        # The last name is always the reward's.
+        advice = f"It got {list(given)[:-1]}"
+    else:
+        advice = f"Pass act(obs, {name}=...)"
+    return UserError(f"The policy needs '{name}'. {advice}.")
+
+
+def _is_batch(array: Array, spec: Spec) -> bool:
+    """Whether the array is rows of this spec along a first axis, ignoring axes of length 1."""
+    if array.ndim == 0 or array.shape == spec.shape:
+        return False
+    return squeezed(array.shape[1:]) == squeezed(spec.shape)
+
+
+def _check_shape(name: str, array: Array, spec: Spec) -> None:
+    """Raises unless the array is one row of this spec, ignoring axes of length 1."""
+    if squeezed(array.shape) == squeezed(spec.shape):
+        return
+    hint = " For Atari, make the environment with make_env." if len(spec.shape) > 1 else ""
+    raise UserError(
+        f"The policy expects '{name}' of shape {list(spec.shape)}, or a batch of "
+        f"those, but got {list(array.shape)}.{hint}"
+    )
+
+
+def _check_values(name: str, array: Array, spec: Spec) -> None:
+    """Raises for floats that are not finite, or not whole where the policy takes uint8."""
+    if array.dtype.kind != "f":
+        return
+    if not np.isfinite(array).all():
+        raise UserError(f"'{name}' holds NaN or infinity, which the policy cannot act on.")
+    if spec.dtype == "uint8" and (array % 1).any():
+        raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")
 
 
 def zeros(specs: Mapping[str, Spec], count: int) -> Tensors:
+    """For each spec, `count` rows of zeros."""
     return {
-        n: torch.zeros((count, *s.shape), dtype=getattr(torch, s.dtype)) for n, s in specs.items()
+        name: torch.zeros((count, *spec.shape), dtype=getattr(torch, spec.dtype))
+        for name, spec in specs.items()
     }

@@ -1,4 +1,4 @@
-"""A policy's design: all that it takes, besides tensors, to build it again."""
+"""`PolicySpec`, and the names that connector statistics have among a checkpoint's tensors."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder, Stats
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
-from offline_rl.connectors.graph.stage import is_model_input, model_inputs
+from offline_rl.connectors.graph.stage import Stage, is_model_input, model_inputs
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import (
@@ -33,38 +33,43 @@ Tensors = Mapping[str, Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class PolicySpec:
+    """Everything besides tensors that is needed to build a policy again."""
+
     # The user's list, with None for those that acting does not need.
     connectors: list[Connector | None]
-    # What the chain starts from, with images decoded.
+    # The chain's input columns, with images decoded.
     inputs: dict[str, Spec]
     model: Model
-    # As the model gives them, before the chain is undone.
+    # The spaces of the model's actions, before the chain is undone.
     actions: Spaces
     squashed: bool
     env_spec: EnvSpec
+    # The id of the run's environment.
     env: str | None
 
     @staticmethod
     def of(
         chain: Chain, factory: NetworkFactory, squashed: bool, env_spec: EnvSpec, env: str | None
     ) -> "PolicySpec":
+        """The spec of a policy trained with this chain, keeping only what acting needs."""
         stages = acting_stages(chain, factory.inputs)
-        numbers = {stage.number for stage in stages}
-        connectors = [c if n in numbers else None for n, c in enumerate(chain.connectors, 1)]
-        read = {key for stage in stages for key, _ in stage.inputs}
-        inputs = {
-            name: spec
-            for name, spec in chain.inputs.items()
-            if name in read
-            or is_model_input(name)
-            or column_names.root(name) in ("action", "action_mask")
-        }
-        inputs |= {s.connector.column: s.spec for s in stages if isinstance(s.connector, Decoder)}
+        acting_numbers = {stage.number for stage in stages}
+        connectors = [
+            connector if number in acting_numbers else None
+            for number, connector in enumerate(chain.connectors, 1)
+        ]
         return PolicySpec(
-            connectors, inputs, factory.model, factory.actions, squashed, env_spec, env
+            connectors=connectors,
+            inputs=_acting_inputs(chain, stages),
+            model=factory.model,
+            actions=factory.actions,
+            squashed=squashed,
+            env_spec=env_spec,
+            env=env,
         )
 
     def policy(self, tensors: Tensors) -> Policy:
+        """Builds the policy from a checkpoint's weights and connector statistics."""
         chain = build(self.connectors, self.inputs, stats_from(tensors))
         for stage in chain.stages.values():
             if not stage.fitted:
@@ -77,18 +82,16 @@ class PolicySpec:
         try:
             network.load_state_dict(with_prefix_removed("networks.policy.", tensors))
         except RuntimeError as error:
+            on_one_line = " ".join(str(error).split())
             raise UserError(
-                f"The saved weights do not fit the model: {' '.join(str(error).split())} "
+                f"The saved weights do not fit the model: {on_one_line} "
                 "Use the code that the run was trained with."
             ) from error
         return Policy(Actor(chain, network, self.env_spec), self.env)
 
     def to_json(self, factory: NetworkFactory) -> dict[str, Any]:
         return {
-            "connectors": [
-                c and base.describe(c) | {"decodes": isinstance(c, Decoder)}
-                for c in self.connectors
-            ],
+            "connectors": [_connector_to_json(connector) for connector in self.connectors],
             "inputs": specs_to_json(self.inputs),
             "model": saving.describe(factory),
             "actions": spaces_to_json(self.actions),
@@ -101,41 +104,66 @@ class PolicySpec:
 
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":
+        """The inverse of `to_json`. `model` is a user's encoder, which replaces the saved one."""
         env_spec = EnvSpec(
-            spaces_from_json(fields["env_actions"]),
-            specs_from_json(fields["env_observations"]),
-            fields["normalized_actions"],
+            actions=spaces_from_json(fields["env_actions"]),
+            observations=specs_from_json(fields["env_observations"]),
+            normalized=fields["normalized_actions"],
         )
         return PolicySpec(
-            [_connector(described) for described in fields["connectors"]],
-            specs_from_json(fields["inputs"]),
-            saving.restore(fields["model"], model),
-            spaces_from_json(fields["actions"]),
-            fields["squashed"],
-            env_spec,
-            fields["env"],
+            connectors=[_connector_from_json(described) for described in fields["connectors"]],
+            inputs=specs_from_json(fields["inputs"]),
+            model=saving.restore(fields["model"], model),
+            actions=spaces_from_json(fields["actions"]),
+            squashed=fields["squashed"],
+            env_spec=env_spec,
+            env=fields["env"],
         )
 
 
-def _connector(described: Mapping[str, Any] | None) -> Connector | None:
+def _acting_inputs(chain: Chain, stages: list[Stage]) -> dict[str, Spec]:
+    """The chain's input columns that acting needs, with encoded ones as they are when decoded."""
+    read = {key for stage in stages for key, _ in stage.inputs}
+    inputs = {}
+    for name, spec in chain.inputs.items():
+        is_action_or_mask = column_names.root(name) in ("action", "action_mask")
+        if name in read or is_model_input(name) or is_action_or_mask:
+            inputs[name] = spec
+    for stage in stages:
+        if isinstance(stage.connector, Decoder):
+            inputs[stage.connector.column] = stage.spec
+    return inputs
+
+
+def _connector_to_json(connector: Connector | None) -> dict[str, Any] | None:
+    if connector is None:
+        return None
+    return base.describe(connector) | {"decodes": isinstance(connector, Decoder)}
+
+
+def _connector_from_json(described: Mapping[str, Any] | None) -> Connector | None:
+    if described is None:
+        return None
     try:
-        return None if described is None else base.restore(described)
+        return base.restore(described)
     except UserError:
         # A decoder serves only to judge the policy on data, so acting goes on without its code.
-        if described and described["decodes"]:
+        if described["decodes"]:
             return None
         raise
 
 
 def stats_to_tensors(stats: Mapping[str, Stats]) -> dict[str, Tensor]:
-    return {
-        f"stats.{stage}.{n}": v.contiguous().clone()
-        for stage, own in stats.items()
-        for n, v in own.items()
-    }
+    """Copies of the stages' statistics, each named `stats.STAGE.NAME` for a checkpoint."""
+    tensors = {}
+    for stage, stage_stats in stats.items():
+        for name, value in stage_stats.items():
+            tensors[f"stats.{stage}.{name}"] = value.contiguous().clone()
+    return tensors
 
 
 def stats_from(tensors: Tensors) -> dict[str, Stats]:
+    """The inverse of `stats_to_tensors`. Other tensors are ignored."""
     stats: dict[str, Stats] = {}
     for key, value in with_prefix_removed("stats.", tensors).items():
         stage, _, name = key.rpartition(".")
@@ -144,4 +172,9 @@ def stats_from(tensors: Tensors) -> dict[str, Stats]:
 
 
 def with_prefix_removed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+    """The tensors whose names start with `prefix`, named without it."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
