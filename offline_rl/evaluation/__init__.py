@@ -1,1 +1,1 @@
-"""Judging a policy: in an environment, or on logged data."""
+"""Evaluates a policy, in an environment, or on logged data."""

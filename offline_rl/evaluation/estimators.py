@@ -12,12 +12,16 @@ from offline_rl.core.specs import Array
 _RESAMPLES = 500
 # Keeps the products finite. An estimate with such weights is flagged by its sample size.
 _LARGEST_LOG_RATIO = 200
+# `value`, and the `low` and `high` ends of its 95% interval.
 Estimate = dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
 class Logged:
-    """Episodes end to end. Each estimator takes how often each episode is counted."""
+    """Logged episodes laid end to end, and the estimates that can be made from them.
+
+    `lengths` is `[episodes]`. `rewards` and `log_ratios` are `[steps]`.
+    """
 
     lengths: Array
     rewards: Array
@@ -27,10 +31,12 @@ class Logged:
 
     @functools.cached_property
     def episode(self) -> Array:
+        """The index of each step's episode."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @functools.cached_property
     def t(self) -> Array:
+        """The position of each step in its episode."""
         return cols.ranges(np.zeros_like(self.lengths), self.lengths)
 
     @functools.cached_property
@@ -38,61 +44,78 @@ class Logged:
         """The product of the ratios from the episode's start up to and including each step."""
         assert self.log_ratios is not None
         possible = np.isfinite(self.log_ratios)
-        logs = self._running(np.where(possible, self.log_ratios, 0))
-        return np.asarray(
-            np.exp(np.minimum(logs, _LARGEST_LOG_RATIO)) * (self._running(~possible) == 0)
-        )
+        log_weights = self._cumsum_by_episode(np.where(possible, self.log_ratios, 0))
+        weights = np.exp(np.minimum(log_weights, _LARGEST_LOG_RATIO))
+        # From an action that the policy would never take, the rest of the episode has no weight.
+        all_possible = self._cumsum_by_episode(~possible) == 0
+        return np.where(all_possible, weights, 0.0)
 
     @property
     def final_weights(self) -> Array:
+        """The weight of each episode's last step."""
         return np.asarray(self.weights[np.cumsum(self.lengths) - 1])
 
     @property
     def effective_episodes(self) -> float:
+        """The effective sample size of the final weights."""
         weights = self.final_weights
-        return float(weights.sum() ** 2 / (weights**2).sum()) if (weights**2).any() else 0.0
+        squares = weights**2
+        if not squares.any():
+            return 0.0
+        return float(weights.sum() ** 2 / squares.sum())
 
-    def _running(self, values: Array) -> Array:
-        totals = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
-        return np.asarray(totals[1:] - totals[np.arange(len(values)) - self.t])
-
-    def _mean_of_sums(self, per_step: Array) -> Estimate:
-        sums = np.bincount(self.episode, self.gamma**self.t * per_step)
-        return self._bootstrap(lambda counts: counts @ sums / counts.sum())
-
-    def own_return(self) -> Estimate:
-        return self._mean_of_sums(self.rewards)
+    def data_return(self) -> Estimate:
+        """The discounted return of the policy that logged the data."""
+        return self._mean_discounted_sum(self.rewards)
 
     def importance_sampling(self) -> Estimate:
-        """Per-decision, from Precup et al. 2000."""
-        return self._mean_of_sums(self.weights * self.rewards)
+        """Per-decision importance sampling, from Precup et al. 2000."""
+        return self._mean_discounted_sum(self.weights * self.rewards)
 
     def weighted_importance_sampling(self) -> Estimate:
         """Weights are normalised at each time. An episode that has ended keeps its last one."""
-        horizon, final = int(self.lengths.max()), self.final_weights
+        horizon = int(self.lengths.max())
+        final_weights = self.final_weights
         discounts = self.gamma ** np.arange(horizon)
 
         def estimate(counts: Array) -> float:
             weights = counts[self.episode] * self.weights
-            ended = np.cumsum(np.bincount(self.lengths, counts * final, horizon + 1))[:horizon]
-            total = np.bincount(self.t, weights) + ended
-            return float(
-                discounts
-                @ (np.bincount(self.t, weights * self.rewards) / np.where(total > 0, total, 1))
-            )
+            weight_by_length = np.bincount(self.lengths, counts * final_weights, horizon + 1)
+            ended_weight = np.cumsum(weight_by_length)[:horizon]
+            total_weight = np.bincount(self.t, weights) + ended_weight
+            weighted_rewards = np.bincount(self.t, weights * self.rewards)
+            mean_rewards = weighted_rewards / np.where(total_weight > 0, total_weight, 1)
+            return float(discounts @ mean_rewards)
 
         return self._bootstrap(estimate)
 
     def doubly_robust(self, q: Array, v: Array) -> Estimate:
-        """From Jiang and Li 2016, with a model's value of each logged action and state."""
-        earlier = np.where(self.t == 0, 1, np.roll(self.weights, 1))
-        return self._mean_of_sums(self.weights * (self.rewards - q) + earlier * v)
+        """The estimator of Jiang and Li 2016.
+
+        `q` and `v` are a model's value of each logged action and of each state, both `[steps]`.
+        """
+        previous_weights = np.where(self.t == 0, 1, np.roll(self.weights, 1))
+        return self._mean_discounted_sum(self.weights * (self.rewards - q) + previous_weights * v)
+
+    def _cumsum_by_episode(self, values: Array) -> Array:
+        totals = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
+        episode_starts = np.arange(len(values)) - self.t
+        return np.asarray(totals[1:] - totals[episode_starts])
+
+    def _mean_discounted_sum(self, per_step: Array) -> Estimate:
+        sums = np.bincount(self.episode, self.gamma**self.t * per_step)
+        return self._bootstrap(lambda counts: counts @ sums / counts.sum())
 
     def _bootstrap(self, estimate: Callable[[Array], float]) -> Estimate:
-        """A 95% percentile interval, from resampling whole episodes."""
-        rng, count = np.random.default_rng(0), len(self.lengths)
-        resamples = (
-            np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES)
-        )
-        low, high = np.percentile([estimate(counts) for counts in resamples], [2.5, 97.5])
-        return {"value": float(estimate(np.ones(count))), "low": float(low), "high": float(high)}
+        """An estimate with its 95% percentile interval, from resampling whole episodes.
+
+        `estimate` is given how many times each episode is counted.
+        """
+        rng = np.random.default_rng(0)
+        episodes = len(self.lengths)
+        resampled = []
+        for _ in range(_RESAMPLES):
+            drawn = rng.integers(episodes, size=episodes)
+            resampled.append(estimate(np.bincount(drawn, minlength=episodes)))
+        low, high = np.percentile(resampled, [2.5, 97.5])
+        return {"value": float(estimate(np.ones(episodes))), "low": float(low), "high": float(high)}

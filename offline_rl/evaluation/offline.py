@@ -1,29 +1,25 @@
-"""Judges a policy on logged data, with no environment."""
+"""Evaluates a policy on logged data, with no environment."""
 
-import collections
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from offline_rl.core import column_names
-from offline_rl.core import columns as cols
-from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError, require_within, warn
+from offline_rl.core.errors import require_within, warn
+from offline_rl.core.specs import Array
 from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.source import Source
 from offline_rl.data.storage.files import PathLike
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.fqe import FittedQ, Transitions
-from offline_rl.evaluation.replay import Replay, Replayed
-from offline_rl.inference.actor import Actor
+from offline_rl.evaluation.scoring import PROBABILITY_COLUMNS, Scores, observation_rows, score
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy
 
-_SAMPLED_ACTIONS = 8
 _FEWEST_EFFECTIVE_EPISODES = 10
-_PROBABILITIES = ("action_logp", "action_prob")
-Columns = dict[str, Tensor]
+_ESTIMATORS = ("is", "wis", "dr", "fqe")
+_NEED_RATIOS = ("is", "wis", "dr")
+_NEED_CRITIC = ("dr", "fqe")
 
 
 def evaluate_offline(
@@ -40,186 +36,137 @@ def evaluate_offline(
     missing, and `warnings` when they cannot be trusted.
 
     Args:
-        greedy: Which policy is judged. The default is greedy for discrete actions only.
+        greedy: Which policy is evaluated. The default is greedy for discrete actions only.
         fqe_updates: The length of fitted Q evaluation. 0 leaves it out, and `dr` with it.
     """
     require_within(0, np.inf, fqe_updates=fqe_updates)
     require_within(0, 1, gamma=gamma)
-    actor, source = as_policy(policy)._actor, source_of(data)
-    discrete = all(leaf.space.discrete for leaf in actor.network.head.actions.components)
-    greedy = discrete if greedy is None else greedy
-    specs = source.schema.specs
-    left_out = {}
-    if not source.schema.ordered or "reward" not in specs:
-        left_out = dict.fromkeys(
-            ("is", "wis", "dr", "fqe"), "they need whole episodes with a 'reward' column"
-        )
-    elif not set(_PROBABILITIES) & set(specs):
-        left_out = dict.fromkeys(
-            ("is", "wis", "dr"), "the data has no 'action_logp' or 'action_prob' column"
-        )
-    elif greedy and not discrete:
-        left_out = dict.fromkeys(
-            ("is", "wis", "dr"), "a greedy continuous action has no density to weigh by"
-        )
-    if not fqe_updates:
-        left_out = dict.fromkeys(("dr", "fqe"), "fqe_updates is 0") | left_out
+    actor = as_policy(policy)._actor
+    source = source_of(data)
+    discrete = all(component.space.discrete for component in actor.network.head.actions.components)
+    if greedy is None:
+        greedy = discrete
+    left_out = _left_out(source, greedy, discrete, fqe_updates)
+    scores = score(
+        actor,
+        source,
+        greedy=greedy,
+        with_ratios="is" not in left_out,
+        with_critic_inputs="fqe" not in left_out,
+    )
 
-    replay, generator = Replay(actor, source), torch.Generator().manual_seed(0)
-    found: dict[str, list[Tensor]] = collections.defaultdict(list)
-    for whole in source.map():
-        for block in whole.in_blocks(4096):
-            replayed = replay(block)
-            columns = _per_step(actor, replayed, block, greedy, "is" not in left_out)
-            if "fqe" not in left_out:
-                columns |= _for_critic(actor, replayed, block, greedy, generator)
-            for name, values in columns.items():
-                found[name].append(values)
-    columns = {name: torch.cat(parts) for name, parts in found.items()}
-    result: dict[str, Any] = {
-        n: float(columns[n].double().mean()) for n in ("nll", "accuracy", "mse") if n in columns
-    }
+    result: dict[str, Any] = {}
+    for metric in ("nll", "accuracy", "mse"):
+        if metric in scores:
+            result[metric] = float(scores[metric].double().mean())
     result |= {
-        "steps": len(columns["nll"]),
+        "steps": len(scores["nll"]),
         "policy": "greedy" if greedy else "stochastic",
         "gamma": gamma,
+        "estimates": {},
+        "left_out": left_out,
+        "warnings": [],
     }
-    result |= {"estimates": {}, "left_out": left_out, "warnings": []}
-    if source.schema.ordered and "reward" in specs:
-        _estimate(result, columns, gamma, fqe_updates)
+    if _has_returns(source):
+        _add_estimates(result, scores, gamma, fqe_updates)
     for message in result["warnings"]:
         warn(message)
     return result
 
 
-def _step_rows(block: Episodes) -> Tensor:
-    starts = cols.offsets_of(block.lengths + block.has_final_obs)[:-1]
-    return torch.from_numpy(cols.ranges(starts, block.lengths))
+def _has_returns(source: Source) -> bool:
+    return source.schema.ordered and "reward" in source.schema.specs
 
 
-def _per_step(
-    actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, weighs: bool
-) -> Columns:
-    for name, column in block.columns.items():
-        used = column_names.root(name) in ("obs", "action", "reward") and isinstance(
-            column, np.ndarray
+def _left_out(source: Source, greedy: bool, discrete: bool, fqe_updates: int) -> dict[str, str]:
+    """The estimators that cannot be used, each with the reason."""
+    reasons: dict[str, str] = {}
+    if not fqe_updates:
+        reasons |= dict.fromkeys(_NEED_CRITIC, "fqe_updates is 0")
+    if not _has_returns(source):
+        reasons |= dict.fromkeys(_ESTIMATORS, "they need whole episodes with a 'reward' column")
+    elif not any(name in source.schema.specs for name in PROBABILITY_COLUMNS):
+        reasons |= dict.fromkeys(
+            _NEED_RATIOS, "the data has no 'action_logp' or 'action_prob' column"
         )
-        if used and (bad := cols.not_finite(column)).any():
-            raise DataError(
-                f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or "
-                "use --skip-bad."
-            )
-    rows, action = _step_rows(block), column_names.nest("action", replayed.action)
-    log_prob = replayed.distribution.log_prob(action, clip=False) - log_stretch(
-        actor, replayed.action
-    )
-    columns = {"nll": -log_prob, **replayed.distribution.agreement(action)}
-    columns = {name: values[rows] for name, values in columns.items()}
-    columns |= {
-        n: torch.tensor(getattr(block, n)) for n in ("lengths", "terminated", "has_final_obs")
-    }
-    if "reward" in block.columns:
-        columns["reward"] = torch.tensor(block.columns["reward"], dtype=torch.float64)
-    if weighs:
-        ours = columns["accuracy"].log() if greedy else -columns["nll"]
-        columns["log_ratio"] = ours.double() - _logged_log_prob(block, replayed.action)
-    return columns
-
-
-def log_stretch(actor: Actor, action: dict[str, Tensor]) -> Tensor:
-    """Turns a density over the model's actions into one over the data's."""
-    total = torch.zeros(())
-    for name, values in action.items():
-        if values.is_floating_point() and actor.chain.inverses(name):
-            above, below = (actor.in_data_units(name, values + step) for step in (0.01, -0.01))
-            total = total + ((above - below).abs() / 0.02).log().reshape(len(values), -1).sum(1)
-    return total
-
-
-def _logged_log_prob(block: Episodes, action: dict[str, Tensor]) -> Tensor:
-    name = next(name for name in _PROBABILITIES if name in block.columns)
-    values = torch.tensor(block.columns[name], dtype=torch.float64)
-    values = values if name == "action_logp" else values.log()
-    is_density = any(part.is_floating_point() for part in action.values())
-    if not (possible := values.isfinite() & (is_density | (values < 1e-3))).all():
-        raise DataError(
-            f"{block.place(name, int((~possible).nonzero()[0]))}: '{name}' must give the logged "
-            f"action a probability above 0{'' if is_density else ' and at most 1'}. Repair the "
-            "column, or remove it."
+    elif greedy and not discrete:
+        reasons |= dict.fromkeys(
+            _NEED_RATIOS, "a greedy continuous action has no density to weigh by"
         )
-    return values
+    return reasons
 
 
-def _for_critic(
-    actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, generator: torch.Generator
-) -> Columns:
-    actions, count = actor.network.head.actions, len(replayed.features)
-    if greedy:
-        candidates = [replayed.distribution.mode()]
-    else:
-        # Evenly spaced draws from a random start cover the distribution well.
-        start = torch.rand(count, actions.size, generator=generator)
-        noises = ((start + k / _SAMPLED_ACTIONS) % 1 for k in range(_SAMPLED_ACTIONS))
-        candidates = [replayed.distribution.sample(noise.clamp(1e-6, 1 - 1e-6)) for noise in noises]
-    return {
-        "features": replayed.features,
-        "candidates": torch.stack([actions.encode(action) for action in candidates], 1),
-        "action": actions.encode(column_names.nest("action", replayed.action))[_step_rows(block)],
-    }
-
-
-def _estimate(result: dict[str, Any], columns: Columns, gamma: float, fqe_updates: int) -> None:
-    lengths, terminated = columns["lengths"].numpy(), columns["terminated"].numpy()
-    ratios = columns["log_ratio"].numpy() if "log_ratio" in columns else None
-    logged, estimates = (
-        Logged(lengths, columns["reward"].numpy(), gamma, ratios),
-        result["estimates"],
-    )
-    result |= {"episodes": len(lengths), "data_return": logged.own_return()}
-    if ratios is not None:
-        estimates |= {
-            "is": logged.importance_sampling(),
-            "wis": logged.weighted_importance_sampling(),
-        }
+def _add_estimates(result: dict[str, Any], scores: Scores, gamma: float, fqe_updates: int) -> None:
+    """Adds to `result` every estimate that `scores` allows, and the warnings about them."""
+    log_ratios = scores["log_ratio"].numpy() if "log_ratio" in scores else None
+    logged = Logged(scores["lengths"].numpy(), scores["reward"].numpy(), gamma, log_ratios)
+    result["episodes"] = len(logged.lengths)
+    result["data_return"] = logged.data_return()
+    if log_ratios is not None:
+        result["estimates"]["is"] = logged.importance_sampling()
+        result["estimates"]["wis"] = logged.weighted_importance_sampling()
         result["effective_sample_size"] = logged.effective_episodes
-    transitions = _transitions(columns, gamma) if "features" in columns else None
-    if transitions and transitions.discounts.isnan().all():
-        result["left_out"] |= dict.fromkeys(
-            ("dr", "fqe"), "no step has a next observation or terminates"
-        )
-    elif transitions:
-        critic = FittedQ(transitions, gamma, fqe_updates)
-        estimates |= {} if ratios is None else {"dr": logged.doubly_robust(*critic.per_step())}
-        estimates["fqe"] = critic.estimate()
-        if fqe_updates < critic.updates_needed:
-            result["warnings"].append(
-                f"{fqe_updates:,} updates are too few for this horizon, so fqe and its interval "
-                f"cannot be trusted. Give --fqe-updates {critic.updates_needed} (fqe_updates=)."
-            )
+    if "features" in scores:
+        _add_critic_estimates(result, logged, _transitions(scores, gamma), fqe_updates)
+    result["warnings"] += _data_warnings(result, logged, scores["terminated"].numpy())
 
-    warnings = result["warnings"]
-    if len(lengths) < _FEWEST_EFFECTIVE_EPISODES:
-        warnings.append(f"With {len(lengths)} episodes, no estimate or interval can be trusted.")
-    elif ratios is not None and logged.effective_episodes < _FEWEST_EFFECTIVE_EPISODES:
+
+def _add_critic_estimates(
+    result: dict[str, Any], logged: Logged, transitions: Transitions, fqe_updates: int
+) -> None:
+    if transitions.discounts.isnan().all():
+        reason = "no step has a next observation or terminates"
+        result["left_out"] |= dict.fromkeys(_NEED_CRITIC, reason)
+        return
+    critic = FittedQ(transitions, logged.gamma, fqe_updates)
+    if logged.log_ratios is not None:
+        q, v = critic.per_step()
+        result["estimates"]["dr"] = logged.doubly_robust(q, v)
+    result["estimates"]["fqe"] = critic.estimate()
+    if fqe_updates < critic.updates_needed:
+        result["warnings"].append(
+            f"{fqe_updates:,} updates are too few for this horizon, so fqe and its interval "
+            f"cannot be trusted. Give --fqe-updates {critic.updates_needed} (fqe_updates=)."
+        )
+
+
+def _data_warnings(result: dict[str, Any], logged: Logged, terminated: Array) -> list[str]:
+    """The ways in which this data makes the estimates in `result` unreliable."""
+    warnings = []
+    episodes = len(logged.lengths)
+    if episodes < _FEWEST_EFFECTIVE_EPISODES:
+        warnings.append(f"With {episodes} episodes, no estimate or interval can be trusted.")
+    elif logged.log_ratios is not None and logged.effective_episodes < _FEWEST_EFFECTIVE_EPISODES:
         warnings.append(
-            f"The effective sample size is {logged.effective_episodes:.1f} of {len(lengths)} "
+            f"The effective sample size is {logged.effective_episodes:.1f} of {episodes} "
             "episodes, so is, wis and dr cannot be trusted: few logged episodes act as this "
             "policy would."
         )
-    if "fqe" in estimates and result.get("accuracy", 1) < 0.2:
+    if "fqe" in result["estimates"] and result.get("accuracy", 1) < 0.2:
         warnings.append("The data seldom takes this policy's action, so fqe rests on guesses.")
-    if np.mean(gamma**lengths * ~terminated) > 0.05:
+    discount_at_cut = np.where(terminated, 0, logged.gamma**logged.lengths)
+    if discount_at_cut.mean() > 0.05:
         warnings.append(
             "Many episodes are cut short. fqe counts the rewards that would follow, and the "
             "others do not."
         )
+    return warnings
 
 
-def _transitions(columns: Columns, gamma: float) -> Transitions:
-    lengths, has_final = columns["lengths"].numpy(), columns["has_final_obs"]
-    rows = cols.ranges(cols.offsets_of(lengths + has_final.numpy())[:-1], lengths)
+def _transitions(scores: Scores, gamma: float) -> Transitions:
+    lengths = scores["lengths"].numpy()
+    has_final_obs = scores["has_final_obs"]
+    rows = observation_rows(lengths, has_final_obs.numpy())
     discounts = torch.full((len(rows),), float(gamma))
-    at_end = torch.where(columns["terminated"], 0, torch.where(has_final, float(gamma), torch.nan))
-    discounts[np.cumsum(lengths) - 1] = at_end
-    parts = columns["features"], columns["candidates"], torch.from_numpy(rows), columns["action"]
-    return Transitions(*parts, columns["reward"].float(), discounts, lengths)
+    last_steps = np.cumsum(lengths) - 1
+    if_truncated = torch.where(has_final_obs, float(gamma), torch.nan)
+    discounts[last_steps] = torch.where(scores["terminated"], 0, if_truncated)
+    return Transitions(
+        features=scores["features"],
+        candidates=scores["candidates"],
+        rows=rows,
+        actions=scores["action"],
+        rewards=scores["reward"].float(),
+        discounts=discounts,
+        lengths=lengths,
+    )

@@ -1,7 +1,8 @@
-"""Plays whole episodes in Gymnasium environments."""
+"""Evaluates a policy by playing whole episodes in Gymnasium environments."""
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, require_positive, warn
-from offline_rl.core.specs import Spaces, squeezed
+from offline_rl.core.specs import Array, Space, Spaces, squeezed
 from offline_rl.data.storage.files import PathLike
 from offline_rl.envs import making
 from offline_rl.envs.making import Env, EnvLike
@@ -20,6 +21,18 @@ from offline_rl.inference.policy import Policy
 _MOST_AT_ONCE = 16
 # Away from the small seeds that data is usually recorded with.
 _FIRST_SEED = 1_000_000
+
+
+@dataclasses.dataclass
+class _Rollout:
+    """One episode in one environment, as far as it has been played."""
+
+    env: Env
+    # What the policy reads next, by column name.
+    inputs: dict[str, Any]
+    total_reward: float = 0.0
+    length: int = 0
+    done: bool = False
 
 
 def evaluate(
@@ -48,30 +61,29 @@ def evaluate(
     lengths: list[int] = []
     with contextlib.ExitStack() as stack:
         film = None if video is None else stack.enter_context(Video(video))
-        options = [
-            {"render_mode": "rgb_array"} if film and not n else {}
-            for n in range(min(episodes, _MOST_AT_ONCE))
-        ]
-        envs = [stack.enter_context(making.create(env, **kwargs)) for kwargs in options]
+        envs = []
+        for index in range(min(episodes, _MOST_AT_ONCE)):
+            is_filmed = film is not None and index == 0
+            options = {"render_mode": "rgb_array"} if is_filmed else {}
+            envs.append(stack.enter_context(making.create(env, **options)))
         check_actions(player._actor.env_spec.actions, making.leaves("action", envs[0].action_space))
         player.reset(seed=seed)
-        for first in range(0, episodes, len(envs)):
-            first_seed = _FIRST_SEED * (seed + 1) + first
-            totals, steps = _play(
+        for played in range(0, episodes, len(envs)):
+            rollouts = _play(
                 player,
-                envs[: episodes - first],
-                first_seed,
-                greedy,
-                max_steps,
-                None if first else film,
+                envs[: episodes - played],
+                first_seed=_FIRST_SEED * (seed + 1) + played,
+                greedy=greedy,
+                max_steps=max_steps,
+                film=film if played == 0 else None,
             )
-            returns, lengths = returns + totals, lengths + steps
+            returns += [rollout.total_reward for rollout in rollouts]
+            lengths += [rollout.length for rollout in rollouts]
     if max(lengths) >= max_steps:
         warn(f"Episodes were cut at {max_steps} steps. Give the environment a time limit.")
-    mean, std = float(np.mean(returns)), float(np.std(returns))
     return {
-        "return_mean": mean,
-        "return_std": std,
+        "return_mean": float(np.mean(returns)),
+        "return_std": float(np.std(returns)),
         "returns": returns,
         "lengths": lengths,
         "greedy": greedy,
@@ -79,54 +91,90 @@ def evaluate(
 
 
 def check_actions(ours: Spaces, theirs: Spaces) -> None:
-    def fits(name: str) -> bool:
-        own, other = ours[name], theirs[name]
-        same = own.discrete == other.discrete and squeezed(own.shape) == squeezed(other.shape)
-        return same and not (own.discrete and (own.bounds[1] > other.bounds[1]).any())
-
-    if set(ours) != set(theirs) or not all(map(fits, ours)):
-        given, taken = ("; ".join(f"{n}: {s}" for n, s in each.items()) for each in (ours, theirs))
+    """Raises unless the policy's actions, `ours`, fit the environment's, `theirs`."""
+    if set(ours) != set(theirs) or not all(_fits(ours[name], theirs[name]) for name in ours):
         raise UserError(
-            f"The policy gives {given}, but the environment takes {taken}. Check --env."
+            f"The policy gives {_describe(ours)}, but the environment takes {_describe(theirs)}. "
+            "Check --env."
         )
 
 
+def _fits(policy_space: Space, env_space: Space) -> bool:
+    if policy_space.discrete != env_space.discrete:
+        return False
+    if squeezed(policy_space.shape) != squeezed(env_space.shape):
+        return False
+    if not policy_space.discrete:
+        return True
+    _, policy_high = policy_space.bounds
+    _, env_high = env_space.bounds
+    return not (policy_high > env_high).any()
+
+
+def _describe(spaces: Spaces) -> str:
+    return "; ".join(f"{name}: {space}" for name, space in spaces.items())
+
+
 def _play(
-    policy: Policy, envs: Sequence[Env], seed: int, greedy: bool, max_steps: int, film: Video | None
-) -> tuple[list[float], list[int]]:
-    """One episode in each environment, in step, with one batched call to the policy a step."""
+    policy: Policy,
+    envs: Sequence[Env],
+    first_seed: int,
+    greedy: bool,
+    max_steps: int,
+    film: Video | None,
+) -> list[_Rollout]:
+    """Plays one episode in each environment, with one batched call to the policy a step."""
     policy.reset()
-    seen = [_inputs(policy, *env.reset(seed=seed + n), 0.0) for n, env in enumerate(envs)]
-    totals, steps, playing = [0.0] * len(envs), [0] * len(envs), set(range(len(envs)))
+    rollouts = []
+    for index, env in enumerate(envs):
+        obs, info = env.reset(seed=first_seed + index)
+        rollouts.append(_Rollout(env, _policy_inputs(policy, obs, info, 0.0)))
     spaces = making.leaves("action", envs[0].action_space)
-    while playing:
-        if film and 0 in playing:
+    while not all(rollout.done for rollout in rollouts):
+        if film is not None and not rollouts[0].done:
             film.add(envs[0])
-        batch = {name: np.stack([each[name] for each in seen]) for name in seen[0]}
-        named = {root: column_names.nest(root, batch) for root in map(column_names.root, batch)}
-        actions = column_names.flatten("action", policy.act(greedy=greedy, **named))
-        for n in sorted(playing):
-            action = {
-                name: actions[name][n].reshape(s.shape).astype(s.dtype)[()]
-                for name, s in spaces.items()
-            }
-            obs, reward, terminated, truncated, info = envs[n].step(
-                column_names.nest("action", action)
-            )
-            totals[n], steps[n] = totals[n] + float(reward), steps[n] + 1
-            if terminated or truncated or steps[n] >= max_steps:
-                playing.remove(n)
+        # Finished episodes stay in the batch, so that each keeps its row of the policy's state.
+        actions = _act(policy, [rollout.inputs for rollout in rollouts], greedy)
+        for index, rollout in enumerate(rollouts):
+            if rollout.done:
+                continue
+            action = _env_action(actions, index, spaces)
+            obs, reward, terminated, truncated, info = rollout.env.step(action)
+            rollout.total_reward += float(reward)
+            rollout.length += 1
+            if terminated or truncated or rollout.length >= max_steps:
+                rollout.done = True
             else:
-                seen[n] = _inputs(policy, obs, info, float(reward))
-    return totals, steps
+                rollout.inputs = _policy_inputs(policy, obs, info, float(reward))
+    return rollouts
 
 
-def _inputs(policy: Policy, obs: Any, info: Mapping[str, Any], reward: float) -> dict[str, Any]:
-    return {"reward": reward, **column_names.flatten("", {"obs": obs, **extras_for(policy, info)})}
+def _act(policy: Policy, inputs: Sequence[Mapping[str, Any]], greedy: bool) -> dict[str, Array]:
+    """The actions for several environments' inputs, by column name, each `[environments, ...]`."""
+    batch = {name: np.stack([row[name] for row in inputs]) for name in inputs[0]}
+    arguments = {root: column_names.nest(root, batch) for root in map(column_names.root, batch)}
+    return column_names.flatten("action", policy.act(greedy=greedy, **arguments))
 
 
-def extras_for(policy: Policy, info: Mapping[str, Any]) -> dict[str, Any]:
-    """The extra columns that a policy reads come from the environment's `info`."""
+def _env_action(actions: Mapping[str, Array], index: int, spaces: Spaces) -> Any:
+    """One row of `actions`, in the structure, shapes and types that the environment takes."""
+    components = {}
+    for name, space in spaces.items():
+        value = actions[name][index].reshape(space.shape).astype(space.dtype)
+        # `[()]` makes a scalar of an array with no axes, and leaves others as they are.
+        components[name] = value[()]
+    return column_names.nest("action", components)
+
+
+def _policy_inputs(
+    policy: Policy, obs: Any, info: Mapping[str, Any], reward: float
+) -> dict[str, Any]:
+    nested = {"obs": obs, **_extras_from_info(policy, info)}
+    return {"reward": reward, **column_names.flatten("", nested)}
+
+
+def _extras_from_info(policy: Policy, info: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that the policy reads besides the observation and the reward."""
     needed = {column_names.root(name) for name in policy._inputs} - {"obs", "reward"}
     if absent := needed - set(info):
         raise UserError(

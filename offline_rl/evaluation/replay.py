@@ -15,7 +15,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
-from offline_rl.core.specs import squeezed
+from offline_rl.core.specs import Spec, squeezed
 from offline_rl.data.source import Source
 from offline_rl.inference.actor import Actor
 from offline_rl.loader.batch_plan import BatchPlan
@@ -28,38 +28,30 @@ _ROWS_AT_ONCE = 512
 
 @dataclasses.dataclass
 class Replayed:
-    """A row for each observation. A final observation's row repeats the last action."""
+    """The policy's outputs and the logged actions, with a row for each observation."""
 
     distribution: Distribution
+    # By column name. A final observation's row repeats the last action.
     action: dict[str, Tensor]
-    # What a critic may go by: the inputs that are vectors, and features for the rest.
+    # A critic's input: the inputs that are vectors, and the network's features for the rest.
     features: Tensor
 
 
 class Replay:
+    """Runs a policy on blocks of a source's episodes. Construction checks that the two fit."""
+
     def __init__(self, actor: Actor, source: Source) -> None:
-        self._actor, specs = actor, dict(source.schema.specs)
-        for name, spec in actor.chain.inputs.items():
-            found = specs.get(name)
-            if found is None or (
-                found.encoding != "bytes" and squeezed(found.shape) != squeezed(spec.shape)
-            ):
-                raise UserError(
-                    f"The policy needs '{name}' as {spec}, but in this data it is "
-                    f"{found or 'absent'}."
-                )
-            specs[name] = found if found.encoding else spec
-        own = actor.chain.connectors
-        decoder = None if any(spec.encoding == "bytes" for spec in specs.values()) else DecodePNG()
-        chain = build(
-            [decoder, *own], specs, actor.chain.stats, source.sample.columns, first_number=0
-        )
+        self._actor = actor
+        specs = _input_specs(actor, source)
+        has_raw_bytes = any(spec.encoding == "bytes" for spec in specs.values())
+        decoder = None if has_raw_bytes else DecodePNG()
+        connectors = [decoder, *actor.chain.connectors]
+        chain = build(connectors, specs, actor.chain.stats, source.sample.columns, first_number=0)
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
             observations = column_names.under("obs", specs)
             raise UserError(f"This data's observations, {observations}, are not the policy's.")
-        self._batch_plan = BatchPlan(
-            chain, ["action", *map(column_names.root, actor.keys)], SampleSpec()
-        )
+        outputs = ["action", *map(column_names.root, actor.keys)]
+        self._batch_plan = BatchPlan(chain, outputs, SampleSpec())
         self._batch_plan.check(source.schema)
         if actor.network.trunk.memory and not source.schema.ordered:
             raise UserError(
@@ -68,40 +60,70 @@ class Replay:
 
     @torch.no_grad()
     def __call__(self, block: Episodes) -> Replayed:
-        trunk, batch_plan = self._actor.network.trunk, self._batch_plan
-        shaped = {
-            name: column.reshape(len(column), *batch_plan.chain.inputs[name].shape)
-            for name, column in block.columns.items()
-            if name in batch_plan.chain.inputs and isinstance(column, np.ndarray)
-        }
-        arrays = batch_plan.finish(batch_plan.start(block.replace(columns=block.columns | shaped)))
-        parts = list(self._encoded(arrays))
-        values = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        learned = values.pop("@features")
-        if trunk.memory is not None:
-            episodes = learned.split((block.lengths + block.has_final_obs).tolist())
-            learned = torch.cat([trunk.memory(rows[None], None)[0] for rows in episodes])
-        features = [
-            values[n].reshape(len(learned), -1).float() for n in trunk.encoder.specs if n in values
-        ]
-        if trunk.memory is not None or len(features) < len(trunk.encoder.specs):
-            features.append(learned)
-        action = {name: values[name] for name in column_names.under("action", values)}
+        network = self._actor.network
+        batches = list(self._encoded_batches(self._prepared(block)))
+        values = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+        latent = values.pop("@features")
+        if network.trunk.memory is not None:
+            episodes = latent.split((block.lengths + block.has_final_obs).tolist())
+            latent = torch.cat([network.trunk.memory(rows[None], None)[0] for rows in episodes])
         return Replayed(
-            self._actor.network.head(learned, values.get("action_mask")),
-            action,
-            torch.cat(features, 1),
+            distribution=network.head(latent, values.get("action_mask")),
+            action={name: values[name] for name in column_names.under("action", values)},
+            features=self._critic_features(values, latent),
         )
 
-    def _encoded(self, arrays: EpisodeArrays) -> Iterator[dict[str, Tensor]]:
-        trunk, chain = self._actor.network.trunk, self._batch_plan.chain
+    def _prepared(self, block: Episodes) -> EpisodeArrays:
+        """The block laid out for sampling, with rows in the shapes that the policy expects."""
+        specs = self._batch_plan.chain.inputs
+        columns = dict(block.columns)
+        for name, column in block.columns.items():
+            if name in specs and isinstance(column, np.ndarray):
+                columns[name] = column.reshape(len(column), *specs[name].shape)
+        started = self._batch_plan.start(block.replace(columns=columns))
+        return self._batch_plan.finish(started)
+
+    def _encoded_batches(self, arrays: EpisodeArrays) -> Iterator[dict[str, Tensor]]:
+        """The connectors' outputs other than images, and the encoder's as `@features`."""
+        trunk = self._actor.network.trunk
+        chain = self._batch_plan.chain
         counts = arrays.entries["length"] + arrays.entries["has_final"]
-        entries, t = np.repeat(arrays.entries, counts), cols.ranges(np.zeros_like(counts), counts)
+        entries = np.repeat(arrays.entries, counts)
+        t = cols.ranges(np.zeros_like(counts), counts)
         for start in range(0, len(t), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             reader = ArrayStepReader.at(chain, arrays, entries[rows], t[rows])
             values = {
                 name: chain.value(key, reader) for name, key in self._batch_plan.outputs.items()
             }
-            small = {n: v for n, v in values.items() if not chain.output_specs[n].is_image}
-            yield small | {"@features": trunk.dense(trunk.encoder(values))}
+            batch = {name: values[name] for name in values if not chain.output_specs[name].is_image}
+            batch["@features"] = trunk.dense(trunk.encoder(values))
+            yield batch
+
+    def _critic_features(self, values: dict[str, Tensor], latent: Tensor) -> Tensor:
+        trunk = self._actor.network.trunk
+        vector_inputs = [name for name in trunk.encoder.specs if name in values]
+        features = [values[name].reshape(len(latent), -1).float() for name in vector_inputs]
+        has_images = len(vector_inputs) < len(trunk.encoder.specs)
+        if has_images or trunk.memory is not None:
+            features.append(latent)
+        return torch.cat(features, 1)
+
+
+def _input_specs(actor: Actor, source: Source) -> dict[str, Spec]:
+    """The data's specs, with the policy's in place of those that it reads unencoded."""
+    specs = dict(source.schema.specs)
+    for name, needed in actor.chain.inputs.items():
+        in_data = specs.get(name)
+        if in_data is None or not _can_supply(in_data, needed):
+            raise UserError(
+                f"The policy needs '{name}' as {needed}, but in this data it is "
+                f"{in_data or 'absent'}."
+            )
+        if not in_data.encoding:
+            specs[name] = needed
+    return specs
+
+
+def _can_supply(in_data: Spec, needed: Spec) -> bool:
+    return in_data.encoding == "bytes" or squeezed(in_data.shape) == squeezed(needed.shape)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from offline_rl.core.errors import UserError, import_extra
+from offline_rl.core.specs import Array
 from offline_rl.data.storage.files import PathLike
 from offline_rl.envs.making import Env
 
@@ -17,16 +18,20 @@ _MOST_GIF_FRAMES = 1000
 
 
 class Video:
+    """A context manager that collects an environment's frames, and completes the file on exit."""
+
     def __init__(self, path: PathLike) -> None:
         self._path = Path(path)
-        if self._path.suffix.lower() not in (".gif", ".mp4"):
+        suffix = self._path.suffix.lower()
+        if suffix not in (".gif", ".mp4"):
             raise UserError(f"The video {path} must end in .gif or .mp4.")
-        is_mp4 = self._path.suffix.lower() == ".mp4"
-        self._ffmpeg = import_extra("imageio_ffmpeg", "video") if is_mp4 else None
+        self._ffmpeg: Any = import_extra("imageio_ffmpeg", "video") if suffix == ".mp4" else None
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._encoder: Generator[None, Any, None] | None = None
         self._frames: list[Image.Image] = []
-        self._seen, self._stride, self._fps = 0, 1, 30
+        self._steps = 0
+        self._stride = 1
+        self._fps = 30
         for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(driver, "dummy")
 
@@ -34,21 +39,31 @@ class Video:
         return self
 
     def add(self, env: Env) -> None:
+        """Renders the environment's current state as the next frame."""
         if env.render_mode != "rgb_array":
             raise UserError("A video needs an environment made with render_mode='rgb_array'.")
-        self._fps, self._seen = env.metadata.get("render_fps", 30), self._seen + 1
-        if (self._seen - 1) % self._stride:
+        self._fps = env.metadata.get("render_fps", 30)
+        is_skipped = self._steps % self._stride != 0
+        self._steps += 1
+        if is_skipped:
             return
         frame = np.ascontiguousarray(env.render())
         if self._ffmpeg is None:
-            self._frames.append(Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE))
-            if len(self._frames) > _MOST_GIF_FRAMES:
-                self._frames, self._stride = self._frames[::2], 2 * self._stride
-            return
+            self._add_to_gif(frame)
+        else:
+            self._add_to_mp4(frame)
+
+    def _add_to_gif(self, frame: Array) -> None:
+        self._frames.append(Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE))
+        if len(self._frames) > _MOST_GIF_FRAMES:
+            self._frames = self._frames[::2]
+            self._stride *= 2
+
+    def _add_to_mp4(self, frame: Array) -> None:
         if self._encoder is None:
-            size = frame.shape[1], frame.shape[0]
+            height, width = frame.shape[:2]
             self._encoder = self._ffmpeg.write_frames(
-                str(self._path), size, fps=self._fps, macro_block_size=2
+                str(self._path), (width, height), fps=self._fps, macro_block_size=2
             )
             next(self._encoder)
         self._encoder.send(frame)
