@@ -1,1 +1,1 @@
-"""Gymnasium environments: what an id means, and their spaces in our terms."""
+"""Gymnasium environments and their spaces."""

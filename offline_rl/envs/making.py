@@ -1,4 +1,4 @@
-"""What an environment's id means, and its spaces in our terms."""
+"""Makes Gymnasium environments, and converts their spaces to a `Space` for each column."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,18 +35,19 @@ def make_env(id: str, **kwargs: Any) -> Env:
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         if not is_atari(id):
             return gym.make(id, **kwargs)
-        return gym.wrappers.AtariPreprocessing(gym.make(id, **ATARI | kwargs), noop_max=0)
+        emulator = gym.make(id, **(ATARI | kwargs))
+        return gym.wrappers.AtariPreprocessing(emulator, noop_max=0)
     except (gym.error.Error, ImportError) as error:
         raise UserError(f"Cannot make the environment {id!r}: {error}") from error
 
 
 def is_atari(id: str) -> bool:
-    return id.startswith("ALE/") or "ale_py" in str(
-        getattr(gym.registry.get(id), "entry_point", "")
-    )
+    entry_point = getattr(gym.registry.get(id), "entry_point", "")
+    return id.startswith("ALE/") or "ale_py" in str(entry_point)
 
 
 def create(env: EnvLike, **kwargs: Any) -> Env:
+    """An environment from an id or a factory. `kwargs` apply only to an id."""
     if isinstance(env, str):
         return make_env(env, **kwargs)
     if not callable(env):
@@ -55,7 +56,7 @@ def create(env: EnvLike, **kwargs: Any) -> Env:
 
 
 def saved_id(id: str | None) -> str | None:
-    """An id from a file. Gymnasium would import the module in `module:Env`."""
+    """Checks an id read from a file: for `module:Env`, Gymnasium would import the module."""
     if id is not None and ":" in id:
         raise UserError(
             f"The saved environment {id!r} imports a module. Name it yourself with --env (env=)."
@@ -64,28 +65,29 @@ def saved_id(id: str | None) -> str | None:
 
 
 def leaves(name: str, space: gym.Space[Any]) -> Spaces:
+    """The leaves of a nested space, by column name under `name`.
+
+    Parts of an observation that have no fixed shape of numbers are left out.
+    """
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        return {
-            path: leaf
-            for key, part in parts
-            for path, leaf in leaves(f"{name}/{key}", part).items()
-        }
+        flat: Spaces = {}
+        for key, part in parts:
+            flat |= leaves(f"{name}/{key}", part)
+        return flat
     if isinstance(space, spaces.Box):
         return {name: Space.of(False, space.shape, space.dtype, space.low, space.high)}
     if isinstance(space, spaces.MultiBinary):
         return {name: Space.of(True, space.shape, space.dtype, 0, 1)}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        return {
-            name: Space.of(
-                True, space.shape or (), space.dtype, space.start, space.start + choices - 1
-            )
-        }
+        last = space.start + choices - 1
+        return {name: Space.of(True, space.shape or (), space.dtype, space.start, last)}
     if name.startswith("obs/"):
         return {}
     raise UserError(f"The environment's '{name}' is {space}, which has no fixed shape of numbers.")
 
 
 def spaces_of(env: Env) -> Spaces:
+    """The observation and action spaces, by column name."""
     return leaves("obs", env.observation_space) | leaves("action", env.action_space)

@@ -1,58 +1,91 @@
-"""Whatever `record` is given as a policy, in one form."""
+"""Epsilon-greedy play, with the log-probability of each action taken."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from offline_rl.core import column_names
-from offline_rl.core.specs import Spaces
+from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
 from offline_rl.envs.making import Env
+
+# Gives the greedy action, from the observation, the last reward and the environment's `info`.
+Choose = Callable[[Any, float, Mapping[str, Any]], Any]
+
+
+class Decision(NamedTuple):
+    """An action by column name, and its log-probability where it has one."""
+
+    action: dict[str, Array]
+    log_prob: float | None
 
 
 class Player:
     """Plays a greedy policy, or with probability `epsilon` any action that is allowed."""
 
-    def __init__(
-        self, env: Env, choose: Callable[[Any, float, Mapping[str, Any]], Any], epsilon: float
-    ) -> None:
-        self._space, self._choose, self._epsilon = env.action_space, choose, epsilon
-        self.spaces: Spaces = making.leaves("action", env.action_space)
-        self._discrete = all(space.discrete for space in self.spaces.values())
-        widths = [s.bounds[1] - s.bounds[0] + s.discrete for s in self.spaces.values()]
-        self._uniform = math.prod(1 / width for width in np.concatenate(widths).tolist() if width)
+    def __init__(self, env: Env, choose: Choose, epsilon: float) -> None:
+        self._action_space = env.action_space
+        self._choose = choose
+        self._epsilon = epsilon
+        self._spaces = making.leaves("action", env.action_space)
+        self._discrete = all(space.discrete for space in self._spaces.values())
+        self._uniform_prob = _uniform_prob(self._spaces)
         self._rng = np.random.default_rng()
 
     def reset(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
-        self._space.seed(seed + 1)
+        self._action_space.seed(seed + 1)
 
-    def __call__(
-        self, obs: Any, reward: float, info: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], float | None]:
-        """The action's parts, and its log-probability where it has one."""
-        chosen = None if self._epsilon == 1 else self._parts(self._choose(obs, reward, info))
-        explores = chosen is None or self._rng.random() < self._epsilon
-        mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
-        is_masked = mask is not None and isinstance(self._space, spaces.Discrete) and np.any(mask)
-        allowed = np.not_equal(mask, 0).astype(np.int8) if is_masked else None
-        uniform = self._uniform if allowed is None else 1 / int(allowed.sum())
-        action = self._parts(self._space.sample(allowed)) if explores or chosen is None else chosen
+    def __call__(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Decision:
+        greedy = None
+        if self._epsilon != 1:
+            greedy = self._as_columns(self._choose(obs, reward, info))
+        allowed = self._allowed_actions(obs, info)
+        if greedy is None or self._rng.random() < self._epsilon:
+            action = self._as_columns(self._action_space.sample(allowed))
+        else:
+            action = greedy
+        return Decision(action, self._log_prob(action, greedy, allowed))
+
+    def _log_prob(
+        self, action: dict[str, Array], greedy: dict[str, Array] | None, allowed: Array | None
+    ) -> float | None:
+        uniform_prob = self._uniform_prob if allowed is None else 1 / int(allowed.sum())
         if not self._discrete:
-            # A greedy continuous action has no density.
-            return action, math.log(uniform) if chosen is None and uniform else None
-        agrees = chosen is not None and all((action[name] == chosen[name]).all() for name in action)
-        return action, math.log(self._epsilon * uniform + (1 - self._epsilon) * agrees)
+            # A greedy continuous action has no density, nor has a random one with no bounds.
+            has_density = greedy is None and uniform_prob != 0
+            return math.log(uniform_prob) if has_density else None
+        prob = self._epsilon * uniform_prob
+        if greedy is not None and all((action[name] == greedy[name]).all() for name in action):
+            prob += 1 - self._epsilon
+        return math.log(prob)
 
-    def _parts(self, action: Any) -> dict[str, Any]:
-        parts = (
-            column_names.flatten("action", action)
-            if isinstance(self._space, spaces.Dict | spaces.Tuple)
-            else {"action": action}
-        )
+    def _allowed_actions(self, obs: Any, info: Mapping[str, Any]) -> Array | None:
+        """The action mask as Gymnasium's `sample` takes it, or None if there is none to apply."""
+        mask_in_obs = obs.get("action_mask") if isinstance(obs, dict) else None
+        mask = info.get("action_mask", mask_in_obs)
+        if mask is None or not isinstance(self._action_space, spaces.Discrete) or not np.any(mask):
+            return None
+        return np.not_equal(mask, 0).astype(np.int8)
+
+    def _as_columns(self, action: Any) -> dict[str, Array]:
+        if isinstance(self._action_space, spaces.Dict | spaces.Tuple):
+            components = column_names.flatten("action", action)
+        else:
+            components = {"action": action}
         return {
-            name: np.array(parts[name], s.dtype).reshape(s.shape) for name, s in self.spaces.items()
+            name: np.array(components[name], space.dtype).reshape(space.shape)
+            for name, space in self._spaces.items()
         }
+
+
+def _uniform_prob(action_spaces: Spaces) -> float:
+    """The probability, or the density, of an action drawn uniformly from these spaces."""
+    widths = []
+    for space in action_spaces.values():
+        low, high = space.bounds
+        widths.append(high - low + 1 if space.discrete else high - low)
+    return math.prod(1 / width for width in np.concatenate(widths).tolist() if width)

@@ -17,10 +17,12 @@ Weights = dict[str, NDArray[np.float32]]
 
 
 def features(positions: NDArray[np.float32]) -> NDArray[np.float32]:
-    """`[N, HISTORY, 4]` positions, oldest first, to the network's input."""
+    """The network's input, from `[N, HISTORY, 4]` positions with the oldest first."""
     now = positions[:, -1]
     speeds = np.clip(np.diff(positions, axis=1) / 8, -3, 3).reshape(len(positions), -1)
-    ball_to_paddles = now[:, 1:2] - now[:, 2:]
+    ball_y = now[:, 1:2]
+    paddles_y = now[:, 2:]
+    ball_to_paddles = ball_y - paddles_y
     parts = [(now - 128) / 50, speeds, ball_to_paddles / 50, np.tanh((ball_to_paddles - 5) / 12)]
     return np.concatenate(parts, axis=1, dtype=np.float32)
 

@@ -14,9 +14,11 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from offline_rl.core import column_names, user_code
+from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, require_positive, require_within
 from offline_rl.core.randomness import below
+from offline_rl.core.specs import Spaces
 from offline_rl.data import writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.opening import read
@@ -57,13 +59,16 @@ def record(
     """
     require_positive(steps=steps, workers=workers)
     require_within(0, 1, epsilon=epsilon)
-    session = _Session(env, policy, 1.0 if policy == "random" else epsilon, seed)
+    if policy == "random":
+        epsilon = 1.0
+    session = _Session(env, policy, epsilon, seed)
     with session.env:
         is_atari = hasattr(session.env.unwrapped, "ale")
+        default_format = "tfrecord" if is_atari or layout else "parquet"
         writing.write(
             _episodes(session, steps, workers),
             out,
-            format=format or ("tfrecord" if is_atari or layout else "parquet"),
+            format=format or default_format,
             layout=layout,
             spaces=making.spaces_of(session.env),
             overwrite=overwrite,
@@ -74,6 +79,8 @@ def record(
 
 @dataclasses.dataclass
 class _Session:
+    """Plays episodes. Each process makes its own environment and actor, on first use."""
+
     env_like: EnvLike
     policy: Any
     epsilon: float
@@ -85,6 +92,7 @@ class _Session:
 
     @functools.cached_property
     def actor(self) -> Any:
+        """A function of the observation, a `Policy`, or `"random"`, which is never asked to act."""
         if callable(self.policy) or self.policy == "random":
             return self.policy
         if self.policy != "pong-expert":
@@ -98,89 +106,118 @@ class _Session:
     def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Any:
         if callable(self.actor):
             return self.actor(obs)
-        return self.actor.act(
-            obs,
-            reward=reward,
-            **{n: v for n, v in info.items() if n not in ("obs", "reward", "greedy")},
-        )
+        extras = {name: info[name] for name in info if name not in ("obs", "reward", "greedy")}
+        return self.actor.act(obs, reward=reward, **extras)
 
-    def play(self, number: int, most_steps: int) -> Episodes:
-        """Each episode has a seed of its own, so any process can play it."""
+    def play(self, number: int, max_steps: int) -> Episodes:
+        """Plays one episode. Its seed follows from its number, so any process can play it."""
         seed = int(below(2**31 - 2, self.seed, number)[0])
         player = Player(self.env, self._choose, self.epsilon)
         player.reset(seed)
-        getattr(self.actor, "reset", lambda: None)()
-        observed = making.leaves("obs", self.env.observation_space)
-        rows: dict[str, list[Any]] = collections.defaultdict(list)
+        if hasattr(self.actor, "reset"):
+            self.actor.reset()
+        buffer = _EpisodeBuffer(making.leaves("obs", self.env.observation_space))
 
-        def keep(obs: Any) -> None:
-            for name, value in column_names.flatten("obs", obs).items():
-                if name in observed:
-                    array = np.array(value, observed[name].dtype)
-                    rows[name].append(
-                        imagecodecs.png_encode(array) if _is_picture(array) else array
-                    )
-
-        (obs, info), reward, terminated, truncated = self.env.reset(seed=seed), 0.0, False, False
-        keep(obs)
+        obs, info = self.env.reset(seed=seed)
+        buffer.add_observation(obs)
+        reward = 0.0
+        terminated = truncated = False
         while not (terminated or truncated):
             action, log_prob = player(obs, reward, info)
             extras = {"action_logp": log_prob, "action_mask": info.get("action_mask")}
-            obs, gain, terminated, truncated, info = self.env.step(
-                column_names.nest("action", {n: a.copy()[()] for n, a in action.items()})
-            )
-            reward = float(gain)
-            keep(obs)
-            for name, value in {**action, "reward": reward, **extras}.items():
-                if value is not None:
-                    rows[name].append(np.array(value))
-            truncated = truncated or len(rows["reward"]) == most_steps
-        columns = {
-            n: pa.array(v, pa.large_binary()) if isinstance(v[0], bytes) else np.array(v)
-            for n, v in rows.items()
-        }
-        return Episodes.single(columns, number, bool(terminated), bool(truncated))
+            obs, env_reward, terminated, truncated, info = self.env.step(_env_action(action))
+            reward = float(env_reward)
+            buffer.add_observation(obs)
+            buffer.add_step({**action, "reward": reward, **extras})
+            if buffer.steps == max_steps:
+                truncated = True
+        return Episodes.single(buffer.columns(), number, bool(terminated), bool(truncated))
+
+
+class _EpisodeBuffer:
+    """Collects copies of one episode's rows, with pictures encoded as PNG."""
+
+    def __init__(self, observation_spaces: Spaces) -> None:
+        self.steps = 0
+        self._spaces = observation_spaces
+        self._rows: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def add_observation(self, obs: Any) -> None:
+        for name, value in column_names.flatten("obs", obs).items():
+            if name in self._spaces:
+                array = np.array(value, self._spaces[name].dtype)
+                row = imagecodecs.png_encode(array) if _is_picture(array) else array
+                self._rows[name].append(row)
+
+    def add_step(self, values: Mapping[str, Any]) -> None:
+        """Adds a row to each column whose value is not None."""
+        for name, value in values.items():
+            if value is not None:
+                self._rows[name].append(np.array(value))
+        self.steps += 1
+
+    def columns(self) -> Columns:
+        columns: Columns = {}
+        for name, rows in self._rows.items():
+            if isinstance(rows[0], bytes):
+                columns[name] = pa.array(rows, pa.large_binary())
+            else:
+                columns[name] = np.array(rows)
+        return columns
+
+
+def _env_action(action: Mapping[str, np.ndarray]) -> Any:
+    """A copy of the action, nested as the environment takes it."""
+    # `[()]` makes a scalar of an array with no axes, and leaves others as they are.
+    return column_names.nest("action", {name: value.copy()[()] for name, value in action.items()})
 
 
 def _is_picture(array: np.ndarray) -> bool:
-    return (
-        array.dtype == np.uint8
-        and array.shape[2:] in ((), (3,))
-        and array.ndim > 1
-        and min(array.shape[:2]) >= 32
-    )
+    is_grey = array.ndim == 2
+    is_rgb = array.ndim == 3 and array.shape[2] == 3
+    return array.dtype == np.uint8 and (is_grey or is_rgb) and min(array.shape[:2]) >= 32
 
 
 def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]:
+    """Episodes in the order of their numbers, with exactly `steps` steps in all."""
+    remaining = steps
+
+    def max_steps() -> int:
+        return min(remaining, _LONGEST_EPISODE)
+
     played: Iterator[Episodes]
+    if workers == 1:
+        played = (session.play(number, max_steps()) for number in itertools.count())
+    else:
+        played = _in_processes(session, workers, max_steps)
     with tqdm(total=steps, unit="step", desc="Recording", disable=None) as bar:
-        left = steps
-        if workers == 1:
-            played = (
-                session.play(number, min(left, _LONGEST_EPISODE)) for number in itertools.count()
-            )
-        else:
-            played = _in_processes(session, workers, lambda: min(left, _LONGEST_EPISODE))
         for episode in played:
-            yield _cut(episode, left)
-            bar.update(min(left, episode.steps))
-            if (left := left - episode.steps) <= 0:
+            yield _truncated(episode, remaining)
+            bar.update(min(remaining, episode.steps))
+            remaining -= episode.steps
+            if remaining <= 0:
                 return
 
 
-def _cut(episode: Episodes, steps: int) -> Episodes:
+def _truncated(episode: Episodes, steps: int) -> Episodes:
+    """The episode, cut to at most `steps` steps."""
     if episode.steps <= steps:
         return episode
-    columns = {n: c[: steps + (column_names.root(n) == "obs")] for n, c in episode.columns.items()}
+    columns = {}
+    for name, column in episode.columns.items():
+        rows = steps + 1 if column_names.root(name) == "obs" else steps
+        columns[name] = column[:rows]
     return Episodes.single(columns, int(episode.ids[0]), terminated=False, truncated=True)
 
 
 def _in_processes(
-    session: _Session, workers: int, most_steps: Callable[[], int]
+    session: _Session, workers: int, max_steps: Callable[[], int]
 ) -> Iterator[Episodes]:
+    """Plays episodes in a pool of processes, without end, and yields them in order."""
     import loky
 
-    packed = user_code.dumps(dataclasses.replace(session))
+    # A fresh copy leaves this process's environment and actor behind.
+    pickled = user_code.dumps(dataclasses.replace(session))
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=user_code.ignore_interrupts,
@@ -189,15 +226,16 @@ def _in_processes(
     pending: collections.deque[Any] = collections.deque()
     try:
         for number in itertools.count():
-            pending.append(pool.submit(_play_elsewhere, packed, number, most_steps()))
+            pending.append(pool.submit(_play_in_worker, pickled, number, max_steps()))
             if len(pending) > workers:
                 yield pending.popleft().result()
     finally:
         pool.shutdown(kill_workers=True)
 
 
-_unpacked = functools.lru_cache(1)(pickle.loads)
+# A worker unpickles the session once, and so keeps its environment between episodes.
+_load_session = functools.lru_cache(1)(pickle.loads)
 
 
-def _play_elsewhere(session: bytes, number: int, most_steps: int) -> Episodes:
-    return _unpacked(session).play(number, most_steps)
+def _play_in_worker(pickled_session: bytes, number: int, max_steps: int) -> Episodes:
+    return _load_session(pickled_session).play(number, max_steps)
