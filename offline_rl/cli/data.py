@@ -1,4 +1,4 @@
-"""`inspect`, `convert` and `record`."""
+"""The `inspect`, `convert` and `record` commands."""
 
 from typing import Any
 
@@ -20,16 +20,16 @@ _out = click.option("--out", required=True, metavar="DIR", help="A new folder or
 @click.option("--report", metavar="FILE.html", help="Write a page with plots and sample frames.")
 @options.as_json
 @options.reading
-def inspect(paths: tuple[str, ...], read: Any, as_json: bool, **arguments: Any) -> None:
+def inspect(paths: tuple[str, ...], read: options.Reader, as_json: bool, **arguments: Any) -> None:
     """Show what a dataset holds, and what looks wrong in it."""
     from offline_rl.data.report import facts
 
     summary = orl.inspect(read(paths), **arguments)
-    options.show(
-        summary,
-        as_json,
-        lambda: facts(summary) | {"Warnings": "\n".join(summary["warnings"]) or "none"},
-    )
+    if as_json:
+        options.show_json(summary)
+    else:
+        warnings = "\n".join(summary["warnings"]) or "none"
+        options.show_table(facts(summary) | {"Warnings": warnings})
 
 
 @click.command()
@@ -43,11 +43,13 @@ def inspect(paths: tuple[str, ...], read: Any, as_json: bool, **arguments: Any) 
 @options.overwrite
 @options.reading
 def convert(
-    paths: tuple[str, ...], read: Any, out: str, top: float | None, **arguments: Any
+    paths: tuple[str, ...], read: options.Reader, out: str, top: float | None, **arguments: Any
 ) -> None:
     """Write one or more datasets as a new one."""
     data = read(paths)
-    (data if top is None else data.top(top)).write(out, **arguments)
+    if top is not None:
+        data = data.top(top)
+    data.write(out, **arguments)
     click.echo(f"Wrote {out}")
 
 

@@ -21,17 +21,21 @@ def command() -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 2 and one message for what the user can mend. Our faults keep a traceback."""
-    usual = warnings.showwarning
+    """Runs the command line.
 
-    def show(message: Any, category: type[Warning], *rest: Any) -> None:
+    An error that the user can mend prints one message and exits with 2. Any other keeps its
+    traceback.
+    """
+    default_show_warning = warnings.showwarning
+
+    def show_warning(message: Any, category: type[Warning], *rest: Any) -> None:
         if issubclass(category, OfflineRLWarning):
             click.echo(f"Warning: {printable(message)}", err=True)
         else:
-            usual(message, category, *rest)
+            default_show_warning(message, category, *rest)
 
     with warnings.catch_warnings():
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show_warning  # type: ignore[assignment]
         try:
             command.main(arguments, "offline-rl", standalone_mode=False)
         except click.ClickException as error:

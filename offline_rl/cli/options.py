@@ -1,15 +1,18 @@
-"""Options that several commands share."""
+"""Options that several commands share, and how commands print their results."""
 
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import click
 
 import offline_rl as orl
 
 Command = Callable[..., Any]
+# `orl.read`, with the reading options that were given as its `keywords`.
+Reader: TypeAlias = "functools.partial[orl.Dataset]"
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 code = click.option(
     "--code",
@@ -45,7 +48,7 @@ _READING = {
 
 
 def data(help: str) -> Callable[[Command], Command]:
-    """`--data`, with the further paths that a shell makes of `--data logs/*.json`."""
+    """Adds `--data`, which also takes the further paths that a shell makes of `logs/*.json`."""
 
     def add(command: Command) -> Command:
         @click.option("--data", multiple=True, metavar="PATH...", help=help)
@@ -66,11 +69,10 @@ def reading(command: Command) -> Command:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> Any:
-        options = given(
-            {name: arguments.pop(name) for name in (f[2:].replace("-", "_") for f in _READING)}
-        )
+        names = [flag.removeprefix("--").replace("-", "_") for flag in _READING]
+        options = given({name: arguments.pop(name) for name in names})
         if "column" in options:
-            options["columns"] = _columns(options.pop("column"))
+            options["columns"] = _parse_columns(options.pop("column"))
         return command(read=functools.partial(orl.read, **options), **arguments)
 
     for flag, settings in reversed(_READING.items()):
@@ -78,7 +80,7 @@ def reading(command: Command) -> Command:
     return wrapper
 
 
-def _columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
+def _parse_columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
     columns: dict[str, str | list[str]] = {}
     for pair in pairs:
         name, _, source = pair.partition("=")
@@ -89,22 +91,39 @@ def _columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: v for name, v in options.items() if v is not None and v is not False and v != ()}
+    """The options that the user gave. Click passes None, False or `()` for the others."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and value is not False and value != ()
+    }
 
 
-def show(result: Any, as_json: bool, lines: Callable[[], dict[str, str]]) -> None:
-    if as_json:
-        click.echo(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
-        return
-    show_table(lines())
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Removes those of `names` that are in `options`, and returns them."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def show_json(result: Any) -> None:
+    """Prints strict JSON, in which NaN and the infinities are null."""
+    strict = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    click.echo(json.dumps(strict))
 
 
 def show_table(table: dict[str, str]) -> None:
+    """Prints names and texts in two aligned columns."""
     width = max(map(len, table)) + 2
     for name, text in table.items():
-        click.echo(name.ljust(width) + printable(text).replace("\n", "\n" + " " * width))
+        indented = printable(text).replace("\n", "\n" + " " * width)
+        click.echo(name.ljust(width) + indented)
 
 
 def printable(message: object) -> str:
-    """Names and values from files must not act on the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(message))
+    """Escapes control characters, so that text from files cannot act on the terminal."""
+    return "".join(map(_escaped, str(message)))
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return repr(character)[1:-1]

@@ -1,4 +1,4 @@
-"""`evaluate` and `export`."""
+"""The `evaluate` and `export` commands."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ _ESTIMATORS = {
 def evaluate(
     run: str,
     data: tuple[str, ...],
-    read: Any,
+    read: options.Reader,
     greedy: bool | None,
     best: bool,
     code: tuple[str, ...],
@@ -48,60 +48,79 @@ def evaluate(
     **arguments: Any,
 ) -> None:
     """Judge a policy in an environment, or on logged data."""
-    arguments = options.given(arguments)
-    for_data = {name: arguments.pop(name) for name in ("gamma", "fqe_updates") if name in arguments}
-    if misplaced := list(arguments if data else for_data):
-        raise orl.UserError(
-            f"--{misplaced[0].replace('_', '-')} {'does not go with' if data else 'needs'} --data."
-        )
+    online_options = options.given(arguments)
+    offline_options = options.take(online_options, "gamma", "fqe_updates")
+    if data and online_options:
+        raise orl.UserError(f"{_first_flag(online_options)} does not go with --data.")
+    if not data and offline_options:
+        raise orl.UserError(f"{_first_flag(offline_options)} needs --data.")
+
     policy = orl.load_policy(run, best=best, code=code)
     if data:
-        _compare_columns(run, best, read.keywords.get("columns"))
-        result = orl.evaluate_offline(policy, read(data), greedy=greedy, **for_data)
+        _warn_of_omitted_columns(run, best, read.keywords.get("columns"))
+        result = orl.evaluate_offline(policy, read(data), greedy=greedy, **offline_options)
     else:
-        result = orl.evaluate(policy, greedy=greedy is not False, **arguments)
-    options.show(result, as_json, lambda: _offline_lines(result) if data else _online_lines(result))
+        result = orl.evaluate(policy, greedy=greedy is not False, **online_options)
+
+    if as_json:
+        options.show_json(result)
+    elif data:
+        options.show_table(_offline_table(result))
+    else:
+        options.show_table(_online_table(result))
 
 
-def _compare_columns(run: str, best: bool, given: dict[str, Any] | None) -> None:
+def _first_flag(arguments: dict[str, Any]) -> str:
+    return "--" + next(iter(arguments)).replace("_", "-")
+
+
+def _warn_of_omitted_columns(run: str, best: bool, given_columns: dict[str, Any] | None) -> None:
+    """Warns if the run read its data with `--column`, and this command does not."""
     from offline_rl.inference.loading import open_checkpoint
 
-    saved = open_checkpoint(run, (), best).manifest["data"]["read"] or {}
-    if saved.get("columns") and not given:
-        pairs = ((n, s if isinstance(s, str) else ",".join(s)) for n, s in saved["columns"].items())
-        flags = " ".join(f"--column {name}={source}" for name, source in pairs)
-        warn(f"The run read its data with {flags}. If this data is alike, give that again.")
+    saved_options = open_checkpoint(run, (), best).manifest["data"]["read"] or {}
+    if given_columns or not saved_options.get("columns"):
+        return
+    flags = []
+    for name, source in saved_options["columns"].items():
+        sources = source if isinstance(source, str) else ",".join(source)
+        flags.append(f"--column {name}={sources}")
+    warn(f"The run read its data with {' '.join(flags)}. If this data is alike, give that again.")
 
 
-def _online_lines(result: dict[str, Any]) -> dict[str, str]:
-    returns, kind = result["returns"], "greedy" if result["greedy"] else "sampled"
-    spread = "{return_mean:.2f} ± {return_std:.2f}".format(**result)
-    spread += f", from {min(returns):g} to {max(returns):g}"
-    return {"Return": spread, "Episodes": f"{len(returns)}, with {kind} actions"}
+def _online_table(result: dict[str, Any]) -> dict[str, str]:
+    returns = result["returns"]
+    mean = f"{result['return_mean']:.2f} ± {result['return_std']:.2f}"
+    kind = "greedy" if result["greedy"] else "sampled"
+    return {
+        "Return": f"{mean}, from {min(returns):g} to {max(returns):g}",
+        "Episodes": f"{len(returns)}, with {kind} actions",
+    }
 
 
-def _offline_lines(result: dict[str, Any]) -> dict[str, str]:
-    def interval(estimate: dict[str, float]) -> str:
-        return "{value:.4g}  (95% interval {low:.4g} to {high:.4g})".format(**estimate)
-
-    fit = ", ".join(
-        f"{name} {result[name]:.4g}" for name in ("nll", "accuracy", "mse") if name in result
-    )
-    lines = {"Fit": f"{fit}, over {result['steps']:,} steps"}
-    lines["Judging"] = f"the {result['policy']} policy's return at gamma {result['gamma']}"
+def _offline_table(result: dict[str, Any]) -> dict[str, str]:
+    metrics = [name for name in ("nll", "accuracy", "mse") if name in result]
+    fit = ", ".join(f"{name} {result[name]:.4g}" for name in metrics)
+    table = {
+        "Fit": f"{fit}, over {result['steps']:,} steps",
+        "Judging": f"the {result['policy']} policy's return at gamma {result['gamma']}",
+    }
     if "data_return" in result:
-        lines["The data's own"] = interval(result["data_return"])
-    for key, name in _ESTIMATORS.items():
-        lines[name] = (
-            interval(result["estimates"][key])
-            if key in result["estimates"]
-            else f"left out: {result['left_out'][key]}"
-        )
+        table["The data's own"] = _with_interval(result["data_return"])
+    for key, label in _ESTIMATORS.items():
+        if key in result["estimates"]:
+            table[label] = _with_interval(result["estimates"][key])
+        else:
+            table[label] = f"left out: {result['left_out'][key]}"
     if "effective_sample_size" in result:
-        lines["Effective samples"] = (
+        table["Effective samples"] = (
             f"{result['effective_sample_size']:.1f} of {result['episodes']} episodes"
         )
-    return lines
+    return table
+
+
+def _with_interval(estimate: dict[str, float]) -> str:
+    return "{value:.4g}  (95% interval {low:.4g} to {high:.4g})".format(**estimate)
 
 
 @click.command()
@@ -115,11 +134,12 @@ def _offline_lines(result: dict[str, Any]) -> dict[str, str]:
 @options.code
 def export(run: str, out: str, best: bool, code: tuple[str, ...], **arguments: Any) -> None:
     """Write a policy, with its connectors inside, for another runtime."""
-    signature = orl.export(orl.load_policy(run, best=best, code=code), out, **arguments)
-    inputs = (
-        f"{n}: {spec['dtype']}{['N', *spec['shape']]}".replace("'", "")
-        for n, spec in signature["inputs"].items()
-    )
+    policy = orl.load_policy(run, best=best, code=code)
+    signature = orl.export(policy, out, **arguments)
+    inputs = []
+    for name, spec in signature["inputs"].items():
+        shape = ["N", *spec["shape"]]
+        inputs.append(f"{name}: {spec['dtype']}{shape}".replace("'", ""))
     options.show_table(
         {"Wrote": out, "Inputs": "\n".join(inputs), "Outputs": "\n".join(signature["outputs"])}
     )

@@ -1,4 +1,4 @@
-"""`train`."""
+"""The `train` command."""
 
 import dataclasses
 from typing import Any
@@ -10,10 +10,12 @@ from offline_rl.cli import options
 from offline_rl.core.errors import warn
 
 
-def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | None:
-    if text is not None and not all(part.strip().isdecimal() for part in text.split(",")):
+def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if not all(part.strip().isdecimal() for part in text.split(",")):
         raise click.BadParameter("write whole numbers with commas between, such as 256,256")
-    return None if text is None else tuple(map(int, text.split(",")))
+    return tuple(map(int, text.split(",")))
 
 
 @click.command()
@@ -46,7 +48,9 @@ def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | 
     help="normalized: the data's ±1 means the environment's bounds.",
 )
 @click.option("--model", type=click.Choice(["auto", "mlp", "cnn", "lstm", "gru"]))
-@click.option("--hidden", callback=_sizes, metavar="N,N", help="The sizes of the dense layers.")
+@click.option(
+    "--hidden", callback=_parse_sizes, metavar="N,N", help="The sizes of the dense layers."
+)
 @click.option("--seq-len", type=int, help="Steps to train on in each sequence.")
 @click.option("--burn-in", type=int, help="Earlier steps that only warm the memory up.")
 @click.option("--holdout", type=float, help="The share of episodes held out.  [default: 0.05]")
@@ -79,7 +83,7 @@ def _sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | 
 def train(
     algorithm: str | None,
     data: tuple[str, ...],
-    read: Any,
+    read: options.Reader,
     code: tuple[str, ...],
     fields: tuple[str, ...],
     **arguments: Any,
@@ -88,78 +92,87 @@ def train(
 
     A --code file may set CONNECTORS (a list) and MODEL, and may define an algorithm to name here.
     """
-    from offline_rl.checkpoints.folder import RunFolder
-    from offline_rl.core import user_code
-    from offline_rl.training.run import CONFIG
-
-    supplied = {
-        n.lower(): v
-        for m in user_code.load_all(code)
-        for n, v in vars(m).items()
-        if n in ("CONNECTORS", "MODEL")
-    }
-    arguments = supplied | options.given(arguments)
-    before = (
-        RunFolder(arguments["out"]).read_json(CONFIG) if "resume" in arguments else None
-    ) or {}
-
-    if "resume" in arguments and not before and not (algorithm and data):
+    from_code = _arguments_from_code(code)
+    arguments = from_code | options.given(arguments)
+    saved = _saved_config(arguments["out"]) if "resume" in arguments else {}
+    if "resume" in arguments and not saved and not (algorithm and data):
         raise orl.UserError(f"{arguments['out']} holds no run to resume. Check the path.")
 
-    def take(*names: str) -> dict[str, Any]:
-        return {name: arguments.pop(name) for name in names if name in arguments}
-
-    chosen = _algorithm(
-        algorithm, before, take("batch_size", "lr", "grad_clip", "advantage") | _parsed(fields)
-    )
-    if code and not (supplied or before) and type(chosen).__module__.startswith("offline_rl."):
+    changes = options.take(arguments, "batch_size", "lr", "grad_clip", "advantage")
+    changes |= _parse_fields(fields)
+    chosen = _with_fields(_base_algorithm(algorithm, saved), changes)
+    is_built_in = type(chosen).__module__.startswith("offline_rl.")
+    if code and not from_code and not saved and is_built_in:
         warn(f"{code[0]} sets neither CONNECTORS nor MODEL, so the defaults are used.")
-    if scaling := take("gpus_per_learner", "cpus_per_learner", "placement", "wait_for_resources"):
-        arguments["scaling"] = orl.Scaling(
-            **(before.get("settings", {}).get("scaling") or {}) | scaling
-        )
-    if sizes := take("hidden"):
-        arguments["model"] = dataclasses.replace(_model(arguments.get("model"), before), **sizes)
-    dataset: orl.Dataset | None
-    if not data and read.keywords and before.get("data", {}).get("read"):
-        dataset = orl.read(**before["data"]["read"] | read.keywords)
-    else:
-        dataset = read(data) if data else None
-    metrics = orl.train(chosen, dataset, **arguments).metrics
-    if "return_mean" in metrics:
-        click.echo(f"Return: {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f}")
-    if held_out := [
-        f"{name[4:]} {value:.4g}" for name, value in metrics.items() if name.startswith("val_")
-    ]:
-        click.echo(f"Held out: {', '.join(held_out)}")
+
+    scaling = options.take(
+        arguments, "gpus_per_learner", "cpus_per_learner", "placement", "wait_for_resources"
+    )
+    if scaling:
+        saved_scaling = saved.get("settings", {}).get("scaling") or {}
+        arguments["scaling"] = orl.Scaling(**(saved_scaling | scaling))
+    if "hidden" in arguments:
+        model = _base_model(arguments.get("model"), saved)
+        arguments["model"] = dataclasses.replace(model, hidden=arguments.pop("hidden"))
+
+    result = orl.train(chosen, _dataset(data, read, saved), **arguments)
+    _show_metrics(result.metrics)
 
 
-def _parsed(pairs: tuple[str, ...]) -> dict[str, Any]:
+def _arguments_from_code(files: tuple[str, ...]) -> dict[str, Any]:
+    """Runs the `--code` files, and returns the `connectors` and `model` that they set."""
+    from offline_rl.core import user_code
+
+    arguments = {}
+    for module in user_code.load_all(files):
+        for name, value in vars(module).items():
+            if name in ("CONNECTORS", "MODEL"):
+                arguments[name.lower()] = value
+    return arguments
+
+
+def _saved_config(out: str) -> dict[str, Any]:
+    """The configuration of the run in `out`. It is empty if there is no run."""
+    from offline_rl.checkpoints.folder import RunFolder
+    from offline_rl.training.run import CONFIG
+
+    return RunFolder(out).read_json(CONFIG) or {}
+
+
+def _parse_fields(pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Reads `--set NAME=VALUE`. A value that is not a Python literal is taken as text."""
     import ast
 
     fields = {}
-    for name, _, text in (pair.partition("=") for pair in pairs):
+    for pair in pairs:
+        name, _, text = pair.partition("=")
         try:
-            fields[name.replace("-", "_")] = ast.literal_eval(text)
+            value = ast.literal_eval(text)
         except (ValueError, SyntaxError):
-            fields[name.replace("-", "_")] = text
+            value = text
+        fields[name.replace("-", "_")] = value
     return fields
 
 
-def _algorithm(
-    name: str | None, before: dict[str, Any], changes: dict[str, Any]
-) -> "orl.Algorithm":
+def _base_algorithm(name: str | None, saved: dict[str, Any]) -> "orl.Algorithm":
+    """The saved run's algorithm, unless `name` asks for another, which starts from its defaults."""
     from offline_rl.core import serialization
 
     known = {cls.__name__.lower(): cls for cls in serialization.family(orl.Algorithm)[1:]}
-    described = before.get("algorithm")
-    if described and (name is None or described["name"].rpartition(".")[2].lower() == name.lower()):
-        base = serialization.restore(orl.Algorithm, described, "algorithm")
-    elif name is not None and name.lower() in known:
-        base = known[name.lower()]()
-    else:
-        unknown = f"There is no algorithm {name!r}. " if name else ""
-        raise orl.UserError(f"{unknown}Name one after 'train': {', '.join(known)}.")
+    described = saved.get("algorithm")
+    if described and (name is None or _class_name(described).lower() == name.lower()):
+        return serialization.restore(orl.Algorithm, described, "algorithm")
+    if name is not None and name.lower() in known:
+        return known[name.lower()]()
+    unknown = f"There is no algorithm {name!r}. " if name else ""
+    raise orl.UserError(f"{unknown}Name one after 'train': {', '.join(known)}.")
+
+
+def _class_name(described: dict[str, Any]) -> str:
+    return described["name"].rpartition(".")[2]
+
+
+def _with_fields(base: "orl.Algorithm", changes: dict[str, Any]) -> "orl.Algorithm":
     names = [field.name for field in dataclasses.fields(base)]
     try:
         return dataclasses.replace(base, **changes)
@@ -169,9 +182,35 @@ def _algorithm(
         ) from error
 
 
-def _model(given: Any, before: dict[str, Any]) -> "orl.Model":
+def _base_model(given: Any, saved: dict[str, Any]) -> "orl.Model":
+    """The model that `--hidden` changes: the one given, else the saved run's, else the default."""
     from offline_rl.models import config, saving
 
-    if given is None and before:
-        return saving.restore(before["policy"]["model"])
-    return config.as_model("auto" if given is None else given)
+    if given is not None:
+        return config.as_model(given)
+    if saved:
+        return saving.restore(saved["policy"]["model"])
+    return config.as_model("auto")
+
+
+def _dataset(
+    paths: tuple[str, ...], read: options.Reader, saved: dict[str, Any]
+) -> "orl.Dataset | None":
+    """The data to train on. None leaves it to a resumed run to read its own again."""
+    if paths:
+        return read(paths)
+    if read.keywords and saved.get("data", {}).get("read"):
+        return orl.read(**(saved["data"]["read"] | read.keywords))
+    return None
+
+
+def _show_metrics(metrics: dict[str, float]) -> None:
+    if "return_mean" in metrics:
+        click.echo(f"Return: {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f}")
+    held_out = [
+        f"{name.removeprefix('val_')} {value:.4g}"
+        for name, value in metrics.items()
+        if name.startswith("val_")
+    ]
+    if held_out:
+        click.echo(f"Held out: {', '.join(held_out)}")
