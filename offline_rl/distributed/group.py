@@ -10,11 +10,14 @@ from torch import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class LearnerGroup:
+    """One learner's place among the others, and the collective operations between them."""
+
     device: torch.device
     rank: int = 0
     world: int = 1
     # How many of the learners are on this node.
     on_node: int = 1
+    # Whether a `torch.distributed` process group joins them.
     connected: bool = False
 
     def sum(self, values: Tensor) -> Tensor:
@@ -24,15 +27,17 @@ class LearnerGroup:
         return values
 
     def any(self, flag: bool) -> bool:
-        return (
-            bool(self.sum(torch.tensor(int(flag), device=self.device))) if self.connected else flag
-        )
+        if not self.connected:
+            return flag
+        return bool(self.sum(torch.tensor(int(flag), device=self.device)))
 
     def gather(self, value: Any) -> list[Any]:
+        """Every learner's value, in the order of their ranks."""
         values = [value] * self.world
         if self.connected:
             dist.all_gather_object(values, value)
         return values
 
     def share_cpus(self, cpus: int) -> None:
+        """Limits torch's threads to this learner's share of the node's `cpus`."""
         torch.set_num_threads(max(1, cpus // self.on_node))

@@ -31,54 +31,67 @@ Work = Callable[[Any, LearnerGroup, Listener], object]
 
 
 def share(data: Any) -> Any:
-    """Arrays in the object store are mapped, not copied, by all the learners on a node."""
+    """Puts data in Ray's object store, where a node's learners map its arrays with no copy."""
     return ray.put(data)
 
 
 def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener) -> None:
     """Runs `work` on every learner. Raises `WorkerLostError` if one of them dies."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay: Any = (
-        ray.remote(_Relay).options(num_cpus=0, max_concurrency=8, scheduling_strategy=here).remote()
-    )
-    outcome: list[BaseException] = []
+    relay = _start_relay()
+    errors: list[BaseException] = []
     with tempfile.TemporaryDirectory() as scratch:
-        trainer = _trainer(
-            _Start(ray.put(user_code.dumps(work, ray.cloudpickle)), shared, relay), request, scratch
-        )
+        pickled_work = ray.put(user_code.dumps(work, ray.cloudpickle))
+        trainer = _trainer(_WorkerInputs(pickled_work, shared, relay), request, scratch)
         # In the main thread, Ray Train would take over Ctrl-C, and no checkpoint would be saved.
-        fitting = threading.Thread(target=_fit, args=(trainer, outcome), daemon=True)
+        fitting = threading.Thread(target=_fit, args=(trainer, errors), daemon=True)
         fitting.start()
         try:
-            while (report := ray.get(relay.take.remote())) is not None or fitting.is_alive():
-                if isinstance(report, Exception):
-                    raise report
-                if report is not None:
-                    relay.answer.remote(listener(report))
+            _answer_reports(relay, listener, fitting)
         finally:
             # A learner that reports to a dead relay fails, and Ray Train then ends the rest.
             ray.kill(relay)
             fitting.join(30)
-    for error in outcome:
-        cause = str(error).strip().splitlines()
-        raise WorkerLostError(
-            f"A learner or its data worker died ({' '.join(cause[:3])[:300]})"
-        ) from error
+    if errors:
+        lines = str(errors[0]).strip().splitlines()
+        cause = " ".join(lines[:3])[:300]
+        raise WorkerLostError(f"A learner or its data worker died ({cause})") from errors[0]
 
 
-def _fit(trainer: TorchTrainer, outcome: list[BaseException]) -> None:
+def _start_relay() -> Any:
+    """A `_Relay` actor on this node."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor_class = ray.remote(_Relay)
+    return actor_class.options(num_cpus=0, max_concurrency=8, scheduling_strategy=here).remote()
+
+
+def _answer_reports(relay: Any, listener: Listener, fitting: threading.Thread) -> None:
+    """Passes reports to `listener` until training ends. Raises an error that a learner sends."""
+    while True:
+        report = ray.get(relay.take.remote())
+        if isinstance(report, Exception):
+            raise report
+        if report is not None:
+            relay.answer.remote(listener(report))
+        elif not fitting.is_alive():
+            return
+
+
+def _fit(trainer: TorchTrainer, errors: list[BaseException]) -> None:
     try:
         trainer.fit()
     except BaseException as error:
-        outcome.append(error)
+        errors.append(error)
 
 
 class _Relay:
+    """A mailbox: learners `ask` and `tell`, and the launching process may `take` and `answer`."""
+
     def __init__(self) -> None:
         self._reports: queue.Queue[Any] = queue.Queue()
         self._answers: queue.Queue[bool] = queue.Queue()
 
     def ask(self, report: Any) -> bool:
+        """Leaves a report, and waits to hear whether to stop."""
         self._reports.put(report)
         return self._answers.get()
 
@@ -86,6 +99,7 @@ class _Relay:
         self._reports.put(report)
 
     def take(self) -> Any:
+        """The next report, or None if none comes soon."""
         try:
             return self._reports.get(timeout=0.2)
         except queue.Empty:
@@ -96,39 +110,46 @@ class _Relay:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Start:
+class _WorkerInputs:
+    """Ray references to the pickled `Work`, to the shared data, and to the `_Relay`."""
+
     work: Any
     shared: Any
     relay: Any
 
 
 class _GPUsOnly(Backend):
+    """A Ray Train backend that only lets a node's workers see each other's GPUs."""
+
     share_cuda_visible_devices = True
 
 
 class _Unconnected(TorchConfig):
-    """Leaves the process group to us."""
+    """A `TorchConfig` that starts no process group, so that `_on_worker` can."""
 
     @property
     def backend_cls(self) -> type[Backend]:
         return _GPUsOnly
 
 
-def _trainer(start: _Start, request: ResourceRequest, scratch: str) -> TorchTrainer:
+def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> TorchTrainer:
     gpus = request.each.get("GPU", 0)
     backend = "nccl" if gpus == 1 else "gloo"
-    # torch's usual rendezvous listens on every interface, so on our own Ray they meet in a file.
-    meeting = f"file://{scratch}/group" if ray_runtime.is_private() else None
-    if meeting:
+    if ray_runtime.is_private():
+        # torch's usual rendezvous listens on every interface, so a private Ray uses a file.
+        init_method = f"file://{scratch}/group"
+        torch_config: TorchConfig = _Unconnected(backend=backend)
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    else:
+        init_method = None
+        torch_config = TorchConfig(backend=backend)
     # Restarts are ours to count. -1 tries for ever to place the learners.
-    attempts: dict[str, Any] = {
-        "controller_failure_limit": -int(request.scaling.wait_for_resources)
-    }
-    failures = ray.train.FailureConfig(**attempts)
+    failure_limit = -1 if request.scaling.wait_for_resources else 0
+    failure_options: dict[str, Any] = {"controller_failure_limit": failure_limit}
+    failures = ray.train.FailureConfig(**failure_options)
     return TorchTrainer(
-        lambda: _on_worker(start, backend, meeting),
-        torch_config=(_Unconnected if meeting else TorchConfig)(backend=backend),
+        lambda: _on_worker(inputs, backend, init_method),
+        torch_config=torch_config,
         scaling_config=ray.train.ScalingConfig(
             num_workers=request.learners,
             use_gpu=bool(gpus),
@@ -139,39 +160,43 @@ def _trainer(start: _Start, request: ResourceRequest, scratch: str) -> TorchTrai
     )
 
 
-def _on_worker(start: _Start, backend: str, meeting: str | None) -> None:
+def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> None:
+    """One learner's main function. Without `init_method`, Ray Train has joined the group."""
     context = ray.train.get_context()
-    rank, world = context.get_world_rank(), context.get_world_size()
-    if meeting:
-        dist.init_process_group(backend, meeting, rank=rank, world_size=world)
+    rank = context.get_world_rank()
+    world = context.get_world_size()
+    if init_method:
+        dist.init_process_group(backend, init_method, rank=rank, world_size=world)
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
     group = LearnerGroup(device, rank, world, context.get_local_world_size(), connected=True)
     group.share_cpus(ray_runtime.cpus_of_this_node())
+
+    def listener(report: Any) -> bool:
+        return bool(ray.get(inputs.relay.ask.remote(report)))
+
     try:
-        work: Work = pickle.loads(ray.get(start.work))
-        work(
-            ray.get(start.shared),
-            group,
-            lambda report: bool(ray.get(start.relay.ask.remote(report))),
-        )
+        work: Work = pickle.loads(ray.get(inputs.work))
+        work(ray.get(inputs.shared), group, listener)
     except Exception as error:
-        if not _follows_from_a_death(error):
-            ray.get(start.relay.tell.remote(_as_message(error, rank)))
+        if not _caused_by_lost_worker(error):
+            ray.get(inputs.relay.tell.remote(_error_for_user(error, rank)))
         raise
 
 
-def _follows_from_a_death(error: Exception) -> bool:
-    lost = WorkerLostError | ray.exceptions.RayError | dist.DistError
-    broken_link = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-    return (isinstance(error, lost) or broken_link) and not isinstance(
-        error, ray.exceptions.RayTaskError
-    )
+def _caused_by_lost_worker(error: Exception) -> bool:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return False
+    if isinstance(error, WorkerLostError | ray.exceptions.RayError | dist.DistError):
+        return True
+    # gloo reports a broken connection as a plain RuntimeError.
+    return isinstance(error, RuntimeError) and "gloo" in str(error).lower()
 
 
-def _as_message(error: Exception, rank: int) -> Exception:
+def _error_for_user(error: Exception, rank: int) -> Exception:
+    """The library's own errors as they are, and any other as a `TrainingError` with its place."""
     if isinstance(error, UserError | TrainingError):
         return error
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
     return TrainingError(
-        f"Learner {rank} failed at {place.filename}:{place.lineno}: {type(error).__name__}: {error}"
+        f"Learner {rank} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
     )

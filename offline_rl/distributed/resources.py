@@ -15,7 +15,10 @@ Resources = Mapping[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class ResourceRequest:
+    """What a run's learners ask of the Ray cluster."""
+
     learners: int
+    # One learner's resources, under Ray's names.
     each: dict[str, float]
     scaling: Scaling
     # Left over for each learner's reading and decoding.
@@ -23,44 +26,60 @@ class ResourceRequest:
 
     @staticmethod
     def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "ResourceRequest":
+        """Fills in the defaults from the cluster. Raises if it is too small and may not grow."""
         ray_runtime.init_ray()
-        total = ray.cluster_resources()
-        gpus, cpus = scaling.gpus_per_learner, total.get("CPU", 0)
+        cluster = ray.cluster_resources()
+        cluster_cpus = cluster.get("CPU", 0)
+        cpus = scaling.cpus_per_learner or _default_cpus(cluster_cpus, learners)
+        gpus = scaling.gpus_per_learner
         if gpus is None:
-            gpus = int(bool(total.get("GPU")) if use_gpus is None else use_gpus)
-        own = scaling.cpus_per_learner or min(1, int(100 * cpus / (2 * learners)) / 100) or 1
-        each = {"CPU": own, **({"GPU": gpus} if gpus else {})}
-        spare = int(100 * (cpus - own * learners) / learners) / 100
-        request = ResourceRequest(learners, each, scaling, max(0.0, spare))
-        if not scaling.wait_for_resources and not request._fits(_nodes()):
-            raise UserError(request._shortage("has", _nodes()))
+            if use_gpus is None:
+                use_gpus = bool(cluster.get("GPU"))
+            gpus = 1 if use_gpus else 0
+        each = {"CPU": cpus}
+        if gpus:
+            each["GPU"] = gpus
+        spare_cpus = _share(cluster_cpus - cpus * learners, learners)
+        request = ResourceRequest(learners, each, scaling, max(0.0, spare_cpus))
+        if not scaling.wait_for_resources and not request._fits(_total_by_node()):
+            raise UserError(request._shortage("has", _total_by_node()))
         return request
 
     def wait(self, seconds: float) -> str | None:
         """Waits for the resources to be free, and says what is lacking if they are not."""
+        if self.scaling.wait_for_resources:
+            return None
         deadline = time.monotonic() + seconds
-        while not self.scaling.wait_for_resources and not self._fits(free := _free()):
+        while True:
+            free = _free_by_node()
+            if self._fits(free):
+                return None
             if time.monotonic() > deadline:
                 return self._shortage("has free", free)
             time.sleep(0.2)
-        return None
 
     def _fits(self, nodes: list[Resources]) -> bool:
-        room = [
-            min(int(node.get(n, 0) / amount + 1e-6) for n, amount in self.each.items())
-            for node in nodes
-        ]
+        capacities = [self._capacity(node) for node in nodes]
+        if self.scaling.placement == "STRICT_PACK":
+            return max(capacities, default=0) >= self.learners
         if self.scaling.placement == "STRICT_SPREAD":
-            room = [min(1, count) for count in room]
-        return (
-            max(room, default=0) if self.scaling.placement == "STRICT_PACK" else sum(room)
-        ) >= self.learners
+            capacities = [min(1, capacity) for capacity in capacities]
+        return sum(capacities) >= self.learners
+
+    def _capacity(self, node: Resources) -> int:
+        """How many learners fit on one node."""
+        return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
 
     def _shortage(self, verb: str, nodes: list[Resources]) -> str:
-        need = " and ".join(
-            f"{self.learners} x {a:g} = {self.learners * a:g} {n}s" for n, a in self.each.items()
-        )
-        have = " and ".join(f"{sum(node.get(n, 0) for node in nodes):g} {n}s" for n in self.each)
+        """The message for a cluster that is too small. `verb` is `has` or `has free`."""
+        needed = []
+        available = []
+        for name, amount in self.each.items():
+            needed.append(f"{self.learners} x {amount:g} = {self.learners * amount:g} {name}s")
+            total = sum(node.get(name, 0) for node in nodes)
+            available.append(f"{total:g} {name}s")
+        need = " and ".join(needed)
+        have = " and ".join(available)
         return (
             f"{self.learners} learners need {need} (placement {self.scaling.placement}), but the "
             f"cluster {verb} {have} on {len(nodes)} nodes. Ask for less, or let an autoscaler add "
@@ -68,9 +87,22 @@ class ResourceRequest:
         )
 
 
-def _nodes() -> list[Resources]:
+def _default_cpus(cluster_cpus: float, learners: int) -> float:
+    """One CPU for each learner, or less if that would leave under half for reading."""
+    share = _share(cluster_cpus, 2 * learners)
+    if share == 0:
+        return 1
+    return min(1, share)
+
+
+def _share(cpus: float, ways: int) -> float:
+    """`cpus / ways`, cut to two decimals."""
+    return int(100 * cpus / ways) / 100
+
+
+def _total_by_node() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _free() -> list[Resources]:
+def _free_by_node() -> list[Resources]:
     return list(ray._private.state.available_resources_per_node().values())

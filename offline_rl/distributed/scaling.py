@@ -29,5 +29,6 @@ class Scaling:
         require_choice(
             "placement", self.placement, "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"
         )
-        if not 0 <= (self.gpus_per_learner or 0) <= 1 or self.max_restarts < 0:
+        gpus = self.gpus_per_learner or 0
+        if not 0 <= gpus <= 1 or self.max_restarts < 0:
             raise UserError("gpus_per_learner must be from 0 to 1, and max_restarts 0 or more.")
