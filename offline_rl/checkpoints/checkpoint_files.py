@@ -18,6 +18,15 @@ from offline_rl.data.storage import files
 VERSION = 1
 MANIFEST = "checkpoint.json"
 _FORMAT = "offline-rl-checkpoint"
+# What reading a missing, cut or altered file can raise.
+_SIGNS_OF_DAMAGE = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    RecursionError,
+    safetensors.SafetensorError,
+)
 
 
 class DamagedError(UserError):
@@ -26,6 +35,8 @@ class DamagedError(UserError):
 
 @dataclasses.dataclass
 class Checkpoint:
+    """A checkpoint in memory: its manifest, and its tensors by part and name."""
+
     manifest: dict[str, Any]
     # `policy` is all that acting needs. `learner` is the rest.
     tensors: dict[str, dict[str, Tensor]]
@@ -36,16 +47,13 @@ class Checkpoint:
 
 
 def write(checkpoint: Checkpoint, filesystem: AbstractFileSystem, folder: str) -> None:
-    """The manifest is what makes a checkpoint exist, and it appears last, in one step."""
-    contents = {
-        f"{n}.safetensors": safetensors.torch.save(t) for n, t in checkpoint.tensors.items()
-    }
-    sums = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    manifest = {"format": _FORMAT, "version": VERSION, **checkpoint.manifest, "files": sums}
-    manifest["sha256"] = _checksum(manifest)
-    contents[MANIFEST] = json.dumps(manifest, indent=1).encode()
-    parent, name = posixpath.split(folder)
-    target = f"{parent}/.{name}.new" if isinstance(filesystem, LocalFileSystem) else folder
+    """Writes a checkpoint. Its manifest, which makes it count as one, appears last and whole."""
+    contents = _file_contents(checkpoint)
+    # On a disk, the folder is written under a hidden name and then renamed.
+    target = folder
+    if isinstance(filesystem, LocalFileSystem):
+        parent, name = posixpath.split(folder)
+        target = f"{parent}/.{name}.new"
     try:
         files.remove_folder(filesystem, target)
         filesystem.makedirs(target, exist_ok=True)
@@ -57,6 +65,19 @@ def write(checkpoint: Checkpoint, filesystem: AbstractFileSystem, folder: str) -
     except OSError:
         files.remove_folder(filesystem, target)
         raise
+
+
+def _file_contents(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """The checkpoint's files by name, with the manifest last."""
+    contents = {
+        f"{part}.safetensors": safetensors.torch.save(tensors)
+        for part, tensors in checkpoint.tensors.items()
+    }
+    checksums = {name: _sha256(content) for name, content in contents.items()}
+    manifest = {"format": _FORMAT, "version": VERSION, **checkpoint.manifest, "files": checksums}
+    manifest["sha256"] = _manifest_checksum(manifest)
+    contents[MANIFEST] = json.dumps(manifest, indent=1).encode()
+    return contents
 
 
 def put(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:
@@ -72,40 +93,46 @@ def put(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:
 
 
 def remove(filesystem: AbstractFileSystem, folder: str) -> None:
+    """Deletes the manifest first, so that a half-deleted folder does not count as a checkpoint."""
     if filesystem.exists(f"{folder}/{MANIFEST}"):
         filesystem.rm_file(f"{folder}/{MANIFEST}")
     files.remove_folder(filesystem, folder)
 
 
 def read(filesystem: AbstractFileSystem, folder: str, parts: tuple[str, ...]) -> Checkpoint:
+    """Reads the manifest and the tensors of `parts`. Raises `DamagedError` if any is not whole."""
     try:
-        manifest = json.loads(filesystem.cat_file(f"{folder}/{MANIFEST}"))
-        if manifest["format"] == _FORMAT and manifest["version"] > VERSION:
-            raise UserError(
-                f"{folder} has checkpoint format version {manifest['version']}, and this release "
-                f"reads version {VERSION}. Upgrade offline-rl."
-            )
-        if manifest.pop("sha256") != _checksum(manifest):
-            raise ValueError(f"{MANIFEST} does not match its checksum")
+        manifest = _read_manifest(filesystem, folder)
         tensors = {}
         for part in parts:
-            content = filesystem.cat_file(f"{folder}/{part}.safetensors")
-            if hashlib.sha256(content).hexdigest() != manifest["files"][f"{part}.safetensors"]:
-                raise ValueError(f"{part}.safetensors does not match its checksum")
+            file = f"{part}.safetensors"
+            content = filesystem.cat_file(f"{folder}/{file}")
+            if _sha256(content) != manifest["files"][file]:
+                raise ValueError(f"{file} does not match its checksum")
             tensors[part] = safetensors.torch.load(content)
     except UserError:
         raise
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        RecursionError,
-        safetensors.SafetensorError,
-    ) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise DamagedError(f"The checkpoint {folder} is damaged ({error}).") from error
     return Checkpoint(manifest, tensors)
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+def _read_manifest(filesystem: AbstractFileSystem, folder: str) -> dict[str, Any]:
+    manifest = json.loads(filesystem.cat_file(f"{folder}/{MANIFEST}"))
+    if manifest["format"] == _FORMAT and manifest["version"] > VERSION:
+        raise UserError(
+            f"{folder} has checkpoint format version {manifest['version']}, and this release "
+            f"reads version {VERSION}. Upgrade offline-rl."
+        )
+    saved_checksum = manifest.pop("sha256")
+    if saved_checksum != _manifest_checksum(manifest):
+        raise ValueError(f"{MANIFEST} does not match its checksum")
+    return manifest
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    return _sha256(json.dumps(manifest).encode())
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
