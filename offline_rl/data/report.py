@@ -1,8 +1,9 @@
-"""An inspection as text, and as one self-contained HTML page."""
+"""Shows a dataset's inspection as text, and as one self-contained HTML page."""
 
 import base64
 import html
 import io
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,16 +12,21 @@ import imagecodecs
 import numpy as np
 
 from offline_rl.core import column_names, images
+from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size
+from offline_rl.core.specs import Array, Spec
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.data.storage.files import PathLike
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_FRAMES, _ACTION_PANELS = 8, 4
+_FRAMES = 8
+_ACTION_PANELS = 4
+_PANELS_IN_A_ROW = 3
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em;color:#222}
 th{text-align:left;padding-right:2em;vertical-align:top;font-weight:600}td{white-space:pre-line}
@@ -29,50 +35,54 @@ h1{font-size:1.4em}h1,li,td{overflow-wrap:anywhere}li{color:#8a4b00}"""
 
 
 def facts(summary: Mapping[str, Any]) -> dict[str, str]:
-    def spread(values: Mapping[str, float] | None) -> str:
-        return (
-            ", ".join(f"{name} {value:.5g}" for name, value in values.items()) if values else "none"
-        )
-
+    """The result of `inspect` as a table of labels and texts."""
+    data_format = summary["format"]
+    if not summary["time_ordered"]:
+        data_format += " (single transitions with no time order)"
     endings = "{terminated:,} terminated, {truncated:,} truncated, {unfinished:,} with no end flag"
-    memory = summary["memory_bytes"]
-    encoded = f", or {format_size(memory['encoded'])} with images left encoded" * (
-        2 * memory["encoded"] < memory["decoded"]
-    )
+    steps = "{steps:,}; {without_final_obs:,} lack the observation after them"
+    sizes = summary["memory_bytes"]
+    memory = f"{format_size(sizes['decoded'])} to train from memory"
+    if 2 * sizes["encoded"] < sizes["decoded"]:
+        memory += f", or {format_size(sizes['encoded'])} with images left encoded"
     return {
-        "Format": summary["format"]
-        + ("" if summary["time_ordered"] else " (single transitions with no time order)"),
+        "Format": data_format,
         "Episodes": f"{summary['episodes']:,}: {endings.format(**summary)}",
-        "Steps": "{steps:,}; {without_final_obs:,} lack the observation after them".format(
-            **summary
-        ),
-        "Returns": spread(summary["returns"]),
-        "Lengths": spread(summary["lengths"]),
+        "Steps": steps.format(**summary),
+        "Returns": _format_statistics(summary["returns"]),
+        "Lengths": _format_statistics(summary["lengths"]),
         "Spaces": "\n".join(f"{name}: {space}" for name, space in summary["spaces"].items()),
         "Columns": "\n".join(f"{name}: {spec}" for name, spec in summary["columns"].items()),
-        "Memory": f"{format_size(memory['decoded'])} to train from memory{encoded}",
+        "Memory": memory,
     }
+
+
+def _format_statistics(statistics: Mapping[str, float] | None) -> str:
+    if not statistics:
+        return "none"
+    return ", ".join(f"{name} {value:.5g}" for name, value in statistics.items())
 
 
 def write_report(
     path: PathLike, source: Source, dataset_stats: DatasetStats, summary: Mapping[str, Any]
 ) -> None:
+    """Writes an HTML page with the facts, the warnings, histograms and sample frames."""
     title = html.escape(source.description)
     rows = "".join(
-        f"<tr><th>{n}</th><td>{html.escape(text)}</td></tr>" for n, text in facts(summary).items()
+        f"<tr><th>{label}</th><td>{html.escape(text)}</td></tr>"
+        for label, text in facts(summary).items()
     )
     warnings = "".join(f"<li>{html.escape(warning)}</li>" for warning in summary["warnings"])
+    warning_list = f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"
+    histograms = _png_of(_histograms(source, dataset_stats))
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         f"<title>{title}</title><style>{_STYLE}</style>",
         f"<h1>{title}</h1><table>{rows}</table>",
-        "<h2>Warnings</h2>" + (f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"),
+        "<h2>Warnings</h2>" + warning_list,
         "<h2>Distributions</h2>"
-        + _image(
-            _png_of(_histograms(source, dataset_stats)),
-            "Histograms of returns, lengths and actions",
-        ),
-        *_frames(source),
+        + _img_tag(histograms, "Histograms of returns, lengths and actions"),
+        *_frame_sections(source),
     ]
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -88,56 +98,76 @@ def _histograms(source: Source, dataset_stats: DatasetStats) -> "Figure":
     panels = {"Episode length": dataset_stats.table["length"]}
     if "reward" in sample.columns:
         panels["Episode return"] = dataset_stats.table["return"]
-    parts = {
-        n: sample.columns[n].reshape(sample.steps, -1).T
-        for n in column_names.under("action", sample.columns)
-    }
-    actions = [
-        (n + f"[{i}]" * (len(rows) > 1), row)
-        for n, rows in parts.items()
-        for i, row in enumerate(rows)
-    ]
-    panels |= {
-        f"{name}, first {sample.steps:,} steps": row for name, row in actions[:_ACTION_PANELS]
-    }
-    figure = Figure(figsize=(10, 2.7 * -(-len(panels) // 3)), layout="constrained")
+    for label, values in _action_components(sample)[:_ACTION_PANELS]:
+        panels[f"{label}, first {sample.steps:,} steps"] = values
+    rows = math.ceil(len(panels) / _PANELS_IN_A_ROW)
+    figure = Figure(figsize=(10, 2.7 * rows), layout="constrained")
     for index, (title, values) in enumerate(panels.items(), 1):
-        values = values[np.isfinite(values)].astype(np.float64)
-        axes = figure.add_subplot(-(-len(panels) // 3), 3, index)
-        few = (
-            len(values)
-            and not (values % 1).any()
-            and np.ptp(values) < 30
-            and np.abs(values).max() < 2**40
-        )
-        bins = np.arange(values.min() - 0.5, values.max() + 1).tolist() if few else 30
-        axes.hist(values, bins, rwidth=0.9)
-        axes.locator_params("y", integer=True)
-        axes.locator_params("x", integer=bool(few), nbins=6)
-        axes.set_ylabel("episodes" if title.startswith("Episode ") else "steps")
-        axes.set_title(title, parse_math=False, fontsize=11)
+        _draw_histogram(figure.add_subplot(rows, _PANELS_IN_A_ROW, index), title, values)
     return figure
 
 
-def _frames(source: Source) -> Iterator[str]:
-    first = source.sample.select(slice(0, 1))
-    for name in column_names.under("obs", first.specs):
-        spec, column = first.specs[name], first.columns[name]
-        if spec.dtype != "uint8" or len(spec.shape) not in (2, 3) or sorted(spec.shape)[-2] < 8:
+def _action_components(sample: Episodes) -> list[tuple[str, Array]]:
+    """A label and the `[steps]` values of each number in an action."""
+    labelled = []
+    for name in column_names.under("action", sample.columns):
+        components = sample.columns[name].reshape(sample.steps, -1).T
+        for index, values in enumerate(components):
+            label = f"{name}[{index}]" if len(components) > 1 else name
+            labelled.append((label, values))
+    return labelled
+
+
+def _draw_histogram(axes: "Axes", title: str, values: Array) -> None:
+    values = values[np.isfinite(values)].astype(np.float64)
+    bin_per_integer = _are_few_integers(values)
+    bins = np.arange(values.min() - 0.5, values.max() + 1).tolist() if bin_per_integer else 30
+    axes.hist(values, bins, rwidth=0.9)
+    axes.locator_params("y", integer=True)
+    axes.locator_params("x", integer=bin_per_integer, nbins=6)
+    axes.set_ylabel("episodes" if title.startswith("Episode ") else "steps")
+    axes.set_title(title, parse_math=False, fontsize=11)
+
+
+def _are_few_integers(values: Array) -> bool:
+    if len(values) == 0 or (values % 1).any():
+        return False
+    return bool(np.ptp(values) < 30 and np.abs(values).max() < 2**40)
+
+
+def _frame_sections(source: Source) -> Iterator[str]:
+    """HTML that shows evenly spaced frames of each image observation in the first episode."""
+    episode = source.sample.select(slice(0, 1))
+    for name in column_names.under("obs", episode.specs):
+        spec = episode.specs[name]
+        if not _looks_like_image(spec):
             continue
-        rows = column.take(
-            np.unique(np.linspace(0, len(column) - 1, _FRAMES).astype(int)),
-            **({} if spec.encoding else {"axis": 0}),
-        )
-        frames = images.decode(rows, spec) if spec.encoding else rows
-        if frames.ndim == 4:
-            frames = frames if frames.shape[3] <= 4 else frames.transpose(0, 2, 3, 1)
-            frames = frames if frames.shape[3] == 3 else frames[..., -1]
-        shown = "".join(
-            _image(imagecodecs.png_encode(np.ascontiguousarray(frame)), name) for frame in frames
-        )
+        column = episode.columns[name]
+        rows = np.unique(np.linspace(0, len(column) - 1, _FRAMES).astype(int))
+        if spec.encoding:
+            frames = images.decode(column.take(rows), spec)
+        else:
+            frames = column.take(rows, axis=0)
+        tags = []
+        for frame in _grey_or_rgb(frames):
+            tags.append(_img_tag(imagecodecs.png_encode(np.ascontiguousarray(frame)), name))
         yield f"<h2>{html.escape(name)} through the first episode</h2>"
-        yield f'<div class="frames">{shown}</div>'
+        yield f'<div class="frames">{"".join(tags)}</div>'
+
+
+def _looks_like_image(spec: Spec) -> bool:
+    """Whether rows are bytes on two or three axes, two of which are 8 or longer."""
+    return spec.dtype == "uint8" and len(spec.shape) in (2, 3) and sorted(spec.shape)[-2] >= 8
+
+
+def _grey_or_rgb(frames: Array) -> Array:
+    """`[N, H, W]` or `[N, H, W, 3]`. Of any other number of channels, the last one is kept."""
+    if frames.ndim != 4:
+        return frames
+    channels_first = frames.shape[3] > 4
+    if channels_first:
+        frames = frames.transpose(0, 2, 3, 1)
+    return frames if frames.shape[3] == 3 else frames[..., -1]
 
 
 def _png_of(figure: "Figure") -> bytes:
@@ -146,6 +176,6 @@ def _png_of(figure: "Figure") -> bytes:
     return stream.getvalue()
 
 
-def _image(png: bytes | bytearray, text: str) -> str:
+def _img_tag(png: bytes | bytearray, alt_text: str) -> str:
     content = base64.b64encode(png).decode()
-    return f'<img alt="{html.escape(text)}" src="data:image/png;base64,{content}">'
+    return f'<img alt="{html.escape(alt_text)}" src="data:image/png;base64,{content}">'

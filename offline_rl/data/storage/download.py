@@ -8,6 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterable
+from http import HTTPStatus
 from pathlib import Path
 
 import google_crc32c
@@ -25,30 +26,42 @@ _SHARD_COUNTS = {
     "dm_control_suite_episodes": 100,
     "dm_locomotion_episodes": 100,
 }
+# In `atari_episodes_ordered`, these have one shard fewer.
 _SHORT_GAMES = ("Carnival", "Gravitar", "StarGunner")
-_ATTEMPTS, _FIRST_WAIT_SECONDS, _TIMEOUT_SECONDS = 5, 0.25, 30
+_ATTEMPTS = 5
+_FIRST_WAIT_SECONDS = 0.25
+_TIMEOUT_SECONDS = 30
+# HTTP statuses that another attempt would not change.
+_PERMANENT_FAILURES = (400, 401, 403, 404, 410)
 
 
 def fetch_shards(uri: str, shards: int | Iterable[int] | None) -> list[Path]:
-    found = re.fullmatch(r"(\w+)/(\w+)/(run_\d|train)", uri.removeprefix(SCHEME), re.ASCII)
-    if not found or found[1] not in _SHARD_COUNTS:
+    """The cached files of an `rlu://` dataset, downloaded if need be.
+
+    `shards` is how many to take from the start, or which ones. None takes them all.
+    """
+    match = re.fullmatch(r"(\w+)/(\w+)/(run_\d|train)", uri.removeprefix(SCHEME), re.ASCII)
+    if not match or match[1] not in _SHARD_COUNTS:
         raise UserError(
             f"Cannot read {uri}. Write it like rlu://atari/Pong/run_1, starting with one of "
             f"{', '.join(_SHARD_COUNTS)}."
         )
-    total = _SHARD_COUNTS[found[1]]
-    total -= found[1] == "atari_episodes_ordered" and found[2] in _SHORT_GAMES
-    shards = total if shards is None else shards
+    suite, task, split = match.groups()
+    total = _SHARD_COUNTS[suite]
+    if suite == "atari_episodes_ordered" and task in _SHORT_GAMES:
+        total -= 1
+    if shards is None:
+        shards = total
     chosen = list(range(shards) if isinstance(shards, int) else dict.fromkeys(shards))
     if not chosen or not all(0 <= shard < total for shard in chosen):
         raise UserError(f"{uri} has shards 0 to {total - 1}. Give a count, or a list of those.")
     bucket = os.environ.get("OFFLINE_RL_RLU_URL", _BUCKET).rstrip("/")
-    names = [f"{found[0]}-{shard:05d}-of-{total:05d}" for shard in chosen]
+    names = [f"{suite}/{task}/{split}-{shard:05d}-of-{total:05d}" for shard in chosen]
     return [fetch(f"{bucket}/{name}", cache_folder() / "rl_unplugged" / name) for name in names]
 
 
 def fetch(url: str, target: Path) -> Path:
-    """The file appears under its name only once it is whole and its checksum holds."""
+    """Downloads with retries. `target` appears only once it is whole and its checksum holds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.part")
     with FileLock(target.with_name(".lock")):
@@ -60,10 +73,10 @@ def fetch(url: str, target: Path) -> Path:
                 partial.replace(target)
             except (OSError, http.client.HTTPException) as error:
                 status = error.code if isinstance(error, urllib.error.HTTPError) else None
-                final = status in (400, 401, 403, 404, 410) or attempt + 1 == _ATTEMPTS
-                if final or status == 416:
+                give_up = status in _PERMANENT_FAILURES or attempt + 1 == _ATTEMPTS
+                if give_up or status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     partial.unlink(missing_ok=True)
-                if final:
+                if give_up:
                     raise DataError(
                         f"Cannot download {url}: {error}. Check the name and your connection, and "
                         "try again. Shards that are complete stay in the cache."
@@ -73,33 +86,43 @@ def fetch(url: str, target: Path) -> Path:
 
 
 def _resume(url: str, partial: Path) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
+    """Downloads what `partial` still lacks. Raises `ConnectionError` unless it is then whole."""
+    offset = partial.stat().st_size if partial.exists() else 0
     # Shards are gzip files. Accepting gzip keeps the bucket from unpacking them on the way.
-    headers = {"Accept-Encoding": "gzip", **({"Range": f"bytes={have}-"} if have else {})}
+    headers = {"Accept-Encoding": "gzip"}
+    if offset:
+        headers["Range"] = f"bytes={offset}-"
     request = urllib.request.Request(url, headers=headers)
     with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-        have = have if response.status == 206 else 0
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
+            offset = 0
         length = response.headers.get("Content-Length")
-        size = have + int(length) if length else None
+        size = offset + int(length) if length else None
         hashes = ",".join(response.headers.get_all("x-goog-hash", []))
         name = url.rpartition("/")[2]
         with (
-            partial.open("ab" if have else "wb") as out,
+            partial.open("ab" if offset else "wb") as out,
             tqdm(
-                desc=name, total=size, initial=have, unit="B", unit_scale=True, disable=None
+                desc=name, total=size, initial=offset, unit="B", unit_scale=True, disable=None
             ) as bar,
         ):
             while chunk := response.read1(2**20):
-                bar.update(out.write(chunk))
+                out.write(chunk)
+                bar.update(len(chunk))
     if size is not None and partial.stat().st_size != size:
         raise ConnectionError(
             f"the connection closed after {partial.stat().st_size} of {size} bytes"
         )
-    if expected := re.search(r"crc32c=([^,\s]+)", hashes):
-        checksum = google_crc32c.Checksum()
-        with partial.open("rb") as stream:
-            while chunk := stream.read(2**20):
-                checksum.update(chunk)
-        if base64.b64encode(checksum.digest()).decode() != expected[1]:
-            partial.unlink()
-            raise ConnectionError("the content does not match the server's checksum")
+    expected = re.search(r"crc32c=([^,\s]+)", hashes)
+    if expected and _crc32c(partial) != expected[1]:
+        partial.unlink()
+        raise ConnectionError("the content does not match the server's checksum")
+
+
+def _crc32c(file: Path) -> str:
+    """The file's checksum in base64, as the `x-goog-hash` header gives it."""
+    checksum = google_crc32c.Checksum()
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            checksum.update(chunk)
+    return base64.b64encode(checksum.digest()).decode()
