@@ -8,21 +8,24 @@ from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 
 # Where each step was read. Columns that start with "@" are ours, and users never see them.
-FILE, ROW = "@file", "@row"
+FILE = "@file"
+ROW = "@row"
 
 
 def root(name: str) -> str:
-    """`obs` for `obs`, `obs/arm`, and for `obs#2`, which is `obs` after a connector."""
+    """The top-level name: `obs` for `obs/arm`, and for `obs#2` (`obs` after a connector)."""
     return name.partition("/")[0].partition("#")[0]
 
 
 def under(group: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are `group` itself or nested in it."""
     return [name for name in names if name == group or name.startswith(group + "/")]
 
 
 def natural_key(text: str) -> list[Any]:
-    """Sorts `part-2` before `part-10`."""
+    """A sort key that puts `part-2` before `part-10`."""
     parts = re.split(r"([0-9]{1,50})", text)
+    # The split leaves the runs of digits at the odd positions.
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
@@ -32,18 +35,19 @@ def flatten(name: str, value: Any) -> dict[str, Any]:
         return {name: value}
     check_nesting(name)
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {
-        path: leaf
-        for key, child in items
-        for path, leaf in flatten(f"{name}/{key}" if name else str(key), child).items()
-    }
+    leaves: dict[str, Any] = {}
+    for key, child in items:
+        path = f"{name}/{key}" if name else str(key)
+        leaves |= flatten(path, child)
+    return leaves
 
 
 def nest(name: str, leaves: Mapping[str, Any]) -> Any:
     """The inverse of `flatten`. Keys 0, 1, 2... make a tuple."""
     if name in leaves:
         return leaves[name]
-    keys = dict.fromkeys(path[len(name) + 1 :].partition("/")[0] for path in under(name, leaves))
+    subpaths = [path[len(name) + 1 :] for path in under(name, leaves)]
+    keys = dict.fromkeys(subpath.partition("/")[0] for subpath in subpaths)
     children = {key: nest(f"{name}/{key}", leaves) for key in keys}
     positions = [str(index) for index in range(len(children))]
     if children and set(children) == set(positions):

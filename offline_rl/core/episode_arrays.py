@@ -39,7 +39,10 @@ class Context:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpisodeArrays:
-    """An entry has `history + length + has_final` rows, which wrap around at the columns' end."""
+    """Columns of rows, and an `ENTRY` for each episode or chunk that says which rows are its own.
+
+    An entry has `history + length + has_final` rows, which wrap around at the columns' end.
+    """
 
     columns: Columns
     entries: Array
@@ -48,21 +51,24 @@ class EpisodeArrays:
 
     @staticmethod
     def of(episodes: Episodes) -> "EpisodeArrays":
+        """Lays episodes out, padding the columns of steps to the observations' rows."""
         entries = np.zeros(len(episodes), ENTRY)
         entries["start"] = episodes.obs_offsets[:-1] + episodes.history
-        entries["length"] = entries["count"] = episodes.lengths
+        entries["length"] = episodes.lengths
+        entries["count"] = episodes.lengths
         entries["earliest"] = -np.minimum(episodes.history, episodes.first_step)
-        entries["terminated"], entries["has_final"] = episodes.terminated, episodes.has_final_obs
+        entries["terminated"] = episodes.terminated
+        entries["has_final"] = episodes.has_final_obs
         arrays = EpisodeArrays({}, entries, episodes.history, episodes.ordered)
         step_rows = arrays.step_of_each_row() if arrays.rows > episodes.steps else slice(None)
         for name, column in episodes.columns.items():
-            arrays.columns[name] = (
-                column if column_names.root(name) == "obs" else cols.take(column, step_rows)
-            )
+            is_observation = column_names.root(name) == "obs"
+            arrays.columns[name] = column if is_observation else cols.take(column, step_rows)
         return arrays
 
     @property
     def sizes(self) -> Array:
+        """The number of rows in each entry."""
         return self.entries["length"].astype(np.int64) + self.entries["has_final"] + self.history
 
     @property
@@ -71,6 +77,7 @@ class EpisodeArrays:
 
     @property
     def steps(self) -> int:
+        """The number of steps that may be sampled."""
         return int(self.entries["count"].sum(dtype=np.int64))
 
     @property
@@ -81,32 +88,40 @@ class EpisodeArrays:
         return dataclasses.replace(self, **changes)
 
     def step_of_each_row(self) -> Array:
-        """Numbers the steps end to end. Rows that hold only an observation get the nearest step."""
-        lengths, sizes = self.entries["length"], self.sizes
+        """Each row's index among all steps. A row with only an observation gets the nearest."""
+        lengths = self.entries["length"]
+        sizes = self.sizes
         t = cols.ranges(np.full(len(sizes), -self.history), sizes)
-        before = np.repeat(cols.offsets_of(lengths)[:-1], sizes)
-        return np.asarray(np.clip(t, 0, np.repeat(lengths - 1, sizes)) + before)
+        nearest_t = np.clip(t, 0, np.repeat(lengths - 1, sizes))
+        steps_before = np.repeat(cols.offsets_of(lengths)[:-1], sizes)
+        return np.asarray(nearest_t + steps_before)
 
     def select(self, chosen: Array | slice) -> "EpisodeArrays":
-        part = self.replace(entries=self.entries[chosen].copy())
-        rows = cols.ranges(part.entries["start"] - self.history, part.sizes)
-        return part._holding(rows % max(1, len(next(iter(self.columns.values())))))
+        """The chosen entries, with a copy of their rows laid end to end."""
+        selected = self.replace(entries=self.entries[chosen].copy())
+        rows = cols.ranges(selected.entries["start"] - self.history, selected.sizes)
+        column_length = len(next(iter(self.columns.values())))
+        return selected._with_rows(rows % max(1, column_length))
 
-    def _holding(self, rows: Array | slice) -> "EpisodeArrays":
-        self.entries["start"] = cols.offsets_of(self.sizes)[:-1] + self.history
+    def _with_rows(self, rows: Array | slice) -> "EpisodeArrays":
+        """Keeps only `rows`, which are the entries' rows in order. Changes `entries` in place."""
+        self._lay_entries_end_to_end()
         return self.replace(columns=cols.take_all(self.columns, rows))
 
+    def _lay_entries_end_to_end(self) -> None:
+        self.entries["start"] = cols.offsets_of(self.sizes)[:-1] + self.history
+
     @staticmethod
-    def concat(stores: Sequence["EpisodeArrays"]) -> "EpisodeArrays":
-        joined = stores[0].replace(
-            columns=cols.concat_all([arrays.columns for arrays in stores]),
-            entries=np.concatenate([arrays.entries for arrays in stores]),
+    def concat(parts: Sequence["EpisodeArrays"]) -> "EpisodeArrays":
+        joined = parts[0].replace(
+            columns=cols.concat_all([part.columns for part in parts]),
+            entries=np.concatenate([part.entries for part in parts]),
         )
-        joined.entries["start"] = cols.offsets_of(joined.sizes)[:-1] + joined.history
+        joined._lay_entries_end_to_end()
         return joined
 
     def cut(self, rows: int, context: Context) -> Iterator["EpisodeArrays"]:
-        """Pieces of about `rows` rows. A longer episode becomes chunks that keep their context.
+        """Blocks of about `rows` rows. A longer episode becomes chunks that keep their context.
 
         The entries must lie end to end from the first row.
         """
@@ -114,34 +129,41 @@ class EpisodeArrays:
         if sizes.sum() <= rows:
             yield self
             return
-        long = self.entries["length"] > rows
         offsets = cols.offsets_of(sizes)
-        starts = np.diff(offsets[:-1] // rows, prepend=-1) > 0
-        bounds = np.flatnonzero(starts | long | np.roll(long, 1))
-        for start, stop in zip(bounds, [*bounds[1:], len(sizes)], strict=True):
-            if not long[start]:
-                piece = self.replace(entries=self.entries[start:stop].copy())
-                yield piece._holding(slice(offsets[start], offsets[stop]))
-                continue
-            for first in range(0, self.entries["length"][start], rows):
-                yield self._chunk(int(start), first, rows, context)
+        starts_block = np.diff(offsets[:-1] // rows, prepend=-1) > 0
+        is_long = self.entries["length"] > rows
+        follows_long = np.roll(is_long, 1)
+        starts = np.flatnonzero(starts_block | is_long | follows_long)
+        stops = [*starts[1:], len(sizes)]
+        for start, stop in zip(starts, stops, strict=True):
+            if is_long[start]:
+                for first in range(0, self.entries["length"][start], rows):
+                    yield self._chunk(int(start), first, rows, context)
+            else:
+                block = self.replace(entries=self.entries[start:stop].copy())
+                yield block._with_rows(slice(offsets[start], offsets[stop]))
 
     def _chunk(self, index: int, first: int, count: int, context: Context) -> "EpisodeArrays":
-        """Some steps with their context, and then the episode's real ending."""
+        """Up to `count` steps of an entry from `first`, their context, and the episode's ending."""
         entry = self.entries[index : index + 1].copy()
-        start, length = int(entry["start"][0]), int(entry["length"][0])
-        begin, count = max(0, first - context.before), min(count, length - first)
+        start = int(entry["start"][0])
+        length = int(entry["length"][0])
+        count = min(count, length - first)
+        begin = max(0, first - context.before)
         end = min(length, first + count + context.after + 1)
         ending = np.arange(max(end, length - context.ending), length + entry["has_final"][0])
         steps = np.concatenate([np.arange(begin - self.history, end), ending])
         entry["length"] = len(steps) - self.history - entry["has_final"]
-        entry["first"], entry["count"] = first - begin, count
-        return self.replace(entries=entry)._holding(start + steps)
+        entry["first"] = first - begin
+        entry["count"] = count
+        return self.replace(entries=entry)._with_rows(start + steps)
 
 
 def computable(dtype: Any) -> np.dtype[Any]:
     """The type that a stored column has in a batch."""
-    kind = np.dtype(dtype)
-    if kind.kind == "f":
+    stored = np.dtype(dtype)
+    if stored.kind == "f":
         return np.dtype(np.float32)
-    return np.dtype(np.int64) if kind.kind == "u" and kind.itemsize > 1 else kind
+    if stored.kind == "u" and stored.itemsize > 1:
+        return np.dtype(np.int64)
+    return stored

@@ -1,4 +1,4 @@
-"""When glibc gives freed memory back to the system. With other C libraries, nothing is done."""
+"""Controls when glibc gives freed memory back to the system. Other C libraries are left alone."""
 
 import ctypes
 import platform
@@ -7,12 +7,19 @@ import time
 import pyarrow as pa
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_keeping, _released = False, 0.0
+# Parameters of `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_keeping = False
+_released_at = 0.0
 
 
 def keep_freed_memory() -> None:
-    """Else each update faults its large tensors' pages in again. It lasts for the process."""
+    """Makes glibc keep freed memory for reuse, for the rest of the process.
+
+    Otherwise each update faults its large tensors' pages in again.
+    """
     global _keeping
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)
@@ -21,14 +28,19 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    global _released
+    """Gives the memory that Arrow and glibc hold unused back to the system."""
+    global _released_at
     pa.default_memory_pool().release_unused()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
-    _released = time.monotonic()
+    _released_at = time.monotonic()
 
 
 def release_now_and_then() -> None:
-    """Batches leave holes between long-lived objects, which add up over a long stream."""
-    if time.monotonic() > _released + (10 if _keeping else 0.5):
+    """Releases freed memory, unless that was done a moment ago.
+
+    Batches leave holes between long-lived objects, which add up over a long stream.
+    """
+    interval_seconds = 10 if _keeping else 0.5
+    if time.monotonic() > _released_at + interval_seconds:
         release_freed_memory()

@@ -13,16 +13,22 @@ NESTING = 16
 DISCRETE_CHOICES = 2**20
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_UNITS = ("B", "kB", "MB", "GB", "TB")
+_SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*")
 
 
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number or from text such as `500MB` or `2GiB`."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    if not found or float(found[1]) == 0:
+    match = _SIZE.fullmatch(str(size).lower())
+    if not match or float(match["number"]) == 0:
         raise UserError(f"Cannot read {size!r} as a size. Write it like 500MB or 2GiB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2] or ""])
+    base = 1024 if match["binary"] else 1000
+    power = _POWERS[match["prefix"] or ""]
+    return int(float(match["number"]) * base**power)
 
 
 def format_size(size: float) -> str:
-    power = min(4, (len(str(int(size))) - 1) // 3)
-    return f"{size / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+    """A number of bytes as text, such as `1.5 GB`."""
+    digits = len(str(int(size)))
+    power = min((digits - 1) // 3, len(_UNITS) - 1)
+    return f"{size / 1000**power:.3g} {_UNITS[power]}"

@@ -16,12 +16,12 @@ def mix(*keys: ArrayLike) -> NDArray[np.uint64]:
 
 
 def below(bound: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
-    """Uniform integers from 0 to `bound` - 1."""
+    """Uniform integers from 0 to `bound` - 1, determined by `keys`."""
     return (mix(*keys) % np.asarray(bound).astype(np.uint64)).astype(np.int64)
 
 
 def permute(positions: NDArray[np.int64], size: int, key: ArrayLike) -> NDArray[np.int64]:
-    """What stands at `positions` in a random order of `range(size)`, without building that order.
+    """The values at `positions` in a random permutation of `range(size)`, which is never built.
 
     This is a Feistel network on a near-square grid. The few values that land past `size` go
     through it again.
@@ -29,20 +29,22 @@ def permute(positions: NDArray[np.int64], size: int, key: ArrayLike) -> NDArray[
     width = int(np.ceil(np.sqrt(size)))
     height = -(-size // width)
     keys = np.broadcast_to(mix(key), positions.shape)
-    result, pending = positions.copy(), np.arange(len(positions))
+    result = positions.copy()
+    pending = np.arange(len(positions))
     while len(pending):
         row, column = np.divmod(result[pending], width)
         salt = keys[pending]
         for round_ in range(0, 4, 2):
-            row = (row + below(height, salt + (column * 4 + round_).astype(np.uint64))) % height
-            column = (
-                column + below(width, salt + (row * 4 + round_ + 1).astype(np.uint64))
-            ) % width
+            row_key = salt + (column * 4 + round_).astype(np.uint64)
+            row = (row + below(height, row_key)) % height
+            column_key = salt + (row * 4 + round_ + 1).astype(np.uint64)
+            column = (column + below(width, column_key)) % width
         result[pending] = row * width + column
         pending = pending[result[pending] >= size]
     return result
 
 
 def uniform(*keys: ArrayLike) -> NDArray[np.float32]:
-    """Numbers strictly between 0 and 1."""
-    return ((mix(*keys) >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) / np.float32(2**23)
+    """Uniform numbers strictly between 0 and 1, determined by `keys`."""
+    top_23_bits = (mix(*keys) >> np.uint64(41)).astype(np.float32)
+    return (top_23_bits + np.float32(0.5)) / np.float32(2**23)

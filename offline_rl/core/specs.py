@@ -1,4 +1,4 @@
-"""What a column holds, and which values it may take."""
+"""`Spec`, the shape and type of a column, and `Space`, the values that it may take."""
 
 import dataclasses
 import math
@@ -35,7 +35,8 @@ class Spec:
     def __str__(self) -> str:
         if self.encoding in ("bytes", "text"):
             return str(self.encoding)
-        return f"{self.dtype}{list(self.shape)}" + (" encoded" if self.encoding else "")
+        text = f"{self.dtype}{list(self.shape)}"
+        return f"{text} encoded" if self.encoding else text
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Spec":
@@ -56,12 +57,9 @@ class Space:
     def of(
         discrete: bool, shape: tuple[int, ...], dtype: Any, low: ArrayLike, high: ArrayLike
     ) -> "Space":
-        def compact(bound: ArrayLike) -> tuple[float, ...]:
-            flat = np.asarray(bound, np.float64).ravel()
-            return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
-
+        """A space from Gymnasium's or NumPy's values, with bounds of any shape."""
         shape = tuple(map(int, shape))
-        return Space(discrete, shape, np.dtype(dtype).name, compact(low), compact(high))
+        return Space(discrete, shape, np.dtype(dtype).name, _flat_bound(low), _flat_bound(high))
 
     @property
     def size(self) -> int:
@@ -74,14 +72,15 @@ class Space:
 
     def __str__(self) -> str:
         if not self.discrete:
-            ends = f"{_shown(self.low, min(self.low))}, {_shown(self.high, max(self.high))}"
-            return f"Box({ends}, {self.shape}, {self.dtype})"
+            low_text = _format_bound(self.low, widest=min(self.low))
+            high_text = _format_bound(self.high, widest=max(self.high))
+            return f"Box({low_text}, {high_text}, {self.shape}, {self.dtype})"
         low, high = self.bounds
         choices = (high - low + 1).astype(int).tolist()
         start = f", start={int(low.min())}" if low.any() else ""
-        return (
-            f"MultiDiscrete({choices}{start})" if self.shape else f"Discrete({choices[0]}{start})"
-        )
+        if self.shape:
+            return f"MultiDiscrete({choices}{start})"
+        return f"Discrete({choices[0]}{start})"
 
     def to_json(self) -> dict[str, Any]:
         # JSON has no infinity, so an open bound is null.
@@ -97,8 +96,20 @@ class Space:
         return Space.of(bool(fields["discrete"]), fields["shape"], fields["dtype"], low, high)
 
 
-def _shown(bounds: tuple[float, ...], widest: float) -> str:
-    return f"[{' '.join(f'{b:.4g}' for b in bounds)}]" if 1 < len(bounds) <= 4 else f"{widest:.4g}"
+def _flat_bound(bound: ArrayLike) -> tuple[float, ...]:
+    """The bound's numbers, or just one of them if they are all the same."""
+    flat = np.asarray(bound, np.float64).ravel()
+    if (flat == flat[:1]).all():
+        flat = flat[:1]
+    return tuple(flat.tolist())
+
+
+def _format_bound(bound: tuple[float, ...], widest: float) -> str:
+    """Two to four numbers are listed. Otherwise `widest` stands for them all."""
+    if 1 < len(bound) <= 4:
+        numbers = " ".join(f"{number:.4g}" for number in bound)
+        return f"[{numbers}]"
+    return f"{widest:.4g}"
 
 
 # By column name: `obs`, `action`, `action/grip`...
@@ -122,4 +133,5 @@ def specs_from_json(fields: Mapping[str, Any]) -> dict[str, Spec]:
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
