@@ -1,7 +1,7 @@
 """Decodes many small 8-bit PNGs in one call, without the GIL.
 
-It only ever accepts: a frame counts if its pixels match zlib's checksum, and all others are left
-to libpng. The filters are those of the PNG specification, section 9.
+It reports no errors: a frame is accepted if its pixels match zlib's checksum, and all others are
+left to libpng. The filters are those of the PNG specification, section 9.
 """
 
 import ctypes
@@ -45,7 +45,10 @@ _STATE = np.dtype(
 
 
 def decode_into(frames: pa.Array, pixels: Array) -> int:
-    """How many frames were decoded, up to one that is not sound or is not like the first."""
+    """Decodes `frames` into `pixels`, `[N, H, W]` or `[N, H, W, C]`, and returns how many it did.
+
+    It stops at a frame that is not sound, or whose header differs from the first one's.
+    """
     header, height = frames[0].as_py()[:_HEADER], pixels.shape[1]
     depth, channels, interlaced = header[24], _CHANNELS.get(header[25]), header[28]
     if not _HAS_C_FUNCTIONS or depth != 8 or interlaced or channels != pixels[0, 0, 0].size:
@@ -63,6 +66,7 @@ def decode_into(frames: pa.Array, pixels: Array) -> int:
 def _decode_all(
     states: Array, offsets: Array, data: Array, filtered: Array, pixels: Array, channels: int
 ) -> int:
+    """Inflates and unfilters each frame, and returns how many were accepted."""
     state = states[0]
     for frame in range(len(offsets) - 1):
         start, end = offsets[frame], offsets[frame + 1] - _TRAILER
@@ -91,6 +95,7 @@ def _decode_all(
 
 @kernel
 def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
+    """Undoes one frame's row filters into `[H, W * C]` pixels. False for an unknown filter."""
     height, width = pixels.shape
     for y in range(height):
         source, row, above = y * (width + 1) + 1, y * width, (y - 1) * width
@@ -106,7 +111,7 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
         for channel in range(channels):
             x, left, corner = channel, np.int64(0), np.int64(0)
             while x < width:
-                # Most of a grey game frame is just as its filter guesses, eight pixels on end.
+                # Most of a grey game frame is just as its filter predicts, eight pixels on end.
                 if channels == 1 and x + 8 <= width and not word(filtered, source + x):
                     ups = word(pixels, above + x) if y else 0
                     if kind == _SUB or (kind == _PAETH and ups == corner * _EACH_BYTE):
@@ -120,14 +125,15 @@ def _unfilter(filtered: Array, pixels: Array, channels: int) -> bool:
                         continue
                 up = np.int64(pixels[at(y - 1), at(x)]) if y else np.int64(0)
                 change = np.int64(filtered[at(source + x)])
-                left, corner = (_guess(kind, left, up, corner) + change) & 255, up
+                left, corner = (_predict(kind, left, up, corner) + change) & 255, up
                 pixels[at(y), at(x)] = left
                 x += channels
     return True
 
 
 @kernel
-def _guess(kind: int, left: int, up: int, corner: int) -> int:
+def _predict(kind: int, left: int, up: int, corner: int) -> int:
+    """The byte that filter `kind` predicts from its three neighbours."""
     if kind == _PAETH:
         to_left, to_up = abs(up - corner), abs(left - corner)
         to_corner = abs(left + up - 2 * corner)

@@ -10,7 +10,7 @@ _VARINT, _EIGHT_BYTES, _DELIMITED, _FOUR_BYTES = 0, 1, 2, 5
 
 
 class Spans(NamedTuple):
-    """Stretches of some bytes, each with the number of the record that it is in."""
+    """Ranges of a byte array, each with the index of the record that it is in."""
 
     record: Array
     start: Array
@@ -19,12 +19,12 @@ class Spans(NamedTuple):
 
 def field(data: Array, messages: Spans, number: int) -> Spans:
     """The content of each occurrence of this field, in order."""
-    found = np.empty((3, len(messages.start)), np.int64)
-    while (count := _find(data, *messages, number, found)) > found.shape[1]:
-        found = np.empty((3, count), np.int64)
+    spans = np.empty((3, len(messages.start)), np.int64)
+    while (count := _find(data, *messages, number, spans)) > spans.shape[1]:
+        spans = np.empty((3, count), np.int64)
     if count < 0:
         raise ValueError("a field runs past the end of its message")
-    return Spans(*found[:, :count])
+    return Spans(*spans[:, :count])
 
 
 def integers(data: Array, spans: Spans) -> Array:
@@ -37,7 +37,7 @@ def integers(data: Array, spans: Spans) -> Array:
 
 @kernel
 def _varint(data: Array, position: int, end: int) -> tuple[np.int64 | int, int]:
-    """Its value and the position after it, which is past `end` if it is cut off."""
+    """The varint at `position`, and the position after it: past `end` if it is cut off."""
     value = np.int64(0)
     for index in range(min(10, end - position)):
         byte = np.int64(data[position + index])
@@ -48,7 +48,11 @@ def _varint(data: Array, position: int, end: int) -> tuple[np.int64 | int, int]:
 
 
 @kernel
-def _find(data: Array, record: Array, starts: Array, ends: Array, number: int, found: Array) -> int:
+def _find(data: Array, record: Array, starts: Array, ends: Array, number: int, spans: Array) -> int:
+    """Counts the occurrences of field `number`, or returns -1 if a message is malformed.
+
+    The record, start and end of as many as fit are written to `spans`, which is `[3, N]`.
+    """
     count = 0
     for message in range(len(starts)):
         position, end = starts[message], ends[message]
@@ -64,15 +68,16 @@ def _find(data: Array, record: Array, starts: Array, ends: Array, number: int, f
                 return -1
             position = start + size
             if tag >> 3 == number:
-                if count < found.shape[1]:
-                    found[0, count] = record[message]
-                    found[1, count], found[2, count] = start, position
+                if count < spans.shape[1]:
+                    spans[0, count] = record[message]
+                    spans[1, count], spans[2, count] = start, position
                 count += 1
     return count
 
 
 @kernel
 def _read_integers(data: Array, starts: Array, ends: Array, values: Array) -> bool:
+    """Fills `values`. False if a span is not exactly one varint."""
     for index in range(len(starts)):
         values[index], position = _varint(data, starts[index], ends[index])
         if position != ends[index]:

@@ -15,11 +15,11 @@ def bilinear(pictures: Array, height: int, width: int, offset: float) -> Array:
     return out.reshape(*pictures.shape[:-2], height, width)
 
 
-def _neighbours(before: int, after: int) -> tuple[Array, Array]:
+def _neighbours(old_size: int, new_size: int) -> tuple[Array, Array]:
     """For each new pixel: the old one before its centre, and the weight of the one after that."""
     # Rounded to float32 where torch rounds.
-    scale = np.float32(before) / np.float32(after)
-    centres = ((np.arange(after) + 0.5) * scale - 0.5).astype(np.float32).clip(0, before - 1)
+    scale = np.float32(old_size) / np.float32(new_size)
+    centres = ((np.arange(new_size) + 0.5) * scale - 0.5).astype(np.float32).clip(0, old_size - 1)
     return centres.astype(np.uint32), centres % 1
 
 
@@ -28,6 +28,10 @@ def _resize(
     planes: Array, out: Array, tops: Array, downs: Array, lefts: Array, rights: Array,
     line: Array, offset: float,
 ) -> None:  # fmt: skip
+    """Blends two rows into `line`, and then neighbours along `line` into a row of `out`.
+
+    `tops` and `downs` are the rows' `_neighbours`, and `lefts` and `rights` the columns'.
+    """
     height, width = planes.shape[1:]
     line[width] = 0
     for plane in range(len(planes)):

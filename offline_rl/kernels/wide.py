@@ -1,4 +1,4 @@
-"""Several bytes of a byte array at once, at any position. Nothing here checks bounds."""
+"""Unaligned loads and stores of several bytes at once. Nothing here checks bounds."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _WORD, _SIXTEEN_BYTES = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
 
 
 def _pointer(context: Any, builder: Any, call: Any, index: int, kind: Any) -> Any:
-    """Into the array that is argument `index`, at the position that is the next argument."""
+    """A pointer into the array that is argument `index`, at the position in the next argument."""
     signature, values = call
     array = context.make_array(signature.args[index])(context, builder, values[index])
     return builder.bitcast(builder.gep(array.data, [values[index + 1]]), kind.as_pointer())
@@ -18,7 +18,7 @@ def _pointer(context: Any, builder: Any, call: Any, index: int, kind: Any) -> An
 
 @intrinsic
 def word(typing: Any, array: Any, position: Any) -> Any:
-    """Eight bytes as a little-endian number."""
+    """Reads eight bytes as a little-endian number."""
 
     def emit(context: Any, builder: Any, *call: Any) -> Any:
         return builder.load(_pointer(context, builder, call, 0, _WORD), align=1)
@@ -28,6 +28,8 @@ def word(typing: Any, array: Any, position: Any) -> Any:
 
 @intrinsic
 def set_word(typing: Any, array: Any, position: Any, value: Any) -> Any:
+    """Writes a number as eight little-endian bytes."""
+
     def emit(context: Any, builder: Any, *call: Any) -> None:
         builder.arrays(call[1][2], _pointer(context, builder, call, 0, _WORD), align=1)
 
@@ -38,7 +40,7 @@ def set_word(typing: Any, array: Any, position: Any, value: Any) -> Any:
 def add_sixteen(
     typing: Any, out: Any, at: Any, left: Any, at_left: Any, right: Any, at_right: Any
 ) -> Any:
-    """Adds sixteen bytes to sixteen others, each on its own."""
+    """Writes the bytewise sums of sixteen bytes of `left` and of `right` to `out`."""
 
     def emit(context: Any, builder: Any, *call: Any) -> None:
         target, *sources = (_pointer(context, builder, call, n, _SIXTEEN_BYTES) for n in (0, 2, 4))
