@@ -1,38 +1,18 @@
-"""What every format provides: pieces of files that read as blocks."""
+"""What formats hand on: slices of files, which are read as blocks of steps or of episodes."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from offline_rl.core import column_names
-from offline_rl.core.columns import Columns
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError, MalformedError, UserError
 from offline_rl.core.specs import Array, Spaces
-
-
-@dataclasses.dataclass(frozen=True)
-class ReadOptions:
-    """The user's options, as `read` documents them, and what the job at hand needs."""
-
-    columns: Mapping[str, str | Sequence[str]] = dataclasses.field(default_factory=dict)
-    episode_ids: str = "auto"
-    time_limit: int | None = None
-    policy: str | None = None
-    split: str | None = None
-    shift_rewards: bool = False
-    skip_bad: bool = False
-    to_steps: Callable[[pa.Table], Any] | None = None
-    # The top-level columns that will be used, `next_obs` among them. None is all.
-    wanted: frozenset[str] | None = None
-    block_bytes: int = 8 * 2**20
-
-    def wants(self, name: str) -> bool:
-        return self.wanted is None or column_names.root(name) in self.wanted
+from offline_rl.data.options import ReadOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +25,8 @@ class ReadWarning:
 
 # A block of steps is a dict of columns with one row a step, under our own names.
 Block = Columns | Episodes | ReadWarning
-# In such a block, whether a row's `next_obs` is known. Where it is not, the row repeats its `obs`.
+BlockReader = Callable[[ReadOptions], Iterator[Block]]
+# In a block of steps: whether a row's `next_obs` is known. If not, the row repeats its `obs`.
 HAS_NEXT = "@has_next"
 
 
@@ -56,51 +37,12 @@ class FileSlice:
     name: str
     format: str
     size: int
-    read: Callable[[ReadOptions], Iterator[Block]]
-    # Otherwise it gives steps, which have to be joined into episodes.
+    read: BlockReader
+    # Otherwise it gives steps, which have to be stitched into episodes.
     whole_episodes: bool = False
     spaces: Spaces = dataclasses.field(default_factory=dict)
     # No episode goes on into another file.
     self_contained: bool = False
-
-
-class BadRecordError(DataError):
-    """Damage at a known place, which `skip_bad` may leave out."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]}. Repair or replace the file, "
-            "or leave bad records out with --skip-bad (skip_bad=True)."
-        )
-
-
-@contextlib.contextmanager
-def reading(place: str, expected: str) -> Iterator[None]:
-    """Gives a place to whatever goes wrong. Parsers raise every kind of error on damaged input."""
-    try:
-        yield
-    except MalformedError as error:
-        raise BadRecordError(f"{place}: {error}") from error
-    except UserError:
-        raise
-    except Exception as error:
-        cause = f"no {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
-        cause = " ".join(cause.split())[:300].rstrip(".")
-        raise BadRecordError(f"{place}: expected {expected} ({cause})") from error
-
-
-def skipping(blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
-    """The blocks up to a bad record. Under `skip_bad` that gives a note instead of an error."""
-    try:
-        yield from blocks
-    except BadRecordError as error:
-        yield skip_or_raise(error, options)
-
-
-def skip_or_raise(error: BadRecordError, options: ReadOptions) -> ReadWarning:
-    if not options.skip_bad:
-        raise error
-    return ReadWarning(error.args[0], skipped=1)
 
 
 def origin(label: str, rows: Array) -> Columns:
@@ -112,3 +54,47 @@ def origin(label: str, rows: Array) -> Columns:
 def with_origin(episodes: Episodes, label: str, record: int) -> Episodes:
     columns = episodes.columns | origin(label, np.full(episodes.steps, record))
     return episodes.replace(columns=columns)
+
+
+def row_type(column: Column) -> str:
+    """What must be equal for two columns to be joined."""
+    if isinstance(column, np.ndarray):
+        return f"shape {list(column.shape[1:])}"
+    return str(column.type).replace("large_", "")
+
+
+def merge_small(blocks: Iterable[Block], block_bytes: int) -> Iterator[Block]:
+    """Joins small neighbouring blocks that have the same columns, so that later work is batched."""
+    pending: list[Any] = []
+    pending_bytes = 0
+    pending_types = None
+
+    def flush() -> Iterator[Block]:
+        nonlocal pending_bytes
+        if pending:
+            is_episodes = isinstance(pending[0], Episodes)
+            joined = Episodes.concat(pending) if is_episodes else cols.concat_all(pending)
+            pending.clear()
+            pending_bytes = 0
+            yield joined
+
+    for block in blocks:
+        if isinstance(block, Episodes):
+            columns = block.columns
+        elif isinstance(block, dict):
+            columns = block
+        else:
+            # Stitching has to know between which rows a record was skipped.
+            if isinstance(block, ReadWarning) and block.skipped:
+                yield from flush()
+            yield block
+            continue
+        types = {name: row_type(column) for name, column in columns.items()}
+        if types != pending_types:
+            yield from flush()
+        pending.append(block)
+        pending_types = types
+        pending_bytes += cols.nbytes(columns)
+        if 2 * pending_bytes >= block_bytes:
+            yield from flush()
+    yield from flush()

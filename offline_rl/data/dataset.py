@@ -1,6 +1,5 @@
 """`Dataset`: logged episodes, read when they are needed."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
 from offline_rl.data.layouts import native
-from offline_rl.data.source import Partition, ReadRequest, Schema, Source, numbered
+from offline_rl.data.schema import Schema
+from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
 from offline_rl.data.storage.files import PathLike
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Dataset:
 
     def filter(self, keep: Callable[[Episode], bool]) -> "Dataset":
         """The episodes for which `keep` is true."""
-        kept = self._per_episode(lambda block: np.array([bool(keep(e)) for e in block]))
+        kept = self._per_episode(lambda block: np.array([bool(keep(each)) for each in block]))
         return self._select(kept, np.concatenate(kept), "a selection")
 
     def top(self, fraction: float) -> "Dataset":
@@ -48,36 +48,29 @@ class Dataset:
         if "reward" not in schema.specs or not schema.ordered:
             raise UserError("Ranking by return needs whole episodes with rewards.")
         returns = self._per_episode(lambda block: block.returns)
-        ranks = np.argsort(np.argsort(-np.concatenate(returns), kind="stable"))
-        kept = ranks < math.ceil(round(fraction * len(ranks), 6))
+        best_first = np.argsort(-np.concatenate(returns), kind="stable")
+        # Rounding first keeps 0.1 * 30 from becoming 4.
+        count = math.ceil(round(fraction * len(best_first), 6))
+        kept = np.argsort(best_first) < count
         return self._select(returns, kept, f"the top {fraction:.0%}")
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """This share of the episodes, chosen at random, and the rest."""
         _check_fraction(fraction)
         ids = self._per_episode(lambda block: block.ids)
-        groups = np.arange(sum(map(len, ids)))
-        if not self._source.schema.ordered:
-            groups = np.unique(np.concatenate(ids), return_inverse=True)[1]
-        count = int(groups.max()) + 1
+        if self._source.schema.ordered:
+            episode = np.arange(sum(map(len, ids)))
+        else:
+            # The single transitions of one episode stay together.
+            _, episode = np.unique(np.concatenate(ids), return_inverse=True)
+        count = int(episode.max()) + 1
+        first_count = min(count - 1, max(1, round(fraction * count)))
         ranks = np.random.default_rng(seed).permutation(count)
-        first = ranks[groups] < min(count - 1, max(1, round(fraction * count)))
+        first = ranks[episode] < first_count
         return self._select(ids, first, "one side"), self._select(ids, ~first, "the other side")
 
     def __add__(self, other: "Dataset") -> "Dataset":
-        left, right = self._source, other._source
-        joined = dataclasses.replace(
-            left,
-            make_parts=lambda engine: ([*left.parts, *right.parts], []),
-            engine=right.engine if left.engine.in_process else left.engine,
-            description=f"{left.description} + {right.description}",
-            format="+".join(dict.fromkeys([left.format, right.format])),
-            size=left.size + right.size,
-            spaces=left.spaces or right.spaces,
-            notes={},
-            arguments=None,
-        )
-        return Dataset(joined)
+        return Dataset(self._source.join(source_of(other)))
 
     def write(
         self,
@@ -87,7 +80,7 @@ class Dataset:
         layout: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Writes a new folder of `parquet` (our own layout), `json` or `tfrecord` files.
+        """Writes a new folder of `parquet` (our own layout), `json`, `tfrecord` or your format.
 
         `layout` is `episodes` or `transitions`, for Atari TFRecord shards.
         """
@@ -106,21 +99,23 @@ class Dataset:
         from offline_rl.execution.ray_engine import RayEngine
 
         source = self._source
-        tasks = [functools.partial(_tables, part, source.schema) for part in source.parts]
+        tasks = [functools.partial(_tables, each, source.schema) for each in source.partitions]
         return RayEngine(ray_options=source.engine.ray_options).dataset(tasks)
 
     def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
-        """One value for each episode, part by part."""
-        found: list[list[Array]] = [[] for _ in self._source.parts]
-        for part, values in self._source.map_by_part(function, ReadRequest()):
-            found[part].append(values)
-        empty = next(values for part in found for values in part)[:0]
-        return [np.concatenate([empty, *values]) for values in found]
+        """For each partition, an array with one value for each of its episodes."""
+        blocks: list[list[Array]] = [[] for _ in self._source.partitions]
+        for partition, values in self._source.map_by_partition(function, ReadRequest()):
+            blocks[partition].append(values)
+        # It gives an empty partition the type of the others.
+        empty = next(values for partition in blocks for values in partition)[:0]
+        return [np.concatenate([empty, *partition]) for partition in blocks]
 
-    def _select(self, by_part: list[Array], kept: Array, what: str) -> "Dataset":
+    def _select(self, by_partition: list[Array], kept: Array, what: str) -> "Dataset":
+        """`kept` marks the episodes of all partitions, and `by_partition` gives their counts."""
         if not kept.any():
             raise UserError(f"No episode is left in {what} of {self._source.description}.")
-        bounds = cols.offsets_of(np.array([len(values) for values in by_part]))
+        bounds = cols.offsets_of(np.array([len(values) for values in by_partition]))
         return Dataset(self._source.select(np.split(kept, bounds[1:-1]), what))
 
 
@@ -133,8 +128,8 @@ def source_of(data: Any) -> Source:
     return data._source
 
 
-def _tables(part: Partition, schema: Schema) -> Iterator[pa.Table]:
-    for _, block in numbered(0, part, ReadRequest(), schema):
+def _tables(partition: Partition, schema: Schema) -> Iterator[pa.Table]:
+    for block in checked_blocks(partition, ReadRequest(), schema):
         if isinstance(block, Episodes):
             yield native.to_table(block, {})
 

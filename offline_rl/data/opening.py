@@ -2,19 +2,19 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import DataError, UserError, require_choice, require_positive
-from offline_rl.data import source
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions
+from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import detection
+from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
+from offline_rl.data.source import Source
 from offline_rl.data.storage import download, files
 from offline_rl.data.storage.files import PathLike
 from offline_rl.data.tables import roles, steps
@@ -22,8 +22,6 @@ from offline_rl.execution import choice, engines
 
 if TYPE_CHECKING:
     import ray.data
-
-ColumnChoices = Mapping[str, str | Sequence[str]]
 
 
 def read(
@@ -38,7 +36,7 @@ def read(
     shards: int | Iterable[int] | None = None,
     shift_rewards: bool = False,
     skip_bad: bool = False,
-    to_steps: Callable[[pa.Table], Any] | None = None,
+    to_steps: StepsHook | None = None,
     filesystem: Any = None,
     ray_options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Dataset:
@@ -85,11 +83,11 @@ def read(
         is_download = str(item).startswith(download.SCHEME)
         for each in download.fetch_shards(str(item), shards) if is_download else [item]:
             found |= {file.path: file for file in files.find(each, filesystem)}
-    pieces = detection.pieces_of(list(found.values()), options)
+    pieces = detection.slices_of(list(found.values()), options)
     description = ", ".join(map(str, listed[:3])) + (", ..." if len(listed) > 3 else "")
     _refuse_idle_options(pieces, options, description)
     chosen = choice.choose_engine(engine, sum(piece.size for piece in pieces), ray_options or {})
-    result = source.from_pieces(pieces, options, chosen, description)
+    result = Source.of_slices(pieces, options, chosen, description)
     result.automatic = engine == "auto"
     if to_steps is None and filesystem is None:
         result.arguments = {
@@ -138,7 +136,7 @@ def from_ray(
     time_limit: int | None = None,
     policy: str | None = None,
     skip_bad: bool = False,
-    to_steps: Callable[[pa.Table], Any] | None = None,
+    to_steps: StepsHook | None = None,
 ) -> Dataset:
     """Reads a `ray.data.Dataset` whose rows are steps, batches or episodes. Options: see `read`."""
     from offline_rl.data import ray_input
@@ -146,9 +144,7 @@ def from_ray(
 
     options = _options(columns, episode_ids, time_limit, policy, skip_bad, to_steps)
     pieces = ray_input.slices_of(dataset, options)
-    return Dataset(
-        source.from_pieces(pieces, options, ray_engine.RayEngine(), "a ray.data dataset")
-    )
+    return Dataset(Source.of_slices(pieces, options, ray_engine.RayEngine(), "a ray.data dataset"))
 
 
 def from_arrays(
@@ -186,7 +182,7 @@ def from_arrays(
     size = cols.nbytes({name: v for name, v in table.items() if not isinstance(v, list)})
     piece = FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
     options = _options(None, "auto", time_limit, None, False, None)
-    return Dataset(source.from_pieces([piece], options, engines.Engine(), "arrays"))
+    return Dataset(Source.of_slices([piece], options, engines.Engine(), "arrays"))
 
 
 def _read_arrays(table: dict[str, Any], size: int, options: ReadOptions) -> Iterator[Block]:
@@ -204,7 +200,7 @@ def _options(
     time_limit: int | None,
     policy: str | None,
     skip_bad: bool,
-    to_steps: Callable[[pa.Table], Any] | None,
+    to_steps: StepsHook | None,
     **others: Any,
 ) -> ReadOptions:
     require_choice("episode_ids", episode_ids, "auto", "global", "per_file")

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions
+from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.options import ReadOptions
 from offline_rl.execution.ray_engine import StoredBlock, materialize
 
 _NAME = "the ray.data dataset"
@@ -16,13 +17,12 @@ def slices_of(dataset: Any, options: ReadOptions) -> list[FileSlice]:
     blocks = materialize(dataset)
     if not blocks:
         return []
-    layout = arrow_tables.layout(blocks[0].table().schema, _NAME, options)
-    whole_episodes = layout in ("native", "transitions")
+    layout = arrow_tables.layout_of(blocks[0].table().schema, _NAME, options)
     slices = []
     first_row = 1
     for block in blocks:
         read = functools.partial(_read_block, block, first_row)
-        slices.append(FileSlice(_NAME, "ray", block.nbytes, read, whole_episodes))
+        slices.append(FileSlice(_NAME, "ray", block.nbytes, read, layout.has_whole_episodes))
         first_row += block.rows
     return slices
 

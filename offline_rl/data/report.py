@@ -64,7 +64,7 @@ def _format_statistics(statistics: Mapping[str, float] | None) -> str:
 
 
 def write_report(
-    path: PathLike, source: Source, dataset_stats: DatasetStats, summary: Mapping[str, Any]
+    path: PathLike, source: Source, stats: DatasetStats, summary: Mapping[str, Any]
 ) -> None:
     """Writes an HTML page with the facts, the warnings, histograms and sample frames."""
     title = html.escape(source.description)
@@ -74,7 +74,7 @@ def write_report(
     )
     warnings = "".join(f"<li>{html.escape(warning)}</li>" for warning in summary["warnings"])
     warning_list = f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"
-    histograms = _png_of(_histograms(source, dataset_stats))
+    histograms = _png_of(_histograms(source, stats))
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         f"<title>{title}</title><style>{_STYLE}</style>",
@@ -91,13 +91,13 @@ def write_report(
         raise UserError(f"Cannot write {path}: {error}.") from error
 
 
-def _histograms(source: Source, dataset_stats: DatasetStats) -> "Figure":
+def _histograms(source: Source, stats: DatasetStats) -> "Figure":
     from matplotlib.figure import Figure
 
     sample = source.sample
-    panels = {"Episode length": dataset_stats.table["length"]}
+    panels = {"Episode length": stats.table["length"]}
     if "reward" in sample.columns:
-        panels["Episode return"] = dataset_stats.table["return"]
+        panels["Episode return"] = stats.table["return"]
     for label, values in _action_components(sample)[:_ACTION_PANELS]:
         panels[f"{label}, first {sample.steps:,} steps"] = values
     rows = math.ceil(len(panels) / _PANELS_IN_A_ROW)

@@ -1,4 +1,4 @@
-"""One pass over the data, with no decoding: counts, ranges, and what looks wrong."""
+"""`DatasetStats`: counts, ranges and bad values, from one pass with no decoding."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -15,11 +15,17 @@ from offline_rl.core.specs import Array, Space, Spaces
 
 # Episodes that agree in id and in this many first steps are taken for copies.
 _COMPARED_STEPS = 4
+# The columns of the table that add up over an episode's transitions.
 _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
+# A float column holds choices only if they are whole numbers below this.
+_MOST_FLOAT_CHOICES = 256
+_TABLES_MERGED_AT_ONCE = 64
 
 
 @dataclasses.dataclass
 class Finding:
+    """A problem in a column: where it first appears, and in how many rows."""
+
     column: str
     place: str
     problem: str
@@ -30,7 +36,7 @@ class Finding:
         return f"{self.place}{more}: '{self.column}' {self.problem}"
 
 
-class Size(NamedTuple):
+class DataSize(NamedTuple):
     """Episodes or fragments, rows of observations, and bytes with images still encoded."""
 
     entries: int
@@ -38,107 +44,70 @@ class Size(NamedTuple):
     nbytes: int
 
     @staticmethod
-    def of(block: Episodes) -> "Size":
-        return Size(len(block), int(block.obs_offsets[-1]), block.nbytes)
+    def of(block: Episodes) -> "DataSize":
+        return DataSize(len(block), int(block.obs_offsets[-1]), block.nbytes)
 
-    def plus(self, other: "Size") -> "Size":
-        return Size(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "DataSize") -> "DataSize":
+        return DataSize(
+            self.entries + other.entries, self.rows + other.rows, self.nbytes + other.nbytes
+        )
+
+
+class ValueRange(NamedTuple):
+    """The bounds of each of a column's components, and whether all its values are whole."""
+
+    low: Array
+    high: Array
+    is_whole: bool
+
+    def union(self, other: "ValueRange") -> "ValueRange":
+        low = np.minimum(self.low, other.low)
+        high = np.maximum(self.high, other.high)
+        return ValueRange(low, high, self.is_whole and other.is_whole)
 
 
 @dataclasses.dataclass
 class DatasetStats:
+    """Made for each block with `of`, and joined with `merge`."""
+
     # One row an episode. Single transitions are added up by their episode id.
     table: Columns
     ordered: bool
-    size: Size
-    # For actions and Discrete observations: the range, and whether all values are whole.
-    ranges: dict[str, tuple[Array, Array, bool]]
-    not_finite: dict[str, Finding]
-    outside: dict[str, Finding]
+    size: DataSize
+    # For actions and Discrete observations.
+    ranges: dict[str, ValueRange] = dataclasses.field(default_factory=dict)
+    not_finite: dict[str, Finding] = dataclasses.field(default_factory=dict)
+    # Actions that are outside their declared space.
+    outside: dict[str, Finding] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(block: Episodes, spaces: Spaces) -> "DatasetStats":
-        table = {
-            "id": block.ids,
-            "length": block.lengths,
-            "return": block.returns if "reward" in block.columns else np.zeros(len(block)),
-            "terminated": block.terminated,
-            "truncated": block.truncated,
-            "lacks_final_obs": ~block.has_final_obs,
-            "fingerprint": _fingerprints(block),
-        }
-        table |= cols.take_all(
-            {n: block.columns[n] for n in (column_names.FILE, column_names.ROW)},
-            block.offsets[1:] - 1,
-        )
-        dataset_stats = DatasetStats(table, block.ordered, Size.of(block), {}, {}, {})
+        stats = DatasetStats(_episode_table(block), block.ordered, DataSize.of(block))
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
-                dataset_stats._check(block, name, column, spaces.get(name))
-        return dataset_stats._by_episode()
-
-    def _check(self, block: Episodes, name: str, column: Array, space: Space | None) -> None:
-        def finding(rows: Array, problem: str) -> dict[str, Finding]:
-            if not rows.any():
-                return {}
-            return {
-                name: Finding(name, block.place(name, int(rows.argmax())), problem, int(rows.sum()))
-            }
-
-        bad = cols.not_finite(column)
-        self.not_finite |= finding(bad, "holds NaN or infinity.")
-        is_category = (
-            column_names.root(name) == "obs" and column.ndim == 1 and column.dtype.kind in "iu"
-        )
-        if (column_names.root(name) != "action" and not is_category) or bad.all():
-            return
-        flat = column.reshape(len(column), -1)
-        good = np.ascontiguousarray((flat[~bad] if bad.any() else flat).T, np.float64)
-        whole = column.dtype.kind != "f" or bool((good == np.floor(good)).all())
-        self.ranges[name] = good.min(axis=1), good.max(axis=1), whole
-        if space is not None and not is_category and space.size == flat.shape[1]:
-            low, high = space.bounds
-            slack = 0 if space.discrete else 1e-6 * np.maximum(1, np.abs([low, high]).min(axis=0))
-            outside = (flat < low - slack) | (flat > high + slack)
-            outside |= space.discrete and (flat != np.floor(flat))
-            self.outside |= finding(
-                outside.any(axis=1) & ~bad, f"is outside the action space {space}."
-            )
-
-    def _by_episode(self) -> "DatasetStats":
-        if not self.ordered:
-            _, first, group = np.unique(self.table["id"], return_index=True, return_inverse=True)
-            totals = {name: np.bincount(group, self.table[name]) for name in _TOTALS}
-            self.table = cols.take_all(self.table, first) | totals
-        return self
+                stats._check_column(block, name, spaces.get(name))
+        stats._add_up_transitions()
+        return stats
 
     @staticmethod
-    def merge(surveys: Iterable["DatasetStats"]) -> "DatasetStats":
-        remaining = iter(surveys)
+    def merge(parts: Iterable["DatasetStats"]) -> "DatasetStats":
+        remaining = iter(parts)
         total = next(remaining)
         tables = [total.table]
-        for dataset_stats in remaining:
-            tables.append(dataset_stats.table)
-            total.size = total.size.plus(dataset_stats.size)
-            for name, (low, high, whole) in dataset_stats.ranges.items():
-                old = total.ranges.get(name, (low, high, whole))
-                total.ranges[name] = (
-                    np.minimum(low, old[0]),
-                    np.maximum(high, old[1]),
-                    whole and old[2],
-                )
-            for ours, theirs in (
-                (total.not_finite, dataset_stats.not_finite),
-                (total.outside, dataset_stats.outside),
-            ):
-                for name, found in theirs.items():
-                    if ours.setdefault(name, found) is not found:
-                        ours[name].count += found.count
-            if not total.ordered and len(tables) > 64:
+        for part in remaining:
+            tables.append(part.table)
+            total.size = total.size.plus(part.size)
+            for name, values in part.ranges.items():
+                total.ranges[name] = total.ranges.get(name, values).union(values)
+            _merge_findings(total.not_finite, part.not_finite)
+            _merge_findings(total.outside, part.outside)
+            if not total.ordered and len(tables) > _TABLES_MERGED_AT_ONCE:
                 total.table = cols.concat_all(tables)
-                tables = [total._by_episode().table]
+                total._add_up_transitions()
+                tables = [total.table]
         total.table = cols.concat_all(tables)
-        return total._by_episode()
+        total._add_up_transitions()
+        return total
 
     @property
     def episodes(self) -> int:
@@ -148,77 +117,123 @@ class DatasetStats:
     def steps(self) -> int:
         return self.total("length")
 
+    @property
+    def finite_returns(self) -> Array:
+        returns: Array = self.table["return"]
+        return np.asarray(returns[np.isfinite(returns)])
+
     def total(self, name: str) -> int:
         return int(self.table[name].sum())
 
     def inferred_space(self, name: str, shape: tuple[int, ...], dtype: str) -> Space:
         """Whole numbers are choices. In a float column, only if it is one small number a step."""
-        low, high, whole = self.ranges[name]
-        is_float = np.dtype(dtype).kind == "f"
-        countable = whole and (high - np.minimum(low, 0)).max() < limits.DISCRETE_CHOICES
-        if countable and (not is_float or (not shape and 0 <= low[0] < high[0] < 256)):
-            dtype = "int64" if is_float else dtype
-            return Space.of(True, shape, dtype, np.minimum(low, 0), np.maximum(high, 1))
+        low, high, is_whole = self.ranges[name]
+        first_choice = np.minimum(low, 0)
+        is_discrete = is_whole and (high - first_choice).max() < limits.DISCRETE_CHOICES
+        if np.dtype(dtype).kind == "f":
+            is_discrete = is_discrete and not shape and 0 <= low[0] < high[0] < _MOST_FLOAT_CHOICES
+            dtype = "int64"
+        if is_discrete:
+            return Space.of(True, shape, dtype, first_choice, np.maximum(high, 1))
         return Space.of(False, shape, "float32", low, high)
 
-    def suspicions(self, time_limits: bool = True) -> list[str]:
-        """What is allowed, but is usually a mistake in how the data was logged."""
-        found, lengths, terminated = [], self.table["length"], self.table["terminated"]
-        ends = self.total("terminated")
-        if self.steps >= 10 and 0.7 * self.steps < ends < self.steps:
-            found.append(
-                f"{self._place(terminated > 0)}: {ends} of {self.steps} steps end an episode, so "
-                "the end flags look inverted. If the column is a discount, where 0 is the end, "
-                "read it with --column discount=SOURCE."
-            )
-        if not self.ordered:
-            return found
-        longest = lengths == lengths.max()
-        at_limit = int((longest & terminated).sum())
-        if (
-            time_limits
-            and lengths.max() >= 10
-            and not (longest & self.table["truncated"]).any()
-            and at_limit >= min(3, max(2, self.episodes))
-        ):
-            found.append(
-                f"{self._place(longest & terminated)}: {at_limit} episodes terminate after exactly "
-                f"{lengths.max()} steps, and none is longer. If that is a time limit, read with "
-                f"--time-limit {lengths.max()} (time_limit=), so that they count as truncated."
-            )
-        repeated = np.ones(self.episodes, bool)
-        repeated[np.unique(self.table["fingerprint"], return_index=True)[1]] = False
-        if repeated.any():
-            found.append(
-                f"{self._place(repeated)}: {repeated.sum()} episodes are duplicates: they repeat "
-                "the id and first steps of an earlier one. All are read; leave out the files "
-                "that repeat."
-            )
-        return found
+    def _check_column(self, block: Episodes, name: str, space: Space | None) -> None:
+        column = block.columns[name]
+        not_finite = cols.not_finite(column)
+        if not_finite.any():
+            self.not_finite[name] = _finding(block, name, not_finite, "holds NaN or infinity.")
+        root = column_names.root(name)
+        is_discrete_obs = root == "obs" and column.ndim == 1 and column.dtype.kind in "iu"
+        if not (root == "action" or is_discrete_obs) or not_finite.all():
+            return
+        rows = column.reshape(len(column), -1)
+        self.ranges[name] = _range_of(rows[~not_finite] if not_finite.any() else rows)
+        if root == "action" and space is not None and space.size == rows.shape[1]:
+            outside = _outside(rows, space) & ~not_finite
+            if outside.any():
+                problem = f"is outside the action space {space}."
+                self.outside[name] = _finding(block, name, outside, problem)
 
-    def _place(self, episodes: Array) -> str:
-        first = int(episodes.argmax())
-        return (
-            f"{self.table[column_names.FILE][first].as_py()} {self.table[column_names.ROW][first]}"
-        )
+    def _add_up_transitions(self) -> None:
+        if self.ordered:
+            return
+        _, first, episode = np.unique(self.table["id"], return_index=True, return_inverse=True)
+        totals = {name: np.bincount(episode, self.table[name]) for name in _TOTALS}
+        self.table = cols.take_all(self.table, first) | totals
 
 
-def _fingerprints(block: Episodes) -> Array:
-    if not block.ordered:
-        return np.zeros(len(block), np.uint64)
-    ids = cols.fingerprint(block.ids) if block.ids.dtype.kind == "U" else block.ids
+def content_hashes(block: Episodes) -> Array:
+    """For each episode, a hash of all its actions and of its first and last observation."""
+    parts = []
+    for name in sorted(column_names.under("obs", block.columns)):
+        for rows in (block.obs_offsets[:-1], block.obs_offsets[1:] - 1):
+            parts.append(cols.fingerprint(cols.take(block.columns[name], rows)))
+    t = cols.ranges(np.zeros(len(block), np.int64), block.lengths)
+    for name in sorted(column_names.under("action", block.columns)):
+        per_step = cols.fingerprint(block.columns[name]) * (2 * t + 1).astype(np.uint64)
+        parts.append(np.add.reduceat(per_step, block.offsets[:-1]))
+    return mix(*parts)
+
+
+def _episode_table(block: Episodes) -> Columns:
+    no_hashes = np.zeros(len(block), np.uint64)
+    last_steps = block.offsets[1:] - 1
+    return {
+        "id": block.ids,
+        "length": block.lengths,
+        "return": block.returns if "reward" in block.columns else np.zeros(len(block)),
+        "terminated": block.terminated,
+        "truncated": block.truncated,
+        "lacks_final_obs": ~block.has_final_obs,
+        "opening": _opening_hashes(block) if block.ordered else no_hashes,
+        "content": content_hashes(block) if block.ordered else no_hashes,
+        column_names.FILE: cols.take(block.columns[column_names.FILE], last_steps),
+        column_names.ROW: cols.take(block.columns[column_names.ROW], last_steps),
+    }
+
+
+def _opening_hashes(block: Episodes) -> Array:
+    """For each episode, a hash of its id and first steps. A copy has the same, even if longer."""
+    first_steps = block.offsets[:-1]
+    parts = [cols.fingerprint(block.ids) if block.ids.dtype.kind == "U" else block.ids]
+    parts.append(block.first_step)
+    if "agent" in block.columns:
+        parts.append(cols.fingerprint(cols.take(block.columns["agent"], first_steps)))
     steps = np.minimum(np.arange(_COMPARED_STEPS), block.lengths[:, None] - 1)
-    keys = [
-        ids,
-        block.first_step,
-        block.columns["agent"][block.offsets[:-1]] if "agent" in block.columns else 0,
-    ]
-    for name in column_names.under("obs", block.columns) + column_names.under(
-        "action", block.columns
-    ):
-        rows = (block.offsets_for(name)[:-1, None] + steps).ravel()
-        keys += list(cols.fingerprint(cols.take(block.columns[name], rows)).reshape(steps.shape).T)
+    for name in block.columns:
+        if column_names.root(name) in ("obs", "action"):
+            rows = (block.offsets_for(name)[:-1, None] + steps).ravel()
+            hashes = cols.fingerprint(cols.take(block.columns[name], rows))
+            parts.extend(hashes.reshape(steps.shape).T)
     # One-step episodes may well be alike, so they count as copies only in the same row of a file.
-    return mix(
-        *keys, np.where(block.lengths < 2, block.columns[column_names.ROW][block.offsets[:-1]], 0)
-    )
+    parts.append(np.where(block.lengths < 2, block.columns[column_names.ROW][first_steps], 0))
+    return mix(*parts)
+
+
+def _range_of(rows: Array) -> ValueRange:
+    components = np.ascontiguousarray(rows.T, np.float64)
+    is_whole = rows.dtype.kind != "f" or bool((components == np.floor(components)).all())
+    return ValueRange(components.min(axis=1), components.max(axis=1), is_whole)
+
+
+def _outside(rows: Array, space: Space) -> Array:
+    low, high = space.bounds
+    if space.discrete:
+        outside = (rows < low) | (rows > high) | (rows != np.floor(rows))
+    else:
+        # A bound that was rounded to float32 must not count against the action.
+        slack = 1e-6 * np.maximum(1, np.abs([low, high]).min(axis=0))
+        outside = (rows < low - slack) | (rows > high + slack)
+    return np.asarray(outside.any(axis=1))
+
+
+def _finding(block: Episodes, name: str, rows: Array, problem: str) -> Finding:
+    return Finding(name, block.place(name, int(rows.argmax())), problem, int(rows.sum()))
+
+
+def _merge_findings(total: dict[str, Finding], later: dict[str, Finding]) -> None:
+    for name, finding in later.items():
+        if name in total:
+            total[name].count += finding.count
+        else:
+            total[name] = finding

@@ -180,3 +180,14 @@ def test_mutated_files_give_results_or_clear_errors(tmp_path, format):
 )
 def test_mutated_public_files_give_results_or_clear_errors(shared, tmp_path, pattern):
     survive_mutation(min(shared.glob(pattern)), tmp_path, int(os.environ.get("MUTATIONS", 30)))
+
+
+@pytest.mark.parametrize("fault", [OSError(28, "No space left"), MemoryError(), ImportError("x")])
+def test_a_fault_of_the_machine_is_not_blamed_on_the_data_or_skipped(tmp_path, monkeypatch, fault):
+    def fail(*arguments):
+        raise fault
+
+    data = orl.read(shard(tmp_path / "a"), skip_bad=True)
+    monkeypatch.setattr(tfrecord, "parse", fail)
+    with pytest.raises(orl.UserError, match=r"record 1: cannot be read here .* may well be sound"):
+        orl.inspect(data)

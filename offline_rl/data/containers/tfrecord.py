@@ -11,16 +11,10 @@ import google_crc32c
 
 from offline_rl.core import limits
 from offline_rl.core.episodes import Episodes
-from offline_rl.data.blocks import (
-    BadRecordError,
-    Block,
-    ReadOptions,
-    ReadWarning,
-    reading,
-    skip_or_raise,
-    with_origin,
-)
+from offline_rl.data.bad_records import BadRecordError, parsing, refuse_system_fault, skip_or_raise
+from offline_rl.data.blocks import Block, ReadWarning, with_origin
 from offline_rl.data.containers.tf_example import Features, parse
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 
 _HEADER = struct.Struct("<QI")
@@ -52,6 +46,7 @@ def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | R
             except StopIteration:
                 return
             except Exception as error:
+                refuse_system_fault(error, f"{file.name}, record {number}")
                 # Without a sound length, the next record cannot be found.
                 problem = f"{file.name}, record {number}: {error}; nothing after it can be read"
                 yield skip_or_raise(BadRecordError(problem), options)
@@ -119,7 +114,7 @@ def read_episodes(
             continue
         number, payload = record
         try:
-            with reading(f"{label} {number}", "an episode like the file's first"):
+            with parsing(f"{label} {number}", "an episode like the file's first"):
                 episode = with_origin(to_episode(parse(payload), number), label, number)
         except BadRecordError as error:
             yield skip_or_raise(error, options)

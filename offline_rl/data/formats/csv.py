@@ -1,7 +1,6 @@
 """CSV with one row a step."""
 
 import csv
-import functools
 import io
 import itertools
 import re
@@ -13,26 +12,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.blocks import (
-    BadRecordError,
-    Block,
-    FileSlice,
-    ReadOptions,
-    reading,
-    skip_or_raise,
-)
+from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
+from offline_rl.data.blocks import Block
+from offline_rl.data.formats.base import Format
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records, roles, steps
 
 DELIMITERS = ",;\t|"
 
 
-def pieces(file: File) -> list[FileSlice]:
-    return [FileSlice(file.name, "csv", file.size, functools.partial(_read, file))]
+class CSV(Format):
+    """Any text that is not JSON."""
+
+    name = "csv"
+    yields_steps = True
+
+    def detect(self, file: File, head: bytes) -> bool:
+        return b"\0" not in head and not head.startswith((b"\x80", b"PK\x03\x04"))
+
+    def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
+        return _read(file, options)
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
-    with file.open() as stream, reading(file.name, "CSV in UTF-8"):
+    with file.open() as stream, parsing(file.name, "CSV in UTF-8"):
         text = io.TextIOWrapper(stream, "utf-8-sig", newline="")
         above, line = next(
             ((n, line) for n, line in enumerate(text) if line.strip(DELIMITERS + " \r\n")), (0, "")

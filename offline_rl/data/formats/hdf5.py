@@ -1,64 +1,31 @@
 """HDF5 files, and D4RL's layout in them: flat arrays with one row a step."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import MalformedError
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.containers.hdf5 import MAGIC, arrays, load, opened
+from offline_rl.data.formats.base import Format
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, steps
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
 
+class HDF5(Format):
+    """D4RL's layout."""
 
-@contextlib.contextmanager
-def opened(file: File) -> Iterator[Any]:
-    import h5py
+    name = "hdf5"
 
-    with reading(file.name, "a whole HDF5 file"), file.open() as stream, h5py.File(stream) as top:
-        yield top
+    def detect(self, file: File, head: bytes) -> bool:
+        return head.startswith(MAGIC)
 
-
-def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
-    """The group's arrays by path, not yet read. None may point at another file."""
-    import h5py
-
-    column_names.check_nesting(prefix)
-    found: dict[str, Any] = {}
-    for key in sorted(group, key=column_names.natural_key):
-        if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
-            raise MalformedError(
-                f"'{prefix}{key}' is a link to another file, which is not followed"
-            )
-        item = group[key]
-        if isinstance(item, h5py.Group):
-            found |= arrays(item, f"{prefix}{key}/")
-        elif item.external or item.is_virtual:
-            raise MalformedError(
-                f"'{prefix}{key}' is stored in another file, which is not followed"
-            )
-        elif item.shape:
-            found[prefix + key] = item
-    return found
-
-
-def load(array: Any, rows: slice = slice(None)) -> Any:
-    count = len(range(*rows.indices(len(array))))
-    if array.nbytes * count > limits.DECOMPRESSED_BYTES * max(1, len(array)):
-        raise MalformedError(
-            f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
-        )
-    return array[rows]
-
-
-def d4rl_pieces(file: File) -> list[FileSlice]:
-    read = functools.partial(_read_d4rl, file)
-    return [FileSlice(file.name, "d4rl", file.size, read, self_contained=True)]
+    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
+        read = functools.partial(_read_d4rl, file)
+        return [FileSlice(file.name, "d4rl", file.size, read, self_contained=True)]
 
 
 def _read_d4rl(file: File, options: ReadOptions) -> Iterator[Block]:

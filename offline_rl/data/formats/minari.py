@@ -16,13 +16,37 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.images import BadRowError
 from offline_rl.core.specs import Space, Spaces
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading, skipping, with_origin
-from offline_rl.data.formats import hdf5
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.containers import hdf5
+from offline_rl.data.formats.base import Format
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import values
 
 _NAMES = {"observations": "obs", "actions": "action", "rewards": "reward"}
 _ARROW_EPISODE = re.compile(r"(\d+)/part-0\.arrow")
+
+
+class Minari(Format):
+    """A dataset's `data` folder, or its HDF5 file alone."""
+
+    name = "minari"
+    folder_marker = "metadata.json"
+
+    def folder_slices(
+        self, files: Mapping[str, File], options: ReadOptions
+    ) -> list[FileSlice] | None:
+        return pieces(files) if is_minari(files) else None
+
+    def detect(self, file: File, head: bytes) -> bool:
+        if not head.startswith(hdf5.MAGIC):
+            return False
+        with hdf5.opened(file) as top:
+            return len(top) > 0 and all(key.startswith("episode_") for key in top)
+
+    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
+        return [hdf5_piece(file, {})]
 
 
 def is_minari(files: Mapping[str, File]) -> bool:
@@ -32,7 +56,7 @@ def is_minari(files: Mapping[str, File]) -> bool:
 
 def pieces(files: Mapping[str, File]) -> list[FileSlice]:
     """`files` is the `data` folder's content, by path within it."""
-    with reading(files["metadata.json"].name, "Minari's metadata"):
+    with parsing(files["metadata.json"].name, "Minari's metadata"):
         metadata = json.loads(files["metadata.json"].read(limits.RECORD_BYTES))
         spaces: Spaces = {}
         for ours, theirs in (("obs", "observation_space"), ("action", "action_space")):
@@ -85,7 +109,7 @@ def _spaces(name: str, space: Any) -> Spaces:
 
 def _read_hdf5(file: File, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
     def read_group(group: Any, id_: int) -> Iterator[Block]:
-        with reading(f"{file.name}, episode {id_}", "a Minari episode"):
+        with parsing(f"{file.name}, episode {id_}", "a Minari episode"):
             stored = {}
             for name, array in hdf5.arrays(group).items():
                 rows = hdf5.load(array)
@@ -102,7 +126,7 @@ def _read_hdf5(file: File, spaces: Spaces, options: ReadOptions) -> Iterator[Blo
 
 
 def _read_arrow(file: File, id_: int, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
-    with reading(file.name, "a Minari episode in Arrow's file format"), file.open() as stream:
+    with parsing(file.name, "a Minari episode in Arrow's file format"), file.open() as stream:
         table = pa.ipc.open_file(stream).read_all()
         table.validate(full=True)
         stored = dict(zip(table.column_names, table.columns, strict=True))

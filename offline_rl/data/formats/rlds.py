@@ -19,8 +19,11 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError, import_extra, warn
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions, reading
+from offline_rl.data.bad_records import parsing
+from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.containers import packed, tf_example, tfrecord
+from offline_rl.data.formats.base import Format
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, values
 
@@ -34,13 +37,25 @@ class _Leaf:
     encoding: str = "none"
 
 
+class RLDS(Format):
+    """A folder that TFDS prepared."""
+
+    name = "rlds"
+    folder_marker = MARKERS[0]
+
+    def folder_slices(
+        self, files: Mapping[str, File], options: ReadOptions
+    ) -> list[FileSlice] | None:
+        return pieces(files, options) if set(MARKERS) <= set(files) else None
+
+
 def pieces(files: Mapping[str, File], options: ReadOptions) -> list[FileSlice]:
     """`files` is the folder's content, by path within it."""
     features, info_file = (files[name] for name in MARKERS)
     folder = posixpath.dirname(features.name)
-    with reading(features.name, "a TFDS description of RLDS steps"):
+    with parsing(features.name, "a TFDS description of RLDS steps"):
         leaves = _step_leaves(features.read(limits.RECORD_BYTES))
-    with reading(info_file.name, "TFDS dataset information"):
+    with parsing(info_file.name, "TFDS dataset information"):
         info = json.loads(info_file.read(limits.RECORD_BYTES))
         declared = {split["name"]: len(split.get("shardLengths", [])) for split in info["splits"]}
     if options.split not in (None, *declared):
@@ -107,7 +122,7 @@ def _read(file: File, kind: str, to_episode: Any, options: ReadOptions) -> Itera
 
 def _array_records(file: File) -> Iterator[tuple[int, bytes]]:
     module = import_extra("array_record.python.array_record_module", "array-record")
-    with reading(file.name, "a whole ArrayRecord file"), file.on_disk() as path:
+    with parsing(file.name, "a whole ArrayRecord file"), file.on_disk() as path:
         reader = module.ArrayRecordReader(path)
         if not reader.ok():
             reader.close()

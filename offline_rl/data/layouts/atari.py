@@ -7,17 +7,10 @@ import numpy as np
 from offline_rl.core import images
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import (
-    HAS_NEXT,
-    BadRecordError,
-    Block,
-    ReadOptions,
-    ReadWarning,
-    origin,
-    reading,
-    skip_or_raise,
-)
+from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
+from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
 from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables.fragments import fragments
 
@@ -32,6 +25,18 @@ _EPISODE_SERIES = {
     "unclipped_rewards": "unclipped_reward",
     "action_logp": "action_logp",
 }
+
+
+def holds_transition(features: tf_example.Features) -> bool:
+    return all(name in features for name in ("o_t", "a_t", "d_t"))
+
+
+def holds_episode(features: tf_example.Features) -> bool:
+    """A table of steps may have the same names, but Atari's rewards are called otherwise."""
+    if not all(name in features for name in ("observations", "actions", "discounts")):
+        return False
+    has_frames = features["observations"].WhichOneof("kind") == "bytes_list"
+    return has_frames and "reward" not in features and "rewards" not in features
 
 
 def read_transitions(file: File, options: ReadOptions) -> Iterator[Block]:
@@ -55,7 +60,7 @@ def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -
     from offline_rl.data.containers.example_rows import ExampleRows
 
     expected = f"a transition with {STACK} frames in 'o_t' and one value each in 'a_t' and 'd_t'"
-    with reading(f"{label} {min(payloads)}", expected):
+    with parsing(f"{label} {min(payloads)}", expected):
         rows = ExampleRows(payloads.values())
         steps = origin(label, np.array(list(payloads)))
         steps["action"], steps["terminated"] = rows.integers("a_t"), rows.floats("d_t") == 0
@@ -87,16 +92,7 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
     return Episodes.single(columns, id_, terminated, truncated=not terminated)
 
 
-def shift_rewards(episodes: Episodes) -> Episodes:
-    """Moves rewards that were stored one step early to the action that earned them."""
-    columns = dict(episodes.columns)
-    for name in {"reward", "unclipped_reward"} & set(columns):
-        columns[name] = np.roll(columns[name], 1)
-        columns[name][episodes.offsets[:-1]] = 0
-    return episodes.replace(columns=columns)
-
-
-def is_atari(episodes: Episodes) -> bool:
+def can_hold(episodes: Episodes) -> bool:
     """Whether the data fits these layouts: grey frames and one whole-number action."""
     obs, action = episodes.specs.get("obs"), episodes.specs.get("action")
     if obs is None or action is None or action.shape or action.is_float:

@@ -15,6 +15,10 @@ from offline_rl.data.containers import tf_example
 _LAST_STEP = 2
 
 
+def holds_episode(features: tf_example.Features) -> bool:
+    return all(name in features for name in ("action", "reward", "discount", "step_type"))
+
+
 def is_real_world(features: tf_example.Features) -> bool:
     return any(name.startswith("observation:") for name in features)
 

@@ -46,12 +46,14 @@ def to_table(episodes: Episodes, spaces: Spaces) -> pa.Table:
     table["@ordered"] = pa.array(np.full(len(episodes), episodes.ordered))
     for name, column in episodes.columns.items():
         if not name.startswith("@"):
-            table[name] = pa.LargeListArray.from_arrays(episodes.offsets_for(name), _arrow(column))
+            table[name] = pa.LargeListArray.from_arrays(
+                episodes.offsets_for(name), to_arrow(column)
+            )
     header = {"version": VERSION, "spaces": spaces_to_json(spaces)}
     return pa.table(table, metadata={_METADATA_KEY: json.dumps(header)})
 
 
-def _arrow(column: Column) -> pa.Array:
+def to_arrow(column: Column) -> pa.Array:
     if not isinstance(column, np.ndarray):
         return column
     array = pa.array(column.ravel())

@@ -9,8 +9,10 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import Block, ReadOptions, reading, skipping
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block
 from offline_rl.data.containers import packed
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import steps, values
 
 
@@ -20,7 +22,7 @@ def read(items: list[bytes], label: str, rows: Array, options: ReadOptions) -> I
 
 
 def _read_chunk(item: bytes, label: str, row: int, options: ReadOptions) -> Iterator[Block]:
-    with reading(f"{label} {row}", "an episode that RLlib recorded"):
+    with parsing(f"{label} {row}", "an episode that RLlib recorded"):
         state = msgpack.unpackb(item, object_hook=_array, strict_map_key=False)
         if "agent_episodes" in state:
             raise MalformedError(

@@ -11,8 +11,9 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT, FileSlice, ReadOptions, skipping
-from offline_rl.data.stitching.segments import merged
+from offline_rl.data.bad_records import skipping
+from offline_rl.data.blocks import HAS_NEXT, FileSlice, merge_small
+from offline_rl.data.options import ReadOptions
 
 EPISODE, POSITION = "@episode", "@position"
 _STRUCTURE = (
@@ -34,7 +35,7 @@ class TaggedSlice:
 
     def read(self, options: ReadOptions) -> Iterator[Columns]:
         done = 0
-        for block in merged(skipping(self.piece.read(options), options), options.block_bytes):
+        for block in merge_small(skipping(self.piece.read(options), options), options.block_bytes):
             if not isinstance(block, dict):
                 continue
             rows = np.arange(done, done := done + len(block[column_names.ROW]))

@@ -11,10 +11,12 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import Block, FileSlice, ReadOptions, ReadWarning, skipping
+from offline_rl.data.bad_records import skipping
+from offline_rl.data.blocks import Block, FileSlice, ReadWarning, merge_small, row_type
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.stitching.gathering import EPISODE, EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.linking import Linker, Links, RepeatedStepsError
-from offline_rl.data.stitching.segments import SliceIndex, form_of, index_piece, merged
+from offline_rl.data.stitching.segments import SliceIndex, index_piece
 from offline_rl.data.tables import roles
 from offline_rl.execution.engines import Engine, Task
 
@@ -43,8 +45,8 @@ class _KeptBlocks:
 
 @dataclasses.dataclass
 class PartitionPlan:
-    parts: list[Partition] = dataclasses.field(default_factory=list)
-    notes: list[ReadWarning] = dataclasses.field(default_factory=list)
+    readers: list[Partition] = dataclasses.field(default_factory=list)
+    warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
     kept: list[_KeptBlocks] = dataclasses.field(default_factory=list)
 
     def release(self) -> None:
@@ -52,17 +54,19 @@ class PartitionPlan:
             reader.blocks = None
 
 
-def plan(pieces: Sequence[FileSlice], options: ReadOptions, engine: Engine) -> PartitionPlan:
+def plan_partitions(
+    pieces: Sequence[FileSlice], options: ReadOptions, engine: Engine
+) -> PartitionPlan:
     result = PartitionPlan()
     tables = [piece for piece in pieces if not piece.whole_episodes]
     if tables:
         _plan_tables(tables, options, engine, result)
-    result.parts += [functools.partial(_blocks, p.read) for p in pieces if p.whole_episodes]
+    result.readers += [functools.partial(_blocks, p.read) for p in pieces if p.whole_episodes]
     return result
 
 
 def _blocks(read: Partition, options: ReadOptions) -> Iterator[Block]:
-    return merged(skipping(read(options), options), options.block_bytes)
+    return merge_small(skipping(read(options), options), options.block_bytes)
 
 
 def _plan_tables(
@@ -94,10 +98,10 @@ def _plan_tables(
     for row_by_row in (False, True):
         indices = list(engine.run([functools.partial(index, r, row_by_row) for r in result.kept]))
         runs = _all_runs(pieces, indices)
-        result.notes = [note for found in indices for note in found.notes]
+        result.warnings = [note for found in indices for note in found.notes]
         if not len(runs):
             return
-        schema = _common_form(indices, result.notes)
+        schema = _common_form(indices, result.warnings)
         per_file = options.episode_ids == "auto" and all(p.self_contained for p in pieces)
         labels = [found.label for found in indices]
         mode = "per_file" if per_file else options.episode_ids
@@ -108,12 +112,12 @@ def _plan_tables(
             break
         except RepeatedStepsError:
             continue
-    result.notes += links.notes
+    result.warnings += links.notes
     unmarked = (
         not {"episode_id", "t"} & set(schema) and not (runs["ended"] | runs["has_next"]).any()
     )
     if unmarked and options.episode_ids == "auto" and pieces[0].format != "arrays":
-        result.notes.append(
+        result.warnings.append(
             ReadWarning(
                 f"{pieces[0].name}: no id, step index or end flag marks the episodes, so a file "
                 "is read as one. If a column does, name it with --column episode_id=SOURCE or "
@@ -134,9 +138,9 @@ def _plan_tables(
     everything = EpisodeGatherer(tagged, 0, links.lengths, links.first_step, links.ordered)
     nbytes = sum(found.nbytes for found in indices)
     buckets = -(-nbytes // _SHUFFLE_BUCKET_BYTES)
-    result.parts = _local_parts(everything, runs, links)
-    if not result.parts:
-        result.parts = (
+    result.readers = _local_parts(everything, runs, links)
+    if not result.readers:
+        result.readers = (
             [everything] if engine.in_process else _shuffled(everything, buckets, options, engine)
         )
 
@@ -189,7 +193,7 @@ def _common_form(indices: list[SliceIndex], notes: list[ReadWarning]) -> Columns
     common = {}
     for name in dict.fromkeys(name for schema in forms.values() for name in schema):
         found = {
-            place: form_of(schema[name]) if name in schema else "absent"
+            place: row_type(schema[name]) if name in schema else "absent"
             for place, schema in forms.items()
         }
         first, *others = found

@@ -1,7 +1,7 @@
 """The index of step tables: runs of rows that plainly follow one another."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 from offline_rl.core import column_names, images
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning
+from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, row_type
 from offline_rl.data.tables import roles
 
 RUN = np.dtype(
@@ -48,44 +47,6 @@ class SliceIndex:
     policies: set[str]
 
 
-def form_of(column: Column) -> str:
-    """What must be equal for two columns to be joined."""
-    if isinstance(column, np.ndarray):
-        return f"shape {list(column.shape[1:])}"
-    return str(column.type).replace("large_", "")
-
-
-def merged(blocks: Iterable[Block], size: int) -> Iterator[Block]:
-    """Joins small neighbouring blocks that have the same columns, so that later work is batched."""
-    pending: list[Block] = []
-    pending_bytes, pending_form = 0, None
-
-    def joined() -> Block:
-        if isinstance(pending[0], Episodes):
-            return Episodes.concat(pending)  # type: ignore[arg-type]
-        return cols.concat_all(pending)  # type: ignore[arg-type]
-
-    for block in blocks:
-        if isinstance(block, ReadWarning):
-            if block.skipped and pending:
-                yield joined()
-                pending, pending_bytes = [], 0
-            yield block
-            continue
-        columns = block.columns if isinstance(block, Episodes) else block
-        schema = {name: form_of(column) for name, column in columns.items()}
-        if pending and schema != pending_form:
-            yield joined()
-            pending, pending_bytes = [], 0
-        pending.append(block)
-        pending_bytes, pending_form = pending_bytes + cols.nbytes(columns), schema
-        if 2 * pending_bytes >= size:
-            yield joined()
-            pending, pending_bytes = [], 0
-    if pending:
-        yield joined()
-
-
 def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> SliceIndex:
     """`by_record`: where nothing else tells, a record of several steps is an episode."""
     index = SliceIndex(np.empty(0, RUN), {}, "", 0, [], set())
@@ -97,7 +58,7 @@ def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> S
             continue
         assert isinstance(block, dict)
         index.label = block[column_names.FILE][0].as_py()
-        schema = {n: (form_of(c), getattr(c, "dtype", None)) for n, c in block.items()}
+        schema = {n: (row_type(c), getattr(c, "dtype", None)) for n, c in block.items()}
         if schema not in seen:
             seen.append(schema)
             place = f"{index.label} {block[column_names.ROW][0]}"

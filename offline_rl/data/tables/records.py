@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import MalformedError, UserError
-from offline_rl.data.blocks import Block, ReadOptions, ReadWarning, reading, skipping
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, ReadWarning
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import roles, steps, values
 
 # A record and its number in the file.
@@ -98,7 +100,7 @@ def _unwrapped(record: Mapping[str, Any]) -> Mapping[str, Any]:
 def _read_batches(
     record: Mapping[str, Any], label: str, number: int, options: ReadOptions
 ) -> Iterator[Block]:
-    with reading(f"{label} {number}", "a batch of steps"):
+    with parsing(f"{label} {number}", "a batch of steps"):
         multi_agent = record.get("type") == "MultiAgentBatch"
         batches = record["policy_batches"] if multi_agent else {None: record}
         for policy, batch in batches.items():

@@ -13,16 +13,10 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import DataError, MalformedError
 from offline_rl.core.images import BadRowError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import (
-    HAS_NEXT,
-    BadRecordError,
-    Block,
-    ReadOptions,
-    ReadWarning,
-    origin,
-    skip_or_raise,
-)
+from offline_rl.data.bad_records import BadRecordError, skip_or_raise
+from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
 from offline_rl.data.containers import packed
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import roles, values
 from offline_rl.data.tables.fragments import fragments
 

@@ -32,7 +32,7 @@ def test_scattered_rows_go_through_a_ray_shuffle(tmp_path, monkeypatch):
     rng, episodes = np.random.default_rng(0), random_episodes(0, count=60)
     spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng, files=12)
     data = orl.read(tmp_path, engine="ray")
-    assert len(data._source.parts) > 1
+    assert len(data._source.partitions) > 1
     assert_same_episodes(by_id(data), episodes)
 
 

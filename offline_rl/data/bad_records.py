@@ -1,0 +1,62 @@
+"""Damaged records: giving them a place, and skipping them when the user allows it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from offline_rl.core.errors import DataError, MalformedError, UserError, is_system_fault
+from offline_rl.data.blocks import Block, ReadWarning
+from offline_rl.data.options import ReadOptions
+
+_LONGEST_CAUSE = 300
+
+
+class BadRecordError(DataError):
+    """Damage at a known place, which `skip_bad` may leave out."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()}. Repair or replace the file, "
+            "or leave bad records out with --skip-bad (skip_bad=True)."
+        )
+
+
+@contextlib.contextmanager
+def parsing(place: str, expected: str) -> Iterator[None]:
+    """Gives a place to whatever goes wrong. Parsers raise every kind of error on damaged input."""
+    try:
+        yield
+    except MalformedError as error:
+        raise BadRecordError(f"{place}: {error}") from error
+    except UserError:
+        raise
+    except Exception as error:
+        refuse_system_fault(error, place)
+        raise BadRecordError(f"{place}: expected {expected} ({_cause(error)})") from error
+
+
+def refuse_system_fault(error: Exception, place: str) -> None:
+    """A full disk or a missing library says nothing about a record, so it is never skipped."""
+    if is_system_fault(error):
+        raise UserError(
+            f"{place}: cannot be read here ({type(error).__name__}: {_cause(error)}). The data "
+            "may well be sound. Mend that, and try again."
+        ) from error
+
+
+def skipping(blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
+    """The blocks up to a bad record. Under `skip_bad` that gives a warning instead of an error."""
+    try:
+        yield from blocks
+    except BadRecordError as error:
+        yield skip_or_raise(error, options)
+
+
+def skip_or_raise(error: BadRecordError, options: ReadOptions) -> ReadWarning:
+    if not options.skip_bad:
+        raise error
+    return ReadWarning(error.args[0], skipped=1)
+
+
+def _cause(error: Exception) -> str:
+    text = f"no {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+    return " ".join(text.split())[:_LONGEST_CAUSE].rstrip(".")

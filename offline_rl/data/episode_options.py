@@ -1,0 +1,97 @@
+"""Applies the reading options that hold for every format, once the episodes are whole."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import DataError
+from offline_rl.data.bad_records import BadRecordError, skip_or_raise
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.schema import CORE_COLUMNS
+
+
+def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | ReadWarning]:
+    """Warnings for the episodes that are left out, and then the rest, if any."""
+    if not block.lengths.all():
+        yield ReadWarning("Records that hold no step, only an observation, are left out.")
+        block = block.select(np.flatnonzero(block.lengths))
+    if options.skip_bad and len(block):
+        faults = _faults_by_episode(block)
+        for fault in faults.values():
+            yield skip_or_raise(BadRecordError(fault), options)
+        block = block.select(np.setdiff1d(np.arange(len(block)), list(faults)))
+    if not len(block):
+        return
+    block = _without_unwanted_extras(block, options)
+    if options.shift_rewards:
+        block = _shift_rewards(block)
+    if options.time_limit is not None and block.ordered:
+        block = _truncate_at_limit(block, options.time_limit)
+    yield block
+
+
+def _without_unwanted_extras(block: Episodes, options: ReadOptions) -> Episodes:
+    def is_kept(name: str) -> bool:
+        is_core = column_names.root(name) in CORE_COLUMNS
+        return is_core or name.startswith("@") or options.wants(name)
+
+    columns = {name: column for name, column in block.columns.items() if is_kept(name)}
+    return block.replace(columns=columns)
+
+
+def _shift_rewards(block: Episodes) -> Episodes:
+    """Moves rewards that were stored one step early to the action that earned them."""
+    if not block.ordered:
+        raise DataError(
+            f"{block.place('action', 0)}: single transitions have no next step to move a reward "
+            "to. Leave out --shift-rewards."
+        )
+    columns = dict(block.columns)
+    for name in {"reward", "unclipped_reward"} & set(columns):
+        columns[name] = np.roll(columns[name], 1)
+        columns[name][block.offsets[:-1]] = 0
+    return block.replace(columns=columns)
+
+
+def _truncate_at_limit(block: Episodes, time_limit: int) -> Episodes:
+    at_limit = block.first_step + block.lengths == time_limit
+    return block.replace(
+        terminated=block.terminated & ~at_limit, truncated=block.truncated | at_limit
+    )
+
+
+def _faults_by_episode(block: Episodes) -> dict[int, str]:
+    """For each bad episode: its first broken image, or value that is not finite."""
+    faults: dict[int, str] = {}
+    for name, column in block.columns.items():
+        if name.startswith("@"):
+            continue
+        if not isinstance(column, np.ndarray):
+            faults = _broken_images(block, name) | faults
+        elif column_names.root(name) in CORE_COLUMNS:
+            faults = _values_not_finite(block, name) | faults
+    return dict(sorted(faults.items()))
+
+
+def _broken_images(block: Episodes, name: str) -> dict[int, str]:
+    faults = {}
+    for episode in range(len(block)):
+        try:
+            block.select(slice(episode, episode + 1)).decoded(name)
+        except DataError as error:
+            faults[episode], _, _ = str(error).partition(". Repair")
+    return faults
+
+
+def _values_not_finite(block: Episodes, name: str) -> dict[int, str]:
+    rows = np.flatnonzero(cols.not_finite(block.columns[name]))
+    episode_of_row = np.searchsorted(block.offsets_for(name), rows, "right") - 1
+    episodes, first_rows = np.unique(episode_of_row, return_index=True)
+    return {
+        int(episode): f"{block.place(name, row)}: '{name}' is not finite"
+        for episode, row in zip(episodes, rows[first_rows], strict=True)
+    }

@@ -1,0 +1,86 @@
+"""The known formats: ours, those of installed packages, and those that the user registers."""
+
+import functools
+import importlib.metadata
+import re
+
+from offline_rl.core.errors import UserError, require_choice, warn
+from offline_rl.data.formats import csv, hdf5, json, minari, parquet, rlds, tfrecord
+from offline_rl.data.formats.base import Format
+
+ENTRY_POINT_GROUP = "offline_rl.formats"
+
+# In the order of detection: one that is a special case of another comes before it.
+_BUILT_IN: tuple[Format, ...] = (
+    rlds.RLDS(),
+    minari.Minari(),
+    parquet.Parquet(),
+    tfrecord.TFRecord(),
+    hdf5.HDF5(),
+    json.JSON(),
+    csv.CSV(),
+)
+_registered: dict[str, Format] = {}
+
+
+def register_format(format: Format) -> None:
+    """Makes `read`, `write`, `record` and every command know your `Format`.
+
+    Its `detect` is asked before those of the built-in formats. It replaces an earlier format of
+    yours that has its name.
+    """
+    _check(format)
+    _registered[format.name] = format
+
+
+def formats() -> list[Format]:
+    """All of them, in the order of detection."""
+    added = _installed() | _registered
+    return [*reversed(added.values()), *_BUILT_IN]
+
+
+def registered_names() -> list[str]:
+    """Of the formats that `register_format` was given."""
+    return list(_registered)
+
+
+def writer(name: str) -> Format:
+    writers = {each.name: each for each in formats() if type(each).write is not Format.write}
+    require_choice("format", name, *writers)
+    return writers[name]
+
+
+def is_shard_name(name: str) -> bool:
+    """Whether some format gives a written file this name, or one that differs in its numbers."""
+
+    def pattern(file_name: str) -> str:
+        return re.sub(r"\d{5,}", "#", file_name)
+
+    writers = [each for each in formats() if type(each).write is not Format.write]
+    return pattern(name) in {pattern(each.shard_name(0, 1)) for each in writers}
+
+
+@functools.cache
+def _installed() -> dict[str, Format]:
+    """An entry point names a `Format`, or a subclass that takes no arguments."""
+    found = {}
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            loaded = entry_point.load()
+            format = loaded() if isinstance(loaded, type) else loaded
+            _check(format)
+        except Exception as error:
+            warn(f"The installed format {entry_point.value} cannot be loaded: {error}")
+        else:
+            found[format.name] = format
+    return found
+
+
+def _check(format: object) -> None:
+    if not isinstance(format, Format):
+        raise UserError(f"Expected an instance of a subclass of Format, but found {format!r}.")
+    name = getattr(format, "name", None)
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise UserError(f"{type(format).__name__} needs a name, of letters and digits.")
+    if name in (each.name for each in _BUILT_IN):
+        raise UserError(f"'{name}' is the name of a built-in format. Choose another.")

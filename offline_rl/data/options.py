@@ -1,0 +1,37 @@
+"""`ReadOptions`: how to read the files."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from offline_rl.core import column_names
+
+# Our name for a column, and the table's column, or its columns that make up one value.
+ColumnChoices = Mapping[str, str | Sequence[str]]
+StepsHook = Callable[[pa.Table], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """The user's options, as `read` documents them, and what the pass at hand needs."""
+
+    columns: ColumnChoices = dataclasses.field(default_factory=dict)
+    episode_ids: str = "auto"
+    time_limit: int | None = None
+    policy: str | None = None
+    split: str | None = None
+    shift_rewards: bool = False
+    skip_bad: bool = False
+    to_steps: StepsHook | None = None
+    # The top-level columns that will be used, `next_obs` among them. None is all.
+    wanted: frozenset[str] | None = None
+    # About how much of a file to parse at a time.
+    block_bytes: int = 8 * 2**20
+
+    def wants(self, name: str) -> bool:
+        return self.wanted is None or column_names.root(name) in self.wanted
+
+    def replace(self, **changes: Any) -> "ReadOptions":
+        return dataclasses.replace(self, **changes)
