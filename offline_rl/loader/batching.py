@@ -1,173 +1,110 @@
-"""`batches`: the pipeline without the learner, for a user's own loop."""
+"""`BatchBuilder`: cuts a store's pools into batches, and gives each rank its rows of them."""
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from offline_rl.connectors.builtin.observations import DecodePNG
-from offline_rl.connectors.graph.building import build
-from offline_rl.connectors.graph.chain import Chain
-from offline_rl.connectors.graph.stage import Stage
-from offline_rl.core import column_names
-from offline_rl.core import columns as cols
-from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.errors import UserError, require_positive
-from offline_rl.core.randomness import mix
-from offline_rl.data.dataset import Dataset, source_of
-from offline_rl.data.source import ReadRequest, Schema
-from offline_rl.data.stats import Size
-from offline_rl.loader import fitting
-from offline_rl.loader import memory_plan as budgeting
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.buffer import EpisodeBuffer
-from offline_rl.loader.collation import Batch, Collator, FlatBatch, nested
-from offline_rl.loader.memory_plan import MemoryPlan
-from offline_rl.loader.prefetch import on_side_stream
-from offline_rl.loader.samplers import Sampler, SampleSpec
-from offline_rl.loader.stores import resident, streaming
-from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.collation import Collator, FlatBatch
+from offline_rl.loader.stores.base import Cursor, Pool
+
+# Small batches are built several at a time, since each call costs more than its copying.
+_GROUP_BYTES, _MOST_IN_GROUP = 2**19, 16
 
 
-class Batches:
-    """An iterator of batches. Printing it shows the shape after each stage of the chain."""
+class BuiltBatch(NamedTuple):
+    """A batch, and the store's cursor after it."""
+
+    columns: FlatBatch
+    cursor: Cursor
+
+
+def rank_rows(batch_size: int, rank: int, world_size: int) -> range:
+    """The rows of a global batch that one rank takes."""
+    return range(batch_size * rank // world_size, batch_size * (rank + 1) // world_size)
+
+
+class BatchBuilder:
+    """Every batch is full but the very last: one that a pool cannot fill goes on in the next."""
 
     def __init__(
         self,
-        batches: Iterator[tuple[FlatBatch, Any]],
-        chain: Chain,
-        memory: MemoryPlan | None = None,
+        plan: BatchPlan,
+        batch_size: int,
+        rank: int,
+        world_size: int,
+        device: torch.device,
+        augment: bool,
     ) -> None:
-        self._batches, self._chain, self._memory = batches, chain, memory
+        self._collate = Collator(plan, device)
+        self._batch_size = batch_size
+        self._rank = rank
+        self._world_size = world_size
+        self._augment = augment and plan.augments
+        fitting_in_group = _GROUP_BYTES // (plan.sample_bytes * batch_size)
+        self._group_size = max(1, min(_MOST_IN_GROUP, fitting_in_group))
 
-    def __iter__(self) -> "Batches":
-        return self
+    def batches(self, pools: Iterable[Pool]) -> Generator[BuiltBatch, None, None]:
+        size = self._batch_size
+        # The rows, of all ranks, of a batch that earlier pools began.
+        parts: list[FlatBatch] = []
+        missing = size
+        for pool in pools:
+            position = pool.start
+            while position < pool.stop:
+                if not parts and position + size <= pool.stop:
+                    for batch in self._whole_batches(pool, position):
+                        position += size
+                        yield BuiltBatch(batch, pool.cursor_at(position))
+                    continue
+                count = int(min(missing, pool.stop - position))
+                parts.append(self._samples(pool, position, count))
+                position += count
+                missing -= count
+                cursor = pool.cursor_at(position)
+                if not missing:
+                    yield BuiltBatch(self._own_rows(parts), cursor)
+                    parts = []
+                    missing = size
+        if parts:
+            yield BuiltBatch(self._own_rows(parts), cursor)
 
-    def __next__(self) -> Batch:
-        return nested(next(self._batches)[0])
+    def _whole_batches(self, pool: Pool, position: int) -> Iterator[FlatBatch]:
+        """The batch at `position`, and those after it that are built in the same group."""
+        size = self._batch_size
+        if self._world_size > 1 or self._group_size == 1 or not pool.groups_batches:
+            rows = rank_rows(size, self._rank, self._world_size)
+            yield self._samples(pool, position + rows.start, len(rows))
+            return
+        # A resumed run builds the same groups, so that it rounds the same way.
+        already_given = position // size % self._group_size
+        first = position - already_given * size
+        count = int(min(self._group_size * size, pool.stop - first)) // size
+        group = self._samples(pool, first, count * size)
+        splits = [values.split(size)[already_given:] for values in group.values()]
+        for columns in zip(*splits, strict=True):
+            yield dict(zip(group, columns, strict=True))
 
-    def __repr__(self) -> str:
-        held = f" ({self._memory})" if self._memory else ""
-        return f"Batches{held} through this chain:\n{self._chain}"
+    def _samples(self, pool: Pool, position: int, count: int) -> FlatBatch:
+        noise_keys = None
+        if self._augment:
+            positions = np.arange(position, position + count, dtype=np.uint64)
+            noise_keys = np.uint64(pool.noise_seed) + positions
+        return self._collate(pool.arrays, pool.sampler.indices(position, count), noise_keys)
 
-
-def batches(
-    data: Dataset | EpisodeBuffer,
-    *,
-    connectors: Sequence[Any] | None = None,
-    batch_size: int = 256,
-    seed: int = 0,
-    epochs: int | None = None,
-    steps: int | None = None,
-    columns: Sequence[str] = (),
-    n_step: int | tuple[int, int] | None = None,
-    gamma: float = 0.99,
-    seq_len: int | None = None,
-    burn_in: int = 0,
-    lookback: int = 0,
-    device: str | torch.device = "cpu",
-    memory_budget: int | str | None = None,
-    stream: bool = False,
-) -> Batches:
-    """Shuffled batches, as dicts of tensors: one pass, unless `epochs` or `steps` says more.
-
-    A batch has `obs`, `action`, and the columns that connectors write.
-
-    Args:
-        connectors: The chain. By default, images are decoded and nothing else is done.
-        columns: More columns for the batch: `reward`, `next_obs`, or any extra one.
-        n_step: Adds `reward`, `next_obs`, `discount` and `n_step`. A pair is a range to draw from.
-        seq_len: Gives `[B, lookback + burn_in + seq_len]` sequences, and their `mask`.
-        burn_in: Up to this many earlier steps lead each sequence, outside the mask.
-        lookback: Exactly this many steps come before those, as zeros before the episode's start.
-        memory_budget: Data beyond it is streamed. The default is half of the machine's memory.
-        stream: Streams even what would fit, so that the first batch comes sooner.
-    """
-    require_positive(batch_size=batch_size, epochs=epochs, steps=steps)
-    if epochs is not None and steps is not None:
-        raise UserError("Give epochs or steps, not both.")
-    columns = [columns] if isinstance(columns, str) else list(columns)
-    if n_step is None and {"next_obs", "discount"} & set(columns):
-        n_step = 1
-    sample_spec = SampleSpec(n_step, gamma, seq_len, burn_in, lookback)
-    connectors = [DecodePNG()] if connectors is None else connectors
-    passes, device = None if steps else epochs or 1, torch.device(device)
-
-    def recipe_for(chain: Chain, schema: Schema) -> BatchPlan:
-        written = [column_names.root(stage.connector.writes) for stage in chain.stages.values()]
-        asked = [name for name in columns if name not in ("next_obs", "discount", "mask")]
-        batch_plan = BatchPlan(chain, ["obs", "action", *written, *asked], sample_spec)
-        batch_plan.check(schema)
-        return batch_plan
-
-    flat: Iterator[tuple[FlatBatch, Any]]
-    if isinstance(data, EpisodeBuffer):
-        batch_plan = recipe_for(*_chain_for_buffer(data, connectors))
-        if steps and not batch_plan.has_targets:
-            flat = _from_live_buffer(data, batch_plan, batch_size, seed, device)
-        else:
-            arrays = batch_plan.with_targets(data._store.select(slice(None)))
-            flat = resident.batches(
-                arrays, batch_plan, batch_size, seed, passes=passes, device=device
-            )
-        return Batches(itertools.islice(flat, steps), batch_plan.chain)
-
-    source, budget = source_of(data), budgeting.budget_bytes(memory_budget)
-    recipe_for(build(connectors, source.schema.specs, samples=source.sample.columns), source.schema)
-    block_bytes = budgeting.block_bytes(budget)
-    batch_plan = recipe_for(
-        fitting.fitted_chain(connectors, source, None, block_bytes), source.schema
-    )
-    size = None
-    if not stream and source.size < budget:
-        size = functools.reduce(
-            Size.plus, source.map(Size.of, ReadRequest(batch_plan.wanted, block_bytes))
-        )
-    memory = MemoryPlan.plan(batch_plan, source, size, budget, batch_size)
-    if memory.mode == "streamed":
-        engine = source.engine.with_queue(memory.in_flight_bytes)
-        shards = RankReader(source.parts, source.schema, engine, batch_plan, memory, seed)
-        source.release()
-        flat = streaming.batches(
-            shards, batch_size, passes=passes, device=device, on_note=source.record
-        )
-    else:
-        arrays = resident.load(source, batch_plan, memory)
-        flat = resident.batches(arrays, batch_plan, batch_size, seed, passes=passes, device=device)
-    return Batches(itertools.islice(on_side_stream(flat, device), steps), batch_plan.chain, memory)
+    def _own_rows(self, parts: list[FlatBatch]) -> FlatBatch:
+        batch = {name: _concat([part[name] for part in parts]) for name in parts[0]}
+        size = len(next(iter(batch.values())))
+        rows = rank_rows(size, self._rank, self._world_size)
+        return {name: values[rows.start : rows.stop] for name, values in batch.items()}
 
 
-def _chain_for_buffer(buffer: EpisodeBuffer, connectors: Sequence[Any]) -> tuple[Chain, Schema]:
-    if not len(buffer):
-        raise UserError("The buffer is empty. Add an episode first.")
-    schema = Schema({name: cols.spec_of(column) for name, column in buffer._store.columns.items()})
-
-    def summaries(batch_plan: BatchPlan, due: list[Stage]) -> list[fitting.Summaries]:
-        return [
-            fitting.summarise(
-                batch_plan, due, batch_plan.with_targets(buffer._store.select(slice(None)))
-            )
-        ]
-
-    return fitting.fit(functools.partial(build, connectors, schema.specs), summaries, {}), schema
-
-
-def _from_live_buffer(
-    buffer: EpisodeBuffer, batch_plan: BatchPlan, batch_size: int, seed: int, device: torch.device
-) -> Iterator[tuple[FlatBatch, None]]:
-    """Each batch is drawn from what the buffer holds at that moment."""
-    assemble = Collator(batch_plan, device)
-    arrays: EpisodeArrays | None = None
-    for position in itertools.count(0, batch_size):
-        if arrays is not buffer._store:
-            arrays = buffer._store
-            sampler = Sampler(arrays, batch_plan.sample_spec, seed, ahead=4 * batch_size)
-        if not len(sampler):
-            raise resident.no_samples()
-        noise = (
-            mix(seed, np.arange(position, position + batch_size)) if batch_plan.augments else None
-        )
-        yield assemble(arrays, sampler.pick(position, batch_size), noise), None
+def _concat(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if len(tensors) == 1:
+        return tensors[0]
+    if tensors[0].is_cpu:
+        # In NumPy, since torch would wake its threads, which then spin while we decode.
+        return torch.from_numpy(np.concatenate(tensors))
+    return torch.cat(tensors)

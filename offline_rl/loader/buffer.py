@@ -1,5 +1,8 @@
 """`EpisodeBuffer`: a bounded pool of episodes."""
 
+import collections
+import dataclasses
+
 import numpy as np
 
 from offline_rl.core import columns as cols
@@ -8,6 +11,19 @@ from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.limits import parse_size
 from offline_rl.core.specs import Array
+
+_ROW_NUMBER = np.uint32
+
+
+@dataclasses.dataclass
+class _Held:
+    """What the buffer knows of an episode, besides its entry."""
+
+    id: int | str
+    # The step that a chunk must start at to continue it.
+    next_step: int
+    # The places in the row map that it may grow into, counted from its start.
+    reserved: int = 0
 
 
 class EpisodeBuffer:
@@ -18,6 +34,9 @@ class EpisodeBuffer:
         bytes: The capacity in bytes, as a number or like `"500MB"`.
     """
 
+    # A step is written once, into any free row of the columns. The row map lists each episode's
+    # rows in order, so an episode can grow, or leave, without moving any other.
+
     def __init__(self, *, steps: int | None = None, bytes: int | str | None = None) -> None:
         require_positive(steps=steps)
         if steps is None and bytes is None:
@@ -25,8 +44,6 @@ class EpisodeBuffer:
         self._max_steps = steps
         self._max_bytes = None if bytes is None else parse_size(bytes)
         self._columns: dict[str, Array] = {}
-        self._entries = np.zeros(16, ENTRY)
-        self._history, self._ordered = 0, True
         self.clear()
 
     def __len__(self) -> int:
@@ -38,11 +55,17 @@ class EpisodeBuffer:
         return self._rows * self._row_bytes
 
     def clear(self) -> None:
-        # Entries are numbered as they come. `_entries[0]` is number `_base`.
-        self._base = self._oldest = self._next = 0
-        self._steps = self._rows = self._next_row = 0
-        # For each unfinished episode, by id: its entry's number, and the step that comes next.
-        self._unfinished: dict[int | str, tuple[int, int]] = {}
+        self._steps = 0
+        self._rows = 0
+        # An episode keeps one slot of `_entries` while it is held. `_held` has the oldest first.
+        self._entries = np.zeros(0, ENTRY)
+        self._free_slots: list[int] = []
+        self._held: collections.OrderedDict[int, _Held] = collections.OrderedDict()
+        self._unfinished_slots: dict[int | str, int] = {}
+        self._row_map = np.zeros(0, _ROW_NUMBER)
+        self._row_map_end = 0
+        self._free_rows: list[Array] = []
+        self._rows_ever_used = 0
         self._view: EpisodeArrays | None = None
 
     def add(self, episode: Episode) -> None:
@@ -50,115 +73,183 @@ class EpisodeBuffer:
 
         A chunk continues the unfinished episode that has its `id` and ends at its `first_step`.
         """
-        new = EpisodeArrays.of(Episodes.from_episode(episode))
-        new = new.replace(columns={n: c for n, c in new.columns.items() if c.dtype.kind in "biuf"})
-        self._check(new)
-        number, next_step = self._unfinished.get(episode.id, (-1, -1))
-        if number >= self._oldest and next_step == episode.first_step:
-            self._continue(number, new)
+        chunk = EpisodeArrays.of(Episodes.from_episode(episode))
+        columns = {name: rows for name, rows in chunk.columns.items() if rows.dtype.kind in "biuf"}
+        self._check_columns(columns)
+        slot = self._slot_continued_by(episode)
+        earlier_steps = 0 if slot is None else int(self._entries["length"][slot])
+        if not self._fits(earlier_steps + chunk.steps, earlier_steps + chunk.rows):
+            raise UserError(
+                f"An episode of {earlier_steps + chunk.steps} steps is larger than the whole "
+                "buffer. Raise its capacity."
+            )
+
+        self._view = None
+        if slot is None:
+            slot = self._new_slot(episode)
         else:
-            self._extend(new)
-            number = self._next - 1
-        self._unfinished.pop(episode.id, None)
-        if not (episode.terminated or episode.truncated):
-            self._unfinished[episode.id] = self._next - 1, episode.first_step + len(episode)
-        while self._unfinished and next(iter(self._unfinished.values()))[0] < self._oldest:
-            del self._unfinished[next(iter(self._unfinished))]
+            self._reopen(slot)
+        while not self._fits(self._steps + chunk.steps, self._rows + chunk.rows):
+            self._evict_oldest()
+        finished = bool(episode.terminated or episode.truncated)
+        self._append(slot, chunk.replace(columns=columns), finished)
+        self._held[slot].next_step = episode.first_step + chunk.steps
+        if finished:
+            self._unfinished_slots.pop(episode.id, None)
+        else:
+            self._unfinished_slots[episode.id] = slot
 
     @property
-    def _store(self) -> EpisodeArrays:
-        """What is held. It is valid until the buffer changes."""
+    def _arrays(self) -> EpisodeArrays:
+        """A view of what is held. It is valid until the buffer changes."""
         if self._view is None:
-            entries = self._entries[self._oldest - self._base : self._next - self._base]
-            self._view = EpisodeArrays(dict(self._columns), entries, self._history, self._ordered)
+            entries = self._entries.take(np.flatnonzero(self._entries["count"]))
+            self._view = EpisodeArrays(dict(self._columns), entries, row_map=self._row_map)
         return self._view
+
+    def _copy(self) -> EpisodeArrays:
+        """What is held, oldest first and end to end."""
+        entries = self._entries.take(np.fromiter(self._held, np.int64))
+        sizes = _rows_of(entries)
+        rows = self._row_map[cols.ranges(entries["start"], sizes)]
+        entries["start"] = cols.offsets_of(sizes)[:-1]
+        return EpisodeArrays(cols.take_all(self._columns, rows), entries)
 
     @property
     def _row_bytes(self) -> int:
         return sum(column[:1].nbytes for column in self._columns.values())
 
-    @property
-    def _allocated(self) -> int:
-        return len(next(iter(self._columns.values())))
-
-    def _check(self, new: EpisodeArrays) -> None:
+    def _check_columns(self, given: dict[str, Array]) -> None:
+        """The first episode decides the columns, and later ones must fit them."""
         if not self._columns:
-            self._history, self._ordered = new.history, new.ordered
-            for name, column in new.columns.items():
+            for name, column in given.items():
                 dtype = np.float32 if name == "reward" else computable(column.dtype)
                 self._columns[name] = np.empty((1, *column.shape[1:]), dtype)
-        for name in {*self._columns, *new.columns}:
-            held, given = self._columns.get(name), new.columns.get(name)
-            if held is None or given is None or not _can_hold(held, given):
-                found, wanted = ("absent" if c is None else cols.spec_of(c) for c in (given, held))
-                raise UserError(f"'{name}' is {found} in this episode, but {wanted} in the buffer.")
+        for name in {**self._columns, **given}:
+            held = self._columns.get(name)
+            new = given.get(name)
+            if held is None or new is None or not _can_hold(held, new):
+                raise UserError(
+                    f"'{name}' is {_describe(new)} in this episode, but {_describe(held)} in the "
+                    "buffer."
+                )
 
     def _fits(self, steps: int, rows: int) -> bool:
-        return steps <= (self._max_steps or steps) and (
-            self._max_bytes is None or rows * self._row_bytes <= self._max_bytes
-        )
+        if self._max_steps is not None and steps > self._max_steps:
+            return False
+        return self._max_bytes is None or rows * self._row_bytes <= self._max_bytes
 
-    def _require_room(self, steps: int, rows: int) -> None:
-        if not self._fits(steps, rows):
-            raise UserError(
-                f"An episode of {steps} steps is larger than the whole buffer. Raise its capacity."
-            )
+    def _slot_continued_by(self, episode: Episode) -> int | None:
+        slot = self._unfinished_slots.get(episode.id)
+        if slot is not None and self._held[slot].next_step == episode.first_step:
+            return slot
+        return None
 
-    def _continue(self, number: int, chunk: EpisodeArrays) -> None:
-        """Takes the entries from `number` on off the end, and puts them back with that one last."""
-        tail = self._store.select(slice(number - self._oldest, None))
-        earlier, others = tail.select(slice(0, 1)), tail.select(slice(1, None))
-        length = int(earlier.entries["length"][0])
-        self._require_room(length + chunk.steps, length + chunk.rows)
-        whole = chunk.replace(
-            columns=cols.concat_all([cols.take_all(earlier.columns, slice(length)), chunk.columns])
-        )
-        whole.entries["length"] = whole.entries["count"] = length + chunk.steps
-        self._next, self._next_row = number, (self._next_row - tail.rows) % self._allocated
-        self._steps, self._rows = self._steps - tail.steps, self._rows - tail.rows
-        self._unfinished = {
-            i: (n - (n > number), step) for i, (n, step) in self._unfinished.items()
-        }
-        self._extend(others)
-        self._extend(whole)
+    def _new_slot(self, episode: Episode) -> int:
+        if not self._free_slots:
+            count = len(self._entries)
+            self._entries = np.concatenate([self._entries, np.zeros(count + 1, ENTRY)])
+            self._free_slots = list(reversed(range(count, len(self._entries))))
+        slot = self._free_slots.pop()
+        self._held[slot] = _Held(episode.id, episode.first_step)
+        return slot
 
-    def _extend(self, new: EpisodeArrays) -> None:
-        self._check(new)
-        steps, rows, count = new.steps, new.rows, len(new.entries)
-        self._require_room(steps, rows)
-        while not self._fits(self._steps + steps, self._rows + rows):
-            oldest = self._entries[self._oldest - self._base]
-            self._steps -= int(oldest["count"])
-            self._rows -= int(oldest["length"]) + int(oldest["has_final"]) + self._history
-            self._oldest += 1
-        self._view = None
-        if self._rows + rows > self._allocated:
-            self._grow(self._rows + rows)
-        if self._next - self._base + count > len(self._entries):
-            live = self._store.entries
-            self._entries = np.concatenate([live, np.zeros(len(live) + count, ENTRY)])
-            self._base = self._oldest
-        added = self._entries[self._next - self._base :][:count]
-        added[:] = new.entries
-        added["start"] = (added["start"] + self._next_row) % self._allocated
-        before_wrap = min(rows, self._allocated - self._next_row)
+    def _reopen(self, slot: int) -> None:
+        """Makes the episode the newest, and drops its last observation, which the chunk repeats."""
+        self._held.move_to_end(slot)
+        entry = self._entries[slot]
+        if entry["has_final"]:
+            self._release_rows(entry["start"] + entry["length"], 1)
+            entry["has_final"] = False
+
+    def _evict_oldest(self) -> None:
+        slot, held = self._held.popitem(last=False)
+        entry = self._entries[slot]
+        self._release_rows(entry["start"], int(_rows_of(entry)))
+        self._steps -= int(entry["length"])
+        self._entries[slot] = 0
+        self._free_slots.append(slot)
+        if self._unfinished_slots.get(held.id) == slot:
+            del self._unfinished_slots[held.id]
+
+    def _append(self, slot: int, chunk: EpisodeArrays, finished: bool) -> None:
+        entry = self._entries[slot]
+        needed = int(entry["length"]) + chunk.rows
+        if needed > self._held[slot].reserved:
+            # Doubling keeps the moves of a growing episode's row numbers linear in its length.
+            self._reserve(slot, needed if finished else 2 * needed)
+        rows = self._claim_rows(chunk.rows)
         for name, column in self._columns.items():
-            column[self._next_row :][:before_wrap] = new.columns[name][:before_wrap]
-            column[: rows - before_wrap] = new.columns[name][before_wrap:]
-        self._next, self._next_row = self._next + count, (self._next_row + rows) % self._allocated
-        self._steps, self._rows = self._steps + steps, self._rows + rows
-        self._view = None
+            column[rows] = chunk.columns[name]
+        end = entry["start"] + entry["length"]
+        self._row_map[end : end + len(rows)] = rows
+        entry["length"] += chunk.steps
+        entry["count"] = entry["length"]
+        entry["terminated"] = chunk.entries["terminated"][0]
+        entry["has_final"] = chunk.entries["has_final"][0]
+        self._steps += chunk.steps
 
-    def _grow(self, rows: int) -> None:
-        # Pages take memory only once they are written, so a capacity in bytes is reserved whole.
-        size = 2 * rows if self._max_steps else int(self._max_bytes or 0) // self._row_bytes
-        size = min(size, (self._max_bytes or size * self._row_bytes) // self._row_bytes)
-        held = self._store.select(slice(None))
-        for name, column in held.columns.items():
-            self._columns[name] = np.empty((size, *column.shape[1:]), column.dtype)
-            self._columns[name][: self._rows] = column
-        self._store.entries[:] = held.entries
-        self._next_row, self._view = self._rows, None
+    def _reserve(self, slot: int, places: int) -> None:
+        """Moves the episode's row numbers to the end of the row map, with this much room."""
+        if self._row_map_end + places > len(self._row_map):
+            self._compact_row_map(places)
+        entry = self._entries[slot]
+        rows = self._row_map[entry["start"] :][: entry["length"]]
+        self._row_map[self._row_map_end :][: len(rows)] = rows
+        entry["start"] = self._row_map_end
+        self._held[slot].reserved = places
+        self._row_map_end += places
+
+    def _compact_row_map(self, extra_places: int) -> None:
+        """Closes the gaps that evicted and moved episodes left, and adds as much room again."""
+        slots = np.fromiter(self._held, np.int64)
+        reserved = np.array([held.reserved for held in self._held.values()])
+        kept = self._row_map[cols.ranges(self._entries["start"][slots], reserved)]
+        self._row_map = np.zeros(2 * (len(kept) + extra_places), _ROW_NUMBER)
+        self._row_map[: len(kept)] = kept
+        self._row_map_end = len(kept)
+        self._entries["start"][slots] = cols.offsets_of(reserved)[:-1]
+
+    def _release_rows(self, place: int, count: int) -> None:
+        self._free_rows.append(self._row_map[place : place + count].copy())
+        self._rows -= count
+
+    def _claim_rows(self, count: int) -> Array:
+        """Free rows of the columns. Those that were used before come first."""
+        self._rows += count
+        claimed = []
+        while count and self._free_rows:
+            rows = self._free_rows.pop()
+            if len(rows) > count:
+                self._free_rows.append(rows[count:])
+            claimed.append(rows[:count])
+            count -= len(claimed[-1])
+        first_new = self._rows_ever_used
+        self._grow_columns(first_new + count)
+        self._rows_ever_used += count
+        return np.concatenate([*claimed, np.arange(first_new, first_new + count)])
+
+    def _grow_columns(self, rows: int) -> None:
+        if rows <= len(next(iter(self._columns.values()))):
+            return
+        size = 2 * rows
+        if self._max_bytes is not None:
+            most = self._max_bytes // self._row_bytes
+            # Pages take memory only once written, so a capacity in bytes is reserved whole.
+            size = min(size, most) if self._max_steps else most
+        used = self._rows_ever_used
+        for name, column in self._columns.items():
+            larger = np.empty((size, *column.shape[1:]), column.dtype)
+            larger[:used] = column[:used]
+            self._columns[name] = larger
+
+
+def _rows_of(entries: Array) -> Array:
+    return np.asarray(entries["length"] + entries["has_final"])
+
+
+def _describe(column: Array | None) -> str:
+    return "absent" if column is None else str(cols.spec_of(column))
 
 
 def _can_hold(held: Array, given: Array) -> bool:

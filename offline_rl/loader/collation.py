@@ -1,4 +1,4 @@
-"""Turns a sampler's picks into a batch of tensors."""
+"""`Collator`: reads the samples that a sampler chose, and makes a batch of tensors of them."""
 
 from typing import Any
 
@@ -12,91 +12,122 @@ from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.specs import Array
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.samplers import SampleIndices
-from offline_rl.loader.step_reader import CPU, ArrayStepReader, to_device, zero
+from offline_rl.loader.step_reader import CPU, ArrayStepReader, to_device, zero_where
 
 # By path, such as `obs/arm`. `nested` gives the form that users and losses get.
 FlatBatch = dict[str, Tensor]
 Batch = dict[str, Any]
 
+# Added to the noise keys, so that a sample's observations are each augmented on their own.
+_NOISE_OFFSETS = {"next_": np.uint64(110 << 48), "last_": np.uint64(108 << 48)}
+
 
 def nested(batch: FlatBatch) -> Batch:
+    """Turns paths such as `obs/arm` back into dicts and tuples."""
     if not any("/" in name for name in batch):
         return batch
-    return {
-        root: column_names.nest(root, batch)
-        for root in dict.fromkeys(map(column_names.root, batch))
-    }
+    roots = dict.fromkeys(map(column_names.root, batch))
+    return {root: column_names.nest(root, batch) for root in roots}
 
 
 class Collator:
-    def __init__(self, batch_plan: BatchPlan, device: torch.device = CPU) -> None:
-        self._chain, self._device = batch_plan.chain.to(device), device
-        self._sample_spec, self._outputs = batch_plan.sample_spec, batch_plan.outputs
-        self._inputs = {
+    """Computes a plan's columns at the sampled steps, and adds next observations and masks."""
+
+    def __init__(self, plan: BatchPlan, device: torch.device = CPU) -> None:
+        self._chain = plan.chain.to(device)
+        self._device = device
+        self._spec = plan.sample_spec
+        self._outputs = plan.outputs
+        # What a network reads, and so what `next_` and `last_` repeat.
+        self._network_inputs = {
             name: key
-            for name, key in self._outputs.items()
+            for name, key in plan.outputs.items()
             if is_model_input(name) or name in ("state_in", "action_mask")
         }
 
     def __call__(
-        self, arrays: EpisodeArrays, picks: SampleIndices, noise_keys: Array | None = None
+        self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None = None
     ) -> FlatBatch:
         """`noise_keys` has a number for each sample. Without it, nothing is augmented."""
-        assemble = self._sequences if self._sample_spec.seq_len else self._transitions
-        return assemble(arrays, picks, noise_keys)
+        if self._spec.seq_len:
+            return self._sequences(arrays, indices, noise_keys)
+        return self._transitions(arrays, indices, noise_keys)
 
     def _transitions(
-        self, arrays: EpisodeArrays, picks: SampleIndices, noise: Array | None
+        self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None
     ) -> FlatBatch:
-        entries, t, span = picks
-        batch = self._read(arrays, entries, t, self._outputs, noise)
-        if self._sample_spec.n_step is not None:
-            batch |= self._following(arrays, entries, t + span, span, noise)
+        entries, t, span = indices
+        batch = self._read(arrays, entries, t, self._outputs, noise_keys)
+        if self._spec.n_step is not None:
+            batch |= self._outcome(arrays, entries, t + span, span, noise_keys)
             batch["n_step"] = self._tensor(span.astype(np.int64))
-        if self._sample_spec.n_steps[1] > 1 and "reward" in batch:
-            ahead = np.arange(self._sample_spec.n_steps[1])
-            steps = t[:, None] + np.minimum(ahead, span[:, None] - 1)
-            rewards = self._read(arrays, entries, steps, {"reward": self._outputs["reward"]}, noise)
-            weights = np.where(ahead < span[:, None], self._sample_spec.gamma**ahead, 0)
-            batch["reward"] = (rewards["reward"] * self._tensor(weights.astype(np.float32))).sum(1)
-        if self._sample_spec.last_obs:
-            batch |= self._read(arrays, entries, _last_obs(entries), self._inputs, noise, "last_")
+        if self._spec.max_n_step > 1 and "reward" in batch:
+            batch["reward"] = self._discounted_rewards(arrays, indices, noise_keys)
+        if self._spec.last_obs:
+            last = _last_observation(entries)
+            batch |= self._read(arrays, entries, last, self._network_inputs, noise_keys, "last_")
         return batch
+
+    def _discounted_rewards(
+        self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None
+    ) -> Tensor:
+        ahead = np.arange(self._spec.max_n_step)
+        span = indices.span[:, None]
+        steps = indices.t[:, None] + np.minimum(ahead, span - 1)
+        keys = {"reward": self._outputs["reward"]}
+        rewards = self._read(arrays, indices.entries, steps, keys, noise_keys)["reward"]
+        weights = np.where(ahead < span, self._spec.gamma**ahead, 0)
+        return (rewards * self._tensor(weights.astype(np.float32))).sum(1)
 
     def _sequences(
-        self, arrays: EpisodeArrays, picks: SampleIndices, noise: Array | None
+        self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None
     ) -> FlatBatch:
         """The slots are, in order: lookback, burn-in, the steps to train on, and padding."""
-        entries, first, span = picks
-        sample_spec, slots = self._sample_spec, np.arange(self._sample_spec.width)
-        t = (np.maximum(first - sample_spec.burn_in, 0) - sample_spec.lookback)[:, None] + slots
-        end = (first + span)[:, None]
-        real = (t >= 0) & (t < end)
-        inside = np.minimum(np.maximum(t, 0), end - 1)
-        batch = self._read(arrays, entries, inside, self._outputs, noise)
-        if sample_spec.n_step is not None:
-            batch |= self._following(arrays, entries, inside + 1, np.ones_like(t), noise)
+        entries, first_trained, span = indices
+        first_slot = np.maximum(first_trained - self._spec.burn_in, 0) - self._spec.lookback
+        t = first_slot[:, None] + np.arange(self._spec.slots)
+        end = (first_trained + span)[:, None]
+        is_step = (t >= 0) & (t < end)
+        # Padding reads the nearest real step, and is then zeroed.
+        nearest = np.minimum(np.maximum(t, 0), end - 1)
+        batch = self._read(arrays, entries, nearest, self._outputs, noise_keys)
+        if self._spec.n_step is not None:
+            batch |= self._outcome(arrays, entries, nearest + 1, np.ones_like(t), noise_keys)
         for values in batch.values():
-            zero(values, ~real)
-        batch["mask"] = self._tensor(real & (t >= first[:, None]))
-        if sample_spec.last_obs:
-            last = _last_obs(entries)
-            begin = np.maximum(last - slots[-1], 0)
-            window = np.minimum(begin[:, None] + slots, last[:, None])
-            batch |= self._read(arrays, entries, window, self._inputs, noise, "last_")
-            batch["last_index"] = self._tensor((last - begin).astype(np.int64))
+            zero_where(values, ~is_step)
+        batch["mask"] = self._tensor(is_step & (t >= first_trained[:, None]))
+        if self._spec.last_obs:
+            batch |= self._final_windows(arrays, entries, noise_keys)
         return batch
 
-    def _following(
-        self, arrays: EpisodeArrays, entries: Array, t: Array, span: Array, noise: Array | None
+    def _final_windows(
+        self, arrays: EpisodeArrays, entries: Array, noise_keys: Array | None
     ) -> FlatBatch:
-        own = entries if t.ndim == 1 else entries[:, None]
-        discount = self._sample_spec.gamma**span * ~(own["terminated"] & (t == own["length"]))
+        """The sequence that ends at each episode's last observation, and that one's slot in it."""
+        last = _last_observation(entries)
+        first = np.maximum(last - (self._spec.slots - 1), 0)
+        t = np.minimum(first[:, None] + np.arange(self._spec.slots), last[:, None])
+        batch = self._read(arrays, entries, t, self._network_inputs, noise_keys, "last_")
+        batch["last_index"] = self._tensor((last - first).astype(np.int64))
+        return batch
+
+    def _outcome(
+        self,
+        arrays: EpisodeArrays,
+        entries: Array,
+        arrival: Array,
+        span: Array,
+        noise_keys: Array | None,
+    ) -> FlatBatch:
+        """The `next_` inputs at step `arrival`, and their `discount`."""
+        per_step = entries if arrival.ndim == 1 else entries[:, None]
+        is_terminal = per_step["terminated"] & (arrival == per_step["length"])
+        discount = np.where(is_terminal, 0, self._spec.gamma**span)
         # A terminal step may lack its final observation. Its discount is zero, so any row serves.
-        batch = self._read(
-            arrays, entries, np.minimum(t, _last_obs(own)), self._inputs, noise, "next_"
-        )
-        return batch | {"discount": self._tensor(discount.astype(np.float32))}
+        t = np.minimum(arrival, _last_observation(per_step))
+        batch = self._read(arrays, entries, t, self._network_inputs, noise_keys, "next_")
+        batch["discount"] = self._tensor(discount.astype(np.float32))
+        return batch
 
     def _read(
         self,
@@ -104,26 +135,31 @@ class Collator:
         entries: Array,
         t: Array,
         keys: dict[str, str],
-        noise: Array | None,
+        noise_keys: Array | None,
         prefix: str = "",
     ) -> FlatBatch:
-        start, earliest = entries["start"], entries["earliest"]
+        """The chain's values at steps `t`, which is `[B]` or `[B, T]`."""
+        start = entries["start"]
+        earliest = entries["earliest"]
         if t.ndim == 2:
-            start, earliest = start[:, None], earliest[:, None]
-            noise = None if noise is None else np.repeat(noise, t.shape[1])
-        if noise is not None and prefix:
-            noise = noise + np.uint64(ord(prefix[0]) << 48)
-        reader = ArrayStepReader(
-            self._chain, arrays, (start + t).ravel(), (t - earliest).ravel(), self._device, noise
-        )
-        values = {prefix + name: self._chain.value(key, reader) for name, key in keys.items()}
-        return (
-            values if t.ndim == 1 else {n: v.view(t.shape + v.shape[1:]) for n, v in values.items()}
-        )
+            start = start[:, None]
+            earliest = earliest[:, None]
+            if noise_keys is not None:
+                noise_keys = np.repeat(noise_keys, t.shape[1])
+        if noise_keys is not None and prefix:
+            noise_keys = noise_keys + _NOISE_OFFSETS[prefix]
+        rows = (start + t).ravel()
+        earlier_rows = (t - earliest).ravel()
+        reader = ArrayStepReader(self._chain, arrays, rows, earlier_rows, self._device, noise_keys)
+        batch = {prefix + name: self._chain.value(key, reader) for name, key in keys.items()}
+        if t.ndim == 1:
+            return batch
+        return {name: values.view(t.shape + values.shape[1:]) for name, values in batch.items()}
 
     def _tensor(self, array: Array) -> Tensor:
         return to_device(array, self._device)
 
 
-def _last_obs(entries: Array) -> Array:
-    return np.asarray(entries["length"] - ~entries["has_final"])
+def _last_observation(entries: Array) -> Array:
+    """The step of each entry's last stored observation."""
+    return np.where(entries["has_final"], entries["length"], entries["length"] - 1)

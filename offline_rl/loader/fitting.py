@@ -1,4 +1,4 @@
-"""Fits a chain's statistics, where the data is read."""
+"""Fits a chain's statistics, such as a normaliser's, where the data is read."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,65 +10,86 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
+from offline_rl.core.specs import Spec
 from offline_rl.data.source import ReadRequest, Source
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.sample_spec import SampleSpec
 
+# By stage name.
 Summaries = dict[str, Stats]
-_PIECE_BYTES = 2**23
+# One pass over the data: a summary of each block, for these stages.
+Summariser = Callable[[BatchPlan, list[Stage]], Iterable[Summaries]]
+
+_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 2**23, 64
 
 
 def fitted_chain(
     connectors: Sequence[Any],
     source: Source,
-    stats: Mapping[str, Stats] | None = None,
+    known_stats: Mapping[str, Stats] | None = None,
     block_bytes: int = ReadRequest.block_bytes,
 ) -> Chain:
-    def summaries(batch_plan: BatchPlan, due: list[Stage]) -> Iterable[Summaries]:
-        return source.map(
-            functools.partial(_summarise_block, batch_plan, due),
-            ReadRequest(batch_plan.wanted, block_bytes),
-        )
+    """The chain, with every stage fitted on the source but those in `known_stats`."""
 
-    rebuild = functools.partial(
-        build, connectors, source.schema.specs, samples=source.sample.columns
-    )
-    return fit(rebuild, summaries, stats or {})
+    def summarise_source(plan: BatchPlan, stages: list[Stage]) -> Iterable[Summaries]:
+        summarise_block = functools.partial(_summarise_episodes, plan, stages)
+        return source.map(summarise_block, ReadRequest(plan.wanted, block_bytes))
+
+    specs = source.schema.specs
+    rebuild = functools.partial(build, connectors, specs, samples=source.sample.columns)
+    return _fit(rebuild, summarise_source, known_stats or {})
 
 
-def fit(
+def fitted_chain_on_arrays(
+    connectors: Sequence[Any], specs: Mapping[str, Spec], get_arrays: Callable[[], EpisodeArrays]
+) -> Chain:
+    """The same for episodes in memory, which are asked for only if there is a stage to fit."""
+
+    def summarise_all(plan: BatchPlan, stages: list[Stage]) -> Iterable[Summaries]:
+        return [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))]
+
+    return _fit(functools.partial(build, connectors, specs), summarise_all, {})
+
+
+def _fit(
     rebuild: Callable[[Mapping[str, Stats]], Chain],
-    summaries: Callable[[BatchPlan, list[Stage]], Iterable[Summaries]],
-    known: Mapping[str, Stats],
+    summarise: Summariser,
+    known_stats: Mapping[str, Stats],
 ) -> Chain:
     """One pass fits every stage, but for those that read what another fitted stage writes."""
-    stats = dict(known)
-    while True:
-        chain = rebuild(stats)
-        due = [
-            stage
-            for stage in chain.stages.values()
-            if not stage.fitted
-            and all(s.fitted for s in chain.stages_for(k for k, _ in stage.inputs))
-        ]
-        if not due:
-            return chain
-        # The recipe's batch is the inputs of the stages that are due.
-        sources = [key for stage in due for key, _ in stage.inputs]
-        partial = Chain(
-            chain.connectors, chain.inputs, chain.stages, {f"fit/{key}": key for key in sources}
-        )
-        batch_plan = BatchPlan(partial, ["fit"], SampleSpec())
-        total = functools.reduce(functools.partial(_merge, due), summaries(batch_plan, due))
-        for stage in due:
+    stats = dict(known_stats)
+    chain = rebuild(stats)
+    while stages := _ready_to_fit(chain):
+        merge = functools.partial(_merge, stages)
+        total = functools.reduce(merge, summarise(_plan_of_inputs(chain, stages), stages))
+        for stage in stages:
             assert isinstance(stage.connector, Fitted)
             with stage.blamed():
                 stats[stage.name] = stage.connector.finish(total[stage.name])
+        chain = rebuild(stats)
+    return chain
 
 
-def _merge(due: list[Stage], left: Summaries, right: Summaries) -> Summaries:
+def _ready_to_fit(chain: Chain) -> list[Stage]:
+    """The unfitted stages whose inputs depend on no other unfitted one."""
+    ready = []
+    for stage in chain.stages.values():
+        upstream = chain.stages_for(key for key, _ in stage.inputs)
+        if not stage.fitted and all(earlier.fitted for earlier in upstream):
+            ready.append(stage)
+    return ready
+
+
+def _plan_of_inputs(chain: Chain, stages: list[Stage]) -> BatchPlan:
+    """A plan whose batch is what these stages read."""
+    outputs = {f"fit/{key}": key for stage in stages for key, _ in stage.inputs}
+    partial_chain = Chain(chain.connectors, chain.inputs, chain.stages, outputs)
+    return BatchPlan(partial_chain, ["fit"], SampleSpec())
+
+
+def _merge(stages: list[Stage], left: Summaries, right: Summaries) -> Summaries:
     merged = {**left, **right}
-    for stage in due:
+    for stage in stages:
         assert isinstance(stage.connector, Fitted)
         if stage.name in left and stage.name in right:
             with stage.blamed():
@@ -76,17 +97,16 @@ def _merge(due: list[Stage], left: Summaries, right: Summaries) -> Summaries:
     return merged
 
 
-def _summarise_block(batch_plan: BatchPlan, due: list[Stage], block: Episodes) -> Summaries:
-    return summarise(batch_plan, due, batch_plan.start(block))
+def _summarise_episodes(plan: BatchPlan, stages: list[Stage], block: Episodes) -> Summaries:
+    return _summarise_arrays(plan, stages, plan.to_arrays(block))
 
 
-def summarise(batch_plan: BatchPlan, due: list[Stage], started: EpisodeArrays) -> Summaries:
+def _summarise_arrays(plan: BatchPlan, stages: list[Stage], arrays: EpisodeArrays) -> Summaries:
     total: Summaries = {}
-    for piece in started.cut(
-        max(64, _PIECE_BYTES // batch_plan.working_row_bytes), batch_plan.context
-    ):
-        arrays = batch_plan.finish(piece)
-        for stage in due:
-            for inputs in batch_plan.stage_inputs(stage, arrays):
-                total = _merge(due, total, {stage.name: stage.summarise(*inputs)})
+    chunk_rows = max(_FEWEST_CHUNK_ROWS, _CHUNK_BYTES // plan.working_row_bytes)
+    for chunk in arrays.cut(chunk_rows, plan.context):
+        decoded = plan.decode(chunk)
+        for stage in stages:
+            for inputs in plan.stage_inputs(stage, decoded):
+                total = _merge(stages, total, {stage.name: stage.summarise(*inputs)})
     return total

@@ -1,4 +1,4 @@
-"""Which episodes are kept out of training. Each block can tell by itself, on any worker."""
+"""`Holdout`: which episodes are kept out of training. Any worker can tell from a block alone."""
 
 import dataclasses
 
@@ -8,9 +8,9 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.stats import DatasetStats
+from offline_rl.data.stats import DatasetStats, content_hashes
 
-FEWEST_EPISODES = 5
+_FEWEST_EPISODES = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,24 +18,48 @@ class Holdout:
     """Episodes whose hash is below `threshold` are held out."""
 
     threshold: int = 0
+    # Whether the hash takes in the episode's steps, since its id and length are not unique.
+    by_content: bool = False
+    # How many that makes.
+    episodes: int = 0
 
     @staticmethod
-    def of(dataset_stats: DatasetStats, fraction: float) -> "Holdout":
-        hashes = np.unique(
-            _hashes(dataset_stats.table["id"], dataset_stats.table["length"], dataset_stats.ordered)
-        )
-        if not fraction or len(hashes) < FEWEST_EPISODES:
-            return Holdout()
-        return Holdout(int(hashes[min(len(hashes) - 1, max(1, round(fraction * len(hashes))))]))
+    def choose(stats: DatasetStats, fraction: float, may_use_content: bool = True) -> "Holdout":
+        """Holds out this share of the episodes, and at least one. Exact copies stay together."""
+        hashes = _id_hashes(stats.table["id"], stats.table["length"], stats.ordered)
+        by_content = may_use_content and stats.ordered and len(np.unique(hashes)) < len(hashes)
+        if by_content:
+            hashes = mix(hashes, stats.table["content"])
+        distinct = np.unique(hashes)
+        if not fraction or len(distinct) < _FEWEST_EPISODES:
+            return NO_HOLDOUT
+        count = min(len(distinct) - 1, max(1, round(fraction * len(distinct))))
+        threshold = distinct[count]
+        return Holdout(int(threshold), by_content, episodes=int((hashes < threshold).sum()))
 
-    def marks(self, ids: Array, lengths: Array, ordered: bool) -> Array:
-        return _hashes(ids, lengths, ordered) < np.uint64(self.threshold)
+    def training_side(self, block: Episodes) -> Episodes:
+        if not self.threshold or not len(block):
+            return block
+        return _selected(block, ~self._is_held_out(block))
 
-    def side(self, block: Episodes, held_out: bool) -> Episodes:
-        chosen = self.marks(block.ids, block.lengths, block.ordered) == held_out
-        return block if chosen.all() else block.select(np.flatnonzero(chosen))
+    def held_out_side(self, block: Episodes) -> Episodes:
+        return _selected(block, self._is_held_out(block))
+
+    def _is_held_out(self, block: Episodes) -> Array:
+        hashes = _id_hashes(block.ids, block.lengths, block.ordered)
+        if self.by_content:
+            hashes = mix(hashes, content_hashes(block))
+        return hashes < np.uint64(self.threshold)
 
 
-def _hashes(ids: Array, lengths: Array, ordered: bool) -> Array:
-    # The length tells apart most episodes that share an id because ids restart in each file.
-    return mix(cols.fingerprint(ids) if ids.dtype.kind == "U" else ids, lengths if ordered else 0)
+NO_HOLDOUT = Holdout()
+
+
+def _id_hashes(ids: Array, lengths: Array, ordered: bool) -> Array:
+    """Single transitions go by their episode's id alone, so that an episode stays on one side."""
+    numbers = cols.fingerprint(ids) if ids.dtype.kind == "U" else ids
+    return mix(numbers, lengths if ordered else 0)
+
+
+def _selected(block: Episodes, chosen: Array) -> Episodes:
+    return block if chosen.all() else block.select(np.flatnonzero(chosen))

@@ -1,4 +1,4 @@
-"""Works one item ahead of the consumer."""
+"""Works one item ahead of the consumer, on a thread or on a CUDA stream."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -26,20 +26,20 @@ def in_background(items: Generator[T, None, None]) -> Generator[T, None, None]:
 
 
 def on_side_stream(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
-    """Builds `(batch, cursor)` pairs on a CUDA stream of their own, while the last one trains."""
+    """Builds each `BuiltBatch` on a CUDA stream of its own, while the one before trains."""
     if device.type != "cuda":
         yield from batches
         return
-    side = torch.cuda.Stream(device)
+    side_stream = torch.cuda.Stream(device)
 
-    def built() -> Generator[Any, None, None]:
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            for item in batches:
-                yield item, side.record_event()
+    def build() -> Generator[Any, None, None]:
+        with torch.cuda.device(device), torch.cuda.stream(side_stream):
+            for batch in batches:
+                yield batch, side_stream.record_event()
 
-    for (batch, cursor), ready in in_background(built()):
-        main = torch.cuda.current_stream(device)
-        main.wait_event(ready)
-        for tensor in batch.values():
-            tensor.record_stream(main)
-        yield batch, cursor
+    for batch, ready in in_background(build()):
+        main_stream = torch.cuda.current_stream(device)
+        main_stream.wait_event(ready)
+        for tensor in batch.columns.values():
+            tensor.record_stream(main_stream)
+        yield batch

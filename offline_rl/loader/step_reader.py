@@ -1,8 +1,6 @@
-"""Reads a store around chosen steps, with one indexed read for each column."""
+"""`ArrayStepReader`: gives a chain the stored values around some steps, one gather a column."""
 
 import dataclasses
-import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +16,6 @@ from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
 
 CPU = torch.device("cpu")
-_WIDE_ROW_BYTES = 1024
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -26,45 +23,34 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def zero(values: Tensor, where: Array) -> None:
-    """In place. `where` is a mask over the first two axes."""
-    indices = np.divmod(np.flatnonzero(where), where.shape[1])
+def zero_where(values: Tensor, mask: Array) -> None:
+    """In place. `mask` covers the first two axes."""
+    indices = np.divmod(np.flatnonzero(mask), mask.shape[1])
     if values.device.type == "cpu":
         # In NumPy, since torch would wake its threads, which then spin while we decode.
         values.detach().numpy()[indices] = 0
     else:
-        values.index_put_([to_device(i, values.device) for i in indices], values.new_zeros(()))
-
-
-def on_device(arrays: EpisodeArrays, device: torch.device) -> EpisodeArrays:
-    """For a store whose rows do not wrap. On a CPU, torch gathers wide rows on all its threads."""
-    columns = dict(arrays.columns)
-    # Columns in shared memory are read-only, which torch warns of. They are only read.
-    with warnings.catch_warnings(action="ignore"):
-        for name, column in columns.items():
-            if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
-                columns[name] = torch.from_numpy(column).to(device)
-    return arrays.replace(columns=columns)
+        on_device = tuple(to_device(index, values.device) for index in indices)
+        values.index_put_(on_device, values.new_zeros(()))
 
 
 @dataclasses.dataclass
 class ArrayStepReader:
+    """The `StepReader` for training, over `EpisodeArrays`."""
+
     chain: Chain
     arrays: EpisodeArrays
-    # For each moment: its row, and how many earlier rows belong to its episode.
+    # For each step: its row, and how many rows before that belong to its episode.
     rows: Array
-    depth: Array
+    earlier_rows: Array
     device: torch.device = CPU
-    # A number for each moment that decides its augmentations. None leaves them out.
+    # A number for each step that decides its augmentations. None leaves them out.
     noise_keys: Array | None = None
 
     @staticmethod
-    def at(
-        chain: Chain, arrays: EpisodeArrays, entries: Array, t: Array, **others: Any
-    ) -> "ArrayStepReader":
-        return ArrayStepReader(
-            chain, arrays, entries["start"] + t, t - entries["earliest"], **others
-        )
+    def at(chain: Chain, arrays: EpisodeArrays, entries: Array, t: Array) -> "ArrayStepReader":
+        """A reader of step `t[i]` of `entries[i]`, for each i."""
+        return ArrayStepReader(chain, arrays, entries["start"] + t, t - entries["earliest"])
 
     def holds(self, key: str) -> bool:
         return key in self.arrays.columns or isinstance(self.chain.stages[key].connector, Decoder)
@@ -73,49 +59,66 @@ class ArrayStepReader:
         rows = self.rows
         if offsets != (0,):
             # A step before the episode's start reads its first row, and is then zeroed.
-            rows = (rows[:, None] + np.maximum(offsets, -self.depth[:, None])).ravel()
-        column = self.arrays.columns.get(key)
-        if column is None:
-            values = decoded(self.chain, self.chain.stages[key], self.arrays, rows).to(self.device)
-        elif isinstance(column, Tensor):
-            values = column.index_select(0, to_device(rows, self.device))
-        elif self.device.type == "cuda":
-            dtype = torch.from_numpy(column[:0].copy()).dtype
-            pinned = torch.empty((len(rows), *column.shape[1:]), dtype=dtype, pin_memory=True)
-            column.take(rows, 0, pinned.numpy(), "wrap")
-            values = pinned.to(self.device, non_blocking=True)
-        else:
-            values = torch.from_numpy(column.take(rows, 0, mode="wrap")).to(self.device)
+            rows = (rows[:, None] + np.maximum(offsets, -self.earlier_rows[:, None])).ravel()
+        values = self._gather(key, rows)
         values = values.view(-1, len(offsets), *values.shape[1:])
-        if (missing := self._missing(offsets)) is not None:
-            zero(values, missing)
+        before_start = self._before_start(offsets)
+        if before_start is not None:
+            zero_where(values, before_start)
         return values
 
     def padded(self, values: Tensor, offsets: Steps) -> Tensor:
-        if (missing := self._missing(offsets)) is not None:
-            zero(values := values.clone(), missing)
+        before_start = self._before_start(offsets)
+        if before_start is not None:
+            values = values.clone()
+            zero_where(values, before_start)
         return values
-
-    def _missing(self, offsets: Steps) -> Array | None:
-        if min(offsets) >= 0 or self.depth.min() >= -min(offsets):
-            return None
-        return np.asarray(offsets < -self.depth[:, None])
 
     def draws(self, stage: Stage) -> Tensor | None:
         assert isinstance(stage.connector, Augmentation)
         if self.noise_keys is None:
             return None
-        numbers = uniform(self.noise_keys[:, None], stage.number, np.arange(stage.connector.draws))
+        # One connector on a Dict is a stage for each part, and each gets numbers of its own.
+        parts = [key for key, other in self.chain.stages.items() if other.number == stage.number]
+        count = stage.connector.draws
+        first = parts.index(stage.output) * count
+        numbers = uniform(self.noise_keys[:, None], stage.number, np.arange(first, first + count))
         return to_device(numbers, self.device)
 
+    def _gather(self, key: str, rows: Array) -> Tensor:
+        if self.arrays.row_map is not None:
+            rows = self.arrays.row_map[rows]
+        column = self.arrays.columns.get(key)
+        if column is None:
+            return decode_rows(self.chain, self.chain.stages[key], self.arrays, rows).to(
+                self.device
+            )
+        if isinstance(column, Tensor):
+            return column.index_select(0, to_device(rows, self.device))
+        if self.device.type != "cuda":
+            return torch.from_numpy(column.take(rows, axis=0)).to(self.device)
+        dtype = torch.from_numpy(column[:0].copy()).dtype
+        pinned = torch.empty((len(rows), *column.shape[1:]), dtype=dtype, pin_memory=True)
+        # NumPy's default mode would gather into a buffer first.
+        column.take(rows, axis=0, out=pinned.numpy(), mode="clip")
+        return pinned.to(self.device, non_blocking=True)
 
-def decoded(chain: Chain, stage: Stage, arrays: EpisodeArrays, rows: Array | None = None) -> Tensor:
+    def _before_start(self, offsets: Steps) -> Array | None:
+        """`[N, offsets]`: which reads fall before the episode's start. None if none does."""
+        if min(offsets) >= 0 or self.earlier_rows.min() >= -min(offsets):
+            return None
+        return np.asarray(offsets < -self.earlier_rows[:, None])
+
+
+def decode_rows(
+    chain: Chain, stage: Stage, arrays: EpisodeArrays, rows: Array | None = None
+) -> Tensor:
     """These rows, or all, of an encoded column. A broken one is reported with its place."""
-    key = stage.inputs[0][0]
+    key, _ = stage.inputs[0]
+    column = arrays.columns[key]
     try:
-        column = arrays.columns[key]
-        result: Tensor = chain.decode(stage, column if rows is None else column.take(rows))
+        decoded: Tensor = chain.decode(stage, column if rows is None else column.take(rows))
     except BadRowError as error:
         row = error.row if rows is None else rows[error.row]
         raise error.at(cols.origin_of(arrays.columns, row), column_of(key)) from error
-    return result
+    return decoded

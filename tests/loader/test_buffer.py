@@ -70,3 +70,20 @@ def test_the_buffer_refuses_what_does_not_fit_and_keeps_what_it_has():
     with pytest.raises(orl.UserError, match=r"'obs' is float64\[4\]"):
         buffer.add(orl.Episode(obs=np.zeros((2, 4)), actions=np.zeros(2)))
     assert len(buffer) == 2
+
+
+def test_chunks_of_many_environments_are_written_once_and_never_moved():
+    buffer = orl.EpisodeBuffer(bytes="1MB")
+    for t in range(0, 200, 5):
+        before = {name: column.copy() for name, column in buffer._columns.items()}
+        used = buffer._rows_ever_used
+        for env in range(4):
+            obs = 1000 * env + np.arange(t, t + 6)
+            buffer.add(orl.Episode(obs=obs, actions=obs[:5], id=env, first_step=t))
+        if t:
+            np.testing.assert_array_equal(buffer._columns["obs"][:used], before["obs"][:used])
+    assert buffer.nbytes == 4 * 201 * 16
+    batch = joined(orl.batches(buffer, steps=4, n_step=3, batch_size=200))
+    assert len(set(batch["action"])) == 800
+    np.testing.assert_array_equal(batch["next_obs"], batch["obs"] + batch["n_step"])
+    np.testing.assert_array_equal(batch["n_step"], np.minimum(3, 200 - batch["obs"] % 1000))

@@ -1,4 +1,4 @@
-"""One learner's way through the data: which parts it reads in each pass, and in what mix."""
+"""`RankReader`: which partitions one learner streams in each pass, and how it mixes them."""
 
 import collections
 import dataclasses
@@ -10,132 +10,182 @@ import numpy as np
 
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.data.blocks import ReadWarning
-from offline_rl.data.source import Partition, ReadRequest, Schema, numbered
+from offline_rl.data.schema import Schema
+from offline_rl.data.source import Partition, ReadRequest, checked_blocks
 from offline_rl.execution.engines import Engine
-from offline_rl.loader import memory_plan as budgeting
+from offline_rl.loader import memory_plan
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.memory_plan import OPEN_PARTS, MemoryPlan
+from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
+from offline_rl.loader.memory_plan import OPEN_PARTITIONS, MemoryPlan
+from offline_rl.loader.samplers import make_sampler
 
-_PIECES_PER_WINDOW = 2 * OPEN_PARTS
+_CHUNKS_PER_POOL = 2 * OPEN_PARTITIONS
+_FEWEST_CHUNK_ROWS = 8
 # Decoding takes several times the work of reading.
 _CPUS_PER_READER = 4
+# The progress of a group that has given all its steps.
 FINISHED = -1
 
 
-class Item(NamedTuple):
-    """Steps from one group of parts, and how far the group has got with them."""
+class StreamItem(NamedTuple):
+    """Steps from one group of partitions, and how far the group has got with them."""
 
     group: int
     steps_so_far: int
     arrays: EpisodeArrays | None
 
 
+class _EpisodeShare(NamedTuple):
+    """Every `stride`-th episode of a partition, for learners that all read it."""
+
+    offset: int = 0
+    stride: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class RankReader:
-    parts: Sequence[Partition]
+    """Reads and decodes one learner's episodes. In a pass, each episode goes to one learner."""
+
+    partitions: Sequence[Partition]
     schema: Schema
     engine: Engine
-    batch_plan: BatchPlan
+    plan: BatchPlan
     memory: MemoryPlan
-    seed: int
-    holdout: Holdout = Holdout()  # noqa: RUF009
+    holdout: Holdout = NO_HOLDOUT
     rank: int = 0
-    world: int = 1
+    world_size: int = 1
+    # Keeps to one reading task, so that the items come in the same order in every process.
+    in_order: bool = False
 
     @property
     def readers(self) -> int:
-        """With more than one, the order of the items depends on timing."""
-        most = self.engine.parallel_tasks // _CPUS_PER_READER
-        return max(1, min(most, len(self.parts) // self.world // (OPEN_PARTS // 2)))
+        """The tasks that read at once. With more than one, the items' order depends on timing."""
+        if self.in_order:
+            return 1
+        by_cpus = self.engine.parallel_tasks // _CPUS_PER_READER
+        by_partitions = len(self.partitions) // self.world_size // (OPEN_PARTITIONS // 2)
+        return max(1, min(by_cpus, by_partitions))
 
     @property
-    def layout(self) -> list[int]:
-        """A saved position within a pass holds as long as these stay the same."""
-        return [len(self.parts), self.world, self.readers, self.seed]
+    def item_rows(self) -> int:
+        return self.memory.item_rows(self.engine.workers)
 
-    def read(self, pass_: int, taken: dict[int, int]) -> Generator[Item | ReadWarning, None, None]:
-        """The finished items of one pass, without those that each group has already given."""
-        order = np.random.default_rng([self.seed, pass_]).permutation(len(self.parts))
-        # With few parts, every learner reads them all and keeps every n-th episode.
-        by_part = len(self.parts) >= 2 * self.world
-        mine = order[self.rank :: self.world] if by_part else order
-        groups = np.array_split(mine, max(self.readers, -(-len(mine) // OPEN_PARTS)))
-        turn = (0, 1) if by_part else ((self.rank + pass_) % self.world, self.world)
-        bare = dataclasses.replace(self, parts=())
-        item_rows = self.memory.item_rows(self.engine.workers)
-        tasks = [
-            functools.partial(
-                bare._read_group,
-                number,
-                {int(p): self.parts[p] for p in group},
-                turn,
-                taken.get(number, 0),
-                item_rows,
-            )
-            for number, group in enumerate(groups)
-            if taken.get(number) != FINISHED
-        ]
-        finish = functools.partial(_finish, self.batch_plan)
-        if self.engine.decodes_elsewhere or not self.batch_plan.decodes_without_gil:
-            return self.engine.run(tasks, finish, self.readers)
+    def layout(self, seed: int) -> list[int]:
+        """A saved position within a pass holds as long as these stay the same."""
+        return [len(self.partitions), self.world_size, self.readers, seed]
+
+    def read(
+        self, seed: int, pass_number: int, taken: dict[int, int]
+    ) -> Generator[StreamItem | ReadWarning, None, None]:
+        """The decoded items of one pass, without the steps that each group has already given."""
+        order = np.random.default_rng([seed, pass_number]).permutation(len(self.partitions))
+        if len(self.partitions) >= 2 * self.world_size:
+            order = order[self.rank :: self.world_size]
+            share = _EpisodeShare()
+        else:
+            share = _EpisodeShare((self.rank + pass_number) % self.world_size, self.world_size)
+
+        group_count = max(self.readers, -(-len(order) // OPEN_PARTITIONS))
+        # A task is sent to another process, so it takes along only its own partitions.
+        bare = dataclasses.replace(self, partitions=())
+        tasks = []
+        for group, numbers in enumerate(np.array_split(order, group_count)):
+            skipped = taken.get(group, 0)
+            if skipped != FINISHED:
+                partitions = {int(number): self.partitions[number] for number in numbers}
+                tasks.append(
+                    functools.partial(
+                        bare._read_group, group, partitions, share, skipped, self.item_rows
+                    )
+                )
+
+        decode = functools.partial(_decode_item, self.plan)
+        if self.engine.decodes_elsewhere or not self.plan.decodes_without_gil:
+            return self.engine.run(tasks, decode, self.readers)
         # Sending decoded frames between processes costs as much as decoding them.
-        encoded = functools.partial(self.engine.run, tasks, None, self.readers)
-        return Engine(self.engine.workers).run([encoded], finish)
+        encoded_items = functools.partial(self.engine.run, tasks, None, self.readers)
+        return Engine(self.engine.workers).run([encoded_items], decode)
+
+    def count_samples(self) -> int:
+        """The samples in one pass, over all learners. It reads everything, and decodes nothing."""
+        bare = dataclasses.replace(self, partitions=())
+        tasks = [
+            functools.partial(bare._count_partition, partition, self.item_rows)
+            for partition in self.partitions
+        ]
+        return int(sum(self.engine.run(tasks)))
+
+    def _count_partition(self, partition: Partition, item_rows: int) -> Iterator[int]:
+        for chunk in self._chunks(0, partition, _EpisodeShare(), item_rows):
+            if isinstance(chunk, EpisodeArrays):
+                yield len(make_sampler(chunk.entries, self.plan.sample_spec, seed=0))
 
     def _read_group(
         self,
         group: int,
-        parts: dict[int, Partition],
-        turn: tuple[int, int],
+        partitions: dict[int, Partition],
+        share: _EpisodeShare,
         skipped: int,
         item_rows: int,
-    ) -> Iterator[Item | ReadWarning]:
-        window_rows = self.memory.window_bytes // self.memory.row_bytes
-        piece_rows = max(8, min(item_rows // 2, window_rows // _PIECES_PER_WINDOW))
-        open_parts = collections.deque(
-            self._pieces(n, part, turn, piece_rows) for n, part in parts.items()
-        )
+    ) -> Iterator[StreamItem | ReadWarning]:
+        """Takes a chunk from each partition in turn, and joins the chunks into items."""
+        streams = [
+            self._chunks(number, partition, share, item_rows)
+            for number, partition in partitions.items()
+        ]
         pending: list[EpisodeArrays] = []
-        steps = pending_rows = 0
-        while open_parts:
-            piece = next(open_parts[0], None)
-            if piece is None:
-                open_parts.popleft()
+        pending_rows = 0
+        steps = 0
+        for chunk in _round_robin(streams):
+            if isinstance(chunk, ReadWarning):
+                yield chunk
                 continue
-            open_parts.rotate(-1)
-            if isinstance(piece, ReadWarning):
-                yield piece
-                continue
-            if pending and pending_rows + piece.rows > item_rows:
-                yield Item(group, steps, EpisodeArrays.concat(pending))
-                pending, pending_rows = [], 0
-            steps += piece.steps
+            if pending and pending_rows + chunk.rows > item_rows:
+                yield StreamItem(group, steps, EpisodeArrays.concat(pending))
+                pending = []
+                pending_rows = 0
+            steps += chunk.steps
             if steps > skipped:
-                pending.append(piece)
-                pending_rows += piece.rows
-        yield Item(group, FINISHED, EpisodeArrays.concat(pending) if pending else None)
+                pending.append(chunk)
+                pending_rows += chunk.rows
+        yield StreamItem(group, FINISHED, EpisodeArrays.concat(pending) if pending else None)
 
-    def _pieces(
-        self, number: int, part: Partition, turn: tuple[int, int], rows: int
+    def _chunks(
+        self, number: int, partition: Partition, share: _EpisodeShare, item_rows: int
     ) -> Iterator[EpisodeArrays | ReadWarning]:
-        request = ReadRequest(
-            self.batch_plan.wanted,
-            budgeting.block_bytes(self.memory.budget // self.memory.learners),
-        )
-        seen = number
-        for _, block in numbered(number, part, request, self.schema):
+        """A partition's training episodes, in chunks so small that a pool mixes many."""
+        pool_rows = self.memory.pool_bytes // self.memory.row_bytes
+        chunk_rows = max(_FEWEST_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
+        block_bytes = memory_plan.block_bytes(self.memory.budget // self.memory.learners)
+        request = ReadRequest(self.plan.wanted, block_bytes)
+        # Counting from the partition's number spreads partitions of one episode over the learners.
+        episodes_seen = number
+        for block in checked_blocks(partition, request, self.schema):
             if isinstance(block, ReadWarning):
                 yield block
                 continue
-            if turn[1] > 1:
-                positions = np.arange(seen, seen := seen + len(block))
-                block = block.select(np.flatnonzero(positions % turn[1] == turn[0]))
-            if len(block) and len(block := self.holdout.side(block, held_out=False)):
-                yield from self.batch_plan.start(block).cut(rows, self.batch_plan.context)
+            if share.stride > 1:
+                positions = episodes_seen + np.arange(len(block))
+                episodes_seen += len(block)
+                block = block.select(np.flatnonzero(positions % share.stride == share.offset))
+            block = self.holdout.training_side(block)
+            if len(block):
+                yield from self.plan.to_arrays(block).cut(chunk_rows, self.plan.context)
 
 
-def _finish(batch_plan: BatchPlan, item: Item | ReadWarning) -> Item | ReadWarning:
+def _round_robin(
+    streams: Sequence[Iterator[EpisodeArrays | ReadWarning]],
+) -> Iterator[EpisodeArrays | ReadWarning]:
+    waiting = collections.deque(streams)
+    while waiting:
+        stream = waiting.popleft()
+        chunk = next(stream, None)
+        if chunk is not None:
+            waiting.append(stream)
+            yield chunk
+
+
+def _decode_item(plan: BatchPlan, item: StreamItem | ReadWarning) -> StreamItem | ReadWarning:
     if isinstance(item, ReadWarning) or item.arrays is None:
         return item
-    return item._replace(arrays=batch_plan.finish(item.arrays))
+    return item._replace(arrays=plan.decode(item.arrays))

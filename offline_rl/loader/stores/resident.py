@@ -1,6 +1,8 @@
-"""Data that fits in memory: loading it, and batches from a true global shuffle."""
+"""The store for data that fits in memory, which gets a true global shuffle."""
 
-import functools
+import math
+import warnings
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,126 +10,68 @@ import numpy as np
 import torch
 
 from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import UserError
 from offline_rl.core.randomness import mix
-from offline_rl.data.source import ReadRequest, Source
-from offline_rl.loader import memory_plan as budgeting
-from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.buffer import EpisodeBuffer
-from offline_rl.loader.collation import Collator, FlatBatch
-from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.memory_plan import MemoryPlan
-from offline_rl.loader.samplers import Sampler
-from offline_rl.loader.step_reader import CPU, on_device
+from offline_rl.loader.sample_spec import SampleSpec
+from offline_rl.loader.samplers import make_sampler
+from offline_rl.loader.step_reader import CPU
+from offline_rl.loader.stores.base import Cursor, Pool, no_samples
 
-# Where a feed stands, as JSON.
-Cursor = dict[str, Any]
-_HELD_OUT_STEPS = 20_000
+# The share of a GPU's free memory that the data may take.
 _GPU_SHARE = 0.6
-_GROUP_BYTES = 2**19
+_WIDE_ROW_BYTES = 1024
 
 
-def load(
-    source: Source,
-    batch_plan: BatchPlan,
-    memory: MemoryPlan,
-    holdout: Holdout = Holdout(),  # noqa: B008
-) -> EpisodeArrays:
-    decode = memory.mode == "decoded"
-    # Decoding makes a block many times larger.
-    block = budgeting.block_bytes(memory.budget) // (8 if batch_plan.is_encoded else 1)
-    prepare = functools.partial(_prepare, batch_plan, holdout, False, decode)
-    stores = filter(None, source.map(prepare, ReadRequest(batch_plan.wanted, block)))
-    if not decode:
-        return EpisodeArrays.concat(list(stores))
-    buffer = EpisodeBuffer(bytes=memory.predicted)
-    for arrays in stores:
-        buffer._extend(arrays)
-    return buffer._store.replace(
-        columns={n: c[: buffer._rows] for n, c in buffer._store.columns.items()}
-    )
+class ResidentStore:
+    """One pool that holds everything. Its cursor counts the samples given so far."""
+
+    survives_fork = True
+
+    def __init__(
+        self, arrays: EpisodeArrays, spec: SampleSpec, device: torch.device = CPU, learners: int = 1
+    ) -> None:
+        self._spec = spec
+        self._arrays = _on_device(arrays, device) if _fits(arrays, device, learners) else arrays
+
+    def pools(self, seed: int, passes: int | None, cursor: Cursor) -> Iterator[Pool]:
+        sampler = make_sampler(self._arrays.entries, self._spec, seed)
+        if not len(sampler):
+            raise no_samples()
+        yield Pool(
+            self._arrays,
+            sampler,
+            start=cursor.get("position", 0),
+            stop=math.inf if passes is None else passes * len(sampler),
+            noise_seed=int(mix(seed)[0]),
+            cursor_at=lambda position: {"position": position},
+        )
+
+    def samples_per_pass(self) -> int:
+        return len(make_sampler(self._arrays.entries, self._spec, seed=0))
+
+    def identity(self) -> dict[str, Any]:
+        lengths = np.ascontiguousarray(self._arrays.entries["count"])
+        return {
+            "store": "in memory",
+            "steps": self._arrays.steps,
+            "checksum of episode lengths": zlib.crc32(lengths.data),
+        }
 
 
-def load_held_out(
-    source: Source, batch_plan: BatchPlan, memory: MemoryPlan, holdout: Holdout
-) -> EpisodeArrays | None:
-    """The first held-out steps, as many as validation needs."""
-    room = max(
-        64, min(_HELD_OUT_STEPS, int(budgeting.HELD_OUT * memory.budget) // memory.row_bytes)
-    )
-    prepare = functools.partial(_prepare, batch_plan, holdout, True, False)
-    request = ReadRequest(batch_plan.wanted, budgeting.block_bytes(memory.budget))
-    pieces = []
-    for arrays in filter(None, source.map(prepare, request) if holdout.threshold else ()):
-        for piece in arrays.cut(room, batch_plan.context):
-            pieces.append(batch_plan.finish(piece))
-            if sum(piece.rows for piece in pieces) >= room:
-                return EpisodeArrays.concat(pieces)
-    return EpisodeArrays.concat(pieces) if pieces else None
+def _fits(arrays: EpisodeArrays, device: torch.device, learners: int) -> bool:
+    if not all(isinstance(column, np.ndarray) for column in arrays.columns.values()):
+        return False
+    if device.type != "cuda":
+        return True
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return arrays.nbytes < _GPU_SHARE * free_bytes / learners
 
 
-def _prepare(
-    batch_plan: BatchPlan, holdout: Holdout, held_out: bool, finish: bool, block: Episodes
-) -> EpisodeArrays | None:
-    block = holdout.side(block, held_out)
-    if not len(block):
-        return None
-    return batch_plan.finish(batch_plan.start(block)) if finish else batch_plan.start(block)
-
-
-def share_of(size: int, rank: int, world: int) -> tuple[int, int]:
-    """The rows of a global batch that one learner takes."""
-    return size * rank // world, size * (rank + 1) // world
-
-
-def no_samples() -> UserError:
-    return UserError(
-        "The data gives no samples. If they are transitions, each needs a next observation or a "
-        "termination: name the column with --column next_obs=SOURCE, or log longer episodes."
-    )
-
-
-def batches(
-    arrays: EpisodeArrays,
-    batch_plan: BatchPlan,
-    batch_size: int,
-    seed: int,
-    *,
-    passes: int | None = None,
-    cursor: Cursor | None = None,
-    rank: int = 0,
-    world: int = 1,
-    device: torch.device = CPU,
-    augment: bool = True,
-) -> Iterator[tuple[FlatBatch, Cursor]]:
-    """This learner's rows of each global batch, and the cursor after it."""
-    sampler, assemble = Sampler(arrays, batch_plan.sample_spec, seed), Collator(batch_plan, device)
-    if not len(sampler):
-        raise no_samples()
-    is_arrays = all(isinstance(column, np.ndarray) for column in arrays.columns.values())
-    if is_arrays and (
-        device.type != "cuda"
-        or arrays.nbytes < _GPU_SHARE * torch.cuda.mem_get_info(device)[0] / world
-    ):
-        arrays = on_device(arrays, device)
-    resumed = (cursor or {}).get("position", 0)
-    end = np.inf if passes is None else passes * len(sampler)
-    salt = mix(seed) if augment and batch_plan.augments else None
-    together = _built_together(batch_plan, batch_size) if world == 1 else 1
-    # A resumed run builds the same groups, so that it rounds the same way.
-    position = resumed - resumed // batch_size % together * batch_size
-    while position < end:
-        size = int(min(together * batch_size, end - position))
-        start, stop = share_of(size, rank, world)
-        noise = None if salt is None else salt + np.uint64(position + np.arange(start, stop))
-        group = assemble(arrays, sampler.pick(position, size).between(start, stop), noise)
-        for columns in zip(*(values.split(batch_size) for values in group.values()), strict=True):
-            position = int(min(position + batch_size, end))
-            if position > resumed:
-                yield dict(zip(group, columns, strict=True)), {"position": position}
-
-
-def _built_together(batch_plan: BatchPlan, batch_size: int) -> int:
-    """Small batches are built several at a time, since each call costs more than its copying."""
-    return max(1, min(16, _GROUP_BYTES // (batch_plan.sample_bytes * batch_size)))
+def _on_device(arrays: EpisodeArrays, device: torch.device) -> EpisodeArrays:
+    """On a CPU only wide rows become tensors, since torch gathers those on all its threads."""
+    columns = dict(arrays.columns)
+    # Columns in shared memory are read-only, which torch warns of. They are only read.
+    with warnings.catch_warnings(action="ignore"):
+        for name, column in columns.items():
+            if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
+                columns[name] = torch.from_numpy(column).to(device)
+    return arrays.replace(columns=columns)

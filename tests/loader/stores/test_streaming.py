@@ -10,10 +10,11 @@ import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.loader import Loader
 from offline_rl.loader.memory_plan import MemoryPlan
-from offline_rl.loader.samplers import SampleSpec
-from offline_rl.loader.stores import resident, streaming
+from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.stores.streaming import StreamingStore
 
 
 def in_parts(episodes, parts):
@@ -22,18 +23,15 @@ def in_parts(episodes, parts):
     )
 
 
-def shards_of(data, **others):
+def streamed(data, rank=0, world=1, **options):
+    """As `train` streams for one of its learners."""
     source = data._source
-    batch_plan = BatchPlan(fitting.fitted_chain([], source), ["obs", "action"], SampleSpec())
-    return RankReader(
-        source.parts,
-        source.schema,
-        source.engine,
-        batch_plan,
-        MemoryPlan.plan(batch_plan, source, None, 60_000, 32),
-        0,
-        **others,
+    plan = BatchPlan(fitting.fitted_chain([], source), ["obs", "action"], SampleSpec())
+    memory = MemoryPlan.choose(plan, source, None, 60_000, 32)
+    reader = RankReader(
+        source.partitions, source.schema, source.engine, plan, memory, rank=rank, world_size=world
     )
+    return Loader(StreamingStore(reader), plan, 32, 0, **options)
 
 
 @pytest.mark.parametrize(("parts", "world"), [(1, 3), (2, 3), (12, 2), (40, 1)])
@@ -50,12 +48,7 @@ def test_a_pass_gives_each_episode_to_one_learner_and_the_next_pass_differs(part
     data = in_parts(episodes, parts)
 
     def actions(rank, passes):
-        return joined(
-            b
-            for b, _ in streaming.batches(
-                shards_of(data, rank=rank, world=world), 32, passes=passes
-            )
-        )["action"]
+        return joined(streamed(data, rank, world, passes=passes))["action"]
 
     taken = [actions(rank, 1) for rank in range(world)]
     assert sorted(np.concatenate(taken)) == sorted(np.concatenate([e.actions for e in episodes]))
@@ -82,11 +75,12 @@ def test_batches_mix_many_shards(tmp_path):
 
 @pytest.mark.parametrize("parts", [1, 40])
 def test_a_cursor_goes_on_exactly_where_it_was(parts):
-    shards = shards_of(in_parts(random_episodes(0, count=80), parts))
-    whole = list(itertools.islice(streaming.batches(shards, 32), 60))
+    data = in_parts(random_episodes(0, count=80), parts)
+    loader = streamed(data)
+    whole = [(batch, loader.cursor) for batch in itertools.islice(loader, 60)]
     for stop in range(0, 50, 3):
-        rest = itertools.islice(streaming.batches(shards, 32, cursor=whole[stop][1]), 9)
-        assert [b["action"].tolist() for b, _ in rest] == [
+        rest = itertools.islice(streamed(data, cursor=whole[stop][1]), 9)
+        assert [b["action"].tolist() for b in rest] == [
             b["action"].tolist() for b, _ in whole[stop + 1 :][:9]
         ]
 
@@ -118,20 +112,6 @@ def test_a_budget_that_is_too_small_says_what_would_do(pong):
         orl.batches(orl.read(pong / "episodes"), memory_budget="10kB")
     enough = str(caught.value).partition("at least ")[2].rstrip(".")
     assert next(orl.batches(orl.read(pong / "episodes"), memory_budget=enough, stream=True))
-
-
-@pytest.mark.parametrize(("before", "after"), [(5, 5), (5, 7), (16, 3)])
-def test_resident_batches_go_on_from_any_cursor_with_any_batch_size(before, after):
-    source = dataset(random_episodes(0, count=40))._source
-    batch_plan = BatchPlan(fitting.fitted_chain([], source), ["obs", "action"], SampleSpec())
-    arrays = resident.load(source, batch_plan, MemoryPlan("decoded", 10**6, 100, 10**6))
-    whole = list(resident.batches(arrays, batch_plan, before, 0, passes=2))
-    for stop in range(0, len(whole) - 1, 3):
-        rest = list(resident.batches(arrays, batch_plan, after, 0, passes=2, cursor=whole[stop][1]))
-        assert {len(batch["action"]) for batch, _ in rest[:-1]} <= {after}
-        np.testing.assert_array_equal(
-            joined(b for b, _ in rest)["action"], joined(b for b, _ in whole[stop + 1 :])["action"]
-        )
 
 
 def test_a_budget_that_the_batches_alone_overrun_is_warned_of(pong):

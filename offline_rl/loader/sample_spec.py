@@ -1,0 +1,63 @@
+"""`SampleSpec`: whether a sample is a step, a transition or a sequence, and how far it reaches."""
+
+import dataclasses
+
+from offline_rl.core.episode_arrays import Context
+from offline_rl.core.errors import UserError, require_positive, require_within
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleSpec:
+    """A sample is a step, a transition (with `n_step`), or a sequence (with `seq_len`)."""
+
+    n_step: int | tuple[int, int] | None = None
+    gamma: float = 0.99
+    seq_len: int | None = None
+    burn_in: int = 0
+    lookback: int = 0
+    # Adds the last observation of each sample's episode, to bootstrap returns from.
+    last_obs: bool = False
+    # Lets a window start at any step. Otherwise it moves only within the last window's padding.
+    shift_windows: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive(seq_len=self.seq_len)
+        if self.n_step is not None and not 1 <= self.min_n_step <= self.max_n_step:
+            raise UserError(f"n_step must be 1 or more, or a range like (1, 5), not {self.n_step}.")
+        require_within(0, 1, gamma=self.gamma)
+        if self.seq_len and self.max_n_step > 1:
+            raise UserError(
+                "n-step returns do not go with sequences. Set n_step=1, or drop seq_len."
+            )
+        if min(self.burn_in, self.lookback) < 0 or (self.warm_up and not self.seq_len):
+            raise UserError("burn_in and lookback must be 0 or more, and need seq_len.")
+
+    @property
+    def min_n_step(self) -> int:
+        return self.n_step[0] if isinstance(self.n_step, tuple | list) else self.n_step or 0
+
+    @property
+    def max_n_step(self) -> int:
+        return self.n_step[-1] if isinstance(self.n_step, tuple | list) else self.n_step or 0
+
+    @property
+    def warm_up(self) -> int:
+        """The slots of a sequence that may come before the steps that it trains on."""
+        return self.burn_in + self.lookback
+
+    @property
+    def slots(self) -> int:
+        """The length of a sample's time axis."""
+        return self.warm_up + (self.seq_len or 1)
+
+    def context(self, history: int) -> Context:
+        """The steps around a sample that it reads, if the chain looks `history` steps back."""
+        ending = self.slots + history if self.last_obs else 0
+        return Context(before=self.warm_up + history, after=self.max_n_step, ending=ending)
+
+    def check_order(self, ordered: bool) -> None:
+        if not ordered and (self.seq_len or self.max_n_step > 1):
+            raise UserError(
+                "This data is single transitions with no time order, so it gives neither sequences "
+                "nor n-step returns. Use a feed-forward model with n_step=1, or whole episodes."
+            )
