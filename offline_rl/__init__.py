@@ -16,11 +16,13 @@ _HOMES = {
     "from_arrays": "data.opening",
     "from_ray": "data.opening",
     "init_ray": "execution.ray_runtime",
+    "Format": "data.formats.base",
+    "register_format": "data.formats.registry",
     "Dataset": "data.dataset",
     "Episode": "core.episodes",
     "EpisodeBuffer": "loader.buffer",
     "inspect": "data.inspection",
-    "batches": "loader.batching",
+    "batches": "loader.api",
     "Model": "models.config",
     "Algorithm": "algorithms.base",
     "BC": "algorithms.bc",
@@ -43,9 +45,9 @@ _HOMES = {
 }
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
-    "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError", "UserError", "batches",
-    "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "init_ray", "inspect",
-    "load_policy", "make_env", "read", "record", "train",
+    "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError", "UserError",
+    "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "init_ray",
+    "inspect", "load_policy", "make_env", "read", "record", "register_format", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ if TYPE_CHECKING:
     from offline_rl.core.episodes import Episode
     from offline_rl.core.errors import DataError, OfflineRLWarning, TrainingError, UserError
     from offline_rl.data.dataset import Dataset
+    from offline_rl.data.formats.base import Format
+    from offline_rl.data.formats.registry import register_format
     from offline_rl.data.inspection import inspect
     from offline_rl.data.opening import from_arrays, from_ray, read
     from offline_rl.distributed.scaling import Scaling
@@ -67,7 +71,7 @@ if TYPE_CHECKING:
     from offline_rl.inference.exporting import export
     from offline_rl.inference.loading import load_policy
     from offline_rl.inference.policy import Policy
-    from offline_rl.loader.batching import batches
+    from offline_rl.loader.api import batches
     from offline_rl.loader.buffer import EpisodeBuffer
     from offline_rl.models.config import Model
     from offline_rl.recording.recorder import record

@@ -27,7 +27,7 @@ from offline_rl.inference.policy import zeros
 from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
 from offline_rl.models.config import Model
 from offline_rl.models.networks import NetworkFactory
@@ -103,7 +103,7 @@ def _episode_arrays(chain: Chain, episode: Episodes) -> EpisodeArrays:
     """The episode's stored columns, with those that the chain's Targets compute beside them."""
     outputs = {f"all/{key}": key for key in [*chain.inputs, *chain.outputs.values()]}
     batch_plan = BatchPlan(dataclasses.replace(chain, outputs=outputs), ["all"], SampleSpec())
-    return batch_plan.start(episode)
+    return batch_plan.to_arrays(episode)
 
 
 def _reader(chain: Chain, arrays: EpisodeArrays, steps: Array) -> ArrayStepReader:

@@ -107,3 +107,8 @@ def log(tmp_path):
 @pytest.fixture
 def policy(log, tmp_path):
     return orl.train(orl.BC(), orl.read(log), model=TINY, steps=1, out=tmp_path / "made").policy
+
+
+@pytest.fixture(autouse=True)
+def _no_formats_left_registered(monkeypatch):
+    monkeypatch.setattr("offline_rl.data.formats.registry._registered", {})

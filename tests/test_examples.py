@@ -87,3 +87,13 @@ def test_an_installed_copy_records_pong_and_trains_outside_the_checkout(tmp_path
         **installed,
     )
     assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["loss"] < 1.79
+
+
+def test_two_examples_can_start_together_on_an_empty_cache(tmp_path):
+    command = [sys.executable, ROOT / "tuned_examples" / "cartpole_bc.py", *SMALL]
+    command += ["--record-steps", "20000", "--min-return", "0"]
+    variables = os.environ | {"OFFLINE_RL_CACHE": str(tmp_path / "cache")}
+    options = {"cwd": tmp_path, "env": variables, "stdout": subprocess.PIPE, "text": True}
+    examples = [subprocess.Popen(command, **options) for _ in range(2)]
+    said = "".join(example.communicate(timeout=300)[0] for example in examples)
+    assert [example.returncode for example in examples] == [0, 0] and said.count("Recording") == 1

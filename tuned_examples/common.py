@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 import offline_rl as orl
 
 CACHE = Path(os.environ.get("OFFLINE_RL_CACHE", "~/.cache/offline-rl")).expanduser()
@@ -23,7 +25,8 @@ def parser(description: str | None, *, steps: int, record_steps: int) -> argpars
     )
     flags.add_argument("--shards", type=int, help="how many rlu:// shards to download")
     flags.add_argument("--record-steps", type=int, default=record_steps, help="for each recording")
-    flags.add_argument("--out", default=f"runs/{NAME}-{time.strftime('%Y%m%d-%H%M%S')}")
+    started = time.strftime("%Y%m%d-%H%M%S")
+    flags.add_argument("--out", default=f"runs/{NAME}-{started}-{os.getpid()}")
     flags.add_argument("--steps", type=int, default=steps, help="updates")
     flags.add_argument("--stop-return", type=float, help="stop at this return, and require it")
     flags.add_argument(
@@ -50,10 +53,13 @@ def recorded(
         / "examples"
         / "-".join([*names, hashlib.sha256(recipe).hexdigest()[:8]]).replace("/", "-")
     )
-    if not folder.exists():
-        print(f"Recording {steps:,} steps of {names[1]} playing {names[0]}. This is done once.")
-        workers = min(8, os.cpu_count() or 1) if policy == "pong-expert" else 1
-        orl.record(env, folder, policy=policy, steps=steps, workers=workers, **options)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Of two examples that start together, one records and the other waits for it.
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            print(f"Recording {steps:,} steps of {names[1]} playing {names[0]}. This is done once.")
+            workers = min(8, os.cpu_count() or 1) if policy == "pong-expert" else 1
+            orl.record(env, folder, policy=policy, steps=steps, workers=workers, **options)
     print(f"Using our own recording in {folder}")
     return folder
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.core.configurable import Configurable
 from offline_rl.core.errors import require_positive
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.networks import Batch, NetworkFactory
@@ -15,7 +16,7 @@ Networks = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Algorithm:
+class Algorithm(Configurable):
     """Settings that every algorithm has. A subclass adds its own, its networks and its loss.
 
     Args:

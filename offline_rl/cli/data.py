@@ -6,8 +6,10 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options
+from offline_rl.core import user_code
+from offline_rl.core.terminal import say
 
-_FORMATS = click.Choice(["parquet", "json", "tfrecord"])
+_FORMATS = "[parquet|json|tfrecord|YOURS]"
 _layout = click.option(
     "--layout", type=click.Choice(["episodes", "transitions"]), help="For Atari in tfrecord."
 )
@@ -19,11 +21,19 @@ _out = click.option("--out", required=True, metavar="DIR", help="A new folder or
 @click.option("--env", metavar="ID", help="Check the actions against this environment's space.")
 @click.option("--report", metavar="FILE.html", help="Write a page with plots and sample frames.")
 @options.as_json
+@options.code
 @options.reading
-def inspect(paths: tuple[str, ...], read: options.Reader, as_json: bool, **arguments: Any) -> None:
+def inspect(
+    paths: tuple[str, ...],
+    read: options.Reader,
+    as_json: bool,
+    code: tuple[str, ...],
+    **arguments: Any,
+) -> None:
     """Show what a dataset holds, and what looks wrong in it."""
     from offline_rl.data.report import facts
 
+    user_code.load_all(code)
     summary = orl.inspect(read(paths), **arguments)
     if as_json:
         options.show_json(summary)
@@ -35,22 +45,29 @@ def inspect(paths: tuple[str, ...], read: options.Reader, as_json: bool, **argum
 @click.command()
 @click.argument("paths", nargs=-1, required=True)
 @_out
-@click.option("--format", type=_FORMATS, default="parquet", show_default=True)
+@click.option("--format", metavar=_FORMATS, default="parquet", show_default=True)
 @_layout
 @click.option(
     "--top", type=float, metavar="FRACTION", help="Keep this share of the episodes, by return."
 )
 @options.overwrite
+@options.code
 @options.reading
 def convert(
-    paths: tuple[str, ...], read: options.Reader, out: str, top: float | None, **arguments: Any
+    paths: tuple[str, ...],
+    read: options.Reader,
+    out: str,
+    top: float | None,
+    code: tuple[str, ...],
+    **arguments: Any,
 ) -> None:
     """Write one or more datasets as a new one."""
+    user_code.load_all(code)
     data = read(paths)
     if top is not None:
         data = data.top(top)
     data.write(out, **arguments)
-    click.echo(f"Wrote {out}")
+    say(f"Wrote {out}")
 
 
 @click.command()
@@ -62,7 +79,7 @@ def convert(
 @click.option("--steps", type=int, default=10_000, show_default=True)
 @click.option("--epsilon", type=float, default=0.0, help="The share of random actions.")
 @click.option(
-    "--format", type=_FORMATS, help="The default is tfrecord for Atari, and otherwise parquet."
+    "--format", metavar=_FORMATS, help="The default is tfrecord for Atari, and otherwise parquet."
 )
 @_layout
 @click.option("--seed", type=int, default=0)
@@ -71,8 +88,6 @@ def convert(
 @options.code
 def record(code: tuple[str, ...], **arguments: Any) -> None:
     """Play an environment, and write the play as a dataset."""
-    from offline_rl.core import user_code
-
     user_code.load_all(code)
     orl.record(**arguments)
-    click.echo(f"Wrote {arguments['steps']:,} steps to {arguments['out']}")
+    say(f"Wrote {arguments['steps']:,} steps to {arguments['out']}")

@@ -8,8 +8,9 @@ import click
 
 import offline_rl
 from offline_rl.cli import data, policy, train
-from offline_rl.cli.options import printable
 from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError
+from offline_rl.core.signals import exit_on_termination
+from offline_rl.core.terminal import say
 
 
 @click.group(
@@ -30,11 +31,11 @@ def main(arguments: list[str] | None = None) -> None:
 
     def show_warning(message: Any, category: type[Warning], *rest: Any) -> None:
         if issubclass(category, OfflineRLWarning):
-            click.echo(f"Warning: {printable(message)}", err=True)
+            say(f"Warning: {message}", to_stderr=True, essential=False)
         else:
             default_show_warning(message, category, *rest)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), exit_on_termination():
         warnings.showwarning = show_warning  # type: ignore[assignment]
         try:
             command.main(arguments, "offline-rl", standalone_mode=False)
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
             error.show()
             sys.exit(2)
         except (UserError, TrainingError) as error:
-            click.echo(f"Error: {printable(error)}", err=True)
+            say(f"Error: {error}", to_stderr=True)
             sys.exit(2)
         except click.Abort:
             sys.exit(130)

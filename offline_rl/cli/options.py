@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import click
 
 import offline_rl as orl
+from offline_rl.core.terminal import say
 
 Command = Callable[..., Any]
 # `orl.read`, with the reading options that were given as its `keywords`.
@@ -18,7 +19,7 @@ code = click.option(
     "--code",
     multiple=True,
     metavar="FILE",
-    help="A Python file with your own connectors, model or algorithm.",
+    help="A Python file with your own connectors, model, algorithm or format.",
 )
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is there.")
 _READING = {
@@ -107,23 +108,12 @@ def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
 def show_json(result: Any) -> None:
     """Prints strict JSON, in which NaN and the infinities are null."""
     strict = json.loads(json.dumps(result), parse_constant=lambda _: None)
-    click.echo(json.dumps(strict))
+    say(json.dumps(strict))
 
 
 def show_table(table: dict[str, str]) -> None:
     """Prints names and texts in two aligned columns."""
     width = max(map(len, table)) + 2
     for name, text in table.items():
-        indented = printable(text).replace("\n", "\n" + " " * width)
-        click.echo(name.ljust(width) + indented)
-
-
-def printable(message: object) -> str:
-    """Escapes control characters, so that text from files cannot act on the terminal."""
-    return "".join(map(_escaped, str(message)))
-
-
-def _escaped(character: str) -> str:
-    if character.isprintable() or character == "\n":
-        return character
-    return repr(character)[1:-1]
+        indented = text.replace("\n", "\n" + " " * width)
+        say(name.ljust(width) + indented)

@@ -23,7 +23,7 @@ _ESTIMATORS = {
 @click.option("--episodes", type=int, help="[default: 10]")
 @click.option("--seed", type=int)
 @click.option("--video", metavar="FILE", help="Film the first episode as .gif or .mp4.")
-@options.data("Judge the policy on this data instead.")
+@options.data("Evaluate the policy on this data instead.")
 @click.option("--gamma", type=float, help="With --data: the discount.  [default: 0.99]")
 @click.option(
     "--fqe-updates", type=int, help="With --data: 0 leaves fitted Q out.  [default: 5000]"
@@ -47,7 +47,7 @@ def evaluate(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Judge a policy in an environment, or on logged data."""
+    """Evaluate a policy in an environment, or on logged data."""
     online_options = options.given(arguments)
     offline_options = options.take(online_options, "gamma", "fqe_updates")
     if data and online_options:
@@ -103,7 +103,7 @@ def _offline_table(result: dict[str, Any]) -> dict[str, str]:
     fit = ", ".join(f"{name} {result[name]:.4g}" for name in metrics)
     table = {
         "Fit": f"{fit}, over {result['steps']:,} steps",
-        "Judging": f"the {result['policy']} policy's return at gamma {result['gamma']}",
+        "Estimates of": f"the {result['policy']} policy's return at gamma {result['gamma']}",
     }
     if "data_return" in result:
         table["The data's own"] = _with_interval(result["data_return"])

@@ -8,6 +8,7 @@ import click
 import offline_rl as orl
 from offline_rl.cli import options
 from offline_rl.core.errors import warn
+from offline_rl.core.terminal import say
 
 
 def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, ...] | None:
@@ -90,8 +91,11 @@ def train(
 ) -> None:
     """Train a policy on logged data.
 
-    A --code file may set CONNECTORS (a list) and MODEL, and may define an algorithm to name here.
+    A --code file may set CONNECTORS (a list) and MODEL, define an algorithm to name here, and
+    register a format.
     """
+    from offline_rl.data.formats import registry
+
     from_code = _arguments_from_code(code)
     arguments = from_code | options.given(arguments)
     saved = _saved_config(arguments["out"]) if "resume" in arguments else {}
@@ -102,7 +106,7 @@ def train(
     changes |= _parse_fields(fields)
     chosen = _with_fields(_base_algorithm(algorithm, saved), changes)
     is_built_in = type(chosen).__module__.startswith("offline_rl.")
-    if code and not from_code and not saved and is_built_in:
+    if code and not from_code and not saved and is_built_in and not registry.registered_names():
         warn(f"{code[0]} sets neither CONNECTORS nor MODEL, so the defaults are used.")
 
     scaling = options.take(
@@ -206,11 +210,11 @@ def _dataset(
 
 def _show_metrics(metrics: dict[str, float]) -> None:
     if "return_mean" in metrics:
-        click.echo(f"Return: {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f}")
+        say(f"Return: {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f}")
     held_out = [
         f"{name.removeprefix('val_')} {value:.4g}"
         for name, value in metrics.items()
         if name.startswith("val_")
     ]
     if held_out:
-        click.echo(f"Held out: {', '.join(held_out)}")
+        say(f"Held out: {', '.join(held_out)}")

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from offline_rl.core import column_names, serialization, user_code
 from offline_rl.core import columns as cols
+from offline_rl.core.configurable import Configurable
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Spec
 
@@ -31,7 +32,7 @@ _COLUMN_BY_PARAMETER = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Connector:
+class Connector(Configurable):
     """A shared stage, which runs in training, in acting and inside an export.
 
     `__call__` gets one tensor for each entry of `reads`: `[N, ...]` for a single offset, and
@@ -191,15 +192,14 @@ def describe(connector: Connector) -> dict[str, Any]:
             f"The connector {connector._label()} cannot be saved by name. Write it with `def` at "
             "the top of a file, or as a Connector subclass if it has settings."
         )
-    user_code.seen[function.__name__] = function
-    return {"function": function.__name__}
+    return {"function": function.__name__, "origin": user_code.origin_of(function)}
 
 
 def restore(description: Mapping[str, Any]) -> Connector:
     """The inverse of `describe`. It looks only among code that is already imported."""
     if "function" not in description:
         return serialization.restore(Connector, description, "connector")
-    function = user_code.find(description["function"], _takes_one_array)
+    function = user_code.find(description["function"], description.get("origin"), _takes_one_array)
     if function is None:
         raise user_code.missing("connector function", description["function"])
     return as_connector(function)

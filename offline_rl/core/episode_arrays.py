@@ -41,13 +41,15 @@ class Context:
 class EpisodeArrays:
     """Columns of rows, and an `ENTRY` for each episode or chunk that says which rows are its own.
 
-    An entry has `history + length + has_final` rows, which wrap around at the columns' end.
+    An entry has `history + length + has_final` rows.
     """
 
     columns: Columns
     entries: Array
     history: int = 0
     ordered: bool = True
+    # Where an entry's rows are scattered, as in a live buffer: the column row for each of its own.
+    row_map: Array | None = None
 
     @staticmethod
     def of(episodes: Episodes) -> "EpisodeArrays":
@@ -95,13 +97,6 @@ class EpisodeArrays:
         nearest_t = np.clip(t, 0, np.repeat(lengths - 1, sizes))
         steps_before = np.repeat(cols.offsets_of(lengths)[:-1], sizes)
         return np.asarray(nearest_t + steps_before)
-
-    def select(self, chosen: Array | slice) -> "EpisodeArrays":
-        """The chosen entries, with a copy of their rows laid end to end."""
-        selected = self.replace(entries=self.entries[chosen].copy())
-        rows = cols.ranges(selected.entries["start"] - self.history, selected.sizes)
-        column_length = len(next(iter(self.columns.values())))
-        return selected._with_rows(rows % max(1, column_length))
 
     def _with_rows(self, rows: Array | slice) -> "EpisodeArrays":
         """Keeps only `rows`, which are the entries' rows in order. Changes `entries` in place."""

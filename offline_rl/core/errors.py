@@ -1,13 +1,22 @@
 """The errors and warnings that reach users."""
 
+import errno
 import importlib.util
 import math
 import warnings
 from types import ModuleType
 
+from offline_rl.core.terminal import printable
+
+# A damaged offset in a file makes the system refuse a seek or a size with one of these.
+_ERRNOS_OF_DAMAGE = (None, errno.EINVAL, errno.EOVERFLOW)
+
 
 class UserError(ValueError):
     """A mistake that the user can fix. The message says what is wrong and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class DataError(UserError):
@@ -31,7 +40,14 @@ class OfflineRLWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, OfflineRLWarning, stacklevel=3)
+    warnings.warn(printable(message), OfflineRLWarning, stacklevel=3)
+
+
+def is_system_fault(error: BaseException) -> bool:
+    """Whether the machine is at fault, with its disk, memory or libraries, and not the data."""
+    if isinstance(error, OSError):
+        return error.errno not in _ERRNOS_OF_DAMAGE
+    return isinstance(error, MemoryError | ImportError)
 
 
 def require_positive(**settings: float | None) -> None:

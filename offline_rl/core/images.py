@@ -9,7 +9,7 @@ import pyarrow as pa
 from PIL import Image
 
 from offline_rl.core import limits
-from offline_rl.core.errors import DataError, MalformedError
+from offline_rl.core.errors import DataError, MalformedError, is_system_fault
 from offline_rl.core.specs import Array, Spec
 
 PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
@@ -113,6 +113,8 @@ def encode(pixels: Array) -> pa.Array:
     return pa.array([imagecodecs.png_encode(frame) for frame in pixels], pa.large_binary())
 
 
-def _broken(row: int, error: Exception) -> BadRowError:
+def _broken(row: int, error: Exception) -> Exception:
+    if is_system_fault(error):
+        return error
     cause = "no valid header" if isinstance(error, Image.UnidentifiedImageError) else error
     return BadRowError(row, f"expected a PNG or JPEG image, but cannot decode it ({cause})")

@@ -11,23 +11,28 @@ from offline_rl.core.errors import UserError
 T = TypeVar("T")
 
 
+_OUR_PREFIX = "offline_rl."
+
+
 def name_of(cls: type) -> str:
     """Ours have a prefix, so that a user's class may share a name with one."""
-    return (
-        f"offline_rl.{cls.__name__}" if cls.__module__.startswith("offline_rl.") else cls.__name__
-    )
+    prefix = _OUR_PREFIX if cls.__module__.startswith(_OUR_PREFIX) else ""
+    return prefix + cls.__name__
 
 
 def describe(value: Any) -> dict[str, Any]:
-    name = type(value).__name__
+    """A dataclass instance as its `name` and `fields`, and for a user's class its `origin`."""
+    cls = type(value)
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hidden := sorted(set(vars(value)) - set(fields)):
         raise UserError(
-            f"{name} cannot be saved: {hidden} are not dataclass fields. "
+            f"{cls.__name__} cannot be saved: {hidden} are not dataclass fields. "
             "Put @dataclass(frozen=True) on the class, and make every setting a field."
         )
-    user_code.seen[name_of(type(value))] = type(value)
-    return {"name": name_of(type(value)), "fields": as_json(fields, name)}
+    description = {"name": name_of(cls), "fields": as_json(fields, cls.__name__)}
+    if not name_of(cls).startswith(_OUR_PREFIX):
+        description["origin"] = user_code.origin_of(cls)
+    return description
 
 
 def as_json(fields: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -40,21 +45,24 @@ def as_json(fields: Mapping[str, Any], owner: str) -> dict[str, Any]:
 
 
 def family(base: type[T]) -> list[type[T]]:
-    found = [base]
-    for cls in found:
-        found += cls.__subclasses__()
-    return found
+    """The class and all its subclasses, at any depth."""
+    classes = [base]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return classes
 
 
 def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
-    """Builds the subclass of `base` with that name. Of several, one that was saved here wins."""
+    """The inverse of `describe`, for a subclass of `base`."""
     name = description["name"]
-    matching = [cls for cls in family(base) if name_of(cls) == name]
-    matching.sort(key=lambda cls: cls is user_code.seen.get(name))
-    if not matching:
+    namesakes = [cls for cls in family(base) if name_of(cls) == name]
+    cls: type[T] | None = user_code.find(
+        name, description.get("origin"), namesakes.__contains__, also=namesakes
+    )
+    if cls is None:
         raise user_code.missing(kind, name)
     try:
-        return matching[-1](**with_tuples(description["fields"]))
+        return cls(**with_tuples(description["fields"]))
     except TypeError as error:
         raise UserError(
             f"The {kind} {name!r} does not take its saved settings, {description['fields']} "
@@ -63,6 +71,7 @@ def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
 
 
 def with_tuples(value: Any) -> Any:
+    """Turns JSON's lists, at any depth, back into tuples."""
     if isinstance(value, Mapping):
         return {key: with_tuples(item) for key, item in value.items()}
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value

@@ -2,25 +2,27 @@
 
 import functools
 import importlib.util
+import inspect
 import os
-import signal
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
 
 
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
+    our_package = str(Path(__file__).parents[1])
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in [*folders, str(Path(__file__).parents[1])])
+    return tuple(os.path.join(folder, "") for folder in [*folders, our_package])
 
 
 def modules() -> list[ModuleType]:
@@ -59,19 +61,82 @@ def load_all(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -
     return [load(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
-# Functions and classes that this process has trained with, by name.
-seen: dict[str, Any] = {}
+# The functions and classes that this process has trained with, oldest first.
+_used: list[Any] = []
 
 
-def find(name: str, accepts: Callable[[Any], bool]) -> Any:
-    """What the user's own modules define under this name, or None. Nothing is imported."""
-    if name in seen and accepts(seen[name]):
-        return seen[name]
-    for module in reversed(modules()):
-        found = module.__dict__.get(name)
-        if getattr(found, "__module__", None) == module.__name__ and accepts(found):
-            return found
-    return None
+def origin_of(definition: Any) -> dict[str, Any]:
+    """What a run saves of a function or class besides its name, to tell it from a namesake."""
+    if definition in _used:
+        _used.remove(definition)
+    _used.append(definition)
+    return {"module": _module_stem(definition), "code": _code_checksum(definition)}
+
+
+def find(
+    name: str,
+    origin: Mapping[str, Any] | None,
+    accepts: Callable[[Any], bool],
+    also: Iterable[Any] = (),
+) -> Any:
+    """The function or class of this name in the user's modules or in `also`, or None.
+
+    Nothing is imported. Of several, the one with the saved code wins, then the one from the saved
+    module, and then the latest.
+    """
+    defined = []
+    for module in modules():
+        member = module.__dict__.get(name)
+        if getattr(member, "__module__", None) == module.__name__:
+            defined.append(member)
+    used = [each for each in _used if each.__name__ == name]
+    candidates = [each for each in [*also, *defined, *used] if accepts(each)]
+    if not candidates:
+        return None
+    saved = origin or {}
+
+    def likeness(candidate: Any) -> tuple[bool, bool]:
+        same_code = _code_checksum(candidate) == saved.get("code")
+        return same_code, _module_stem(candidate) == saved.get("module")
+
+    chosen = max(reversed(candidates), key=likeness)
+    if origin and not any(likeness(chosen)):
+        warn(
+            f"The run was trained with {name!r} from {origin['module']}, which is not imported. "
+            f"The one from {_module_stem(chosen)} is used, but its code differs. If it is another "
+            "thing of the same name, import the right module, or name it with --code FILE (code=)."
+        )
+    elif not origin and _are_namesakes(candidates):
+        warn(
+            f"Several modules define {name!r}, and the run does not say which it used. The one "
+            f"from {_module_stem(chosen)} is taken. If that is wrong, import only the right one."
+        )
+    return chosen
+
+
+def _are_namesakes(definitions: Sequence[Any]) -> bool:
+    """Whether they are unlike things in several modules, not versions of one."""
+    in_modules = {each.__module__ for each in definitions}
+    return len(in_modules) > 1 and len(set(map(_code_checksum, definitions))) > 1
+
+
+def _module_stem(definition: Any) -> str:
+    """The defining file's name, which is the same whether it was run or imported."""
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+    return Path(file).stem if file else str(definition.__module__)
+
+
+def _code_checksum(definition: Any) -> int:
+    """Of a function's bytecode, or that of a class's methods. Layout and comments do not count."""
+    functions = [definition]
+    if isinstance(definition, type):
+        members = vars(definition).items()
+        functions = [each for name, each in members if name == "__call__" or name[:2] != "__"]
+    parts = []
+    for code in (each.__code__ for each in functions if inspect.isfunction(each)):
+        constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+        parts.append((code.co_code, code.co_names, constants))
+    return zlib.crc32(repr(parts).encode())
 
 
 def missing(kind: str, name: str) -> UserError:
@@ -86,9 +151,12 @@ def dumps(value: Any, pickler: Any = cloudpickle) -> bytes:
 
     A value that may hold Ray's object references needs Ray's own copy of cloudpickle.
     """
-    already = pickler.cloudpickle.list_registry_pickle_by_value()
-    added = [m for m in modules() if m.__name__ not in already and sys.modules.get(m.__name__) is m]
-    added = list(dict.fromkeys(added))
+    registered = pickler.cloudpickle.list_registry_pickle_by_value()
+    added = [
+        module
+        for module in dict.fromkeys(modules())
+        if module.__name__ not in registered and sys.modules.get(module.__name__) is module
+    ]
     for module in added:
         pickler.register_pickle_by_value(module)
     try:
@@ -101,8 +169,3 @@ def dumps(value: Any, pickler: Any = cloudpickle) -> bytes:
     finally:
         for module in added:
             pickler.unregister_pickle_by_value(module)
-
-
-def ignore_interrupts() -> None:
-    """For worker processes: Ctrl-C is the main process's to handle."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)

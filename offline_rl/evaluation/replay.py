@@ -19,7 +19,7 @@ from offline_rl.core.specs import Spec, squeezed
 from offline_rl.data.source import Source
 from offline_rl.inference.actor import Actor
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.samplers import SampleSpec
+from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
 from offline_rl.models.actions import Distribution
 
@@ -55,7 +55,7 @@ class Replay:
         self._batch_plan.check(source.schema)
         if actor.network.trunk.memory and not source.schema.ordered:
             raise UserError(
-                "A recurrent policy cannot be judged on transitions with no time order."
+                "A recurrent policy cannot be evaluated on transitions with no time order."
             )
 
     @torch.no_grad()
@@ -80,8 +80,8 @@ class Replay:
         for name, column in block.columns.items():
             if name in specs and isinstance(column, np.ndarray):
                 columns[name] = column.reshape(len(column), *specs[name].shape)
-        started = self._batch_plan.start(block.replace(columns=columns))
-        return self._batch_plan.finish(started)
+        started = self._batch_plan.to_arrays(block.replace(columns=columns))
+        return self._batch_plan.decode(started)
 
     def _encoded_batches(self, arrays: EpisodeArrays) -> Iterator[dict[str, Tensor]]:
         """The connectors' outputs other than images, and the encoder's as `@features`."""

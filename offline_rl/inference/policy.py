@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from offline_rl.core import column_names
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Array, Spec, squeezed
+from offline_rl.core.terminal import printable
 from offline_rl.inference.actor import Actor, Tensors
 
 
@@ -19,13 +20,15 @@ class Policy:
         self._actor = actor.eval()
         self._env = env
         self._inputs = actor.input_specs
+        # The keywords of `act` that it needs.
+        self._extra_names = {column_names.root(name) for name in self._inputs} - {"obs", "reward"}
         self._state: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
 
     def __repr__(self) -> str:
         spaces = self._actor.env_spec.actions
         actions = ", ".join(f"{name}: {space}" for name, space in spaces.items())
-        return f"Policy giving {actions}, through this chain:\n{self._actor.chain}"
+        return printable(f"Policy giving {actions}, through this chain:\n{self._actor.chain}")
 
     def reset(self, done: Any = None, *, seed: int | None = None) -> None:
         """Starts a new episode: in every environment, or in those for which `done` is true.
@@ -52,6 +55,11 @@ class Policy:
         `reward` is the last action's, for a chain with `PrevActionReward`. `extras` are other
         columns that the chain reads, such as `action_mask`.
         """
+        if unused := [name for name in extras if name not in self._extra_names]:
+            warn(
+                f"act() ignores {unused[0]}=, since this policy reads no such column. Its options "
+                "are reward= and greedy=."
+            )
         inputs, batched = self._tensors(obs, reward, extras)
         with torch.no_grad():
             noise = None if greedy else self._noise(inputs)

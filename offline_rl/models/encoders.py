@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import ActionComponent
 from offline_rl.models.config import Model
+from offline_rl.models.freezing import frozen_modules
 
 # Each layer is (channels, kernel, stride), with an optional padding.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -69,6 +70,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.specs = dict(specs)
         self.own = copy.deepcopy(model.encoder) if isinstance(model.encoder, nn.Module) else None
+        self._frozen = [] if self.own is None else frozen_modules(self.own)
 
         # The names of the inputs that `cnns` encode, in the same order.
         self.pictures: list[str] = []
@@ -89,6 +91,13 @@ class Encoder(nn.Module):
                 self.one_hots.append(ActionComponent(space))
 
         self.width = self._measure_width()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.own is not None:
+            for name in self._frozen:
+                self.own.get_submodule(name).eval()
+        return self
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         features = []

@@ -10,6 +10,7 @@ from torch import nn
 
 from offline_rl.core import serialization, user_code
 from offline_rl.core.errors import UserError
+from offline_rl.models import freezing
 from offline_rl.models.config import Model
 from offline_rl.models.encoders import Encoder, dummy_inputs
 from offline_rl.models.networks import NetworkFactory
@@ -21,8 +22,12 @@ def describe(factory: NetworkFactory) -> dict[str, Any]:
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
     if isinstance(model.encoder, nn.Module):
         encoder_class = type(model.encoder)
-        user_code.seen[encoder_class.__name__] = encoder_class
-        fields["encoder"] = {"name": encoder_class.__name__, "fields": _encoder_arguments(factory)}
+        fields["encoder"] = {
+            "name": encoder_class.__name__,
+            "fields": _encoder_arguments(factory),
+            "origin": user_code.origin_of(encoder_class),
+            "frozen": freezing.describe(model.encoder),
+        }
     return serialization.as_json(fields, "The model")
 
 
@@ -61,22 +66,27 @@ def restore(description: Mapping[str, Any], supplied: nn.Module | None = None) -
     encoder = fields["encoder"]
     if isinstance(encoder, Mapping):
         if supplied is None:
-            fields["encoder"] = _build_user_encoder(encoder["name"], encoder["fields"])
+            fields["encoder"] = _build_user_encoder(encoder)
         else:
             fields["encoder"] = supplied
     return Model(**fields)
 
 
-def _build_user_encoder(name: str, arguments: Mapping[str, Any] | None) -> nn.Module:
+def _build_user_encoder(description: Mapping[str, Any]) -> nn.Module:
+    name = description["name"]
+    arguments = description["fields"]
     if arguments is None:
         raise UserError(
             f"This needs your own model {name!r}, whose arguments could not be saved. Build it as "
             "you did for training, and pass it as model=."
         )
-    encoder_class = user_code.find(name, _is_module_class)
+    encoder_class = user_code.find(name, description.get("origin"), _is_module_class)
     if encoder_class is None:
         raise user_code.missing("model", name)
-    return encoder_class(**arguments)
+    encoder: nn.Module = encoder_class(**arguments)
+    if "frozen" in description:
+        freezing.restore(encoder, description["frozen"])
+    return encoder
 
 
 def _is_module_class(candidate: Any) -> bool:

@@ -1,6 +1,7 @@
 """Records a policy's play as a dataset."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, require_positive, require_within
 from offline_rl.core.randomness import below
+from offline_rl.core.signals import process_pool
 from offline_rl.core.specs import Spaces
 from offline_rl.data import writing
 from offline_rl.data.dataset import Dataset
@@ -53,7 +55,7 @@ def record(
             observation to an action. A `reset()` method is called before each episode.
         epsilon: The share of random actions. Discrete data gets the `action_logp` that follows
             from it, which takes the policy itself to be deterministic.
-        format: `parquet`, `json` or `tfrecord`. The default is `tfrecord` for Atari.
+        format: `parquet`, `json`, `tfrecord` or your own. The default is `tfrecord` for Atari.
         layout: `episodes` or `transitions`, for Atari in `tfrecord`.
         workers: Processes that play at once. The data does not depend on their number.
     """
@@ -106,7 +108,7 @@ class _Session:
     def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Any:
         if callable(self.actor):
             return self.actor(obs)
-        extras = {name: info[name] for name in info if name not in ("obs", "reward", "greedy")}
+        extras = {name: info[name] for name in self.actor._extra_names if name in info}
         return self.actor.act(obs, reward=reward, **extras)
 
     def play(self, number: int, max_steps: int) -> Episodes:
@@ -124,7 +126,8 @@ class _Session:
         terminated = truncated = False
         while not (terminated or truncated):
             action, log_prob = player(obs, reward, info)
-            extras = {"action_logp": log_prob, "action_mask": info.get("action_mask")}
+            # A copy, since an environment may change its mask in place.
+            extras = {"action_logp": log_prob, "action_mask": copy.copy(info.get("action_mask"))}
             obs, env_reward, terminated, truncated, info = self.env.step(_env_action(action))
             reward = float(env_reward)
             buffer.add_observation(obs)
@@ -214,15 +217,9 @@ def _in_processes(
     session: _Session, workers: int, max_steps: Callable[[], int]
 ) -> Iterator[Episodes]:
     """Plays episodes in a pool of processes, without end, and yields them in order."""
-    import loky
-
     # A fresh copy leaves this process's environment and actor behind.
     pickled = user_code.dumps(dataclasses.replace(session))
-    pool = loky.ProcessPoolExecutor(
-        workers,
-        initializer=user_code.ignore_interrupts,
-        env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-    )
+    pool = process_pool(workers, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     pending: collections.deque[Any] = collections.deque()
     try:
         for number in itertools.count():

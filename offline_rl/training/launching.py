@@ -1,4 +1,4 @@
-"""Runs a plan's learners: in this process, or on Ray with restarts."""
+"""Starts a run's learners: in this process, or on Ray with restarts."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ def local_device(name: str) -> torch.device:
     return torch.device(name if ":" in name else f"cuda:{torch.cuda.current_device()}")
 
 
-def request_for(settings: Settings) -> "ResourceRequest | None":
+def resources_for(settings: Settings) -> "ResourceRequest | None":
     """What to ask of Ray, or None for one learner in this process."""
     if settings.num_learners == 1 and settings.scaling is None:
         return None
@@ -40,56 +40,71 @@ def request_for(settings: Settings) -> "ResourceRequest | None":
     return ResourceRequest.of(settings.num_learners, settings.scaling or Scaling(), use_gpus)
 
 
-def run(
-    plan: RunSetup, monitor: RunMonitor, request: "ResourceRequest | None", on_ray_data: bool
-) -> None:
-    """After a worker's death, the learners start again from the last checkpoint."""
-    restarts = (request.scaling if request else Scaling()).max_restarts
-    task = plan.task
-    if request is not None:
-        from offline_rl.distributed import ray_train
-
-        shared, plan.arrays = ray_train.share(plan.arrays), None
-        task = _with_reading_share(task, request, on_ray_data)
+def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
+    """One learner, in this process. Its data workers may still be Ray's, and may die."""
+    device = local_device(setup.task.settings.device)
+    restarts = Scaling().max_restarts
     for attempt in range(restarts + 1):
-        task = dataclasses.replace(task, start=monitor.state)
+        task = dataclasses.replace(setup.task, start=monitor.state)
         try:
-            if request is None:
-                device = local_device(task.settings.device)
-                with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                    learn(task, plan.arrays, LearnerGroup(device), monitor)
-            elif shortage := request.wait(_REPLACEMENT_SECONDS if attempt else _FIRST_WAIT_SECONDS):
-                raise (TrainingError if attempt else UserError)(shortage)
-            else:
-                ray_train.launch(functools.partial(learn, task), shared, request, monitor)
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                learn(task, setup.arrays, LearnerGroup(device), monitor)
             return
         except WorkerLostError as error:
-            if monitor.signal:
+            if not _prepare_restart(monitor, error, attempt, restarts):
                 return
-            if attempt == restarts:
-                raise TrainingError(
-                    f"{error}. Gave up after {restarts} restarts. --resume goes on from step "
-                    f"{monitor.state.step}."
-                ) from error
-            warn(
-                f"{error}. Starting again from step {monitor.state.step} (restart "
-                f"{attempt + 1} of {restarts})."
-            )
-            monitor.rewind()
 
 
-def _with_reading_share(
-    task: LearnerTask, request: "ResourceRequest", on_ray_data: bool
-) -> LearnerTask:
-    if task.shards is None or not on_ray_data:
+def run_on_ray(
+    setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest", reads_on_ray: bool
+) -> None:
+    """The learners as Ray Train workers. After a death, all start again from the checkpoint."""
+    from offline_rl.distributed import ray_train
+
+    shared_arrays = ray_train.share(setup.arrays)
+    # The object store has a copy now.
+    setup.arrays = None
+    task = _with_reading_share(setup.task, resources) if reads_on_ray else setup.task
+    restarts = resources.scaling.max_restarts
+    for attempt in range(restarts + 1):
+        if shortage := resources.wait(_REPLACEMENT_SECONDS if attempt else _FIRST_WAIT_SECONDS):
+            raise TrainingError(shortage) if attempt else UserError(shortage)
+        work = functools.partial(learn, dataclasses.replace(task, start=monitor.state))
+        try:
+            ray_train.launch(work, shared_arrays, resources, monitor)
+            return
+        except WorkerLostError as error:
+            if not _prepare_restart(monitor, error, attempt, restarts):
+                return
+
+
+def _prepare_restart(
+    monitor: RunMonitor, error: WorkerLostError, attempt: int, restarts: int
+) -> bool:
+    """Whether to start again. Raises once the restarts are used up."""
+    if monitor.signal:
+        return False
+    step = monitor.state.step
+    if attempt == restarts:
+        raise TrainingError(
+            f"{error}. Gave up after {restarts} restarts. --resume goes on from step {step}."
+        ) from error
+    warn(f"{error}. Starting again from step {step} (restart {attempt + 1} of {restarts}).")
+    monitor.rewind()
+    return True
+
+
+def _with_reading_share(task: LearnerTask, resources: "ResourceRequest") -> LearnerTask:
+    """Has each learner stream on ray.data, with its share of the CPUs that the learners leave."""
+    if task.reader is None:
         return task
     from offline_rl.execution.ray_engine import RayEngine
 
-    if not request.data_cpus and not request.scaling.wait_for_resources:
+    if not resources.data_cpus and not resources.scaling.wait_for_resources:
         raise UserError(
-            f"{request.learners} learners with {request.each['CPU']:g} CPUs each leave none to "
-            "read the streamed data. Lower --cpus-per-learner."
+            f"{resources.learners} learners with {resources.each['CPU']:g} CPUs each leave none "
+            "to read the streamed data. Lower --cpus-per-learner."
         )
-    own = task.shards.engine
-    engine = RayEngine(request.data_cpus or 1, own.queue_bytes, own.ray_options)
-    return dataclasses.replace(task, shards=dataclasses.replace(task.shards, engine=engine))
+    current = task.reader.engine
+    engine = RayEngine(resources.data_cpus or 1, current.queue_bytes, current.ray_options)
+    return dataclasses.replace(task, reader=dataclasses.replace(task.reader, engine=engine))

@@ -1,8 +1,8 @@
-"""One update of any algorithm's networks."""
+"""`Learner`: one update of any algorithm's networks."""
 
+import collections
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from offline_rl.algorithms.base import Algorithm, UpdateContext
 from offline_rl.core import heap
 from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import LearnerGroup
-from offline_rl.loader.collation import FlatBatch, nested
-from offline_rl.loader.stores.resident import share_of
+from offline_rl.loader.batching import rank_rows
+from offline_rl.loader.collation import Batch
 from offline_rl.models.networks import TargetNetwork
 from offline_rl.training.adam import Adam
 from offline_rl.training.task import LearnerTask
@@ -25,26 +25,31 @@ class _Objective(nn.Module):
 
     def __init__(self, algorithm: Algorithm, networks: nn.ModuleDict) -> None:
         super().__init__()
-        self.algorithm, self.networks = algorithm, networks
+        self.algorithm = algorithm
+        self.networks = networks
 
-    def forward(self, batch: FlatBatch, step: UpdateContext) -> tuple[Tensor, dict[str, Tensor]]:
-        terms = self.algorithm.loss(self.networks, nested(batch), step)  # type: ignore[arg-type]
+    def forward(self, batch: Batch, context: UpdateContext) -> tuple[Tensor, dict[str, Tensor]]:
+        """This learner's share of the loss, and of each term to log."""
+        terms = self.algorithm.loss(self.networks, batch, context)  # type: ignore[arg-type]
         if not isinstance(terms, dict) or "loss" not in terms:
             raise UserError(
                 f"{type(self.algorithm).__name__}.loss must return a dict with the key 'loss'."
             )
-        shares = {name: step.share(term) for name, term in terms.items()}
+        shares = {name: context.share(term) for name, term in terms.items()}
         return shares["loss"], {name: share.detach() for name, share in shares.items()}
 
 
 class Learner:
+    """One rank's copy of the networks, with their optimisers."""
+
     def __init__(self, task: LearnerTask, group: LearnerGroup) -> None:
-        self.step, self._task, self._group = task.start.step, task, group
+        self.step = task.start.step
+        self._task = task
+        self._group = group
         self._networks = copy.deepcopy(task.networks).to(group.device)
         self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
-        self._lagged = [
-            module for module in self._networks.modules() if isinstance(module, TargetNetwork)
-        ]
+        modules = self._networks.modules()
+        self._targets = [module for module in modules if isinstance(module, TargetNetwork)]
         with torch.no_grad():
             for name, tensor in self._tensors().items():
                 tensor.copy_(task.start.tensors.get(name, tensor))
@@ -56,64 +61,71 @@ class Learner:
         if group.device.type == "cpu":
             heap.keep_freed_memory()
         self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
-        self._totals: dict[str, Tensor] = {}
-        self._summed = 0
+        # A loss may give a term on some updates only, so each has a count of its own.
+        self._term_totals: dict[str, Tensor] = {}
+        self._term_counts: collections.Counter[str] = collections.Counter()
 
     @property
     def lr_factor(self) -> float:
+        """What the algorithm's learning rates are multiplied by now."""
         algorithm = self._task.algorithm
-        done = min(1, self.step / algorithm.decay_steps) if algorithm.decay_steps else 0
-        decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * done)) / 2
+        progress = min(1, self.step / algorithm.decay_steps) if algorithm.decay_steps else 0
+        decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * progress)) / 2
         return decay * self._task.settings.lr_factor(algorithm.batch_size)
 
-    def update(self, batch: FlatBatch) -> None:
-        algorithm, group = self._task.algorithm, self._group
-        seed = hash((self._task.settings.seed, self.step)) % 2**62
-        # For dropout. The seeds follow from the step, so a resumed run draws the same numbers.
-        cuda = group.device.type == "cuda"
-        (torch.cuda.manual_seed if cuda else torch.default_generator.manual_seed)(
-            seed + 1 + group.rank
-        )
-        start, stop = share_of(algorithm.batch_size, group.rank, group.world)
-        mask = batch["mask"] if self._task.batch_plan.sample_spec.seq_len else None
-        step = UpdateContext(
-            group,
-            (stop - start,) if mask is None else tuple(mask.shape),
-            mask,
-            start,
-            algorithm.batch_size,
-            seed,
-        )
-        with torch.autocast(group.device.type, torch.bfloat16, enabled=self.bf16):
-            loss, terms = self._objective(batch, step)
-        # DDP averages the gradients, and the learners' shares must be added.
-        (loss * group.world if group.world > 1 else loss).backward()
+    def update(self, batch: Batch) -> None:
+        algorithm = self._task.algorithm
+        context = self._begin_update(batch)
+        with torch.autocast(self._group.device.type, torch.bfloat16, enabled=self.bf16):
+            loss, terms = self._objective(batch, context)
+        if self._group.world > 1:
+            # DDP averages the gradients, and the learners' shares must be added.
+            loss = loss * self._group.world
+        loss.backward()
         for name, optimizer in self._optimizers.items():
-            optimizer.step(
-                algorithm.learning_rate(name) * self.lr_factor,
-                algorithm.weight_decay,
-                algorithm.grad_clip,
-            )
-        for network in self._lagged:
+            lr = algorithm.learning_rate(name) * self.lr_factor
+            optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
+        for network in self._targets:
             network.follow()
-        self._totals = {name: term + self._totals.get(name, 0) for name, term in terms.items()}
-        self.step, self._summed = self.step + 1, self._summed + 1
+        for name, term in terms.items():
+            self._term_totals[name] = term + self._term_totals.get(name, 0)
+        self._term_counts.update(terms.keys())
+        self.step += 1
 
     def take_metrics(self) -> dict[str, float]:
-        """The means since the last call. Only here does the host wait for the device."""
-        if not self._summed:
-            return {}
-        means = self._group.sum(torch.stack(list(self._totals.values()))) / self._summed
-        metrics = dict(zip(self._totals, means.tolist(), strict=True))
-        self._totals, self._summed = {}, 0
-        return metrics
+        """Each term's mean since the last call. Only here does the host wait for the device."""
+        totals = torch.stack(list(self._term_totals.values())).tolist()
+        shares = {
+            name: total / self._term_counts[name]
+            for name, total in zip(self._term_totals, totals, strict=True)
+        }
+        self._term_totals.clear()
+        self._term_counts.clear()
+        metrics: dict[str, float] = collections.defaultdict(float)
+        for learner_shares in self._group.gather(shares):
+            for name, share in learner_shares.items():
+                metrics[name] += share
+        return {**metrics, "lr": self._task.algorithm.lr * self.lr_factor}
 
     def snapshot(self) -> dict[str, Tensor]:
-        layout: Any = torch.contiguous_format
-        return {
-            n: t.to("cpu", copy=True).contiguous(memory_format=layout)
-            for n, t in self._tensors().items()
-        }
+        """Contiguous CPU copies of the weights and of the optimisers' state."""
+        tensors = self._tensors().items()
+        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors}
+
+    def _begin_update(self, batch: Batch) -> UpdateContext:
+        """Seeds torch from the step, so that a resumed run draws the same numbers."""
+        group = self._group
+        seed = hash((self._task.settings.seed, self.step)) % 2**62
+        dropout_seed = seed + 1 + group.rank
+        if group.device.type == "cuda":
+            torch.cuda.manual_seed(dropout_seed)
+        else:
+            torch.default_generator.manual_seed(dropout_seed)
+        batch_size = self._task.algorithm.batch_size
+        rows = rank_rows(batch_size, group.rank, group.world)
+        mask = batch["mask"] if self._task.batch_plan.sample_spec.seq_len else None
+        shape = (len(rows),) if mask is None else tuple(mask.shape)
+        return UpdateContext(group, shape, mask, rows.start, batch_size, seed)
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = dict(self._networks.state_dict(prefix="networks."))

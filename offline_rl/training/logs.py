@@ -1,17 +1,22 @@
-"""A run's metrics: `metrics.jsonl`, TensorBoard events, and a plot."""
+"""`Logs`: a run's `metrics.jsonl`, its TensorBoard events, and its plot."""
 
 import contextlib
 import json
+import math
+import posixpath
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
 
 from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.data.containers import tfrecord
 
 METRICS, PLOT = "metrics.jsonl", "curves.png"
+# Metrics by name, with their `step`.
 Record = dict[str, float]
 
 
@@ -24,46 +29,24 @@ class Logs:
         self._local = Path(self._staging.name if self._staging else folder.path)
         self._events = self._local / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._rewound_to: int | None = None
-        self.records: list[Record] = []
-        if folder.filesystem.exists(f"{folder.path}/{METRICS}"):
-            for line in folder.filesystem.cat_file(f"{folder.path}/{METRICS}").splitlines():
-                # A kill may have cut the last line short.
-                with contextlib.suppress(ValueError):
-                    self.records.append(json.loads(line))
+        self.records = _read_records(folder)
 
     def rewind(self, step: int) -> None:
         """Forgets what came after this step, since it is about to be done again."""
         self.records = [record for record in self.records if record["step"] <= step]
-        content = "".join(json.dumps(record) + "\n" for record in self.records).encode()
+        content = "".join(map(_json_line, self.records)).encode()
         with self._folder.writing():
-            checkpoint_files.put(
-                RunFolder(self._local).filesystem, str(self._local / METRICS), content
-            )
+            checkpoint_files.put(LocalFileSystem(), str(self._local / METRICS), content)
         self._rewound_to = step
 
     def add(self, record: Record) -> None:
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-
         self.records.append(record)
-        events: list[Any] = []
-        if self._rewound_to is not None:
-            # A start mark makes TensorBoard drop the later steps of an earlier attempt.
-            start = SessionLog(status=SessionLog.START)
-            events = [
-                Event(file_version="brain.Event:2"),
-                Event(step=self._rewound_to + 1, session_log=start),
-            ]
-            self._rewound_to = None
-        values = [
-            {"tag": name, "simple_value": value} for name, value in record.items() if name != "step"
-        ]
-        events.append(
-            Event(wall_time=time.time(), step=int(record["step"]), summary={"value": values})
-        )
+        events = self._events_for(record)
         with self._folder.writing():
             self._events.parent.mkdir(exist_ok=True)
-            with (self._local / METRICS).open("a") as lines, self._events.open("ab") as stream:
-                lines.write(json.dumps(record) + "\n")
+            with (self._local / METRICS).open("a") as lines:
+                lines.write(_json_line(record))
+            with self._events.open("ab") as stream:
                 for event in events:
                     tfrecord.write(stream, event.SerializeToString())
 
@@ -73,8 +56,47 @@ class Logs:
                 from offline_rl.training.curves import draw
 
                 draw(self.records, self._local / PLOT)
-            for file in self._local.rglob("*") if self._staging else ():
-                if file.is_file():
-                    target = f"{self._folder.path}/{file.relative_to(self._local).as_posix()}"
-                    self._folder.filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
-                    self._folder.filesystem.pipe_file(target, file.read_bytes())
+            if self._staging:
+                self._upload()
+
+    def _events_for(self, record: Record) -> list[Any]:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        events = []
+        if self._rewound_to is not None:
+            # A start mark makes TensorBoard drop the later steps of an earlier attempt.
+            start = SessionLog(status=SessionLog.START)
+            events.append(Event(file_version="brain.Event:2"))
+            events.append(Event(step=self._rewound_to + 1, session_log=start))
+            self._rewound_to = None
+        scalars = [
+            {"tag": name, "simple_value": value} for name, value in record.items() if name != "step"
+        ]
+        step = int(record["step"])
+        return [*events, Event(wall_time=time.time(), step=step, summary={"value": scalars})]
+
+    def _upload(self) -> None:
+        filesystem = self._folder.filesystem
+        for file in filter(Path.is_file, self._local.rglob("*")):
+            target = f"{self._folder.path}/{file.relative_to(self._local).as_posix()}"
+            filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
+            filesystem.pipe_file(target, file.read_bytes())
+
+
+def _json_line(record: Record) -> str:
+    """JSON has no NaN or infinity, so those are null."""
+    strict = {name: value if math.isfinite(value) else None for name, value in record.items()}
+    return json.dumps(strict) + "\n"
+
+
+def _read_records(folder: RunFolder) -> list[Record]:
+    path = f"{folder.path}/{METRICS}"
+    if not folder.filesystem.exists(path):
+        return []
+    records = []
+    for line in folder.filesystem.cat_file(path).splitlines():
+        # A kill may have cut the last line short.
+        with contextlib.suppress(ValueError):
+            stored = json.loads(line).items()
+            records.append({name: math.nan if value is None else value for name, value in stored})
+    return records

@@ -1,5 +1,6 @@
 """The training loop. Every learner runs it, whoever started them."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -18,48 +19,59 @@ def learn(
     group: LearnerGroup,
     listener: Callable[[LearnerReport], bool],
 ) -> LearnerState:
-    """The first learner reports to `listener`, which answers whether to stop."""
-    settings, learner, state = task.settings, Learner(task, group), task.start
-    batches = task.batches(arrays, group)
-    busy = waited = 0.0
-    logged_step = learner.step
+    """Trains, and gives the last state. The first learner's `listener` says when to stop."""
+    settings = task.settings
+    learner = Learner(task, group)
+    loader = task.loader(arrays, group)
+    timer = _Timer()
+    state = task.start
 
-    def report(logs: bool, saves: bool) -> bool:
-        nonlocal state, busy, waited, logged_step
-        metrics = None
-        if logs and learner.step > logged_step:
-            began = time.perf_counter()
-            metrics = learner.take_metrics()
-            busy += time.perf_counter() - began
-            samples = (learner.step - logged_step) * task.algorithm.batch_size
-            metrics["lr"] = task.algorithm.lr * learner.lr_factor
-            metrics |= {"samples_per_s": samples / busy, "data_wait_share": waited / busy}
-            busy, waited, logged_step = 0.0, 0.0, learner.step
-        if saves:
-            state = LearnerState(learner.step, learner.snapshot(), group.gather(cursor))
-        return group.any(
-            group.rank == 0
-            and listener(LearnerReport(learner.step, metrics, state if saves else None))
-        )
+    def report(with_metrics: bool, with_state: bool) -> bool:
+        nonlocal state
+        metrics = timer.take_metrics(learner) if with_metrics else None
+        if with_state:
+            state = LearnerState(learner.step, learner.snapshot(), group.gather(loader.cursor))
+        news = LearnerReport(learner.step, metrics, state if with_state else None)
+        return group.any(group.rank == 0 and listener(news))
 
-    def due(every: int | None) -> bool:
+    def is_due(every: int | None) -> bool:
         return every is not None and learner.step % every == 0
 
     while learner.step < settings.last_step:
         began = time.perf_counter()
-        batch, cursor = next(batches)
-        waited += time.perf_counter() - began
+        batch = next(loader)
+        timer.waiting += time.perf_counter() - began
         learner.update(batch)
-        busy += time.perf_counter() - began
+        timer.busy += time.perf_counter() - began
+        timer.samples += task.algorithm.batch_size
 
-        saves = (
-            learner.step == settings.last_step
-            or due(settings.checkpoint_every)
-            or due(settings.eval_every)
-        )
-        logs = saves or due(settings.log_every)
-        if (logs or not group.connected or due(_ASK_EVERY)) and report(logs, saves):
+        is_last = learner.step == settings.last_step
+        saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
+        logs = saves or is_due(settings.log_every)
+        reports = logs or not group.connected or is_due(_ASK_EVERY)
+        if reports and report(logs, saves):
             if not saves:
-                report(logs=True, saves=True)
+                report(with_metrics=True, with_state=True)
             break
     return state
+
+
+@dataclasses.dataclass
+class _Timer:
+    """Samples and seconds since metrics were last taken. `busy` includes `waiting` for data."""
+
+    samples: int = 0
+    busy: float = 0.0
+    waiting: float = 0.0
+
+    def take_metrics(self, learner: Learner) -> dict[str, float] | None:
+        if not self.samples:
+            return None
+        # On a GPU the updates may still be running, and this waits for them.
+        began = time.perf_counter()
+        metrics = learner.take_metrics()
+        self.busy += time.perf_counter() - began
+        metrics["samples_per_s"] = self.samples / self.busy
+        metrics["data_wait_share"] = self.waiting / self.busy
+        self.samples, self.busy, self.waiting = 0, 0.0, 0.0
+        return metrics

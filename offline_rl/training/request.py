@@ -1,20 +1,82 @@
-"""A run as the user describes it."""
+"""`RunRequest`: the arguments of `train`, with those of a resumed run filled in."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.connectors import base
+from offline_rl.core import serialization
+from offline_rl.core.errors import UserError
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.opening import read
 from offline_rl.data.source import Source
-from offline_rl.models.config import Model
+from offline_rl.envs.making import saved_id
+from offline_rl.models import saving
+from offline_rl.models.config import Model, as_model
 from offline_rl.training.settings import Settings
+
+ModelLike = Model | str | nn.Module
 
 
 @dataclasses.dataclass(frozen=True)
 class RunRequest:
+    """What to train, on what, and how. Nothing has been read or built yet."""
+
     algorithm: Algorithm
     source: Source
     # None is the usual chain for the data.
     connectors: Sequence[Any] | None
     model: Model
     settings: Settings
+
+    @staticmethod
+    def of(
+        algorithm: Algorithm | None,
+        data: Dataset | None,
+        connectors: Sequence[Any] | None,
+        model: ModelLike | None,
+        settings: dict[str, Any],
+        saved: Mapping[str, Any] | None = None,
+    ) -> "RunRequest":
+        """What the user does not give is taken from `saved`, a resumed run's configuration."""
+        if saved is not None:
+            if algorithm is None:
+                algorithm = serialization.restore(Algorithm, saved["algorithm"], "algorithm")
+            if connectors is None:
+                connectors = [base.restore(described) for described in saved["connectors"]]
+            model = _resumed_model(model, saved["policy"]["model"])
+            settings = _resumed_settings(settings, saved["settings"])
+            if data is None:
+                data = _read_again(saved["data"]["read"])
+        if not isinstance(algorithm, Algorithm):
+            raise UserError(f"Expected an algorithm, such as BC(), but found {algorithm!r}.")
+        if data is None:
+            raise UserError("There is no data to train on. Give it with --data (data=).")
+        model = as_model("auto" if model is None else model)
+        return RunRequest(algorithm, source_of(data), connectors, model, Settings.of(settings))
+
+
+def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLike:
+    """The saved model, also where the user names its kind again, as in `--model lstm`."""
+    saved_kind = saved["memory"] or saved["encoder"]
+    return saving.restore(saved) if given is None or given == saved_kind else given
+
+
+def _resumed_settings(given: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(saved)
+    settings["env"] = given["env"] if "env" in given else saved_id(saved["env"])
+    if not settings["env"]:
+        # An environment's factory is not saved, and these cannot do without it.
+        settings |= {"stop_return": None, "eval_every": None}
+    return settings | given
+
+
+def _read_again(arguments: Mapping[str, Any] | None) -> Dataset:
+    if arguments is None:
+        raise UserError(
+            "This run's data did not come straight from files. Give it again, with --data (data=)."
+        )
+    return read(**arguments)

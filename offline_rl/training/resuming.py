@@ -2,146 +2,149 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
+from offline_rl.connectors.base import Connector, Stats
 from offline_rl.core import column_names, serialization
 from offline_rl.core.errors import UserError
-from offline_rl.data.dataset import Dataset, source_of
-from offline_rl.data.opening import read
-from offline_rl.envs.making import saved_id
-from offline_rl.models import saving
-from offline_rl.models.config import Model, as_model
-from offline_rl.training.request import RunRequest
-from offline_rl.training.settings import Settings
-from offline_rl.training.setup import RunSetup
+from offline_rl.core.specs import Spec
+from offline_rl.inference.policy_spec import stats_from
 from offline_rl.training.task import LearnerState
 
+# A run's `policy`, `algorithm`, `connectors`, `settings` and `data`, as its checkpoints hold them.
+Description = Mapping[str, Any]
+
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed")
+# What is saved beside a user's class or function, and may change without making it another.
+_NOT_COMPARED = ("origin", "frozen")
+_MOST_CLASHES_SHOWN = 8
 
 
-def request_from(
-    before: Mapping[str, Any] | None,
-    algorithm: Algorithm | None,
-    data: Dataset | None,
-    connectors: Any,
-    model: Model | str | nn.Module | None,
-    settings: dict[str, Any],
-) -> RunRequest:
-    """What the user gives replaces what was saved."""
-    if before is not None:
-        algorithm = algorithm or serialization.restore(Algorithm, before["algorithm"], "algorithm")
-        if connectors is None:
-            connectors = [base.restore(described) for described in before["connectors"]]
-        if model is None or model == (
-            before["policy"]["model"]["memory"] or before["policy"]["model"]["encoder"]
-        ):
-            model = saving.restore(before["policy"]["model"])
-        env = settings["env"] if "env" in settings else saved_id(before["settings"]["env"])
-        unused = {} if env else {"stop_return": None, "eval_every": None}
-        settings = before["settings"] | unused | {"env": env} | settings
-        if data is None and before["data"]["read"] is None:
-            raise UserError(
-                "This run's data did not come straight from files. Give it again, with --data "
-                "(data=)."
-            )
-        data = data or read(**before["data"]["read"])
-    if not isinstance(algorithm, Algorithm):
-        raise UserError(f"Expected an algorithm, such as BC(), but found {algorithm!r}.")
-    if data is None:
-        raise UserError("There is no data to train on. Give it with --data (data=).")
-    return RunRequest(
-        algorithm,
-        source_of(data),
-        connectors,
-        as_model("auto" if model is None else model),
-        Settings.of(settings),
-    )
+class Start(NamedTuple):
+    """The state that the learners begin with, and lines that tell the user of it."""
+
+    state: LearnerState
+    notes: list[str]
 
 
-def state_of(checkpoint: Checkpoint) -> LearnerState:
-    tensors = checkpoint.tensors["policy"] | checkpoint.tensors["learner"]
-    return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
+class _Difference(NamedTuple):
+    name: str
+    old: Any
+    new: Any
 
 
-def resume(plan: RunSetup, checkpoint: Checkpoint) -> list[str]:
-    """Starts the job from the checkpoint, and says what has changed."""
-    before, now, state = checkpoint.manifest, plan.description, state_of(checkpoint)
-    fixed = [_fixed_parts(description) for description in (before, now)]
-    clashes = _differences(*fixed) or _differences(
-        {n: list(t.shape) for n, t in state.tensors.items() if n.startswith("networks.")},
-        {n: list(t.shape) for n, t in plan.task.networks.state_dict(prefix="networks.").items()},
-    )
+def resume(checkpoint: Checkpoint, description: Description, networks: nn.ModuleDict) -> Start:
+    """Refuses changes that the saved weights cannot take, and lists the others."""
+    saved = checkpoint.manifest
+    state = _state_of(checkpoint)
+    clashes = _differences(_fixed_parts(saved), _fixed_parts(description))
+    if not clashes:
+        new_tensors = networks.state_dict(prefix="networks.")
+        clashes = _differences(_weight_shapes(state.tensors), _weight_shapes(new_tensors))
     if clashes:
         rows = "".join(
-            f"\n  {name}\n    saved: {old}\n    new:   {new}" for name, old, new in clashes[:8]
+            f"\n  {name}\n    saved: {old}\n    new:   {new}"
+            for name, old, new in clashes[:_MOST_CLASHES_SHOWN]
         )
         raise UserError(
             f"This run cannot go on with these changes:{rows}\nStart a new run from its weights "
             "instead, with --warm-start RUN (warm_start=) and another --out."
         )
-    if any(before["data"][name] != now["data"][name] for name in ("episodes", "steps")):
+    if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
         state = dataclasses.replace(state, cursors=[{}])
-    plan.task = dataclasses.replace(plan.task, start=state)
-    changes = _differences(*(_free_parts(description) for description in (before, now)))
-    lines = [
-        f"  {name}: {old} -> {new}, in effect from step {state.step + 1}"
-        for name, old, new in changes
-    ]
-    return [f"Resuming from step {state.step}.", *lines]
+    notes = [f"Resuming from step {state.step}."]
+    for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
+        notes.append(f"  {name}: {old} -> {new}, in effect from step {state.step + 1}")
+    return Start(state, notes)
 
 
-def _fixed_parts(description: Mapping[str, Any]) -> dict[str, Any]:
+def warm_start(checkpoint: Checkpoint, networks: nn.ModuleDict) -> Start:
+    """Takes the weights whose name and shape fit, and lists the rest."""
+    saved = _state_of(checkpoint).tensors
+    saved_shapes = _weight_shapes(saved)
+    shapes = _weight_shapes(networks.state_dict(prefix="networks."))
+    fitting = {name: saved[name] for name in shapes if saved_shapes.get(name) == shapes[name]}
+    notes = [f"Warm start: {len(fitting)} of {len(shapes)} tensors are loaded."]
+    left_over = {
+        "Starting afresh": [name for name in shapes if name not in fitting],
+        "Not used": [name for name in saved_shapes if name not in shapes],
+    }
+    for heading, names in left_over.items():
+        if names:
+            short_names = [name.removeprefix("networks.") for name in names]
+            notes.append(f"  {heading}: {', '.join(short_names)}")
+    return Start(LearnerState(tensors=fitting), notes)
+
+
+def kept_stats(
+    checkpoint: Checkpoint, specs: Mapping[str, Spec], connectors: list[Connector]
+) -> dict[str, Stats]:
+    """The fitted statistics. None if the chain or its input has changed, as `resume` reports."""
+    policy = checkpoint.manifest["policy"]
+    for name, saved_spec in policy["inputs"].items():
+        spec = specs.get(name)
+        if spec is None or (not spec.encoding and list(spec.shape) != saved_spec["shape"]):
+            return {}
+    for saved, connector in zip(policy["connectors"], connectors, strict=False):
+        if saved and not saved["decodes"]:
+            described = base.describe(connector) | {"decodes": False}
+            if _differences(saved, described):
+                return {}
+    return stats_from(checkpoint.tensors["policy"])
+
+
+def _state_of(checkpoint: Checkpoint) -> LearnerState:
+    tensors = checkpoint.tensors["policy"] | checkpoint.tensors["learner"]
+    return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
+
+
+def _weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    weights = [name for name in tensors if name.startswith("networks.")]
+    return {name: list(tensors[name].shape) for name in weights}
+
+
+def _fixed_parts(description: Description) -> dict[str, Any]:
     parts = {name: description["policy"][name] for name in _MUST_STAY}
     # Fitted statistics are saved under their stage's number.
-    stages = enumerate(parts["connectors"], 1)
-    parts["connectors"] = {number: c for number, c in stages if c and not c["decodes"]}
-    parts["inputs"] = {
-        name: {"shape": list(spec["shape"])} for name, spec in parts["inputs"].items()
+    parts["connectors"] = {
+        number: connector
+        for number, connector in enumerate(parts["connectors"], 1)
+        if connector and not connector["decodes"]
     }
-    return serialization.as_json(parts | {"algorithm": description["algorithm"]["name"]}, "")
+    parts["inputs"] = {name: {"shape": spec["shape"]} for name, spec in parts["inputs"].items()}
+    parts["algorithm"] = description["algorithm"]["name"]
+    return serialization.as_json(parts, "The run")
 
 
-def _free_parts(description: Mapping[str, Any]) -> dict[str, Any]:
+def _free_parts(description: Description) -> dict[str, Any]:
     data = description["data"]
     place = ", ".join(data["read"]["path"][:3]) if data["read"] else data["description"]
+    connectors = [each.get("name") or each["function"] for each in description["connectors"]]
     return {
         **description["algorithm"]["fields"],
         **description["settings"],
-        "connectors": [
-            connector.get("name") or connector["function"]
-            for connector in description["connectors"]
-        ],
+        "connectors": connectors,
         "data": f"{place} ({data['steps']:,} steps)",
     }
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    left, right = column_names.flatten("", old), column_names.flatten("", new)
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[_Difference]:
+    old_leaves = column_names.flatten("", _comparable(old))
+    new_leaves = column_names.flatten("", _comparable(new))
     return [
-        (n, left.get(n), right.get(n)) for n in {**left, **right} if left.get(n) != right.get(n)
+        _Difference(name, old_leaves.get(name), new_leaves.get(name))
+        for name in {**old_leaves, **new_leaves}
+        if old_leaves.get(name) != new_leaves.get(name)
     ]
 
 
-def warm_start(plan: RunSetup, checkpoint: Checkpoint) -> list[str]:
-    """Takes the weights whose name and shape fit, and lists the rest."""
-    ours, theirs = plan.task.networks.state_dict(prefix="networks."), state_of(checkpoint).tensors
-    fitting = {
-        n: theirs[n]
-        for n, tensor in ours.items()
-        if n in theirs and theirs[n].shape == tensor.shape
-    }
-    plan.task = dataclasses.replace(plan.task, start=LearnerState(0, fitting, [{}]))
-    fresh = [name.removeprefix("networks.") for name in ours if name not in fitting]
-    unused = [
-        n.removeprefix("networks.") for n in theirs if n.startswith("networks.") and n not in ours
-    ]
-    return [
-        f"Warm start: {len(fitting)} of {len(ours)} tensors are loaded.",
-        *([f"  Starting afresh: {', '.join(fresh)}"] if fresh else []),
-        *([f"  Not used: {', '.join(unused)}"] if unused else []),
-    ]
+def _comparable(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    is_users_code = "fields" in value or "function" in value
+    ignored = _NOT_COMPARED if is_users_code else ()
+    return {key: _comparable(item) for key, item in value.items() if key not in ignored}

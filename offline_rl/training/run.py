@@ -5,27 +5,31 @@ import dataclasses
 import importlib.metadata
 import platform
 import signal
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import user_code
 from offline_rl.core.errors import UserError
+from offline_rl.core.signals import TERMINATION_SIGNALS, exit_on_termination
+from offline_rl.core.terminal import say
 from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.files import PathLike
 from offline_rl.distributed import torchrun
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.inference.loading import open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
-from offline_rl.training import launching, resuming, setup
+from offline_rl.training import launching, resuming
 from offline_rl.training.loop import learn
-from offline_rl.training.monitor import Callback, RunMonitor, policy_of, tell
+from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
-from offline_rl.training.setup import RunSetup
+from offline_rl.training.setup import RunSetup, set_up
 from offline_rl.training.task import LearnerState
 
 CONFIG = "config.json"
@@ -33,7 +37,7 @@ CONFIG = "config.json"
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`metrics` has the latest value of each metric, and `policy` is the final one.
+    """A finished run. `metrics` has the latest value of each, and `policy` is the final one.
 
     `data` has the counts of what was read: `episodes`, `steps` and `reward_sum`.
     """
@@ -45,11 +49,11 @@ class Result:
     policy: Policy = dataclasses.field(repr=False)
 
 
-def _result(
-    folder: RunFolder, plan: RunSetup, state: LearnerState, metrics: dict[str, float]
-) -> Result:
-    counts = {name: plan.description["data"][name] for name in ("episodes", "steps", "reward_sum")}
-    return Result(folder.name, state.step, metrics, counts, policy_of(plan, state))
+class _SavedRun(NamedTuple):
+    """What a run's folder holds to go on from. One that died early has only a configuration."""
+
+    config: dict[str, Any] | None = None
+    checkpoint: Checkpoint | None = None
 
 
 def train(
@@ -80,71 +84,72 @@ def train(
     """
     user_code.load_all(code)
     folder = RunFolder(out)
-    say = tell if progress else lambda message: None
-    with contextlib.ExitStack() as stack:
+    with exit_on_termination(), contextlib.ExitStack() as stack:
+        # Under torchrun every rank runs this function, and the first writes the folder.
         group = None
         if torchrun.is_active():
             group = stack.enter_context(torchrun.joined(settings.get("device") != "cpu"))
-            say = say if group.rank == 0 else lambda message: None
-        if group is None or group.rank == 0:
+        is_first = group is None or group.rank == 0
+        if is_first:
             stack.enter_context(folder.owned())
-        if not resume and not folder.is_empty() and not _holds_failed_start(folder):
+        saved = _open_folder(folder, resume, has_data=data is not None)
+        request = RunRequest.of(algorithm, data, connectors, model, settings, saved.config)
+        resources = None if group else launching.resources_for(request.settings)
+
+        def tell(message: str) -> None:
+            if progress and is_first:
+                say(message, essential=False)
+
+        def prepare() -> RunSetup:
+            shared = bool(group or resources)
+            return _prepare(request, saved.checkpoint, warm_start, group, shared, tell)
+
+        setup = torchrun.once_per_node(prepare, group) if group else prepare()
+        if group and not is_first:
+            with _signals_ignored():
+                state = learn(setup.task, setup.arrays, group, lambda report: False)
+            return _result(folder, setup, state, metrics={})
+
+        folder.write_json(CONFIG, setup.description | {"versions": _versions()})
+        monitor = RunMonitor(setup, request.settings, folder, callback, progress)
+        with monitor.watching():
+            if monitor.state.step >= request.settings.last_step:
+                tell(
+                    f"The run has already made {monitor.state.step} updates. To extend it, raise "
+                    "--steps (steps=)."
+                )
+            elif group:
+                learn(setup.task, setup.arrays, group, monitor)
+            elif resources:
+                reads_on_ray = request.source.automatic or not request.source.engine.in_process
+                launching.run_on_ray(setup, monitor, resources, reads_on_ray)
+            else:
+                launching.run_here(setup, monitor)
+            monitor.finish()
+        interrupted = "Interrupted. " if monitor.signal else ""
+        tell(f"{interrupted}Step {monitor.state.step} is saved in {folder.name}")
+    if monitor.signal == signal.SIGINT:
+        raise KeyboardInterrupt
+    if monitor.signal:
+        raise SystemExit(128 + monitor.signal)
+    return _result(folder, setup, monitor.state, monitor.metrics)
+
+
+def _open_folder(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
+    """Refuses a folder that holds something else than what the user expects there."""
+    if not resume:
+        if not folder.is_empty() and not _holds_failed_start(folder):
             raise UserError(
                 f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or "
                 "choose another --out."
             )
-        checkpoint = folder.latest() if resume else None
-        before = checkpoint.manifest if checkpoint else folder.read_json(CONFIG) if resume else None
-        if resume and before is None and (data is None or not folder.is_empty()):
-            raise UserError(f"{folder.name} holds no run to resume. Check the path.")
-        run_request = resuming.request_from(before, algorithm, data, connectors, model, settings)
-        request = None if group else launching.request_for(run_request.settings)
-
-        def prepare() -> RunSetup:
-            learners = group.world if group else run_request.settings.num_learners
-            plan = setup.plan(run_request, checkpoint, learners, shared=bool(group or request))
-            if group and plan.memory.mode == "streamed":
-                raise UserError(
-                    "torchrun needs data that fits in memory. Raise --memory-budget, or use "
-                    "--num-learners."
-                )
-            notes = resuming.resume(plan, checkpoint) if checkpoint else []
-            if warm_start is not None and not checkpoint:
-                notes = resuming.warm_start(
-                    plan, open_checkpoint(warm_start, ("policy", "learner"))
-                )
-            say("\n".join([plan.summary, *notes]))
-            plan.load(run_request.source)
-            return plan
-
-        plan = torchrun.once_per_node(prepare, group) if group else prepare()
-        if group and group.rank:
-            with _signals_left_to_the_first_learner():
-                state = learn(plan.task, plan.arrays, group, lambda report: False)
-            return _result(folder, plan, state, {})
-
-        folder.write_json(CONFIG, plan.description | {"versions": _versions()})
-        monitor = RunMonitor(plan, run_request.settings, folder, callback, progress)
-        with monitor.on_duty():
-            if plan.task.start.step >= run_request.settings.last_step:
-                say(
-                    f"The run has already made {plan.task.start.step} updates. To extend it, raise "
-                    "--steps (steps=)."
-                )
-            elif group:
-                learn(plan.task, plan.arrays, group, monitor)
-            else:
-                launching.run(plan, monitor, request, _reads_on_ray(run_request))
-            monitor.finish()
-        state = monitor.state
-        say(f"{'Interrupted. ' * bool(monitor.signal)}Step {state.step} is saved in {folder.name}")
-    if monitor.signal:
-        raise (
-            KeyboardInterrupt
-            if monitor.signal == signal.SIGINT
-            else SystemExit(128 + monitor.signal)
-        )
-    return _result(folder, plan, state, monitor.metrics)
+        return _SavedRun()
+    checkpoint = folder.latest()
+    config = checkpoint.manifest if checkpoint else folder.read_json(CONFIG)
+    # With data and an empty folder, the same command starts a run and later goes on with it.
+    if config is None and not (has_data and folder.is_empty()):
+        raise UserError(f"{folder.name} holds no run to resume. Check the path.")
+    return _SavedRun(config, checkpoint)
 
 
 def _holds_failed_start(folder: RunFolder) -> bool:
@@ -154,15 +159,49 @@ def _holds_failed_start(folder: RunFolder) -> bool:
     return is_ours and not folder.filesystem.exists(f"{folder.path}/checkpoints")
 
 
-def _reads_on_ray(run_request: RunRequest) -> bool:
-    return run_request.source.automatic or not run_request.source.engine.in_process
+def _prepare(
+    request: RunRequest,
+    checkpoint: Checkpoint | None,
+    warm_start: PathLike | None,
+    group: LearnerGroup | None,
+    shared: bool,
+    tell: Callable[[str], None],
+) -> RunSetup:
+    """The run's setup, with its starting weights and its data loaded."""
+    learners = group.world if group else request.settings.num_learners
+    setup = set_up(request, checkpoint, learners, shared)
+    if group and setup.memory.mode == "streamed":
+        raise UserError(
+            "torchrun needs data that fits in memory. Raise --memory-budget, or use --num-learners."
+        )
+    if checkpoint:
+        setup.start_from(resuming.resume(checkpoint, setup.description, setup.task.networks))
+    elif warm_start is not None:
+        earlier = open_checkpoint(warm_start, ("policy", "learner"))
+        setup.start_from(resuming.warm_start(earlier, setup.task.networks))
+    tell(setup.summary)
+    setup.load_data()
+    return setup
 
 
-def _signals_left_to_the_first_learner() -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-    return stack
+def _result(
+    folder: RunFolder, setup: RunSetup, state: LearnerState, metrics: dict[str, float]
+) -> Result:
+    data = setup.description["data"]
+    counts = {name: data[name] for name in ("episodes", "steps", "reward_sum")}
+    return Result(folder.name, state.step, metrics, counts, setup.policy(state))
+
+
+@contextlib.contextmanager
+def _signals_ignored() -> Iterator[None]:
+    """The first learner gets the same signal, and stops them all after a checkpoint."""
+    numbers = (signal.SIGINT, *TERMINATION_SIGNALS)
+    previous = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _versions() -> dict[str, str]:

@@ -12,11 +12,15 @@ from offline_rl.envs.making import EnvLike
 USUAL_STEPS = 5000
 _LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 _LR_BATCH_SIZE = 256
+_POSITIVE = (
+    "max_seconds", "steps", "seq_len", "reuse", "num_learners", "log_every", "checkpoint_every",
+    "keep", "eval_every", "eval_episodes",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/training.md explains each of these."""
+    """The keywords of `train`. docs/training.md explains each of them."""
 
     steps: int | None = None
     max_seconds: float | None = None
@@ -43,20 +47,7 @@ class Settings:
     eval_parallel: bool = False
 
     def __post_init__(self) -> None:
-        counts = (
-            "steps",
-            "seq_len",
-            "reuse",
-            "num_learners",
-            "log_every",
-            "checkpoint_every",
-            "keep",
-            "eval_every",
-            "eval_episodes",
-        )
-        require_positive(
-            max_seconds=self.max_seconds, **{name: getattr(self, name) for name in counts}
-        )
+        require_positive(**{name: getattr(self, name) for name in _POSITIVE})
         require_choice("action_scale", self.action_scale, "raw", "normalized")
         require_choice("precision", self.precision, "auto", "fp32", "bf16")
         require_choice("device", self.device.partition(":")[0], "auto", "cpu", "cuda")
@@ -87,15 +78,19 @@ class Settings:
 
     @property
     def evaluates_every(self) -> int | None:
-        return self.eval_every or (None if self.stop_return is None else self.checkpoint_every)
+        if self.eval_every is None and self.stop_return is not None:
+            return self.checkpoint_every
+        return self.eval_every
 
     def lr_factor(self, batch_size: int) -> float:
         return float((batch_size / _LR_BATCH_SIZE) ** _LR_POWERS[self.lr_scaling])
 
+    def for_learners(self) -> "Settings":
+        """Learners do not evaluate, so an environment's factory need not be pickled for them."""
+        return dataclasses.replace(self, env=None if self.env is None else "")
+
     def to_json(self) -> dict[str, Any]:
-        scaling = self.scaling and dataclasses.asdict(self.scaling)
-        fields = vars(self) | {
-            "env": self.env if isinstance(self.env, str) else None,
-            "scaling": scaling,
-        }
+        fields = dict(vars(self))
+        fields["env"] = self.env if isinstance(self.env, str) else None
+        fields["scaling"] = dataclasses.asdict(self.scaling) if self.scaling else None
         return serialization.as_json(fields, "The run")

@@ -1,14 +1,14 @@
-"""From what the user asked for to a job that learners can run."""
+"""`RunSetup`: checks the data, fits the chain and builds the networks, ready for the learners."""
 
 import dataclasses
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
+from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
@@ -17,178 +17,184 @@ from offline_rl.core.specs import Spaces, spaces_from_json
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.envs import making
-from offline_rl.evaluation.online import check_actions
-from offline_rl.inference.policy_spec import PolicySpec
-from offline_rl.loader import memory_plan as budgeting
-from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.inference.actor import EnvSpec
+from offline_rl.inference.policy import Policy
+from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
+from offline_rl.loader import memory_plan
 from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.memory_plan import MemoryPlan
-from offline_rl.loader.stores import resident
+from offline_rl.loader.stores.loading import load_episodes, load_held_out
 from offline_rl.loader.stores.rank_reader import RankReader
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
-from offline_rl.training import batch_planning, checks, spaces
+from offline_rl.training import batch_planning, checks, resuming, spaces
 from offline_rl.training.request import RunRequest
 from offline_rl.training.task import LearnerState, LearnerTask
+
+# A run keeps the sampling that it began with, so that it resumes exactly. In version 1, windows
+# shift only within their padding, and episodes are held out by id and length alone.
+_SAMPLING_VERSION = 2
 
 
 @dataclasses.dataclass
 class RunSetup:
+    """What the learners get, and what the monitor needs to save and evaluate their work."""
+
     task: LearnerTask
     policy_spec: PolicySpec
-    # What checkpoints say of the run: `policy`, `algorithm`, `connectors`, `settings` and `data`.
+    # What checkpoints and `config.json` say of the run.
     description: dict[str, Any]
+    # For the terminal.
     summary: str
+    source: Source | None
     memory: MemoryPlan
     holdout: Holdout
+    # Set by `load_data`. Streamed data has no `arrays`.
     arrays: EpisodeArrays | None = None
     held_out: EpisodeArrays | None = None
 
-    def load(self, source: Source) -> None:
-        batch_plan = self.task.batch_plan
-        self.held_out = resident.load_held_out(source, batch_plan, self.memory, self.holdout)
+    def load_data(self) -> None:
+        assert self.source is not None
+        plan = self.task.batch_plan
+        self.held_out = load_held_out(self.source, plan, self.memory, self.holdout)
         if self.memory.mode != "streamed":
-            self.arrays = resident.load(source, batch_plan, self.memory, self.holdout)
-        source.release()
+            self.arrays = load_episodes(self.source, plan, self.memory, self.holdout)
+        self.source.release()
+        # Under torchrun the setup is copied to the other ranks, which need no files.
+        self.source = None
+
+    def start_from(self, start: resuming.Start) -> None:
+        self.task = dataclasses.replace(self.task, start=start.state)
+        self.summary = "\n".join([self.summary, *start.notes])
+
+    def policy_tensors(self, state: LearnerState) -> dict[str, Tensor]:
+        """All that acting needs: the policy's weights and the chain's statistics."""
+        names = [name for name in state.tensors if name.startswith("networks.policy.")]
+        weights = {name: state.tensors[name] for name in names}
+        return weights | stats_to_tensors(self.task.batch_plan.chain.stats)
+
+    def policy(self, state: LearnerState) -> Policy:
+        return self.policy_spec.policy(self.policy_tensors(state))
 
 
-def plan(
-    run_request: RunRequest, resumed: Checkpoint | None, learners: int, shared: bool
+def set_up(
+    request: RunRequest, resumed: Checkpoint | None = None, learners: int = 1, shared: bool = False
 ) -> RunSetup:
-    """A resumed run keeps its fitted statistics and its action space, even on new data."""
-    source, settings = run_request.source, run_request.settings
-    budget = budgeting.budget_bytes(settings.memory_budget)
+    """A resumed run keeps its fitted statistics and its action space, even on new data.
+
+    `shared` says that resident data will be moved to memory that the learners share.
+    """
+    source = request.source
+    settings = request.settings
+    batch_size = request.algorithm.batch_size
+    if batch_size < learners:
+        raise UserError(f"A batch of {batch_size} cannot be shared among {learners} learners.")
+    budget = memory_plan.budget_bytes(settings.memory_budget)
+    block_bytes = memory_plan.block_bytes(budget)
+    sampling_version = resumed.manifest.get("sampling", 1) if resumed else _SAMPLING_VERSION
+
+    # Check the data.
     normalized = settings.action_scale == "normalized"
-    block_bytes = budgeting.block_bytes(budget)
-    if run_request.algorithm.batch_size < learners:
-        raise UserError(
-            f"A batch of {run_request.algorithm.batch_size} cannot be shared among {learners} "
-            "learners."
-        )
-    declared = _declared_spaces(run_request)
+    declared = _declared_spaces(request)
     expected = spaces.expected_in_data(declared, normalized)
+    stats = checks.checked_stats(source, batch_planning.draft_plan(request), expected, block_bytes)
+    holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
 
-    # A first draft fails on a wrong chain before the data is read.
-    draft = batch_planning.recipe_for(
-        run_request, batch_planning.connectors_for(run_request, None), None, None
+    # Fit the chain.
+    connectors = batch_planning.connectors_for(request, stats)
+    known_stats = resuming.kept_stats(resumed, source.schema.specs, connectors) if resumed else {}
+    plan = batch_planning.fitted_plan(
+        request, connectors, stats, known_stats, block_bytes, shift_windows=sampling_version > 1
     )
-    stats = checks.dataset_stats(source, draft.wanted | {"reward"}, expected, block_bytes)
-    checks.refuse_bad_values(stats, draft)
-    connectors = batch_planning.connectors_for(run_request, stats)
-    batch_plan = batch_planning.recipe_for(
-        run_request,
-        connectors,
-        stats,
-        batch_planning.kept_stats(run_request, connectors, resumed) if resumed else {},
-        block_bytes,
-    )
-    chain = batch_plan.chain
+    chain = plan.chain
 
+    # Build the networks.
     data_actions = spaces.of_data(chain, stats, expected, normalized)
-    checks.refuse_masked_actions(source, batch_plan, data_actions, block_bytes)
-    actions = spaces.of_model(chain, data_actions)
-    if resumed:
-        actions = _keep_actions(spaces_from_json(resumed.manifest["policy"]["actions"]), actions)
-    factory = NetworkFactory(run_request.model, model_inputs(chain.output_specs), actions)
-    networks = _networks(run_request, factory)
-    policy = networks["policy"]
-    assert isinstance(policy, PolicyNetwork)
-    env_id = settings.env if isinstance(settings.env, str) else None
+    checks.refuse_masked_actions(source, plan, data_actions, block_bytes)
+    model_actions = spaces.of_model(chain, data_actions)
     env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
-    if resumed and not expected:
-        env_spec = dataclasses.replace(
-            env_spec,
-            actions=_keep_actions(
-                spaces_from_json(resumed.manifest["policy"]["env_actions"]), data_actions
-            ),
-        )
-    policy_spec = PolicySpec.of(chain, factory, policy.head.squashed, env_spec, env_id)
+    if resumed:
+        model_actions, env_spec = _keep_saved_actions(resumed, model_actions, env_spec, expected)
+    factory = NetworkFactory(request.model, model_inputs(chain.output_specs), model_actions)
+    networks, policy_network = _build_networks(request, factory)
+    env_id = settings.env if isinstance(settings.env, str) else None
+    policy_spec = PolicySpec.of(chain, factory, policy_network.head.squashed, env_spec, env_id)
     if settings.env is not None:
         spaces.check_shapes(declared, policy_spec.inputs, "obs")
 
+    # Decide how the data is held.
     size = None if settings.stream else stats.size
-    memory = MemoryPlan.plan(
-        batch_plan, source, size, budget, run_request.algorithm.batch_size, learners, 1 + shared
-    )
-    holdout = Holdout.of(stats, settings.holdout)
-    shards = None
+    copies = 2 if shared else 1
+    memory = MemoryPlan.choose(plan, source, size, budget, batch_size, learners, copies)
+    reader = None
     if memory.mode == "streamed":
-        shards = RankReader(
-            source.parts,
-            source.schema,
-            source.engine.with_queue(memory.in_flight_bytes),
-            batch_plan,
-            memory,
-            settings.seed,
-            holdout,
-        )
+        engine = source.engine.with_queue(memory.in_flight_bytes)
+        reader = RankReader(source.partitions, source.schema, engine, plan, memory, holdout)
+
     has_pictures = any(spec.is_image for spec in factory.inputs.values())
-    # Learners do not evaluate, so an environment's factory need not reach them.
-    for_learners = dataclasses.replace(settings, env=settings.env and "")
     task = LearnerTask(
-        run_request.algorithm,
+        request.algorithm,
         networks,
-        batch_plan,
-        for_learners,
-        LearnerState(0, {}, [{}]),
+        plan,
+        settings.for_learners(),
+        LearnerState(),
         has_pictures,
-        shards,
+        reader,
     )
     description = {
         "policy": policy_spec.to_json(factory),
-        "algorithm": serialization.describe(run_request.algorithm),
+        "algorithm": serialization.describe(request.algorithm),
         "connectors": [base.describe(connector) for connector in connectors],
         "settings": settings.to_json(),
         "data": _describe_data(source, stats),
+        "sampling": sampling_version,
     }
-    return RunSetup(
-        task,
-        policy_spec,
-        description,
-        _summary(source, stats, holdout, batch_plan, factory, memory),
-        memory,
-        holdout,
-    )
+    summary = _summary(source, stats, holdout, memory, chain, model_actions)
+    return RunSetup(task, policy_spec, description, summary, source, memory, holdout)
 
 
-def _declared_spaces(run_request: RunRequest) -> Spaces:
-    if run_request.settings.env is None:
-        return run_request.source.spaces
-    with making.create(run_request.settings.env) as env:
+def _declared_spaces(request: RunRequest) -> Spaces:
+    """The environment's spaces, or else those that the data stores."""
+    if request.settings.env is None:
+        return request.source.spaces
+    with making.create(request.settings.env) as env:
         declared = making.spaces_of(env)
-    spaces.check_shapes(declared, run_request.source.schema.specs, "action")
+    spaces.check_shapes(declared, request.source.schema.specs, "action")
     return declared
 
 
-def _keep_actions(saved_spaces: Spaces, new: Spaces) -> Spaces:
-    try:
-        check_actions(new, saved_spaces)
-    except UserError:
-        # The comparison of the two descriptions reports it.
-        return new
-    return saved_spaces
+def _keep_saved_actions(
+    resumed: Checkpoint, model_actions: Spaces, env_spec: EnvSpec, expected: Spaces
+) -> tuple[Spaces, EnvSpec]:
+    saved = resumed.manifest["policy"]
+    model_actions = spaces.saved_if_compatible(spaces_from_json(saved["actions"]), model_actions)
+    if not expected:
+        saved_actions = spaces_from_json(saved["env_actions"])
+        env_actions = spaces.saved_if_compatible(saved_actions, env_spec.actions)
+        env_spec = dataclasses.replace(env_spec, actions=env_actions)
+    return model_actions, env_spec
 
 
-def _networks(run_request: RunRequest, factory: NetworkFactory) -> nn.ModuleDict:
+def _build_networks(
+    request: RunRequest, factory: NetworkFactory
+) -> tuple[nn.ModuleDict, PolicyNetwork]:
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(run_request.settings.seed)
-        networks = nn.ModuleDict(run_request.algorithm.networks(factory))
-    if "policy" not in networks or not isinstance(networks["policy"], PolicyNetwork):
+        torch.default_generator.manual_seed(request.settings.seed)
+        networks = request.algorithm.networks(factory)
+    policy = networks.get("policy")
+    if not isinstance(policy, PolicyNetwork):
         raise UserError(
-            f"{type(run_request.algorithm).__name__}.networks must include 'policy': make.policy()."
+            f"{type(request.algorithm).__name__}.networks must include 'policy': make.policy()."
         )
-    return networks
+    return nn.ModuleDict(networks), policy
 
 
 def _describe_data(source: Source, stats: DatasetStats) -> dict[str, Any]:
-    counts = {
-        "episodes": stats.episodes,
-        "steps": stats.steps,
-        "reward_sum": float(np.nansum(stats.table["return"])),
-    }
     return {
         "description": source.description,
         "format": source.format,
-        **counts,
+        "episodes": stats.episodes,
+        "steps": stats.steps,
+        "reward_sum": float(stats.finite_returns.sum()),
         "read": source.arguments,
     }
 
@@ -197,13 +203,12 @@ def _summary(
     source: Source,
     stats: DatasetStats,
     holdout: Holdout,
-    batch_plan: BatchPlan,
-    factory: NetworkFactory,
     memory: MemoryPlan,
+    chain: Chain,
+    model_actions: Spaces,
 ) -> str:
-    held = int(holdout.marks(stats.table["id"], stats.table["length"], stats.ordered).sum())
-    actions = ", ".join(f"{name}: {space}" for name, space in factory.actions.items())
+    actions = ", ".join(f"{name}: {space}" for name, space in model_actions.items())
     return (
-        f"Data: {stats.episodes:,} episodes ({held} held out), {stats.steps:,} steps, "
-        f"{source.format}; {memory}\nChain:\n{batch_plan.chain}\nThe model gives {actions}"
+        f"Data: {stats.episodes:,} episodes ({holdout.episodes} held out), {stats.steps:,} steps, "
+        f"{source.format}; {memory}\nChain:\n{chain}\nThe model gives {actions}"
     )

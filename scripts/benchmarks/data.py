@@ -12,6 +12,7 @@ import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 
 import offline_rl as orl
 from offline_rl.data import writing
@@ -24,11 +25,13 @@ PONG_STEPS, ROWS_A_FILE = 200_000, 50_000
 def cached(make: Callable[[Path, int], None]) -> Callable[[int], Path]:
     def folder(steps: int) -> Path:
         done, partial = HOME / f"{make.__name__}-{steps}", HOME / f"{make.__name__}-{steps}.partial"
-        if not done.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            make(partial, steps)
-            partial.rename(done)
+        HOME.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{done}.lock"):
+            if not done.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                make(partial, steps)
+                partial.rename(done)
         return done
 
     return folder

@@ -1,5 +1,6 @@
 """How the cost of sampling and of reading grows with the data."""
 
+import itertools
 import resource
 from pathlib import Path
 
@@ -9,25 +10,20 @@ import peers
 import timing
 
 import offline_rl as orl
-from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays
-from offline_rl.loader.samplers import Sampler, SampleSpec
+from offline_rl.core.episode_arrays import ENTRY
+from offline_rl.loader.sample_spec import SampleSpec
+from offline_rl.loader.samplers import make_sampler
 
 
 def microseconds_a_batch(steps: int) -> float:
     """Choosing 256 three-step transitions from episodes of 1,000 steps."""
     entries = np.zeros(steps // 1000, ENTRY)
-    entries["start"], entries["length"], entries["count"] = (
-        1000 * np.arange(len(entries)),
-        1000,
-        1000,
-    )
-    sampler, positions = (
-        Sampler(EpisodeArrays({}, entries), SampleSpec(n_step=3), 0),
-        iter(range(0, 10**12, 256)),
-    )
-    return round(
-        1e6 / timing.repeat(lambda: sampler.pick(next(positions), 256), 1, seconds=1)["rate"], 1
-    )
+    entries["start"] = 1000 * np.arange(len(entries))
+    entries["length"] = entries["count"] = 1000
+    sampler = make_sampler(entries, SampleSpec(n_step=3), seed=0)
+    positions = itertools.count(0, 256)
+    rate = timing.repeat(lambda: sampler.indices(next(positions), 256), 1, seconds=1)["rate"]
+    return round(1e6 / rate, 1)
 
 
 def read(folder: Path, copies: str) -> timing.Result:

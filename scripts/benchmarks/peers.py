@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from offline_rl.data.storage.files import cache_folder
 
 TORCH = "torch==2.13.0"
@@ -39,15 +41,14 @@ def python_of(library: str) -> str:
     if library not in PEERS:
         return sys.executable
     home = cache_folder() / "peers" / library
-    if not (home / "installed").exists():
-        print(f"Installing {library} into {home}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run(
-            [home / "bin" / "pip", "install", "--quiet", *PEERS[library]],
-            check=True,
-            stdout=sys.stderr,
-        )
-        (home / "installed").touch()
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{home}.lock"):
+        if not (home / "installed").exists():
+            print(f"Installing {library} into {home}", file=sys.stderr)
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            install = [home / "bin" / "pip", "install", "--quiet", *PEERS[library]]
+            subprocess.run(install, check=True, stdout=sys.stderr)
+            (home / "installed").touch()
     return str(home / "bin" / "python")
 
 

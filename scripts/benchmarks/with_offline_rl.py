@@ -111,13 +111,15 @@ def pong_resident(folder: Path, precision: str = "auto") -> Result:
 
 def learner_and_batch(data: orl.Dataset, device: str, batch_size: int) -> tuple[Any, Any]:
     from offline_rl.distributed.group import LearnerGroup
-    from offline_rl.training import launching, resuming, setup
+    from offline_rl.training import launching
     from offline_rl.training.learner import Learner
+    from offline_rl.training.request import RunRequest
+    from offline_rl.training.setup import set_up
 
-    run_request = resuming.request_from(None, orl.BC(batch_size=batch_size), data, STACKS, None, {})
+    request = RunRequest.of(orl.BC(batch_size=batch_size), data, STACKS, None, {})
     group = LearnerGroup(launching.local_device(device))
     batch = next(orl.batches(data, connectors=STACKS, batch_size=batch_size, device=group.device))
-    return Learner(setup.plan(run_request, None, 1, False).task, group), batch
+    return Learner(set_up(request).task, group), batch
 
 
 def pong_bare(folder: Path) -> Result:

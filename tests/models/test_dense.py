@@ -8,6 +8,13 @@ from offline_rl.models import dense
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
+@pytest.fixture(autouse=True)
+def always_onednn(monkeypatch):
+    monkeypatch.setattr(dense, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(dense, "_LARGE_PRODUCT", 0)
+    torch.manual_seed(0)
+
+
 @pytest.mark.parametrize("rows", [(1,), (37,), (3, 5), (2, 3, 4)])
 @pytest.mark.parametrize("layout", ["plain", "strided", "expanded"])
 def test_values_and_two_orders_of_gradient_match(rows, layout):

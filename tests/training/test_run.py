@@ -14,8 +14,8 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.data.blocks import ReadOptions
 from offline_rl.data.containers import tfrecord
+from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import find
 
 

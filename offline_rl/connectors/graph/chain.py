@@ -14,6 +14,7 @@ from offline_rl.connectors.graph.stage import Stage, as_tuple, column_of, is_mod
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
+from offline_rl.core.terminal import printable
 
 # Offsets from the present step.
 Steps = tuple[int, ...]
@@ -72,7 +73,7 @@ class Chain:
                 label += " [CPU only]"
             rows.append((label, f"{stage.connector.writes}: {stage.spec}"))
         width = max(len(label) for label, _ in rows)
-        return "\n".join(f"  {label:<{width}}  {column}" for label, column in rows)
+        return printable("\n".join(f"  {label:<{width}}  {column}" for label, column in rows))
 
     def spec(self, key: str) -> Spec:
         return self.stages[key].spec if key in self.stages else self.inputs[key]

@@ -14,6 +14,8 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 
 _OTHER_FLOATS = {torch.float64, torch.float16, torch.bfloat16}
+# torch has few operations for these.
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class StageInput(NamedTuple):
@@ -104,9 +106,12 @@ class Stage:
 
 
 def narrowed(result: Any) -> Any:
-    """Converts a tensor of any other float type to float32. Anything else is returned as it is."""
-    if getattr(result, "dtype", None) in _OTHER_FLOATS:
+    """Gives a tensor the type that batches use: float32, or int64 if it is wide and unsigned."""
+    dtype = getattr(result, "dtype", None)
+    if dtype in _OTHER_FLOATS:
         return result.to(torch.float32)
+    if dtype in _WIDE_UNSIGNED:
+        return result.to(torch.int64)
     return result
 
 

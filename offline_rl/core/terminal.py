@@ -1,0 +1,38 @@
+"""Writes to the terminal: safely for text from files, and without failing on a closed pipe."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+
+def printable(message: object) -> str:
+    """Escapes control characters, so that text from files cannot act on the terminal."""
+    text = str(message)
+    return text if text.isprintable() else "".join(map(_escaped, text))
+
+
+def say(message: object, *, to_stderr: bool = False, essential: bool = True) -> None:
+    """Prints a line, above any progress bar.
+
+    That the reader has gone, as after `| head`, is no fault. For a line that is not `essential`,
+    nor is any other failure to write: a run must not be lost for its progress line.
+    """
+    stream = sys.stderr if to_stderr else sys.stdout
+    if stream is None:
+        return
+    try:
+        tqdm.write(printable(message), file=stream)
+        stream.flush()
+    except OSError as error:
+        if essential and not isinstance(error, BrokenPipeError):
+            raise
+        # Python flushes the stream again at exit, which would fail too.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _escaped(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return repr(character)[1:-1]
