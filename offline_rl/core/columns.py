@@ -62,7 +62,7 @@ def spec_of(column: Column) -> Spec:
     if isinstance(column, np.ndarray):
         return Spec(column.shape[1:], column.dtype.name)
     if not pa.types.is_large_binary(images.frames(column).type):
-        return Spec((), "uint8", "text")
+        return Spec(images.frames_per_row(column), "uint8", "text")
     if images.is_image_column(column):
         return images.image_spec(column)
     return Spec((), "uint8", "bytes")

@@ -10,7 +10,7 @@ import numpy as np
 from offline_rl.core import column_names, images
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
-from offline_rl.core.errors import DataError, MalformedError, UserError
+from offline_rl.core.errors import BadRowError, DataError, MalformedError, UserError
 from offline_rl.core.specs import Array, Spec
 
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
@@ -82,7 +82,7 @@ class Episodes:
             try:
                 if not name.startswith("@"):
                     specs[name] = cols.spec_of(column)
-            except images.BadRowError as error:
+            except BadRowError as error:
                 raise self.error_at(name, error) from error
         return specs
 
@@ -165,6 +165,13 @@ class Episodes:
         ends = bool(episode.terminated), bool(episode.truncated)
         return Episodes.single(columns, episode.id, *ends, episode.first_step)
 
+    def not_finite(self, name: str, fills: bool = False) -> Array:
+        """The rows with no usable number. If missing observations are filled, NaN is usable."""
+        column = self.columns[name]
+        if fills and column_names.root(name) == "obs" and column.dtype.kind == "f":
+            column = np.where(np.isnan(column), 0, column)
+        return cols.not_finite(column)
+
     def place(self, name: str, row: int) -> str:
         """Where a row of a column was read, for messages."""
         offsets = self.offsets_for(name)
@@ -176,7 +183,7 @@ class Episodes:
         row = self.offsets[episode] + np.clip(step, 0, self.lengths[episode] - 1)
         return f"{cols.origin_of(self.columns, row)} ({within})"
 
-    def error_at(self, name: str, error: images.BadRowError) -> DataError:
+    def error_at(self, name: str, error: BadRowError) -> DataError:
         return error.at(self.place(name, error.row), name)
 
     def decoded(self, name: str) -> Column:
@@ -185,17 +192,15 @@ class Episodes:
             return self.columns[name]
         try:
             return images.decode(self.columns[name], self.specs[name])
-        except images.BadRowError as error:
+        except BadRowError as error:
             raise self.error_at(name, error) from error
 
     def check_images(self, name: str, rows_at_once: int) -> None:
         for start in range(0, len(self.columns[name]), rows_at_once):
             try:
                 images.decode(self.columns[name][start : start + rows_at_once], self.specs[name])
-            except images.BadRowError as error:
-                raise self.error_at(
-                    name, images.BadRowError(start + error.row, error.problem)
-                ) from error
+            except BadRowError as error:
+                raise self.error_at(name, BadRowError(start + error.row, error.problem)) from error
 
     def __iter__(self) -> Iterator[Episode]:
         for block in self.in_blocks(1024):

@@ -27,6 +27,26 @@ class MalformedError(DataError):
     """Half a message, from code that does not know the place. Its caller adds place and advice."""
 
 
+class BadRowError(MalformedError):
+    """A fault in one row of a column. Whoever knows where the row came from adds the place."""
+
+    def __init__(self, row: int, problem: str, advice: str | None = None) -> None:
+        super().__init__(row, problem, advice)
+        self.row = row
+        self.problem = problem
+        # None where repairing or skipping the row is all that can be done.
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return self.problem
+
+    def at(self, place: str, column: str) -> DataError:
+        return DataError(
+            f"{place}, column '{column}': {self.problem}. "
+            "Repair the file, or leave such episodes out with --skip-bad (skip_bad=True)."
+        )
+
+
 class TrainingError(RuntimeError):
     """A run that could not go on. Its last good checkpoint is left in place."""
 

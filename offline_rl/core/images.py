@@ -1,6 +1,8 @@
 """PNG and JPEG columns: one image a row, or a fixed-size list of them."""
 
 import io
+import logging
+import math
 import warnings
 
 import imagecodecs
@@ -9,30 +11,22 @@ import pyarrow as pa
 from PIL import Image
 
 from offline_rl.core import limits
-from offline_rl.core.errors import DataError, MalformedError, is_system_fault
+from offline_rl.core.errors import BadRowError, is_system_fault
 from offline_rl.core.specs import Array, Spec
 
-PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+PNG = b"\x89PNG\r\n\x1a\n"
+JPEG = b"\xff\xd8\xff"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
+# A PNG's first bytes give its size and type.
+_PNG_HEADER_BYTES = 33
+# Frames are decoded in groups, and an unusual one sends the rest of its group to libpng.
+_GROUP_FRAMES = 4096
+# Fewer are not worth loading Numba for.
+_FEWEST_FOR_KERNEL = 16
 
-# An unusual frame sends the rest of its run to libpng. Short runs are not worth loading Numba for.
-_RUN, _SHORTEST_RUN = 4096, 16
-
-
-class BadRowError(MalformedError):
-    """A fault in one row of a column. Whoever knows where the row came from adds the place."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
-
-    def __str__(self) -> str:
-        return self.problem
-
-    def at(self, place: str, column: str) -> DataError:
-        return DataError(
-            f"{place}, column '{column}': {self.problem}. "
-            "Repair the file, or leave such episodes out with --skip-bad (skip_bad=True)."
-        )
+# libpng logs this for every interlaced frame, and decodes it correctly.
+logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace" not in record.getMessage())
 
 
 def frames_per_row(column: pa.Array) -> tuple[int, ...]:
@@ -63,28 +57,32 @@ def decode_one(frame: bytes) -> Array:
         width, height = Image.open(io.BytesIO(frame), formats=["PNG", "JPEG"]).size
     if width * height > limits.IMAGE_PIXELS:
         raise ValueError(f"{width}x{height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
+    if frame.startswith(JPEG) and _JPEG_END not in frame[max(0, frame.rfind(_JPEG_SCAN)) :]:
+        # libjpeg would make the missing part grey, and say nothing.
+        raise ValueError("the JPEG is cut off")
     decoder = imagecodecs.png_decode if frame.startswith(PNG) else imagecodecs.jpeg8_decode
     return np.asarray(decoder(frame))
 
 
 def decode(column: pa.Array, spec: Spec) -> Array:
     """Decodes every row into one array. Each must have the shape that `spec` gives."""
-    stack, encoded = frames_per_row(column), frames(column)
+    stack = frames_per_row(column)
+    encoded = frames(column)
     pixels = np.empty((len(encoded), *spec.shape[len(stack) :]), spec.dtype)
-    for start in range(0, len(encoded), _RUN):
-        run, out = encoded[start : start + _RUN], pixels[start : start + _RUN]
+    for start in range(0, len(encoded), _GROUP_FRAMES):
+        group = slice(start, start + _GROUP_FRAMES)
         try:
-            _decode_run(run, out)
+            _decode_group(encoded[group], pixels[group])
         except BadRowError as error:
-            raise BadRowError((start + error.row) // (stack or (1,))[0], error.problem) from error
+            raise BadRowError((start + error.row) // math.prod(stack), error.problem) from error
     return pixels.reshape(len(column), *spec.shape)
 
 
-def _decode_run(encoded: pa.Array, pixels: Array) -> None:
+def _decode_group(encoded: pa.Array, pixels: Array) -> None:
     # This checks the first frame's size and type, and so those of every frame with its header.
     _decode_each(encoded[:1], pixels, 0)
     done = 1
-    if len(encoded) >= _SHORTEST_RUN and encoded[0].as_py().startswith(PNG):
+    if len(encoded) >= _FEWEST_FOR_KERNEL and encoded[0].as_py().startswith(PNG):
         from offline_rl.kernels import png
 
         done = png.decode_into(encoded, pixels)
@@ -96,15 +94,15 @@ def _decode_each(encoded: pa.Array, pixels: Array, start: int) -> None:
     for index, frame in enumerate(encoded.to_pylist(), start):
         out = pixels[index]
         try:
-            # A PNG's first 33 bytes give its size and type, so equal ones need no second check.
-            if frame[:33] == checked_header:
+            # A header that has been checked needs no second check.
+            if frame[:_PNG_HEADER_BYTES] == checked_header:
                 imagecodecs.png_decode(frame, out=out)
                 continue
             image = decode_one(frame)
             if (image.shape, image.dtype) != (out.shape, out.dtype):
                 raise ValueError(f"it is {list(image.shape)}, but others are {list(out.shape)}")
             out[...] = image
-            checked_header = frame[:33] if frame.startswith(PNG) else None
+            checked_header = frame[:_PNG_HEADER_BYTES] if frame.startswith(PNG) else None
         except Exception as error:
             raise _broken(index, error) from error
 

@@ -4,20 +4,26 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from offline_rl.core.errors import DataError, MalformedError, UserError, is_system_fault
+from offline_rl.core.terminal import printable
 from offline_rl.data.blocks import Block, ReadWarning
 from offline_rl.data.options import ReadOptions
 
 _LONGEST_CAUSE = 300
+_USUAL_ADVICE = (
+    "Repair or replace the file, or leave bad records out with --skip-bad (skip_bad=True)."
+)
 
 
 class BadRecordError(DataError):
     """Damage at a known place, which `skip_bad` may leave out."""
 
+    def __init__(self, problem: str, advice: str | None = None) -> None:
+        super().__init__(problem, advice)
+        self.problem = problem
+        self.advice = advice or _USUAL_ADVICE
+
     def __str__(self) -> str:
-        return (
-            f"{super().__str__()}. Repair or replace the file, "
-            "or leave bad records out with --skip-bad (skip_bad=True)."
-        )
+        return printable(f"{self.problem}. {self.advice}")
 
 
 @contextlib.contextmanager
@@ -54,7 +60,7 @@ def skipping(blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
 def skip_or_raise(error: BadRecordError, options: ReadOptions) -> ReadWarning:
     if not options.skip_bad:
         raise error
-    return ReadWarning(error.args[0], skipped=1)
+    return ReadWarning(error.problem, skipped=1)
 
 
 def _cause(error: Exception) -> str:

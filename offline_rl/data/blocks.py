@@ -13,6 +13,7 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,16 @@ class ReadWarning:
 
 
 # A block of steps is a dict of columns with one row a step, under our own names.
-Block = Columns | Episodes | ReadWarning
+Block = Columns | Episodes | ReadWarning | Reading
 BlockReader = Callable[[ReadOptions], Iterator[Block]]
-# In a block of steps: whether a row's `next_obs` is known. If not, the row repeats its `obs`.
+
+# Columns that only blocks of steps have.
+# Whether a row's `next_obs` is known. If not, the row repeats its `obs`.
 HAS_NEXT = "@has_next"
+# A row with no action, which can only be an episode's final observation.
+IS_FINAL = "@is_final"
+# The times of a column that has no role, to test the order of the rows against.
+CLOCK = "@clock"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +50,8 @@ class FileSlice:
     spaces: Spaces = dataclasses.field(default_factory=dict)
     # No episode goes on into another file.
     self_contained: bool = False
+    # For whole episodes. Steps come with their own.
+    reading: Reading = dataclasses.field(default_factory=Reading)
 
 
 def origin(label: str, rows: Array) -> Columns:

@@ -91,6 +91,7 @@ class Dataset:
             format=format,
             layout=layout,
             spaces=source.spaces,
+            reading=source.reading,
             overwrite=overwrite,
         )
 
@@ -131,7 +132,7 @@ def source_of(data: Any) -> Source:
 def _tables(partition: Partition, schema: Schema) -> Iterator[pa.Table]:
     for block in checked_blocks(partition, ReadRequest(), schema):
         if isinstance(block, Episodes):
-            yield native.to_table(block, {})
+            yield native.to_table(block)
 
 
 def _check_fraction(fraction: float) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from offline_rl.core import column_names
-from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import BadRecordError, skip_or_raise
@@ -20,7 +19,7 @@ def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | 
         yield ReadWarning("Records that hold no step, only an observation, are left out.")
         block = block.select(np.flatnonzero(block.lengths))
     if options.skip_bad and len(block):
-        faults = _faults_by_episode(block)
+        faults = _faults_by_episode(block, fills=options.fill is not None)
         for fault in faults.values():
             yield skip_or_raise(BadRecordError(fault), options)
         block = block.select(np.setdiff1d(np.arange(len(block)), list(faults)))
@@ -64,7 +63,7 @@ def _truncate_at_limit(block: Episodes, time_limit: int) -> Episodes:
     )
 
 
-def _faults_by_episode(block: Episodes) -> dict[int, str]:
+def _faults_by_episode(block: Episodes, fills: bool) -> dict[int, str]:
     """For each bad episode: its first broken image, or value that is not finite."""
     faults: dict[int, str] = {}
     for name, column in block.columns.items():
@@ -73,7 +72,7 @@ def _faults_by_episode(block: Episodes) -> dict[int, str]:
         if not isinstance(column, np.ndarray):
             faults = _broken_images(block, name) | faults
         elif column_names.root(name) in CORE_COLUMNS:
-            faults = _values_not_finite(block, name) | faults
+            faults = _values_not_finite(block, name, fills) | faults
     return dict(sorted(faults.items()))
 
 
@@ -87,8 +86,8 @@ def _broken_images(block: Episodes, name: str) -> dict[int, str]:
     return faults
 
 
-def _values_not_finite(block: Episodes, name: str) -> dict[int, str]:
-    rows = np.flatnonzero(cols.not_finite(block.columns[name]))
+def _values_not_finite(block: Episodes, name: str, fills: bool) -> dict[int, str]:
+    rows = np.flatnonzero(block.not_finite(name, fills))
     episode_of_row = np.searchsorted(block.offsets_for(name), rows, "right") - 1
     episodes, first_rows = np.unique(episode_of_row, return_index=True)
     return {

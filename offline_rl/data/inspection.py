@@ -12,10 +12,11 @@ from offline_rl.core.episode_arrays import ENTRY, computable
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import OfflineRLWarning
 from offline_rl.core.specs import Array, Spaces, Spec
+from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.source import Source
-from offline_rl.data.stats import DatasetStats
+from offline_rl.data.stats import MOST_COUNTED, DatasetStats
 from offline_rl.data.storage.files import PathLike
 from offline_rl.data.suspicions import suspicions
 
@@ -39,7 +40,9 @@ def inspect(data: Dataset, *, env: Any = None, report: PathLike | None = None) -
     # The summary lists them instead.
     with warnings.catch_warnings(action="ignore", category=OfflineRLWarning):
         specs = source.schema.specs
-        stats = DatasetStats.merge(source.map(functools.partial(_decode_and_count, declared)))
+        stats = DatasetStats.merge(
+            source.map(functools.partial(_decode_and_count, declared, source.fill is not None))
+        )
     summary = _summary(source, specs, stats, declared)
     if report is not None:
         from offline_rl.data.report import write_report
@@ -48,12 +51,12 @@ def inspect(data: Dataset, *, env: Any = None, report: PathLike | None = None) -
     return summary
 
 
-def _decode_and_count(spaces: Spaces, block: Episodes) -> DatasetStats:
+def _decode_and_count(spaces: Spaces, fills: bool, block: Episodes) -> DatasetStats:
     """Decodes every image too, so that a broken one is found before training meets it."""
     for name, spec in block.specs.items():
         if spec.encoding == "image":
             block.check_images(name, _DECODED_AT_ONCE)
-    return DatasetStats.of(block, spaces)
+    return DatasetStats.of(block, spaces, fills)
 
 
 def _summary(
@@ -66,6 +69,7 @@ def _summary(
     findings = [*stats.not_finite.values(), *stats.outside.values()]
     return {
         "format": source.format,
+        "reading": source.reading.to_json(),
         "episodes": stats.episodes,
         "steps": stats.steps,
         "terminated": stats.total("terminated"),
@@ -91,6 +95,9 @@ def _spaces(specs: Mapping[str, Spec], stats: DatasetStats, declared: Spaces) ->
     for name in column_names.under("action", stats.ranges):
         spec = specs[name]
         spaces[name] = str(declared.get(name) or stats.inferred_space(name, spec.shape, spec.dtype))
+    for name in labels.labelled_columns(stats, specs, declared):
+        if len(stats.counts.get(name, ())) <= MOST_COUNTED:
+            spaces[name] = str(labels.fit([name], stats, specs, warns=False)[name])
     return spaces
 
 

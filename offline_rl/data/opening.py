@@ -1,33 +1,43 @@
 """The ways to make a `Dataset`."""
 
-import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from offline_rl.core import column_names
-from offline_rl.core import columns as cols
-from offline_rl.core.errors import DataError, UserError, require_choice, require_positive
-from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.core.errors import UserError, require_choice, require_positive
+from offline_rl.data import in_memory, reading
+from offline_rl.data.blocks import FileSlice
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.formats import detection
 from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
 from offline_rl.data.storage import download, files
 from offline_rl.data.storage.files import PathLike
-from offline_rl.data.tables import roles, steps
+from offline_rl.data.tables import roles
 from offline_rl.execution import choice, engines
 
 if TYPE_CHECKING:
     import ray.data
 
+FILLS = ("mean", "zero")
+SUSPECT_ROWS = ("auto", "keep", "drop")
+# The options that are saved with a run.
+_SAVED = (
+    "columns", "kinds", "fill", "decimal", "suspect_rows", "episode_ids", "time_limit",
+    "policy", "split", "shift_rewards", "skip_bad",
+)  # fmt: skip
+_PATHS_DESCRIBED = 3
+
 
 def read(
-    path: PathLike | Sequence[PathLike],
+    path: PathLike | Sequence[PathLike] | Any,
     *,
     columns: ColumnChoices | None = None,
+    kinds: Mapping[str, str] | None = None,
+    fill: str | None = None,
+    decimal: str | None = None,
+    suspect_rows: str = "auto",
     engine: str = "auto",
     episode_ids: str = "auto",
     time_limit: int | None = None,
@@ -40,13 +50,17 @@ def read(
     filesystem: Any = None,
     ray_options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Dataset:
-    """Opens a file, folder, glob or URI, or a list of them. The content tells the format.
+    """Opens a file, folder, glob or URI, or a list of them, or a pandas, Polars or Arrow table.
 
     Args:
         columns: Our name for a column, and the table's: `{"obs": "o", "action": ["x", "y"]}`.
+        kinds: For a source column: `number`, `category`, `time`, `index` or a `strptime` format.
+        fill: `mean` or `zero` allows missing values in observations, and flags them for the model.
+        decimal: `,` or `.`, where a CSV file does not show its decimal mark.
+        suspect_rows: `keep` or `drop` rows that look like no real steps. `auto` drops sure ones.
         engine: `local`, `ray`, or `auto`, which reads up to 1 GiB in this process.
         episode_ids: `global` or `per_file`, where `auto` cannot tell what an id covers.
-        time_limit: Episodes that end after this many steps count as truncated.
+        time_limit: Episodes that end at this step are truncated, and unmarked ones are cut there.
         policy: The one policy to read from multi-agent data.
         split: The split of an RLDS folder. The default is `train`, or else all of them.
         shards: For `rlu://`, how many shards to download, or which.
@@ -58,73 +72,98 @@ def read(
     """
     options = _options(
         columns,
-        episode_ids,
-        time_limit,
-        policy,
-        skip_bad,
-        to_steps,
+        kinds=kinds,
+        fill=fill,
+        decimal=decimal,
+        suspect_rows=suspect_rows,
+        episode_ids=episode_ids,
+        time_limit=time_limit,
+        policy=policy,
         split=split,
         shift_rewards=shift_rewards,
+        skip_bad=skip_bad,
+        to_steps=to_steps,
     )
     choice.check_ray_options(ray_options or {})
-    if hasattr(path, "columns"):
-        raise UserError(
-            f"read takes paths, not a {type(path).__name__}. Save it as Parquet, or use "
-            "from_arrays or from_ray."
-        )
-    listed = [path] if isinstance(path, str | os.PathLike) else list(path)
-    if not listed:
-        raise UserError("The list of paths is empty.")
-    if shards is not None and not any(str(item).startswith(download.SCHEME) for item in listed):
+    if not isinstance(shards, int | None):
+        shards = list(shards)
+    paths = [] if in_memory.is_table(path) else _as_list(path)
+    if shards is not None and not any(map(_is_download, paths)):
         raise UserError("--shards is for rlu:// downloads. Choose local files with a glob.")
-    shards = shards if isinstance(shards, int | None) else list(shards)
+    if paths:
+        slices = detection.slices_of(_find_files(paths, shards, filesystem), options)
+        description = ", ".join(map(str, paths[:_PATHS_DESCRIBED]))
+        description += ", ..." if len(paths) > _PATHS_DESCRIBED else ""
+    else:
+        slices = [in_memory.table_slice(path, options)]
+        description = f"a {type(path).__name__}"
+    _refuse_idle_options(slices, options, description)
+
+    size = sum(each.size for each in slices) if paths else 0
+    source = Source.of_slices(
+        slices, options, choice.choose_engine(engine, size, ray_options or {}), description
+    )
+    source.automatic = engine == "auto"
+    if to_steps is None:
+        source.options = {name: getattr(options, name) for name in _SAVED}
+    if paths and to_steps is None and filesystem is None:
+        place = {"path": list(map(_absolute, paths)), "engine": engine, "shards": shards}
+        source.arguments = place | source.options
+    return Dataset(source)
+
+
+def _as_list(path: Any) -> list[PathLike]:
+    paths = (
+        [path]
+        if isinstance(path, str | os.PathLike)
+        else list(path)
+        if isinstance(path, Iterable)
+        else [path]
+    )
+    if not paths:
+        raise UserError("The list of paths is empty.")
+    if isinstance(path, Mapping) or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise UserError(
+            f"read takes paths or a table, but got a {type(path).__name__}. For arrays use "
+            "from_arrays, and for a ray.data dataset from_ray."
+        )
+    return paths
+
+
+def _is_download(path: PathLike) -> bool:
+    return str(path).startswith(download.SCHEME)
+
+
+def _absolute(path: PathLike) -> str:
+    return str(path) if "://" in str(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[files.File]:
+    """Each file once, however many of the paths lead to it."""
     found: dict[str, files.File] = {}
-    for item in listed:
-        is_download = str(item).startswith(download.SCHEME)
-        for each in download.fetch_shards(str(item), shards) if is_download else [item]:
+    for path in paths:
+        for each in download.fetch_shards(str(path), shards) if _is_download(path) else [path]:
             found |= {file.path: file for file in files.find(each, filesystem)}
-    pieces = detection.slices_of(list(found.values()), options)
-    description = ", ".join(map(str, listed[:3])) + (", ..." if len(listed) > 3 else "")
-    _refuse_idle_options(pieces, options, description)
-    chosen = choice.choose_engine(engine, sum(piece.size for piece in pieces), ray_options or {})
-    result = Source.of_slices(pieces, options, chosen, description)
-    result.automatic = engine == "auto"
-    if to_steps is None and filesystem is None:
-        result.arguments = {
-            "path": [
-                str(p) if "://" in str(p) else os.path.abspath(os.path.expanduser(p))
-                for p in listed
-            ],
-            "columns": {
-                n: s if isinstance(s, str) else list(s) for n, s in (columns or {}).items()
-            },
-            "engine": engine,
-            "episode_ids": episode_ids,
-            "time_limit": time_limit,
-            "policy": policy,
-            "split": split,
-            "shards": shards,
-            "shift_rewards": shift_rewards,
-            "skip_bad": skip_bad,
-        }
-    return Dataset(result)
+    return list(found.values())
 
 
-def _refuse_idle_options(pieces: list[FileSlice], options: ReadOptions, description: str) -> None:
+def _refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
     """An option that changed nothing would pass for one that had worked."""
-    found = {piece.format for piece in pieces} - {""}
-    tables = {piece.format for piece in pieces if not piece.whole_episodes}
-    idle = {
-        "split": "rlds" not in found,
-        "policy": not tables,
-        "columns": not tables and "rlds" not in found,
-        "to_steps": not tables - {"d4rl"},
+    formats = {each.format for each in slices} - {""}
+    tables = {each.format for each in slices if not each.whole_episodes}
+    applies = {
+        "split": "rlds" in formats,
+        "policy": tables,
+        "columns": tables or "rlds" in formats,
+        "kinds": tables,
+        "decimal": "csv" in formats,
+        "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
     }
-    for name, is_idle in idle.items():
-        if found and is_idle and getattr(options, name):
+    for name, does_apply in applies.items():
+        if formats and not does_apply and getattr(options, name):
             raise UserError(
                 f"The option '{name}' does not apply to {description}, whose format is "
-                f"{' and '.join(sorted(found))}. Leave it out."
+                f"{' and '.join(sorted(formats))}. Leave it out."
             )
 
 
@@ -132,6 +171,9 @@ def from_ray(
     dataset: "ray.data.Dataset",
     *,
     columns: ColumnChoices | None = None,
+    kinds: Mapping[str, str] | None = None,
+    fill: str | None = None,
+    suspect_rows: str = "auto",
     episode_ids: str = "auto",
     time_limit: int | None = None,
     policy: str | None = None,
@@ -142,9 +184,19 @@ def from_ray(
     from offline_rl.data import ray_input
     from offline_rl.execution import ray_engine
 
-    options = _options(columns, episode_ids, time_limit, policy, skip_bad, to_steps)
-    pieces = ray_input.slices_of(dataset, options)
-    return Dataset(Source.of_slices(pieces, options, ray_engine.RayEngine(), "a ray.data dataset"))
+    options = _options(
+        columns,
+        kinds=kinds,
+        fill=fill,
+        suspect_rows=suspect_rows,
+        episode_ids=episode_ids,
+        time_limit=time_limit,
+        policy=policy,
+        skip_bad=skip_bad,
+        to_steps=to_steps,
+    )
+    slices = ray_input.slices_of(dataset, options)
+    return Dataset(Source.of_slices(slices, options, ray_engine.RayEngine(), "a ray.data dataset"))
 
 
 def from_arrays(
@@ -159,58 +211,50 @@ def from_arrays(
     t: Any = None,
     extras: Mapping[str, Any] | None = None,
     time_limit: int | None = None,
+    kinds: Mapping[str, str] | None = None,
+    fill: str | None = None,
+    suspect_rows: str = "auto",
 ) -> Dataset:
     """Reads arrays with one row a step. `obs` and `actions` may be dicts or tuples of arrays."""
-    named = {"obs": obs, "action": actions, "reward": rewards, "next_obs": next_obs}
-    named |= {"terminated": terminated, "truncated": truncated, "episode_id": episode_id, "t": t}
-    leaves = column_names.flatten("", {**(extras or {}), **named}).items()
-    table = {n: v if isinstance(v, list) else np.asarray(v) for n, v in leaves if v is not None}
-    lengths = {name: len(v) if isinstance(v, list) or v.ndim else 0 for name, v in table.items()}
-    if len(set(lengths.values())) != 1:
-        raise DataError(
-            f"Every array needs one row a step, but their lengths are {lengths}. "
-            "Give final observations as next_obs."
-        )
-    for ours, theirs in roles.resolve(list(table), {}, "arrays").items():
-        if ours in (*named, "done", "discount") and column_names.root(str(theirs)) in (
-            extras or {}
-        ):
+    named = {
+        "obs": obs,
+        "action": actions,
+        "reward": rewards,
+        "next_obs": next_obs,
+        "terminated": terminated,
+        "truncated": truncated,
+        "episode_id": episode_id,
+        "t": t,
+    }
+    extras = extras or {}
+    leaves = column_names.flatten("", {**extras, **named})
+    arrays = {name: rows for name, rows in leaves.items() if rows is not None}
+    options = _options(
+        None, kinds=kinds, fill=fill, suspect_rows=suspect_rows, time_limit=time_limit
+    )
+    # The arguments say what each array is, so nothing is guessed from a loose name.
+    loose = frozenset(name for name in extras if roles.plain(name) in roles.LOOSE_NAMES)
+    options = options.replace(roleless=loose)
+    slices = [in_memory.arrays_slice(arrays)]
+    for ours, theirs in roles.resolve(arrays, options, "arrays").items():
+        if ours in (*named, "done", "discount") and column_names.root(str(theirs)) in extras:
             raise UserError(
                 f"The extra column {theirs!r} would be read as '{ours}'. Rename it, or give its "
                 "values as one of the named arguments."
             )
-    size = cols.nbytes({name: v for name, v in table.items() if not isinstance(v, list)})
-    piece = FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
-    options = _options(None, "auto", time_limit, None, False, None)
-    return Dataset(Source.of_slices([piece], options, engines.Engine(), "arrays"))
-
-
-def _read_arrays(table: dict[str, Any], size: int, options: ReadOptions) -> Iterator[Block]:
-    count = len(next(iter(table.values())))
-    block = max(1, options.block_bytes * count // max(1, size))
-    for start in range(0, count, block):
-        part = {name: values[start : start + block] for name, values in table.items()}
-        rows = np.arange(start, min(count, start + block))
-        yield from steps.to_steps(part, "arrays, index", rows, options)
+    return Dataset(Source.of_slices(slices, options, engines.Engine(), "arrays"))
 
 
 def _options(
-    columns: ColumnChoices | None,
-    episode_ids: str,
-    time_limit: int | None,
-    policy: str | None,
-    skip_bad: bool,
-    to_steps: StepsHook | None,
-    **others: Any,
+    columns: ColumnChoices | None, kinds: Mapping[str, str] | None, **others: Any
 ) -> ReadOptions:
-    require_choice("episode_ids", episode_ids, "auto", "global", "per_file")
-    require_positive(time_limit=time_limit)
-    return ReadOptions(
-        roles.canonical(columns or {}),
-        episode_ids,
-        time_limit,
-        policy,
-        skip_bad=skip_bad,
-        to_steps=to_steps,
-        **others,
-    )
+    options = ReadOptions(roles.canonical(columns or {}), dict(kinds or {}), **others)
+    require_choice("episode_ids", options.episode_ids, "auto", "global", "per_file")
+    require_choice("fill", options.fill, None, *FILLS)
+    require_choice("decimal", options.decimal, None, ".", ",")
+    require_choice("suspect_rows", options.suspect_rows, *SUSPECT_ROWS)
+    require_positive(time_limit=options.time_limit)
+    for name, kind in options.kinds.items():
+        if "%" not in str(kind):
+            require_choice(f"The kind of '{name}'", kind, *reading.KINDS)
+    return options

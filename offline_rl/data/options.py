@@ -18,6 +18,10 @@ class ReadOptions:
     """The user's options, as `read` documents them, and what the pass at hand needs."""
 
     columns: ColumnChoices = dataclasses.field(default_factory=dict)
+    kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    fill: str | None = None
+    decimal: str | None = None
+    suspect_rows: str = "auto"
     episode_ids: str = "auto"
     time_limit: int | None = None
     policy: str | None = None
@@ -25,10 +29,17 @@ class ReadOptions:
     shift_rewards: bool = False
     skip_bad: bool = False
     to_steps: StepsHook | None = None
+
     # The top-level columns that will be used, `next_obs` among them. None is all.
     wanted: frozenset[str] | None = None
     # About how much of a file to parse at a time.
     block_bytes: int = 8 * 2**20
+    # Whether this is the first pass, which gathers evidence on the reading.
+    is_indexing: bool = False
+    # Columns whose name suggests a role that their values do not fit.
+    roleless: frozenset[str] = frozenset()
+    # The `key=value` folders that the file is in, which are columns of its table.
+    folder_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def wants(self, name: str) -> bool:
         return self.wanted is None or column_names.root(name) in self.wanted

@@ -16,6 +16,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size
 from offline_rl.core.specs import Array, Spec
+from offline_rl.data.reading import Reading
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.data.storage.files import PathLike
@@ -47,6 +48,8 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         memory += f", or {format_size(sizes['encoded'])} with images left encoded"
     return {
         "Format": data_format,
+        "Reading": "\n".join(Reading.from_json(summary["reading"]).lines())
+        or "as the format defines",
         "Episodes": f"{summary['episodes']:,}: {endings.format(**summary)}",
         "Steps": steps.format(**summary),
         "Returns": _format_statistics(summary["returns"]),

@@ -13,6 +13,7 @@ from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
 from offline_rl.data.episode_options import apply_options
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading, check_same_order
 from offline_rl.data.schema import Schema
 from offline_rl.data.stitching.partitions import plan_partitions
 from offline_rl.data.warning_log import WarningLog
@@ -40,6 +41,7 @@ class Contents(NamedTuple):
     warnings: Sequence[ReadWarning] = ()
     # Frees what was kept to make a second reading faster.
     release: Callable[[], None] = lambda: None
+    reading: Reading = Reading()
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,7 +59,10 @@ class Source:
     warnings: WarningLog = dataclasses.field(default_factory=WarningLog)
     # Whether the user left the engine to us.
     automatic: bool = False
-    # What `read` opens it again with, where that can be saved.
+    # What a model gets in the place of an observation's missing values. None refuses them.
+    fill: str | None = None
+    # The options that it was read with, and what `read` opens it again with, if that can be saved.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
     arguments: dict[str, Any] | None = None
 
     @staticmethod
@@ -69,12 +74,14 @@ class Source:
             partitions: list[Partition] = [
                 functools.partial(_read_partition, reader, options) for reader in plan.readers
             ]
-            return Contents(partitions, plan.warnings, plan.release)
+            return Contents(partitions, plan.warnings, plan.release, plan.reading)
 
         formats = dict.fromkeys(each.format for each in slices if each.format)
         spaces = next((each.spaces for each in slices if each.spaces), {})
         size = sum(each.size for each in slices)
-        return Source(index, engine, description, "+".join(formats), size, spaces)
+        return Source(
+            index, engine, description, "+".join(formats), size, spaces, fill=options.fill
+        )
 
     @functools.cached_property
     def _contents(self) -> Contents:
@@ -86,6 +93,10 @@ class Source:
     @property
     def partitions(self) -> list[Partition]:
         return self._contents.partitions
+
+    @property
+    def reading(self) -> Reading:
+        return self._contents.reading
 
     @functools.cached_property
     def sample(self) -> Episodes:
@@ -147,6 +158,17 @@ class Source:
             arguments=None,
         )
 
+    def transformed(self, function: Callable[[Episodes], Episodes]) -> "Source":
+        """With `function` applied to each block, which always has its observations and actions."""
+
+        def index() -> Contents:
+            partitions: list[Partition] = [
+                functools.partial(_transformed, each, function) for each in self.partitions
+            ]
+            return self._contents._replace(partitions=partitions)
+
+        return dataclasses.replace(self, index=index)
+
     def join(self, other: "Source") -> "Source":
         """This source's episodes, and then the other's."""
 
@@ -154,8 +176,13 @@ class Source:
             self.release()
             other.release()
 
+        def index() -> Contents:
+            check_same_order(self.reading, other.reading)
+            reading = Reading.merge([self.reading, other.reading])
+            return Contents([*self.partitions, *other.partitions], (), release, reading)
+
         return Source(
-            lambda: Contents([*self.partitions, *other.partitions], release=release),
+            index,
             engine=other.engine if self.engine.in_process else self.engine,
             description=f"{self.description} + {other.description}",
             format="+".join(dict.fromkeys([self.format, other.format])),
@@ -163,6 +190,7 @@ class Source:
             spaces=self.spaces or other.spaces,
             warnings=WarningLog(self.warnings, other.warnings),
             automatic=self.automatic,
+            fill=self.fill or other.fill,
         )
 
 
@@ -199,6 +227,17 @@ def _selected(
         seen += len(block)
         if len(chosen):
             yield block.select(chosen)
+
+
+def _transformed(
+    partition: Partition, function: Callable[[Episodes], Episodes], request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
+    if request.wanted is not None:
+        request = dataclasses.replace(request, wanted=request.wanted | {"obs", "action"})
+    for block in partition(request):
+        result = function(block) if isinstance(block, Episodes) else block
+        if isinstance(result, ReadWarning) or len(result):
+            yield result
 
 
 def _read_partition(

@@ -1,10 +1,12 @@
 """`DatasetStats`: counts, ranges and bad values, from one pass with no decoding."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from offline_rl.core import column_names, limits
 from offline_rl.core import columns as cols
@@ -20,6 +22,11 @@ _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
 # A float column holds choices only if they are whole numbers below this.
 _MOST_FLOAT_CHOICES = 256
 _TABLES_MERGED_AT_ONCE = 64
+_LABELLED = ("obs", "action")
+# A column's different values are counted until there are more than this.
+MOST_COUNTED = 2**14
+# A block whose labels have been replaced keeps its `content_hashes` from before in this column.
+CONTENT_HASH = "@content"
 
 
 @dataclasses.dataclass
@@ -79,13 +86,22 @@ class DatasetStats:
     not_finite: dict[str, Finding] = dataclasses.field(default_factory=dict)
     # Actions that are outside their declared space.
     outside: dict[str, Finding] = dataclasses.field(default_factory=dict)
+    # How often each value comes, for text and for actions that are one number.
+    counts: dict[str, collections.Counter[Any]] = dataclasses.field(default_factory=dict)
+    # For actions that are vectors: whether every row is one-hot.
+    one_hot: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(block: Episodes, spaces: Spaces) -> "DatasetStats":
+    def of(block: Episodes, spaces: Spaces, fills: bool = False) -> "DatasetStats":
+        """`fills` says that an observation may be missing."""
         stats = DatasetStats(_episode_table(block), block.ordered, DataSize.of(block))
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
-                stats._check_column(block, name, spaces.get(name))
+                stats._check_column(block, name, spaces.get(name), fills)
+            elif isinstance(column, pa.LargeStringArray) and column_names.root(name) in _LABELLED:
+                found = column.value_counts()
+                pairs = zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)
+                stats.counts[name] = collections.Counter(dict(pairs))
         stats._add_up_transitions()
         return stats
 
@@ -99,6 +115,10 @@ class DatasetStats:
             total.size = total.size.plus(part.size)
             for name, values in part.ranges.items():
                 total.ranges[name] = total.ranges.get(name, values).union(values)
+            for name, counts in part.counts.items():
+                total.counts[name] = _merged_counts(total.counts.get(name), counts)
+            for name, is_so in part.one_hot.items():
+                total.one_hot[name] = total.one_hot.get(name, True) and is_so
             _merge_findings(total.not_finite, part.not_finite)
             _merge_findings(total.outside, part.outside)
             if not total.ordered and len(tables) > _TABLES_MERGED_AT_ONCE:
@@ -137,9 +157,9 @@ class DatasetStats:
             return Space.of(True, shape, dtype, first_choice, np.maximum(high, 1))
         return Space.of(False, shape, "float32", low, high)
 
-    def _check_column(self, block: Episodes, name: str, space: Space | None) -> None:
+    def _check_column(self, block: Episodes, name: str, space: Space | None, fills: bool) -> None:
         column = block.columns[name]
-        not_finite = cols.not_finite(column)
+        not_finite = block.not_finite(name, fills)
         if not_finite.any():
             self.not_finite[name] = _finding(block, name, not_finite, "holds NaN or infinity.")
         root = column_names.root(name)
@@ -148,11 +168,21 @@ class DatasetStats:
             return
         rows = column.reshape(len(column), -1)
         self.ranges[name] = _range_of(rows[~not_finite] if not_finite.any() else rows)
+        if root == "action" and space is None:
+            self._count_actions(name, column[~not_finite])
         if root == "action" and space is not None and space.size == rows.shape[1]:
             outside = _outside(rows, space) & ~not_finite
             if outside.any():
                 problem = f"is outside the action space {space}."
                 self.outside[name] = _finding(block, name, outside, problem)
+
+    def _count_actions(self, name: str, column: Array) -> None:
+        if column[0].size == 1:
+            distinct, counts = np.unique(column, return_counts=True)
+            pairs = zip(distinct[: MOST_COUNTED + 1].tolist(), counts.tolist(), strict=False)
+            self.counts[name] = collections.Counter(dict(pairs))
+        elif column.ndim == 2:
+            self.one_hot[name] = self.ranges[name].is_whole and bool(is_one_hot(column).all())
 
     def _add_up_transitions(self) -> None:
         if self.ordered:
@@ -162,8 +192,25 @@ class DatasetStats:
         self.table = cols.take_all(self.table, first) | totals
 
 
+def is_one_hot(rows: Array) -> Array:
+    return np.asarray(((rows == 1).sum(axis=1) == 1) & ((rows != 0).sum(axis=1) == 1))
+
+
+def _merged_counts(
+    total: collections.Counter[Any] | None, later: collections.Counter[Any]
+) -> collections.Counter[Any]:
+    if total is None:
+        return later
+    # Past the limit, only the values that are known already go on being counted.
+    is_full = len(total) > MOST_COUNTED
+    total.update({value: later[value] for value in later if value in total} if is_full else later)
+    return total
+
+
 def content_hashes(block: Episodes) -> Array:
     """For each episode, a hash of all its actions and of its first and last observation."""
+    if CONTENT_HASH in block.columns:
+        return np.asarray(block.columns[CONTENT_HASH][block.offsets[:-1]])
     parts = []
     for name in sorted(column_names.under("obs", block.columns)):
         for rows in (block.obs_offsets[:-1], block.obs_offsets[1:] - 1):

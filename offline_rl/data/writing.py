@@ -16,6 +16,7 @@ from offline_rl.core.specs import Spaces
 from offline_rl.data.blocks import merge_small, row_type
 from offline_rl.data.formats import registry
 from offline_rl.data.formats.base import Format, NumberedBlock, Shard
+from offline_rl.data.reading import Reading
 from offline_rl.data.storage import files
 from offline_rl.data.storage.files import PathLike
 
@@ -31,6 +32,7 @@ def write(
     layout: str | None,
     spaces: Spaces,
     overwrite: bool,
+    reading: Reading | None = None,
     shard_steps: int | None = None,
 ) -> None:
     """Fills a hidden folder beside `path`, and gives it that name once it is complete."""
@@ -44,7 +46,10 @@ def write(
     hidden = f"{parent}/.{name}.{uuid.uuid4().hex[:8]}"
     staging = f"{hidden}.new"
     retired = f"{hidden}.old"
-    shards = (Shard(group, spaces, layout) for group in _group_into_shards(blocks, shard_steps))
+    shards = (
+        Shard(group, spaces, layout, reading or Reading())
+        for group in _group_into_shards(blocks, shard_steps)
+    )
     with exit_on_termination():
         try:
             _write_shards(writer, shards, filesystem, staging)

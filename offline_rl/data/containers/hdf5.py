@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing
@@ -18,6 +20,14 @@ def opened(file: File) -> Iterator[Any]:
 
     with parsing(file.name, "a whole HDF5 file"), file.open() as stream, h5py.File(stream) as top:
         yield top
+
+
+def members(group: Any, key: str) -> list[str]:
+    """The names in a subgroup, or none if it is no plain group."""
+    import h5py
+
+    is_plain = isinstance(group.get(key, getlink=True), h5py.HardLink)
+    return list(group[key]) if is_plain and isinstance(group[key], h5py.Group) else []
 
 
 def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
@@ -38,15 +48,24 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
             raise MalformedError(
                 f"'{prefix}{key}' is stored in another file, which is not followed"
             )
-        elif item.shape:
+        elif item.shape is not None:
             found[prefix + key] = item
     return found
 
 
-def load(array: Any, rows: slice = slice(None)) -> Any:
-    count = len(range(*rows.indices(len(array))))
-    if array.nbytes * count > limits.DECOMPRESSED_BYTES * max(1, len(array)):
+def load(array: Any, rows: Any = slice(None)) -> Any:
+    """Some rows, or with `()` a single value. Text comes as `str`, and images as `bytes`."""
+    count = len(range(*rows.indices(len(array)))) if array.shape else 1
+    if array.nbytes * count > limits.DECOMPRESSED_BYTES * max((1, *array.shape[:1])):
         raise MalformedError(
             f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
         )
-    return array[rows]
+    if array.dtype.kind not in "OS":
+        return array[rows]
+    with contextlib.suppress(TypeError, UnicodeDecodeError):
+        return array.asstr("utf-8")[rows]
+    loaded = array[rows]
+    # JPEG frames are stored as arrays of bytes, each of its own length.
+    if array.shape and len(loaded) and getattr(loaded[0], "dtype", None) == np.uint8:
+        return [frame.tobytes() for frame in loaded]
+    return loaded

@@ -3,6 +3,7 @@
 import base64
 import io
 import pickle
+import pickletools
 from typing import Any
 
 import lz4.frame
@@ -40,7 +41,16 @@ def unpack(text: str) -> Any:
         raise MalformedError("a packed column is cut off" if cut_off else too_large)
     if payload.startswith(b"\x00"):
         return _pyarrow_serialized(payload)
+    _check_sizes(payload)
     return _resolved(_ArrayUnpickler(io.BytesIO(payload)).load(), depth=0)
+
+
+def _check_sizes(payload: bytes) -> None:
+    """The unpickler allocates whatever a length or a memo index asks for. This walk does not."""
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(io.BytesIO(payload))):
+        most = {"PUT": count, "LONG_BINPUT": count, "FRAME": len(payload)}.get(opcode.name)
+        if most is not None and int(argument or 0) > most:
+            raise MalformedError("a packed column's pickle is damaged")
 
 
 def plain_dtype(code: Any) -> np.dtype[Any]:

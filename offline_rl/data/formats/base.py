@@ -15,8 +15,11 @@ from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning, with_origin
 from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
-from offline_rl.data.tables import values
+from offline_rl.data.tables import scalars, values
+
+HEAD_BYTES = 2**14
 
 
 class NumberedBlock(NamedTuple):
@@ -34,6 +37,7 @@ class Shard:
     blocks: Iterable[NumberedBlock]
     spaces: Spaces
     layout: str | None
+    reading: Reading = dataclasses.field(default_factory=Reading)
 
     def __iter__(self) -> Iterator[Episode]:
         for block in self.blocks:
@@ -115,7 +119,7 @@ class Format:
 def _is_block(item: Any) -> bool:
     if isinstance(item, dict):
         return column_names.FILE in item
-    return isinstance(item, Episodes | ReadWarning)
+    return isinstance(item, Episodes | ReadWarning | Reading)
 
 
 def _episode_block(episode: Episode, file: File, number: int) -> Iterator[Block]:
@@ -133,7 +137,7 @@ def _as_columns(episode: Episode) -> Episodes:
         try:
             columns |= values.to_columns(name, rows)
             if name == "reward":
-                columns[name] = values.to_scalars(columns[name])
+                columns[name] = scalars.to_scalars(columns[name])
         except MalformedError as error:
             raise MalformedError(f"'{name}': {error}") from error
     terminated = bool(episode.terminated)

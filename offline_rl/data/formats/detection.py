@@ -1,28 +1,46 @@
 """Finds the format of each file or folder, and has it cut into slices."""
 
+import dataclasses
 import functools
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
-from offline_rl.data.blocks import Block, FileSlice, ReadWarning
-from offline_rl.data.formats import registry
-from offline_rl.data.formats.base import Format
+from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
+from offline_rl.data.formats import registry, side_files
+from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.storage.files import File
+from offline_rl.data.reading import Reading
+from offline_rl.data.storage.files import ZIP, File
 
-HEAD_BYTES = 2**14
-_ZIP = b"PK\x03\x04"
 _FILES_AT_ONCE = 8
+_TRIAL_BYTES = 2**16
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     """Those of the formats that are whole folders, and then those of the other files."""
     formats = registry.formats()
     slices, loose_files = _folder_slices(files, formats, options)
-    of_file = functools.partial(_slices_or_warning, formats=formats, options=options)
+    suspects = side_files.suspects(loose_files if not slices else files)
+    keys = _folder_keys(loose_files)
+
+    def of_file(file: File) -> list[FileSlice]:
+        own_options = options.replace(folder_keys=keys[file.path])
+        if file in suspects and _is_side_file(file, formats, own_options):
+            return [_side_file_slice(file)]
+        return [
+            dataclasses.replace(
+                each, read=functools.partial(_read_with_keys, each.read, keys[file.path])
+            )
+            for each in _slices_or_warning(file, formats, own_options)
+        ]
+
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         for file_slices in pool.map(of_file, loose_files):
             slices += file_slices
@@ -50,6 +68,46 @@ def _folder_slices(
     return slices, list(loose.values())
 
 
+def _folder_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
+    """For each file's path: its Hive partition, with integers for a key that has only those."""
+    keys: dict[str, dict[str, Any]] = {}
+    text_keys = set()
+    for file in files:
+        pairs = re.findall(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)", file.path)
+        keys[file.path] = {
+            key: None if value == _HIVE_NULL else urllib.parse.unquote(value)
+            for key, value in pairs
+        }
+        text_keys |= {
+            key for key, value in pairs if not re.fullmatch(rf"-?\d{{1,18}}|{_HIVE_NULL}", value)
+        }
+    for own in keys.values():
+        own |= {key: int(own[key]) for key in own.keys() - text_keys if own[key] is not None}
+    return keys
+
+
+def _read_with_keys(
+    read: BlockReader, keys: Mapping[str, Any], options: ReadOptions
+) -> Iterator[Block]:
+    return read(options.replace(folder_keys=keys))
+
+
+def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -> bool:
+    trial = options.replace(skip_bad=False, block_bytes=_TRIAL_BYTES)
+    try:
+        for each in _file_slices(file, formats, trial)[:1]:
+            next((block for block in each.read(trial) if not isinstance(block, Reading)), None)
+    except DataError as error:
+        return side_files.is_side_file(file, error)
+    return False
+
+
+def _side_file_slice(file: File) -> FileSlice:
+    warning = ReadWarning(f"{file.name} is left out: it holds no observations and actions.")
+    reading = Reading(left_out={file.name: "no steps"})
+    return FileSlice(file.name, "", 0, functools.partial(_only, warning), True, reading=reading)
+
+
 def _slices_or_warning(
     file: File, formats: Sequence[Format], options: ReadOptions
 ) -> list[FileSlice]:
@@ -70,11 +128,11 @@ def _file_slices(file: File, formats: Sequence[Format], options: ReadOptions) ->
     for format in formats:
         if _detects(format, file, head):
             return format.slices(file, head, options)
-    if head.startswith(_ZIP) and file.zip_member is None:
+    if head.startswith(ZIP) and file.zip_member is None:
         members = _zip_members(file)
         return [each for member in members for each in _slices_or_warning(member, formats, options)]
     raise BadRecordError(
-        f"{file.name}: expected JSON or CSV in UTF-8, Parquet, TFRecord or HDF5, but the file "
+        f"{file.name}: expected JSON or CSV in UTF-8, Parquet, TFRecord, HDF5 or NPZ, but the file "
         f"starts with {head[:12]!r}, which is none of them (pickles and UTF-16 are not read, and "
         "a format of your own needs --code FILE or register_format)"
     )
@@ -95,9 +153,9 @@ def _detects(format: Format, file: File, head: bytes) -> bool:
 def _zip_members(file: File) -> list[File]:
     with parsing(file.name, "a whole zip archive"):
         members = file.members()
-    if any(member.name.endswith((".npy", "workbook.xml", "data.pkl")) for member in members):
+    if any(member.name.endswith(("workbook.xml", "data.pkl")) for member in members):
         raise DataError(
-            f"{file.name} is a NumPy, Excel or PyTorch archive, which is not read. "
-            "Load it yourself and use from_arrays, or save it as CSV or Parquet."
+            f"{file.name} is an Excel or PyTorch archive, which is not read. Load it yourself and "
+            "give read the table, or from_arrays the arrays. Or save it as CSV or Parquet."
         )
     return members

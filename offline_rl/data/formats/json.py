@@ -1,23 +1,32 @@
-"""JSON with one record a line, or one document that is a record or a list of them."""
+"""JSON with one record a line, or one document."""
 
 import codecs
+import contextlib
 import functools
-import itertools
 import json
 from collections.abc import Iterator
 from typing import IO, Any
 
 import jiter
+import pyarrow as pa
+import pyarrow.json
 
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.formats.base import Format, Shard
-from offline_rl.data.layouts import rllib_batches
+from offline_rl.data.containers import lines
+from offline_rl.data.formats.base import HEAD_BYTES, Format, Shard
+from offline_rl.data.layouts import arrow_tables, rllib_batches
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
+
+# Python's objects take about this many times the bytes of the text that they are parsed from.
+_PARSING_GROWTH = 4
+# The first lines show the types of the columns.
+_FIRST_BYTES = 2**16
+_ARROW_THREAD_BYTES = 2**19
 
 
 class JSON(Format):
@@ -29,17 +38,14 @@ class JSON(Format):
         text = head.removeprefix(codecs.BOM_UTF8).lstrip()
         if b"\0" in text or text.startswith(b"\x80"):
             return False
-        return not text or text.startswith((b"{", b"[")) or text.partition(b"\n")[2][:2] == b'{"'
+        _, _, after_first_line = text.partition(b"\n")
+        return not text or text.startswith((b"{", b"[")) or after_first_line.startswith(b'{"')
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        if not head.removeprefix(codecs.BOM_UTF8).strip() and len(head) < 2**14:
+        if not head.removeprefix(codecs.BOM_UTF8).strip() and len(head) < HEAD_BYTES:
             return []
-        text = head.removeprefix(codecs.BOM_UTF8).lstrip()
-        first_line, _, rest = text.partition(b"\n")
-        is_document = text.startswith(b"[") or first_line.strip() == b"{"
-        is_document |= first_line.rstrip().endswith((b",", b"[", b"{")) and rest[:1] != b"{"
         is_rllib = b'"SampleBatch"' in head or b'"MultiAgentBatch"' in head
-        read = functools.partial(_read_document if is_document else _read_lines, file)
+        read = functools.partial(_read, file)
         return [FileSlice(file.name, "rllib-json" if is_rllib else "json", file.size, read)]
 
     def write(self, stream: IO[bytes], episodes: Shard) -> None:
@@ -48,48 +54,124 @@ class JSON(Format):
                 stream.write(json.dumps(batch, separators=(",", ":")).encode() + b"\n")
 
 
+def _read(file: File, options: ReadOptions) -> Iterator[Block]:
+    with parsing(file.name, "a JSON document, or one JSON object a line"), file.open() as stream:
+        if _is_document(stream):
+            stream.seek(0)
+            yield from _read_document(file, _parse(stream.read(limits.RECORD_BYTES + 1)), options)
+            return
+        stream.seek(0)
+        reader = _LineReader(f"{file.name}, line", options)
+        for chunk in lines.chunks(stream, _FIRST_BYTES, options.block_bytes):
+            yield from reader.read(chunk)
+
+
+def _is_document(stream: IO[bytes]) -> bool:
+    """Judged from the first two whole lines, either of which may be a damaged record."""
+    first = _next_line(stream).removeprefix(codecs.BOM_UTF8).strip()
+    second = _next_line(stream)
+    if first.startswith(b"["):
+        return not second or not _is_whole(first)
+    if first == b"{" or not second:
+        return first == b"{"
+    return not _is_whole(first) and not (second.startswith(b"{") and _is_whole(second))
+
+
+def _next_line(stream: IO[bytes]) -> bytes:
+    """The next one that is not blank."""
+    while line := stream.readline(limits.RECORD_BYTES + 1):
+        if line.removeprefix(codecs.BOM_UTF8).strip():
+            break
+    return line
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        jiter.from_json(line)
+    except ValueError:
+        return False
+    return True
+
+
 def _parse(text: bytes) -> Any:
     if len(text) > limits.RECORD_BYTES:
         raise MalformedError(
             f"the record is longer than the limit of {limits.RECORD_BYTES:,} bytes"
         )
-    return jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
-
-
-def _as_record(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
+    value = jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
+    if not isinstance(value, dict | list):
         raise MalformedError(f"expected a JSON object, but found a {type(value).__name__}")
     return value
 
 
-def _read_lines(file: File, options: ReadOptions) -> Iterator[Block]:
-    label = f"{file.name}, line"
-    pending: list[records.Numbered] = []
-    pending_bytes = 0
-    with file.open() as stream:
-        for number in itertools.count(1):
-            line, damage = b"", None
-            try:
-                with parsing(f"{label} {number}", "a whole JSON object"):
-                    line = stream.readline(limits.RECORD_BYTES + 1)
-                    if line.removeprefix(codecs.BOM_UTF8).strip():
-                        pending.append((number, _as_record(_parse(line))))
-            except BadRecordError as error:
-                damage = error
-            pending_bytes += len(line)
-            # Parsed JSON takes several times the memory of its text.
-            if pending and (damage or not line or pending_bytes * 4 > options.block_bytes):
-                yield from records.read_records(pending, label, options)
-                pending, pending_bytes = [], 0
-            if damage:
-                yield skip_or_raise(damage, options)
-            if not line or len(line) > limits.RECORD_BYTES:
-                return
-
-
-def _read_document(file: File, options: ReadOptions) -> Iterator[Block]:
-    with parsing(file.name, "a JSON document, or one JSON object a line"):
-        document = _parse(file.read(limits.RECORD_BYTES + 1))
-        found = [_as_record(r) for r in (document if isinstance(document, list) else [document])]
+def _read_document(file: File, document: Any, options: ReadOptions) -> Iterator[Block]:
+    found = document if isinstance(document, list) else [document]
     if found:
         yield from records.read_records(enumerate(found, 1), f"{file.name}, record", options)
+
+
+class _LineReader:
+    """Arrow parses the chunks whose lines are steps like the earlier ones, and Python the rest."""
+
+    def __init__(self, label: str, options: ReadOptions) -> None:
+        self._label = label
+        self._options = options
+        self._schema: pa.Schema | None = None
+
+    def read(self, chunk: lines.Chunk) -> Iterator[Block]:
+        table = self._parse_with_arrow(chunk)
+        if table is not None:
+            yield from arrow_tables.read_steps(table, self._label, chunk.first_line, self._options)
+            return
+        pending: list[records.Numbered] = []
+        pending_bytes = 0
+        # A last line may hold only a final observation, which does not say what the columns are.
+        near_end = chunk.first_line + chunk.lines - 1
+        for number, line in enumerate(chunk.text.split(b"\n"), chunk.first_line):
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            if pending_bytes * _PARSING_GROWTH > self._options.block_bytes and number < near_end:
+                yield from self._read_records(pending)
+                pending = []
+                pending_bytes = 0
+            try:
+                with parsing(f"{self._label} {number}", "a whole JSON object"):
+                    pending.append((number, _parse(line)))
+                pending_bytes += len(line)
+            except BadRecordError as error:
+                yield from self._read_records(pending)
+                pending = []
+                yield skip_or_raise(error, self._options)
+        yield from self._read_records(pending)
+
+    def _read_records(self, numbered: list[records.Numbered]) -> Iterator[Block]:
+        if numbered:
+            yield from records.read_records(numbered, self._label, self._options)
+            self._schema = self._schema_of([record for _, record in numbered])
+
+    def _schema_of(self, rows: list[Any]) -> pa.Schema | None:
+        """None unless each row is a step, and Arrow has a type for each of its values."""
+        classify = records.Classifier(self._options)
+        if self._options.to_steps or any(classify(row) is not records.Content.STEP for row in rows):
+            return None
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            schema = pa.schema(pa.infer_type(rows))
+            # A step with no reward or index may be told from a batch only by its values.
+            if classify.has_scalar_marker(rows[0]):
+                earlier = [self._schema] if self._schema else []
+                return pa.unify_schemas([*earlier, schema], promote_options="permissive")
+        return None
+
+    def _parse_with_arrow(self, chunk: lines.Chunk) -> pa.Table | None:
+        if self._schema is None:
+            return None
+        # Given the types, Arrow guesses none, and stops at anything that is nested deeper.
+        parse = pyarrow.json.ParseOptions(self._schema, unexpected_field_behavior="error")
+        read = pyarrow.json.ReadOptions(block_size=_ARROW_THREAD_BYTES)
+        try:
+            table = pyarrow.json.read_json(pa.BufferReader(chunk.text), read, parse)
+            table.validate(full=not chunk.text.isascii())
+        except pa.ArrowException:
+            return None
+        # Otherwise some line is blank or holds two records, and rows would get wrong numbers.
+        return table if table.num_rows == chunk.lines else None

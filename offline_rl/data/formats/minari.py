@@ -1,4 +1,4 @@
-"""Minari datasets, stored as HDF5 or as Arrow."""
+"""Minari datasets, stored as HDF5, Arrow or Parquet."""
 
 import functools
 import json
@@ -9,23 +9,29 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from offline_rl.core import column_names, limits
-from offline_rl.core.columns import Columns
+from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import MalformedError
-from offline_rl.core.images import BadRowError
+from offline_rl.core.errors import BadRowError, MalformedError
 from offline_rl.core.specs import Space, Spaces
 from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.blocks import Block, BlockReader, FileSlice, with_origin
 from offline_rl.data.containers import hdf5
 from offline_rl.data.formats.base import Format
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
-from offline_rl.data.tables import values
+from offline_rl.data.tables import scalars, values
 
-_NAMES = {"observations": "obs", "actions": "action", "rewards": "reward"}
-_ARROW_EPISODE = re.compile(r"(\d+)/part-0\.arrow")
+_OUR_NAMES = {"observations": "obs", "actions": "action", "rewards": "reward"}
+_FLAGS = ("terminations", "truncations")
+_HDF5_FILE = "main_data.hdf5"
+_EPISODE_FILE = re.compile(r"(\d+)/part-0\.(arrow|parquet)")
+_READING = Reading.of_episodes(
+    "where its group or file ends", obs="observations", action="actions", reward="rewards"
+)
 
 
 class Minari(Format):
@@ -37,70 +43,68 @@ class Minari(Format):
     def folder_slices(
         self, files: Mapping[str, File], options: ReadOptions
     ) -> list[FileSlice] | None:
-        return pieces(files) if is_minari(files) else None
+        matches = [match for name in files if (match := _EPISODE_FILE.fullmatch(name))]
+        if _HDF5_FILE in files:
+            spaces = _declared_spaces(files["metadata.json"])
+            file = files[_HDF5_FILE]
+            return [_slice(file, functools.partial(_read_hdf5, file, spaces), spaces)]
+        if not matches:
+            return None
+        spaces = _declared_spaces(files["metadata.json"])
+        slices = []
+        for match in matches:
+            file = files[match[0]]
+            slices.append(
+                _slice(file, functools.partial(_read_table, file, int(match[1]), spaces), spaces)
+            )
+        return slices
 
     def detect(self, file: File, head: bytes) -> bool:
         if not head.startswith(hdf5.MAGIC):
             return False
         with hdf5.opened(file) as top:
-            return len(top) > 0 and all(key.startswith("episode_") for key in top)
+            if not len(top) or not all(re.fullmatch(r"episode_\d+", key) for key in top):
+                return False
+            return {"observations", "actions", *_FLAGS} <= set(hdf5.members(top, next(iter(top))))
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        return [hdf5_piece(file, {})]
+        return [_slice(file, functools.partial(_read_hdf5, file, {}), {})]
 
 
-def is_minari(files: Mapping[str, File]) -> bool:
-    stored = "main_data.hdf5" in files or any(map(_ARROW_EPISODE.fullmatch, files))
-    return "metadata.json" in files and stored
+def _slice(file: File, read: BlockReader, spaces: Spaces) -> FileSlice:
+    return FileSlice(
+        file.name, "minari", file.size, read, whole_episodes=True, spaces=spaces, reading=_READING
+    )
 
 
-def pieces(files: Mapping[str, File]) -> list[FileSlice]:
-    """`files` is the `data` folder's content, by path within it."""
-    with parsing(files["metadata.json"].name, "Minari's metadata"):
-        metadata = json.loads(files["metadata.json"].read(limits.RECORD_BYTES))
+def _declared_spaces(metadata_file: File) -> Spaces:
+    with parsing(metadata_file.name, "Minari's metadata"):
+        metadata = json.loads(metadata_file.read(limits.RECORD_BYTES))
         spaces: Spaces = {}
         for ours, theirs in (("obs", "observation_space"), ("action", "action_space")):
-            spaces |= _spaces(ours, metadata[theirs]) if theirs in metadata else {}
-    if "main_data.hdf5" in files:
-        return [hdf5_piece(files["main_data.hdf5"], spaces)]
-    episodes = [
-        (f, int(hit[1])) for name, f in files.items() if (hit := _ARROW_EPISODE.fullmatch(name))
-    ]
-    return [
-        FileSlice(
-            file.name,
-            "minari",
-            file.size,
-            functools.partial(_read_arrow, file, id_, spaces),
-            True,
-            spaces,
-        )
-        for file, id_ in episodes
-    ]
+            if theirs in metadata:
+                spaces |= _leaf_spaces(ours, metadata[theirs])
+        return spaces
 
 
-def hdf5_piece(file: File, spaces: Spaces) -> FileSlice:
-    read = functools.partial(_read_hdf5, file, spaces)
-    return FileSlice(file.name, "minari", file.size, read, True, spaces)
-
-
-def _spaces(name: str, space: Any) -> Spaces:
+def _leaf_spaces(name: str, space: Any) -> Spaces:
+    """A Text space gives none: its labels come from the data."""
     column_names.check_nesting(name)
-    space = json.loads(space) if isinstance(space, str) else space
+    if isinstance(space, str):
+        space = json.loads(space)
     match space["type"]:
         case "Dict" | "Tuple":
             parts = space["subspaces"]
-            items = parts.items() if isinstance(parts, dict) else enumerate(parts)
-            return {p: s for key, part in items for p, s in _spaces(f"{name}/{key}", part).items()}
+            leaves: Spaces = {}
+            for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+                leaves |= _leaf_spaces(f"{name}/{key}", part)
+            return leaves
         case "Box":
-            return {
-                name: Space.of(False, space["shape"], space["dtype"], space["low"], space["high"])
-            }
+            box = Space.of(False, space["shape"], space["dtype"], space["low"], space["high"])
+            return {name: box}
         case "Discrete" | "MultiDiscrete":
-            choices, start = (
-                np.array(space.get("n", space.get("nvec"))),
-                np.array(space.get("start", 0)),
-            )
+            choices = np.array(space.get("n", space.get("nvec")))
+            start = np.array(space.get("start", 0))
             return {name: Space.of(True, choices.shape, "int64", start, start + choices - 1)}
         case "MultiBinary":
             return {name: Space.of(True, tuple(np.atleast_1d(space["n"])), "int8", 0, 1)}
@@ -108,59 +112,64 @@ def _spaces(name: str, space: Any) -> Spaces:
 
 
 def _read_hdf5(file: File, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
-    def read_group(group: Any, id_: int) -> Iterator[Block]:
-        with parsing(f"{file.name}, episode {id_}", "a Minari episode"):
-            stored = {}
-            for name, array in hdf5.arrays(group).items():
-                rows = hdf5.load(array)
-                # JPEG frames are stored as arrays of bytes, each of its own length.
-                is_jpeg = rows.dtype == object and isinstance(rows[0], np.ndarray)
-                stored[name] = [frame.tobytes() for frame in rows] if is_jpeg else rows
-            yield with_origin(
-                _episode(stored, id_, spaces, padded=False), f"{file.name}, episode", id_
-            )
-
     with hdf5.opened(file) as top:
         for key in sorted(top, key=column_names.natural_key):
-            yield from skipping(read_group(top[key], int(key.removeprefix("episode_"))), options)
+            number = int(key.removeprefix("episode_"))
+            yield from skipping(_read_group(file, top[key], number, spaces), options)
 
 
-def _read_arrow(file: File, id_: int, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
-    with parsing(file.name, "a Minari episode in Arrow's file format"), file.open() as stream:
-        table = pa.ipc.open_file(stream).read_all()
+def _read_group(file: File, group: Any, number: int, spaces: Spaces) -> Iterator[Block]:
+    with parsing(f"{file.name}, episode {number}", "a Minari episode"):
+        stored = {}
+        for name, array in hdf5.arrays(group).items():
+            if array.shape:
+                stored[name] = hdf5.load(array)
+        yield with_origin(_episode(stored, number, spaces), f"{file.name}, episode", number)
+
+
+def _read_table(file: File, number: int, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
+    with parsing(file.name, "a Minari episode as an Arrow or Parquet file"), file.open() as stream:
+        if file.path.endswith(".parquet"):
+            table = pq.ParquetFile(stream).read()
+        else:
+            table = pa.ipc.open_file(stream).read_all()
         table.validate(full=True)
-        stored = dict(zip(table.column_names, table.columns, strict=True))
-        episode = _episode(stored, id_, spaces, padded=True)
-        yield with_origin(
-            episode, f"{posixpath.dirname(posixpath.dirname(file.name))}, episode", id_
-        )
+        # The final observation's row is padding in every other column.
+        stored = {
+            name: table[name] if name == "observations" else table[name][:-1]
+            for name in table.column_names
+        }
+        folder = posixpath.dirname(posixpath.dirname(file.name))
+        yield with_origin(_episode(stored, number, spaces), f"{folder}, episode", number)
 
 
-def _episode(stored: Mapping[str, Any], id_: int, spaces: Spaces, padded: bool) -> Episodes:
-    """In Arrow, the final observation's row is padding in every other column."""
+def _episode(stored: Mapping[str, Any], number: int, spaces: Spaces) -> Episodes:
     columns: Columns = {}
     for theirs, raw in stored.items():
         top, slash, rest = theirs.partition("/")
-        name = _NAMES.get(top, top) + slash + rest.replace("_index_", "")
+        # Minari stores a Tuple's parts as `_index_0`, `_index_1`...
+        name = _OUR_NAMES.get(top, top) + slash + rest.replace("_index_", "")
         try:
-            columns |= values.to_columns(
-                name, raw[:-1] if padded and top != "observations" else raw
-            )
+            columns |= values.to_columns(name, raw)
         except BadRowError as error:
             if top != "infos":
                 raise MalformedError(f"step {error.row} of '{theirs}': {error}") from error
-    terminated, truncated = (
-        values.to_flags(columns.pop(n)) for n in ("terminations", "truncations")
-    )
+    terminated, truncated = (scalars.to_flags(columns.pop(name)) for name in _FLAGS)
+    steps = len(terminated)
     for name, column in list(columns.items()):
-        if name in spaces and isinstance(column, np.ndarray):
-            if column.dtype == np.uint8 and column[0].size != spaces[name].size:
-                # JPEG frames that happen to be equally long are stored as a plain array.
-                columns[name] = pa.array([frame.tobytes() for frame in column], pa.large_binary())
-            else:
-                columns[name] = column.reshape(len(column), *spaces[name].shape)
+        if name in spaces:
+            columns[name] = _in_space(column, spaces[name])
         elif column_names.root(name) == "infos":
-            columns[name] = column[: len(terminated)]
-            if len(column) < len(terminated):
+            columns[name] = column[:steps]
+            if len(column) < steps:
                 del columns[name]
-    return Episodes.single(columns, id_, bool(terminated[-1]), bool(truncated[-1]))
+    return Episodes.single(columns, number, bool(terminated[-1]), bool(truncated[-1]))
+
+
+def _in_space(column: Column, space: Space) -> Column:
+    if not isinstance(column, np.ndarray):
+        return column
+    if column.dtype == np.uint8 and column[0].size != space.size:
+        # JPEG frames that happen to be equally long are stored as a plain array.
+        return pa.array([frame.tobytes() for frame in column], pa.large_binary())
+    return column.reshape(len(column), *space.shape)

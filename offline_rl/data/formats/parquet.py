@@ -16,6 +16,7 @@ from offline_rl.data.formats.base import Format, Shard
 from offline_rl.data.layouts import arrow_tables, native
 from offline_rl.data.layouts.arrow_tables import Layout
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
 
 _SLICE_BYTES = 128 * 2**20
@@ -25,6 +26,7 @@ _FORMAT_NAMES = {
     Layout.RLLIB_EPISODES: "rllib-episodes",
     Layout.RLLIB_BATCHES: "rllib-parquet",
     Layout.TRANSITIONS: "rlu-atari-transitions",
+    Layout.NESTED: "parquet",
     Layout.STEPS: "parquet",
 }
 
@@ -51,9 +53,9 @@ class Parquet(Format):
             if not parquet.metadata.num_rows:
                 return []
             layout = arrow_tables.layout_of(parquet.schema_arrow, file.name, options)
-            spaces = {}
+            header = native.Header({}, Reading())
             if layout is Layout.NATIVE:
-                spaces = native.spaces_of(parquet.schema_arrow, file.name)
+                header = native.header_of(parquet.schema_arrow, file.name)
             groups = list(_group_rows(file, parquet.metadata))
         total_bytes = max(1, sum(group.nbytes for group in groups))
         return [
@@ -63,13 +65,15 @@ class Parquet(Format):
                 file.size * group.nbytes // total_bytes,
                 functools.partial(_read_groups, file, group, layout),
                 layout.has_whole_episodes,
-                spaces,
+                header.spaces,
+                reading=header.reading,
             )
             for group in groups
         ]
 
     def write(self, stream: IO[bytes], episodes: Shard) -> None:
-        tables = (native.to_table(block.episodes, episodes.spaces) for block in episodes.blocks)
+        header = native.Header(episodes.spaces, episodes.reading)
+        tables = (native.to_table(block.episodes, header) for block in episodes.blocks)
         first = next(tables)
         settings = {"compression": "zstd", "write_page_checksum": True}
         with pq.ParquetWriter(stream, first.schema, **settings) as writer:

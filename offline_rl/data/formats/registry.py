@@ -5,7 +5,7 @@ import importlib.metadata
 import re
 
 from offline_rl.core.errors import UserError, require_choice, warn
-from offline_rl.data.formats import csv, hdf5, json, minari, parquet, rlds, tfrecord
+from offline_rl.data.formats import csv, hdf5, json, minari, npz, parquet, rlds, tfrecord
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINT_GROUP = "offline_rl.formats"
@@ -17,6 +17,7 @@ _BUILT_IN: tuple[Format, ...] = (
     parquet.Parquet(),
     tfrecord.TFRecord(),
     hdf5.HDF5(),
+    npz.NPZ(),
     json.JSON(),
     csv.CSV(),
 )

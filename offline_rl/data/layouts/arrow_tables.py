@@ -1,5 +1,6 @@
 """Arrow tables, from Parquet, ray.data or a user's format, in whichever layout they have."""
 
+import contextlib
 import enum
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl.core import column_names
+from offline_rl.core.errors import DataError
 from offline_rl.data.blocks import Block
 from offline_rl.data.layouts import native, rllib_episodes
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import records, roles, steps, values
+from offline_rl.data.tables import parts, records, roles, steps, values
 
 
 class Layout(enum.Enum):
@@ -25,6 +27,8 @@ class Layout(enum.Enum):
     RLLIB_BATCHES = enum.auto()
     # One of RL Unplugged's transitions, with its stack of frames.
     TRANSITIONS = enum.auto()
+    # An episode whose steps are a list of structs.
+    NESTED = enum.auto()
     # A step, or lists of several.
     STEPS = enum.auto()
 
@@ -42,7 +46,12 @@ def layout_of(schema: pa.Schema, place: str, options: ReadOptions) -> Layout:
         return Layout.RLLIB_EPISODES
     if schema.names == ["value"] or "policy_batches" in schema.names:
         return Layout.RLLIB_BATCHES
-    sources = roles.resolve(schema.names, options.columns, place)
+    names = _column_names(schema, options)
+    if not roles.holds_steps(names, options) and any(
+        _has_steps(each, options) for each in schema.types
+    ):
+        return Layout.NESTED
+    sources = roles.resolve(names, options, place)
     if steps.is_transition_table(sources) and "binary" in str(schema.field("o_t").type):
         return Layout.TRANSITIONS
     return Layout.STEPS
@@ -54,19 +63,25 @@ def needed_columns(
     """The table's columns that a pass has to read. None is all."""
     if options.wanted is None or options.to_steps is not None:
         return None
-    if layout in (Layout.RLLIB_EPISODES, Layout.RLLIB_BATCHES):
+    if layout in (Layout.RLLIB_EPISODES, Layout.RLLIB_BATCHES, Layout.NESTED):
         return None
     if layout is Layout.NATIVE:
         return [name for name in schema.names if name.startswith("@") or options.wants(name)]
-    sources = roles.resolve(schema.names, options.columns, place)
+    names = _column_names(schema, options)
+    if names != schema.names:
+        return None
+    sources = roles.resolve(names, options, place)
     # Besides what the pass wants, these decide where episodes end and what a row is.
-    structural = {*roles.USUAL_NAMES, "type", "info", "infos"}
+    structural = {*roles.USUAL_NAMES, *roles.ENVIRONMENT, "type", "info", "infos"}
     if layout is Layout.TRANSITIONS:
         structural.remove("next_obs")
     needed = [
-        name for name in sources if column_names.root(name) in structural or options.wants(name)
+        name
+        for name in sources
+        if roles.plain(column_names.root(name)) in structural or options.wants(name)
     ]
-    return list(dict.fromkeys(roles.used(sources, needed)))
+    used = roles.used(sources, needed)
+    return [name for name in schema.names if name in used]
 
 
 def read_table(
@@ -83,19 +98,57 @@ def read_table(
         yield native.from_table(table, label, rows)
     elif layout is Layout.RLLIB_EPISODES:
         yield from rllib_episodes.read(table["item"].to_pylist(), label, rows, options)
-    elif layout is Layout.RLLIB_BATCHES or _rows_hold_several_steps(table, options):
+    elif layout in (Layout.RLLIB_BATCHES, Layout.NESTED) or _rows_hold_several_steps(
+        table, options
+    ):
         yield from records.read_records(zip(rows, table.to_pylist(), strict=True), label, options)
     else:
-        pairs = zip(table.columns, table.schema, strict=True)
-        columns = {field.name: values.tensor_column(column, field) for column, field in pairs}
-        yield from steps.to_steps(columns, label, rows, options)
+        yield from read_steps(table, label, first_row, options)
+
+
+def read_steps(
+    table: pa.Table, label: str, first_row: int, options: ReadOptions
+) -> Iterator[Block]:
+    """For a table that is known to have one row a step."""
+    pairs = zip(table.columns, table.schema, strict=True)
+    columns = {field.name: values.tensor_column(column, field) for column, field in pairs}
+    rows = np.arange(first_row, first_row + table.num_rows)
+    return steps.to_steps(columns, label, rows, options)
 
 
 def as_table(table: Any) -> pa.Table:
     """From a dict of columns, or from a pandas, Polars or Arrow table."""
     if isinstance(table, Mapping):
         return pa.table({str(name): _as_arrow(column) for name, column in table.items()})
+    if hasattr(table, "iloc"):
+        return _from_pandas(table)
     return pa.table(table)
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """A named index is a column, and so is an index of dates."""
+    if frame.index.name is None and frame.index.dtype.kind == "M" and "time" not in frame:
+        frame = frame.rename_axis("time")
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if named:
+        frame = frame.reset_index(named)
+    if not frame.columns.is_unique:
+        raise DataError("Two of the table's columns have one name. Rename one.")
+    columns = {}
+    for name, series in frame.items():
+        try:
+            columns[str(name)] = pa.array(series)
+        except pa.ArrowException:
+            columns[str(name)] = _from_objects(series.tolist())
+    return pa.table(columns)
+
+
+def _from_objects(cells: list[Any]) -> pa.Array:
+    """Cells that Arrow has no type for, such as matrices and tensors. At worst they are text."""
+    with contextlib.suppress(ValueError, TypeError):
+        if (stacked := np.array(cells)).dtype.kind in "biuf":
+            return native.to_arrow(stacked)
+    return pa.array([None if cell is None or cell is np.nan else str(cell) for cell in cells])
 
 
 def _as_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
@@ -109,6 +162,28 @@ def _as_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
     return native.to_arrow(np.asarray(column))
 
 
+def _column_names(schema: pa.Schema, options: ReadOptions) -> list[str]:
+    """With the nested parts that can have a role. A map's keys are known only from its rows."""
+    empty = {field.name: pa.nulls(0, field.type) for field in schema}
+    names = list(parts.with_named_parts(empty, options))
+    maps = tuple(f"{field.name}." for field in schema if pa.types.is_map(field.type))
+    return names + [name for name in roles.chosen_names(options) if name.startswith(maps)]
+
+
+def _has_steps(arrow_type: pa.DataType, options: ReadOptions) -> bool:
+    if values.is_list(arrow_type):
+        return _has_steps(arrow_type.value_type, options)
+    if not pa.types.is_struct(arrow_type):
+        return False
+    if roles.holds_steps(_column_names(pa.schema(arrow_type), options), options):
+        return True
+    return any(_has_steps(field.type, options) for field in arrow_type)
+
+
 def _rows_hold_several_steps(table: pa.Table, options: ReadOptions) -> bool:
-    first = table.slice(0, 1).to_pylist()[0]
-    return records.kind_of(first, records.roles_by_name(options)) != "step"
+    nested = [name for name in table.column_names if pa.types.is_nested(table[name].type)]
+    # The other columns count only by their names, and may hold times that Python has no type for.
+    first = dict.fromkeys(table.column_names, 0) | next(
+        iter(table.select(nested).slice(0, 1).to_pylist()), {}
+    )
+    return records.Classifier(options)(first) is not records.Content.STEP

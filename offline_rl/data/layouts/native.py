@@ -1,18 +1,21 @@
 """Our own layout, for Parquet and for ray.data: one row an episode, one list a column."""
 
 import json
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.core import column_names
-from offline_rl.core.columns import Column
+from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError
 from offline_rl.core.specs import Array, Spaces, spaces_from_json, spaces_to_json
 from offline_rl.data.blocks import origin
-from offline_rl.data.tables import values
+from offline_rl.data.reading import Reading
+from offline_rl.data.schema import CORE_COLUMNS
+from offline_rl.data.tables import scalars, values
 
 VERSION = 1
 _METADATA_KEY = b"offline_rl"
@@ -30,17 +33,30 @@ def is_native(schema: pa.Schema) -> bool:
     return _METADATA_KEY in (schema.metadata or {}) or set(_FIELDS) <= set(schema.names)
 
 
-def spaces_of(schema: pa.Schema, name: str) -> Spaces:
-    header = json.loads((schema.metadata or {}).get(_METADATA_KEY, "{}"))
-    if header.get("version", VERSION) != VERSION:
+class Header(NamedTuple):
+    """What the schema's metadata says of the data."""
+
+    spaces: Spaces
+    # Of which the names and kinds of the observation's source columns are stored.
+    reading: Reading
+
+
+def header_of(schema: pa.Schema, name: str) -> Header:
+    fields = json.loads((schema.metadata or {}).get(_METADATA_KEY, "{}"))
+    if fields.get("version", VERSION) != VERSION:
         raise DataError(
-            f"{name} has dataset format version {header['version']}, and this release reads "
+            f"{name} has dataset format version {fields['version']}, and this release reads "
             f"version {VERSION}. Upgrade offline-rl."
         )
-    return spaces_from_json(header.get("spaces", {}))
+    stored = Reading.from_json(fields.get("reading", {}))
+    in_roles = [name for name in schema.names if column_names.root(name) in CORE_COLUMNS]
+    extras = [name for name in schema.names if name not in in_roles and not name.startswith("@")]
+    roles = {name: stored.roles.get(name, (name,)) for name in in_roles}
+    reading = Reading(roles, stored.kinds, tuple(extras), ends=("with its row",))
+    return Header(spaces_from_json(fields.get("spaces", {})), reading)
 
 
-def to_table(episodes: Episodes, spaces: Spaces) -> pa.Table:
+def to_table(episodes: Episodes, header: Header | None = None) -> pa.Table:
     table = {name: pa.array(getattr(episodes, field)) for name, field in _FIELDS.items()}
     table["@history"] = pa.array(np.full(len(episodes), episodes.history))
     table["@ordered"] = pa.array(np.full(len(episodes), episodes.ordered))
@@ -49,8 +65,13 @@ def to_table(episodes: Episodes, spaces: Spaces) -> pa.Table:
             table[name] = pa.LargeListArray.from_arrays(
                 episodes.offsets_for(name), to_arrow(column)
             )
-    header = {"version": VERSION, "spaces": spaces_to_json(spaces)}
-    return pa.table(table, metadata={_METADATA_KEY: json.dumps(header)})
+    spaces, reading = header or Header({}, Reading())
+    fields = {
+        "version": VERSION,
+        "spaces": spaces_to_json(spaces),
+        "reading": reading.of_observations().to_json(),
+    }
+    return pa.table(table, metadata={_METADATA_KEY: json.dumps(fields)})
 
 
 def to_arrow(column: Column) -> pa.Array:
@@ -64,20 +85,23 @@ def to_arrow(column: Column) -> pa.Array:
 
 def from_table(table: pa.Table, label: str, rows: Array) -> Episodes:
     fields = {field: table[name].to_numpy() for name, field in _FIELDS.items()}
-    fields["ids"] = values.to_ids(values.to_columns("", table["@id"])[""])
-    history, ordered = table["@history"][0].as_py(), table["@ordered"][0].as_py()
-    episodes = Episodes({}, history=int(history), ordered=bool(ordered), **fields)
+    fields["ids"] = scalars.to_ids(values.to_columns("", table["@id"])[""])
+    history = int(table["@history"][0].as_py())
+    ordered = bool(table["@ordered"][0].as_py())
+    episodes = Episodes({}, history=history, ordered=ordered, **fields)
     if episodes.lengths.min() < 1 or not column_names.under("obs", table.column_names):
         raise MalformedError("expected episodes with steps and observations")
     for name in table.column_names:
         if not name.startswith("@"):
-            lists = table[name].combine_chunks()
-            if not np.array_equal(pc.list_value_length(lists), np.diff(episodes.offsets_for(name))):
-                raise MalformedError(f"the lengths of '{name}' disagree with '@steps'")
-            rows_of = lists.flatten()
-            is_text = pa.types.is_large_string(rows_of.type)
-            episodes.columns.update(
-                {name: rows_of} if is_text else values.to_columns(name, rows_of)
-            )
+            lengths = np.diff(episodes.offsets_for(name))
+            episodes.columns.update(_flattened(name, table[name].combine_chunks(), lengths))
     episodes.columns.update(origin(label, np.repeat(rows, episodes.lengths)))
     return episodes
+
+
+def _flattened(name: str, lists: pa.Array, lengths: Array) -> Columns:
+    if not np.array_equal(pc.list_value_length(lists), lengths):
+        raise MalformedError(f"the lengths of '{name}' disagree with '@steps'")
+    rows = lists.flatten()
+    # Text stays text, even if it looks like a column that RLlib packed.
+    return {name: rows} if values.is_text(rows) else values.to_columns(name, rows)

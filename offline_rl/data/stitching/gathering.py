@@ -4,120 +4,152 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
-from offline_rl.core.columns import Columns
+from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.bad_records import skipping
-from offline_rl.data.blocks import HAS_NEXT, FileSlice, merge_small
+from offline_rl.data.blocks import IS_FINAL, BlockReader
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.stitching.shaping import STRUCTURE, Shaper
 
-EPISODE, POSITION = "@episode", "@position"
-_STRUCTURE = (
-    *("next_obs", "terminated", "truncated", "episode_id", "t", "policy"),
-    *(HAS_NEXT, EPISODE, POSITION),
-)
+# Each row's episode, and its position in that.
+EPISODE_NUMBER = "@episode"
+POSITION = "@position"
 
 
 @dataclasses.dataclass(frozen=True)
 class TaggedSlice:
-    """A piece, with the episode and the position in it of each of its runs of rows."""
+    """A slice, with the episode and the position of each of its segments."""
 
-    piece: FileSlice
+    name: str
+    read_blocks: BlockReader
+    # Where each segment starts among the slice's rows.
     offsets: Array
     episode: Array
     position: Array
-    # The columns that all the data has, empty, with the types that hold every block's values.
+    # The columns that all the data has, with no rows, in the types that hold every block's values.
     schema: Columns
 
+    @property
+    def rows(self) -> int:
+        return int(self.offsets[-1])
+
     def read(self, options: ReadOptions) -> Iterator[Columns]:
-        done = 0
-        for block in merge_small(skipping(self.piece.read(options), options), options.block_bytes):
+        start = 0
+        for block in self.read_blocks(options):
             if not isinstance(block, dict):
                 continue
-            rows = np.arange(done, done := done + len(block[column_names.ROW]))
-            if done > self.offsets[-1]:
-                break
-            run = np.searchsorted(self.offsets, rows, "right") - 1
-            steps = {
-                EPISODE: self.episode[run],
-                POSITION: self.position[run] + rows - self.offsets[run],
-            }
-            for name, empty in self.schema.items():
-                if name in block and (
-                    column_names.root(name) in _STRUCTURE or name[0] == "@" or options.wants(name)
-                ):
-                    is_numbers = isinstance(empty, np.ndarray) and empty.dtype.kind != "U"
-                    steps[name] = (
-                        block[name].astype(empty.dtype, copy=False) if is_numbers else block[name]
-                    )
-            yield steps
-        if done != self.offsets[-1]:
-            raise DataError(f"{self.piece.name} changed while it was being read. Read it again.")
+            stop = start + len(block[column_names.ROW])
+            if stop > self.rows:
+                raise self._changed()
+            yield self._conformed(block, options) | self._tags(start, stop)
+            start = stop
+        if start != self.rows:
+            raise self._changed()
+
+    def _changed(self) -> DataError:
+        return DataError(f"{self.name} changed while it was being read. Read it again.")
+
+    def _tags(self, start: int, stop: int) -> Columns:
+        first = int(np.searchsorted(self.offsets, start, "right")) - 1
+        end = int(np.searchsorted(self.offsets, stop, "left"))
+        counts = np.diff(self.offsets[first : end + 1].clip(start, stop))
+        shift = self.position[first:end] - self.offsets[first:end]
+        return {
+            EPISODE_NUMBER: np.repeat(self.episode[first:end], counts),
+            POSITION: np.repeat(shift, counts) + np.arange(start, stop),
+        }
+
+    def _conformed(self, block: Columns, options: ReadOptions) -> Columns:
+        """The wanted columns, in the schema's types."""
+        steps = {}
+        for name, empty in self.schema.items():
+            is_needed = column_names.root(name) in STRUCTURE or name.startswith("@")
+            if not (is_needed or options.wants(name)):
+                continue
+            if name in block:
+                is_numbers = isinstance(empty, np.ndarray) and empty.dtype.kind != "U"
+                column = block[name]
+                steps[name] = column.astype(empty.dtype, copy=False) if is_numbers else column
+            elif block[IS_FINAL].all():
+                steps[name] = _filler(empty, len(block[IS_FINAL]))
+        return steps
+
+
+def _filler(empty: Column, rows: int) -> Column:
+    """For the columns that a block of nothing but final observations lacks."""
+    if isinstance(empty, np.ndarray):
+        return np.zeros((rows, *empty.shape[1:]), empty.dtype)
+    return pa.nulls(rows, empty.type)
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeGatherer:
-    """A range of consecutive episodes, and the pieces that hold their rows."""
+    """Consecutive episodes from number `first` on, and the slices that hold their rows."""
 
-    pieces: Sequence[TaggedSlice]
+    slices: Sequence[TaggedSlice]
     first: int
-    lengths: Array
-    first_step: Array
-    ordered: bool
+    episodes: Array
+    shaper: Shaper
 
     def __call__(self, options: ReadOptions) -> Iterator[Episodes]:
-        missing = self.lengths.copy()
-        pending: list[Columns] = []
-        pending_rows, done = 0, 0
-        for steps in (steps for piece in self.pieces for steps in piece.read(options)):
-            own = steps[EPISODE] - self.first
-            if not (mine := (own >= 0) & (own < len(missing))).all():
-                steps, own = cols.take_all(steps, np.flatnonzero(mine)), own[mine]
-            pending.append(steps)
-            pending_rows += len(own)
-            np.subtract.at(missing, own, 1)
-            waiting = missing[done:] > 0
-            complete = done + (int(waiting.argmax()) if waiting.any() else len(waiting))
-            ready_rows = int(self.lengths[done:complete].sum())
+        lengths = self.episodes["rows"]
+        rows_before = cols.offsets_of(lengths)
+        missing = lengths.copy()
+        held: list[Columns] = []
+        held_rows = 0
+        # The episodes before `given` have been yielded, and those before `complete` can be.
+        given = 0
+        complete = 0
+        for steps in self._own_rows(options):
+            numbers = steps[EPISODE_NUMBER] - self.first
+            lowest = numbers.min()
+            counts = np.bincount(numbers - lowest)
+            missing[lowest : lowest + len(counts)] -= counts
+            held.append(steps)
+            held_rows += len(numbers)
+            waiting = missing[complete:] > 0
+            complete += int(waiting.argmax()) if waiting.any() else len(waiting)
+            ready_rows = int(rows_before[complete] - rows_before[given])
             # Waiting until half of the rows can go keeps the copying linear.
-            if ready_rows and 2 * ready_rows >= pending_rows:
-                held = cols.concat_all(pending)
-                ready = held[EPISODE] < self.first + complete
-                leading = ready[:ready_rows].all()
-                rows = slice(0, ready_rows) if leading else np.flatnonzero(ready)
-                yield self.finish(cols.take_all(held, rows), done, complete)
-                pending = [cols.take_all(held, np.flatnonzero(~ready))]
-                pending_rows, done = pending_rows - ready_rows, complete
-            if done == len(missing):
+            if ready_rows and 2 * ready_rows >= held_rows:
+                ready, rest = _split(cols.concat_all(held), self.first + complete, ready_rows)
+                yield self.finish(ready, given, complete)
+                held = [rest]
+                held_rows -= ready_rows
+                given = complete
+            if given == len(lengths):
                 return
 
     def finish(self, steps: Columns, start: int, stop: int) -> Episodes:
         """Episodes `start` to `stop` of this range, from all of their rows in any order."""
-        lengths, first_step = self.lengths[start:stop], self.first_step[start:stop]
-        offsets = cols.offsets_of(lengths)
-        target = offsets[steps[EPISODE] - self.first - start] + steps[POSITION]
+        episodes = self.episodes[start:stop]
+        offsets = cols.offsets_of(episodes["rows"])
+        steps = dict(steps)
+        target = offsets[steps.pop(EPISODE_NUMBER) - (self.first + start)] + steps.pop(POSITION)
         if (np.diff(target) != 1).any():
             source = np.empty_like(target)
             source[target] = np.arange(len(target))
             steps = cols.take_all(steps, source)
-        if not self.ordered:
-            lengths, first_step = np.ones_like(target), np.zeros_like(target)
-            offsets = cols.offsets_of(lengths)
-        last = offsets[1:] - 1
-        has_final = steps[HAS_NEXT][last]
-        columns = {n: c for n, c in steps.items() if column_names.root(n) not in _STRUCTURE}
-        if "agent" in columns and columns["agent"].dtype.kind == "U":
-            del columns["agent"]
-        if has_final.any():
-            count, finals = len(target), last[has_final]
-            rows = np.insert(np.arange(count), finals + 1, count + np.arange(len(finals)))
-            for name in column_names.under("obs", steps):
-                following = cols.take(steps[f"next_{name}"], finals)
-                columns[name] = cols.take(cols.concat([steps[name], following]), rows)
-        ids = steps["episode_id" if "episode_id" in steps else EPISODE][last]
-        ends = steps["terminated"][last], steps["truncated"][last]
-        return Episodes(columns, lengths, ids, first_step, *ends, has_final, ordered=self.ordered)
+        return self.shaper(steps, episodes)
+
+    def _own_rows(self, options: ReadOptions) -> Iterator[Columns]:
+        for tagged in self.slices:
+            for steps in tagged.read(options):
+                numbers = steps[EPISODE_NUMBER]
+                is_own = (numbers >= self.first) & (numbers < self.first + len(self.episodes))
+                if is_own.all():
+                    yield steps
+                elif is_own.any():
+                    yield cols.take_all(steps, np.flatnonzero(is_own))
+
+
+def _split(steps: Columns, episode: int, count: int) -> tuple[Columns, Columns]:
+    """The `count` rows of the episodes before this one, and the others."""
+    is_earlier = steps[EPISODE_NUMBER] < episode
+    earlier = slice(0, count) if is_earlier[:count].all() else np.flatnonzero(is_earlier)
+    return cols.take_all(steps, earlier), cols.take_all(steps, np.flatnonzero(~is_earlier))

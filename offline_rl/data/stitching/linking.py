@@ -1,260 +1,254 @@
-"""Decides which runs of rows make up each episode, and in what order."""
+"""Decides which segments make up each episode, and reports where the evidence conflicts."""
 
 import dataclasses
-from collections.abc import Sequence
+import shlex
 
 import numpy as np
 
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.bad_records import BadRecordError, skip_or_raise
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import INDEX, is_time
+from offline_rl.data.stitching.evidence import Evidence
+from offline_rl.data.stitching.ordering import Order
 
-_ADVICE = (
-    "Say which it is with --episode-ids (episode_ids=): 'global' if an id means one episode in "
-    "all files, or 'per_file' if ids start again in each file."
+_OBS_IS_USED = "The obs column is the one used."
+_FLAG_WINS = (
+    "which wins. If that column means something else, rename it with --column NEW_NAME=SOURCE."
 )
-
-
-class RepeatedStepsError(Exception):
-    """Step indices overlap, and telling why needs an index of every row."""
 
 
 @dataclasses.dataclass
 class Links:
-    # For each run. A run that is left out has episode -1.
+    # For each segment. One that is left out has episode -1.
     episode: Array
     position: Array
-    # For each episode.
+    # For each episode: its rows, its first step's index, and its first and last segment.
     lengths: Array
     first_step: Array
+    first_segment: Array
+    last_segment: Array
+    # Whether the rows have a time order at all.
     ordered: bool
-    notes: list[ReadWarning]
 
 
-@dataclasses.dataclass
 class Linker:
-    runs: Array
-    # For each piece, such as `a.json, line`.
-    labels: Sequence[str]
-    mode: str
-    has_ids: bool
-    has_t: bool
-    row_by_row: bool
-    notes: list[ReadWarning] = dataclasses.field(default_factory=list)
-    ordered: bool = True
-    shuffled: bool = False
+    """Looks at each pair of neighbours in the order: a segment `before`, and one `after`."""
+
+    def __init__(self, evidence: Evidence, order: Order, options: ReadOptions) -> None:
+        self._evidence = evidence
+        self._order = order
+        self._options = options
+        self._before = before = evidence.segments[order.indices[:-1]]
+        self._after = after = evidence.segments[order.indices[1:]]
+        self._same_trajectory = np.diff(order.trajectory[order.indices]) == 0
+        self._adjacent = np.diff(order.indices) == 1
+        self._crosses_files = before["file"] != after["file"]
+        self._chain_breaks = before["has_next"] & (before["next_obs"] != after["first_obs"])
+        self._advance = after["t"] - (before["t"] + before["length"] - 1)
+        is_over = before["ended"] | before["is_final"]
+        # The pairs that the ids and flags would let join.
+        self._may_join = self._same_trajectory & ~is_over & ~after["starts"]
+        self._counts_steps = evidence.has_t
+        self._ordered = True
 
     def link(self) -> Links:
-        key = self._key(per_file=self.mode == "per_file")
-        order = np.argsort(key, kind="stable")
-        if self.has_t:
-            key, order = self._order_by_step(key, order)
-        before, after = self.runs[order[:-1]], self.runs[order[1:]]
-        same = key[order[:-1]] == key[order[1:]]
-        broken = before["has_next"] & (before["next_obs"] != after["first_obs"])
-        if self.has_t:
-            joined = self._join_by_step(before, after, same, broken)
-        else:
-            joined = self._join_by_position(before, after, same, broken, np.diff(order) == 1)
-        return self._number(order, joined)
+        joined = self._join_by_step() if self._evidence.has_t else self._join_by_position()
+        self._check_flags()
+        if self._evidence.segments["is_final"].any():
+            joined = self._attach_final_rows(joined)
+        return self._number(joined)
 
-    def _key(self, per_file: bool) -> Array:
-        """Dense numbers for trajectories, which sort as their ids do."""
-        parts = [self.runs[name] for name in ("agent", "id", *(["file"] if per_file else []))]
-        order = np.lexsort(parts)
-        changes = np.any([part[order][1:] != part[order][:-1] for part in parts], axis=0)
-        key = np.empty(len(order), np.int64)
-        key[order] = cols.offsets_of(changes)
-        return key
+    def _warn(self, where: Array, finding: str) -> None:
+        self._evidence.warn(self._after, where, finding)
 
-    def _place(self, run: np.void) -> str:
-        return f"{self.labels[run['piece']]} {run['row']}"
+    def _warn_of_chain(self, where: Array, outcome: str) -> None:
+        finding = f"the next_obs of the step before is not this obs. {outcome}"
+        self._warn(where & self._chain_breaks, finding)
 
-    def _note(self, runs: Array, where: Array, finding: str) -> None:
-        if where.any():
-            more = f" (and at {where.sum() - 1} more places)" if where.sum() > 1 else ""
-            self.notes.append(ReadWarning(f"{self._place(runs[where.argmax()])}{more}: {finding}"))
+    def _join_by_step(self) -> Array:
+        is_clock = is_time(self._evidence.t_kind)
+        joined = self._may_join & (self._advance >= 0 if is_clock else self._advance > 0)
+        gaps = joined & (self._advance != 1)
+        links = joined.sum() + self._evidence.links_within_segments
+        seldom_counts_in_ones = gaps.sum() > max(2, 0.9 * links)
+        if is_clock or (seldom_counts_in_ones and self._evidence.t_kind != INDEX):
+            self._counts_steps = False
+            gaps = self._gaps_in_clock(joined)
+        self._warn(gaps, "a gap in the step index. The episode is cut there.")
+        self._warn_of_chain(joined & ~gaps, _OBS_IS_USED)
+        return np.asarray(joined & ~gaps)
 
-    def _overlaps(self, key: Array, order: Array) -> Array:
-        """Whether each run in `order` starts no later than the one before it ends."""
-        t, length = self.runs["t"][order], self.runs["length"][order]
-        return np.asarray((np.diff(key[order]) == 0) & (t[1:] <= (t + length - 1)[:-1]))
-
-    def _order_by_step(self, key: Array, in_files: Array) -> tuple[Array, Array]:
-        t = self.runs["t"]
-        by_step = np.lexsort((t, key))
-        if not self._overlaps(key, by_step).any():
-            self.shuffled = not np.array_equal(by_step, in_files)
-            return key, by_step
-        lowest = np.full(key.max() + 1, np.inf)
-        np.minimum.at(lowest, key, t)
-        # An id is used again, and the rows are in order: each use starts from the first step.
-        restarts = in_files[1:][self._overlaps(key, in_files)]
-        orderly = (t[restarts] == lowest[key[restarts]]).all() and self.mode != "global"
-        if not self.has_ids:
-            self._require_one_at_a_time(key, in_files, lowest)
-        if not self.has_ids or (orderly and not self._stutters(key, in_files)):
-            return key, in_files
-        if self.mode == "auto":
-            # Ids start again in each file, and the rows are shuffled within the files.
-            file_key = self._key(per_file=True)
-            by_file = np.lexsort((t, file_key))
-            firsts = by_file[np.diff(file_key[by_file], prepend=-1) != 0]
-            if (
-                not self._overlaps(file_key, by_file).any()
-                and (t[firsts] == lowest[key[firsts]]).all()
-            ):
-                return file_key, by_file
-        return key, self._without_repeats(key, by_step)
-
-    def _require_one_at_a_time(self, key: Array, order: Array, lowest: Array) -> None:
-        """With no ids, rows that are shuffled or that take turns cannot be joined."""
-        before, after = self.runs[order[:-1]], self.runs[order[1:]]
-        back = self._overlaps(key, order) & ~before["ended"] & (before["file"] == after["file"])
-        back &= after["t"] != lowest[key[order[1:]]]
-        if back.sum() > 0.1 * self.runs["length"].sum(dtype=np.int64):
-            raise DataError(
-                f"{self._place(after[back.argmax()])}: the step index keeps repeating or going "
-                "back, and no column says which episode a row is in. Name one with --column "
-                "episode_id=SOURCE, or env_id=SOURCE for environments that take turns. If the "
-                "column is no step index, rename it with --column NEW_NAME=SOURCE."
+    def _gaps_in_clock(self, joined: Array) -> Array:
+        """Only a clock that ticks regularly shows gaps."""
+        after_skip = joined & (self._before["skips"] != self._after["skips"])
+        # Within a segment the clock advances by one.
+        ticks = np.append(self._advance[joined], np.ones(self._evidence.links_within_segments))
+        if not len(ticks):
+            return np.asarray(after_skip)
+        tick = np.median(ticks)
+        if tick > 0 and np.isclose(ticks, tick, rtol=0.01).mean() > 0.9:
+            return np.asarray(after_skip | (joined & (self._advance > 1.5 * tick)))
+        is_whole = (self._evidence.segments["t"] % 1 == 0).all()
+        if is_whole and not is_time(self._evidence.t_kind):
+            source = self._evidence.t_source
+            self._warn(
+                joined & (self._advance != 1) & ~self._before["has_next"],
+                f"the step index '{source}' advances irregularly. It is read as a clock, so each "
+                "row is taken to follow the one before. If steps were left out of the log, read "
+                f"it with --kind {shlex.quote(source + '=index')} (kinds=), and otherwise with "
+                f"--kind {shlex.quote(source + '=time')}.",
             )
+        return np.asarray(after_skip)
 
-    def _stutters(self, key: Array, order: Array) -> bool:
-        """Whether a first step is logged twice in a row, which only looks like a restart."""
-        before, after = self.runs[order[:-1]], self.runs[order[1:]]
-        twice = (
-            (before["length"] == 1) & ~before["ended"] & (before["first_obs"] == after["first_obs"])
-        )
-        return bool((self._overlaps(key, order) & twice & (before["file"] == after["file"])).any())
-
-    def _without_repeats(self, key: Array, by_step: Array) -> Array:
-        if not self.row_by_row:
-            raise RepeatedStepsError
-        repeats = self._overlaps(key, by_step) & (np.diff(self.runs["t"][by_step]) == 0)
-        before, after = self.runs[by_step[:-1]], self.runs[by_step[1:]]
-        if (differ := repeats & (before["first_step"] != after["first_step"])).any():
-            first, second = before[differ.argmax()], after[differ.argmax()]
-            raise DataError(
-                f"{self._place(first)} and {self._place(second)} are duplicates of step "
-                f"{first['t']:g} of one episode id, with different values, and the order of the "
-                "rows does not tell their episodes apart. Give each episode its own id, or use "
-                "--episode-ids per_file (episode_ids=) if ids start again in each file."
-            )
-        self._note(after, repeats, "an exact duplicate of an earlier step, which is read once.")
-        self.shuffled = True
-        return by_step[np.append(True, ~repeats)]
-
-    def _join_by_step(self, before: Array, after: Array, same: Array, broken: Array) -> Array:
-        advance = after["t"] - (before["t"] + before["length"] - 1)
-        goes_on = same & before["ended"] & (advance == 1) & self.has_ids
-        self._note(after, goes_on, "the id and the index go on after an end flag, which wins.")
-        joined = same & ~before["ended"] & (advance > 0)
-        gap = joined & (advance != 1)
-        if gap.sum() > max(2, 0.9 * (joined.sum() + self._links_within_runs)):
-            # It hardly ever counts in ones, so it is a clock. Only a regular one shows gaps.
-            self.has_t = False
-            tick = np.median(advance[joined])
-            is_regular = np.isclose(advance[joined], tick, rtol=0.01).mean() > 0.9
-            gap = (before["skips"] != after["skips"]) | (is_regular & (advance > 1.5 * tick))
-            gap &= joined
-        self._note(after, gap, "a gap in the step index. The episode is cut there.")
-        self._note_broken(after, joined & ~gap & broken, "The obs column is the one used.")
-        return np.asarray(joined & ~gap)
-
-    def _join_by_position(
-        self, before: Array, after: Array, same: Array, broken: Array, adjacent: Array
-    ) -> Array:
-        joined = same & ~before["ended"]
-        if (joined & broken).sum() > max(7, (joined.sum() + self._links_within_runs) / 2):
-            self._note_broken(after, joined & broken, "The rows are read as having no time order.")
-            self.ordered = False
+    def _join_by_position(self) -> Array:
+        evidence = self._evidence
+        joined = self._may_join
+        links = joined.sum() + evidence.links_within_segments
+        if (joined & self._chain_breaks).sum() > max(7, links / 2):
+            self._warn_of_chain(joined, "The rows are read as having no time order.")
+            self._ordered = False
             return np.zeros_like(joined)
-        crosses = before["file"] != after["file"]
-        if self.mode == "global" and self.has_ids:
+
+        if not evidence.has_ids:
+            cut = self._chain_breaks
+        elif evidence.id_scope == "global":
             cut = np.zeros_like(joined)
         else:
-            cut = broken & (crosses | ~adjacent | (not self.has_ids))
-        self._note_broken(after, joined & broken & ~cut, "The obs column is the one used.")
-        self._note_broken(after, joined & cut & ~crosses, "A new episode starts there.")
+            cut = self._chain_breaks & (self._crosses_files | ~self._adjacent)
+        self._warn_of_chain(joined & ~cut, _OBS_IS_USED)
+        self._warn_of_chain(joined & cut & ~self._crosses_files, "A new episode starts there.")
         # A skipped record may have held steps of this episode, or its end.
-        cut |= (before["skips"] != after["skips"]) & (broken | ~before["has_next"])
-        joined &= ~cut
-        unproven = joined & crosses & ~before["has_next"]
-        if self.mode == "auto" and unproven.any():
-            ids_restart = bool((same & crosses & before["ended"]).any())
-            joined &= ~self._cut_between_files(before, after, unproven, adjacent, ids_restart)
+        is_proven = self._before["has_next"] & ~self._chain_breaks
+        after_skip = self._before["skips"] != self._after["skips"]
+        joined = joined & ~cut & (is_proven | ~after_skip)
+        unproven = joined & self._crosses_files & ~self._before["has_next"]
+        if evidence.id_scope == "auto" and unproven.any():
+            joined &= ~self._cut_between_files(unproven)
         return np.asarray(joined)
 
-    def _cut_between_files(
-        self, before: Array, after: Array, unproven: Array, adjacent: Array, ids_restart: bool
-    ) -> Array:
+    def _cut_between_files(self, unproven: Array) -> Array:
         """Where an unfinished episode seems to go on in another file, and nothing proves it."""
-        has_ends = bool(self.runs["ended"].any())
-        if not self.has_ids:
-            reading = "one episode goes on" if has_ends else "a new episode starts"
-            advice = f"--episode-ids {'per_file' if has_ends else 'global'} (episode_ids=)"
-            self._note(
-                after,
+        evidence = self._evidence
+        segments = evidence.segments
+        has_ends = bool((segments["ended"] | segments["starts"] | segments["is_final"]).any())
+        if not evidence.has_ids:
+            outcome = "one episode goes on" if has_ends else "a new episode starts"
+            other_scope = "per_file" if has_ends else "global"
+            self._warn(
                 unproven,
-                f"with no episode ids, it is taken that {reading} in this file. If not, use "
-                f"{advice}.",
+                f"with no episode ids, it is taken that {outcome} in this file. If not, use "
+                f"--episode-ids {other_scope} (episode_ids=).",
             )
             return unproven & (not has_ends)
+
+        comes_back = self._same_trajectory & self._crosses_files & ~self._after["is_final"]
+        ids_restart = bool((comes_back & ~self._may_join).any())
         if ids_restart:
-            unsure = unproven & adjacent
-        elif len(np.unique(self.runs["id"])) == 1:
+            unsure = unproven & self._adjacent
+        elif len(np.unique(segments["id"])) == 1:
             unsure = unproven & (not has_ends)
         else:
-            unsure = unproven & ~adjacent & (not has_ends or not self._interleaved)
+            unsure = unproven & ~self._adjacent & (not has_ends or not self._takes_turns())
         if unsure.any():
-            first, second = before[unsure.argmax()], after[unsure.argmax()]
+            first = evidence.place(self._before[unsure.argmax()])
+            second = evidence.place(self._after[unsure.argmax()])
             raise DataError(
-                f"The episode at {self._place(first)} has no end flag, and its id comes back at "
-                f"{self._place(second)}. That may be one episode or two. {_ADVICE}"
+                f"The episode at {first} has no end flag, and its id comes back at {second}. That "
+                "may be one episode or two. Say which it is with --episode-ids (episode_ids=): "
+                "'global' if an id means one episode in all files, or 'per_file' if ids start "
+                "again in each file."
             )
         return unproven & ids_restart
 
-    @property
-    def _interleaved(self) -> bool:
-        """Whether some file takes turns between episodes, as a vectorised logger does."""
-        key = self._key(per_file=True)
-        return int((np.diff(key) != 0).sum()) > int(key.max())
+    def _takes_turns(self) -> bool:
+        """Whether some file goes back and forth between episodes, as a vectorised logger does."""
+        trajectory = self._evidence.trajectories(per_file=True)
+        return int((np.diff(trajectory) != 0).sum()) > int(trajectory.max())
 
-    @property
-    def _links_within_runs(self) -> int:
-        return int(self.runs["length"].sum(dtype=np.int64)) - len(self.runs)
+    def _check_flags(self) -> None:
+        """Reports flags that the ids or the index contradict."""
+        evidence = self._evidence
+        if not evidence.has_ids or not self._ordered:
+            return
+        goes_on = self._same_trajectory & ~self._after["is_final"] & ~self._before["is_final"]
+        if evidence.has_t:
+            goes_on &= self._advance == 1 if self._counts_steps else self._advance > 0
+            what = "the id and the index go on"
+        else:
+            goes_on &= ~self._crosses_files & ~self._chain_breaks
+            what = "the id goes on"
+        ended = self._before["ended"]
+        self._warn(goes_on & ended, f"{what} after an end flag, {_FLAG_WINS}")
+        self._warn(
+            goes_on & ~ended & self._after["starts"], f"{what} at a start flag, {_FLAG_WINS}"
+        )
 
-    def _note_broken(self, after: Array, where: Array, outcome: str) -> None:
-        self._note(after, where, f"the next_obs of the step before is not this obs. {outcome}")
+    def _attach_final_rows(self, joined: Array) -> Array:
+        """A row with no action joins the episode before it, and must be that episode's last."""
+        before, after, evidence = self._before, self._after, self._evidence
+        goes_on = self._same_trajectory & ~after["starts"]
+        if evidence.has_t:
+            goes_on &= self._advance > 0
+        attached = goes_on & after["is_final"] & ~before["is_final"] & self._ordered
+        if self._counts_steps:
+            attached &= self._advance == 1
 
-    def _number(self, order: Array, joined: Array) -> Links:
+        in_order = evidence.segments[self._order.indices]
+        is_flagged = in_order["ended"] | np.append(False, attached & before["ended"])
+        is_inside = np.append(goes_on & ~self._crosses_files, False) & ~is_flagged
+        if not (evidence.has_ids or evidence.has_t or in_order["ended"].any()):
+            evidence.warn(
+                in_order,
+                in_order["is_final"] & is_inside,
+                "a row with no action is read as an episode's final observation. If it is a fault, "
+                "name the episodes with --column episode_id=SOURCE.",
+            )
+            is_inside[:] = False
+        is_alone = ~np.append(False, attached)
+        for segment in in_order[in_order["is_final"] & (is_inside | is_alone)]:
+            fault = BadRecordError(
+                f"{evidence.place(segment)}, column 'action': expected a value, but it is empty "
+                "(only an episode's last row may have none)"
+            )
+            evidence.warnings.append(skip_or_raise(fault, self._options))
+        return np.asarray((joined & ~after["is_final"]) | attached)
+
+    def _number(self, joined: Array) -> Links:
         """Episodes are numbered as they appear in the files, or by id if the rows are shuffled."""
-        starts = np.flatnonzero(np.append(True, ~joined))
+        segments = self._evidence.segments
+        indices = self._order.indices
+        # `group` is an episode's number in the order, and `firsts` are places in the order.
         group = cols.offsets_of(~joined)
-        offsets = cols.offsets_of(self.runs["length"][order])
-        sequence = np.arange(len(starts)) if self.shuffled else np.argsort(order[starts])
-        episode, position = np.full(len(self.runs), -1), np.zeros(len(self.runs), np.int64)
-        episode[order] = np.argsort(sequence)[group]
-        position[order] = offsets[:-1] - offsets[starts][group]
-        lengths = np.diff(np.append(offsets[starts], offsets[-1]))
+        firsts = np.flatnonzero(np.append(True, ~joined))
+        lasts = np.append(firsts[1:], len(indices)) - 1
+        rows_before = cols.offsets_of(segments["length"][indices])
+        groups = np.arange(len(firsts)) if self._order.is_shuffled else np.argsort(indices[firsts])
+
+        episode = np.full(len(segments), -1)
+        episode[indices] = np.argsort(groups)[group]
+        position = np.zeros(len(segments), np.int64)
+        position[indices] = rows_before[:-1] - rows_before[firsts][group]
+        lengths = rows_before[lasts + 1] - rows_before[firsts]
+        first_segment = indices[firsts][groups]
         return Links(
-            episode,
-            position,
-            lengths[sequence],
-            self._first_steps(order[starts])[sequence],
-            self.ordered,
-            self.notes,
+            episode=episode,
+            position=position,
+            lengths=lengths[groups],
+            first_step=self._first_steps(segments["t"][first_segment]),
+            first_segment=first_segment,
+            last_segment=indices[lasts][groups],
+            ordered=self._ordered,
         )
 
-    def _first_steps(self, first_runs: Array) -> Array:
-        t = self.runs["t"][first_runs]
-        t = t - (t.min() == 1)
+    def _first_steps(self, t: Array) -> Array:
+        if t.min() == 1:
+            t = t - 1
         # An index that runs on from one episode to the next says nothing about where they start.
-        counts_from_start = (
-            self.has_t
-            and t.min() >= 0
-            and (len(t) == 1 or (t == 0).sum() > 1 or not self.runs["ended"].sum() > 1)
-        )
-        return t.astype(np.int64) if counts_from_start else np.zeros(len(t), np.int64)
+        ends = self._evidence.segments["ended"].sum()
+        runs_on = len(t) > 1 and (t == 0).sum() <= 1 and ends > 1
+        if not self._counts_steps or t.min() < 0 or runs_on:
+            return np.zeros(len(t), np.int64)
+        return t.astype(np.int64)

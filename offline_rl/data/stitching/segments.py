@@ -1,4 +1,4 @@
-"""The index of step tables: runs of rows that plainly follow one another."""
+"""The index of step tables. Segments are stretches of rows that plainly follow each other."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -12,23 +12,39 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, row_type
+from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL, Block, ReadWarning, row_type
+from offline_rl.data.reading import Reading
+from offline_rl.data.stitching import lookalikes
 from offline_rl.data.tables import roles
 
-RUN = np.dtype(
+SEGMENT = np.dtype(
     [
-        ("piece", "i4"),
+        ("slice", "i4"),
         ("file", "i4"),
-        ("length", "i4"),
-        # How many bad records were skipped before this run.
-        ("skips", "i4"),
+        # Where its first row was read: an index into the labels, and the number that follows.
+        ("label", "i4"),
         ("row", "i8"),
+        ("length", "i4"),
+        # How many bad records were skipped before it.
+        ("skips", "i4"),
+        # Its episode id: at first an index into the slice's, and then its rank among all.
         ("id", "i8"),
+        # A hash of the agent, the policy and the environment.
         ("agent", "u8"),
         ("t", "f8"),
+        ("first_clock", "f8"),
+        ("last_clock", "f8"),
+        ("starts", "?"),
         ("ended", "?"),
         ("has_next", "?"),
-        # Fingerprints: the first observation, the first step, and the observation after the last.
+        # It is one row, which has no action.
+        ("is_final", "?"),
+        # Its rows hold nothing but zeros.
+        ("is_blank", "?"),
+        ("first_reward_is_zero", "?"),
+        ("first_action_is_zero", "?"),
+        ("last_action_is_zero", "?"),
+        # Hashes of the first observation, the first step, and the observation after the last.
         ("first_obs", "u8"),
         ("first_step", "u8"),
         ("next_obs", "u8"),
@@ -38,93 +54,216 @@ RUN = np.dtype(
 
 @dataclasses.dataclass
 class SliceIndex:
-    runs: Array
-    # Each distinct set of columns, as empty columns, with the place where it first appears.
-    forms: dict[str, Columns]
-    label: str
-    nbytes: int
-    notes: list[ReadWarning]
-    policies: set[str]
+    """What the first pass learns of one slice."""
+
+    segments: Array = dataclasses.field(default_factory=lambda: np.empty(0, SEGMENT))
+    # Such as `a.json, line`.
+    labels: list[str] = dataclasses.field(default_factory=list)
+    # The distinct episode ids of each block.
+    ids: list[Array] = dataclasses.field(default_factory=list)
+    # Each distinct set of columns, with no rows, by the place where it first appears.
+    schemas: dict[str, Columns] = dataclasses.field(default_factory=dict)
+    readings: list[Reading] = dataclasses.field(default_factory=list)
+    warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
+    # By column.
+    lookalikes: dict[str, ReadWarning] = dataclasses.field(default_factory=dict)
+    policies: set[str] = dataclasses.field(default_factory=set)
+    nbytes: int = 0
+    zero_rewards: int = 0
+    zero_actions: int = 0
 
 
-def index_piece(blocks: Iterable[Block], row_by_row: bool, by_record: bool) -> SliceIndex:
-    """`by_record`: where nothing else tells, a record of several steps is an episode."""
-    index = SliceIndex(np.empty(0, RUN), {}, "", 0, [], set())
-    runs, skips, seen = [index.runs], 0, []
-    for block in blocks:
-        if isinstance(block, ReadWarning):
-            index.notes += [] if block in index.notes[-8:] else [block]
-            skips += block.skipped
-            continue
-        assert isinstance(block, dict)
-        index.label = block[column_names.FILE][0].as_py()
-        schema = {n: (row_type(c), getattr(c, "dtype", None)) for n, c in block.items()}
-        if schema not in seen:
-            seen.append(schema)
-            place = f"{index.label} {block[column_names.ROW][0]}"
-            index.forms[place] = cols.take_all(block, np.empty(0, np.int64))
-        index.nbytes += cols.nbytes(block)
-        index.policies |= (
-            set(np.unique(block["policy"]).astype(str).tolist()) if "policy" in block else set()
+@dataclasses.dataclass(frozen=True)
+class Indexer:
+    """Cuts blocks of steps into segments."""
+
+    # Makes a segment of every row, so that single rows can be compared.
+    row_by_row: bool
+    # Where nothing else tells, a record of several steps is an episode.
+    by_record: bool
+
+    def index(self, blocks: Iterable[Block]) -> SliceIndex:
+        index = SliceIndex()
+        parts = [index.segments]
+        skips = 0
+        seen_types = []
+        for block in blocks:
+            if isinstance(block, ReadWarning):
+                skips += block.skipped
+                # Every block of a file may give the same one.
+                if block not in index.warnings[-8:]:
+                    index.warnings.append(block)
+            elif isinstance(block, Reading):
+                if block not in index.readings[-8:]:
+                    index.readings.append(block)
+            elif isinstance(block, dict):
+                types = {
+                    name: (row_type(c), getattr(c, "dtype", None)) for name, c in block.items()
+                }
+                if types not in seen_types and not block[IS_FINAL].all():
+                    seen_types.append(types)
+                    index.schemas[cols.origin_of(block, 0)] = _without_rows(block)
+                parts.append(self._index_block(block, index))
+                parts[-1]["skips"] = skips
+        index.segments = np.concatenate(parts)
+        return index
+
+    def _index_block(self, steps: Columns, index: SliceIndex) -> Array:
+        zero_reward = _is_zero(steps, "reward")
+        zero_action = _is_zero(steps, "action")
+        ended = steps["terminated"] | steps["truncated"]
+        if self.by_record and "episode_id" not in steps and "t" not in steps:
+            ended |= _at_edge_of_long_record(steps) & ~steps[HAS_NEXT]
+        is_blank = _blank_rows(
+            steps, zero_action & ~ended & (zero_reward | ("reward" not in steps))
         )
-        runs.append(_runs(block, row_by_row, by_record))
-        runs[-1]["skips"] = skips
-    index.runs = np.concatenate(runs)
-    return index
+
+        same_episode = _in_same_episode(steps, ended)
+        reading = index.readings[-1] if index.readings else Reading()
+        index.lookalikes = lookalikes.find(steps, same_episode, reading) | index.lookalikes
+        follows = same_episode & _observations_follow(steps) & (is_blank[1:] == is_blank[:-1])
+        if CLOCK in steps:
+            follows &= np.diff(steps[CLOCK]) >= 0
+        first = np.flatnonzero(np.append(True, ~follows | self.row_by_row))
+        last = np.append(first[1:], len(ended)) - 1
+
+        segments = self._identified(steps, first, last, ended)
+        labels = steps[column_names.FILE]
+        segments["label"] = len(index.labels) + labels.indices.to_numpy()[first]
+        if "episode_id" in steps:
+            ids, positions = np.unique(steps["episode_id"][first], return_inverse=True)
+            segments["id"] = sum(map(len, index.ids)) + positions
+            index.ids.append(ids)
+        segments["is_blank"] = is_blank[first]
+        segments["first_reward_is_zero"] = zero_reward[first]
+        segments["first_action_is_zero"] = zero_action[first]
+        segments["last_action_is_zero"] = zero_action[last]
+        index.labels += labels.dictionary.to_pylist()
+        index.nbytes += cols.nbytes(steps)
+        index.zero_rewards += int(zero_reward.sum())
+        index.zero_actions += int(zero_action.sum())
+        if "policy" in steps:
+            index.policies.update(np.unique(steps["policy"]).astype(str).tolist())
+        return segments
+
+    def _identified(self, steps: Columns, first: Array, last: Array, ended: Array) -> Array:
+        """The segments from rows `first` to rows `last`, with the fields that link them."""
+        segments = np.zeros(len(first), SEGMENT)
+        segments["length"] = last - first + 1
+        segments["row"] = steps[column_names.ROW][first]
+        segments["starts"] = steps["episode_start"][first]
+        segments["ended"] = ended[last]
+        segments["has_next"] = steps[HAS_NEXT][last]
+        segments["is_final"] = steps[IS_FINAL][first]
+        if "t" in steps:
+            segments["t"] = steps["t"][first]
+        if CLOCK in steps:
+            segments["first_clock"] = steps[CLOCK][first]
+            segments["last_clock"] = steps[CLOCK][last]
+        actors = [_as_integers(steps[name][first]) for name in ("agent", "policy") if name in steps]
+        segments["agent"] = mix(*actors, _hashes(steps, _environments(steps), first))
+        segments["first_obs"] = _hashes(steps, column_names.under("obs", steps), first)
+        segments["next_obs"] = _hashes(steps, column_names.under("next_obs", steps), last)
+        if self.row_by_row:
+            outcome = [*column_names.under("action", steps), *column_names.under("reward", steps)]
+            segments["first_step"] = mix(
+                segments["first_obs"], _hashes(steps, outcome, first), ended
+            )
+        return segments
 
 
-def _runs(steps: Columns, row_by_row: bool, by_record: bool) -> Array:
-    ended = steps["terminated"] | steps["truncated"]
-    if by_record and "episode_id" not in steps and "t" not in steps:
-        ended |= _at_edge_of_long_record(steps[column_names.ROW]) & ~steps[HAS_NEXT]
-    observations = column_names.under("obs", steps)
-    follows = ~ended[:-1] & (not row_by_row)
-    for name in {"episode_id", "agent", "policy"} & set(steps):
-        follows &= steps[name][1:] == steps[name][:-1]
-    environments = [name for name in steps if roles.plain(name) in roles.ENVIRONMENT]
-    for name in environments:
-        follows &= _equal(steps[name][:-1], steps[name][1:])
+def _without_rows(steps: Columns) -> Columns:
+    kept = {name: column for name, column in steps.items() if name != CLOCK}
+    return cols.take_all(kept, np.empty(0, np.int64))
+
+
+def _in_same_episode(steps: Columns, ended: Array) -> Array:
+    """For each row but the last: whether the ids, flags and index put the next in its episode."""
+    is_final = steps[IS_FINAL]
+    same = ~(ended[:-1] | is_final[:-1] | is_final[1:] | steps["episode_start"][1:])
+    for name in roles.IDS:
+        if name in steps:
+            same &= steps[name][1:] == steps[name][:-1]
+    for name in _environments(steps):
+        same &= _equal_rows(steps[name][:-1], steps[name][1:])
     if "t" in steps:
-        follows &= np.diff(steps["t"].astype(np.float64)) == 1
-    if steps[HAS_NEXT].any():
-        for name in observations:
-            follows &= _equal(steps[f"next_{name}"][:-1], steps[name][1:]) | ~steps[HAS_NEXT][:-1]
-    first = np.flatnonzero(np.append(True, ~follows))
-    last = np.append(first[1:], len(ended)) - 1
-
-    def fingerprint(chosen: Sequence[str], rows: Array) -> Array:
-        return mix(*(cols.fingerprint(cols.take(steps[name], rows)) for name in sorted(chosen)))
-
-    def key(name: str) -> Array:
-        values = steps[name][first]
-        return cols.fingerprint(values).view(np.int64) if values.dtype.kind == "U" else values
-
-    runs = np.zeros(len(first), RUN)
-    runs["length"], runs["row"] = last - first + 1, steps[column_names.ROW][first]
-    runs["ended"], runs["has_next"] = ended[last], steps[HAS_NEXT][last]
-    runs["id"] = key("episode_id") if "episode_id" in steps else 0
-    actors = [key(name) for name in ("agent", "policy") if name in steps]
-    runs["agent"] = mix(*actors, fingerprint(environments, first))
-    runs["t"] = steps["t"][first] if "t" in steps else 0
-    runs["first_obs"] = fingerprint(observations, first)
-    runs["next_obs"] = fingerprint([f"next_{name}" for name in observations], last)
-    if row_by_row:
-        outcome = column_names.under("action", steps) + column_names.under("reward", steps)
-        runs["first_step"] = mix(runs["first_obs"], fingerprint(outcome, first), ended)
-    return runs
+        same &= np.diff(steps["t"].astype(np.float64)) == 1
+    return np.asarray(same)
 
 
-def _at_edge_of_long_record(record: Array) -> Array:
+def _observations_follow(steps: Columns) -> Array:
+    """For each row but the last: whether its `next_obs`, if it has one, is the next row's `obs`."""
+    has_next = steps[HAS_NEXT][:-1]
+    follows = np.ones(len(has_next), bool)
+    for name in column_names.under("obs", steps) if has_next.any() else ():
+        follows &= _equal_rows(steps[f"next_{name}"][:-1], steps[name][1:])
+    return np.asarray(follows | ~has_next)
+
+
+def _environments(steps: Columns) -> list[str]:
+    return [name for name in steps if roles.plain(name) in roles.ENVIRONMENT]
+
+
+def _is_zero(steps: Columns, role: str) -> Array:
+    """The rows in which all of a role's columns are zero."""
+    columns = [steps[name] for name in column_names.under(role, steps)]
+    count = len(steps[column_names.ROW])
+    if not columns or not all(isinstance(column, np.ndarray) for column in columns):
+        return np.zeros(count, bool)
+    return _all_zero(columns, np.arange(count))
+
+
+def _blank_rows(steps: Columns, candidates: Array) -> Array:
+    """Those of the candidates whose observations are zeros. One number alone may well be 0."""
+    names = [*column_names.under("obs", steps), *column_names.under("next_obs", steps)]
+    columns = [steps[name] for name in names]
+    if not all(isinstance(column, np.ndarray) for column in columns):
+        return np.zeros_like(candidates)
+    if sum(column[0].size for column in columns) <= 2:
+        return np.zeros_like(candidates)
+    return _all_zero(columns, np.flatnonzero(candidates))
+
+
+def _all_zero(columns: list[Array], rows: Array) -> Array:
+    """A mask over all rows, of those among `rows` that are zero in every column."""
+    count = len(columns[0])
+    for column in columns:
+        flat = column.reshape(count, -1)
+        # The first number rules out most rows, at little cost.
+        rows = rows[flat[rows, 0] == 0]
+        if flat.shape[1] > 1:
+            rows = rows[~flat[rows].any(axis=1)]
+    mask = np.zeros(count, bool)
+    mask[rows] = True
+    return mask
+
+
+def _at_edge_of_long_record(steps: Columns) -> Array:
     """The last step of each record of several steps, and the step before its first."""
-    goes_on = np.append(record[1:] == record[:-1], False)
-    return np.asarray(~goes_on & (np.roll(goes_on, 1) | np.append(goes_on[1:], False)))
+    record = steps[column_names.ROW]
+    label = steps[column_names.FILE].indices.to_numpy()
+    goes_on = np.append((record[1:] == record[:-1]) & (label[1:] == label[:-1]), False)
+    is_last = ~goes_on & np.append(False, goes_on[:-1])
+    is_before_first = ~goes_on & np.append(goes_on[1:], False)
+    return np.asarray(is_last | is_before_first)
 
 
-def _equal(left: Column, right: Column) -> Array:
+def _hashes(steps: Columns, names: Sequence[str], rows: Array) -> Array:
+    return mix(*(cols.fingerprint(cols.take(steps[name], rows)) for name in sorted(names)))
+
+
+def _as_integers(ids: Array) -> Array:
+    return cols.fingerprint(ids).view(np.int64) if ids.dtype.kind == "U" else ids
+
+
+def _equal_rows(left: Column, right: Column) -> Array:
     if not len(left):
         return np.empty(0, bool)
     if isinstance(left, np.ndarray):
         same = cols.comparable(left) == cols.comparable(right)
     else:
         same = np.asarray(pc.equal(images.frames(left), images.frames(pa.array(right))))
-    return same.reshape(len(left), -1).all(axis=1)
+    # Few rows differ, and `all` along a short axis is slow.
+    equal = np.ones(len(left), bool)
+    equal[np.flatnonzero(~same) // (same.size // len(left))] = False
+    return equal

@@ -22,6 +22,7 @@ from offline_rl.core.errors import DataError, UserError
 
 PathLike = str | os.PathLike[str]
 GZIP = b"\x1f\x8b\x08"
+ZIP = b"PK\x03\x04"
 
 _NOT_DATA = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e|notice)(\..*)?|.*\.(md|crc)|thumbs\.db|desktop\.ini",
@@ -37,6 +38,8 @@ class File:
     name: str
     size: int
     zip_member: str | None = None
+    # Whether it was found in a folder, and not named by the user.
+    is_in_folder: bool = False
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -122,7 +125,10 @@ def find(path: PathLike, filesystem: Any = None) -> list[File]:
             return text.rstrip("/") + found_path[len(inner) :]
         return found_path
 
-    return [File(filesystem, p, name(p), found[p]) for p in sorted(found, key=natural_key)]
+    return [
+        File(filesystem, each, name(each), found[each], is_in_folder=each != inner)
+        for each in sorted(found, key=natural_key)
+    ]
 
 
 def _files_under(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, int]:

@@ -8,31 +8,34 @@ from offline_rl.core import column_names, images
 from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import HAS_NEXT
+from offline_rl.data.blocks import HAS_NEXT, IS_FINAL
+
+# These become fields of `Episodes`, or are of no use to it.
+_NOT_COLUMNS = (
+    "obs", "next_obs", "terminated", "truncated", "episode_id", "episode_start", HAS_NEXT, IS_FINAL,
+)  # fmt: skip
+# A black PNG takes fewer bytes than this.
+_BLANK_BYTES = 128
 
 
 def fragments(steps: Columns) -> Episodes:
     """One-step fragments, from steps whose observations are stacks of frames, oldest first."""
-    count, depth = len(steps["obs"]), steps["obs"].type.list_size
-    frames = stored = steps["obs"].flatten()
+    count = len(steps["obs"])
+    depth = steps["obs"].type.list_size
+    frames = steps["obs"].flatten()
+    stored = frames
     has_next = steps.get(HAS_NEXT, np.zeros(count, bool))
     if has_next.any():
-        following = steps["next_obs"].flatten()
-        rows = np.arange(count * depth).reshape(count, depth)
-        # Only the newest frame of the next stack is kept, so the others must be ones that we have.
-        shifted = pc.equal(frames.take(rows[:, 1:].ravel()), following.take(rows[:, :-1].ravel()))
-        has_next = has_next & np.asarray(shifted).reshape(count, depth - 1).all(axis=1)
-        rows = np.column_stack([rows, rows[:, -1] + len(frames)])
-        kept = np.column_stack([np.ones((count, depth), bool), has_next])
-        stored = pa.concat_arrays([frames, following]).take(rows[kept])
-    left_out = ("obs", "next_obs", HAS_NEXT, "terminated", "truncated", "episode_id")
-    columns = {name: column for name, column in steps.items() if name not in left_out}
+        stored, has_next = _with_next_frames(frames, steps["next_obs"].flatten(), has_next)
+    # Blank frames that lead a stack are padding from before the episode's start.
+    is_blank = _blank(frames).reshape(count, depth)
+    padding = is_blank[:, :-1].cumprod(axis=1).sum(axis=1)
+    columns = {name: column for name, column in steps.items() if name not in _NOT_COLUMNS}
     return Episodes(
         {"obs": stored, **columns},
         lengths=np.ones(count, np.int64),
         ids=steps["episode_id" if "episode_id" in steps else column_names.ROW],
-        # Blank frames that lead a stack are padding from before the episode's start.
-        first_step=depth - 1 - _blank(frames).reshape(count, depth)[:, :-1].cumprod(1).sum(1),
+        first_step=depth - 1 - padding,
         terminated=steps["terminated"],
         truncated=steps.get("truncated", np.zeros(count, bool)),
         has_final_obs=has_next,
@@ -41,10 +44,23 @@ def fragments(steps: Columns) -> Episodes:
     )
 
 
+def _with_next_frames(
+    frames: pa.Array, following: pa.Array, has_next: Array
+) -> tuple[pa.Array, Array]:
+    """Each stack, and then the next stack's newest frame if its others are the same frames."""
+    count = len(has_next)
+    rows = np.arange(len(frames)).reshape(count, -1)
+    same = pc.equal(frames.take(rows[:, 1:].ravel()), following.take(rows[:, :-1].ravel()))
+    has_next = has_next & np.asarray(same).reshape(rows[:, 1:].shape).all(axis=1)
+    with_newest = np.column_stack([rows, rows[:, -1] + len(frames)])
+    kept = np.column_stack([np.ones(rows.shape, bool), has_next])
+    return pa.concat_arrays([frames, following]).take(with_newest[kept]), has_next
+
+
 def _blank(frames: pa.Array) -> Array:
     """Which frames are all black. Those compress to almost nothing, so few need a look."""
     blank = np.zeros(len(frames), bool)
-    small = np.flatnonzero(pc.binary_length(frames).to_numpy() < 128)
+    small = np.flatnonzero(pc.binary_length(frames).to_numpy() < _BLANK_BYTES)
     distinct = frames.take(small).dictionary_encode()
     if len(small):
         black = np.array([not images.decode_one(f).any() for f in distinct.dictionary.to_pylist()])

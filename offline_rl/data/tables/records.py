@@ -1,79 +1,130 @@
-"""Records, from JSON lines or table rows: single steps, or batches and episodes of them."""
+"""Records, from JSON or from a table's rows: single steps, batches, or containers of either."""
 
-import dataclasses
+import enum
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.core import column_names
 from offline_rl.core.errors import MalformedError, UserError
+from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, ReadWarning
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import roles, steps, values
+from offline_rl.data.tables import batches, nesting, roles, steps
+from offline_rl.data.tables.batches import Record
 
-# A record and its number in the file.
-Numbered = tuple[int, Mapping[str, Any]]
-
-
+# A record's number in the file, and the record.
+Numbered = tuple[int, Any]
 # A step has one number in each of these, so a list there means several steps.
-_PER_STEP = ("reward", "t", *steps.FLAGS)
+_ONE_A_STEP = ("reward", "t", *roles.FLAGS)
 
 
-def roles_by_name(options: ReadOptions) -> dict[str, str]:
-    usual = {name: role for role, known in roles.USUAL_NAMES.items() for name in known}
-    return usual | {roles.plain(str(source)): role for role, source in options.columns.items()}
+class Content(enum.Enum):
+    """What a record holds."""
+
+    STEP = enum.auto()
+    BATCH = enum.auto()
+    # A batch that only its shapes give away, since it has no reward, index or flag.
+    DEMONSTRATION = enum.auto()
+    # Steps or batches, somewhere inside it.
+    CONTAINER = enum.auto()
 
 
-def kind_of(record: Mapping[str, Any], role_of: Mapping[str, str]) -> str:
-    """`step` or `batch`, or `demonstration` for a batch that only its shapes give away."""
-    record = _unwrapped(record)
-    if record.get("type") in ("SampleBatch", "MultiAgentBatch"):
-        return "batch"
-    pairs = [(role_of.get(roles.plain(name)), value) for name, value in record.items()]
-    lengths = [len(value) for role, value in pairs if role in _PER_STEP and isinstance(value, list)]
-    found = dict(reversed(pairs))
-    if not lengths and ("reward" in found or "t" in found):
-        return "step"
-    obs, actions = found.get("obs"), found.get("action")
-    nested = len(obs) if isinstance(obs, list) and obs and isinstance(obs[0], list | dict) else 0
-    if lengths:
-        # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
-        return "batch" if max(lengths) > 1 or 0 < nested <= 2 else "step"
-    matches = isinstance(actions, list) and actions and nested - len(actions) in (0, 1)
-    return "demonstration" if matches else "step"
+class Classifier:
+    """Tells the `Content` of records."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._chosen = {roles.plain(str(source)): role for role, source in options.columns.items()}
+        # Most records have the keys of the one before.
+        self._keys: Any = None
+        self._key_of: dict[str, str] = {}
+        self._is_flat = False
+
+    def __call__(self, record: Any) -> Content:
+        if not isinstance(record, Mapping):
+            return Content.CONTAINER
+        record = _unwrapped(record)
+        if record.get("type") in batches.RLLIB_TYPES:
+            return Content.BATCH
+        if record.keys() != self._keys:
+            self._learn_keys(record)
+        if not self._is_flat and self._has_steps_inside(record):
+            return Content.CONTAINER
+        found = {role: record[key] for role, key in self._key_of.items()}
+        lengths = [len(found[role]) for role in _ONE_A_STEP if isinstance(found.get(role), list)]
+        if not lengths and ("reward" in found or "t" in found):
+            return Content.STEP
+        obs_rows = _nested_rows(found.get("obs"))
+        if lengths:
+            # `reward: [1.0]` is a one-step batch only if the observation is wrapped like it.
+            is_batch = max(lengths) > 1 or 0 < obs_rows <= 2
+            return Content.BATCH if is_batch else Content.STEP
+        actions = found.get("action")
+        if isinstance(actions, list) and actions and obs_rows - len(actions) in (0, 1):
+            return Content.DEMONSTRATION
+        return Content.STEP
+
+    def has_scalar_marker(self, step: Record) -> bool:
+        """Whether the step has a single reward or index, so that no record like it is a batch."""
+        self(step)
+        markers = [step[key] for role, key in self._key_of.items() if role in ("reward", "t")]
+        return any(isinstance(value, int | float | str) for value in markers)
+
+    def _learn_keys(self, record: Record) -> None:
+        self._keys = record.keys()
+        self._is_flat = nesting.holds_steps(record, self._options)
+        self._key_of = {}
+        for key, value in record.items():
+            role = self._chosen.get(roles.plain(key)) or roles.role_named(key)
+            # An episode's total may stand beside its list of rewards.
+            if role is not None and (role not in self._key_of or isinstance(value, list)):
+                self._key_of[role] = key
+
+    def _has_steps_inside(self, record: Record) -> bool:
+        try:
+            return any(nesting.groups(record, self._options)) or (
+                "obs" not in self._key_of and nesting.is_empty_episode(record)
+            )
+        except UserError:
+            return True
 
 
-def read_records(records: Iterable[Numbered], label: str, options: ReadOptions) -> Iterator[Block]:
+def read_records(
+    records: Iterable[Numbered], label: str, options: ReadOptions, opens: bool = False
+) -> Iterator[Block]:
+    """`opens` says that the records are a list of their own inside a container."""
     if options.to_steps is not None:
         numbers, rows = zip(*records, strict=True)
         table = pa.Table.from_struct_array(pa.array(rows))
         yield from read_through_hook(table, label, np.array(numbers), options)
         return
-    role_of = roles_by_name(options)
-    for kind, group in itertools.groupby(records, lambda item: kind_of(item[1], role_of)):
-        if kind == "demonstration":
-            yield ReadWarning(
-                f"{label.rpartition(', ')[0]}: with no reward or step index to tell, each record "
-                "is read as several steps. If it is one, add a column 't'."
-            )
-        if kind != "step":
-            for number, record in group:
-                yield from skipping(
-                    _read_batches(_unwrapped(record), label, number, options), options
-                )
-        else:
+    classify = Classifier(options)
+    is_first = True
+    for content, group in itertools.groupby(records, lambda item: classify(item[1])):
+        if content is Content.STEP:
             numbers, rows = zip(*group, strict=True)
-            keys = dict.fromkeys(itertools.chain.from_iterable(rows))
-            table = {key: [row.get(key) for row in rows] for key in keys}
-            yield from steps.to_steps(table, label, np.array(numbers), options)
+            columns = _as_columns(rows)
+            yield from steps.to_steps(
+                columns, label, np.array(numbers), options, opens and is_first
+            )
+        elif content is Content.CONTAINER:
+            for number, record in group:
+                yield from skipping(_read_container(record, f"{label} {number}", options), options)
+        else:
+            if content is Content.DEMONSTRATION:
+                yield _demonstration_warning(label)
+            for number, record in group:
+                blocks = batches.read_batch(_unwrapped(record), label, number, options, opens)
+                yield from skipping(blocks, options)
+        is_first = False
 
 
 def read_through_hook(
-    table: pa.Table, label: str, rows: Any, options: ReadOptions
+    table: pa.Table, label: str, rows: Array, options: ReadOptions
 ) -> Iterator[Block]:
     assert options.to_steps is not None
     try:
@@ -81,79 +132,62 @@ def read_through_hook(
         if not isinstance(result, Mapping):
             result = pa.table(result)
             result = dict(zip(result.column_names, result.columns, strict=True))
-        count = _count(result)
+        count = batches.row_count(result)
     except Exception as error:
         raise UserError(
             f"{label} {rows[0]} onwards: to_steps failed with {error!r}. It gets a pyarrow.Table, "
             "and returns a dict of columns, or a table, with one row a step."
         ) from error
-    rows = rows if len(rows) == count else np.full(count, rows[0])
+    if len(rows) != count:
+        rows = np.full(count, rows[0])
     yield from steps.to_steps(result, label, rows, options)
 
 
-def _unwrapped(record: Mapping[str, Any]) -> Mapping[str, Any]:
+def _read_container(record: Any, place: str, options: ReadOptions) -> Iterator[Block]:
+    with parsing(place, "episodes or steps"):
+        groups = list(nesting.groups(record, options))
+        if not groups and not nesting.is_empty_episode(record):
+            raise MalformedError(
+                f"expected a JSON object or a list of steps, but found {record!r:.40}"
+            )
+    for group in groups:
+        label = f"{place}, {group.path}, item" if group.path else f"{place}, item"
+        records = _with_inherited(group.records, group.inherited)
+        yield from read_records(enumerate(records, 1), label, options, opens=True)
+
+
+def _with_inherited(records: Sequence[Record], inherited: Record) -> list[Record]:
+    """A record's own values win. An end flag belongs to the last record."""
+    own_roles = {roles.role_named(name) for name in records[0]} - {None}
+    last = {
+        name: value for name, value in inherited.items() if roles.role_named(name) not in own_roles
+    }
+    earlier = {
+        name: False if roles.role_named(name) in roles.FLAGS else value
+        for name, value in last.items()
+    }
+    return [*({**earlier, **record} for record in records[:-1]), {**last, **records[-1]}]
+
+
+def _as_columns(rows: Sequence[Record]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    return {key: [row.get(key) for row in rows] for key in keys}
+
+
+def _unwrapped(record: Record) -> Record:
     """Old versions of RLlib's DatasetWriter put a batch under `value`."""
     inner = record.get("value")
     return inner if len(record) == 1 and isinstance(inner, Mapping) else record
 
 
-def _read_batches(
-    record: Mapping[str, Any], label: str, number: int, options: ReadOptions
-) -> Iterator[Block]:
-    with parsing(f"{label} {number}", "a batch of steps"):
-        multi_agent = record.get("type") == "MultiAgentBatch"
-        batches = record["policy_batches"] if multi_agent else {None: record}
-        for policy, batch in batches.items():
-            if batch is None or (policy is not None and options.policy not in (None, policy)):
-                continue
-            table = _batch_table(batch, policy, label, number, options)
-            count = _count(table)
-            # One bad step makes the whole record bad, so that records are what is counted.
-            strict = dataclasses.replace(options, skip_bad=False, columns={})
-            yield from list(steps.to_steps(table, label, np.full(count, number), strict))
+def _nested_rows(obs: Any) -> int:
+    """How many observations this would be, if it is a list of them."""
+    is_nested = isinstance(obs, list) and obs and isinstance(obs[0], list | dict)
+    return len(obs) if is_nested else 0
 
 
-def _batch_table(
-    batch: Mapping[str, Any], policy: str | None, label: str, number: int, options: ReadOptions
-) -> dict[str, Any]:
-    """The batch under our names, with a row for every step in every column."""
-    batch = {k: v for k, v in steps.unpack_columns(batch).items() if k != "type" and v is not None}
-    sources = roles.resolve(list(batch), options.columns, f"{label} {number}")
-    table = {
-        ours: batch[theirs]
-        if isinstance(theirs, str)
-        else np.column_stack([batch[n] for n in theirs])
-        for ours, theirs in sources.items()
-    }
-    count = _count({name: table[name] for name in column_names.under("action", table)})
-    for name, column in list(table.items()):
-        role = column_names.root(name)
-        if not isinstance(column, list | tuple | Mapping | np.ndarray):
-            if role == "reward" and count > 1:
-                raise MalformedError(
-                    f"expected {count} values of '{sources[name]}', one for each action, but found "
-                    "a single one; if another column has them, name it with --column reward=SOURCE"
-                )
-            # One value for the whole record: an end flag belongs to its last step.
-            earlier = False if role in steps.FLAGS else column
-            table[name] = [earlier] * (count - 1) + [column] if count else []
-        elif role == "obs" and _count(column) == count + 1 and f"next_{name}" not in table:
-            del table[name]
-            for path, leaf in values.to_columns(name, column).items():
-                table |= {path: leaf[:-1], f"next_{path}": leaf[1:]}
-        elif _count(column) != count:
-            if role in roles.USUAL_NAMES:
-                raise MalformedError(
-                    f"expected {count} rows of '{sources[name]}', one for each action, "
-                    f"but found {_count(column)}"
-                )
-            del table[name]
-    if policy is not None:
-        table["module_id"] = [policy] * count
-    renamed = {"agent": "agent_index", "policy": "module_id"}
-    ordered = sorted(table, key=lambda name: column_names.root(name) != "action")
-    return {renamed.get(name, name): table[name] for name in ordered}
-
-
-def _count(columns: Any) -> int:
-    return len(next(iter(column_names.flatten("", columns).values()), []))
+def _demonstration_warning(label: str) -> ReadWarning:
+    return ReadWarning(
+        f"{label.partition(', ')[0]}: with no reward or step index to tell, each record is read "
+        "as several steps. If it is one, add a column 't'."
+    )

@@ -1,156 +1,315 @@
-"""Which of a table's columns are the observation, the action and so on."""
+"""Which of a table's columns are the observation, the action and so on, going by their names."""
 
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError
+from offline_rl.data.options import ColumnChoices, ReadOptions
 
 # Before Gymnasium, a time limit set `done` and left its mark in the step's info.
-TIME_LIMIT_MARKS = tuple(
-    f"{info}timelimit.truncated" for info in ("", "info.", "infos.", "info/", "infos/")
-)
+TIME_LIMIT_MARKS = ("timelimit.truncated", "info.timelimit.truncated", "infos.timelimit.truncated")
 # Extra columns that tell apart the environments of a vectorised logger.
 ENVIRONMENT = ("env_id", "env_index", "env_idx")
-# In order of preference. Case, spaces and hyphens do not count.
+FLAGS = ("terminated", "truncated", "done")
+IDS = ("episode_id", "agent", "policy")
+
+# For each role, in order of preference. Case, spaces and hyphens do not count, and `/` is `.`.
 USUAL_NAMES = {
     "obs": ("obs", "observation", "observations", "state", "states", "o_t"),
-    "action": ("action", "actions", "a_t"),
-    "reward": ("reward", "rewards", "r_t", "next.reward"),
+    "action": ("action", "actions", "a_t", "act", "acts"),
+    "reward": ("next.reward", "reward", "rewards", "r_t", "rew", "rews"),
     "next_obs": (
-        *("next_obs", "new_obs", "next_observation", "next_observations"),
-        *("next_state", "next_states", "o_tp1"),
+        "next_obs", "new_obs", "next_observation", "next_observations", "next_state",
+        "next_states", "o_tp1",
     ),
     "terminated": (
-        *("terminated", "terminateds", "terminal", "terminals", "termination", "terminations"),
+        "next.terminated", "terminated", "terminateds", "terminal", "terminals", "termination",
+        "terminations", "is_terminal",
     ),
     "truncated": (
-        *("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations"),
-        *("next.truncated", *TIME_LIMIT_MARKS),
+        "next.truncated", "truncated", "truncateds", "timeout", "timeouts", "truncation",
+        "truncations", *TIME_LIMIT_MARKS,
     ),
-    "done": ("done", "dones", "next.done", "is_done"),
+    "done": ("next.done", "done", "dones", "is_done", "episode_terminals", "is_last"),
+    "episode_start": ("episode_start", "episode_starts", "is_first", "is_init"),
     "discount": ("d_t", "discount", "discounts"),
     "episode_id": (
-        *("episode_id", "eps_id", "episode", "episode_index", "episode_ids", "episodes"),
-        *("trajectory_id", "traj_id"),
+        "episode_id", "eps_id", "episode", "episode_index", "episode_ids", "episodes",
+        "trajectory_id", "traj_id", "traj_ids", "collector.traj_ids",
     ),
     "t": ("t", "step", "frame_index", "step_index", "timestep"),
-    "agent": ("agent_index", "agent_id"),
-    "policy": ("module_id", "policy_id"),
+    "agent": ("agent_index", "agent_id", "agent"),
+    "policy": ("module_id", "policy_id", "policy"),
     "action_prob": ("action_prob",),
     "action_logp": ("action_logp",),
-}
+}  # fmt: skip
+# These names have other meanings too. Such a column keeps its role only if its values fit, and
+# stays an extra column either way.
+LOOSE_NAMES = frozenset({
+    "rew", "rews", "is_terminal", "episode_terminals", "is_last", *USUAL_NAMES["episode_start"],
+    "traj_ids", "collector.traj_ids", "agent", "policy",
+})  # fmt: skip
 # Connectors write these for the model, so a stored column of that name must not reach it unasked.
 _RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in")
+# The roles whose value can have several columns.
 _NESTED = ("obs", "next_obs", "action")
+# A folder named `step=500` is mostly a checkpoint's, and one named `reward=dense` a variant's.
+_ROLES_OF_FOLDER_KEYS = (*IDS, "action", *FLAGS)
+_NEXT_OBS_PATTERNS = ("next.{}", "next_{}", "{}_next", "new_{}")
+_MOST_NAMES_LISTED = 50
 
-# Our name for a column, and the table's column, or its columns that make up one vector.
+# Our name for a column, and the table's column, or its columns that make up one value.
 Sources = dict[str, str | list[str]]
 
 
-def resolve(found: Sequence[str], chosen: Mapping[str, str | Sequence[str]], file: str) -> Sources:
-    """Maps our names to the table's. Columns with no known role keep their own name."""
-    choices = tuple((n, s if isinstance(s, str) else tuple(s)) for n, s in chosen.items())
-    try:
-        return dict(_resolve(tuple(found), choices))
-    except DataError as error:
-        raise DataError(f"{file}: {error}") from None
+class MissingColumnError(DataError):
+    """The table lacks a column that is needed."""
+
+    # Whether it has neither an observation nor an action, and so is no log of steps at all.
+    lacks_both = True
 
 
-# A file with one batch a line asks the same question for every line.
-@functools.lru_cache(256)
-def _resolve(found: Sequence[str], chosen: Iterable[tuple[str, str | Sequence[str]]]) -> Sources:
-    sources: Sources = {}
-    for ours, theirs in chosen:
-        if isinstance(theirs, str):
-            sources |= _match(ours, theirs, found) or _refuse(ours, theirs, found)
-        else:
-            parts = {name: _match("", name, found).get("") for name in theirs}
-            for name in (name for name, part in parts.items() if not isinstance(part, str)):
-                _refuse(ours, name, found)
-            sources[ours] = [str(parts[name]) for name in theirs]
-    for ours, usual in USUAL_NAMES.items():
-        if not column_names.under(ours, sources):
-            free = _unused(found, sources)
-            candidates = (_match(ours, name, free) for name in usual)
-            sources |= next(filter(None, candidates), {})
-    for ours in ("obs", "action"):
-        if not column_names.under(ours, sources):
-            raise DataError(
-                f"expected a column for '{ours}', named "
-                f"{' or '.join(USUAL_NAMES[ours][:3])}. The columns are: {listing(found)}. Name "
-                f"it with --column {ours}=SOURCE (columns={{'{ours}': SOURCE}})."
-            )
-    for name in _unused(found, sources):
-        clashes = (
-            column_names.root(name) in (*USUAL_NAMES, *_RESERVED)
-            or name in sources
-            or name.startswith("@")
-        )
-        sources[f"extra_{name}" if clashes else name] = name
-    return sources
+class _Question(NamedTuple):
+    """All that the roles depend on, in a form that can be cached."""
+
+    found: tuple[str, ...]
+    chosen: tuple[tuple[str, str | tuple[str, ...]], ...]
+    roleless: frozenset[str]
+    folder_keys: tuple[str, ...]
+    chooses_policy: bool
 
 
-def _refuse(ours: str, theirs: str, found: Sequence[str]) -> NoReturn:
-    raise DataError(
-        f"there is no column {theirs!r} to read '{ours}' from. The columns are: {listing(found)}."
+def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
+    """Maps our names to the table's. Columns with no role keep their own name."""
+    own = tuple(found)
+    chosen = tuple(
+        (ours, theirs if isinstance(theirs, str) else tuple(theirs))
+        for ours, theirs in options.columns.items()
     )
+    keys = tuple(key for key in options.folder_keys if key not in own)
+    question = _Question(own, chosen, options.roleless, keys, options.policy is not None)
+    try:
+        return dict(_resolve(question))
+    except DataError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def holds_steps(found: Iterable[str], options: ReadOptions) -> bool:
+    """Whether these columns have an observation and an action among them."""
+    needed = ("obs", "action")
+    chosen = {
+        ours: options.columns[ours] for ours in options.columns if column_names.root(ours) in needed
+    }
+    try:
+        resolve(found, options.replace(columns=chosen), "")
+    except MissingColumnError:
+        return False
+    except DataError:
+        pass
+    return True
+
+
+def has_role(name: str) -> bool:
+    """Whether one of our names is a role's, and not an extra column's."""
+    return column_names.root(name) in USUAL_NAMES
+
+
+def names_of(source: str | list[str]) -> list[str]:
+    return [source] if isinstance(source, str) else source
 
 
 def used(sources: Sources, ours: Iterable[str]) -> list[str]:
     """The table's columns behind some of ours."""
-    theirs = (sources[name] for name in ours)
-    return [name for source in theirs for name in ([source] if isinstance(source, str) else source)]
+    return [theirs for name in ours for theirs in names_of(sources[name])]
+
+
+def roles_by_source(sources: Sources) -> dict[str, str]:
+    """The role of each of the table's columns that has one."""
+    return {
+        theirs: column_names.root(ours)
+        for ours in filter(has_role, sources)
+        for theirs in names_of(sources[ours])
+    }
+
+
+def is_chosen(source: str, options: ReadOptions) -> bool:
+    """Whether the user named this column."""
+    return any(plain(source) == plain(name) for name in chosen_names(options))
+
+
+def chosen_names(options: ReadOptions) -> list[str]:
+    sources = options.columns.values()
+    return [
+        name for source in sources for name in ([source] if isinstance(source, str) else source)
+    ]
 
 
 @functools.lru_cache(4096)
 def plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip().lower()).replace("/", ".")
+
+
+def role_named(name: str) -> str | None:
+    """The role that a column of this name usually has."""
+    return _ROLE_BY_NAME.get(plain(name))
 
 
 def listing(found: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in found[:50])
-    return shown + (f" and {len(found) - 50} more" if len(found) > 50 else "") or "none"
+    shown = ", ".join(repr(name[:40]) for name in found[:_MOST_NAMES_LISTED])
+    hidden = len(found) - _MOST_NAMES_LISTED
+    return f"{shown} and {hidden} more" if hidden > 0 else shown or "none"
 
 
-def canonical(chosen: Mapping[str, str | Sequence[str]]) -> dict[str, str | Sequence[str]]:
+def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
     """The user's choices under our names. They may use any of the usual ones, such as `actions`."""
-    meaning = {usual: name for name, all_usual in USUAL_NAMES.items() for usual in all_usual}
-    return {meaning.get(name, name): source for name, source in chosen.items()}
+    return {
+        _ROLE_BY_NAME.get(name, name): source if isinstance(source, str) else list(source)
+        for name, source in chosen.items()
+    }
 
 
-def _unused(found: Sequence[str], sources: Sources) -> list[str]:
+_ROLE_BY_NAME = {name: role for role, names in USUAL_NAMES.items() for name in names}
+
+
+# A file with one batch a line asks the same question for every line.
+@functools.lru_cache(256)
+def _resolve(question: _Question) -> Sources:
+    found = [*question.found, *question.folder_keys]
+    sources: Sources = {}
+    for ours, theirs in question.chosen:
+        sources |= _chosen(ours, theirs, found)
+    chosen = set(used(sources, sources))
+
+    for role in USUAL_NAMES:
+        if not column_names.under(role, sources):
+            sources |= _by_name(role, sources, question)
+    absent = [role for role in ("obs", "action") if not column_names.under(role, sources)]
+    if absent:
+        role = absent[0]
+        error = MissingColumnError(
+            f"expected a column for '{role}', named {' or '.join(USUAL_NAMES[role][:3])}. "
+            f"The columns are: {listing(found)}. Name it with --column {role}=SOURCE "
+            f"(columns={{'{role}': SOURCE}})."
+        )
+        error.lacks_both = len(absent) == 2
+        raise error
+
     taken = set(used(sources, sources))
-    return [name for name in found if name not in taken]
+    for name in found:
+        if name not in taken or (plain(name) in LOOSE_NAMES and name not in chosen):
+            is_ours = has_role(name) or column_names.root(name) in _RESERVED or name[:1] == "@"
+            sources[f"extra_{name}" if is_ours or name in sources else name] = name
+    return sources
+
+
+def _chosen(ours: str, theirs: str | tuple[str, ...], found: Sequence[str]) -> Sources:
+    if isinstance(theirs, str):
+        matched = _match(ours, theirs, found)
+        if not matched:
+            raise _no_such_column(ours, theirs, found)
+        return matched
+    names = []
+    for name in theirs:
+        same = _same_name(name, found, ours)
+        if same is None:
+            raise _no_such_column(ours, name, found)
+        names.append(same)
+    return {ours: names}
+
+
+def _no_such_column(ours: str, theirs: str, found: Sequence[str]) -> DataError:
+    return MissingColumnError(
+        f"there is no column {theirs!r} to read '{ours}' from. The columns are: {listing(found)}."
+    )
+
+
+def _by_name(role: str, sources: Sources, question: _Question) -> Sources:
+    """The columns that have one of the role's usual names, and no role yet."""
+    taken = {*used(sources, sources), *question.roleless}
+    free = [name for name in question.found if name not in taken]
+    if role == "next_obs" and (counterparts := _next_obs_like_obs(sources, free)):
+        return counterparts
+    names = USUAL_NAMES[role]
+    if role in FLAGS and any(plain(name) == "next.terminated" for name in question.found):
+        # TorchRL's flags outside `next` describe the observation before the step.
+        names = names[:1]
+    if role == "policy" and not question.chooses_policy:
+        # In an A/B test it may change with every step, and must not cut the episodes.
+        names = tuple(name for name in names if name not in LOOSE_NAMES)
+
+    candidates = [free]
+    if role in _ROLES_OF_FOLDER_KEYS:
+        candidates.append([key for key in question.folder_keys if key not in taken])
+    matches = (_match(role, name, columns) for columns in candidates for name in names)
+    return next(filter(None, matches), {})
+
+
+def _next_obs_like_obs(sources: Sources, free: Sequence[str]) -> Sources:
+    """For every column of the observation, one named like it: `next/pixels`, `obs_next.cash`."""
+    by_plain_name = {plain(name): name for name in free}
+    counterparts: Sources = {}
+    for ours in column_names.under("obs", sources):
+        names = []
+        for source in names_of(sources[ours]):
+            matches = [name for name in names_after(plain(source)) if name in by_plain_name]
+            if not matches:
+                return {}
+            names.append(by_plain_name[matches[0]])
+        counterparts[f"next_{ours}"] = names[0] if isinstance(sources[ours], str) else names
+    return counterparts
+
+
+def names_after(source: str) -> list[str]:
+    """What the next step's value of an observation column may be named."""
+    stem = re.match(rf"(?:{'|'.join(USUAL_NAMES['obs'])})(?![a-z])", source)
+    if stem is None:
+        # `next_price` may as well be a forecast.
+        return [f"next.{source}"]
+    return [pattern.format(stem[0]) + source[stem.end() :] for pattern in _NEXT_OBS_PATTERNS]
+
+
+def _same_name(wanted: str, found: Sequence[str], ours: str) -> str | None:
+    if wanted in found:
+        return wanted
+    same = [name for name in found if plain(name) == plain(wanted)]
+    if len(same) > 1:
+        raise DataError(f"{listing(same)} could each be '{ours}'. Choose with --column.")
+    return same[0] if same else None
 
 
 def _match(ours: str, wanted: str, found: Sequence[str]) -> Sources:
     """A column of that name, numbered ones (`obs_0`, `obs[1]`), or named parts (`obs.arm`)."""
-    if wanted in found:
-        return {ours: wanted}
-    stem = re.escape(plain(wanted))
-    same = [name for name in found if plain(name) == plain(wanted)]
-    if len(same) > 1:
-        raise DataError(f"{listing(same)} could each be '{ours}'. Choose with --column.")
-    if same:
-        return {ours: same[0]}
-    if column_names.root(ours) in USUAL_NAMES and column_names.root(ours) not in _NESTED:
+    same = _same_name(wanted, found, ours)
+    if same is not None:
+        return {ours: same}
+    if has_role(ours) and column_names.root(ours) not in _NESTED:
         return {}
-    numbered = {
-        int(hit[1]): name
-        for name in found
-        if (hit := re.fullmatch(stem + r"[_.\[]?([0-9]{1,6})\]?", plain(name)))
-    }
+    numbered = _numbered(ours, wanted, found)
     if numbered:
-        first = min(*numbered, 1)
-        absent = sorted(set(range(first, max(numbered))) - set(numbered))
-        if absent:
-            raise DataError(
-                f"the numbered columns of '{ours}' lack number {absent[0]}. "
-                f"Add it, or list the ones to use with --column {ours}=A,B,C."
-            )
-        return {ours: [numbered[number] for number in sorted(numbered)]}
-    parts = [name for name in found if re.fullmatch(stem + r"[./].+", plain(name))]
+        return {ours: numbered}
+    prefix = plain(wanted) + "."
+    parts = [name for name in found if plain(name).startswith(prefix) and plain(name) != prefix]
     return {f"{ours}/{name.strip()[len(wanted) + 1 :]}": name for name in parts}
+
+
+def _numbered(ours: str, wanted: str, found: Sequence[str]) -> list[str]:
+    """In the order of their numbers, which start at 0 or 1. `obs/0` is a Tuple's part instead."""
+    pattern = re.compile(re.escape(plain(wanted)) + r"[_.\[]?([0-9]{1,6})\]?")
+    by_number = {}
+    for name in found:
+        match = pattern.fullmatch(plain(name))
+        if match and not name.endswith(f"/{match[1]}"):
+            by_number[int(match[1])] = name
+    if not by_number:
+        return []
+    absent = sorted(set(range(min(*by_number, 1), max(by_number))) - set(by_number))
+    if absent:
+        raise DataError(
+            f"the numbered columns of '{ours}' lack number {absent[0]}. "
+            f"Add it, or list the ones to use with --column {ours}=A,B,C."
+        )
+    return [by_number[number] for number in sorted(by_number)]

@@ -1,6 +1,10 @@
 """Turns what parsers give (lists, arrays, Arrow arrays) into flat, rectangular columns."""
 
+import collections
+import dataclasses
+import datetime
 import json
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,54 +15,219 @@ import pyarrow.compute as pc
 
 from offline_rl.core import column_names
 from offline_rl.core.columns import Column, Columns
-from offline_rl.core.images import BadRowError
+from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
 from offline_rl.data.containers import packed
 
-_MISSING = "expected a value, but it is empty"
+_ARROW = (pa.Array, pa.ChunkedArray)
+# A list of unlike things that is longer than this is a damaged array, and not a Tuple.
+_LONGEST_TUPLE = 64
+# Hugging Face's `Image`.
+_IMAGE_FIELDS = {"bytes", "path"}
 
 
-def to_columns(name: str, values: Any) -> Columns:
-    """One column for each leaf of `values`. Raises `BadRowError` at the first row that is off."""
-    column_names.check_nesting(name)
-    if isinstance(values, Mapping | tuple):
-        leaves = column_names.flatten(name, values).items()
-        return {path: c for key, leaf in leaves for path, c in to_columns(key, leaf).items()}
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _from_arrow(name, values)
+class MissingValueError(BadRowError):
+    """A row has no value."""
+
+    def __init__(self, row: int, problem: str = "expected a value, but it is empty") -> None:
+        super().__init__(row, problem)
+
+
+def to_columns(
+    name: str, values: Any, *, keep_missing: bool = False, keep_times: bool = False
+) -> Columns:
+    """One column for each leaf of `values`. Raises `BadRowError` at the first row that is off.
+
+    Args:
+        keep_missing: Makes a missing number NaN and a missing text empty, instead of raising.
+        keep_times: Leaves dates and times as Arrow has them, instead of counting their units.
+    """
+    return _Flattener(keep_missing, keep_times).flatten(name, values)
+
+
+def present_rows(values: Any) -> Array | None:
+    """Which rows have a value, or None if all do."""
+    if isinstance(values, _ARROW):
+        return np.asarray(pc.is_valid(values)) if values.null_count else None
+    if isinstance(values, list) and any(value is None for value in values):
+        return np.array([value is not None for value in values])
+    return None
+
+
+def with_stand_ins(values: Any, kept: Array) -> Any:
+    """The values, with the first kept row in the place of each row that is not kept."""
+    if isinstance(values, Mapping):
+        return {key: with_stand_ins(part, kept) for key, part in values.items()}
+    rows = np.where(kept, np.arange(len(kept)), kept.argmax())
     if isinstance(values, list):
-        return _from_list(name, values)
-    array = np.asarray(values)
-    if array.ndim == 0:
-        raise BadRowError(0, f"expected a value for each step, but found {reprlib.repr(values)}")
-    if array.dtype.kind not in "biuf":
-        return _from_list(name, array.tolist())
-    return _unless_empty(name, array.astype(array.dtype.newbyteorder("="), copy=False))
+        return [values[row] for row in rows]
+    return values.take(rows) if isinstance(values, _ARROW) else values[rows]
 
 
-def tensor_column(column: pa.ChunkedArray, field: pa.Field) -> Any:
-    """Gives Ray's and Arrow's tensor columns their shape. Other columns pass through."""
+def tensor_column(column: Any, field: pa.Field) -> Any:
+    """Gives Ray's tensor columns their shape. Other columns pass through."""
     metadata = field.metadata or {}
     if b"ray.data.arrow_tensor" in metadata.get(b"ARROW:extension:name", b""):
         shape = json.loads(metadata[b"ARROW:extension:metadata"])
+    elif isinstance(column.type, pa.FixedShapeTensorType):
+        return column
     else:
         shape = getattr(column.type, "shape", None)
     if shape is None or None in shape:
         return column
-    flat = _storage(column)
-    if flat.null_count:
-        return flat
-    flat = flat.flatten()
-    for size in reversed(shape):
-        flat = pa.FixedSizeListArray.from_arrays(flat, size)
-    return flat
+    rows = _storage(column)
+    return rows if rows.null_count else _nested(rows.flatten(), shape)
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def struct_fields(column: Any) -> dict[str, Any]:
+    struct = _storage(column)
+    pairs = zip(struct.type, struct.flatten(), strict=True)
+    return {field.name: tensor_column(part, field) for field, part in pairs}
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_text(column: Column) -> bool:
+    return isinstance(column, pa.LargeStringArray)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flattener:
+    keep_missing: bool
+    keep_times: bool
+
+    def flatten(self, name: str, values: Any) -> Columns:
+        column_names.check_nesting(name)
+        if isinstance(values, Mapping) and set(values) == _IMAGE_FIELDS:
+            return self._image(name, values["bytes"])
+        if isinstance(values, Mapping | tuple):
+            parts = values.items() if isinstance(values, Mapping) else enumerate(values)
+            columns: Columns = {}
+            for key, part in parts:
+                columns |= self.flatten(f"{name}/{key}" if name else str(key), part)
+            return columns
+        present = present_rows(values) if self.keep_missing else None
+        if present is not None:
+            return self._with_gaps(name, values, present)
+        if isinstance(values, _ARROW):
+            return self._from_arrow(name, values)
+        if isinstance(values, list):
+            return self._from_list(name, values)
+        return self._from_numpy(name, values)
+
+    def _image(self, name: str, encoded: Any) -> Columns:
+        present = present_rows(encoded)
+        if present is not None:
+            problem = "expected an image's bytes, but found only its path; embed the images"
+            raise BadRowError(int(present.argmin()), problem)
+        return self.flatten(name, encoded)
+
+    def _with_gaps(self, name: str, values: Any, present: Array) -> Columns:
+        if not present.any():
+            return {name: np.full(len(present), np.nan)}
+        columns = self.flatten(name, with_stand_ins(values, present))
+        return {path: _blanked(column, present) for path, column in columns.items()}
+
+    def _from_numpy(self, name: str, values: Any) -> Columns:
+        array = np.asarray(values)
+        if array.ndim == 0:
+            problem = f"expected a value for each step, but found {reprlib.repr(values)}"
+            raise BadRowError(0, problem)
+        if array.dtype.kind in "mM" and array.ndim == 1:
+            return self.flatten(name, pa.array(array))
+        if array.dtype.kind not in "biuf":
+            return self.flatten(name, array.tolist())
+        return _unless_empty(name, array.astype(array.dtype.newbyteorder("="), copy=False))
+
+    def _from_arrow(self, name: str, values: Any) -> Columns:
+        if isinstance(values.type, pa.FixedShapeTensorType) and not values.null_count:
+            return {name: _logical_tensors(values)}
+        array = _storage(values)
+        if pa.types.is_struct(array.type):
+            return self.flatten(name, struct_fields(array))
+        if pa.types.is_map(array.type):
+            return self._from_list(name, array.to_pylist(maps_as_pydicts="strict"))
+
+        items, shape = self._innermost(array)
+        if pa.types.is_decimal(items.type):
+            # A direct cast rounds twice, and may give a neighbour of the nearest float.
+            items = items.cast(pa.string()).cast(pa.float64())
+        elif pa.types.is_temporal(items.type):
+            if self.keep_times and not shape:
+                return {name: items}
+            items = items.view(pa.int32() if items.type.bit_width == 32 else pa.int64())
+        if pa.types.is_primitive(items.type) or 0 in shape:
+            if items.null_count:
+                items = items.cast(pa.float64())
+            numbers = items.to_numpy(zero_copy_only=False)
+            return _unless_empty(name, numbers.reshape(len(array), *shape))
+        if items.type in (pa.binary(), pa.large_binary()) and len(shape) <= 1:
+            encoded = items.cast(pa.large_binary())
+            return {name: encoded if shape in ([], [1]) else _nested(encoded, shape)}
+        is_string = items.type in (pa.string(), pa.large_string(), pa.string_view()) and not shape
+        if is_string and not (len(items) and packed.is_packed(items[0].as_py())):
+            return {name: items.cast(pa.large_string())}
+        return self._from_list(name, array.to_pylist())
+
+    def _innermost(self, array: pa.Array) -> tuple[pa.Array, list[int]]:
+        """The items inside all levels of lists, and the length of the lists at each level."""
+        shape: list[int] = []
+        while True:
+            per_row = math.prod(shape)
+            # Writers store a NaN in a list as null.
+            may_be_null = pa.types.is_floating(array.type) or (
+                self.keep_missing and pa.types.is_primitive(array.type)
+            )
+            if array.null_count and not (shape and may_be_null):
+                raise MissingValueError(pc.index(array.is_null(), True).as_py() // per_row)
+            if not is_list(array.type) or not len(array):
+                return array, shape
+            lengths = pc.list_value_length(array).to_numpy()
+            if (lengths != lengths[0]).any():
+                usual = int(np.sort(lengths)[len(lengths) // 2])
+                odd = int(np.argmax(lengths != usual))
+                problem = f"expected {usual} values, as in other rows, but found {lengths[odd]}"
+                raise BadRowError(odd // per_row, problem)
+            shape.append(int(lengths[0]))
+            array = _storage(array.flatten())
+
+    def _from_list(self, name: str, rows: list[Any]) -> Columns:
+        first = rows[0] if rows else 0
+        if packed.is_packed(first):
+            return self._from_list(name, [_unpacked(index, row) for index, row in enumerate(rows)])
+        if isinstance(first, Mapping | tuple) or _is_tuple_as_list(first):
+            return self.flatten(name, self._by_part(rows))
+        innermost = first[0] if isinstance(first, list) and first else first
+        is_for_arrow = isinstance(innermost, str | bytes | datetime.date | datetime.time)
+        try:
+            array = pa.array(rows) if is_for_arrow else np.array(rows)
+            if self.keep_missing and not is_for_arrow and array.dtype == object:
+                array = array.astype(np.float64)
+        except (ValueError, TypeError, OverflowError):
+            raise _odd_row(rows) from None
+        if is_for_arrow and (first is innermost or isinstance(innermost, bytes)):
+            return self._from_arrow(name, array)
+        if is_for_arrow or array.dtype.kind not in "biuf":
+            raise _odd_row(rows)
+        return _unless_empty(name, array)
+
+    def _by_part(self, rows: list[Any]) -> dict[Any, list[Any]]:
+        """Rows that are dicts or tuples, as a list for each of their parts."""
+        if self.keep_missing and all(isinstance(row, Mapping) for row in rows):
+            keys = sorted({key for row in rows for key in row}, key=str)
+            return {key: [row.get(key) for row in rows] for key in keys}
+        expected = _keys(rows[0]) or []
+        for index, row in enumerate(rows):
+            if _keys(row) != expected:
+                problem = f"expected the parts {expected}, but found {reprlib.repr(row)}"
+                raise BadRowError(index, problem)
+        return {key: [row[key] for row in rows] for key in expected}
 
 
 def _storage(values: Any) -> pa.Array:
+    """One plain array, whatever chunks, dictionary or extension type the values have."""
     if isinstance(values, pa.ChunkedArray):
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if isinstance(values, pa.ExtensionArray):
@@ -66,93 +235,50 @@ def _storage(values: Any) -> pa.Array:
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
+def _nested(items: pa.Array, shape: list[int]) -> pa.Array:
+    for size in reversed(shape):
+        items = pa.FixedSizeListArray.from_arrays(items, size)
+    return items
+
+
+def _logical_tensors(values: Any) -> Array:
+    """Arrow stores tensors in their physical order, and says how the axes were permuted."""
+    stored = _storage(values).flatten().to_numpy(zero_copy_only=False)
+    stored = stored.reshape(len(values), *values.type.shape)
+    axes = values.type.permutation or range(len(values.type.shape))
+    return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
+
+
 def _unless_empty(name: str, array: Array) -> Columns:
     return {name: array} if 0 not in array.shape[1:] else {}
 
 
-def _from_arrow(name: str, values: Any) -> Columns:
-    array = _storage(values)
-    if pa.types.is_struct(array.type):
-        fields = [field.name for field in array.type]
-        return to_columns(name, dict(zip(fields, array.flatten(), strict=True)))
-    rows = len(array)
-    shape: list[int] = []
-    while True:
-        per_row = int(np.prod(shape))
-        if array.null_count and not (shape and pa.types.is_floating(array.type)):
-            raise BadRowError(pc.index(array.is_null(), True).as_py() // per_row, _MISSING)
-        if not is_list(array.type) or not len(array):
-            break
-        lengths = pc.list_value_length(array).to_numpy()
-        if (lengths != lengths[0]).any():
-            usual = int(np.sort(lengths)[len(lengths) // 2])
-            odd = int(np.argmax(lengths != usual))
-            problem = f"expected {usual} values, as in other rows, but found {lengths[odd]}"
-            raise BadRowError(odd // per_row, problem)
-        shape.append(int(lengths[0]))
-        array = _storage(array.flatten())
-    kind = array.type
-    if pa.types.is_decimal(kind):
-        array = array.cast(pa.float64())
-    elif pa.types.is_temporal(kind):
-        array = array.view(pa.int32() if kind.bit_width == 32 else pa.int64())
-    if pa.types.is_primitive(array.type) or 0 in shape:
-        return _unless_empty(name, array.to_numpy(zero_copy_only=False).reshape(rows, *shape))
-    if kind in (pa.binary(), pa.large_binary()) and len(shape) <= 1:
-        encoded = array.cast(pa.large_binary())
-        return {
-            name: pa.FixedSizeListArray.from_arrays(encoded, *shape)
-            if shape not in ([], [1])
-            else encoded
-        }
-    is_text = kind in (pa.string(), pa.large_string()) and not shape
-    if is_text and not (rows and packed.is_packed(array[0].as_py())):
-        return {name: array.cast(pa.large_string())}
-    return _from_list(name, _storage(values).to_pylist())
+def _blanked(column: Column, present: Array) -> Column:
+    if isinstance(column, np.ndarray):
+        numbers = column.astype(column.dtype if column.dtype.kind == "f" else np.float64)
+        numbers[~present] = np.nan
+        return numbers
+    if is_text(column):
+        return pc.if_else(present, column, pa.scalar("", column.type))
+    if pa.types.is_temporal(column.type):
+        return pc.if_else(present, column, None)
+    raise MissingValueError(int(present.argmin()))
 
 
-def _from_list(name: str, rows: list[Any]) -> Columns:
-    first = rows[0] if rows else 0
-    if packed.is_packed(first):
-        return _from_list(name, [_unpacked(index, row) for index, row in enumerate(rows)])
-    if isinstance(first, Mapping | tuple) or _is_mixed_list(first):
-        return _from_nested_rows(name, rows)
-    innermost = first[0] if isinstance(first, list) and first else first
-    try:
-        if isinstance(innermost, str | bytes):
-            array = pa.array(rows)
-            if isinstance(first, str) or isinstance(innermost, bytes):
-                return _from_arrow(name, array)
-        elif (array := np.array(rows)).dtype.kind in "biuf":
-            return _unless_empty(name, array)
-    except BadRowError:
-        raise
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise _odd_row(rows)
-
-
-def _is_mixed_list(row: Any) -> bool:
+def _is_tuple_as_list(row: Any) -> bool:
     """JSON writes a Tuple observation as a list of unlike things."""
-    if not isinstance(row, list) or not row or len(row) > 64:
+    if not isinstance(row, list) or not 0 < len(row) <= _LONGEST_TUPLE:
         return False
-    kinds = {len(item) if isinstance(item, list | np.ndarray) else -1 for item in row}
-    return len(kinds) > 1 or isinstance(row[0], dict)
+    if isinstance(row[0], dict) or any(isinstance(item, str) for item in row):
+        return True
+    lengths = {len(item) if isinstance(item, list | np.ndarray) else None for item in row}
+    return len(lengths) > 1
 
 
-def _from_nested_rows(name: str, rows: list[Any]) -> Columns:
-    def keys(row: Any) -> list[Any] | None:
-        if isinstance(row, Mapping):
-            return sorted(row, key=str)
-        return list(range(len(row))) if isinstance(row, list | tuple) else None
-
-    expected = keys(rows[0]) or []
-    for index, row in enumerate(rows):
-        if keys(row) != expected:
-            raise BadRowError(
-                index, f"expected the parts {expected}, but found {reprlib.repr(row)}"
-            )
-    return to_columns(name, {key: [row[key] for row in rows] for key in expected})
+def _keys(row: Any) -> list[Any] | None:
+    if isinstance(row, Mapping):
+        return sorted(row, key=str)
+    return list(range(len(row))) if isinstance(row, list | tuple) else None
 
 
 def _unpacked(index: int, row: Any) -> Any:
@@ -163,84 +289,23 @@ def _unpacked(index: int, row: Any) -> Any:
 
 
 def _odd_row(rows: list[Any]) -> BadRowError:
-    def shape(row: Any) -> tuple[int, ...] | str | None:
-        try:
-            array = np.array(row)
-        except ValueError:
-            return None
-        return (
-            array.shape
-            if array.dtype.kind in "biuf"
-            else "text"
-            if array.dtype.kind in "US"
-            else None
-        )
-
-    shapes = [shape(row) for row in rows]
-    usual = max(set(shapes[:100]) - {None} or {()}, key=lambda s: (shapes.count(s), s == shapes[0]))
-    odd = next((index for index, found in enumerate(shapes) if found != usual), 0)
+    """The error for the first row that is unlike most others."""
+    shapes = [_shape(row) for row in rows]
+    counts = collections.Counter(shape for shape in shapes if shape is not None)
+    usual = counts.most_common(1)[0][0] if counts else ()
+    odd = next((index for index, shape in enumerate(shapes) if shape != usual), 0)
     if rows[odd] is None:
-        return BadRowError(odd, _MISSING)
-    expected = (
-        f"numbers of shape {list(usual)}"
-        if isinstance(usual, tuple)
-        else "numbers with no quotes around them"
-    )
+        return MissingValueError(odd)
+    expected = "text" if usual == "text" else f"numbers of shape {list(usual)}"
     return BadRowError(odd, f"expected {expected}, but found {reprlib.repr(rows[odd])}")
 
 
-_FLAG_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
-
-
-def to_numbers(column: Column) -> Array:
-    """Numbers, also from text such as `1.5` or `TRUE`."""
-    if isinstance(column, np.ndarray):
-        return column
-    numbers = np.empty(len(column))
-    for row, text in enumerate(column.to_pylist()):
-        try:
-            word = text.strip().lower()
-            numbers[row] = _FLAG_WORDS[word] if word in _FLAG_WORDS else float(word)
-        except (ValueError, AttributeError):
-            raise BadRowError(
-                row,
-                f"expected a number, but found {reprlib.repr(text)} (labels have to be numbered, "
-                "and decimals need a point)",
-            ) from None
-    return numbers
-
-
-def to_scalars(column: Column) -> Array:
-    numbers = to_numbers(column)
-    if numbers.size != len(numbers):
-        raise BadRowError(0, f"expected one number, but found shape {list(numbers.shape[1:])}")
-    return numbers.reshape(len(numbers))
-
-
-def to_flags(column: Column) -> Array:
-    numbers = to_scalars(column)
-    if numbers.dtype != bool and (odd := (numbers != 0) & (numbers != 1)).any():
-        row = int(odd.argmax())
-        raise BadRowError(row, f"expected true, false, 1 or 0, but found {numbers[row]}")
-    return numbers.astype(bool, copy=False)
-
-
-def to_ids(column: Column) -> Array:
-    """Integers where the ids are whole numbers, and otherwise text."""
-    if not isinstance(column, np.ndarray):
-        distinct = column.dictionary_encode()
-        names = [
-            id_.hex() if isinstance(id_, bytes) else id_ for id_ in distinct.dictionary.to_pylist()
-        ]
-        return np.array(names, str)[distinct.indices.to_numpy()]
-    ids = to_finite(column)
-    whole = ids.dtype.kind != "f" or ((ids % 1 == 0) & (np.abs(ids) < 2**63)).all()
-    return ids.astype(np.int64 if whole else str, copy=False)
-
-
-def to_finite(column: Column) -> Array:
-    numbers = to_scalars(column)
-    if numbers.dtype.kind == "f" and not (finite := np.isfinite(numbers)).all():
-        row = int(finite.argmin())
-        raise BadRowError(row, f"expected a finite number, but found {numbers[row]}")
-    return numbers
+def _shape(row: Any) -> tuple[int, ...] | str | None:
+    """A row's shape if it holds numbers, `text` if it is text, and otherwise None."""
+    if isinstance(row, str):
+        return "text"
+    try:
+        array = np.array(row)
+    except ValueError:
+        return None
+    return array.shape if array.dtype.kind in "biuf" else None

@@ -157,7 +157,7 @@ def test_a_regular_clock_shows_its_gaps_and_an_irregular_one_does_not(tmp_path):
 
 
 def test_an_end_flag_that_the_id_and_the_index_contradict_is_reported(tmp_path):
-    file = saved(tmp_path / "a.csv", "episode,t,obs,action,discount\n0,0,0,0,0\n0,1,1,0,0.2")
+    file = saved(tmp_path / "a.csv", "episode,t,obs,action,discount\n0,0,0,0,0\n0,1,1,0,0.9")
     with pytest.warns(orl.OfflineRLWarning, match="line 3: the id and the index go on"):
         assert lengths(orl.read(file)) == [1, 1]
     assert lengths(orl.read(file, columns={"rebate": "discount"})) == [2]

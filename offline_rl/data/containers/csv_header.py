@@ -1,0 +1,84 @@
+"""Finds the header and the delimiter of a CSV file, below any title or `sep=` line."""
+
+import codecs
+import csv
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from offline_rl.core import limits
+
+DELIMITERS = ",;\t|"
+_LINES_SEARCHED = 64
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\[.*\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    names: list[str]
+    delimiter: str
+    # Its first line, counted from 1.
+    line: int
+    # The lines and the bytes of the file up to its end.
+    lines_taken: int
+    bytes_taken: int
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it is mostly numbers, so that the file has no header at all."""
+        numbers = sum(bool(_NUMBER.fullmatch(name)) for name in self.names)
+        return 2 * numbers >= len(self.names) > 1
+
+
+def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None:
+    """The first line whose names `fits` accepts, or else the first that is as wide as the data."""
+    lines = text[: limits.RECORD_BYTES].splitlines(keepends=True)[: _LINES_SEARCHED + 1]
+    stated = (
+        re.fullmatch(rb'"?sep=(.)"?\s*', lines[0].removeprefix(codecs.BOM_UTF8)) if lines else None
+    )
+    delimiters = stated[1].decode() if stated else DELIMITERS + " "
+    likeliest = []
+    for number in range(bool(stated), len(lines)):
+        readings = list(_readings(lines, number, delimiters))
+        for header in readings:
+            if fits([name for name in header.names if name]):
+                return header
+        likeliest += readings[:1]
+        if readings and readings[0].is_data and readings[0].delimiter != " ":
+            break
+    widths = [_width(header) for header in likeliest if header.delimiter != " "]
+    return next(
+        (header for header in likeliest if _width(header) == max(widths, default=0)),
+        next(iter(likeliest), None),
+    )
+
+
+def reader(lines: Iterable[str], delimiter: str) -> Any:
+    # The module's own limit is 128 kB a cell, which one printed array can pass.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_BYTES))
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
+def _width(header: Header) -> int:
+    return sum(map(bool, header.names))
+
+
+def _readings(lines: list[bytes], number: int, delimiters: str) -> Iterator[Header]:
+    """The line as a header, with each delimiter that it has, the most frequent first."""
+    line = lines[number].decode("utf-8-sig")
+    if not line.strip(DELIMITERS + " \r\n"):
+        return
+    present = [each for each in delimiters if each in line.strip(" ")] or [delimiters[0]]
+    for delimiter in sorted(present, key=lambda each: (each == " ", -line.count(each))):
+        # `numpy.savetxt` makes the header a comment.
+        first = re.sub(r"^#+ *(?=[^\W\d]|\")", "", line)
+        following = (each.decode() for each in lines[number + 1 :])
+        cells = reader(itertools.chain([first], following), delimiter)
+        try:
+            names = [name.strip() for name in next(cells)]
+        except csv.Error:
+            continue
+        taken = number + cells.line_num
+        yield Header(names, delimiter, number + 1, taken, sum(map(len, lines[:taken])))

@@ -1,0 +1,59 @@
+"""Reads text in chunks of whole lines."""
+
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from offline_rl.core import limits
+from offline_rl.core.errors import MalformedError
+
+
+class Chunk(NamedTuple):
+    text: bytes
+    # The number of its first line, from 1, and how many lines it has.
+    first_line: int
+    lines: int
+
+
+def chunks(
+    stream: IO[bytes], first_size: int, size: int, quote: bytes | None = None
+) -> Iterator[Chunk]:
+    """With a `quote`, no chunk ends inside a quoted value."""
+    first_line = 1
+    text = _whole_lines(stream, first_size, quote)
+    while text:
+        following = _whole_lines(stream, size, quote)
+        # A last few rows on their own would say too little of their columns.
+        if len(following) < min(size, first_size) // 8:
+            text += following
+            following = b""
+        lines = count_lines(text)
+        yield Chunk(text, first_line, lines)
+        first_line += lines
+        text = following
+
+
+def count_lines(text: bytes) -> int:
+    breaks = _count(text, b"\n")
+    return breaks + (not text.endswith(b"\n"))
+
+
+def _count(text: bytes, character: bytes) -> int:
+    # Several times as fast as `bytes.count`.
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
+
+
+def _whole_lines(stream: IO[bytes], size: int, quote: bytes | None) -> bytes:
+    parts = [stream.read(size)]
+    quotes = _count(parts[0], quote) if quote and quote in parts[0] else 0
+    added = 0
+    while parts[-1] and (quotes % 2 or not parts[-1].endswith(b"\n")):
+        parts.append(stream.readline(limits.RECORD_BYTES + 1 - added))
+        added += len(parts[-1])
+        quotes += parts[-1].count(quote) if quote else 0
+        if added > limits.RECORD_BYTES:
+            raise MalformedError(
+                f"a record is longer than the limit of {limits.RECORD_BYTES:,} bytes"
+            )
+    return b"".join(parts)

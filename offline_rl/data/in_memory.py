@@ -1,0 +1,68 @@
+"""Tables and arrays that are already in memory, as slices."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core import columns as cols
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.tables import steps
+
+_TABLE = "the table"
+
+
+def is_table(value: Any) -> bool:
+    """Whether this is a pandas, Polars or Arrow table."""
+    return hasattr(value, "iloc") or hasattr(value, "__arrow_c_stream__")
+
+
+def table_slice(frame: Any, options: ReadOptions) -> FileSlice:
+    try:
+        table = arrow_tables.as_table(frame)
+    except (pa.ArrowException, AttributeError, TypeError) as error:
+        raise UserError(f"Cannot read this {type(frame).__name__} as a table: {error}.") from error
+    layout = arrow_tables.layout_of(table.schema, _TABLE, options)
+    read = functools.partial(_read_table, table)
+    return FileSlice(_TABLE, "table", table.nbytes, read, layout.has_whole_episodes)
+
+
+def _read_table(table: pa.Table, options: ReadOptions) -> Iterator[Block]:
+    rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
+    for start in range(0, table.num_rows, rows):
+        # Rows are counted from 0, as the table's own library counts them.
+        yield from arrow_tables.read_table(
+            table.slice(start, rows), f"{_TABLE}, row", start, options
+        )
+
+
+def arrays_slice(arrays: Mapping[str, Any]) -> FileSlice:
+    table = {
+        name: rows if isinstance(rows, list) else np.asarray(rows) for name, rows in arrays.items()
+    }
+    lengths = {name: _length(rows) for name, rows in table.items()}
+    if len(set(lengths.values())) != 1:
+        raise DataError(
+            f"Every array needs one row a step, but their lengths are {lengths}. "
+            "Give final observations as next_obs."
+        )
+    size = cols.nbytes({name: rows for name, rows in table.items() if not isinstance(rows, list)})
+    return FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
+
+
+def _length(rows: Any) -> int:
+    return len(rows) if isinstance(rows, list) or rows.ndim else 0
+
+
+def _read_arrays(table: dict[str, Any], size: int, options: ReadOptions) -> Iterator[Block]:
+    count = len(next(iter(table.values())))
+    block_rows = max(1, options.block_bytes * count // max(1, size))
+    for start in range(0, count, block_rows):
+        stop = min(count, start + block_rows)
+        part = steps.sliced(table, slice(start, stop))
+        yield from steps.to_steps(part, "arrays, index", np.arange(start, stop), options)

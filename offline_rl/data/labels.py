@@ -1,0 +1,221 @@
+"""Labels: text, ids with gaps, and one-hot vectors. A model sees each as its position in a list."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core import column_names
+from offline_rl.core.columns import Column
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import BadRowError, DataError, UserError, warn
+from offline_rl.core.specs import Array, Space, Spaces, Spec
+from offline_rl.data.containers.packed import plain_dtype
+from offline_rl.data.source import Source
+from offline_rl.data.stats import (
+    CONTENT_HASH,
+    MOST_COUNTED,
+    DatasetStats,
+    content_hashes,
+    is_one_hot,
+)
+from offline_rl.data.tables import scalars
+
+UNKNOWN = -1
+TEXT = "str"
+# Of an observation, and of an action that is not said to be discrete.
+MOST_LABELS = 1024
+# Whole numbers are ids once their range is this many times their count, and not small anyway.
+_SPARSITY = 4
+_SMALL_RANGE = 64
+_LABELS_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """A column's labels, in order. Those of a one-hot column are the positions of the 1."""
+
+    labels: tuple[Any, ...]
+    # Of a row, as it is stored.
+    shape: tuple[int, ...] = ()
+    dtype: str = TEXT
+    is_one_hot: bool = False
+
+    @property
+    def space(self) -> Space:
+        """Of the codes."""
+        return Space.of(True, (), "int64", 0, len(self.labels) - 1)
+
+    @property
+    def rows(self) -> Array:
+        """The stored form of each label."""
+        if self.is_one_hot:
+            return np.eye(len(self.labels), dtype=self.dtype)
+        return np.array(self.labels, self.dtype).reshape(-1, *self.shape)
+
+    def encode(self, column: Column) -> Array:
+        """Each row's position among the labels, or `UNKNOWN`."""
+        if self.is_one_hot:
+            rows = scalars.to_numbers(column).reshape(len(column), -1)
+            is_known = is_one_hot(rows) & (rows.shape[1] == len(self.labels))
+            return np.where(is_known, rows.argmax(axis=1), UNKNOWN)
+        if self.dtype == TEXT:
+            labels = pa.array(self.labels, pa.large_string())
+            codes = pc.index_in(scalars.to_text(column), labels).fill_null(UNKNOWN)
+            return np.array(codes, np.int64)
+        numbers = scalars.to_scalars(column)
+        known = np.array(self.labels, self.dtype)
+        codes = np.searchsorted(known, numbers).clip(max=len(known) - 1)
+        return np.where(known[codes] == numbers, codes, UNKNOWN)
+
+    def __str__(self) -> str:
+        if self.is_one_hot:
+            return f"one-hot, with {len(self.labels)} choices"
+        shown = ", ".join(repr(label)[:40] for label in self.labels[:_LABELS_SHOWN])
+        hidden = len(self.labels) - _LABELS_SHOWN
+        return f"one of {shown}" + (f" and {hidden} more" if hidden > 0 else "")
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "Vocabulary":
+        dtype = fields["dtype"] if fields["dtype"] == TEXT else plain_dtype(fields["dtype"]).name
+        return Vocabulary(
+            tuple(fields["labels"]), tuple(fields["shape"]), dtype, fields["is_one_hot"]
+        )
+
+
+# By column name.
+Labels = dict[str, Vocabulary]
+
+
+def labelled_columns(
+    stats: DatasetStats, specs: Mapping[str, Spec], declared: Spaces, action_space: str = "auto"
+) -> list[str]:
+    """All text, and the actions whose numbers only name a choice."""
+    names = text_columns(specs)
+    # A mask has an entry for every number, so the numbers have to stay as they are.
+    has_mask = any(name.endswith("action_mask") for name in specs)
+    for name in column_names.under("action", stats.ranges):
+        if name in declared or action_space == "continuous":
+            continue
+        if stats.one_hot.get(name):
+            is_labelled = action_space == "auto"
+        elif action_space == "discrete":
+            is_labelled = specs[name].nbytes == np.dtype(specs[name].dtype).itemsize
+        else:
+            is_labelled = not has_mask and _are_ids(name, stats, specs[name])
+        if is_labelled:
+            names.append(name)
+    return names
+
+
+def text_columns(specs: Mapping[str, Spec]) -> list[str]:
+    names = [*column_names.under("obs", specs), *column_names.under("action", specs)]
+    return [name for name in names if specs[name].encoding == "text" and not specs[name].shape]
+
+
+def _are_ids(name: str, stats: DatasetStats, spec: Spec) -> bool:
+    counts = stats.counts.get(name)
+    low, high, is_whole = stats.ranges[name]
+    if counts is None or not is_whole or len(counts) > MOST_LABELS:
+        return False
+    if spec.is_float:
+        # A table stores ids as floats if one is missing. Amounts would seldom repeat so.
+        return bool(
+            low[0] >= 0 and high[0] >= 256 and len(counts) <= min(_SMALL_RANGE, stats.steps / 3)
+        )
+    return bool(high[0] - min(low[0], 0) >= max(_SMALL_RANGE, _SPARSITY * len(counts)))
+
+
+def fit(
+    names: list[str], stats: DatasetStats, specs: Mapping[str, Spec], warns: bool = True
+) -> Labels:
+    """The vocabularies of these columns, from the data that `stats` is of."""
+    labels = {}
+    for name in names:
+        spec = specs[name]
+        if stats.one_hot.get(name):
+            labels[name] = Vocabulary(tuple(range(spec.shape[0])), spec.shape, spec.dtype, True)
+            continue
+        counts = stats.counts.get(name)
+        is_action = column_names.root(name) == "action"
+        if counts is None or (is_action and len(counts) > MOST_COUNTED):
+            raise UserError(
+                f"'{name}' has more than {MOST_COUNTED:,} different values, too many to be "
+                "choices. If they are amounts, read them with --kind action=number (kinds=), and "
+                "train with --action-space continuous (action_space=)."
+            )
+        kept = sorted(counts) if is_action else _commonest(name, counts, warns)
+        dtype = TEXT if spec.encoding else spec.dtype
+        labels[name] = Vocabulary(tuple(kept), spec.shape, dtype)
+    return labels
+
+
+def _commonest(name: str, counts: collections.Counter[Any], warns: bool) -> list[Any]:
+    by_count = sorted(counts, key=lambda label: (-counts[label], label))
+    if len(by_count) > MOST_LABELS and warns:
+        warn(
+            f"'{name}' has more than {MOST_LABELS:,} different labels, so the model tells only the "
+            "commonest apart. If it is an id or free text, leave it out with --column obs=A,B,C."
+        )
+    return sorted(by_count[:MOST_LABELS])
+
+
+def coded(source: Source, coder: "LabelCoder") -> Source:
+    """The source with codes in the place of its labels."""
+    if not coder.labels and not coder.as_numbers:
+        return source
+    actions = {
+        name: coder.labels[name].space for name in column_names.under("action", coder.labels)
+    }
+    return dataclasses.replace(source.transformed(coder), spaces=source.spaces | actions)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelCoder:
+    """Replaces a block's labels with their codes."""
+
+    labels: Labels
+    # Text that a policy takes as numbers, such as actions `yes` and `no` for 1 and 0.
+    as_numbers: tuple[str, ...] = ()
+    # Marks the episodes that are left out if they take an unknown action. Others are refused.
+    may_drop: Callable[[Episodes], Array] | None = None
+    checks_actions: bool = True
+
+    @staticmethod
+    def for_policy(
+        labels: Labels, inputs: Mapping[str, Any], specs: Mapping[str, Spec]
+    ) -> "LabelCoder":
+        """For data with these `specs`, and a trained policy whose chain has these `inputs`."""
+        as_numbers = [name for name in text_columns(specs) if name in inputs and name not in labels]
+        return LabelCoder(
+            {name: labels[name] for name in labels if name in specs}, tuple(as_numbers)
+        )
+
+    def __call__(self, block: Episodes) -> Episodes:
+        columns = dict(block.columns)
+        # Which episodes are held out must not depend on their codes.
+        columns[CONTENT_HASH] = np.repeat(content_hashes(block), block.lengths)
+        for name in [*self.labels, *self.as_numbers]:
+            try:
+                convert = self.labels[name].encode if name in self.labels else scalars.to_numbers
+                columns[name] = convert(columns[name])
+            except BadRowError as error:
+                raise block.error_at(name, error) from error
+        has_unknown = np.zeros(len(block), bool)
+        for name in column_names.under("action", self.labels) if self.checks_actions else ():
+            is_unknown = columns[name] == UNKNOWN
+            has_unknown |= np.logical_or.reduceat(is_unknown, block.offsets[:-1])
+            if is_unknown.any() and self.may_drop is not None:
+                is_unknown &= np.repeat(~self.may_drop(block), block.lengths)
+            if is_unknown.any():
+                raise DataError(
+                    f"{block.place(name, int(is_unknown.argmax()))}: the policy has no such "
+                    f"action. Its '{name}' is {self.labels[name]}. Leave such episodes out with "
+                    "Dataset.filter, or train a new policy."
+                )
+        result = block.replace(columns=columns)
+        return result.select(np.flatnonzero(~has_unknown)) if has_unknown.any() else result

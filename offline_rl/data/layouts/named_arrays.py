@@ -1,0 +1,192 @@
+"""Arrays under path names, as HDF5 and NPZ hold them: one table, or one for each group."""
+
+import collections
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core import column_names, limits
+from offline_rl.core.errors import MalformedError
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, ReadWarning
+from offline_rl.data.containers import npz
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
+from offline_rl.data.storage.files import File
+from offline_rl.data.tables import roles, steps
+
+# By path. Each has a `shape` and `nbytes`, and is not read yet.
+Arrays = Mapping[str, Any]
+# Reads some rows of one, or with `()` its single value.
+Load = Callable[[Any, Any], Any]
+
+_EPISODE_GROUP = re.compile(
+    r"(.*/)?(demo|demonstration|episode|ep|traj|trajectory|rollout)[_-]?\d+"
+)
+# d3rlpy 2: `actions_3` is of episode 3, and `observations_3_0` the first part of its observation.
+_OF_NUMBERED_EPISODE = re.compile(r"(?P<name>[a-z_]+?)_(?P<episode>\d+)(_(?P<part>\d+))?")
+# No compression stores numbers in less than this share of their size.
+_BEST_COMPRESSION = 2000
+
+
+def is_d3rlpy_2(names: Any) -> bool:
+    return "num_episodes" in names and "columns" in names
+
+
+def read(file: File, arrays: Arrays, load: Load, options: ReadOptions) -> Iterator[Block]:
+    if is_d3rlpy_2(arrays):
+        groups = _numbered_episodes(arrays, load)
+    else:
+        groups = _groups(arrays, options)
+        outside = [name for name in arrays if not _is_in(name, groups)]
+        yield Reading(left_out=dict.fromkeys(outside, "outside the groups of steps"))
+    for path, members in groups.items():
+        table = _Table(file, path, members, load, options)
+        yield from skipping(table.blocks(opens=len(groups) > 1), options)
+
+
+def _groups(arrays: Arrays, options: ReadOptions) -> dict[str, Arrays]:
+    """The outermost groups that hold steps, each with its arrays by their path within it."""
+    by_group: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for name, array in arrays.items():
+        parts = name.split("/")
+        for depth in range(len(parts)):
+            by_group["/".join(parts[:depth])]["/".join(parts[depth:])] = array
+    top = by_group.pop("", {})
+    if roles.holds_steps(top, options):
+        return {"": top}
+    found: dict[str, Arrays] = {}
+    for path, members in by_group.items():
+        if not _is_in(path, found) and roles.holds_steps(members, options):
+            found[path] = members
+    # A group that is named as those are is damaged if it holds no steps, and reading it says so.
+    patterns = {_without_numbers(path) for path in found}
+    alike: dict[str, Arrays] = {
+        path: by_group[path] for path in by_group if _without_numbers(path) in patterns
+    }
+    first_episode = next((path for path in by_group if _EPISODE_GROUP.fullmatch(path)), None)
+    return alike or ({first_episode: by_group[first_episode]} if first_episode else {"": top})
+
+
+def _is_in(name: str, groups: Mapping[str, Arrays]) -> bool:
+    parts = name.split("/")
+    return any("/".join(parts[:depth]) in groups for depth in range(len(parts)))
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "#", path)
+
+
+def _numbered_episodes(arrays: Arrays, load: Load) -> dict[str, Arrays]:
+    episodes: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+    for name, array in arrays.items():
+        match = _OF_NUMBERED_EPISODE.fullmatch(name)
+        if match:
+            path = f"{match['name']}/{match['part']}" if match["part"] else match["name"]
+            episodes[int(match["episode"])][path] = array
+    declared = int(load(arrays["num_episodes"], ()))
+    if len(episodes) != declared:
+        raise MalformedError(f"expected {declared} episodes, but found {len(episodes)}")
+    for members in episodes.values():
+        members["truncated"] = np.array(not load(members["terminated"], ()))
+        actions = members.get("actions")
+        # d3rlpy gives a discrete action an axis of its own.
+        if actions is not None and actions.shape[1:] == (1,) and actions.dtype.kind in "iu":
+            members["actions"] = load(actions, slice(None))[:, 0]
+    return {f"episode_{number}": episodes[number] for number in sorted(episodes)}
+
+
+class _Table:
+    """The arrays of one group, as a table with one row a step."""
+
+    def __init__(
+        self, file: File, path: str, arrays: Arrays, load: Load, options: ReadOptions
+    ) -> None:
+        self._file = file
+        self._place = f"{file.name}, {path}" if path else file.name
+        self._is_one_episode = bool(_EPISODE_GROUP.fullmatch(path))
+        self._arrays = arrays
+        self._load = load
+        self._options = options
+
+    def blocks(self, opens: bool) -> Iterator[Block]:
+        with parsing(self._place, "arrays with one row a step"):
+            sources = roles.resolve(self._arrays, self._options, self._place)
+            role_of = roles.roles_by_source(sources)
+            actions = roles.used(sources, column_names.under("action", sources))
+            count = len(self._arrays[actions[0]])
+            arrays: dict[str, Any] = {}
+            left_out = {}
+            for name in self._arrays:
+                why_not = self._misfit(name, role_of, count)
+                if why_not is None:
+                    arrays[name] = self._arrays[name]
+                else:
+                    left_out[name] = why_not
+            yield Reading(left_out=left_out)
+            for name in [name for name in arrays if role_of.get(name) in roles.FLAGS]:
+                arrays[name] = yield from self._end_flags(name, count)
+            yield from self._read_rows(arrays, count, opens)
+
+    def _misfit(self, name: str, role_of: Mapping[str, str], count: int) -> str | None:
+        """Why an extra array is left out, or None. One that has a role must fit."""
+        array = self._arrays[name]
+        role = role_of.get(name)
+        has_final_obs = role == "obs" and "next_obs" not in role_of.values()
+        problem = None
+        if isinstance(array, npz.StoredArray) and array.dtype.hasobject:
+            problem = "pickled Python objects, which could run code; save plain arrays"
+        elif not array.shape:
+            problem = None if role in (*roles.FLAGS, *roles.IDS) else "a single value"
+        elif len(array) not in (count, count + has_final_obs):
+            problem = f"{len(array)} rows"
+        elif array.nbytes > max(limits.DECOMPRESSED_BYTES, _BEST_COMPRESSION * self._file.size):
+            # HDF5 reads chunks that were never written as zeros, however many the shape claims.
+            raise MalformedError(f"'{name}' claims {array.nbytes:,} bytes, more than is stored")
+        elif role is None and column_names.root(name) == "metadata":
+            return "metadata"
+        if problem and role and roles.plain(name) not in roles.LOOSE_NAMES:
+            raise MalformedError(f"expected {count} rows of '{name}', but found {problem}")
+        return problem
+
+    def _end_flags(self, name: str, count: int) -> Generator[ReadWarning, None, Any]:
+        """In a group that is an episode, only the last step ends it."""
+        array = self._arrays[name]
+        if array.shape and (not self._is_one_episode or roles.is_chosen(name, self._options)):
+            return array
+        is_last = np.arange(count) == count - 1
+        if not array.shape:
+            return is_last & bool(self._rows(array, ()))
+        flags = self._rows(array, slice(None))
+        if not flags[:-1].any():
+            return flags
+        yield ReadWarning(
+            f"{self._file.name}: '{name}' is set before the last step of some groups, as where it "
+            f"marks success. Each group is read as one episode. To end one at every flag, add "
+            f"--column {roles.role_named(name)}={name}."
+        )
+        return flags.reshape(count) * is_last
+
+    def _read_rows(self, arrays: Arrays, count: int, opens: bool) -> Iterator[Block]:
+        nbytes = sum(array.nbytes for array in arrays.values())
+        block_rows = max(1, self._options.block_bytes * count // max(1, nbytes))
+        for start in range(0, count, block_rows):
+            stop = min(count, start + block_rows)
+            table = {}
+            for name, array in arrays.items():
+                if not array.shape:
+                    table[name] = np.repeat(self._rows(array, ()), stop - start)
+                elif len(array) == count:
+                    table[name] = self._rows(array, slice(start, stop))
+                else:
+                    with_final = self._rows(array, slice(start, stop + 1))
+                    table[name] = with_final[:-1]
+                    table[f"next.{name}"] = with_final[1:]
+            rows = np.arange(start, stop) + 1
+            label = f"{self._place}, row"
+            yield from steps.to_steps(table, label, rows, self._options, opens and not start)
+
+    def _rows(self, array: Any, rows: Any) -> Any:
+        return array[rows] if isinstance(array, np.ndarray) else self._load(array, rows)

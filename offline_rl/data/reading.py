@@ -1,0 +1,129 @@
+"""`Reading`: how a dataset's own columns became observations, actions and episodes."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from offline_rl.core import column_names
+from offline_rl.core.errors import DataError
+
+# The kinds of a column. A `strptime` format, such as `%d/%m/%Y`, is a time too.
+NUMBER = "number"
+CATEGORY = "category"
+TIME = "time"
+INDEX = "index"
+KINDS = (NUMBER, CATEGORY, TIME, INDEX)
+_MOST_NAMES_SHOWN = 12
+
+
+def is_time(kind: str | None) -> bool:
+    return kind is not None and (kind == TIME or "%" in kind)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Each block of steps comes with one. A dataset's is theirs, merged and tested."""
+
+    # Our name for a column, such as `obs/arm` or `reward`, and the source columns behind it.
+    roles: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # By source column.
+    kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Source columns that have no role. They can be read, but no model gets them unasked.
+    extras: tuple[str, ...] = ()
+    # What was not read, and why.
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Each completes "An episode ends".
+    ends: tuple[str, ...] = ()
+    # Columns that are named like a role that their values do not fit, with any warning of that.
+    roleless: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    # The column of dates or times that the order of the rows is tested against.
+    clock: str | None = None
+
+    @staticmethod
+    def merge(readings: Iterable["Reading"]) -> "Reading":
+        """Where files name a role differently, the first one's names stand for all."""
+        total = Reading()
+        for reading in readings:
+            total = Reading(
+                roles=_union(total.roles, reading.roles),
+                kinds=_union(total.kinds, reading.kinds),
+                extras=tuple(dict.fromkeys([*total.extras, *reading.extras])),
+                left_out=_union(total.left_out, reading.left_out),
+                ends=tuple(dict.fromkeys([*total.ends, *reading.ends])),
+                roleless=_union(total.roleless, reading.roleless),
+                clock=total.clock or reading.clock,
+            )
+        extras = tuple(name for name in total.extras if name not in total.left_out)
+        return dataclasses.replace(total, extras=extras)
+
+    def of_observations(self) -> "Reading":
+        """The part that a policy needs, to take observations by their source columns' names."""
+        roles = {name: self.roles[name] for name in column_names.under("obs", self.roles)}
+        sources = [source for sources in roles.values() for source in sources]
+        kinds = {
+            name: self.kinds[name] for name in sources if self.kinds.get(name, NUMBER) != NUMBER
+        }
+        return Reading(roles, kinds)
+
+    def lines(self) -> list[str]:
+        """For the terminal."""
+        lines = []
+        for role, sources in self.roles.items():
+            lines.append(f"{role} <- {_listed([self._with_kind(source) for source in sources])}")
+        if self.extras:
+            lines.append(f"not used: {_listed(self.extras)}")
+        lines += [f"left out: {name} ({why})" for name, why in self.left_out.items()]
+        if self.ends:
+            lines.append(f"an episode ends {'; or '.join(self.ends)}")
+        return lines
+
+    def _with_kind(self, source: str) -> str:
+        kind = self.kinds.get(source, NUMBER)
+        return source if kind == NUMBER else f"{source} ({kind})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "roles": {role: list(sources) for role, sources in self.roles.items()},
+            "kinds": dict(self.kinds),
+            "extras": list(self.extras),
+            "left_out": dict(self.left_out),
+            "ends": list(self.ends),
+        }
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "Reading":
+        roles = fields.get("roles", {})
+        return Reading(
+            roles={role: tuple(map(str, sources)) for role, sources in roles.items()},
+            kinds={name: str(kind) for name, kind in fields.get("kinds", {}).items()},
+            extras=tuple(fields.get("extras", ())),
+            left_out=dict(fields.get("left_out", {})),
+            ends=tuple(fields.get("ends", ())),
+        )
+
+    @staticmethod
+    def of_episodes(ends: str, **roles: str) -> "Reading":
+        """For a format that fixes its own names."""
+        return Reading({role: (source,) for role, source in roles.items()}, ends=(ends,))
+
+
+def check_same_order(expected: Reading, found: Reading) -> None:
+    """Refuses a vector that is made of the same columns in another order."""
+    for role, sources in expected.roles.items():
+        others = found.roles.get(role, sources)
+        if others != sources and sorted(others) == sorted(sources):
+            raise DataError(
+                f"'{role}' is made of {_listed(others)} here, but was of {_listed(sources)}. Read "
+                f"it in that order, with --column {shlex.quote(role + '=' + ','.join(sources))}."
+            )
+
+
+def _union(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    return {**first, **{name: value for name, value in second.items() if name not in first}}
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

@@ -1,0 +1,113 @@
+"""Settles, from all the data, what single blocks could only guess."""
+
+import collections
+import dataclasses
+import shlex
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.options import ColumnChoices, ReadOptions
+from offline_rl.data.reading import Reading
+from offline_rl.data.stitching.evidence import Evidence
+from offline_rl.data.stitching.segments import SliceIndex
+from offline_rl.data.tables import kinds, roles
+from offline_rl.data.tables.converter import CLOCK_NAMES
+
+
+@dataclasses.dataclass(frozen=True)
+class Revision:
+    """What every later pass is told, so that it reads each block alike, whatever its size."""
+
+    columns: ColumnChoices
+    kinds: Mapping[str, str]
+    roleless: frozenset[str]
+
+    @staticmethod
+    def of(options: ReadOptions) -> "Revision":
+        return Revision(options.columns, options.kinds, options.roleless)
+
+    def applied(self, options: ReadOptions) -> ReadOptions:
+        return options.replace(columns=self.columns, kinds=self.kinds, roleless=self.roleless)
+
+
+def agree(revision: Revision, indices: Sequence[SliceIndex]) -> tuple[Revision, bool]:
+    """One kind and one role for each column, and whether some block was read otherwise."""
+    # For each column, each kind that it was found to have, and where first.
+    found: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    roleless = set(revision.roleless)
+    with_role = set()
+    for index in indices:
+        for reading in index.readings:
+            roleless.update(reading.roleless)
+            sources = {source for sources in reading.roles.values() for source in sources}
+            with_role |= sources
+            for source in sources & reading.kinds.keys():
+                place = index.labels[0].partition(", ")[0] if index.labels else "a file"
+                found[source].setdefault(reading.kinds[source], place)
+    settled = {source: _agreed_kind(source, places) for source, places in found.items()}
+    differs = any(len(places) > 1 for places in found.values()) or bool(roleless & with_role)
+    return Revision(revision.columns, {**revision.kinds, **settled}, frozenset(roleless)), differs
+
+
+def _agreed_kind(source: str, places: dict[str, str]) -> str:
+    kind = kinds.agreed(places)
+    if kind is None:
+        seen = " and as ".join(f"{kind} in {place}" for kind, place in places.items())
+        flags = " or ".join(
+            f"--kind {shlex.quote(f'{source}={kind}')}" for kind in places if kinds.is_decided(kind)
+        )
+        raise DataError(
+            f"The column '{source}' reads as {seen}. Say which it is, with {flags} (kinds=)."
+        )
+    return kind
+
+
+def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -> Revision | None:
+    """If the rows are not in the order of their dates: the revision that puts them in it."""
+    if reading.clock is None or evidence.has_t:
+        return None
+    trajectory = evidence.trajectories(per_file=evidence.id_scope == "per_file")
+    order = np.argsort(trajectory, kind="stable")
+    before = evidence.segments[order[:-1]]
+    after = evidence.segments[order[1:]]
+    goes_back = (np.diff(trajectory[order]) == 0) & (after["first_clock"] < before["last_clock"])
+    # Next observations that follow are stronger evidence than a date.
+    goes_back &= ~before["has_next"] | (before["next_obs"] != after["first_obs"])
+    if not evidence.has_ids:
+        goes_back &= ~(before["ended"] | before["is_final"] | after["starts"])
+        goes_back &= before["file"] == after["file"]
+    if not goes_back.any():
+        return None
+    if roles.plain(reading.clock) in CLOCK_NAMES:
+        return dataclasses.replace(
+            revision,
+            columns={**revision.columns, "t": reading.clock},
+            kinds={**revision.kinds, reading.clock: reading.kinds[reading.clock]},
+        )
+    flag = shlex.quote(f"t={reading.clock}")
+    evidence.warn(
+        after,
+        goes_back,
+        f"the unused column '{reading.clock}' goes back in time here, and the rows are read in the "
+        f"file's order. If it gives the steps' order, add --column {flag}.",
+    )
+    return None
+
+
+def check_chosen_kinds(options: ReadOptions, reading: Reading) -> None:
+    """An option that changed nothing would pass for one that had worked."""
+    known = {roles.plain(name) for name in [*reading.kinds, *reading.roles]}
+    for name in options.kinds:
+        if roles.plain(name) not in known:
+            raise UserError(
+                f"--kind (kinds=) names '{name}', which is no column of the observation, the "
+                f"action or the step index. Those are: {roles.listing(list(reading.kinds))}."
+            )
+
+
+def roleless_warnings(indices: Sequence[SliceIndex]) -> list[ReadWarning]:
+    found = Reading.merge(reading for index in indices for reading in index.readings).roleless
+    return [ReadWarning(message) for message in found.values() if message]

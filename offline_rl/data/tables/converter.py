@@ -1,0 +1,312 @@
+"""`Converter`: turns a table's columns into a block of steps, each as its role requires."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core import column_names
+from offline_rl.core.columns import Column, Columns
+from offline_rl.core.errors import BadRowError, MalformedError
+from offline_rl.core.specs import Array
+from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import INDEX, NUMBER, TIME, Reading, is_time
+from offline_rl.data.tables import flags, kinds, roles, scalars, times, values
+from offline_rl.data.tables.features import FeatureReader, in_column, with_printed_parsed
+
+_SCALARS: dict[str, Callable[[Column], Array]] = {
+    "reward": scalars.to_scalars,
+    "terminated": scalars.to_flags,
+    "truncated": scalars.to_flags,
+    "done": scalars.to_flags,
+    "episode_start": scalars.to_flags,
+    "discount": scalars.to_finite,
+    "t": scalars.to_finite,
+    "episode_id": scalars.to_ids,
+    "agent": scalars.to_ids,
+    "policy": scalars.to_ids,
+    "action_prob": scalars.to_scalars,
+    "action_logp": scalars.to_scalars,
+}
+# A row that holds only a final observation still has these.
+_ON_FINAL_ROWS = ("obs", "t", "episode_start", *roles.IDS, *roles.FLAGS)
+# Columns of these names give the steps their order. Others, such as `signup_date`, may not.
+CLOCK_NAMES = ("timestamp", "datetime", "date_time", "time", "date", "day", "week", "month")
+_MAY_BE_CLOCK = re.compile(r".*(date|time|timestamp|_at|_day)")
+
+
+class UnfitColumnError(Exception):
+    """A column's values do not fit the role that its name suggests."""
+
+    def __init__(self, source: str, warning: str | None = None) -> None:
+        super().__init__(source, warning)
+        self.source = source
+        self.warning = warning
+
+
+class Converter:
+    """For one table. A fault raises `BadRowError`, with the row and the column."""
+
+    def __init__(
+        self, table: Mapping[str, Any], sources: roles.Sources, count: int, options: ReadOptions
+    ) -> None:
+        self._table = table
+        self.sources = sources
+        self._count = count
+        self._options = options
+        self._is_final = self._find_final_rows()
+        self._left_out: dict[str, str] = {}
+        self._clock: str | None = None
+        self._features = FeatureReader(options)
+        self.warnings: list[str] = []
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Of the source columns that have been read so far."""
+        return self._features.kinds
+
+    def steps(self) -> Columns:
+        steps: Columns = {}
+        for ours, source in self.sources.items():
+            role = column_names.root(ours)
+            if role == "next_obs" or (self._is_final.all() and not _is_on_final_rows(ours)):
+                continue
+            if role in ("obs", "action"):
+                steps |= self._features.read(ours, source, self._columns_of(ours))
+            elif roles.has_role(ours):
+                steps |= self._read_scalar(ours, source)
+            elif self._options.wants(ours) or roles.plain(ours) in roles.ENVIRONMENT:
+                steps |= self._read_extra(ours, source)
+        for role in ("obs",) if self._is_final.all() else ("obs", "action"):
+            if not column_names.under(role, steps):
+                raise BadRowError(0, f"column '{role}': expected values, but it is empty")
+        self._add_next_obs(steps)
+        self._check_lengths(steps)
+        flags.settle(steps, self._table, self._count)
+        steps.setdefault("episode_start", np.zeros(self._count, bool))
+        steps[IS_FINAL] = self._is_final
+        if self._options.is_indexing and "t" not in steps:
+            self._add_clock(steps)
+        return steps
+
+    def reading(self) -> Reading:
+        found = dict(self._features.sources)
+        for ours, source in self.sources.items():
+            if ours in _SCALARS:
+                found[ours] = tuple(roles.names_of(source))
+        if not flags.ends_by_discount(found):
+            found.pop("discount", None)
+        with_role = {*roles.used(self.sources, filter(_is_nested_role, self.sources))}
+        with_role.update(*found.values())
+        extras = [name for name in self._table if name not in with_role]
+        return Reading(found, self.kinds, tuple(extras), self._left_out, clock=self._clock)
+
+    def _find_final_rows(self) -> Array:
+        """Rows with no action, and no reward that an action could have earned."""
+        actions = roles.used(self.sources, column_names.under("action", self.sources))
+        is_final = _is_missing(self._table[actions[0]], self._count)
+        if not is_final.any():
+            return is_final
+        for name in actions[1:]:
+            is_final &= _is_missing(self._table[name], self._count)
+        is_nan = values.present_rows(self._table[actions[0]]) is None
+        if "reward" not in self.sources:
+            return is_final & (not is_nan)
+        rewards = self._table[roles.names_of(self.sources["reward"])[0]]
+        no_reward = _is_missing(rewards, self._count)
+        for row in [] if is_nan else np.flatnonzero(is_final & ~no_reward):
+            reward = rewards[row]
+            no_reward[row] = np.all((reward.as_py() if hasattr(reward, "as_py") else reward) == 0)
+        return is_final & no_reward
+
+    def _columns_of(self, ours: str) -> dict[str, Any]:
+        """The source columns. Where final rows have no value, another row's stands in."""
+        columns = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
+        if self._is_final.any() and not _is_on_final_rows(ours):
+            return dict(values.with_stand_ins(columns, ~self._is_final))
+        return columns
+
+    def _read_scalar(self, ours: str, source: str | list[str]) -> Columns:
+        names = roles.names_of(source)
+        if len(names) > 1 or ours not in _SCALARS:
+            raise BadRowError(0, f"'{column_names.root(ours)}' takes one column, not {names}")
+        name = names[0]
+        raw = self._columns_of(ours)[name]
+        present = values.present_rows(raw)
+        if present is not None and not present.any():
+            return {}
+        is_loose = roles.plain(name) in (*roles.LOOSE_NAMES, "discount", "discounts")
+        is_loose = is_loose and not roles.is_chosen(name, self._options)
+        try:
+            if present is not None and ours in (*roles.FLAGS, "episode_start"):
+                column = self._sparse_flags(ours, name, raw, present)
+            else:
+                column = self._scalar(ours, name, raw)
+        except BadRowError as error:
+            if not is_loose:
+                raise in_column(name, error) from error
+            warning = f"The column '{name}' is not read as '{ours}': {error}."
+            raise UnfitColumnError(
+                name, None if ours in ("agent", "discount") else warning
+            ) from None
+        if is_loose and not self._fits(ours, raw, column):
+            raise UnfitColumnError(name)
+        return {ours: column}
+
+    def _fits(self, role: str, raw: Any, column: Array) -> bool:
+        if role == "discount":
+            return not flags.ends_by_discount(self.sources) or flags.is_discount_factor(column)
+        if role == "agent" and column.dtype.kind == "U":
+            # Ids that are text, and not numbers with decimals.
+            return not isinstance(values.to_columns(role, raw)[role], np.ndarray)
+        return True
+
+    def _scalar(self, role: str, source: str, raw: Any) -> Array:
+        if role in roles.IDS and pa.types.is_decimal(getattr(raw, "type", pa.null())):
+            raw = scalars.exact_decimals(raw)
+        columns = values.to_columns(role, raw, keep_times=role == "t")
+        if role not in roles.IDS:
+            columns = with_printed_parsed(columns)
+        if list(columns) != [role]:
+            found = f"the part '{next(iter(columns))}'" if columns else "none"
+            hint = "from pandas, write JSON with orient='records'"
+            raise BadRowError(0, f"expected one value, but found {found} ({hint})")
+        column = self._step_index(source, columns[role]) if role == "t" else columns[role]
+        return _SCALARS[role](column)
+
+    def _step_index(self, source: str, column: Column) -> Column:
+        kind = self._features.settled_kind(source, "t") or kinds.infer(column, is_action=False)
+        if kind is None or not (is_time(kind) or kind == INDEX):
+            kind = NUMBER
+        self.kinds[source] = kind
+        try:
+            return kinds.convert(column, kind, keep_missing=False)
+        except (values.MissingValueError, times.AmbiguousDatesError):
+            raise
+        except BadRowError as error:
+            advice = f"Repair it. If it is a time: {times.format_advice(source)}"
+            raise BadRowError(error.row, error.problem, advice) from error
+
+    def _sparse_flags(self, role: str, source: str, raw: Any, present: Array) -> Array:
+        """Flags that are logged only when set. Beside false ones, a missing one is a fault."""
+        is_set = self._scalar(role, source, values.with_stand_ins(raw, present))
+        expected = present | self._is_final
+        if not (is_set.all() or expected.all() or roles.plain(source) in roles.TIME_LIMIT_MARKS):
+            raise values.MissingValueError(int(expected.argmin()))
+        return np.asarray(is_set & present)
+
+    def _read_extra(self, ours: str, source: str | list[str]) -> Columns:
+        raws = self._columns_of(ours)
+        try:
+            if not isinstance(source, str):
+                parts = [values.to_columns(ours, raw).values() for raw in raws.values()]
+                numbers = [scalars.to_numbers(column) for part in parts for column in part]
+                return {ours: np.column_stack(numbers)}
+            present = values.present_rows(raws[source])
+            if present is None or present.any():
+                return values.to_columns(ours, raws[source])
+        except BadRowError:
+            self._left_out |= dict.fromkeys(raws, "it has gaps or unlike values")
+            if column_names.root(ours) not in ("info", "infos"):
+                self.warnings.append(
+                    f"The extra column '{ours}' is left out: it has gaps or unlike values."
+                )
+        return {}
+
+    def _add_next_obs(self, steps: Columns) -> None:
+        names = column_names.under("next_obs", self.sources)
+        has_next = self._rows_with_next_obs(roles.used(self.sources, names))
+        for ours in names if has_next.any() else ():
+            raws = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
+            if not has_next.all():
+                raws = values.with_stand_ins(raws, has_next)
+            steps |= self._features.read(ours, self.sources[ours], raws)
+        observations = column_names.under("obs", steps)
+        following = column_names.under("next_obs", steps)
+        if following and {f"next_{name}" for name in observations} != set(following):
+            problem = f"expected next_obs to have the parts of {observations}: {following}"
+            raise BadRowError(0, problem)
+        for name in observations:
+            expected = _row_form(steps[name])
+            found = _row_form(steps.setdefault(f"next_{name}", steps[name]))
+            if found != expected:
+                raise BadRowError(0, f"column 'next_{name}': expected {expected}, found {found}")
+        steps[HAS_NEXT] = has_next & bool(following)
+
+    def _rows_with_next_obs(self, sources: list[str]) -> Array:
+        """Logs often leave out the observation after an episode's last step."""
+        if not sources:
+            return np.zeros(self._count, bool)
+        masks = [values.present_rows(self._table[name]) for name in sources]
+        present = [np.ones(self._count, bool) if mask is None else mask for mask in masks]
+        combine = np.logical_or if self._options.fill else np.logical_and
+        return np.asarray(combine.reduce(present) & ~self._is_final)
+
+    def _check_lengths(self, steps: Columns) -> None:
+        for name, column in steps.items():
+            if len(column) != self._count:
+                source = self.sources.get(name, name)
+                raise MalformedError(
+                    f"expected {self._count} rows of '{source}', but found {len(column)}"
+                )
+
+    def _add_clock(self, steps: Columns) -> None:
+        """Adds the times of the likeliest column of dates, if there is one."""
+        by_name = {roles.plain(name): name for name in self._table if name in self.sources}
+        likely = [by_name[name] for name in CLOCK_NAMES if name in by_name]
+        others = [by_name[name] for name in by_name if _MAY_BE_CLOCK.fullmatch(name)]
+        for source in [*likely, *others]:
+            seconds = self._times_of(source)
+            if seconds is not None:
+                steps[CLOCK] = seconds
+                self._clock = source
+                return
+
+    def _times_of(self, source: str) -> Array | None:
+        try:
+            column = values.to_columns(source, self._table[source], keep_times=True).get(source)
+            kind = self._features.settled_kind(source) or kinds.infer(column, is_action=False)
+            if kind == NUMBER and roles.plain(source) == "timestamp":
+                kind = TIME
+            if not is_time(kind):
+                return None
+            seconds = scalars.to_finite(kinds.convert(column, kind, keep_missing=False))
+        except times.AmbiguousDatesError:
+            self.warnings.append(
+                f"The order of the rows is not tested against the column '{source}', whose day and "
+                f"month could be either way round. {times.format_advice(source)}"
+            )
+            return None
+        except BadRowError:
+            return None
+        self.kinds[source] = str(kind)
+        return seconds
+
+
+def _is_on_final_rows(ours: str) -> bool:
+    return column_names.root(ours) in _ON_FINAL_ROWS or roles.plain(ours) in roles.ENVIRONMENT
+
+
+def _is_nested_role(ours: str) -> bool:
+    return column_names.root(ours) in ("obs", "next_obs", "action")
+
+
+def _is_missing(raw: Any, count: int) -> Array:
+    """Which rows are null, or all NaN."""
+    if isinstance(raw, pa.Array | pa.ChunkedArray):
+        return np.array(pc.is_null(raw, nan_is_null=True))
+    if isinstance(raw, list):
+        return np.array(
+            [row is None or (isinstance(row, float) and row != row) for row in raw], bool
+        )
+    if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and raw.size:
+        return np.asarray(np.isnan(raw).reshape(count, -1).all(axis=1))
+    return np.zeros(count, bool)
+
+
+def _row_form(column: Column) -> str:
+    return str(column.shape[1:] if isinstance(column, np.ndarray) else column.type)
