@@ -1,20 +1,24 @@
 """Makes Gymnasium environments, and converts their spaces to a `Space` for each column."""
 
+import importlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
+from gymnasium.envs import registration
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Space, Spaces
 
 Env = gym.Env[Any, Any]
 EnvLike = str | Callable[[], Env]
+_STICKY = "repeat_action_probability"
 # The RL Unplugged protocol.
 ATARI: dict[str, Any] = {
     "frameskip": 1,
-    "repeat_action_probability": 0.25,
+    _STICKY: 0.25,
     "full_action_space": False,
     "max_num_frames_per_episode": 108_000,
     "obs_type": "grayscale",
@@ -25,25 +29,50 @@ def make_env(id: str, **kwargs: Any) -> Env:
     """The Gymnasium environment with this id. `kwargs` go to `gymnasium.make`.
 
     Atari games follow RL Unplugged: sticky actions 0.25, frame skip 4, single grey 84x84 frames,
-    no start no-ops, and games of at most 27,000 steps.
+    no start no-ops, and games of at most 27,000 steps. An id that ends in `?sticky=0` has no
+    sticky actions.
     """
+    id, sticky = _split_sticky(id)
     try:
-        if id not in gym.registry:
-            # Importing it registers the Atari games.
-            import ale_py
-
-            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        if not is_atari(id):
+        spec = _atari_spec(id)
+        if spec is None:
+            if sticky:
+                raise UserError(f"?sticky is for Atari games, and {id!r} is none.")
             return gym.make(id, **kwargs)
-        emulator = gym.make(id, **(ATARI | kwargs))
+        if _STICKY not in sticky | kwargs and spec.kwargs.get(_STICKY) == 0:
+            warn(
+                f"{id} is played with sticky actions of 0.25, as in RL Unplugged, though its name "
+                f"means none. Choose with the id '{id}?sticky=0' or '{id}?sticky=0.25'."
+            )
+        emulator = gym.make(spec.id, **(ATARI | sticky | kwargs))
         return gym.wrappers.AtariPreprocessing(emulator, noop_max=0)
     except (gym.error.Error, ImportError) as error:
         raise UserError(f"Cannot make the environment {id!r}: {error}") from error
 
 
-def is_atari(id: str) -> bool:
-    entry_point = getattr(gym.registry.get(id), "entry_point", "")
-    return id.startswith("ALE/") or "ale_py" in str(entry_point)
+def _split_sticky(id: str) -> tuple[str, dict[str, Any]]:
+    match = re.fullmatch(r"(.*)\?sticky=(0|1|0?\.\d+)", id)
+    return (match[1], {_STICKY: float(match[2])}) if match else (id, {})
+
+
+def _atari_spec(id: str) -> registration.EnvSpec | None:
+    """For any way of naming a game that Gymnasium takes: also `module:Id`, and with no version."""
+    module, _, name = id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if name not in gym.registry:
+        # Importing it registers the Atari games.
+        importlib.import_module("ale_py")
+    namespace, game, version = registration.parse_env_id(name)
+    if version is None:
+        version = registration.find_highest_version(namespace, game)
+    spec = gym.registry.get(registration.get_env_id(namespace, game, version))
+    if spec is None or "ale_py" not in str(spec.entry_point):
+        return None
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return spec
 
 
 def create(env: EnvLike, **kwargs: Any) -> Env:
@@ -88,6 +117,10 @@ def leaves(name: str, space: gym.Space[Any]) -> Spaces:
     raise UserError(f"The environment's '{name}' is {space}, which has no fixed shape of numbers.")
 
 
-def spaces_of(env: Env) -> Spaces:
-    """The observation and action spaces, by column name."""
+def spaces_of(env: Env | gym.vector.VectorEnv) -> Spaces:
+    """The observation and action spaces of one environment, by column name."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return leaves("obs", env.single_observation_space) | leaves(
+            "action", env.single_action_space
+        )
     return leaves("obs", env.observation_space) | leaves("action", env.action_space)

@@ -1,7 +1,7 @@
 """Epsilon-greedy play, with the log-probability of each action taken."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,6 @@ from gymnasium import spaces
 from offline_rl.core import column_names
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
-from offline_rl.envs.making import Env
-
-# Gives the greedy action, from the observation, the last reward and the environment's `info`.
-Choose = Callable[[Any, float, Mapping[str, Any]], Any]
 
 
 class Decision(NamedTuple):
@@ -22,15 +18,22 @@ class Decision(NamedTuple):
     action: dict[str, Array]
     log_prob: float | None
 
+    def for_env(self) -> Any:
+        """A copy of the action, nested as the environment takes it."""
+        # `[()]` makes a scalar of an array with no axes, and leaves others as they are.
+        parts = {name: value.copy()[()] for name, value in self.action.items()}
+        return column_names.nest("action", parts)
+
 
 class Player:
     """Plays a greedy policy, or with probability `epsilon` any action that is allowed."""
 
-    def __init__(self, env: Env, choose: Choose, epsilon: float) -> None:
-        self._action_space = env.action_space
-        self._choose = choose
+    def __init__(self, action_space: spaces.Space[Any], actor: Any, epsilon: float) -> None:
+        """`actor` is a function of the observation, or a `Policy`. At epsilon 1 it is not asked."""
+        self._action_space = action_space
+        self._actor = actor
         self._epsilon = epsilon
-        self._spaces = making.leaves("action", env.action_space)
+        self._spaces = making.leaves("action", action_space)
         self._discrete = all(space.discrete for space in self._spaces.values())
         self._uniform_prob = _uniform_prob(self._spaces)
         self._rng = np.random.default_rng()
@@ -38,6 +41,15 @@ class Player:
     def reset(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
         self._action_space.seed(seed + 1)
+        if hasattr(self._actor, "reset"):
+            self._actor.reset()
+
+    def any_action(self) -> Any:
+        """For an environment that ignores the action, since it is resetting."""
+        lowest = {
+            name: np.zeros(space.size).clip(*space.bounds) for name, space in self._spaces.items()
+        }
+        return Decision(self._as_columns(column_names.nest("action", lowest)), None).for_env()
 
     def __call__(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Decision:
         greedy = None
@@ -49,6 +61,12 @@ class Player:
         else:
             action = greedy
         return Decision(action, self._log_prob(action, greedy, allowed))
+
+    def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Any:
+        if callable(self._actor):
+            return self._actor(obs)
+        extras = {name: info[name] for name in self._actor._extra_names if name in info}
+        return self._actor.act(obs, reward=reward, **extras)
 
     def _log_prob(
         self, action: dict[str, Array], greedy: dict[str, Array] | None, allowed: Array | None

@@ -1,42 +1,39 @@
 """Records a policy's play as a dataset."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import imagecodecs
-import numpy as np
-import pyarrow as pa
+from gymnasium.vector import VectorEnv
 from tqdm import tqdm
 
 from offline_rl.core import column_names, user_code
-from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, require_positive, require_within
 from offline_rl.core.randomness import below
 from offline_rl.core.signals import process_pool
-from offline_rl.core.specs import Spaces
 from offline_rl.data import writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.opening import read
 from offline_rl.data.storage.files import PathLike
 from offline_rl.envs import making
-from offline_rl.envs.making import Env, EnvLike
+from offline_rl.envs.making import EnvLike
+from offline_rl.recording import vector
+from offline_rl.recording.episode import LONGEST_EPISODE, RecordedEpisode
 from offline_rl.recording.players import Player
 from offline_rl.recording.pong_expert import PongExpert
 
 _SHARD_STEPS = 25_000
-# An endless episode is cut here, so that memory stays bounded.
-_LONGEST_EPISODE = 100_000
 
 
 def record(
-    env: EnvLike,
+    env: EnvLike | Callable[[], VectorEnv] | VectorEnv,
     out: PathLike,
     *,
     policy: Any = "random",
@@ -51,7 +48,8 @@ def record(
     """Plays exactly `steps` steps, writes them to the new folder `out`, and opens that.
 
     Args:
-        policy: `random`, `pong-expert`, a run's folder, a `Policy`, or any function from an
+        env: An id, or a function that makes an environment, or a Gymnasium vector environment.
+        policy: `random`, `pong-expert`, a run's folder, a `Policy`, or any function from one
             observation to an action. A `reset()` method is called before each episode.
         epsilon: The share of random actions. Discrete data gets the `action_logp` that follows
             from it, which takes the policy itself to be deterministic.
@@ -64,7 +62,8 @@ def record(
     if policy == "random":
         epsilon = 1.0
     session = _Session(env, policy, epsilon, seed)
-    with session.env:
+    # An environment that the user made is theirs to close.
+    with contextlib.nullcontext() if session.env is env else contextlib.closing(session.env):
         is_atari = hasattr(session.env.unwrapped, "ale")
         default_format = "tfrecord" if is_atari or layout else "parquet"
         writing.write(
@@ -83,14 +82,15 @@ def record(
 class _Session:
     """Plays episodes. Each process makes its own environment and actor, on first use."""
 
-    env_like: EnvLike
+    env_like: Any
     policy: Any
     epsilon: float
     seed: int
 
     @functools.cached_property
-    def env(self) -> Env:
-        return making.create(self.env_like)
+    def env(self) -> Any:
+        is_made = isinstance(self.env_like, VectorEnv)
+        return self.env_like if is_made else making.create(self.env_like)
 
     @functools.cached_property
     def actor(self) -> Any:
@@ -103,82 +103,29 @@ class _Session:
             return as_policy(self.policy)
         if getattr(self.env.unwrapped, "_game", None) != "pong":
             raise UserError("pong-expert plays Pong only. Use --env ALE/Pong-v5.")
-        return PongExpert(self.env.unwrapped.ale)  # type: ignore[attr-defined]
-
-    def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Any:
-        if callable(self.actor):
-            return self.actor(obs)
-        extras = {name: info[name] for name in self.actor._extra_names if name in info}
-        return self.actor.act(obs, reward=reward, **extras)
+        return PongExpert(self.env.unwrapped.ale)
 
     def play(self, number: int, max_steps: int) -> Episodes:
         """Plays one episode. Its seed follows from its number, so any process can play it."""
         seed = int(below(2**31 - 2, self.seed, number)[0])
-        player = Player(self.env, self._choose, self.epsilon)
+        player = Player(self.env.action_space, self.actor, self.epsilon)
         player.reset(seed)
-        if hasattr(self.actor, "reset"):
-            self.actor.reset()
-        buffer = _EpisodeBuffer(making.leaves("obs", self.env.observation_space))
-
         obs, info = self.env.reset(seed=seed)
-        buffer.add_observation(obs)
+        episode = RecordedEpisode(making.leaves("obs", self.env.observation_space), obs)
         reward = 0.0
         terminated = truncated = False
-        while not (terminated or truncated):
-            action, log_prob = player(obs, reward, info)
-            # A copy, since an environment may change its mask in place.
-            extras = {"action_logp": log_prob, "action_mask": copy.copy(info.get("action_mask"))}
-            obs, env_reward, terminated, truncated, info = self.env.step(_env_action(action))
+        while not (terminated or truncated or episode.steps == max_steps):
+            decision = player(obs, reward, info)
+            episode.add_decision(decision, info)
+            obs, env_reward, terminated, truncated, info = self.env.step(decision.for_env())
             reward = float(env_reward)
-            buffer.add_observation(obs)
-            buffer.add_step({**action, "reward": reward, **extras})
-            if buffer.steps == max_steps:
-                truncated = True
-        return Episodes.single(buffer.columns(), number, bool(terminated), bool(truncated))
+            episode.add_outcome(obs, reward)
+        return episode.finished(number, bool(terminated))
 
-
-class _EpisodeBuffer:
-    """Collects copies of one episode's rows, with pictures encoded as PNG."""
-
-    def __init__(self, observation_spaces: Spaces) -> None:
-        self.steps = 0
-        self._spaces = observation_spaces
-        self._rows: dict[str, list[Any]] = collections.defaultdict(list)
-
-    def add_observation(self, obs: Any) -> None:
-        for name, value in column_names.flatten("obs", obs).items():
-            if name in self._spaces:
-                array = np.array(value, self._spaces[name].dtype)
-                row = imagecodecs.png_encode(array) if _is_picture(array) else array
-                self._rows[name].append(row)
-
-    def add_step(self, values: Mapping[str, Any]) -> None:
-        """Adds a row to each column whose value is not None."""
-        for name, value in values.items():
-            if value is not None:
-                self._rows[name].append(np.array(value))
-        self.steps += 1
-
-    def columns(self) -> Columns:
-        columns: Columns = {}
-        for name, rows in self._rows.items():
-            if isinstance(rows[0], bytes):
-                columns[name] = pa.array(rows, pa.large_binary())
-            else:
-                columns[name] = np.array(rows)
-        return columns
-
-
-def _env_action(action: Mapping[str, np.ndarray]) -> Any:
-    """A copy of the action, nested as the environment takes it."""
-    # `[()]` makes a scalar of an array with no axes, and leaves others as they are.
-    return column_names.nest("action", {name: value.copy()[()] for name, value in action.items()})
-
-
-def _is_picture(array: np.ndarray) -> bool:
-    is_grey = array.ndim == 2
-    is_rgb = array.ndim == 3 and array.shape[2] == 3
-    return array.dtype == np.uint8 and (is_grey or is_rgb) and min(array.shape[:2]) >= 32
+    def player_of_one_lane(self) -> Player:
+        """For one environment of a vector, with a copy of any actor that remembers its episode."""
+        actor = copy.deepcopy(self.actor) if hasattr(self.actor, "reset") else self.actor
+        return Player(copy.deepcopy(self.env.single_action_space), actor, self.epsilon)
 
 
 def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]:
@@ -186,10 +133,14 @@ def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]
     remaining = steps
 
     def max_steps() -> int:
-        return min(remaining, _LONGEST_EPISODE)
+        return min(remaining, LONGEST_EPISODE)
 
     played: Iterator[Episodes]
-    if workers == 1:
+    if isinstance(session.env, VectorEnv):
+        if workers > 1:
+            raise UserError("A vector environment has its own workers. Leave out workers=.")
+        played = vector.play(session.env, session.player_of_one_lane, steps, session.seed)
+    elif workers == 1:
         played = (session.play(number, max_steps()) for number in itertools.count())
     else:
         played = _in_processes(session, workers, max_steps)
