@@ -28,10 +28,24 @@ _READING = {
         "metavar": "NAME=SOURCE",
         "help": "Read obs, action, reward... from this column, or from A,B,C.",
     },
+    "--kind": {
+        "multiple": True,
+        "metavar": "SOURCE=KIND",
+        "help": "Read a column as number, category, time, index, or a format such as %d/%m/%Y.",
+    },
+    "--fill": {
+        "type": click.Choice(["mean", "zero"]),
+        "help": "Fill in missing observations, and flag them for the model.",
+    },
+    "--decimal": {"type": click.Choice([".", ","]), "help": "A CSV file's decimal mark."},
+    "--suspect-rows": {
+        "type": click.Choice(["auto", "keep", "drop"]),
+        "help": "What to do with rows that look like no real steps.",
+    },
     "--engine": {"type": click.Choice(["auto", "local", "ray"]), "help": "Where files are read."},
     "--time-limit": {
         "type": int,
-        "help": "Episodes that end after this many steps count as truncated.",
+        "help": "Episodes that end at this step are truncated, and unmarked ones are cut there.",
     },
     "--episode-ids": {
         "type": click.Choice(["auto", "global", "per_file"]),
@@ -74,6 +88,8 @@ def reading(command: Command) -> Command:
         options = given({name: arguments.pop(name) for name in names})
         if "column" in options:
             options["columns"] = _parse_columns(options.pop("column"))
+        if "kind" in options:
+            options["kinds"] = _parse_kinds(options.pop("kind"))
         return command(read=functools.partial(orl.read, **options), **arguments)
 
     for flag, settings in reversed(_READING.items()):
@@ -89,6 +105,18 @@ def _parse_columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
             raise orl.UserError(f"--column takes NAME=SOURCE, such as obs=state, but got {pair!r}.")
         columns[name] = source.split(",") if "," in source else source
     return columns
+
+
+def _parse_kinds(pairs: Sequence[str]) -> dict[str, str]:
+    kinds = {}
+    for pair in pairs:
+        name, _, kind = pair.rpartition("=")
+        if not name or not kind:
+            raise orl.UserError(
+                f"--kind takes SOURCE=KIND, such as zip=category, but got {pair!r}."
+            )
+        kinds[name] = kind
+    return kinds
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

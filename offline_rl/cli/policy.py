@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.cli import options
-from offline_rl.core.errors import warn
+from offline_rl.cli import options, recalling
 
 _best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
 _ESTIMATORS = {
@@ -48,6 +47,8 @@ def evaluate(
     **arguments: Any,
 ) -> None:
     """Evaluate a policy in an environment, or on logged data."""
+    from offline_rl.inference.loading import open_checkpoint
+
     online_options = options.given(arguments)
     offline_options = options.take(online_options, "gamma", "fqe_updates")
     if data and online_options:
@@ -57,8 +58,9 @@ def evaluate(
 
     policy = orl.load_policy(run, best=best, code=code)
     if data:
-        _warn_of_omitted_columns(run, best, read.keywords.get("columns"))
-        result = orl.evaluate_offline(policy, read(data), greedy=greedy, **offline_options)
+        saved = open_checkpoint(run, (), best).manifest["data"]
+        dataset = recalling.read_as_run_did(data, read, saved)
+        result = orl.evaluate_offline(policy, dataset, greedy=greedy, **offline_options)
     else:
         result = orl.evaluate(policy, greedy=greedy is not False, **online_options)
 
@@ -72,20 +74,6 @@ def evaluate(
 
 def _first_flag(arguments: dict[str, Any]) -> str:
     return "--" + next(iter(arguments)).replace("_", "-")
-
-
-def _warn_of_omitted_columns(run: str, best: bool, given_columns: dict[str, Any] | None) -> None:
-    """Warns if the run read its data with `--column`, and this command does not."""
-    from offline_rl.inference.loading import open_checkpoint
-
-    saved_options = open_checkpoint(run, (), best).manifest["data"]["read"] or {}
-    if given_columns or not saved_options.get("columns"):
-        return
-    flags = []
-    for name, source in saved_options["columns"].items():
-        sources = source if isinstance(source, str) else ",".join(source)
-        flags.append(f"--column {name}={sources}")
-    warn(f"The run read its data with {' '.join(flags)}. If this data is alike, give that again.")
 
 
 def _online_table(result: dict[str, Any]) -> dict[str, str]:
@@ -129,6 +117,7 @@ def _with_interval(estimate: dict[str, float]) -> str:
 @click.option(
     "--format", type=click.Choice(["onnx", "pt2"]), help="The default follows the file's ending."
 )
+@click.option("--probabilities", is_flag=True, help="Also give each discrete choice's probability.")
 @_best
 @options.overwrite
 @options.code
@@ -139,7 +128,9 @@ def export(run: str, out: str, best: bool, code: tuple[str, ...], **arguments: A
     inputs = []
     for name, spec in signature["inputs"].items():
         shape = ["N", *spec["shape"]]
-        inputs.append(f"{name}: {spec['dtype']}{shape}".replace("'", ""))
+        text = f"{name}: {spec['dtype']}{shape}".replace("'", "")
+        columns = signature.get("columns", {}).get(name)
+        inputs.append(f"{text}, of {', '.join(columns)}" if columns else text)
     options.show_table(
         {"Wrote": out, "Inputs": "\n".join(inputs), "Outputs": "\n".join(signature["outputs"])}
     )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.cli import options
+from offline_rl.cli import options, recalling
 from offline_rl.core.errors import warn
 from offline_rl.core.terminal import say
 
@@ -47,6 +47,11 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
     "--action-scale",
     type=click.Choice(["raw", "normalized"]),
     help="normalized: the data's ±1 means the environment's bounds.",
+)
+@click.option(
+    "--action-space",
+    type=click.Choice(["auto", "discrete", "continuous"]),
+    help="Overrule what the logged actions look like.",
 )
 @click.option("--model", type=click.Choice(["auto", "mlp", "cnn", "lstm", "gru"]))
 @click.option(
@@ -202,7 +207,7 @@ def _dataset(
 ) -> "orl.Dataset | None":
     """The data to train on. None leaves it to a resumed run to read its own again."""
     if paths:
-        return read(paths)
+        return recalling.read_as_run_did(paths, read, saved["data"]) if saved else read(paths)
     if read.keywords and saved.get("data", {}).get("read"):
         return orl.read(**(saved["data"]["read"] | read.keywords))
     return None

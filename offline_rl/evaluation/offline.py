@@ -7,7 +7,9 @@ import torch
 
 from offline_rl.core.errors import require_within, warn
 from offline_rl.core.specs import Array
+from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
 from offline_rl.data.storage.files import PathLike
 from offline_rl.evaluation.estimators import Logged
@@ -41,8 +43,9 @@ def evaluate_offline(
     """
     require_within(0, np.inf, fqe_updates=fqe_updates)
     require_within(0, 1, gamma=gamma)
-    actor = as_policy(policy)._actor
-    source = source_of(data)
+    policy = as_policy(policy)
+    actor = policy._actor
+    source = _coded_for(policy, source_of(data))
     discrete = all(component.space.discrete for component in actor.network.head.actions.components)
     if greedy is None:
         greedy = discrete
@@ -76,6 +79,16 @@ def evaluate_offline(
 
 def _has_returns(source: Source) -> bool:
     return source.schema.ordered and "reward" in source.schema.specs
+
+
+def _coded_for(policy: Policy, source: Source) -> Source:
+    """The data with the policy's codes for its labels."""
+    features = policy._features
+    check_same_order(features.reading, source.reading)
+    coder = labels.LabelCoder.for_policy(
+        features.labels, policy._actor.chain.inputs, source.schema.specs
+    )
+    return labels.coded(source, coder)
 
 
 def _left_out(source: Source, greedy: bool, discrete: bool, fqe_updates: int) -> dict[str, str]:

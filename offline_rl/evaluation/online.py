@@ -66,7 +66,7 @@ def evaluate(
             is_filmed = film is not None and index == 0
             options = {"render_mode": "rgb_array"} if is_filmed else {}
             envs.append(stack.enter_context(making.create(env, **options)))
-        check_actions(player._actor.env_spec.actions, making.leaves("action", envs[0].action_space))
+        _check_policy(player, envs[0])
         player.reset(seed=seed)
         for played in range(0, episodes, len(envs)):
             rollouts = _play(
@@ -88,6 +88,22 @@ def evaluate(
         "lengths": lengths,
         "greedy": greedy,
     }
+
+
+def _check_policy(policy: Policy, env: Env) -> None:
+    vocabulary = policy._features.labels.get("action")
+    if vocabulary is None:
+        check_actions(policy._actor.env_spec.actions, making.leaves("action", env.action_space))
+        return
+    if vocabulary.shape:
+        fits = vocabulary.shape == env.action_space.shape
+    else:
+        fits = all(label in env.action_space for label in vocabulary.labels)
+    if not fits:
+        raise UserError(
+            f"The policy gives {vocabulary}, but the environment takes {env.action_space}. "
+            "Check --env."
+        )
 
 
 def check_actions(ours: Spaces, theirs: Spaces) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offline_rl.connectors.builtin.tabular import FillMissing
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
@@ -33,12 +34,13 @@ def score(
         observation's `features` and `candidates`.
     """
     replay = Replay(actor, source)
+    fills = any(isinstance(connector, FillMissing) for connector in actor.chain.connectors)
     generator = torch.Generator().manual_seed(0)
     collected: dict[str, list[Tensor]] = collections.defaultdict(list)
     for episodes in source.map():
         for block in episodes.in_blocks(4096):
             replayed = replay(block)
-            _check_finite(block)
+            _check_finite(block, fills)
             scores = _action_fit(actor, replayed, block) | _outcomes(block)
             if with_ratios:
                 log_prob = scores["accuracy"].log() if greedy else -scores["nll"]
@@ -56,12 +58,12 @@ def observation_rows(lengths: Array, has_final_obs: Array) -> Tensor:
     return torch.from_numpy(cols.ranges(starts, lengths))
 
 
-def _check_finite(block: Episodes) -> None:
+def _check_finite(block: Episodes, fills: bool) -> None:
     for name, column in block.columns.items():
         is_used = column_names.root(name) in ("obs", "action", "reward")
         if not is_used or not isinstance(column, np.ndarray):
             continue
-        bad = cols.not_finite(column)
+        bad = block.not_finite(name, fills)
         if bad.any():
             raise DataError(
                 f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or "

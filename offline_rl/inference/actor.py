@@ -29,6 +29,8 @@ class EnvSpec:
     observations: dict[str, Spec] = dataclasses.field(default_factory=dict)
     # Whether the data's continuous actions are in [-1, 1], to be stretched over `actions`.
     normalized: bool = False
+    # An action mask that always holds, where the data leaves gaps in its actions' range.
+    allowed: tuple[bool, ...] | None = None
 
 
 def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str]:
@@ -67,6 +69,9 @@ class Actor(nn.Module):
             name: -offsets.earliest for name, offsets in chain.reach(self.keys.values()).items()
         }
         self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
+        self.allowed: Tensor | None
+        allowed = None if env_spec.allowed is None else torch.tensor(env_spec.allowed)
+        self.register_buffer("allowed", allowed, persistent=False)
 
     @property
     def input_specs(self) -> dict[str, Spec]:
@@ -133,7 +138,7 @@ class Actor(nn.Module):
         features, memory = self.network.trunk.step(values, state.get("memory"))
         if memory is not None:
             state["memory"] = memory
-        return self.network.head(features, values.get("action_mask")), state
+        return self.network.head(features, values.get("action_mask", self.allowed)), state
 
     def in_data_units(self, name: str, action: Tensor) -> Tensor:
         """Undoes the chain's stages on the action column `name`."""

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.errors import UserError, import_extra, require_choice
 from offline_rl.core.specs import Spec, specs_to_json
+from offline_rl.data.labels import TEXT, Labels
 from offline_rl.data.storage.files import PathLike
+from offline_rl.inference import onnx_labels
 from offline_rl.inference.actor import Actor, acting_stages
+from offline_rl.inference.features import Features
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy, zeros
 
@@ -25,12 +28,19 @@ _EXAMPLE_ROWS = 3
 
 
 def export(
-    policy: Policy | PathLike, path: PathLike, *, format: str | None = None, overwrite: bool = False
+    policy: Policy | PathLike,
+    path: PathLike,
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    probabilities: bool = False,
 ) -> dict[str, Any]:
     """Writes the greedy policy as one file, and gives its `inputs` and `outputs` in order.
 
     Every tensor has a leading batch axis. Each `state/NAME` input starts as zeros, and then takes
     the `next_state/NAME` output of the step before. The format defaults to the file's ending.
+    `probabilities` adds an output for each discrete action, with an entry for each choice.
+    ONNX takes and gives text as text. In `pt2` it is a position in the signature's `labels`.
     """
     file = Path(path)
     if not format:
@@ -40,7 +50,8 @@ def export(
         raise UserError(f"{path} exists. Name another file, or add --overwrite (overwrite=True).")
     if format == "onnx":
         import_extra("onnxscript", "onnx")
-    actor = as_policy(policy)._actor
+    policy = as_policy(policy)
+    actor = policy._actor
     stages = acting_stages(actor.chain, actor.network.trunk.encoder.specs)
     for stage in stages:
         if stage.cpu_only:
@@ -48,8 +59,8 @@ def export(
                 f"{stage} cannot be exported: it works on NumPy arrays. Write it with torch "
                 "operations."
             )
-    module = _FlatActor(actor)
-    signature = {"inputs": specs_to_json(module.inputs), "outputs": module.outputs}
+    module = _FlatActor(actor, policy._features.labels, probabilities)
+    signature = _signature(module, policy._features, format)
     try:
         content = _serialize(module, module.inputs, format, signature)
     except Exception as error:
@@ -70,19 +81,60 @@ def export(
 class _FlatActor(nn.Module):
     """An actor that takes and returns positional tensors, named by `inputs` and `outputs`."""
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, labels: Labels, probabilities: bool) -> None:
         super().__init__()
         self.actor = actor
+        # Ids and one-hot vectors, by code. Text has no tensor.
+        self.stored_actions = {
+            name: torch.from_numpy(vocabulary.rows)
+            for name, vocabulary in labels.items()
+            if vocabulary.dtype != TEXT
+        }
+        spaces = actor.network.head.actions
+        discrete = [
+            name
+            for name, part in zip(spaces.names, spaces.components, strict=True)
+            if part.space.discrete
+        ]
+        if probabilities and not discrete:
+            raise UserError("Continuous actions have no probabilities. Leave out --probabilities.")
+        self.with_probabilities = discrete if probabilities else []
         state_inputs = {f"state/{name}": spec for name, spec in actor.state_specs.items()}
-        state_outputs = [f"next_state/{name}" for name in actor.state_specs]
         self.inputs = actor.input_specs | state_inputs
-        self.outputs = [*actor.env_spec.actions, *state_outputs]
+        self.outputs = [
+            *actor.env_spec.actions,
+            *(f"next_state/{name}" for name in actor.state_specs),
+            *(f"probabilities/{name}" for name in self.with_probabilities),
+        ]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.inputs, tensors, strict=True))
         state = {name: inputs.pop(f"state/{name}") for name in self.actor.state_specs}
-        actions, next_state = self.actor(inputs, state)
-        return (*actions.values(), *(next_state[name] for name in state))
+        distribution, observed = self.actor.observe(inputs, state)
+        actions, next_state = self.actor.commit(distribution.mode(), observed)
+        for name, rows in self.stored_actions.items():
+            actions[name] = rows[actions[name]]
+        probabilities = distribution._probabilities() if self.with_probabilities else {}
+        return (*actions.values(), *(next_state[name] for name in state), *probabilities.values())
+
+
+def _signature(module: _FlatActor, features: Features, format: str) -> dict[str, Any]:
+    """`columns` names the entries of each vector, and `labels` each column's choices, in order."""
+    signature: dict[str, Any] = {"inputs": specs_to_json(module.inputs), "outputs": module.outputs}
+    columns = {name: list(features.sources_of(name)) for name in module.inputs}
+    columns = {name: sources for name, sources in columns.items() if len(sources) > 1}
+    if columns:
+        signature["columns"] = columns
+    labels = {
+        name: vocabulary
+        for name, vocabulary in features.labels.items()
+        if name in module.inputs or name in module.outputs
+    }
+    if labels:
+        signature["labels"] = {name: list(each.labels) for name, each in labels.items()}
+    for name in labels.keys() & module.inputs.keys() if format == "onnx" else ():
+        signature["inputs"][name]["dtype"] = "string"
+    return signature
 
 
 class _StageModule(nn.Module):
@@ -135,7 +187,14 @@ def _serialize(
         if signature:
             names = {"input_names": list(signature["inputs"]), "output_names": signature["outputs"]}
         onnx: Any = torch.onnx.export(program, verbose=False, **names)
-        return bytes(onnx.model_proto.SerializeToString())
+        model = onnx.model_proto
+        if signature:
+            labels = signature.get("labels", {})
+            onnx_labels.with_text(
+                model, {name: each for name, each in labels.items() if isinstance(each[0], str)}
+            )
+            model.metadata_props.add(key="signature", value=json.dumps(signature))
+        return bytes(model.SerializeToString())
 
 
 @contextlib.contextmanager

@@ -10,15 +10,20 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import printable
+from offline_rl.data.labels import UNKNOWN
 from offline_rl.inference.actor import Actor, Tensors
+from offline_rl.inference.features import Features
 
 
 class Policy:
     """A trained policy with its connectors. Get one from `load_policy` or from `train`."""
 
-    def __init__(self, actor: Actor, env: str | None = None) -> None:
+    def __init__(
+        self, actor: Actor, env: str | None = None, features: Features | None = None
+    ) -> None:
         self._actor = actor.eval()
         self._env = env
+        self._features = features or Features()
         self._inputs = actor.input_specs
         # The keywords of `act` that it needs.
         self._extra_names = {column_names.root(name) for name in self._inputs} - {"obs", "reward"}
@@ -26,8 +31,9 @@ class Policy:
         self._generator = torch.Generator().manual_seed(0)
 
     def __repr__(self) -> str:
+        labels = self._features.labels
         spaces = self._actor.env_spec.actions
-        actions = ", ".join(f"{name}: {space}" for name, space in spaces.items())
+        actions = ", ".join(f"{name}: {labels.get(name, space)}" for name, space in spaces.items())
         return printable(f"Policy giving {actions}, through this chain:\n{self._actor.chain}")
 
     def reset(self, done: Any = None, *, seed: int | None = None) -> None:
@@ -52,6 +58,7 @@ class Policy:
     def act(self, obs: Any, *, reward: Any = None, greedy: bool = True, **extras: Any) -> Any:
         """The action for one observation, or the actions for a batch from a vector environment.
 
+        If the data was a table, `obs` may be a dict or a DataFrame with its column names.
         `reward` is the last action's, for a chain with `PrevActionReward`. `extras` are other
         columns that the chain reads, such as `action_mask`.
         """
@@ -91,21 +98,31 @@ class Policy:
     def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
         """Checks the arguments of `act`. Returns the actor's inputs, and whether a batch came."""
         given = column_names.flatten("", {**extras, "obs": self._as_stored(obs), "reward": reward})
+        absent = {
+            name: spec for name, spec in self._inputs.items() if name == "obs" or name not in given
+        }
+        given |= self._features.by_name(obs, absent)
         inputs: Tensors = {}
         batched = False
-        # The reward comes last, since a missing one takes its length from the others.
-        for name in sorted(self._inputs, key=lambda name: name == "reward"):
+        # What is not given comes last, since it takes its length from the others.
+        for name in sorted(self._inputs, key=lambda name: name == "reward" or name not in given):
             if name == "reward" and reward is None and self._at_first_step():
                 inputs[name] = torch.zeros(_row_count(inputs))
                 continue
-            if given.get(name) is None:
+            is_label = name in self._features.labels
+            if name not in given and is_label and inputs:
+                warn(f"The observation lacks '{name}', so the policy acts without that label.")
+                inputs[name] = torch.full((_row_count(inputs),), UNKNOWN)
+                continue
+            may_be_missing = self._features.fills and column_names.root(name) == "obs"
+            if name not in given or (given[name] is None and not (may_be_missing or is_label)):
                 raise _missing_input(name, given)
             spec = self._inputs[name]
-            array = np.asarray(given[name])
+            array = self._features.as_numbers(name, given[name])
             is_batch = _is_batch(array, spec)
             if not is_batch:
                 _check_shape(name, array, spec)
-            _check_values(name, array, spec)
+            _check_values(name, array, spec, may_be_missing and spec.is_float)
             inputs[name] = torch.from_numpy(array.astype(spec.dtype).reshape(-1, *spec.shape))
             if is_batch and name != "reward":
                 batched = True
@@ -116,7 +133,7 @@ class Policy:
 
     def _as_stored(self, obs: Any) -> Any:
         """Gives a tuple or list the structure that observations had in the training data."""
-        if not isinstance(obs, tuple | list):
+        if not isinstance(obs, tuple | list) or self._features.are_rows(obs):
             return obs
         # JSON logs keep no difference between a Tuple of numbers and a vector.
         if "obs" not in self._inputs:
@@ -131,6 +148,8 @@ class Policy:
         parts = {}
         for name, space in self._actor.env_spec.actions.items():
             array = actions[name].numpy().astype(space.dtype)
+            if name in self._features.labels:
+                array = self._features.labels[name].rows[array]
             if batched:
                 parts[name] = array
             elif array.ndim > 1:
@@ -146,8 +165,7 @@ def _row_count(tensors: Tensors) -> int:
 
 def _missing_input(name: str, given: Mapping[str, Any]) -> UserError:
     if column_names.root(name) == "obs":
-        # The last name is always the reward's.
-        advice = f"It got {list(given)[:-1]}"
+        advice = f"It got {[each for each in given if each != 'reward']}"
     else:
         advice = f"Pass act(obs, {name}=...)"
     return UserError(f"The policy needs '{name}'. {advice}.")
@@ -171,11 +189,11 @@ def _check_shape(name: str, array: Array, spec: Spec) -> None:
     )
 
 
-def _check_values(name: str, array: Array, spec: Spec) -> None:
+def _check_values(name: str, array: Array, spec: Spec, may_be_missing: bool) -> None:
     """Raises for floats that are not finite, or not whole where the policy takes uint8."""
     if array.dtype.kind != "f":
         return
-    if not np.isfinite(array).all():
+    if not np.isfinite(array).all() and (not may_be_missing or np.isinf(array).any()):
         raise UserError(f"'{name}' holds NaN or infinity, which the policy cannot act on.")
     if spec.dtype == "uint8" and (array % 1).any():
         raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")

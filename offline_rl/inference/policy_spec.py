@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder, Stats
+from offline_rl.connectors.builtin import tabular  # noqa: F401  (saved chains name its classes)
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, is_model_input, model_inputs
@@ -23,6 +24,7 @@ from offline_rl.core.specs import (
     specs_to_json,
 )
 from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
+from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.config import Model
@@ -46,6 +48,7 @@ class PolicySpec:
     env_spec: EnvSpec
     # The id of the run's environment.
     env: str | None
+    features: Features = dataclasses.field(default_factory=Features)
 
     @staticmethod
     def of(
@@ -87,7 +90,7 @@ class PolicySpec:
                 f"The saved weights do not fit the model: {on_one_line} "
                 "Use the code that the run was trained with."
             ) from error
-        return Policy(Actor(chain, network, self.env_spec), self.env)
+        return Policy(Actor(chain, network, self.env_spec), self.env, self.features)
 
     def to_json(self, factory: NetworkFactory) -> dict[str, Any]:
         return {
@@ -100,15 +103,19 @@ class PolicySpec:
             "env_actions": spaces_to_json(self.env_spec.actions),
             "env_observations": specs_to_json(self.env_spec.observations),
             "normalized_actions": self.env_spec.normalized,
+            "allowed_actions": self.env_spec.allowed,
+            "features": self.features.to_json(),
         }
 
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":
         """The inverse of `to_json`. `model` is a user's encoder, which replaces the saved one."""
+        allowed = fields.get("allowed_actions")
         env_spec = EnvSpec(
             actions=spaces_from_json(fields["env_actions"]),
             observations=specs_from_json(fields["env_observations"]),
             normalized=fields["normalized_actions"],
+            allowed=None if allowed is None else tuple(allowed),
         )
         return PolicySpec(
             connectors=[_connector_from_json(described) for described in fields["connectors"]],
@@ -118,6 +125,7 @@ class PolicySpec:
             squashed=fields["squashed"],
             env_spec=env_spec,
             env=fields["env"],
+            features=Features.from_json(fields.get("features", {})),
         )
 
 
@@ -147,7 +155,7 @@ def _connector_from_json(described: Mapping[str, Any] | None) -> Connector | Non
     try:
         return base.restore(described)
     except UserError:
-        # A decoder serves only to judge the policy on data, so acting goes on without its code.
+        # A decoder serves only to evaluate the policy on data, so acting goes on without its code.
         if described["decodes"]:
             return None
         raise

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from offline_rl.connectors.builtin import tabular
 from offline_rl.connectors.builtin.observations import DecodePNG
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import UserError, require_positive, require_within
+from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import ReadRequest, Source
-from offline_rl.data.stats import DataSize
+from offline_rl.data.stats import DatasetStats, DataSize
 from offline_rl.loader import fitting, memory_plan
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
@@ -56,7 +58,8 @@ def batches(
     """A loader of shuffled batches: one pass a loop, unless `epochs` or `steps` says more.
 
     A batch is a dict of tensors, with `obs`, `action`, and the columns that connectors write.
-    The loader has `len`, `next`, `state_dict` and `load_state_dict`.
+    The loader has `len`, `next`, `state_dict` and `load_state_dict`. Text comes as its
+    position in the list `loader.labels[column]`.
 
     Args:
         connectors: The chain. By default, images are decoded and nothing else is done.
@@ -85,6 +88,7 @@ def batches(
 
     store: Store
     memory = None
+    vocabularies: labels.Labels = {}
     if isinstance(data, EpisodeBuffer):
         plan = _plan_for_buffer(data, connectors, columns, spec)
         if steps and not plan.has_targets:
@@ -94,6 +98,8 @@ def batches(
     else:
         source = source_of(data)
         budget = memory_plan.budget_bytes(memory_budget)
+        vocabularies = _fitted_labels(source, budget)
+        source = labels.coded(source, labels.LabelCoder(vocabularies))
         plan = _plan_for_source(source, connectors, columns, spec, budget)
         size = None if stream else _measure(source, plan, budget)
         memory = MemoryPlan.choose(plan, source, size, budget, batch_size)
@@ -112,7 +118,18 @@ def batches(
         world_size=world_size,
         device=device,
         memory=memory,
+        labels={name: list(vocabulary.labels) for name, vocabulary in vocabularies.items()},
     )
+
+
+def _fitted_labels(source: Source, budget: int) -> labels.Labels:
+    """Of the text in observations and actions. Numbers stay as they are."""
+    names = labels.text_columns(source.schema.specs)
+    if not names:
+        return {}
+    request = ReadRequest(frozenset(["obs", "action"]), memory_plan.block_bytes(budget))
+    stats = DatasetStats.merge(source.map(functools.partial(DatasetStats.of, spaces={}), request))
+    return labels.fit(names, stats, source.schema.specs)
 
 
 def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) -> BatchPlan:
@@ -126,6 +143,8 @@ def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) ->
 def _plan_for_source(
     source: Source, connectors: Sequence[Any], columns: list[str], spec: SampleSpec, budget: int
 ) -> BatchPlan:
+    if source.fill is not None:
+        connectors = tabular.with_fills(connectors, source.schema.specs, source.fill)
     # An unfitted chain shows a mistake before the data is read.
     unfitted = build(connectors, source.schema.specs, samples=source.sample.columns)
     _plan(unfitted, source.schema, columns, spec)

@@ -40,12 +40,12 @@ class Holdout:
     def training_side(self, block: Episodes) -> Episodes:
         if not self.threshold or not len(block):
             return block
-        return _selected(block, ~self._is_held_out(block))
+        return _selected(block, ~self.is_held_out(block))
 
     def held_out_side(self, block: Episodes) -> Episodes:
-        return _selected(block, self._is_held_out(block))
+        return _selected(block, self.is_held_out(block))
 
-    def _is_held_out(self, block: Episodes) -> Array:
+    def is_held_out(self, block: Episodes) -> Array:
         hashes = _id_hashes(block.ids, block.lengths, block.ordered)
         if self.by_content:
             hashes = mix(hashes, content_hashes(block))

@@ -51,7 +51,10 @@ class Loader(IterableDataset[Batch]):
         augment: bool = True,
         cursor: Cursor | None = None,
         memory: MemoryPlan | None = None,
+        labels: dict[str, list[str]] | None = None,
     ) -> None:
+        # For each column that was text: the label of each code.
+        self.labels = labels or {}
         self._store = store
         self._plan = plan
         self._batch_size = batch_size

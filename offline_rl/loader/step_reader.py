@@ -11,7 +11,7 @@ from offline_rl.connectors.graph.chain import Chain, Steps
 from offline_rl.connectors.graph.stage import Stage, column_of
 from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.images import BadRowError
+from offline_rl.core.errors import BadRowError
 from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
 

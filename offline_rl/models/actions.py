@@ -261,6 +261,14 @@ class Distribution:
             metrics["mse"] = torch.cat(squared_errors, -1).mean(-1)
         return metrics
 
+    def _probabilities(self) -> dict[str, Tensor]:
+        """For each discrete column: `[..., choices]`, or `[..., size, choices]` for a vector."""
+        return {
+            name: part.logits.softmax(-1).squeeze(-2)
+            for name, part in zip(self._actions.names, self._parts, strict=True)
+            if isinstance(part, Categorical)
+        }
+
     def _with_action(self, action: Any) -> list[tuple[Any, Tensor]]:
         """Pairs each component's distribution with its part of the action."""
         return list(zip(self._parts, self._actions.parts(action), strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Stats
-from offline_rl.connectors.builtin import defaults
+from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
 from offline_rl.connectors.builtin.returns import DiscountToLastObs, ReturnsToLastObs
 from offline_rl.connectors.graph.building import build
@@ -18,6 +18,7 @@ from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.actor import acting_stages
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.training.request import RunRequest
 
@@ -48,12 +49,17 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     """The user's connectors or the usual ones, as the run saves them."""
     specs = request.source.schema.specs
     if request.connectors is None:
-        connectors = defaults.usual_chain(specs, stats.ranges if stats else {})
+        unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
+        connectors = defaults.usual_chain(unlabelled, stats.ranges if stats else {})
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
         raise UserError(f"connectors must be a list, but is {request.connectors!r}.")
     connectors = defaults.with_action_mask(connectors, specs)
+    labelled = column_names.under("obs", request.labels)
+    counts = {name: len(request.labels[name].labels) for name in labelled}
+    connectors = tabular.with_one_hot_labels(connectors, counts)
+    connectors = tabular.with_fills(connectors, specs, request.source.fill)
     for index, connector in enumerate(connectors):
         if isinstance(connector, StateColumns):
             size = request.model._state_size or None
@@ -76,13 +82,17 @@ def fitted_plan(
     request: RunRequest,
     connectors: list[Connector],
     stats: DatasetStats,
+    holdout: Holdout,
     known_stats: dict[str, Stats],
     block_bytes: int,
     shift_windows: bool,
 ) -> BatchPlan:
     needs = _Needs.of(request.algorithm)
     connectors = _with_returns(request, needs, connectors)
-    chain = fitting.fitted_chain(connectors, request.source, known_stats, block_bytes)
+    source = request.source
+    if source.fill is not None:
+        source = source.transformed(holdout.training_side)
+    chain = fitting.fitted_chain(connectors, source, known_stats, block_bytes)
     spec = dataclasses.replace(_sample_spec(request, needs, stats), shift_windows=shift_windows)
     return _plan(request, needs, chain, spec)
 

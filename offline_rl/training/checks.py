@@ -15,17 +15,23 @@ from offline_rl.data.suspicions import suspicions
 from offline_rl.loader.batch_plan import BatchPlan
 
 
+def stats_of(source: Source, plan: BatchPlan, spaces: Spaces, block_bytes: int) -> DatasetStats:
+    request = ReadRequest(plan.wanted | {"reward"}, block_bytes)
+    of_block = functools.partial(DatasetStats.of, spaces=spaces, fills=source.fill is not None)
+    return DatasetStats.merge(source.map(of_block, request))
+
+
 def checked_stats(
     source: Source, plan: BatchPlan, spaces: Spaces, block_bytes: int
 ) -> DatasetStats:
     """One pass over the plan's columns. It refuses values that are not finite."""
-    request = ReadRequest(plan.wanted | {"reward"}, block_bytes)
-    of_block = functools.partial(DatasetStats.of, spaces=spaces)
-    stats = DatasetStats.merge(source.map(of_block, request))
+    stats = stats_of(source, plan, spaces, block_bytes)
     for name, finding in stats.not_finite.items():
         if column_names.root(name) in plan.wanted:
+            can_fill = column_names.root(name) == "obs" and source.fill is None
+            fill = "fill in missing values with --fill mean (fill='mean'), " if can_fill else ""
             raise DataError(
-                f"{finding} Repair the data, or leave such episodes out with --skip-bad "
+                f"{finding} Repair the data, {fill}or leave such episodes out with --skip-bad "
                 "(skip_bad=True)."
             )
     # Where episodes end matters only to an algorithm that uses rewards.

@@ -11,6 +11,7 @@ from offline_rl.connectors import base
 from offline_rl.core import serialization
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.labels import Labels
 from offline_rl.data.opening import read
 from offline_rl.data.source import Source
 from offline_rl.envs.making import saved_id
@@ -31,6 +32,8 @@ class RunRequest:
     connectors: Sequence[Any] | None
     model: Model
     settings: Settings
+    # Set once the source gives codes in the place of these labels.
+    labels: Labels = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(

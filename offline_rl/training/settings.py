@@ -28,6 +28,7 @@ class Settings:
     seed: int = 0
     env: EnvLike | None = None
     action_scale: str = "raw"
+    action_space: str = "auto"
     seq_len: int | None = None
     burn_in: int | None = None
     holdout: float = 0.05
@@ -49,6 +50,9 @@ class Settings:
     def __post_init__(self) -> None:
         require_positive(**{name: getattr(self, name) for name in _POSITIVE})
         require_choice("action_scale", self.action_scale, "raw", "normalized")
+        require_choice("action_space", self.action_space, "auto", "discrete", "continuous")
+        if self.env is not None and self.action_space != "auto":
+            raise UserError("An environment has its own action space. Leave out --action-space.")
         require_choice("precision", self.precision, "auto", "fp32", "bf16")
         require_choice("device", self.device.partition(":")[0], "auto", "cpu", "cuda")
         require_choice("lr_scaling", self.lr_scaling, *_LR_POWERS)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
-from offline_rl.core import serialization
+from offline_rl.core import column_names, serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, spaces_from_json
@@ -26,7 +27,7 @@ from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.stores.loading import load_episodes, load_held_out
 from offline_rl.loader.stores.rank_reader import RankReader
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
-from offline_rl.training import batch_planning, checks, resuming, spaces
+from offline_rl.training import batch_planning, checks, labelling, resuming, spaces
 from offline_rl.training.request import RunRequest
 from offline_rl.training.task import LearnerState, LearnerTask
 
@@ -83,7 +84,6 @@ def set_up(
 
     `shared` says that resident data will be moved to memory that the learners share.
     """
-    source = request.source
     settings = request.settings
     batch_size = request.algorithm.batch_size
     if batch_size < learners:
@@ -96,30 +96,54 @@ def set_up(
     normalized = settings.action_scale == "normalized"
     declared = _declared_spaces(request)
     expected = spaces.expected_in_data(declared, normalized)
-    stats = checks.checked_stats(source, batch_planning.draft_plan(request), expected, block_bytes)
+    draft_plan = batch_planning.draft_plan(labelling.draft(request, resumed))
+    stats = checks.checked_stats(request.source, draft_plan, expected, block_bytes)
     holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
+
+    # Replace labels with their codes. `stats` goes on counting all that was read.
+    uncoded = request.source
+    request = labelling.fitted(request, resumed, stats, holdout, declared, block_bytes)
+    source = request.source
+    if source is not uncoded:
+        expected |= {
+            name: source.spaces[name] for name in column_names.under("action", request.labels)
+        }
+        coded_stats = checks.stats_of(source, draft_plan, expected, block_bytes)
+        stats = dataclasses.replace(coded_stats, table=stats.table)
 
     # Fit the chain.
     connectors = batch_planning.connectors_for(request, stats)
     known_stats = resuming.kept_stats(resumed, source.schema.specs, connectors) if resumed else {}
     plan = batch_planning.fitted_plan(
-        request, connectors, stats, known_stats, block_bytes, shift_windows=sampling_version > 1
+        request,
+        connectors,
+        stats,
+        holdout,
+        known_stats,
+        block_bytes,
+        shift_windows=sampling_version > 1,
     )
     chain = plan.chain
 
     # Build the networks.
-    data_actions = spaces.of_data(chain, stats, expected, normalized)
+    data_actions = spaces.of_data(chain, stats, expected, normalized, settings.action_space)
     checks.refuse_masked_actions(source, plan, data_actions, block_bytes)
     model_actions = spaces.of_model(chain, data_actions)
     env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
     if resumed:
         model_actions, env_spec = _keep_saved_actions(resumed, model_actions, env_spec, expected)
+    allowed = None if expected else spaces.logged_choices(chain, stats, model_actions)
+    env_spec = dataclasses.replace(env_spec, allowed=_with_saved_choices(allowed, resumed))
     factory = NetworkFactory(request.model, model_inputs(chain.output_specs), model_actions)
     networks, policy_network = _build_networks(request, factory)
     env_id = settings.env if isinstance(settings.env, str) else None
     policy_spec = PolicySpec.of(chain, factory, policy_network.head.squashed, env_spec, env_id)
+    policy_spec = dataclasses.replace(policy_spec, features=labelling.features_of(request, resumed))
     if settings.env is not None:
-        spaces.check_shapes(declared, policy_spec.inputs, "obs")
+        numbers = {
+            name: spec for name, spec in policy_spec.inputs.items() if name not in request.labels
+        }
+        spaces.check_shapes(declared, numbers, "obs")
 
     # Decide how the data is held.
     size = None if settings.stream else stats.size
@@ -148,14 +172,20 @@ def set_up(
         "data": _describe_data(source, stats),
         "sampling": sampling_version,
     }
-    summary = _summary(source, stats, holdout, memory, chain, model_actions)
+    summary = _summary(request, stats, holdout, memory, chain, model_actions)
     return RunSetup(task, policy_spec, description, summary, source, memory, holdout)
 
 
 def _declared_spaces(request: RunRequest) -> Spaces:
     """The environment's spaces, or else those that the data stores."""
     if request.settings.env is None:
-        return request.source.spaces
+        stored = request.source.spaces
+        is_overruled = request.settings.action_space != "auto"
+        return (
+            {name: stored[name] for name in column_names.under("obs", stored)}
+            if is_overruled
+            else stored
+        )
     with making.create(request.settings.env) as env:
         declared = making.spaces_of(env)
     spaces.check_shapes(declared, request.source.schema.specs, "action")
@@ -172,6 +202,20 @@ def _keep_saved_actions(
         env_actions = spaces.saved_if_compatible(saved_actions, env_spec.actions)
         env_spec = dataclasses.replace(env_spec, actions=env_actions)
     return model_actions, env_spec
+
+
+def _with_saved_choices(
+    allowed: tuple[bool, ...] | None, resumed: Checkpoint | None
+) -> tuple[bool, ...] | None:
+    """A resumed run may still take the actions that only its earlier data had."""
+    if resumed is None or allowed is None:
+        return allowed
+    saved = resumed.manifest["policy"].get("allowed_actions")
+    return (
+        tuple(np.logical_or(saved, allowed).tolist())
+        if saved and len(saved) == len(allowed)
+        else None
+    )
 
 
 def _build_networks(
@@ -196,19 +240,27 @@ def _describe_data(source: Source, stats: DatasetStats) -> dict[str, Any]:
         "steps": stats.steps,
         "reward_sum": float(stats.finite_returns.sum()),
         "read": source.arguments,
+        "options": source.options,
+        "reading": source.reading.to_json(),
     }
 
 
 def _summary(
-    source: Source,
+    request: RunRequest,
     stats: DatasetStats,
     holdout: Holdout,
     memory: MemoryPlan,
     chain: Chain,
     model_actions: Spaces,
 ) -> str:
-    actions = ", ".join(f"{name}: {space}" for name, space in model_actions.items())
-    return (
+    source = request.source
+    described = {name: request.labels.get(name, space) for name, space in model_actions.items()}
+    actions = "; ".join(f"{name}: {text}" for name, text in described.items())
+    lines = [
         f"Data: {stats.episodes:,} episodes ({holdout.episodes} held out), {stats.steps:,} steps, "
-        f"{source.format}; {memory}\nChain:\n{chain}\nThe model gives {actions}"
-    )
+        f"{source.format}; {memory}",
+        *(f"  {line}" for line in source.reading.lines()),
+        f"Chain:\n{chain}",
+        f"The model gives {actions}",
+    ]
+    return "\n".join(lines)

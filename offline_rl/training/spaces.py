@@ -10,7 +10,7 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, UserError, warn
 from offline_rl.core.specs import Space, Spaces, Spec, squeezed
-from offline_rl.data.stats import DatasetStats
+from offline_rl.data.stats import MOST_COUNTED, DatasetStats
 from offline_rl.evaluation.online import check_actions
 from offline_rl.inference.actor import EnvSpec
 
@@ -50,14 +50,16 @@ def check_shapes(declared: Spaces, specs: Mapping[str, Spec], group: str) -> Non
     )
 
 
-def of_data(chain: Chain, stats: DatasetStats, expected: Spaces, normalized: bool) -> Spaces:
+def of_data(
+    chain: Chain, stats: DatasetStats, expected: Spaces, normalized: bool, action_space: str
+) -> Spaces:
     """Discrete parts are as declared. Continuous ones span the data, within what is declared."""
     spaces = {}
     for name in sorted(column_names.under("action", chain.inputs), key=column_names.natural_key):
         spec = chain.inputs[name]
         declared = expected.get(name)
         if declared is None:
-            spaces[name] = stats.inferred_space(name, spec.shape, spec.dtype)
+            spaces[name] = _inferred(name, spec, stats, action_space)
         elif declared.discrete:
             if name in stats.outside:
                 raise DataError(f"{stats.outside[name]} Check --env (env=), or repair the data.")
@@ -73,6 +75,35 @@ def of_data(chain: Chain, stats: DatasetStats, expected: Spaces, normalized: boo
     if "action_mask" in chain.outputs:
         return _fitted_to_mask(spaces, chain.output_specs["action_mask"], bool(expected))
     return spaces
+
+
+def _inferred(name: str, spec: Spec, stats: DatasetStats, action_space: str) -> Space:
+    low, high, is_whole = stats.ranges[name]
+    if action_space == "continuous":
+        return Space.of(False, spec.shape, "float32", low, high)
+    if action_space == "auto":
+        return stats.inferred_space(name, spec.shape, spec.dtype)
+    space = stats.inferred_space(name, spec.shape, "int64")
+    if not space.discrete:
+        raise UserError(
+            f"'{name}' is a vector with {'too many values' if is_whole else 'fractions'}, so it "
+            "cannot be discrete. Leave out --action-space (action_space=)."
+        )
+    return space
+
+
+def logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[bool, ...] | None:
+    """An action mask that allows only what the data did, if some number in its range is not."""
+    if "action_mask" in chain.outputs or any(map(chain.inverses, actions)):
+        return None
+    mask: list[bool] = []
+    for name, space in actions.items():
+        counts = stats.counts.get(name)
+        is_counted = counts is not None and len(counts) <= MOST_COUNTED
+        for low, high in zip(*space.bounds, strict=True) if space.discrete else ():
+            choices = range(int(low), int(high) + 1)
+            mask += [choice in stats.counts[name] if is_counted else True for choice in choices]
+    return None if all(mask) else tuple(mask)
 
 
 def of_model(chain: Chain, data_spaces: Spaces) -> Spaces:

@@ -1,0 +1,160 @@
+"""`Features`: how a policy takes values by their column names, and gives labels back."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core import column_names
+from offline_rl.core.errors import BadRowError, UserError, warn
+from offline_rl.core.specs import Array, Spec
+from offline_rl.data import in_memory
+from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
+from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.reading import CATEGORY, NUMBER, Reading, is_time
+from offline_rl.data.tables import kinds, roles, values
+
+_ABSENT = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """What the training data's columns were. The default is for data that was plain numbers."""
+
+    # The source columns of the observation, and their kinds.
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    labels: Labels = dataclasses.field(default_factory=dict)
+    # Whether the chain fills in missing values.
+    fills: bool = False
+
+    def sources_of(self, name: str) -> tuple[str, ...]:
+        return self.reading.roles.get(name, (name,))
+
+    def are_rows(self, obs: Any) -> bool:
+        """Whether this is a list of dicts, and the policy's observation is no Tuple of them."""
+        is_list = (
+            isinstance(obs, list) and bool(obs) and all(isinstance(row, Mapping) for row in obs)
+        )
+        return (
+            is_list
+            and bool(self.reading.roles)
+            and not column_names.under("obs/0", self.reading.roles)
+        )
+
+    def by_name(self, obs: Any, specs: Mapping[str, Spec]) -> dict[str, Any]:
+        """Those of the inputs that a dict, a table or a list of dicts has source columns for."""
+        if self.are_rows(obs):
+            rows = [column_names.flatten("", row) for row in obs]
+            obs = {name: [row.get(name) for row in rows] for name in rows[0]}
+        named = _as_named_values(obs) if column_names.under("obs", specs) else None
+        if named is None:
+            return {}
+        found = {}
+        for name in column_names.under("obs", specs):
+            sources = self.sources_of(name)
+            parts = [_value_of(source, named) for source in sources]
+            lacking = [
+                source for source, part in zip(sources, parts, strict=True) if part is _ABSENT
+            ]
+            if not lacking:
+                found[name] = (
+                    parts[0] if len(parts) == 1 else self._vector(sources, parts, specs[name])
+                )
+            elif len(sources) > 1 and (len(lacking) < len(sources) or isinstance(obs, Mapping)):
+                raise UserError(
+                    f"The policy needs the columns {list(sources)}, but {lacking} are missing."
+                )
+            elif len(sources) > 1:
+                warn(f"No column is named as one of {list(sources)}, so they are taken in order.")
+        return found
+
+    def _vector(self, sources: tuple[str, ...], parts: list[Any], spec: Spec) -> Array:
+        arrays = [self._numbers(source, part) for source, part in zip(sources, parts, strict=True)]
+        try:
+            if len(arrays) == spec.shape[0]:
+                return np.stack(arrays, axis=-1)
+            is_batch = any(array.ndim == 2 for array in arrays)
+            return np.column_stack(arrays) if is_batch else np.hstack(arrays)
+        except ValueError:
+            shapes = {
+                source: list(array.shape) for source, array in zip(sources, arrays, strict=True)
+            }
+            raise UserError(f"The columns need one row each, or equally many: {shapes}.") from None
+
+    def as_numbers(self, name: str, value: Any) -> Array:
+        """An input as the chain takes it: codes for labels, seconds for times, NaN if missing."""
+        source, *others = self.sources_of(name)
+        if name not in self.labels:
+            return self._numbers(name if others else source, value)
+        texts = _converted(source, value, CATEGORY)
+        codes = self.labels[name].encode(texts)
+        if (codes == UNKNOWN).any():
+            unknown = texts[int(np.argmax(codes == UNKNOWN))].as_py()
+            warn(
+                f"'{source}' is {unknown!r}, a label that the policy never saw in training. It "
+                f"knows {self.labels[name]}, and acts as if it were none of them."
+            )
+        return codes if np.ndim(value) else np.asarray(codes[0])
+
+    def _numbers(self, source: str, value: Any) -> Array:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            return array
+        kind = self.reading.kinds.get(source)
+        flat = _converted(source, value, kind if is_time(kind) else NUMBER)
+        return np.asarray(flat).reshape(array.shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "reading": self.reading.to_json(),
+            "labels": {name: dataclasses.asdict(each) for name, each in self.labels.items()},
+            "fills": self.fills,
+        }
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "Features":
+        labels = {
+            name: Vocabulary.from_json(each) for name, each in fields.get("labels", {}).items()
+        }
+        reading = Reading.from_json(fields.get("reading", {}))
+        return Features(reading, labels, bool(fields.get("fills")))
+
+
+def _as_named_values(obs: Any) -> dict[str, Any] | None:
+    """By plain name. None for an observation whose values have no names."""
+    if isinstance(obs, np.ndarray):
+        return None
+    if in_memory.is_table(obs):
+        # A pandas Series is one row.
+        is_row = getattr(obs, "ndim", 2) == 1
+        if not is_row and not hasattr(obs, "columns"):
+            return None
+        obs = obs.to_dict() if is_row else arrow_tables.as_table(obs).to_pydict()
+        if all(str(name).isdigit() for name in obs):
+            return None
+    if not isinstance(obs, Mapping):
+        return None
+    return {roles.plain(name): value for name, value in column_names.flatten("", obs).items()}
+
+
+def _value_of(source: str, named: Mapping[str, Any]) -> Any:
+    """The source `obs.cash` is also found as `cash`."""
+    name = roles.plain(source)
+    return named.get(name, named.get(name.partition(".")[2], _ABSENT))
+
+
+def _converted(source: str, value: Any, kind: str | None) -> Any:
+    """The values in one flat column, read as the training data was."""
+    is_numpy_time = getattr(getattr(value, "dtype", None), "kind", "") == "M"
+    flat = np.ravel(value).astype("M8[us]") if is_numpy_time else np.ravel(np.array(value, object))
+    try:
+        try:
+            array = pa.array(flat, from_pandas=True)
+        except pa.ArrowException:
+            array = pa.array([None if item is None else str(item) for item in flat])
+        columns = values.to_columns(source, array, keep_missing=True, keep_times=True)
+        return kinds.convert(columns[source], kind, keep_missing=True)
+    except (BadRowError, KeyError) as error:
+        raise UserError(f"The policy cannot take this value of '{source}': {error}.") from error
