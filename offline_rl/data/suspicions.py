@@ -37,7 +37,8 @@ def _time_limit_as_termination(stats: DatasetStats) -> str | None:
     enough = 2 if stats.episodes <= 2 else 3
     if limit < _FEWEST_STEPS or suspects.sum() < enough:
         return None
-    if (longest & stats.table["truncated"]).any():
+    # Then the log tells a time limit from a termination itself.
+    if (longest & stats.table["truncated"]).any() or 2 * suspects.sum() < longest.sum():
         return None
     return (
         f"{_first_place(stats, suspects)}: {suspects.sum()} episodes terminate after exactly "
