@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
+QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 
 
@@ -33,7 +34,7 @@ def test_on_a_small_budget_an_example_runs_and_says_that_it_missed_its_score(run
 
 
 @pytest.mark.parametrize(
-    "name", [n if n == "cartpole_bc" else pytest.param(n, marks=pytest.mark.slow) for n in EXAMPLES]
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in EXAMPLES]
 )
 def test_an_example_reaches_its_score(run, name):
     assert "scores" in run(name)
