@@ -41,6 +41,7 @@ def us(function: str, files: Callable[[int], Path], *options: str) -> Entry:
 
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
+CSV, JSON_LINES = data.cartpole_csv, data.cartpole_json_lines
 FP32 = {"fp32": ("fp32",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
 TABLE = {
@@ -71,6 +72,10 @@ TABLE = {
         [Entry("torchrl", "sequences", data.cartpole_arrays)],
     ),
     "step_rows": Row(50, 2_000_000, us("step_rows", ROWS), [Entry("rllib", "step_rows", ROWS)]),
+    "csv": Row(0.4, 2_000_000, us("episodes", CSV), [Entry("pyarrow", "csv", CSV)]),
+    "json_lines": Row(
+        0.4, 2_000_000, us("episodes", JSON_LINES), [Entry("pyarrow", "json_lines", JSON_LINES)]
+    ),
     "pong_rllib": Row(
         3,
         PONG,

@@ -1,16 +1,19 @@
 """Makes the benchmarks' files, once, in the cache."""
 
 import functools
+import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gymnasium as gym
 import imagecodecs
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet as pq
 from filelock import FileLock
 
@@ -118,6 +121,33 @@ def cartpole_rows(folder: Path, steps: int) -> None:
             "eps_id": done + np.cumsum(ends) - ends,
         }
         pq.write_table(pa.table(table), folder / f"{number}.parquet")
+
+
+def _cartpole_tables(steps: int) -> Iterator[pa.Table]:
+    files = sorted(cartpole_rows(steps).iterdir(), key=lambda file: int(file.stem))
+    return map(pq.read_table, files)
+
+
+@cached
+def cartpole_csv(folder: Path, steps: int) -> None:
+    """One file, with a column for each number."""
+    with (folder / "steps.csv").open("wb") as stream:
+        for number, table in enumerate(_cartpole_tables(steps)):
+            columns = {}
+            for name in table.column_names:
+                if pa.types.is_list(table[name].type):
+                    columns |= {f"{name}_{i}": pc.list_element(table[name], i) for i in range(4)}
+                else:
+                    columns[name] = table[name]
+            options = pyarrow.csv.WriteOptions(include_header=number == 0)
+            pyarrow.csv.write_csv(pa.table(columns), stream, options)
+
+
+@cached
+def cartpole_json_lines(folder: Path, steps: int) -> None:
+    with (folder / "steps.jsonl").open("w") as stream:
+        for table in _cartpole_tables(steps):
+            stream.writelines(json.dumps(row) + "\n" for row in table.to_pylist())
 
 
 @cached

@@ -39,7 +39,8 @@ def read(folder: Path, copies: str) -> timing.Result:
 
 
 def measure() -> timing.Result:
-    folders = data.cartpole_rows(2_000_000), data.episode_shards(data.PONG_STEPS // 4)
+    tables = data.cartpole_rows, data.cartpole_csv, data.cartpole_json_lines
+    folders = [*(make(2_000_000) for make in tables), data.episode_shards(data.PONG_STEPS // 4)]
     return {
         "sampling_microseconds": {10**n: microseconds_a_batch(10**n) for n in (5, 6, 7, 8)},
         "reading": [

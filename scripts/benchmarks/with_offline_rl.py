@@ -63,6 +63,12 @@ def step_rows(folder: Path) -> Result:
     )
 
 
+def episodes(folder: Path) -> Result:
+    """From the file to an `Episode` for each of its episodes."""
+    list(orl.from_arrays([0, 1], [0, 1]).episodes())
+    return timing.drain(lambda: orl.read(folder, engine="local").episodes())
+
+
 def training(
     data: orl.Dataset, batch_size: int, updates: int, skipped: int, **settings: Any
 ) -> Result:
