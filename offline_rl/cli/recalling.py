@@ -38,7 +38,7 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
             raise error from None
     flags = _as_flags({name: value for name, value in recalled.items() if name not in given})
     if flags:
-        say(f"Reading as the run did: {flags}", essential=False)
+        say(f"Reading as the run did: {flags}", to_stderr=True, essential=False)
     return data
 
 

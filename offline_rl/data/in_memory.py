@@ -42,9 +42,7 @@ def _read_table(table: pa.Table, options: ReadOptions) -> Iterator[Block]:
 
 
 def arrays_slice(arrays: Mapping[str, Any]) -> FileSlice:
-    table = {
-        name: rows if isinstance(rows, list) else np.asarray(rows) for name, rows in arrays.items()
-    }
+    table = {name: _as_rows(rows) for name, rows in arrays.items()}
     lengths = {name: _length(rows) for name, rows in table.items()}
     if len(set(lengths.values())) != 1:
         raise DataError(
@@ -53,6 +51,12 @@ def arrays_slice(arrays: Mapping[str, Any]) -> FileSlice:
         )
     size = cols.nbytes({name: rows for name, rows in table.items() if not isinstance(rows, list)})
     return FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
+
+
+def _as_rows(rows: Any) -> Any:
+    if np.ma.is_masked(rows):
+        return rows.astype(np.float64).filled(np.nan)
+    return rows if isinstance(rows, list) else np.asarray(rows)
 
 
 def _length(rows: Any) -> int:

@@ -37,8 +37,8 @@ class Reading:
     ends: tuple[str, ...] = ()
     # Columns that are named like a role that their values do not fit, with any warning of that.
     roleless: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    # The column of dates or times that the order of the rows is tested against.
-    clock: str | None = None
+    # The columns of dates and times that the order of the rows is tested against.
+    clock: tuple[str, ...] = ()
 
     @staticmethod
     def merge(readings: Iterable["Reading"]) -> "Reading":

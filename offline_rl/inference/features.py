@@ -13,8 +13,8 @@ from offline_rl.core.specs import Array, Spec
 from offline_rl.data import in_memory
 from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
 from offline_rl.data.layouts import arrow_tables
-from offline_rl.data.reading import CATEGORY, NUMBER, Reading, is_time
-from offline_rl.data.tables import kinds, roles, values
+from offline_rl.data.reading import CATEGORY, NUMBER, TIME, Reading, is_time
+from offline_rl.data.tables import kinds, roles, times, values
 
 _ABSENT = object()
 
@@ -42,6 +42,10 @@ class Features:
             and bool(self.reading.roles)
             and not column_names.under("obs/0", self.reading.roles)
         )
+
+    def are_fields(self, obs: Any) -> bool:
+        sources = {source for sources in self.reading.roles.values() for source in sources}
+        return bool(sources) and sources <= set(getattr(obs, "_fields", ()))
 
     def by_name(self, obs: Any, specs: Mapping[str, Spec]) -> dict[str, Any]:
         """Those of the inputs that a dict, a table or a list of dicts has source columns for."""
@@ -155,6 +159,9 @@ def _converted(source: str, value: Any, kind: str | None) -> Any:
         except pa.ArrowException:
             array = pa.array([None if item is None else str(item) for item in flat])
         columns = values.to_columns(source, array, keep_missing=True, keep_times=True)
-        return kinds.convert(columns[source], kind, keep_missing=True)
+        column = columns[source]
+        if is_time(kind) and values.is_text(column) and times.is_iso(column):
+            kind = TIME
+        return kinds.convert(column, kind, keep_missing=True)
     except (BadRowError, KeyError) as error:
         raise UserError(f"The policy cannot take this value of '{source}': {error}.") from error

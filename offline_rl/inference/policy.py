@@ -97,6 +97,9 @@ class Policy:
 
     def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
         """Checks the arguments of `act`. Returns the actor's inputs, and whether a batch came."""
+        # A named tuple, as `DataFrame.itertuples` gives, is a row by name.
+        if self._features.are_fields(obs):
+            obs = obs._asdict()
         given = column_names.flatten("", {**extras, "obs": self._as_stored(obs), "reward": reward})
         absent = {
             name: spec for name, spec in self._inputs.items() if name == "obs" or name not in given

@@ -14,7 +14,8 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
-from offline_rl.data.stats import DatasetStats
+from offline_rl.data.reading import NUMBER
+from offline_rl.data.stats import DatasetStats, ValueRange
 from offline_rl.inference.actor import acting_stages
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
@@ -50,7 +51,7 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     specs = request.source.schema.specs
     if request.connectors is None:
         unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
-        connectors = defaults.usual_chain(unlabelled, stats.ranges if stats else {})
+        connectors = defaults.usual_chain(unlabelled, _discrete_ranges(request, stats))
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
@@ -67,6 +68,17 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
         # This refuses one that cannot be saved.
         base.describe(connector)
     return connectors
+
+
+def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[str, ValueRange]:
+    """Of the columns that may be one-hot encoded: not those that the user called numbers."""
+    source = request.source
+    numbers = {name for name, kind in source.options.get("kinds", {}).items() if kind == NUMBER}
+    return {
+        name: values
+        for name, values in (stats.ranges if stats else {}).items()
+        if numbers.isdisjoint([name, *source.reading.roles.get(name, ())])
+    }
 
 
 def draft_plan(request: RunRequest) -> BatchPlan:

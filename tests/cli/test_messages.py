@@ -1,4 +1,3 @@
-import pyarrow as pa
 import pytest
 
 import offline_rl as orl
@@ -29,8 +28,8 @@ def test_the_message_names_the_real_cause(log, tmp_path, cli):
     assert "no run to resume" in cli("train", "--resume", "--out", tmp_path / "typo")[2]
     assert "no algorithm 'ppo'" in cli("train", "ppo", "--data", log, "--out", tmp_path / "run")[2]
     assert "no column 'obs_9' " in cli("inspect", log, "--column", "obs=obs_0,obs_9")[2]
-    with pytest.raises(orl.UserError, match="takes paths, not a Table"):
-        orl.read(pa.table({"obs": [0]}))
+    with pytest.raises(orl.UserError, match="takes paths or a table, but got a dict"):
+        orl.read({"obs": [0]})
 
 
 def test_data_takes_the_paths_that_a_shell_makes_of_a_glob(log, tmp_path, cli):

@@ -191,3 +191,37 @@ def test_a_fault_of_the_machine_is_not_blamed_on_the_data_or_skipped(tmp_path, m
     monkeypatch.setattr(tfrecord, "parse", fail)
     with pytest.raises(orl.UserError, match=r"record 1: cannot be read here .* may well be sound"):
         orl.inspect(data)
+
+
+def test_a_jpeg_that_is_cut_off(tmp_path, cli):
+    whole = imagecodecs.jpeg8_encode(
+        np.random.default_rng(0).integers(255, size=(64, 64), dtype="u1")
+    )
+    frames = [whole, whole + b"\0" * 9, whole[: len(whole) // 2]]
+    rows = [{"t": t, "obs": frame, "action": 0} for t, frame in enumerate(frames)]
+    assert "row 3" in refusal(cli, "inspect", write_parquet(tmp_path / "a.parquet", rows))
+
+
+def test_an_interlaced_png_is_decoded_in_silence(caplog):
+    def chunk(name, content):
+        return (
+            struct.pack(">I", len(content))
+            + name
+            + content
+            + struct.pack(">I", zlib.crc32(name + content))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 8, 0, 0, 0, 1))
+    png = PNG[:8] + header + chunk(b"IDAT", zlib.compress(b"\0\7")) + chunk(b"IEND", b"")
+    (episode,) = orl.from_arrays([png], [0]).episodes()
+    assert episode.obs.tolist() == [[[7]]] and not caplog.records
+
+
+@pytest.mark.parametrize(
+    "opcode", [b"r" + struct.pack("<I", 2**31), b"\x8e" + struct.pack("<Q", 2**40)]
+)
+def test_a_pickle_cannot_ask_for_memory(tmp_path, cli, opcode):
+    payload = pickle.dumps(np.zeros((1, 2)), 4)[:-1] + opcode + b"."
+    column = base64.b64encode(lz4.frame.compress(payload)).decode()
+    path = json_lines(tmp_path / "a.json", [{"type": "SampleBatch", "obs": column, "actions": [0]}])
+    assert "cannot unpack column 'obs'" in refusal(cli, "inspect", path)

@@ -29,7 +29,7 @@ class Header:
     def is_data(self) -> bool:
         """Whether it is mostly numbers, so that the file has no header at all."""
         numbers = sum(bool(_NUMBER.fullmatch(name)) for name in self.names)
-        return 2 * numbers >= len(self.names) > 1
+        return 2 * numbers > len(self.names) > 1
 
 
 def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None:

@@ -125,7 +125,7 @@ class _Reader:
         texts = cells.trimmed(column)
         if name in self._labels:
             return texts
-        has_marks = len(self._as_text) == len(self._names) or cells.has_comma_numbers(texts)
+        has_marks = len(self._as_text) == len(self._names) or cells.has_marked_numbers(texts)
         if name not in self._ids and has_marks and self._decimal_mark is not None:
             texts = cells.with_decimal_point(texts, self._decimal_mark)
         return cells.typed(texts, name in self._ids)

@@ -79,7 +79,9 @@ def _folder_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
             for key, value in pairs
         }
         text_keys |= {
-            key for key, value in pairs if not re.fullmatch(rf"-?\d{{1,18}}|{_HIVE_NULL}", value)
+            key
+            for key, value in pairs
+            if not re.fullmatch(rf"0|-?[1-9]\d{{0,17}}|{_HIVE_NULL}", value)
         }
     for own in keys.values():
         own |= {key: int(own[key]) for key in own.keys() - text_keys if own[key] is not None}

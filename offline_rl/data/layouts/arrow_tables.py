@@ -129,6 +129,10 @@ def _from_pandas(frame: Any) -> pa.Table:
     """A named index is a column, and so is an index of dates."""
     if frame.index.name is None and frame.index.dtype.kind == "M" and "time" not in frame:
         frame = frame.rename_axis("time")
+    if frame.columns.nlevels > 1:
+        frame = frame.set_axis(
+            [".".join(filter(None, map(str, levels))) for levels in frame], axis=1
+        )
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if named:
         frame = frame.reset_index(named)

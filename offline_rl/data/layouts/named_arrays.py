@@ -27,6 +27,7 @@ _EPISODE_GROUP = re.compile(
 )
 # d3rlpy 2: `actions_3` is of episode 3, and `observations_3_0` the first part of its observation.
 _OF_NUMBERED_EPISODE = re.compile(r"(?P<name>[a-z_]+?)_(?P<episode>\d+)(_(?P<part>\d+))?")
+_BOUNDS = re.compile(r"(episode|ep|traj|trajectory|path)_(ends|lengths|lens)")
 # No compression stores numbers in less than this share of their size.
 _BEST_COMPRESSION = 2000
 
@@ -125,6 +126,8 @@ class _Table:
                     arrays[name] = self._arrays[name]
                 else:
                     left_out[name] = why_not
+            if "episode_start" not in sources:
+                arrays |= self._starts_from_bounds(left_out, count)
             yield Reading(left_out=left_out)
             for name in [name for name in arrays if role_of.get(name) in roles.FLAGS]:
                 arrays[name] = yield from self._end_flags(name, count)
@@ -150,6 +153,21 @@ class _Table:
         if problem and role and roles.plain(name) not in roles.LOOSE_NAMES:
             raise MalformedError(f"expected {count} rows of '{name}', but found {problem}")
         return problem
+
+    def _starts_from_bounds(self, left_out: dict[str, str], count: int) -> dict[str, Any]:
+        """Start flags, from an array with each episode's end or length. It is then not left out."""
+        for name in filter(_BOUNDS.fullmatch, left_out):
+            if len(self._arrays[name].shape) != 1 or self._arrays[name].dtype.kind not in "iu":
+                continue
+            bounds = self._rows(self._arrays[name], slice(None))
+            ends = bounds if name.endswith("ends") else np.cumsum(bounds)
+            if not len(ends) or ends[-1] != count:
+                raise MalformedError(
+                    f"expected '{name}' to cover all {count} rows, but it does not"
+                )
+            del left_out[name]
+            return {"episode_start": np.isin(np.arange(count), [0, *ends])}
+        return {}
 
     def _end_flags(self, name: str, count: int) -> Generator[ReadWarning, None, Any]:
         """In a group that is an episode, only the last step ends it."""

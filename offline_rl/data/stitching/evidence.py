@@ -22,6 +22,7 @@ class Evidence:
     # The source column of `t`, and its kind.
     t_source: str = "t"
     t_kind: str = "number"
+    flag_sources: Sequence[str] = ()
     warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
 
     @property

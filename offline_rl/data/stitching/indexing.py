@@ -24,6 +24,7 @@ from offline_rl.execution.engines import Engine
 
 # Small tables are kept from the first pass, so that they are parsed once.
 _KEPT_BYTES = 256 * 2**20
+_MARKS = (*roles.FLAGS, "discount", "episode_start")
 # Roles that only some of the data may have.
 _OPTIONAL = ("action_prob", "action_logp", "discount")
 
@@ -61,7 +62,8 @@ def index_tables(
 ) -> TableIndex:
     """Reads everything, and again where the whole shows that a block guessed wrong."""
     by_record = options.to_steps is None and options.episode_ids != "global"
-    indexer = Indexer(row_by_row, by_record)
+    # RLlib cuts its batches anywhere.
+    indexer = Indexer(row_by_row, by_record and slices[0].format != "rllib-json")
     revision = Revision.of(options)
     warnings: list[ReadWarning] = []
     while True:
@@ -72,12 +74,17 @@ def index_tables(
         indices: list[SliceIndex] = list(engine.run(tasks))
         warnings += revising.roleless_warnings(indices)
         revision, some_block_differs = revising.agree(revision, indices)
+        if indexer.by_record and any(index.ends_inside_a_record for index in indices):
+            indexer = Indexer(row_by_row, by_record=False)
+            continue
         if some_block_differs:
             continue
         index = _joined(slices, readers, indices, revision, options)
+        known = len(index.evidence.warnings)
         by_clock = revising.ordered_by_clock(revision, index.reading, index.evidence)
         if by_clock is None:
             break
+        warnings += index.evidence.warnings[known:]
         revision = by_clock
     for reader in readers:
         reader.revision = revision
@@ -144,6 +151,7 @@ def _joined(
         id_scope="per_file" if is_per_file else options.episode_ids,
         t_source=t_source,
         t_kind=reading.kinds.get(t_source, NUMBER),
+        flag_sources=[name for role in _MARKS for name in reading.roles.get(role, ())],
         warnings=warnings,
     )
     return TableIndex(readers, indices, evidence, reading, schema)

@@ -15,9 +15,6 @@ from offline_rl.data.stitching.evidence import Evidence
 from offline_rl.data.stitching.ordering import Order
 
 _OBS_IS_USED = "The obs column is the one used."
-_FLAG_WINS = (
-    "which wins. If that column means something else, rename it with --column NEW_NAME=SOURCE."
-)
 
 
 @dataclasses.dataclass
@@ -181,10 +178,13 @@ class Linker:
             goes_on &= ~self._crosses_files & ~self._chain_breaks
             what = "the id goes on"
         ended = self._before["ended"]
-        self._warn(goes_on & ended, f"{what} after an end flag, {_FLAG_WINS}")
-        self._warn(
-            goes_on & ~ended & self._after["starts"], f"{what} at a start flag, {_FLAG_WINS}"
+        sources = " or ".join(f"'{name}'" for name in evidence.flag_sources) or "its group"
+        outcome = (
+            f"which wins. If {sources} means something else, rename it with "
+            "--column NEW_NAME=SOURCE."
         )
+        self._warn(goes_on & ended, f"{what} after an end flag, {outcome}")
+        self._warn(goes_on & ~ended & self._after["starts"], f"{what} at a start, {outcome}")
 
     def _attach_final_rows(self, joined: Array) -> Array:
         """A row with no action joins the episode before it, and must be that episode's last."""

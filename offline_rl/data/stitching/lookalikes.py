@@ -24,10 +24,11 @@ _NAMES = {
         rf"|patient|subject)({_NUMBERED})?|(?!step|frame|row).*_?id"
     ),
     "truncated": r".*(trunc|time_?out|timed_out|time_?limit).*",
-    "done": r"(.*_)?(done|terminal|terminated?|finished|end|ended|last|final|over|dead)(_.*)?",
+    "discount": r"not_?(dones?|terminals?)|non_?terminals?|masks|continues?",
+    "done": r"(.*_)?(dones?|terminal|terminated?|finished|end|ended|last|final|over|dead)(_.*)?",
     "t": rf"(.*_)?(step|time_?step|frame|tick|turn)({_NUMBERED})?",
     "reward": r"r|.*reward.*",
-    "obs": r".*(image|img|pixels|rgb|camera|cam|depth).*",
+    "obs": r".*(image|img|pixels|rgb|camera|cam|depth).*|(obs|observation)_.*",
 }
 
 
@@ -59,11 +60,18 @@ def _finding(
 ) -> tuple[int, str] | None:
     """The first row that speaks against the reading, and what to say of it."""
     if role == "obs":
+        if roles.plain(name).startswith("obs"):
+            return (
+                0,
+                f"'{name}' may be part of 'obs'. List all its parts with --column obs=A,B,C.",
+            )
         if not _holds_pictures(column):
             return None
         return 0, f"'{name}' holds pictures. To train on them, add {_flag(f'obs/{name}', name)}."
     if role == "done" and "done" in reading.roles:
         role = "truncated"
+    if role == "discount" and reading.roles.keys() & {"done", "terminated"}:
+        return None
     if role in reading.roles or not _has_one_value_a_row(column):
         return None
     if role == "reward":
@@ -75,8 +83,8 @@ def _finding(
         return None
     if not conflicts.any():
         return None
-    is_flag = role in roles.FLAGS
-    what = "is set" if is_flag else "goes back" if role == "t" else "changes"
+    is_flag = role in (*roles.FLAGS, "discount")
+    what = {"discount": "is 0", "t": "goes back"}.get(role, "is set" if is_flag else "changes")
     return int(conflicts.argmax()) + (not is_flag), (
         f"'{name}' {what} here, in the middle of an episode as it is read. If it is the "
         f"'{role}', add {_flag(role, name)}."
@@ -89,9 +97,9 @@ def _conflicts(role: str, column: Column) -> Array:
         differs = np.asarray(pc.not_equal(column[1:], column[:-1]))
         return differs & (role in ("episode_id", "env_id"))
     numbers = column.reshape(len(column))
-    if role in roles.FLAGS:
+    if role in (*roles.FLAGS, "discount"):
         is_flag = np.isin(numbers, (0, 1)).all()
-        return np.asarray((numbers[:-1] == 1) & is_flag)
+        return np.asarray((numbers[:-1] == (role != "discount")) & is_flag)
     return np.asarray(numbers[1:] < numbers[:-1] if role == "t" else numbers[1:] != numbers[:-1])
 
 

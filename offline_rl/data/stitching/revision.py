@@ -13,8 +13,7 @@ from offline_rl.data.options import ColumnChoices, ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.stitching.evidence import Evidence
 from offline_rl.data.stitching.segments import SliceIndex
-from offline_rl.data.tables import kinds, roles
-from offline_rl.data.tables.converter import CLOCK_NAMES
+from offline_rl.data.tables import clocks, kinds, roles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _agreed_kind(source: str, places: dict[str, str]) -> str:
 
 def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -> Revision | None:
     """If the rows are not in the order of their dates: the revision that puts them in it."""
-    if reading.clock is None or evidence.has_t:
+    if not reading.clock or evidence.has_t:
         return None
     trajectory = evidence.trajectories(per_file=evidence.id_scope == "per_file")
     order = np.argsort(trajectory, kind="stable")
@@ -81,20 +80,31 @@ def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -
         goes_back &= before["file"] == after["file"]
     if not goes_back.any():
         return None
-    if roles.plain(reading.clock) in CLOCK_NAMES:
-        return dataclasses.replace(
-            revision,
-            columns={**revision.columns, "t": reading.clock},
-            kinds={**revision.kinds, reading.clock: reading.kinds[reading.clock]},
+    source = ",".join(reading.clock)
+    if not clocks.gives_order(reading.clock, reading.kinds):
+        evidence.warn(
+            after,
+            goes_back,
+            f"the unused column '{source}' goes back in time here, and the rows are read in the "
+            "file's order. If it gives the steps' order, add "
+            f"--column {shlex.quote(f't={source}')}.",
         )
-    flag = shlex.quote(f"t={reading.clock}")
-    evidence.warn(
-        after,
-        goes_back,
-        f"the unused column '{reading.clock}' goes back in time here, and the rows are read in the "
-        f"file's order. If it gives the steps' order, add --column {flag}.",
+        return None
+    # A file that is newest first, or in no order, is plainly not meant to be read in its order.
+    links = evidence.links_within_segments + int((np.diff(trajectory[order]) == 0).sum())
+    if goes_back.sum() < 0.4 * links:
+        evidence.warn(
+            after,
+            goes_back,
+            f"'{source}' goes back in time here, and the rows are sorted by it. If the file's "
+            "order is right, as where clocks are put back, rename it with "
+            f"--column {shlex.quote(f'label={reading.clock[0]}')}.",
+        )
+    return dataclasses.replace(
+        revision,
+        columns={**revision.columns, "t": list(reading.clock)},
+        kinds={**revision.kinds, **{name: reading.kinds[name] for name in reading.clock}},
     )
-    return None
 
 
 def check_chosen_kinds(options: ReadOptions, reading: Reading) -> None:

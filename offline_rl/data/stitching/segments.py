@@ -68,6 +68,8 @@ class SliceIndex:
     # By column.
     lookalikes: dict[str, ReadWarning] = dataclasses.field(default_factory=dict)
     policies: set[str] = dataclasses.field(default_factory=set)
+    # Then records are chunks of a log, and not episodes.
+    ends_inside_a_record: bool = False
     nbytes: int = 0
     zero_rewards: int = 0
     zero_actions: int = 0
@@ -113,7 +115,9 @@ class Indexer:
         zero_action = _is_zero(steps, "action")
         ended = steps["terminated"] | steps["truncated"]
         if self.by_record and "episode_id" not in steps and "t" not in steps:
-            ended |= _at_edge_of_long_record(steps) & ~steps[HAS_NEXT]
+            in_same_record = _in_same_record(steps)
+            index.ends_inside_a_record |= bool((ended & in_same_record).any())
+            ended |= _at_edge_of_long_record(in_same_record) & ~steps[HAS_NEXT]
         is_blank = _blank_rows(
             steps, zero_action & ~ended & (zero_reward | ("reward" not in steps))
         )
@@ -238,11 +242,15 @@ def _all_zero(columns: list[Array], rows: Array) -> Array:
     return mask
 
 
-def _at_edge_of_long_record(steps: Columns) -> Array:
-    """The last step of each record of several steps, and the step before its first."""
+def _in_same_record(steps: Columns) -> Array:
+    """For each row: whether the next is from the same record."""
     record = steps[column_names.ROW]
     label = steps[column_names.FILE].indices.to_numpy()
-    goes_on = np.append((record[1:] == record[:-1]) & (label[1:] == label[:-1]), False)
+    return np.append((record[1:] == record[:-1]) & (label[1:] == label[:-1]), False)
+
+
+def _at_edge_of_long_record(goes_on: Array) -> Array:
+    """The last step of each record of several steps, and the step before its first."""
     is_last = ~goes_on & np.append(False, goes_on[:-1])
     is_before_first = ~goes_on & np.append(goes_on[1:], False)
     return np.asarray(is_last | is_before_first)

@@ -56,7 +56,8 @@ def _stitch(
     episodes["rows"] = links.lengths
     episodes["first_step"] = links.first_step
     episodes["drops_first_row"] = suspect_rows.across_resets(evidence, links, zero_rewards, choice)
-    placeholder = suspect_rows.placeholder(evidence, links, zero_actions, choice)
+    is_vector = getattr(index.schema.get("action"), "ndim", 1) > 1
+    placeholder = suspect_rows.placeholder(evidence, links, zero_actions, is_vector, choice)
     has_other_rows = placeholder is not None or episodes["drops_first_row"].any()
     cut_at = None if has_other_rows else _unmarked_limit(evidence, links, options.time_limit)
     pieces = -(-links.lengths // cut_at) if cut_at else np.ones_like(links.lengths)
@@ -110,7 +111,8 @@ def _check_marked(evidence: Evidence, file_name: str) -> None:
         message = (
             f"{file_name}: no id, step index or end flag marks the episodes, so a file is read as "
             "one. If a column does, name it with --column episode_id=SOURCE or done=SOURCE. If "
-            "they all have one length, give it with --time-limit."
+            "they all have one length, give it with --time-limit. If a file is an episode, say "
+            "--episode-ids per_file."
         )
         evidence.warnings.append(ReadWarning(message))
 

@@ -84,13 +84,15 @@ def across_resets(evidence: Evidence, links: Links, zero_rewards: int, choice: s
 
 
 def placeholder(
-    evidence: Evidence, links: Links, zero_actions: int, choice: str
+    evidence: Evidence, links: Links, zero_actions: int, is_vector: bool, choice: str
 ) -> Placeholder | None:
     """Some logs have a row for each of T+1 observations, one with zeros for its action."""
     first = evidence.segments[links.first_segment]
     last = evidence.segments[links.last_segment]
     count = len(first)
-    if choice == "keep" or count < _FEWEST_EPISODES or links.lengths.min() < 2:
+    # A discrete action may well be 0 by chance.
+    is_too_few = count < _FEWEST_EPISODES and not is_vector and choice == "auto"
+    if choice == "keep" or is_too_few or links.lengths.min() < 2:
         return None
     is_otherwise_rare = zero_actions - count < 0.01 * evidence.rows
     if not is_otherwise_rare or (last["has_next"] | last["is_final"]).any():

@@ -14,8 +14,8 @@ POINT = "."
 COMMA = ","
 # A number written with each mark, whose thousands may be separated by the other.
 _NUMBER = {
-    COMMA: r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?$",
-    POINT: r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?([eE][-+]?\d+)?$",
+    COMMA: r"^[-+]?(\d*|[1-9]\d{0,2}([.' \x{a0}\x{202f}]\d{3})+)(,\d+)?([eE][-+]?\d+)?$",
+    POINT: r"^[-+]?(\d*|[1-9]\d{0,2}([,' \x{a0}\x{202f}]\d{3})+)(\.\d+)?([eE][-+]?\d+)?$",
 }
 
 
@@ -42,8 +42,10 @@ def typed(texts: pa.Array, is_id: bool) -> Any:
     return texts
 
 
-def has_comma_numbers(texts: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(texts, r"^[-+]?[\d.]*,\d[\d.,eE+-]*$")).as_py())
+def has_marked_numbers(texts: pa.Array) -> bool:
+    """Whether some cell is a number with a decimal comma, or with its thousands apart."""
+    pattern = r"^[-+]?[\d.]*[,' \x{a0}\x{202f}]\d[\d.,' eE+-]*$"
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
 
 
 def proven_marks(columns: Iterable[pa.Array]) -> set[str]:
@@ -67,7 +69,8 @@ def with_decimal_point(texts: pa.Array, mark: str) -> pa.Array:
         return texts
     if 2 * (pc.sum(is_number).as_py() or 0) < len(texts) - texts.null_count - _missing_words(texts):
         return texts
-    plain = pc.replace_substring(pc.replace_substring(texts, other_mark, ""), mark, POINT)
+    ungrouped = pc.replace_substring_regex(texts, rf"[{other_mark}' \x{{a0}}\x{{202f}}]", "")
+    plain = pc.replace_substring(ungrouped, mark, POINT)
     return pc.if_else(is_number, plain, texts)
 
 

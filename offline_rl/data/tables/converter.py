@@ -1,6 +1,5 @@
 """`Converter`: turns a table's columns into a block of steps, each as its role requires."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +9,12 @@ import pyarrow.compute as pc
 
 from offline_rl.core import column_names
 from offline_rl.core.columns import Column, Columns
-from offline_rl.core.errors import BadRowError, MalformedError
+from offline_rl.core.errors import BadRowError, MalformedError, UserError
 from offline_rl.core.specs import Array
 from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.reading import INDEX, NUMBER, TIME, Reading, is_time
-from offline_rl.data.tables import flags, kinds, roles, scalars, times, values
+from offline_rl.data.reading import INDEX, NUMBER, Reading, is_time
+from offline_rl.data.tables import clocks, flags, kinds, roles, scalars, times, values
 from offline_rl.data.tables.features import FeatureReader, in_column, with_printed_parsed
 
 _SCALARS: dict[str, Callable[[Column], Array]] = {
@@ -34,9 +33,6 @@ _SCALARS: dict[str, Callable[[Column], Array]] = {
 }
 # A row that holds only a final observation still has these.
 _ON_FINAL_ROWS = ("obs", "t", "episode_start", *roles.IDS, *roles.FLAGS)
-# Columns of these names give the steps their order. Others, such as `signup_date`, may not.
-CLOCK_NAMES = ("timestamp", "datetime", "date_time", "time", "date", "day", "week", "month")
-_MAY_BE_CLOCK = re.compile(r".*(date|time|timestamp|_at|_day)")
 
 
 class UnfitColumnError(Exception):
@@ -60,7 +56,7 @@ class Converter:
         self._options = options
         self._is_final = self._find_final_rows()
         self._left_out: dict[str, str] = {}
-        self._clock: str | None = None
+        self._clock: tuple[str, ...] = ()
         self._features = FeatureReader(options)
         self.warnings: list[str] = []
 
@@ -132,8 +128,13 @@ class Converter:
 
     def _read_scalar(self, ours: str, source: str | list[str]) -> Columns:
         names = roles.names_of(source)
+        if ours == "t" and len(names) == 2:
+            # A date, and a time of day.
+            date, time = (self._read_scalar(ours, name)[ours] for name in names)
+            if all(is_time(self.kinds[name]) for name in names):
+                return {ours: date + time}
         if len(names) > 1 or ours not in _SCALARS:
-            raise BadRowError(0, f"'{column_names.root(ours)}' takes one column, not {names}")
+            raise UserError(f"'{column_names.root(ours)}' takes one column, but got {names}.")
         name = names[0]
         raw = self._columns_of(ours)[name]
         present = values.present_rows(raw)
@@ -211,7 +212,9 @@ class Converter:
                 return values.to_columns(ours, raws[source])
         except BadRowError:
             self._left_out |= dict.fromkeys(raws, "it has gaps or unlike values")
-            if column_names.root(ours) not in ("info", "infos"):
+            # A user who picks the observation's columns does not miss the others.
+            was_passed_over = "obs" in self._options.columns and ours not in self._options.columns
+            if column_names.root(ours) not in ("info", "infos") and not was_passed_over:
                 self.warnings.append(
                     f"The extra column '{ours}' is left out: it has gaps or unlike values."
                 )
@@ -255,36 +258,13 @@ class Converter:
                 )
 
     def _add_clock(self, steps: Columns) -> None:
-        """Adds the times of the likeliest column of dates, if there is one."""
-        by_name = {roles.plain(name): name for name in self._table if name in self.sources}
-        likely = [by_name[name] for name in CLOCK_NAMES if name in by_name]
-        others = [by_name[name] for name in by_name if _MAY_BE_CLOCK.fullmatch(name)]
-        for source in [*likely, *others]:
-            seconds = self._times_of(source)
-            if seconds is not None:
-                steps[CLOCK] = seconds
-                self._clock = source
-                return
-
-    def _times_of(self, source: str) -> Array | None:
-        try:
-            column = values.to_columns(source, self._table[source], keep_times=True).get(source)
-            kind = self._features.settled_kind(source) or kinds.infer(column, is_action=False)
-            if kind == NUMBER and roles.plain(source) == "timestamp":
-                kind = TIME
-            if not is_time(kind):
-                return None
-            seconds = scalars.to_finite(kinds.convert(column, kind, keep_missing=False))
-        except times.AmbiguousDatesError:
-            self.warnings.append(
-                f"The order of the rows is not tested against the column '{source}', whose day and "
-                f"month could be either way round. {times.format_advice(source)}"
-            )
-            return None
-        except BadRowError:
-            return None
-        self.kinds[source] = str(kind)
-        return seconds
+        unused = {name: raw for name, raw in self._table.items() if self.sources.get(name) == name}
+        unused = {name: raw for name, raw in unused.items() if not roles.has_role(name)}
+        clock = clocks.find(unused, self._features.settled_kind, self.warnings)
+        if clock is not None:
+            steps[CLOCK] = clock.seconds
+            self._clock = tuple(clock.kinds)
+            self.kinds.update(clock.kinds)
 
 
 def _is_on_final_rows(ours: str) -> bool:

@@ -64,7 +64,11 @@ class FeatureReader:
         else:
             paths = [f"{ours}/{name.replace('#', '_')}" for name in names]
         self.sources |= {path: (name,) for path, name in zip(paths, names, strict=True)}
-        return {path: column for path, (_, _, column) in zip(paths, leaves, strict=True)}
+        columns = [column for _, _, column in leaves]
+        if column_names.root(ours) != "action":
+            # A lone integer would pass for a Discrete observation, which in a vector it does not.
+            columns = list(map(_as_floats, columns))
+        return dict(zip(paths, columns, strict=True))
 
     def _leaves(
         self, ours: str, position: int, source: str, raw: Any
@@ -77,7 +81,9 @@ class FeatureReader:
             for path, column in self._flatten(ours, source, raw, keep_missing).items():
                 name = source + path.removeprefix(ours)
                 kind = self._kind(path, position, name, column)
-                yield path, name, kinds.read_as(column, kind, name, keep_missing)
+                converted = kinds.read_as(column, kind, name, keep_missing)
+                # Only floats can be missing when the policy acts.
+                yield path, name, _as_floats(converted) if keep_missing else converted
         except BadRowError as error:
             can_fill = isinstance(error, values.MissingValueError) and role != "action"
             advice = _FILL_ADVICE if can_fill and not self._fills else error.advice
@@ -122,3 +128,8 @@ def in_column(source: str, error: BadRowError, advice: str | None = None) -> Bad
 
 def _is_flat_numbers(column: Column) -> bool:
     return isinstance(column, np.ndarray) and column.ndim <= 2
+
+
+def _as_floats(column: Column) -> Column:
+    is_whole = _is_flat_numbers(column) and column.dtype.kind != "f"
+    return column.astype(np.float64) if is_whole else column

@@ -19,7 +19,7 @@ YES_OR_NO = "yes or no"
 _FLAG_PAIRS = ({"true", "false"}, {"yes", "no"})
 _LETTER_PAIRS = ({"t", "f"}, {"y", "n"})
 # With separators, a currency or a percent sign.
-_DRESSED_NUMBER = re.compile(r"[-+]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥]?")
+_DRESSED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥]?\)?")
 _MOST_VALUES_TRIED = 10_000
 
 
@@ -59,6 +59,8 @@ def convert(column: Column, kind: str | None, keep_missing: bool) -> Column:
         return scalars.to_text(column)
     if times.is_temporal(column):
         return times.to_seconds(column)
+    if "%" in kind:
+        column = scalars.to_text(column)
     if is_time(kind) and values.is_text(column):
         format = times.find_format(column) if kind == TIME else kind
         return times.parse(column, format or TIME, keep_missing)
@@ -98,7 +100,7 @@ def _looks_like_number(word: str) -> bool:
 
 def _advice(column: Column, row: int, source: str) -> str:
     as_labels = f"--kind {shlex.quote(source + '=category')} (kinds=)"
-    if values.is_text(column) and re.fullmatch(r"[-+]?[\d.]+,[\d.,]+", column[row].as_py()):
+    if values.is_text(column) and re.fullmatch(r"[-+]?\d+,\d+", column[row].as_py()):
         return (
             "In a CSV file, say whether that is a decimal comma, with --decimal , or --decimal . "
             f"(decimal=). If the column holds labels, read it with {as_labels}."

@@ -93,6 +93,9 @@ def _parse_python(cell: str) -> Any:
         elif token.lastgroup == "closing":
             if _CLOSING.get(stack[-1].opening[-1:]) != text:
                 raise ValueError(cell)
+            # `(5)` is an accountant's -5. Python prints `(5,)`.
+            if stack[-1].opening == "(" and len(stack[-1].items) == 1 and "," not in cell:
+                raise ValueError(cell)
             value = _closed(stack.pop())
             stack[-1].items.append(value)
         elif token.lastgroup == "text":

@@ -11,7 +11,10 @@ from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
 from offline_rl.data.tables.values import MissingValueError
 
-FLAG_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+# A spreadsheet writes its flags in its own language.
+_TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero")
+_FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso")
+FLAG_WORDS = dict.fromkeys(_TRUE, 1) | dict.fromkeys(_FALSE, 0)
 # What programs write in the place of a missing number.
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "nat", "\\n", "?", "-"})
 
@@ -58,7 +61,12 @@ def as_number(text: str) -> float | None:
 def to_scalars(column: Column) -> Array:
     numbers = to_numbers(column)
     if numbers.size != len(numbers):
-        raise BadRowError(0, f"expected one number, but found shape {list(numbers.shape[1:])}")
+        raise BadRowError(
+            0,
+            f"expected one number, but found shape {list(numbers.shape[1:])}",
+            "If that is an axis of environments or of steps, reshape the arrays to one row a step, "
+            "and give them to from_arrays with an episode_id.",
+        )
     return numbers.reshape(len(numbers))
 
 

@@ -18,15 +18,22 @@ from offline_rl.data.tables.values import MissingValueError
 _ISO_TYPES = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
 _DATES = (
     "%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y",
-    "%d.%m.%y", "%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y",
+    "%d.%m.%y", "%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y",
+    "%a, %d %b %Y",
 )  # fmt: skip
 _CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p")
-_FORMATS = [*(date + clock for date in _DATES for clock in _CLOCKS), "%Y-%m", "%H:%M:%S", "%H:%M"]
+_FORMATS = [
+    *(date + clock for date in _DATES for clock in _CLOCKS),
+    "%Y-%m",
+    "%b %Y",
+    "%H:%M:%S",
+    "%H:%M",
+]
 _LOOKS_LIKE_TIME = re.compile(
-    r"\s*(\d{1,4}[-/.]\d\d?[-/.]\d|\d{4}-\d\d\s*$|\d\d?:\d\d|.*\b[A-Z]\w\w\b.*\d{4})"
+    r"\s*(\d{1,4}[-/.]\d\d?[-/.]\d|\d{4}-\d\d\s*$|\d\d?:\d\d|.*\b[A-Z][a-z]{2,8}\b.*\d\d)"
 )
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_SECONDS_A_DAY = 86_400
+SECONDS_A_DAY = 86_400
 
 
 class AmbiguousDatesError(BadRowError):
@@ -42,10 +49,14 @@ def is_temporal(column: object) -> bool:
     return isinstance(column, pa.Array | pa.ChunkedArray) and pa.types.is_temporal(column.type)
 
 
+def is_iso(texts: pa.Array) -> bool:
+    return _from_iso(_without_missing(texts)) is not None
+
+
 def to_seconds(column: pa.Array) -> Array:
     """From any of Arrow's types for dates and times. A missing one is NaN."""
     if column.type == pa.date32():
-        return _counts(column) * _SECONDS_A_DAY
+        return _counts(column) * SECONDS_A_DAY
     unit = "ms" if column.type == pa.date64() else column.type.unit
     return _counts(column) / _PER_SECOND[unit]
 
@@ -87,7 +98,8 @@ def parse(texts: pa.Array, format: str, keep_missing: bool = False) -> Array:
     if times.null_count > given.null_count:
         row = pc.index(pc.and_(times.is_null(), given.is_valid()), True).as_py()
         raise _not_a_time(given, row, format)
-    return to_seconds(times)
+    seconds = to_seconds(times)
+    return seconds % SECONDS_A_DAY if format.startswith("%H") else seconds
 
 
 def _parse_one_by_one(texts: pa.Array) -> Array:
@@ -113,6 +125,8 @@ def _counts(column: pa.Array) -> Array:
 
 def _without_missing(texts: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim_whitespace(texts)
+    if pc.any(pc.match_substring_regex(trimmed[:1], " (UTC|GMT)$")).as_py():
+        trimmed = pc.replace_substring_regex(trimmed, " (UTC|GMT)$", "")
     is_missing = pc.is_in(pc.utf8_lower(trimmed), pa.array(scalars.MISSING_WORDS, trimmed.type))
     return pc.if_else(is_missing, None, trimmed)
 

@@ -2,13 +2,13 @@ import json
 
 import numpy as np
 import pytest
-from helpers import assert_same_episodes, read, write_records
+from helpers import assert_same_episodes, read, write_parquet, write_records
 
 import offline_rl as orl
 from offline_rl.data.containers import tf_example
 
 
-@pytest.mark.parametrize("container", ["tfrecord", "array_record"])
+@pytest.mark.parametrize("container", ["tfrecord", "array_record", "parquet"])
 def test_rlds_rows_are_one_more_than_steps(tmp_path, container):
     def tensor(dtype, *shape):
         return {"tensor": {"shape": {"dimensions": shape}, "dtype": dtype, "encoding": "none"}}
@@ -42,6 +42,8 @@ def test_rlds_rows_are_one_more_than_steps(tmp_path, container):
     )
     if container == "tfrecord":
         write_records(shard, [example])
+    elif container == "parquet":
+        write_parquet(shard, [{"data": tf_example.serialize(example)}])
     else:
         writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter(
             str(shard), "group_size:1"
@@ -54,4 +56,19 @@ def test_rlds_rows_are_one_more_than_steps(tmp_path, container):
         rewards=np.array([1, 2]),
         terminated=True,
     )
-    assert_same_episodes(read(tmp_path), [expected])
+    with pytest.warns(
+        orl.OfflineRLWarning, match="a reward on their last row.* --suspect-rows keep"
+    ):
+        assert_same_episodes(read(tmp_path), [expected])
+    assert read(tmp_path, suspect_rows="keep")[0].rewards.tolist() == [1, 2, 9]
+
+    split = {"name": "train", "shardLengths": ["1"], "filepathTemplate": "{SPLIT}_{SHARD_INDEX}"}
+    info = {"splits": [split], "fileFormat": container}
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    shard.rename(tmp_path / "train_00000")
+    assert_same_episodes(read(tmp_path, suspect_rows="drop"), [expected])
+
+
+def test_a_float_image_is_read_as_floats(shared):
+    episode, *_ = read(shared.parent / "faults/rlds_last_reward_and_depth", suspect_rows="keep")
+    assert episode.obs["depth"].dtype == np.float32 and (episode.obs["depth"] == 1.25).all()
