@@ -1,6 +1,7 @@
 """Episodes as columns, and the view of a single episode that users get."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,11 @@ from offline_rl.core.errors import BadRowError, DataError, MalformedError, UserE
 from offline_rl.core.specs import Array, Spec
 
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
+# The columns that are fields of an `Episode`, and not its extras.
+_OWN_FIELDS = ("obs", "action", "reward")
+_DECODED_AT_ONCE = 1024
+# Of the arrays in `PER_EPISODE`: three integers and three flags.
+_BYTES_AN_EPISODE = 27
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,7 +79,7 @@ class Episodes:
 
     @property
     def nbytes(self) -> int:
-        return cols.nbytes(self.columns) + 27 * len(self)
+        return cols.nbytes(self.columns) + _BYTES_AN_EPISODE * len(self)
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
@@ -120,9 +126,10 @@ class Episodes:
         )
 
     def in_blocks(self, rows: int) -> Iterator["Episodes"]:
-        """Runs of whole episodes with about `rows` observations each."""
-        cuts = np.flatnonzero(np.diff(self.obs_offsets[:-1] // max(1, rows), prepend=-1))
-        for start, stop in zip(cuts, [*cuts[1:], len(self)], strict=False):
+        """Blocks of whole episodes with about `rows` observations each."""
+        block_of_episode = self.obs_offsets[:-1] // max(1, rows)
+        starts = np.flatnonzero(np.diff(block_of_episode, prepend=-1))
+        for start, stop in itertools.pairwise([*starts, len(self)]):
             yield self.select(slice(start, stop))
 
     @staticmethod
@@ -137,23 +144,27 @@ class Episodes:
         columns: Columns, id: int | str, terminated: bool, truncated: bool, first_step: int = 0
     ) -> "Episodes":
         """One episode from its columns, whose lengths are checked."""
-        actions, observations = (
-            column_names.under("action", columns),
-            column_names.under("obs", columns),
-        )
+        actions = column_names.under("action", columns)
+        observations = column_names.under("obs", columns)
         if not actions or not observations:
             raise MalformedError(f"expected observations and actions, but found {sorted(columns)}")
         steps = len(columns[actions[0]])
-        final = len(columns[observations[0]]) == steps + 1
+        has_final_obs = len(columns[observations[0]]) == steps + 1
         for name, column in columns.items():
-            expected = steps + (final and name in observations)
+            expected = steps + 1 if has_final_obs and name in observations else steps
             if len(column) != expected:
                 raise MalformedError(
                     f"expected {expected} rows of '{name}', but found {len(column)}"
                 )
-        fields = (steps, id, first_step, terminated, truncated and not terminated, final)
-        arrays: list[Any] = [np.array([field]) for field in fields]
-        return Episodes(columns, *arrays)
+        return Episodes(
+            columns,
+            lengths=np.array([steps]),
+            ids=np.array([id]),
+            first_step=np.array([first_step]),
+            terminated=np.array([terminated]),
+            truncated=np.array([truncated and not terminated]),
+            has_final_obs=np.array([has_final_obs]),
+        )
 
     @staticmethod
     def from_episode(episode: Episode) -> "Episodes":
@@ -203,31 +214,37 @@ class Episodes:
                 raise self.error_at(name, BadRowError(start + error.row, error.problem)) from error
 
     def __iter__(self) -> Iterator[Episode]:
-        for block in self.in_blocks(1024):
-            arrays = {name: _to_numpy(block.decoded(name)) for name in block.specs}
-            for index in range(len(block)):
-                yield block._episode(index, arrays)
+        has_images = any(spec.encoding == "image" for spec in self.specs.values())
+        for block in self.in_blocks(_DECODED_AT_ONCE) if has_images else [self]:
+            yield from block._each_episode()
 
-    def _episode(self, index: int, arrays: dict[str, Array]) -> Episode:
-        own = {}
-        for name, array in arrays.items():
-            rows = array[slice(*self.offsets_for(name)[index : index + 2])]
-            if self.history and column_names.root(name) == "obs":
+    def _each_episode(self) -> Iterator[Episode]:
+        # For each column, the rows of each episode in turn.
+        rows_of = {name: self._rows_by_episode(name) for name in self.specs}
+        extra_names = [name for name in rows_of if column_names.root(name) not in _OWN_FIELDS]
+        ids = self.ids.tolist()
+        for index in range(len(self)):
+            own = {name: next(rows) for name, rows in rows_of.items()}
+            yield Episode(
+                obs=column_names.nest("obs", own),
+                actions=column_names.nest("action", own),
+                rewards=own.get("reward"),
+                terminated=bool(self.terminated[index]),
+                truncated=bool(self.truncated[index]),
+                id=ids[index],
+                first_step=int(self.first_step[index]),
+                extras={name: own[name] for name in extra_names},
+            )
+
+    def _rows_by_episode(self, name: str) -> Iterator[Array]:
+        """Copies, which the user may keep and change."""
+        array = _to_numpy(self.decoded(name))
+        is_stacked = self.history and column_names.root(name) == "obs"
+        for start, stop in itertools.pairwise(self.offsets_for(name).tolist()):
+            rows = array[start:stop]
+            if is_stacked:
                 rows = np.lib.stride_tricks.sliding_window_view(rows, self.history + 1, axis=0)
-            own[name] = rows.copy()
-        extras = {
-            n: v for n, v in own.items() if column_names.root(n) not in ("obs", "action", "reward")
-        }
-        return Episode(
-            obs=column_names.nest("obs", own),
-            actions=column_names.nest("action", own),
-            rewards=own.get("reward"),
-            terminated=bool(self.terminated[index]),
-            truncated=bool(self.truncated[index]),
-            id=self.ids[index].item(),
-            first_step=int(self.first_step[index]),
-            extras=extras,
-        )
+            yield rows.copy()
 
 
 def _to_numpy(column: Column) -> Array:

@@ -29,6 +29,8 @@ def parse_size(size: int | float | str) -> int:
 
 def format_size(size: float) -> str:
     """A number of bytes as text, such as `1.5 GB`."""
+    # Rounding first keeps 999,900 from being 1e+03 kB.
+    size = float(f"{size:.3g}")
     digits = len(str(int(size)))
     power = min((digits - 1) // 3, len(_UNITS) - 1)
     return f"{size / 1000**power:.3g} {_UNITS[power]}"

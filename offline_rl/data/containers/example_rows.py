@@ -16,10 +16,15 @@ _ENTRY_VALUE, _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 2, 1, 2, 3
 
 
 class ExampleRows:
+    """Finds each record's features in the bytes, and reads a feature of all records at once."""
+
     def __init__(self, payloads: Collection[bytes]) -> None:
-        self._data, self._count = np.frombuffer(b"".join(payloads), np.uint8), len(payloads)
+        self._data = np.frombuffer(b"".join(payloads), np.uint8)
+        self._count = len(payloads)
         bounds = cols.offsets_of(np.fromiter(map(len, payloads), np.int64))
-        entries = self._field(self._field(Spans(np.arange(self._count), bounds[:-1], bounds[1:])))
+        examples = Spans(np.arange(self._count), bounds[:-1], bounds[1:])
+        # An Example's field is a Features message, whose field is its map's entries.
+        entries = self._field(self._field(examples))
         self._record = entries.record
         # From here on, spans are numbered by their entry.
         self._entries = entries._replace(record=np.arange(len(entries.record)))
@@ -61,6 +66,7 @@ class ExampleRows:
         entries = Spans(self._record[chosen], *(part[chosen] for part in self._entries[1:]))
         values = self._field(self._field(self._field(entries, _ENTRY_VALUE), kind))
         counts = np.bincount(values.record, minlength=self._count)
-        if len(wrong := counts[counts != each]):
+        wrong = counts[counts != each]
+        if len(wrong):
             raise MalformedError(f"expected {expected} in '{name}', but found {wrong[0]}")
         return values

@@ -19,7 +19,8 @@ FINAL_OBS_KNOWN = "final_obs_known"
 def _example_class() -> Any:
     """The messages of TensorFlow's example.proto, in a pool that cannot clash with its own."""
     field = descriptor_pb2.FieldDescriptorProto
-    many, one = field.LABEL_REPEATED, field.LABEL_OPTIONAL
+    many = field.LABEL_REPEATED
+    one = field.LABEL_OPTIONAL
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     feature = file.message_type.add(name="Feature")
     feature.oneof_decl.add(name="kind")

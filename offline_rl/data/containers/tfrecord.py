@@ -84,7 +84,7 @@ def _length_in(header: bytes) -> int:
 def batched(
     records: Iterable[tuple[int, bytes] | ReadWarning], size: int
 ) -> Iterator[dict[int, bytes] | ReadWarning]:
-    """Runs of records of about `size` bytes, by number, with notes in their places between."""
+    """Batches of records of about `size` bytes, by number, with any warnings between them."""
     pending: dict[int, bytes] = {}
     pending_bytes = 0
     for record in records:

@@ -39,17 +39,20 @@ class TFRecord(Format):
             return super().slices(file, head, options)
         if atari.holds_transition(features):
             layout = "rlu-atari-transitions"
+            reading = atari.TRANSITIONS_READING
             read = functools.partial(atari.read_transitions, file)
         elif atari.holds_episode(features):
             layout = "rlu-atari-episodes"
+            reading = atari.EPISODES_READING
             read = functools.partial(_read_episodes, file, atari.to_episode)
         elif control_suite.holds_episode(features):
             is_real_world = control_suite.is_real_world(features)
             layout = "rlu-real-world" if is_real_world else "rlu-control-suite"
+            reading = control_suite.READING
             read = functools.partial(_read_episodes, file, control_suite.to_episode)
         else:
             return super().slices(file, head, options)
-        return [FileSlice(file.name, layout, file.size, read, whole_episodes=True)]
+        return [FileSlice(file.name, layout, file.size, read, whole_episodes=True, reading=reading)]
 
     def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
         """A shard in none of RL Unplugged's layouts is a table with one record a row."""

@@ -11,10 +11,15 @@ from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
 from offline_rl.data.containers import tf_example, tfrecord
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables.fragments import fragments
 
 STACK = 4
+TRANSITIONS_READING = Reading.of_episodes("where 'd_t' is 0", obs="o_t", action="a_t", reward="r_t")
+EPISODES_READING = Reading.of_episodes(
+    "with its record", obs="observations", action="actions", reward="clipped_rewards"
+)
 # What a transition may have besides `o_t`, `a_t` and `d_t`, by our names.
 _FLOATS = {"reward": "r_t", "episode_return": "episode_return", "action_logp": "action_logp"}
 _INTEGERS = {"episode_id": "episode_id", "a_tp1": "a_tp1"}
@@ -63,7 +68,8 @@ def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -
     with parsing(f"{label} {min(payloads)}", expected):
         rows = ExampleRows(payloads.values())
         steps = origin(label, np.array(list(payloads)))
-        steps["action"], steps["terminated"] = rows.integers("a_t"), rows.floats("d_t") == 0
+        steps["action"] = rows.integers("a_t")
+        steps["terminated"] = rows.floats("d_t") == 0
         for features, read in ((_FLOATS, rows.floats), (_INTEGERS, rows.integers)):
             for ours, theirs in features.items():
                 wanted = ours in ("reward", "episode_id") or options.wants(ours)
@@ -94,7 +100,8 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
 
 def can_hold(episodes: Episodes) -> bool:
     """Whether the data fits these layouts: grey frames and one whole-number action."""
-    obs, action = episodes.specs.get("obs"), episodes.specs.get("action")
+    obs = episodes.specs.get("obs")
+    action = episodes.specs.get("action")
     if obs is None or action is None or action.shape or action.is_float:
         return False
     return obs.dtype == "uint8" and len(obs.shape) >= 2 and obs.shape[2:] in ((), (1,))
@@ -137,24 +144,24 @@ def episode_records(episode: Episodes, id_: int) -> Iterator[bytes]:
 
 def transition_records(episode: Episodes, id_: int) -> Iterator[bytes]:
     rewards, discounts, logged = _series(episode)
-    spec, actions = episode.specs["obs"], episode.columns["action"]
+    spec = episode.specs["obs"]
+    actions = episode.columns["action"]
     blank = images.encode(np.zeros((1, *spec.shape), spec.dtype)).to_pylist()
     frames = blank * (STACK - 1 - episode.history) + _png_frames(episode) + blank
     next_actions = episode.columns.get("a_tp1", np.append(actions[1:], 0))
     total = episode.columns.get("episode_return", rewards.sum(keepdims=True))[0]
     for t in range(episode.steps):
-        unknown = t + 1 == episode.steps and not episode.has_final_obs[0]
-        yield tf_example.serialize(
-            {
-                "o_t": frames[t : t + STACK],
-                "o_tp1": frames[t + 1 : t + 1 + STACK],
-                "a_t": actions[t],
-                "a_tp1": next_actions[t],
-                "r_t": rewards[t],
-                "d_t": discounts[t],
-                "episode_id": id_,
-                "episode_return": np.float32(total),
-                **{name: column[t] for name, column in logged.items()},
-                **({tf_example.FINAL_OBS_KNOWN: 0} if unknown else {}),
-            }
-        )
+        features = {
+            "o_t": frames[t : t + STACK],
+            "o_tp1": frames[t + 1 : t + 1 + STACK],
+            "a_t": actions[t],
+            "a_tp1": next_actions[t],
+            "r_t": rewards[t],
+            "d_t": discounts[t],
+            "episode_id": id_,
+            "episode_return": np.float32(total),
+        }
+        features |= {name: column[t] for name, column in logged.items()}
+        if t + 1 == episode.steps and not episode.has_final_obs[0]:
+            features[tf_example.FINAL_OBS_KNOWN] = 0
+        yield tf_example.serialize(features)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,12 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
 from offline_rl.data.containers import tf_example
+from offline_rl.data.reading import Reading
 
 _LAST_STEP = 2
+READING = Reading.of_episodes(
+    "with its record", obs="observation", action="action", reward="reward"
+)
 
 
 def holds_episode(features: tf_example.Features) -> bool:
@@ -25,7 +30,8 @@ def is_real_world(features: tf_example.Features) -> bool:
 
 def to_episode(features: tf_example.Features, number: int) -> Episodes:
     """Row t has the reward that led to observation t. In real-world shards, the action too."""
-    discounts, step_types = (tf_example.column(features, n) for n in ("discount", "step_type"))
+    discounts = tf_example.column(features, "discount")
+    step_types = tf_example.column(features, "step_type")
     rows = len(discounts)
     if rows < 2:
         raise MalformedError(
@@ -35,7 +41,7 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
     # The control suite's other shards hold pairs of steps, with the reward beside the action.
     is_pair = rows == 2 and not np.isnan(discounts[0]) and not is_real_world(features)
     outcome = slice(0, 1) if is_pair else slice(1, None)
-    known = rows - (tf_example.FINAL_OBS_KNOWN in features)
+    known_rows = rows - 1 if tf_example.FINAL_OBS_KNOWN in features else rows
     actions = _rows(features, "action", rows)
     columns: dict[str, Column] = {
         "action": actions[1:] if is_real_world(features) else actions[:-1],
@@ -47,8 +53,10 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
         columns["action_logp"] = tf_example.column(features, "action_logp")[:-1]
     for name in sorted(features):
         path = name.replace(":", "/")
-        if column_names.root(path) == "observation" and (found := _rows(features, name, rows)).size:
-            columns["obs" + path.removeprefix("observation")] = found[:known]
+        if column_names.root(path) == "observation":
+            part = _rows(features, name, rows)
+            if part.size:
+                columns["obs" + path.removeprefix("observation")] = part[:known_rows]
     id_ = number - 1
     if "episode_id" in features:
         id_ = int(tf_example.column(features, "episode_id")[0])
@@ -71,30 +79,35 @@ def _rows(features: tf_example.Features, name: str, rows: int) -> Array:
 
 
 def records(episode: Episodes, id_: int) -> Iterator[bytes]:
-    steps = episode.steps
+    """The first row has no reward, and the last no action."""
+    features: dict[str, Any] = _observation_features(episode)
+    for name in ("action", "action_logp"):
+        if name in episode.columns:
+            column = episode.columns[name]
+            features[name] = np.concatenate([column, np.zeros_like(column[:1])])
+    between = [1] * (episode.steps - 1)
+    last_type = _LAST_STEP if episode.terminated[0] or episode.truncated[0] else 1
+    features["reward"] = np.append(np.nan, episode.columns.get("reward", np.zeros(episode.steps)))
+    features["discount"] = np.array([np.nan, *between, not episode.terminated[0]])
+    features["step_type"] = np.array([0, *between, last_type], np.float32)
+    features["episode_id"] = id_
+    features["timestamp"] = 0
+    if not episode.has_final_obs[0]:
+        features[tf_example.FINAL_OBS_KNOWN] = 0
+    yield tf_example.serialize(features)
+
+
+def _observation_features(episode: Episodes) -> dict[str, Any]:
+    """T+1 rows of each part. Where the final observation is not known, the last is repeated."""
+    rows = np.minimum(np.arange(episode.steps + 1), episode.obs_offsets[1] - 1)
     features = {}
-    for name, spec in episode.specs.items():
-        if column_names.root(name) == "obs" and spec.encoding in (None, "image"):
-            rows = episode.decoded(name)[
-                np.minimum(np.arange(steps + 1), episode.obs_offsets[1] - 1)
-            ]
-            is_camera = spec.dtype == "uint8" and spec.shape == (*spec.shape[:1] * 2, 3)
+    for name in column_names.under("obs", episode.specs):
+        spec = episode.specs[name]
+        if spec.encoding in (None, "image"):
+            values = episode.decoded(name)[rows]
+            is_square_rgb = len(spec.shape) == 3 and spec.shape[1:] == (spec.shape[0], 3)
+            is_camera = is_square_rgb and spec.dtype == "uint8"
             features["observation" + name.removeprefix("obs")] = (
-                [rows.tobytes()] if is_camera else rows
+                [values.tobytes()] if is_camera else values
             )
-    for name in {"action", "action_logp"} & set(episode.columns):
-        features[name] = np.concatenate(
-            [episode.columns[name], np.zeros_like(episode.columns[name][:1])]
-        )
-    ended = episode.terminated[0] or episode.truncated[0]
-    yield tf_example.serialize(
-        {
-            **features,
-            "reward": np.append(np.nan, episode.columns.get("reward", np.zeros(steps))),
-            "discount": np.array([np.nan, *[1] * (steps - 1), not episode.terminated[0]]),
-            "step_type": np.array([0, *[1] * (steps - 1), _LAST_STEP if ended else 1], np.float32),
-            "episode_id": id_,
-            "timestamp": 0,
-            **({} if episode.has_final_obs[0] else {tf_example.FINAL_OBS_KNOWN: 0}),
-        }
-    )
+    return features

@@ -70,13 +70,14 @@ class File:
     def members(self) -> list["File"]:
         with self.open() as stream:
             entries = zipfile.ZipFile(stream).infolist()
-        return [
-            dataclasses.replace(
-                self, name=f"{self.name}/{e.filename}", size=e.file_size, zip_member=e.filename
-            )
-            for e in sorted(entries, key=lambda entry: natural_key(entry.filename))
-            if not e.is_dir() and _is_data(e.filename)
-        ]
+        members = []
+        for entry in sorted(entries, key=lambda entry: natural_key(entry.filename)):
+            if not entry.is_dir() and _is_data(entry.filename):
+                name = f"{self.name}/{entry.filename}"
+                members.append(
+                    File(self.filesystem, self.path, name, entry.file_size, entry.filename)
+                )
+        return members
 
 
 def locate(path: PathLike, filesystem: Any = None) -> tuple[fsspec.AbstractFileSystem, str]:
