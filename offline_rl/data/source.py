@@ -131,8 +131,10 @@ class Source:
         self, function: Callable[[Episodes], Any] | None, request: ReadRequest
     ) -> Iterator[tuple[int, Any]]:
         """As `map`, with the number of each result's partition."""
+        # This refuses data with no steps.
+        schema = self.schema
         tasks = [
-            functools.partial(_numbered_blocks, number, partition, request, self.schema)
+            functools.partial(_numbered_blocks, number, partition, request, schema)
             for number, partition in enumerate(self.partitions)
         ]
         transform = functools.partial(_apply, function) if function else None

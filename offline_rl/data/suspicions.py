@@ -1,5 +1,7 @@
 """What is allowed in a dataset, but is usually a mistake in how it was logged."""
 
+import unicodedata
+
 import numpy as np
 
 from offline_rl.core import columns as cols
@@ -11,7 +13,7 @@ _FEWEST_STEPS = 10
 
 def suspicions(stats: DatasetStats, time_limits: bool = True) -> list[str]:
     """A message for each. `time_limits` is for uses to which the kind of ending matters."""
-    found = [_inverted_flags(stats)]
+    found = [_inverted_flags(stats), *(_near_duplicates(name, stats) for name in stats.counts)]
     if stats.ordered:
         if time_limits:
             found.append(_time_limit_as_termination(stats))
@@ -57,6 +59,20 @@ def _duplicates(stats: DatasetStats) -> str | None:
         f"{_first_place(stats, repeated)}: {repeated.sum()} episodes are duplicates: they repeat "
         "the id and first steps of an earlier one. All are read; leave out the files that repeat."
     )
+
+
+def _near_duplicates(name: str, stats: DatasetStats) -> str | None:
+    seen: dict[str, str] = {}
+    for label in stats.counts[name]:
+        if not isinstance(label, str):
+            return None
+        plain = unicodedata.normalize("NFKC", label).casefold().strip(" .")
+        if seen.setdefault(plain, label) != label:
+            return (
+                f"'{name}' has the labels {seen[plain]!a} and {label!a}, which count as two. If "
+                "they are one, spell them alike in the data."
+            )
+    return None
 
 
 def _first_place(stats: DatasetStats, episodes: Array) -> str:

@@ -42,13 +42,19 @@ class RecordedEpisode:
     def finished(self, number: int, terminated: bool) -> Episodes:
         columns: Columns = {}
         for name, rows in self._rows.items():
-            is_encoded = isinstance(rows[0], bytes)
-            columns[name] = pa.array(rows, pa.large_binary()) if is_encoded else np.array(rows)
+            if isinstance(rows[0], bytes):
+                columns[name] = pa.array(rows, pa.large_binary())
+            elif isinstance(rows[0], str):
+                columns[name] = pa.array(rows, pa.large_string())
+            else:
+                columns[name] = np.array(rows)
         return Episodes.single(columns, number, terminated, truncated=not terminated)
 
     def _add_observation(self, obs: Any) -> None:
         for name, value in column_names.flatten("obs", obs).items():
-            if name in self._spaces:
+            if isinstance(value, str):
+                self._rows[name].append(value)
+            elif name in self._spaces:
                 array = np.array(value, self._spaces[name].dtype)
                 self._rows[name].append(
                     imagecodecs.png_encode(array) if _is_picture(array) else array

@@ -5,7 +5,7 @@ import functools
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.core import column_names
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Spaces
 from offline_rl.data import labels
 from offline_rl.data.labels import LabelCoder
@@ -69,6 +69,17 @@ def features_of(request: RunRequest, resumed: Checkpoint | None) -> Features:
         check_same_order(saved.reading, reading)
         return saved
     return Features(reading, request.labels, fills=source.fill is not None)
+
+
+def check_warm_start(earlier: Checkpoint, features: Features) -> None:
+    """Weights are matched by shape, which does not show that a code now means another label."""
+    saved = Features.from_json(earlier.manifest["policy"].get("features", {})).labels
+    for name in saved.keys() & features.labels.keys():
+        if saved[name] != features.labels[name]:
+            warn(
+                f"'{name}' was {saved[name]} in the warm start's run, and is now "
+                f"{features.labels[name]}. Its weights for those have to be learned again."
+            )
 
 
 def _saved_coder(resumed: Checkpoint, source: Source) -> LabelCoder:

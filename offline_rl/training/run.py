@@ -25,7 +25,7 @@ from offline_rl.distributed.group import LearnerGroup
 from offline_rl.inference.loading import open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
-from offline_rl.training import launching, resuming
+from offline_rl.training import labelling, launching, resuming
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
@@ -178,6 +178,7 @@ def _prepare(
         setup.start_from(resuming.resume(checkpoint, setup.description, setup.task.networks))
     elif warm_start is not None:
         earlier = open_checkpoint(warm_start, ("policy", "learner"))
+        labelling.check_warm_start(earlier, setup.policy_spec.features)
         setup.start_from(resuming.warm_start(earlier, setup.task.networks))
     tell(setup.summary)
     setup.load_data()

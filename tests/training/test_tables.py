@@ -1,7 +1,9 @@
 """Labels, missing values and column names, from the table to the exported policy."""
 
 import json
+import re
 
+import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -164,3 +166,50 @@ def test_whole_amounts_beside_labels_are_numbers(tmp_path):
     assert policy.act(next(frame.itertuples())) in OFFERS
     data = orl.read(frame, columns=COLUMNS | {"obs": "age"}, kinds={"age": "number"})
     assert "OneHot" not in repr(train(orl.BC(), data, tmp_path / "b").policy)
+
+
+class Signposts(gym.Env):
+    """The observation says in words which action pays."""
+
+    observation_space = gym.spaces.Dict(sign=gym.spaces.Text(9), noise=gym.spaces.Box(0, 1, (1,)))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        self.obs = {"sign": ["left", "right"][self.side], "noise": np.float32([0.5])}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.side), True, False, {}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"stream": True, "model": "gru"}], ids=["plain", "streamed"]
+)
+def test_text_goes_from_a_recording_to_play(tmp_path, settings):
+    data = orl.record(
+        Signposts, tmp_path / "a", policy=lambda obs: obs["sign"] == "right", steps=200
+    )
+    result = train(orl.BC(lr=0.02), data, tmp_path / "run", env=Signposts, steps=30, **settings)
+    assert result.metrics["return_mean"] == 1 and result.metrics["val_accuracy"] == 1
+
+
+def test_a_report_lists_labels_as_text_and_lossy_formats_refuse_them(tmp_path):
+    data = orl.from_arrays({"<i>": ["a", "A "]}, ["<b>", "x"])
+    found = orl.inspect(data, report=tmp_path / "a.html")
+    assert (
+        found["spaces"]["action"] == "one of '<b>', 'x'" and "count as two" in found["warnings"][0]
+    )
+    assert not re.search("<[bi]>", (tmp_path / "a.html").read_text())
+    for format in ("json", "tfrecord"):
+        with pytest.raises(orl.UserError, match="'action' is text"):
+            data.write(tmp_path / format, format)
+
+
+@pytest.mark.ray
+def test_labels_are_coded_on_ray_as_they_are_here(run, tmp_path):
+    for engine in ("local", "ray"):
+        data = orl.read(run.parent / "log.csv", columns=COLUMNS, fill="mean", engine=engine)
+        train(orl.BC(), data, tmp_path / engine)
+    assert_same_weights(tmp_path / "local", tmp_path / "ray")

@@ -14,6 +14,7 @@ from offline_rl.data.blocks import Block, FileSlice, ReadWarning
 from offline_rl.data.containers import tf_example, tfrecord
 from offline_rl.data.formats.base import Format, Shard
 from offline_rl.data.layouts import atari, control_suite
+from offline_rl.data.layouts.lossy import check_text_can_go
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
@@ -117,6 +118,7 @@ def _row(payload: bytes, place: str) -> dict[str, Any]:
 def _record_writer(block: Episodes, layout: str | None) -> RecordWriter:
     if not block.ordered and (layout == "episodes" or block.history != atari.STACK - 1):
         raise UserError("Single transitions cannot be written as episodes. Write them as parquet.")
+    check_text_can_go(block, "A TFRecord shard")
     if atari.can_hold(block):
         as_transitions = layout == "transitions" or not block.ordered
         return atari.transition_records if as_transitions else atari.episode_records

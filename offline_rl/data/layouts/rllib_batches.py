@@ -9,6 +9,7 @@ from offline_rl.core import column_names
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.containers import packed
+from offline_rl.data.layouts.lossy import check_text_can_go
 
 # Far below the reader's limit for a line.
 _BATCH_BYTES = 2**25
@@ -22,8 +23,7 @@ def sample_batches(block: Episodes, first_id: int) -> Iterator[dict[str, Any]]:
             "Write them as parquet or tfrecord."
         )
     text = [name for name, spec in block.specs.items() if spec.encoding in ("text", "bytes")]
-    if lost := [name for name in text if column_names.root(name) == "action" or name == "obs"]:
-        raise UserError(f"RLlib JSON holds numbers, but '{lost[0]}' is text. Write parquet.")
+    check_text_can_go(block, "RLlib JSON")
     columns = {name: column for name, column in block.columns.items() if name not in text}
     numbers = block.replace(columns=columns)
     step_bytes = sum(spec.nbytes for spec in numbers.specs.values())

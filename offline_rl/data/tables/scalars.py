@@ -53,7 +53,7 @@ def as_number(text: str) -> float | None:
         return FLAG_WORDS[word(text)]
     try:
         # Python alone would read `1_2` as 12.
-        return None if "_" in text else float(text)
+        return None if "_" in text else float(text.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return None
 

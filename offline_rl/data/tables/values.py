@@ -1,6 +1,7 @@
 """Turns what parsers give (lists, arrays, Arrow arrays) into flat, rectangular columns."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import json
@@ -197,6 +198,9 @@ class _Flattener:
         first = rows[0] if rows else 0
         if packed.is_packed(first):
             return self._from_list(name, [_unpacked(index, row) for index, row in enumerate(rows)])
+        if _are_quoted_numbers(first):
+            with contextlib.suppress(ValueError, TypeError):
+                return {name: np.array(rows, np.float64)}
         if isinstance(first, Mapping | tuple) or _is_tuple_as_list(first):
             return self.flatten(name, self._by_part(rows))
         innermost = first[0] if isinstance(first, list) and first else first
@@ -265,6 +269,11 @@ def _blanked(column: Column, present: Array) -> Column:
     raise MissingValueError(int(present.argmin()))
 
 
+def _are_quoted_numbers(row: Any) -> bool:
+    """Whether it may be such a list. Converting it tells."""
+    return isinstance(row, list) and bool(row) and all(isinstance(item, str) for item in row)
+
+
 def _is_tuple_as_list(row: Any) -> bool:
     """JSON writes a Tuple observation as a list of unlike things."""
     if not isinstance(row, list) or not 0 < len(row) <= _LONGEST_TUPLE:
@@ -294,7 +303,7 @@ def _odd_row(rows: list[Any]) -> BadRowError:
     counts = collections.Counter(shape for shape in shapes if shape is not None)
     usual = counts.most_common(1)[0][0] if counts else ()
     odd = next((index for index, shape in enumerate(shapes) if shape != usual), 0)
-    if rows[odd] is None:
+    if rows[odd] is None or (isinstance(rows[odd], list) and None in rows[odd]):
         return MissingValueError(odd)
     expected = "text" if usual == "text" else f"numbers of shape {list(usual)}"
     return BadRowError(odd, f"expected {expected}, but found {reprlib.repr(rows[odd])}")

@@ -145,3 +145,20 @@ def test_an_accountant_s_negative_number_is_not_a_tuple(tmp_path):
 def test_a_masked_value_is_missing():
     (episode,) = orl.from_arrays(np.ma.masked_equal([1, -9], -9), [0, 1], fill="mean").episodes()
     np.testing.assert_array_equal(episode.obs, [1, np.nan])
+
+
+def test_quoted_numbers_make_a_vector_and_a_null_among_them_can_be_filled(tmp_path):
+    file = json_lines(tmp_path / "a", [{"t": 0, "obs": ["1.5", "2"], "action": "3"}])
+    assert (only(file).obs.tolist(), only(file).actions.tolist()) == ([[1.5, 2]], [3])
+    file = json_lines(
+        tmp_path / "a", [{"t": t, "obs": [t or None, 2], "action": 0} for t in (0, 1)]
+    )
+    with pytest.raises(orl.DataError, match=r"line 1.* --fill mean"):
+        only(file)
+    np.testing.assert_array_equal(only(file, fill="mean").obs, [[np.nan, 2], [1, 2]])
+
+
+def test_a_header_alone_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("obs,action\n")
+    with pytest.raises(orl.DataError, match="holds no steps"):
+        only(tmp_path)
