@@ -168,10 +168,12 @@ def coded(source: Source, coder: "LabelCoder") -> Source:
     """The source with codes in the place of its labels."""
     if not coder.labels and not coder.as_numbers:
         return source
-    actions = {
-        name: coder.labels[name].space for name in column_names.under("action", coder.labels)
-    }
-    return dataclasses.replace(source.transformed(coder), spaces=source.spaces | actions)
+    spaces = source.spaces | action_spaces(coder.labels)
+    return dataclasses.replace(source.transformed(coder), spaces=spaces)
+
+
+def action_spaces(labels: Labels) -> Spaces:
+    return {name: labels[name].space for name in column_names.under("action", labels)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +185,7 @@ class LabelCoder:
     as_numbers: tuple[str, ...] = ()
     # Marks the episodes that are left out if they take an unknown action. Others are refused.
     may_drop: Callable[[Episodes], Array] | None = None
+    # Off while it is not yet known which episodes are held out.
     checks_actions: bool = True
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Shows a dataset's inspection as text, and as one self-contained HTML page."""
 
 import base64
+import collections
 import html
 import io
 import math
@@ -16,6 +17,8 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size
 from offline_rl.core.specs import Array, Spec
+from offline_rl.core.terminal import printable
+from offline_rl.data import labels
 from offline_rl.data.reading import Reading
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 _FRAMES = 8
 _ACTION_PANELS = 4
+_LABEL_BARS = 10
+_LABEL_LENGTH = 20
 _PANELS_IN_A_ROW = 3
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em;color:#222}
@@ -101,19 +106,38 @@ def _histograms(source: Source, stats: DatasetStats) -> "Figure":
     panels = {"Episode length": stats.table["length"]}
     if "reward" in sample.columns:
         panels["Episode return"] = stats.table["return"]
-    for label, values in _action_components(sample)[:_ACTION_PANELS]:
+    labelled = labels.labelled_columns(stats, sample.specs, source.spaces)
+    counted = [name for name in column_names.under("action", labelled) if name in stats.counts]
+    numeric = [name for name in column_names.under("action", sample.specs) if name not in counted]
+    for label, values in _action_components(sample, numeric)[:_ACTION_PANELS]:
         panels[f"{label}, first {sample.steps:,} steps"] = values
-    rows = math.ceil(len(panels) / _PANELS_IN_A_ROW)
+    counted = counted[:_ACTION_PANELS]
+    rows = math.ceil((len(panels) + len(counted)) / _PANELS_IN_A_ROW)
     figure = Figure(figsize=(10, 2.7 * rows), layout="constrained")
     for index, (title, values) in enumerate(panels.items(), 1):
         _draw_histogram(figure.add_subplot(rows, _PANELS_IN_A_ROW, index), title, values)
+    for index, name in enumerate(counted, len(panels) + 1):
+        _draw_labels(figure.add_subplot(rows, _PANELS_IN_A_ROW, index), name, stats.counts[name])
     return figure
 
 
-def _action_components(sample: Episodes) -> list[tuple[str, Array]]:
+def _draw_labels(axes: "Axes", name: str, counts: collections.Counter[Any]) -> None:
+    commonest = dict(counts.most_common(_LABEL_BARS))
+    positions = range(len(commonest))
+    axes.barh(positions, list(commonest.values()))
+    names = [printable(label)[:_LABEL_LENGTH] for label in commonest]
+    axes.set_yticks(positions, names, parse_math=False)
+    axes.invert_yaxis()
+    axes.locator_params("x", integer=True, nbins=4)
+    axes.set_xlabel("steps")
+    title = name if len(commonest) == len(counts) else f"{name}, the {_LABEL_BARS} commonest"
+    axes.set_title(title, parse_math=False, fontsize=11)
+
+
+def _action_components(sample: Episodes, names: list[str]) -> list[tuple[str, Array]]:
     """A label and the `[steps]` values of each number in an action."""
     labelled = []
-    for name in column_names.under("action", sample.columns):
+    for name in names:
         components = sample.columns[name].reshape(sample.steps, -1).T
         for index, values in enumerate(components):
             label = f"{name}[{index}]" if len(components) > 1 else name

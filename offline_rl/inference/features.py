@@ -32,59 +32,51 @@ class Features:
     def sources_of(self, name: str) -> tuple[str, ...]:
         return self.reading.roles.get(name, (name,))
 
-    def are_rows(self, obs: Any) -> bool:
-        """Whether this is a list of dicts, and the policy's observation is no Tuple of them."""
-        is_list = (
-            isinstance(obs, list) and bool(obs) and all(isinstance(row, Mapping) for row in obs)
-        )
-        return (
-            is_list
-            and bool(self.reading.roles)
-            and not column_names.under("obs/0", self.reading.roles)
-        )
-
-    def are_fields(self, obs: Any) -> bool:
+    def as_columns(self, obs: Any) -> Any:
+        """Makes a dict of a list of rows, or of a row that `DataFrame.itertuples` gives."""
         sources = {source for sources in self.reading.roles.values() for source in sources}
-        return bool(sources) and sources <= set(getattr(obs, "_fields", ()))
+        if not sources or column_names.under("obs/0", self.reading.roles):
+            # The policy's observation may be a Tuple.
+            return obs
+        if isinstance(obs, tuple) and sources <= set(getattr(obs, "_fields", ())):
+            return obs._asdict()  # type: ignore[attr-defined]
+        if isinstance(obs, list) and obs and all(isinstance(row, Mapping) for row in obs):
+            rows = [column_names.flatten("", row) for row in obs]
+            return {name: [row.get(name) for row in rows] for name in rows[0]}
+        return obs
 
     def by_name(self, obs: Any, specs: Mapping[str, Spec]) -> dict[str, Any]:
-        """Those of the inputs that a dict, a table or a list of dicts has source columns for."""
-        if self.are_rows(obs):
-            rows = [column_names.flatten("", row) for row in obs]
-            obs = {name: [row.get(name) for row in rows] for name in rows[0]}
-        named = _as_named_values(obs) if column_names.under("obs", specs) else None
+        """Those of these inputs that a dict or a table has the source columns of."""
+        names = column_names.under("obs", specs)
+        named = _as_named_values(obs) if names else None
         if named is None:
             return {}
         found = {}
-        for name in column_names.under("obs", specs):
+        for name in names:
             sources = self.sources_of(name)
-            parts = [_value_of(source, named) for source in sources]
-            lacking = [
-                source for source, part in zip(sources, parts, strict=True) if part is _ABSENT
-            ]
-            if not lacking:
-                found[name] = (
-                    parts[0] if len(parts) == 1 else self._vector(sources, parts, specs[name])
-                )
-            elif len(sources) > 1 and (len(lacking) < len(sources) or isinstance(obs, Mapping)):
+            parts = {source: _value_of(source, named) for source in sources}
+            lacking = [source for source in sources if parts[source] is _ABSENT]
+            if len(sources) == 1:
+                found |= {} if lacking else {name: parts[sources[0]]}
+            elif not lacking:
+                found[name] = self._vector(sources, parts, specs[name])
+            elif len(lacking) < len(sources) or isinstance(obs, Mapping):
                 raise UserError(
                     f"The policy needs the columns {list(sources)}, but {lacking} are missing."
                 )
-            elif len(sources) > 1:
+            else:
                 warn(f"No column is named as one of {list(sources)}, so they are taken in order.")
         return found
 
-    def _vector(self, sources: tuple[str, ...], parts: list[Any], spec: Spec) -> Array:
-        arrays = [self._numbers(source, part) for source, part in zip(sources, parts, strict=True)]
+    def _vector(self, sources: tuple[str, ...], parts: Mapping[str, Any], spec: Spec) -> Array:
+        arrays = [self._numbers(source, parts[source]) for source in sources]
         try:
             if len(arrays) == spec.shape[0]:
                 return np.stack(arrays, axis=-1)
             is_batch = any(array.ndim == 2 for array in arrays)
             return np.column_stack(arrays) if is_batch else np.hstack(arrays)
         except ValueError:
-            shapes = {
-                source: list(array.shape) for source, array in zip(sources, arrays, strict=True)
-            }
+            shapes = {source: list(np.shape(parts[source])) for source in sources}
             raise UserError(f"The columns need one row each, or equally many: {shapes}.") from None
 
     def as_numbers(self, name: str, value: Any) -> Array:

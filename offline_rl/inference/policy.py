@@ -97,14 +97,7 @@ class Policy:
 
     def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
         """Checks the arguments of `act`. Returns the actor's inputs, and whether a batch came."""
-        # A named tuple, as `DataFrame.itertuples` gives, is a row by name.
-        if self._features.are_fields(obs):
-            obs = obs._asdict()
-        given = column_names.flatten("", {**extras, "obs": self._as_stored(obs), "reward": reward})
-        absent = {
-            name: spec for name, spec in self._inputs.items() if name == "obs" or name not in given
-        }
-        given |= self._features.by_name(obs, absent)
+        given = self._by_column(obs, reward, extras)
         inputs: Tensors = {}
         batched = False
         # What is not given comes last, since it takes its length from the others.
@@ -134,9 +127,19 @@ class Policy:
             raise UserError(f"The policy's inputs {list(inputs)} have different lengths: {counts}.")
         return inputs, batched
 
+    def _by_column(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of `act` under the chain's names. They may have the table's instead."""
+        obs = self._features.as_columns(obs)
+        given = column_names.flatten("", {**extras, "obs": self._as_stored(obs), "reward": reward})
+        # A whole table would be found as `obs`, with its columns in any order.
+        sought = {
+            name: self._inputs[name] for name in self._inputs if name == "obs" or name not in given
+        }
+        return given | self._features.by_name(obs, sought)
+
     def _as_stored(self, obs: Any) -> Any:
         """Gives a tuple or list the structure that observations had in the training data."""
-        if not isinstance(obs, tuple | list) or self._features.are_rows(obs):
+        if not isinstance(obs, tuple | list):
             return obs
         # JSON logs keep no difference between a Tuple of numbers and a vector.
         if "obs" not in self._inputs:

@@ -15,6 +15,7 @@ from offline_rl.core import column_names, serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, spaces_from_json
+from offline_rl.data import labels
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.envs import making
@@ -96,19 +97,18 @@ def set_up(
     normalized = settings.action_scale == "normalized"
     declared = _declared_spaces(request)
     expected = spaces.expected_in_data(declared, normalized)
+    as_read = request.source
     draft_plan = batch_planning.draft_plan(labelling.draft(request, resumed))
-    stats = checks.checked_stats(request.source, draft_plan, expected, block_bytes)
+    stats = checks.checked_stats(as_read, draft_plan, expected, block_bytes)
     holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
 
-    # Replace labels with their codes. `stats` goes on counting all that was read.
-    uncoded = request.source
+    # Replace labels with their codes.
     request = labelling.fitted(request, resumed, stats, holdout, declared, block_bytes)
     source = request.source
-    if source is not uncoded:
-        expected |= {
-            name: source.spaces[name] for name in column_names.under("action", request.labels)
-        }
+    if source is not as_read:
+        expected |= labels.action_spaces(request.labels)
         coded_stats = checks.stats_of(source, draft_plan, expected, block_bytes)
+        # The counts stay those of all that was read, though a held-out episode may be dropped.
         stats = dataclasses.replace(coded_stats, table=stats.table)
 
     # Fit the chain.
@@ -140,10 +140,7 @@ def set_up(
     policy_spec = PolicySpec.of(chain, factory, policy_network.head.squashed, env_spec, env_id)
     policy_spec = dataclasses.replace(policy_spec, features=labelling.features_of(request, resumed))
     if settings.env is not None:
-        numbers = {
-            name: spec for name, spec in policy_spec.inputs.items() if name not in request.labels
-        }
-        spaces.check_shapes(declared, numbers, "obs")
+        spaces.check_shapes(declared, policy_spec.inputs, "obs", labelled=request.labels)
 
     # Decide how the data is held.
     size = None if settings.stream else stats.size
@@ -178,14 +175,11 @@ def set_up(
 
 def _declared_spaces(request: RunRequest) -> Spaces:
     """The environment's spaces, or else those that the data stores."""
+    stored = request.source.spaces
+    if request.settings.action_space != "auto":
+        return {name: stored[name] for name in column_names.under("obs", stored)}
     if request.settings.env is None:
-        stored = request.source.spaces
-        is_overruled = request.settings.action_space != "auto"
-        return (
-            {name: stored[name] for name in column_names.under("obs", stored)}
-            if is_overruled
-            else stored
-        )
+        return stored
     with making.create(request.settings.env) as env:
         declared = making.spaces_of(env)
     spaces.check_shapes(declared, request.source.schema.specs, "action")

@@ -1,7 +1,7 @@
 """Settles the action space, between what the data shows and what the environment declares."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 import torch
@@ -31,9 +31,12 @@ def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
     return actions
 
 
-def check_shapes(declared: Spaces, specs: Mapping[str, Spec], group: str) -> None:
+def check_shapes(
+    declared: Spaces, specs: Mapping[str, Spec], group: str, labelled: Container[str] = ()
+) -> None:
     """For `obs` or `action`. The data may lack parts of the observation; all else has to agree."""
-    in_data = column_names.under(group, specs)
+    # An environment's text has no shape to compare.
+    in_data = [name for name in column_names.under(group, specs) if name not in labelled]
     in_env = column_names.under(group, declared)
     # JSON logs keep no difference between a Tuple of numbers and a vector.
     if in_data == ["obs"] and "obs/0" in in_env and specs["obs"].shape == (len(in_env),):

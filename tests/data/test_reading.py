@@ -286,3 +286,14 @@ def test_records_with_an_end_inside_them_are_chunks_of_one_log(tmp_path):
     flags = [[0, 1, 0], [0, 1, 0], [0, 0, 1]]
     records = [{"obs": [[1], [2], [3]], "actions": [0] * 3, "dones": each} for each in flags]
     assert lengths(json_lines(tmp_path / "a.json", records)) == [2, 3, 4]
+
+
+def test_numbered_arrays_with_numbered_rewards_are_episodes(tmp_path):
+    shapes = {"obs": (4, 2), "actions": 4, "rewards": 4}
+    arrays = {
+        f"{name}_{n}": np.full(shape, n + 1) for name, shape in shapes.items() for n in range(3)
+    }
+    np.savez(tmp_path / "a.npz", **arrays)
+    assert [episode.obs.tolist() for episode in orl.read(tmp_path).episodes()] == [
+        [[n, n]] * 4 for n in (1, 2, 3)
+    ]

@@ -12,6 +12,7 @@ from offline_rl.core import limits
 
 DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 64
+_EXCEL_DELIMITER = re.compile(rb'"?sep=(.)"?[\r\n]')
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\[.*\]")
 
 
@@ -33,26 +34,23 @@ class Header:
 
 
 def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None:
-    """The first line whose names `fits` accepts, or else the first that is as wide as the data."""
-    lines = text[: limits.RECORD_BYTES].splitlines(keepends=True)[: _LINES_SEARCHED + 1]
-    stated = (
-        re.fullmatch(rb'"?sep=(.)"?\s*', lines[0].removeprefix(codecs.BOM_UTF8)) if lines else None
-    )
+    """The first line whose names `fits` accepts, or else the first of the widest."""
+    lines = text.splitlines(keepends=True)[:_LINES_SEARCHED]
+    stated = _EXCEL_DELIMITER.match(text.removeprefix(codecs.BOM_UTF8))
     delimiters = stated[1].decode() if stated else DELIMITERS + " "
-    likeliest = []
-    for number in range(bool(stated), len(lines)):
+    candidates = []
+    for number in range(1 if stated else 0, len(lines)):
         readings = list(_readings(lines, number, delimiters))
         for header in readings:
             if fits([name for name in header.names if name]):
                 return header
-        likeliest += readings[:1]
-        if readings and readings[0].is_data and readings[0].delimiter != " ":
+        candidates += readings[:1]
+        # Data must never be passed over as a title.
+        if readings and readings[0].is_data:
             break
-    widths = [_width(header) for header in likeliest if header.delimiter != " "]
-    return next(
-        (header for header in likeliest if _width(header) == max(widths, default=0)),
-        next(iter(likeliest), None),
-    )
+    # A title's words are no columns.
+    delimited = [header for header in candidates if header.delimiter != " "]
+    return max(delimited or candidates, key=_width, default=None)
 
 
 def reader(lines: Iterable[str], delimiter: str) -> Any:

@@ -37,7 +37,7 @@ def is_d3rlpy_2(names: Any) -> bool:
 
 
 def read(file: File, arrays: Arrays, load: Load, options: ReadOptions) -> Iterator[Block]:
-    if is_d3rlpy_2(arrays):
+    if is_d3rlpy_2(arrays) or _has_numbered_episodes(arrays):
         groups = _numbered_episodes(arrays, load)
     else:
         groups = _groups(arrays, options)
@@ -80,6 +80,16 @@ def _without_numbers(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
+def _has_numbered_episodes(arrays: Arrays) -> bool:
+    """In a table, `obs_0` would be one column of the observation, and rewards have no number."""
+    first = {
+        roles.role_named(name.removesuffix("_0")): arrays[name]
+        for name in arrays
+        if name.endswith("_0")
+    }
+    return {"obs", "action", "reward"} <= first.keys() and len(first["obs"].shape) > 1
+
+
 def _numbered_episodes(arrays: Arrays, load: Load) -> dict[str, Arrays]:
     episodes: dict[int, dict[str, Any]] = collections.defaultdict(dict)
     for name, array in arrays.items():
@@ -87,7 +97,12 @@ def _numbered_episodes(arrays: Arrays, load: Load) -> dict[str, Arrays]:
         if match:
             path = f"{match['name']}/{match['part']}" if match["part"] else match["name"]
             episodes[int(match["episode"])][path] = array
-    declared = int(load(arrays["num_episodes"], ()))
+    if is_d3rlpy_2(arrays):
+        _complete_d3rlpy(episodes, int(load(arrays["num_episodes"], ())), load)
+    return {f"episode_{number}": episodes[number] for number in sorted(episodes)}
+
+
+def _complete_d3rlpy(episodes: Mapping[int, dict[str, Any]], declared: int, load: Load) -> None:
     if len(episodes) != declared:
         raise MalformedError(f"expected {declared} episodes, but found {len(episodes)}")
     for members in episodes.values():
@@ -96,7 +111,6 @@ def _numbered_episodes(arrays: Arrays, load: Load) -> dict[str, Arrays]:
         # d3rlpy gives a discrete action an axis of its own.
         if actions is not None and actions.shape[1:] == (1,) and actions.dtype.kind in "iu":
             members["actions"] = load(actions, slice(None))[:, 0]
-    return {f"episode_{number}": episodes[number] for number in sorted(episodes)}
 
 
 class _Table:

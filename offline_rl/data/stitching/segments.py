@@ -161,9 +161,8 @@ class Indexer:
         segments["is_final"] = steps[IS_FINAL][first]
         if "t" in steps:
             segments["t"] = steps["t"][first]
-        if CLOCK in steps:
-            segments["first_clock"] = steps[CLOCK][first]
-            segments["last_clock"] = steps[CLOCK][last]
+        segments["first_clock"] = steps[CLOCK][first] if CLOCK in steps else np.nan
+        segments["last_clock"] = steps[CLOCK][last] if CLOCK in steps else np.nan
         actors = [_as_integers(steps[name][first]) for name in ("agent", "policy") if name in steps]
         segments["agent"] = mix(*actors, _hashes(steps, _environments(steps), first))
         segments["first_obs"] = _hashes(steps, column_names.under("obs", steps), first)

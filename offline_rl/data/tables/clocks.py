@@ -61,7 +61,7 @@ def _clock(name: str, raw: Any, kind: str | None, warnings: list[str]) -> Clock 
     is_sure = roles.plain(name) in _SURE_NAMES
     try:
         column: Any = values.to_columns(name, raw, keep_times=True).get(name)
-        kind = kind or kinds.infer(column, is_action=False)
+        kind = kinds.kind_of(column, kind)
         if is_sure and kind in (NUMBER, CATEGORY) and values.is_text(column):
             warnings.append(_untested(name, "whose format is not known"))
             return None

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from offline_rl.core import column_names
 from offline_rl.core.columns import Column, Columns
@@ -14,7 +13,7 @@ from offline_rl.core.specs import Array
 from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import INDEX, NUMBER, Reading, is_time
-from offline_rl.data.tables import clocks, flags, kinds, roles, scalars, times, values
+from offline_rl.data.tables import clocks, final_rows, flags, kinds, roles, scalars, times, values
 from offline_rl.data.tables.features import FeatureReader, in_column, with_printed_parsed
 
 _SCALARS: dict[str, Callable[[Column], Array]] = {
@@ -31,8 +30,6 @@ _SCALARS: dict[str, Callable[[Column], Array]] = {
     "action_prob": scalars.to_scalars,
     "action_logp": scalars.to_scalars,
 }
-# A row that holds only a final observation still has these.
-_ON_FINAL_ROWS = ("obs", "t", "episode_start", *roles.IDS, *roles.FLAGS)
 
 
 class UnfitColumnError(Exception):
@@ -54,7 +51,7 @@ class Converter:
         self.sources = sources
         self._count = count
         self._options = options
-        self._is_final = self._find_final_rows()
+        self._is_final = final_rows.find(table, sources, count)
         self._left_out: dict[str, str] = {}
         self._clock: tuple[str, ...] = ()
         self._features = FeatureReader(options)
@@ -69,7 +66,7 @@ class Converter:
         steps: Columns = {}
         for ours, source in self.sources.items():
             role = column_names.root(ours)
-            if role == "next_obs" or (self._is_final.all() and not _is_on_final_rows(ours)):
+            if role == "next_obs" or (self._is_final.all() and not final_rows.have(ours)):
                 continue
             if role in ("obs", "action"):
                 steps |= self._features.read(ours, source, self._columns_of(ours))
@@ -101,28 +98,10 @@ class Converter:
         extras = [name for name in self._table if name not in with_role]
         return Reading(found, self.kinds, tuple(extras), self._left_out, clock=self._clock)
 
-    def _find_final_rows(self) -> Array:
-        """Rows with no action, and no reward that an action could have earned."""
-        actions = roles.used(self.sources, column_names.under("action", self.sources))
-        is_final = _is_missing(self._table[actions[0]], self._count)
-        if not is_final.any():
-            return is_final
-        for name in actions[1:]:
-            is_final &= _is_missing(self._table[name], self._count)
-        is_nan = values.present_rows(self._table[actions[0]]) is None
-        if "reward" not in self.sources:
-            return is_final & (not is_nan)
-        rewards = self._table[roles.names_of(self.sources["reward"])[0]]
-        no_reward = _is_missing(rewards, self._count)
-        for row in [] if is_nan else np.flatnonzero(is_final & ~no_reward):
-            reward = rewards[row]
-            no_reward[row] = np.all((reward.as_py() if hasattr(reward, "as_py") else reward) == 0)
-        return is_final & no_reward
-
     def _columns_of(self, ours: str) -> dict[str, Any]:
         """The source columns. Where final rows have no value, another row's stands in."""
         columns = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
-        if self._is_final.any() and not _is_on_final_rows(ours):
+        if self._is_final.any() and not final_rows.have(ours):
             return dict(values.with_stand_ins(columns, ~self._is_final))
         return columns
 
@@ -150,10 +129,11 @@ class Converter:
         except BadRowError as error:
             if not is_loose:
                 raise in_column(name, error) from error
+            if ours in ("agent", "discount"):
+                # These often mean something else, so it is no sign of damage.
+                raise UnfitColumnError(name) from None
             warning = f"The column '{name}' is not read as '{ours}': {error}."
-            raise UnfitColumnError(
-                name, None if ours in ("agent", "discount") else warning
-            ) from None
+            raise UnfitColumnError(name, warning) from None
         if is_loose and not self._fits(ours, raw, column):
             raise UnfitColumnError(name)
         return {ours: column}
@@ -180,7 +160,7 @@ class Converter:
         return _SCALARS[role](column)
 
     def _step_index(self, source: str, column: Column) -> Column:
-        kind = self._features.settled_kind(source, "t") or kinds.infer(column, is_action=False)
+        kind = kinds.kind_of(column, self._features.settled_kind(source, "t"))
         if kind is None or not (is_time(kind) or kind == INDEX):
             kind = NUMBER
         self.kinds[source] = kind
@@ -267,25 +247,8 @@ class Converter:
             self.kinds.update(clock.kinds)
 
 
-def _is_on_final_rows(ours: str) -> bool:
-    return column_names.root(ours) in _ON_FINAL_ROWS or roles.plain(ours) in roles.ENVIRONMENT
-
-
 def _is_nested_role(ours: str) -> bool:
     return column_names.root(ours) in ("obs", "next_obs", "action")
-
-
-def _is_missing(raw: Any, count: int) -> Array:
-    """Which rows are null, or all NaN."""
-    if isinstance(raw, pa.Array | pa.ChunkedArray):
-        return np.array(pc.is_null(raw, nan_is_null=True))
-    if isinstance(raw, list):
-        return np.array(
-            [row is None or (isinstance(row, float) and row != row) for row in raw], bool
-        )
-    if isinstance(raw, np.ndarray) and raw.dtype.kind == "f" and raw.size:
-        return np.asarray(np.isnan(raw).reshape(count, -1).all(axis=1))
-    return np.zeros(count, bool)
 
 
 def _row_form(column: Column) -> str:

@@ -100,7 +100,7 @@ class FeatureReader:
         role = column_names.root(path)
         if role == "next_obs":
             return self._kinds_by_position.get((path.removeprefix("next_"), position))
-        kind = self.settled_kind(name, path) or kinds.infer(column, is_action=role == "action")
+        kind = kinds.kind_of(column, self.settled_kind(name, path), is_action=role == "action")
         if kind is not None:
             self.kinds[name] = kind
         self._kinds_by_position[path, position] = kind

@@ -23,7 +23,14 @@ _DRESSED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥
 _MOST_VALUES_TRIED = 10_000
 
 
-def infer(column: Column, is_action: bool) -> str | None:
+def kind_of(column: Column, settled: str | None, is_action: bool = False) -> str | None:
+    """The settled kind, or else the inferred one. Times as text get their format."""
+    if settled == TIME and values.is_text(column):
+        return times.find_format(column) or TIME
+    return settled or _infer(column, is_action)
+
+
+def _infer(column: Column, is_action: bool) -> str | None:
     """None for what has no choice of kind: vectors, images and bytes."""
     if isinstance(column, np.ndarray):
         if column.ndim > 1:
