@@ -113,13 +113,8 @@ def read(
 
 
 def _as_list(path: Any) -> list[PathLike]:
-    paths = (
-        [path]
-        if isinstance(path, str | os.PathLike)
-        else list(path)
-        if isinstance(path, Iterable)
-        else [path]
-    )
+    is_several = isinstance(path, Iterable) and not isinstance(path, str)
+    paths = list(path) if is_several else [path]
     if not paths:
         raise UserError("The list of paths is empty.")
     if isinstance(path, Mapping) or not all(isinstance(each, str | os.PathLike) for each in paths):

@@ -51,7 +51,7 @@ class Features:
         named = _as_named_values(obs) if names else None
         if named is None:
             return {}
-        found = {}
+        found: dict[str, Any] = {}
         for name in names:
             sources = self.sources_of(name)
             parts = {source: _value_of(source, named) for source in sources}

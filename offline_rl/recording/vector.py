@@ -86,12 +86,12 @@ def _batched(envs: VectorEnv, actions: list[Any]) -> Any:
 
 def _info_of(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
     """One environment's values. Beside each `name`, `_name` says which environments have one."""
-    return {
-        name: values[index]
-        for name, values in infos.items()
-        if isinstance(values, np.ndarray)
-        and np.all(infos.get(f"_{name}", values[:0])[index : index + 1])
-    }
+    info = {}
+    for name, values in infos.items():
+        has_one = infos.get(f"_{name}")
+        if isinstance(values, np.ndarray) and (has_one is None or has_one[index]):
+            info[name] = values[index]
+    return info
 
 
 def _merged(infos: dict[str, Any], reset_infos: dict[str, Any], was_reset: Any) -> dict[str, Any]:

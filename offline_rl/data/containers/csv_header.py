@@ -27,6 +27,11 @@ class Header:
     bytes_taken: int
 
     @property
+    def named(self) -> list[str]:
+        """A column with no name, such as pandas' index, is not read."""
+        return [name for name in self.names if name]
+
+    @property
     def is_data(self) -> bool:
         """Whether it is mostly numbers, so that the file has no header at all."""
         numbers = sum(bool(_NUMBER.fullmatch(name)) for name in self.names)
@@ -42,7 +47,7 @@ def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None
     for number in range(1 if stated else 0, len(lines)):
         readings = list(_readings(lines, number, delimiters))
         for header in readings:
-            if fits([name for name in header.names if name]):
+            if fits(header.named):
                 return header
         candidates += readings[:1]
         # Data must never be passed over as a title.
@@ -50,17 +55,13 @@ def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None
             break
     # A title's words are no columns.
     delimited = [header for header in candidates if header.delimiter != " "]
-    return max(delimited or candidates, key=_width, default=None)
+    return max(delimited or candidates, key=lambda header: len(header.named), default=None)
 
 
 def reader(lines: Iterable[str], delimiter: str) -> Any:
     # The module's own limit is 128 kB a cell, which one printed array can pass.
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_BYTES))
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-
-
-def _width(header: Header) -> int:
-    return sum(map(bool, header.names))
 
 
 def _readings(lines: list[bytes], number: int, delimiters: str) -> Iterator[Header]:

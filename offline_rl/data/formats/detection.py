@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import posixpath
-import re
-import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
-from offline_rl.data.formats import registry, side_files
+from offline_rl.data.formats import hive, registry, side_files
 from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
@@ -20,15 +18,14 @@ from offline_rl.data.storage.files import ZIP, File
 
 _FILES_AT_ONCE = 8
 _TRIAL_BYTES = 2**16
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     """Those of the formats that are whole folders, and then those of the other files."""
     formats = registry.formats()
     slices, loose_files = _folder_slices(files, formats, options)
-    suspects = side_files.suspects(loose_files if not slices else files)
-    keys = _folder_keys(loose_files)
+    suspects = side_files.suspects(files)
+    keys = hive.folder_keys(loose_files)
 
     def of_file(file: File) -> list[FileSlice]:
         own_options = options.replace(folder_keys=keys[file.path])
@@ -66,26 +63,6 @@ def _folder_slices(
                 slices += claimed
                 loose = {path: file for path, file in loose.items() if path not in inside}
     return slices, list(loose.values())
-
-
-def _folder_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
-    """For each file's path: its Hive partition, with integers for a key that has only those."""
-    keys: dict[str, dict[str, Any]] = {}
-    text_keys = set()
-    for file in files:
-        pairs = re.findall(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)", file.path)
-        keys[file.path] = {
-            key: None if value == _HIVE_NULL else urllib.parse.unquote(value)
-            for key, value in pairs
-        }
-        text_keys |= {
-            key
-            for key, value in pairs
-            if not re.fullmatch(rf"0|-?[1-9]\d{{0,17}}|{_HIVE_NULL}", value)
-        }
-    for own in keys.values():
-        own |= {key: int(own[key]) for key in own.keys() - text_keys if own[key] is not None}
-    return keys
 
 
 def _read_with_keys(

@@ -1,7 +1,6 @@
 """RLDS folders that TFDS prepared, with TFRecord, ArrayRecord or Parquet shards."""
 
 import functools
-import itertools
 import json
 import posixpath
 import re
@@ -86,9 +85,8 @@ def _shards(files: Mapping[str, File], split: str | None) -> list[tuple[File, st
     for name, file in files.items():
         match = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
         if match:
-            shards.append(
-                (file, match.groupdict().get("format") or info.get("fileFormat", "tfrecord"))
-            )
+            container = match.groupdict().get("format") or info.get("fileFormat", "tfrecord")
+            shards.append((file, container))
     if not shards:
         raise DataError(
             f"{folder} describes {expected} shards, but holds none of them. Copy the shards there."
@@ -104,17 +102,12 @@ def _shards(files: Mapping[str, File], split: str | None) -> list[tuple[File, st
 
 
 def _shard_pattern(split: Mapping[str, Any]) -> re.Pattern[str]:
+    """The names that the split's template gives. A lone shard may lack its `-X-of-Y`."""
     template = split.get("filepathTemplate") or _USUAL_TEMPLATE
-    fields = _TEMPLATE_FIELDS | {"SPLIT": re.escape(split["name"])}
-    # The split leaves the names of the fields at the odd positions.
-    parts = re.split(r"\{(\w+)\}", template.replace("-{SHARD_X_OF_Y}", "{REST}"), maxsplit=8)
-    fields["REST"] = r"(?:-\d+-of-\d+.*)?"
-    return re.compile(
-        "".join(
-            fields[part] if odd else re.escape(part)
-            for part, odd in zip(parts, itertools.cycle((False, True)))
-        )
-    )
+    pattern = re.escape(template).replace(re.escape("-{SHARD_X_OF_Y}"), r"(?:-\d+-of-\d+.*)?", 1)
+    for field, replacement in (_TEMPLATE_FIELDS | {"SPLIT": re.escape(split["name"])}).items():
+        pattern = pattern.replace(re.escape(f"{{{field}}}"), replacement, 1)
+    return re.compile(pattern)
 
 
 def _read(
