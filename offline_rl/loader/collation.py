@@ -93,8 +93,7 @@ class Collator:
         batch = self._read(arrays, entries, nearest, self._outputs, noise_keys)
         if self._spec.n_step is not None:
             batch |= self._outcome(arrays, entries, nearest + 1, np.ones_like(t), noise_keys)
-        for values in batch.values():
-            zero_where(values, ~is_step)
+        zero_where(batch.values(), ~is_step)
         batch["mask"] = self._tensor(is_step & (t >= first_trained[:, None]))
         if self._spec.last_obs:
             batch |= self._final_windows(arrays, entries, noise_keys)

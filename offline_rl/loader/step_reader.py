@@ -1,6 +1,7 @@
 """`ArrayStepReader`: gives a chain the stored values around some steps, one gather a column."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -23,15 +24,20 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def zero_where(values: Tensor, mask: Array) -> None:
-    """In place. `mask` covers the first two axes."""
-    indices = np.divmod(np.flatnonzero(mask), mask.shape[1])
-    if values.device.type == "cpu":
-        # In NumPy, since torch would wake its threads, which then spin while we decode.
-        values.detach().numpy()[indices] = 0
-    else:
-        on_device = tuple(to_device(index, values.device) for index in indices)
-        values.index_put_(on_device, values.new_zeros(()))
+def zero_where(tensors: Iterable[Tensor], mask: Array) -> None:
+    """In place. `mask` covers the first two axes of each tensor."""
+    rows = np.flatnonzero(mask)
+    for values in tensors:
+        if values.device.type == "cpu" and values.is_contiguous() and values.numel():
+            # In NumPy, since torch would wake its threads, which then spin while we decode.
+            cells = values.detach().numpy().reshape(mask.size, -1)
+            # A row that is one opaque item is set several times faster than its numbers are.
+            opaque = cells.view(f"V{cells[0].nbytes}")[:, 0]
+            opaque[rows] = np.zeros((), opaque.dtype)
+        else:
+            indices = np.divmod(rows, mask.shape[1])
+            on_device = tuple(to_device(index, values.device) for index in indices)
+            values.index_put_(on_device, values.new_zeros(()))
 
 
 @dataclasses.dataclass
@@ -64,14 +70,14 @@ class ArrayStepReader:
         values = values.view(-1, len(offsets), *values.shape[1:])
         before_start = self._before_start(offsets)
         if before_start is not None:
-            zero_where(values, before_start)
+            zero_where([values], before_start)
         return values
 
     def padded(self, values: Tensor, offsets: Steps) -> Tensor:
         before_start = self._before_start(offsets)
         if before_start is not None:
             values = values.clone()
-            zero_where(values, before_start)
+            zero_where([values], before_start)
         return values
 
     def draws(self, stage: Stage) -> Tensor | None:
