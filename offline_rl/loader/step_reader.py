@@ -27,17 +27,20 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 def zero_where(tensors: Iterable[Tensor], mask: Array) -> None:
     """In place. `mask` covers the first two axes of each tensor."""
     rows = np.flatnonzero(mask)
+    indices = np.divmod(rows, mask.shape[1])
     for values in tensors:
-        if values.device.type == "cpu" and values.is_contiguous() and values.numel():
-            # In NumPy, since torch would wake its threads, which then spin while we decode.
-            cells = values.detach().numpy().reshape(mask.size, -1)
-            # A row that is one opaque item is set several times faster than its numbers are.
-            opaque = cells.view(f"V{cells[0].nbytes}")[:, 0]
-            opaque[rows] = np.zeros((), opaque.dtype)
-        else:
-            indices = np.divmod(rows, mask.shape[1])
+        if values.device.type != "cpu":
             on_device = tuple(to_device(index, values.device) for index in indices)
             values.index_put_(on_device, values.new_zeros(()))
+            continue
+        # In NumPy, since torch would wake its threads, which then spin while we decode.
+        array = values.detach().numpy()
+        if array.flags.c_contiguous and array.size:
+            # A row that is one opaque item is set faster than its numbers are.
+            opaque = array.reshape(-1).view(f"V{array.nbytes // mask.size}")
+            opaque[rows] = np.zeros((), opaque.dtype)
+        else:
+            array[indices] = 0
 
 
 @dataclasses.dataclass
