@@ -7,6 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 _WORD, _SIXTEEN_BYTES = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
+_THIRTY_TWO_BYTES = ir.VectorType(ir.IntType(8), 32)
 
 
 def _pointer(context: Any, builder: Any, call: Any, index: int, kind: Any) -> Any:
@@ -47,3 +48,24 @@ def add_sixteen(
         builder.store(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
 
     return types.void(out, types.intp, left, types.intp, right, types.intp), emit
+
+
+@intrinsic
+def copy_thirty_two(typing: Any, out: Any, at: Any, source: Any, at_source: Any) -> Any:
+    """Copies thirty-two bytes of `source` to `out`."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> None:
+        target, origin = (_pointer(context, builder, call, n, _THIRTY_TWO_BYTES) for n in (0, 2))
+        builder.store(builder.load(origin, align=1), target, align=1)
+
+    return types.void(out, types.intp, source, types.intp), emit
+
+
+@intrinsic
+def trailing_zeros(typing: Any, value: Any) -> Any:
+    """How many of a number's lowest bits are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit

@@ -1,0 +1,56 @@
+"""The memory budget: its default, and how much of it reading may take."""
+
+from pathlib import Path
+
+import psutil
+
+from offline_rl.core.errors import UserError
+from offline_rl.core.limits import format_size, parse_size
+
+# Python and torch take several times this, so reading is not held to less.
+_SMALLEST_WORKSPACE = 2**26
+_SMALLEST_BLOCK, LARGEST_BLOCK = 2**14, 2**23
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def budget_bytes(budget: int | str | None) -> int:
+    """The default is half of this machine's memory, or of its container's."""
+    if budget is not None:
+        return parse_size(budget)
+    return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) // 2
+
+
+def block_bytes(budget: int) -> int:
+    """How much of a file to parse at a time. Several blocks are on their way at once."""
+    return max(_SMALLEST_BLOCK, min(LARGEST_BLOCK, budget // 40))
+
+
+def workspace(budget: int) -> int:
+    """The most that one thing which cannot be cut, such as an episode or an index, may take."""
+    return max(budget, _SMALLEST_WORKSPACE)
+
+
+def require(needed: float, budget: int, what: str, advice: str = "") -> None:
+    """Refuses what would not fit. Call it before that is allocated."""
+    if needed > workspace(budget):
+        raise UserError(
+            f"{what} needs about {format_size(needed)}, more than the memory budget of "
+            f"{format_size(budget)}. Raise --memory-budget (memory_budget=){advice}."
+        )
+
+
+def _cgroup_limits() -> list[int]:
+    """Those of this process's control groups and of their parents, in versions 1 and 2."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    limits = []
+    for line in lines:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for file in (
+                _CGROUP_ROOT / folder / "memory.max",
+                _CGROUP_ROOT / "memory" / folder / "memory.limit_in_bytes",
+            ):
+                if file.exists() and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return limits

@@ -1,0 +1,198 @@
+"""Columns whose rows stay compressed, or on disk, until a batch asks for them."""
+
+import dataclasses
+import functools
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core.errors import DataError
+from offline_rl.core.specs import Array, Spec
+
+# Where one row's bytes are.
+CELL = np.dtype([("start", "i8"), ("size", "u4"), ("holder", "i4")])
+_FEWEST_BYTES_PACKED = 1024
+# Less is not worth waking a thread for.
+_BYTES_A_THREAD = 2**20
+
+
+class OpenFile:
+    """A file that is read by position. It takes no memory, and outlives its deletion."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor = descriptor
+        self.name = name
+        weakref.finalize(self, os.close, descriptor)
+
+
+class Holders:
+    """The buffers and the files that a column's cells lie in."""
+
+    def __init__(self, items: Sequence[pa.Buffer | OpenFile]) -> None:
+        self.items = items
+        self._addresses = np.array([getattr(item, "address", 0) for item in items], np.int64)
+        self._descriptors = np.array([getattr(item, "descriptor", -1) for item in items], np.int32)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Holders, (self.items,)
+
+    def gather(self, cells: Array, out: Array | None = None) -> Array:
+        """The cells' bytes, end to end."""
+        from offline_rl.kernels.gather import gather
+
+        if out is None:
+            out = np.empty(cells["size"].sum(dtype=np.int64), np.uint8)
+        failed = gather(cells, self._addresses, self._descriptors, out)
+        if failed >= 0:
+            raise DataError(
+                f"{self.items[failed].name} was cut short or became unreadable while it was in "
+                "use. Run again, with --resume (resume=True) to go on from the last checkpoint."
+            )
+        return out
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FileArray:
+    """An array whose rows lie one after another in a file."""
+
+    file: Holders
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def take(self, rows: Array, axis: int = 0) -> Array:
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        cells = np.zeros(len(rows), CELL)
+        cells["size"] = out[:1].nbytes
+        cells["start"] = rows * out[:1].nbytes
+        self.file.gather(cells, out.reshape(-1).view(np.uint8))
+        return out
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedRows:
+    """Rows that are each an LZ4 block or raw bytes. `take` and slices copy only their `CELL`s.
+
+    If `spec` has an encoding, the cells are a file's own PNG, JPEG or other bytes.
+    """
+
+    holders: Holders
+    # An array of `CELL`, or a `FileArray` of them.
+    cells: Any
+    spec: Spec
+    # The type that rows are given in, if it is not the stored one.
+    cast: str | None = None
+
+    @staticmethod
+    def suits(spec: Spec) -> bool:
+        """Whether such rows are worth compressing: frames are, and floats are not."""
+        is_large = spec.nbytes >= _FEWEST_BYTES_PACKED
+        return is_large and spec.dtype == "uint8" and len(spec.shape) > 1 and not spec.encoding
+
+    @staticmethod
+    def compress(rows: Array) -> "PackedRows":
+        from offline_rl.kernels import lz4
+
+        blocks, ends = lz4.compress(rows.reshape(len(rows), -1))
+        spec = Spec(rows.shape[1:], rows.dtype.name)
+        return PackedRows.within(pa.py_buffer(blocks), np.append(0, ends), spec)
+
+    @staticmethod
+    def within(holder: pa.Buffer | OpenFile, bounds: Array, spec: Spec) -> "PackedRows":
+        """The cells between each of `bounds` and the next."""
+        cells = np.zeros(len(bounds) - 1, CELL)
+        cells["start"] = bounds[:-1]
+        cells["size"] = np.diff(bounds)
+        return PackedRows(Holders([holder]), cells, spec)
+
+    @staticmethod
+    def concat(parts: Sequence["PackedRows"]) -> "PackedRows":
+        holders: list[pa.Buffer | OpenFile] = []
+        cells = np.concatenate([part.cells_after(holders) for part in parts])
+        return dataclasses.replace(parts[0], holders=Holders(holders), cells=cells)
+
+    def cells_after(self, holders: list[pa.Buffer | OpenFile]) -> Array:
+        """Adds this column's holders to the list, and gives its cells as numbered there."""
+        own = self.holders.items
+        if not (len(own) == 1 and holders and holders[-1] is own[0]):
+            holders.extend(own)
+        cells: Array = self.cells.copy()
+        cells["holder"] += len(holders) - len(own)
+        return cells
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, rows: slice) -> "PackedRows":
+        return dataclasses.replace(self, cells=self.cells[rows])
+
+    def take(self, rows: Array) -> "PackedRows":
+        return dataclasses.replace(self, cells=self.cells.take(rows, axis=0))
+
+    def astype(self, dtype: str, copy: bool = False) -> "PackedRows":
+        return dataclasses.replace(self, cast=None if dtype == self.spec.dtype else dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """As stored."""
+        return int(self.cells["size"].sum(dtype=np.int64) + self.cells.nbytes)
+
+    def to_arrow(self) -> pa.Array:
+        """The cells' bytes as they are stored, copied into one binary array."""
+        cells = self.cells.reshape(-1)
+        bounds = np.append(0, np.cumsum(cells["size"], dtype=np.int64))
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self.holders.gather(cells))]
+        binary = pa.Array.from_buffers(pa.large_binary(), len(cells), buffers)
+        if self.cells.ndim == 1:
+            return binary
+        return pa.FixedSizeListArray.from_arrays(binary, self.cells.shape[1])
+
+    def compacted(self) -> "PackedRows":
+        """A copy that keeps no other rows alive."""
+        _, bounds, content = self.to_arrow().buffers()
+        compact = PackedRows.within(content, np.frombuffer(bounds, np.int64), self.spec)
+        return dataclasses.replace(compact, cast=self.cast)
+
+    def unpack(self, out: Array | None = None, threads: int = 1) -> Any:
+        """The rows as an array, which is `out` if that is given. Encoded ones stay encoded."""
+        if self.spec.encoding:
+            return self.to_arrow()
+        shape = (len(self), *self.spec.shape)
+        rows = np.empty(shape, self.spec.dtype) if out is None or self.cast else out
+        as_bytes = rows.reshape(-1).view(np.uint8).reshape(len(self), self.spec.nbytes)
+        shares = max(1, min(threads, rows.nbytes // _BYTES_A_THREAD))
+        bounds = [len(self) * share // shares for share in range(shares + 1)]
+        own, *others = map(slice, bounds, bounds[1:])
+        pending = [
+            _unpacking_pool(os.getpid()).submit(self._unpack, self.cells[part], as_bytes[part])
+            for part in others
+        ]
+        self._unpack(self.cells[own], as_bytes[own])
+        for future in pending:
+            future.result()
+        if self.cast and out is not None:
+            out[...] = rows
+            return out
+        return rows.astype(self.cast) if self.cast else rows
+
+    def _unpack(self, cells: Array, rows: Array) -> None:
+        from offline_rl.kernels import lz4
+
+        sizes = cells["size"].astype(np.int64)
+        if (sizes == self.spec.nbytes).all():
+            self.holders.gather(cells, rows.reshape(-1))
+        elif not lz4.decompress(self.holders.gather(cells), sizes, rows):
+            raise DataError("A prepared shard was overwritten while it was in use. Run again.")
+
+
+@functools.cache
+def _unpacking_pool(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, and so gets its own."""
+    return ThreadPoolExecutor(thread_name_prefix="offline-rl-unpack")
