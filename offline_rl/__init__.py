@@ -22,6 +22,7 @@ _HOMES = {
     "Episode": "core.episodes",
     "EpisodeBuffer": "loader.buffer",
     "inspect": "data.inspection",
+    "prepare": "loader.preparing.api",
     "batches": "loader.api",
     "Model": "models.config",
     "Algorithm": "algorithms.base",
@@ -47,7 +48,7 @@ __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
     "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError", "UserError",
     "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "init_ray",
-    "inspect", "load_policy", "make_env", "read", "record", "register_format", "train",
+    "inspect", "load_policy", "make_env", "prepare", "read", "record", "register_format", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from offline_rl.inference.policy import Policy
     from offline_rl.loader.api import batches
     from offline_rl.loader.buffer import EpisodeBuffer
+    from offline_rl.loader.preparing.api import prepare
     from offline_rl.models.config import Model
     from offline_rl.recording.recorder import record
     from offline_rl.training.run import train

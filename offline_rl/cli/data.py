@@ -1,4 +1,4 @@
-"""The `inspect`, `convert` and `record` commands."""
+"""The `inspect`, `convert`, `prepare` and `record` commands."""
 
 from typing import Any
 
@@ -7,11 +7,15 @@ import click
 import offline_rl as orl
 from offline_rl.cli import options
 from offline_rl.core import user_code
+from offline_rl.core.limits import format_size
 from offline_rl.core.terminal import say
 
 _FORMATS = "[parquet|json|tfrecord|YOURS]"
 _layout = click.option(
     "--layout", type=click.Choice(["episodes", "transitions"]), help="For Atari in tfrecord."
+)
+_memory_budget = click.option(
+    "--memory-budget", metavar="SIZE", help="The most that the data may take, such as 2GB."
 )
 _out = click.option("--out", required=True, metavar="DIR", help="A new folder or URI.")
 
@@ -20,6 +24,7 @@ _out = click.option("--out", required=True, metavar="DIR", help="A new folder or
 @click.argument("paths", nargs=-1, required=True)
 @click.option("--env", metavar="ID", help="Check the actions against this environment's space.")
 @click.option("--report", metavar="FILE.html", help="Write a page with plots and sample frames.")
+@_memory_budget
 @options.as_json
 @options.code
 @options.reading
@@ -68,6 +73,32 @@ def convert(
         data = data.top(top)
     data.write(out, **arguments)
     say(f"Wrote {out}")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@_out
+@click.option("--resize", type=int, metavar="N", help="Store pictures at N by N pixels.")
+@_memory_budget
+@options.overwrite
+@options.code
+@options.reading
+def prepare(
+    paths: tuple[str, ...],
+    read: options.Reader,
+    out: str,
+    resize: int | None,
+    code: tuple[str, ...],
+    **arguments: Any,
+) -> None:
+    """Read, check and decode a dataset once, into shards that training maps."""
+    user_code.load_all(code)
+    connectors = None
+    if resize is not None:
+        connectors = [orl.connectors.DecodePNG(), orl.connectors.Resize(resize)]
+    (folder,) = orl.prepare(read(paths), out, connectors=connectors, **arguments)._source.prepared
+    count = len(folder.manifest.shards)
+    say(f"Prepared {out}: {format_size(folder.nbytes)} in {count:,} shard{'s' * (count > 1)}")
 
 
 @click.command()

@@ -7,14 +7,23 @@ from typing import Any
 import click
 
 import offline_rl
-from offline_rl.cli import data, policy, train
+from offline_rl.cli import cache, data, policy, train
 from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError
 from offline_rl.core.signals import exit_on_termination
 from offline_rl.core.terminal import say
 
 
 @click.group(
-    commands=[data.inspect, data.convert, data.record, train.train, policy.evaluate, policy.export]
+    commands=[
+        data.inspect,
+        data.convert,
+        data.prepare,
+        data.record,
+        train.train,
+        policy.evaluate,
+        policy.export,
+        cache.cache,
+    ]
 )
 @click.version_option(offline_rl.__version__)
 def command() -> None:

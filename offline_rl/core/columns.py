@@ -1,5 +1,6 @@
 """Operations on columns: NumPy arrays for numbers, Arrow arrays for bytes and text."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,13 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl.core import column_names, images
+from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array, Spec
 
-# An `Array` or a `pa.Array`. Which one follows from the data, so types cannot tell.
+# An `Array`, a `pa.Array` or `PackedRows`. Which one follows from the data, so types cannot tell.
 Column = Any
 Columns = dict[str, Column]
 _FLOAT32_MAX = np.finfo(np.float32).max
+_UNPACKED_AT_ONCE = 2**22
 
 
 def take(column: Column, rows: Array | slice) -> Column:
@@ -30,7 +33,13 @@ def take_all(columns: Mapping[str, Column], rows: Array | slice) -> Columns:
 def concat(parts: Sequence[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
+    if isinstance(parts[0], PackedRows):
+        return PackedRows.concat(parts)
     return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else pa.concat_arrays(parts)
+
+
+def unpacked(column: Column) -> Column:
+    return column.unpack() if isinstance(column, PackedRows) else column
 
 
 def concat_all(blocks: Sequence[Mapping[str, Column]]) -> Columns:
@@ -61,6 +70,8 @@ def ranges(starts: Array, lengths: Array) -> Array:
 def spec_of(column: Column) -> Spec:
     if isinstance(column, np.ndarray):
         return Spec(column.shape[1:], column.dtype.name)
+    if isinstance(column, PackedRows):
+        return dataclasses.replace(column.spec, dtype=column.cast or column.spec.dtype)
     if not pa.types.is_large_binary(images.frames(column).type):
         return Spec(images.frames_per_row(column), "uint8", "text")
     if images.is_image_column(column):
@@ -79,6 +90,10 @@ def comparable(column: Array) -> Array:
 
 def fingerprint(column: Column) -> Array:
     """A hash of each row."""
+    if isinstance(column, PackedRows):
+        size = max(1, _UNPACKED_AT_ONCE // column.spec.nbytes)
+        starts = range(0, max(1, len(column)), size)
+        return np.concatenate([fingerprint(column[at : at + size].unpack()) for at in starts])
     if isinstance(column, np.ndarray) and column.dtype.kind != "U":
         values = comparable(column)
         weights = mix(np.arange(values.shape[1])) | np.uint64(1)

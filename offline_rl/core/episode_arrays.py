@@ -144,7 +144,8 @@ class EpisodeArrays:
         start = int(entry["start"][0])
         length = int(entry["length"][0])
         count = min(count, length - first)
-        begin = max(0, first - context.before)
+        # A short last chunk must still hold all of the episode's ending.
+        begin = max(0, min(first - context.before, length - context.ending))
         end = min(length, first + count + context.after + 1)
         ending = np.arange(max(end, length - context.ending), length + entry["has_final"][0])
         steps = np.concatenate([np.arange(begin - self.history, end), ending])

@@ -18,6 +18,7 @@ PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_f
 # The columns that are fields of an `Episode`, and not its extras.
 _OWN_FIELDS = ("obs", "action", "reward")
 _DECODED_AT_ONCE = 1024
+_CHECKED_BYTES = 2**22
 # Of the arrays in `PER_EPISODE`: three integers and three flags.
 _BYTES_AN_EPISODE = 27
 
@@ -50,6 +51,8 @@ class Episodes:
     Columns under `obs` have `history + length + has_final_obs` rows for each episode, and all
     other columns have `length` rows. Data with no time order is one-step fragments, with `ordered`
     false, whose `history` is the number of earlier frames that each one stores.
+
+    `baked` names the connectors that a prepared column has already been through.
     """
 
     columns: Columns
@@ -61,6 +64,7 @@ class Episodes:
     has_final_obs: Array
     history: int = 0
     ordered: bool = True
+    baked: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -125,6 +129,16 @@ class Episodes:
             columns=columns, **{name: getattr(self, name)[chosen] for name in PER_EPISODE}
         )
 
+    def opening(self, steps: int) -> "Episodes":
+        """A copy of the first episode, cut to this many steps."""
+        first = self.select(slice(0, 1))
+        short = first.replace(lengths=np.minimum(first.lengths, steps))
+        columns = {
+            name: cols.take(column, np.arange(short.offsets_for(name)[-1]))
+            for name, column in first.columns.items()
+        }
+        return short.replace(columns=columns)
+
     def in_blocks(self, rows: int) -> Iterator["Episodes"]:
         """Blocks of whole episodes with about `rows` observations each."""
         block_of_episode = self.obs_offsets[:-1] // max(1, rows)
@@ -178,7 +192,7 @@ class Episodes:
 
     def not_finite(self, name: str, fills: bool = False) -> Array:
         """The rows with no usable number. If missing observations are filled, NaN is usable."""
-        column = self.columns[name]
+        column = cols.unpacked(self.columns[name])
         if fills and column_names.root(name) == "obs" and column.dtype.kind == "f":
             column = np.where(np.isnan(column), 0, column)
         return cols.not_finite(column)
@@ -199,17 +213,21 @@ class Episodes:
 
     def decoded(self, name: str) -> Column:
         """A column with its images decoded."""
+        column = cols.unpacked(self.columns[name])
         if self.specs[name].encoding != "image":
-            return self.columns[name]
+            return column
         try:
-            return images.decode(self.columns[name], self.specs[name])
+            return images.decode(column, self.specs[name])
         except BadRowError as error:
             raise self.error_at(name, error) from error
 
-    def check_images(self, name: str, rows_at_once: int) -> None:
-        for start in range(0, len(self.columns[name]), rows_at_once):
+    def check_images(self, name: str) -> None:
+        """Decodes a few at a time, so that a long episode of large pictures takes no memory."""
+        column = self.columns[name]
+        size = max(1, _CHECKED_BYTES // self.specs[name].nbytes)
+        for start in range(0, len(column), size):
             try:
-                images.decode(self.columns[name][start : start + rows_at_once], self.specs[name])
+                images.decode(cols.unpacked(column[start : start + size]), self.specs[name])
             except BadRowError as error:
                 raise self.error_at(name, BadRowError(start + error.row, error.problem)) from error
 

@@ -1,6 +1,7 @@
 """The memory budget: its default, and how much of it reading may take."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +15,13 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
+class Allowance(NamedTuple):
+    """What indexing may take: memory, and the disk for the tables that it parsed."""
+
+    budget: int
+    may_spill: bool = False
+
+
 def budget_bytes(budget: int | str | None) -> int:
     """The default is half of this machine's memory, or of its container's."""
     if budget is not None:
@@ -21,9 +29,9 @@ def budget_bytes(budget: int | str | None) -> int:
     return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) // 2
 
 
-def block_bytes(budget: int) -> int:
-    """How much of a file to parse at a time. Several blocks are on their way at once."""
-    return max(_SMALLEST_BLOCK, min(LARGEST_BLOCK, budget // 40))
+def block_bytes(budget: int, workers: int = 1) -> int:
+    """How much of a file to parse at a time. Several blocks are on their way to each worker."""
+    return max(_SMALLEST_BLOCK, min(LARGEST_BLOCK, budget // max(40, 10 * workers)))
 
 
 def workspace(budget: int) -> int:
@@ -31,9 +39,9 @@ def workspace(budget: int) -> int:
     return max(budget, _SMALLEST_WORKSPACE)
 
 
-def require(needed: float, budget: int, what: str, advice: str = "") -> None:
+def require(needed: float, budget: int | None, what: str, advice: str = "") -> None:
     """Refuses what would not fit. Call it before that is allocated."""
-    if needed > workspace(budget):
+    if budget is not None and needed > workspace(budget):
         raise UserError(
             f"{what} needs about {format_size(needed)}, more than the memory budget of "
             f"{format_size(budget)}. Raise --memory-budget (memory_budget=){advice}."

@@ -67,8 +67,9 @@ class FileArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def take(self, rows: Array, axis: int = 0) -> Array:
-        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
+    def take(self, rows: Array, axis: int = 0, out: Array | None = None) -> Array:
+        if out is None:
+            out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         cells = np.zeros(len(rows), CELL)
         cells["size"] = out[:1].nbytes
         cells["start"] = rows * out[:1].nbytes

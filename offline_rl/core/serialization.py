@@ -14,9 +14,13 @@ T = TypeVar("T")
 _OUR_PREFIX = "offline_rl."
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith(_OUR_PREFIX)
+
+
 def name_of(cls: type) -> str:
     """Ours have a prefix, so that a user's class may share a name with one."""
-    prefix = _OUR_PREFIX if cls.__module__.startswith(_OUR_PREFIX) else ""
+    prefix = _OUR_PREFIX if is_ours(cls) else ""
     return prefix + cls.__name__
 
 
@@ -30,7 +34,7 @@ def describe(value: Any) -> dict[str, Any]:
             "Put @dataclass(frozen=True) on the class, and make every setting a field."
         )
     description = {"name": name_of(cls), "fields": as_json(fields, cls.__name__)}
-    if not name_of(cls).startswith(_OUR_PREFIX):
+    if not is_ours(cls):
         description["origin"] = user_code.origin_of(cls)
     return description
 

@@ -11,6 +11,7 @@ from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
+from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
@@ -67,6 +68,8 @@ def with_origin(episodes: Episodes, label: str, record: int) -> Episodes:
 
 def row_type(column: Column) -> str:
     """What must be equal for two columns to be joined."""
+    if isinstance(column, PackedRows):
+        return f"packed {column.spec}"
     if isinstance(column, np.ndarray):
         return f"shape {list(column.shape[1:])}"
     return str(column.type).replace("large_", "")

@@ -101,12 +101,15 @@ class Dataset:
 
         source = self._source
         tasks = [functools.partial(_tables, each, source.schema) for each in source.partitions]
-        return RayEngine(ray_options=source.engine.ray_options).dataset(tasks)
+        engine = source.reading_engine
+        return RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here).dataset(
+            tasks
+        )
 
     def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
         """For each partition, an array with one value for each of its episodes."""
         blocks: list[list[Array]] = [[] for _ in self._source.partitions]
-        for partition, values in self._source.map_by_partition(function, ReadRequest()):
+        for partition, values in self._source.map_by_partition(function, self._source.request()):
             blocks[partition].append(values)
         # It gives an empty partition the type of the others.
         empty = next(values for partition in blocks for values in partition)[:0]

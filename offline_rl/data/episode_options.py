@@ -5,8 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
+from offline_rl.core.packed_rows import PackedRows
 from offline_rl.data.bad_records import BadRecordError, skip_or_raise
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import ReadOptions
@@ -69,18 +72,25 @@ def _faults_by_episode(block: Episodes, fills: bool) -> dict[int, str]:
     for name, column in block.columns.items():
         if name.startswith("@"):
             continue
-        if not isinstance(column, np.ndarray):
+        if not _holds_numbers(column):
             faults = _broken_images(block, name) | faults
-        elif column_names.root(name) in CORE_COLUMNS:
+        elif column_names.root(name) in CORE_COLUMNS and cols.spec_of(column).is_float:
             faults = _values_not_finite(block, name, fills) | faults
     return dict(sorted(faults.items()))
+
+
+def _holds_numbers(column: Column) -> bool:
+    is_packed = isinstance(column, PackedRows)
+    return not column.spec.encoding if is_packed else isinstance(column, np.ndarray)
 
 
 def _broken_images(block: Episodes, name: str) -> dict[int, str]:
     faults = {}
     for episode in range(len(block)):
         try:
-            block.select(slice(episode, episode + 1)).decoded(name)
+            one = block.select(slice(episode, episode + 1))
+            if one.specs[name].encoding == "image":
+                one.check_images(name)
         except DataError as error:
             faults[episode], _, _ = str(error).partition(". Repair")
     return faults

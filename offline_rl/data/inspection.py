@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core import column_names
+from offline_rl.core import column_names, memory
 from offline_rl.core.episode_arrays import ENTRY, computable
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import OfflineRLWarning
@@ -20,17 +20,24 @@ from offline_rl.data.stats import MOST_COUNTED, DatasetStats
 from offline_rl.data.storage.files import PathLike
 from offline_rl.data.suspicions import suspicions
 
-_DECODED_AT_ONCE = 512
 
-
-def inspect(data: Dataset, *, env: Any = None, report: PathLike | None = None) -> dict[str, Any]:
+def inspect(
+    data: Dataset,
+    *,
+    env: Any = None,
+    report: PathLike | None = None,
+    memory_budget: int | str | None = None,
+) -> dict[str, Any]:
     """Reads everything once, and gives counts, spaces, spreads, memory needs and `warnings`.
 
     Args:
         env: An id or a factory, whose action space the logged actions are checked against.
         report: An HTML file to write, with plots and sample frames.
+        memory_budget: The most that reading may take. The default is half of the machine's memory.
     """
     source = source_of(data)
+    budget = memory.budget_bytes(memory_budget)
+    source.allowance = memory.Allowance(budget)
     declared = source.spaces
     if env is not None:
         from offline_rl.envs import making
@@ -40,9 +47,8 @@ def inspect(data: Dataset, *, env: Any = None, report: PathLike | None = None) -
     # The summary lists them instead.
     with warnings.catch_warnings(action="ignore", category=OfflineRLWarning):
         specs = source.schema.specs
-        stats = DatasetStats.merge(
-            source.map(functools.partial(_decode_and_count, declared, source.fill is not None))
-        )
+        count = functools.partial(_decode_and_count, declared, source.fill is not None)
+        stats = DatasetStats.merge(source.map(count, source.request()), budget)
     summary = _summary(source, specs, stats, declared)
     if report is not None:
         from offline_rl.data.report import write_report
@@ -55,7 +61,7 @@ def _decode_and_count(spaces: Spaces, fills: bool, block: Episodes) -> DatasetSt
     """Decodes every image too, so that a broken one is found before training meets it."""
     for name, spec in block.specs.items():
         if spec.encoding == "image":
-            block.check_images(name, _DECODED_AT_ONCE)
+            block.check_images(name)
     return DatasetStats.of(block, spaces, fills)
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.core import column_names
+from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, UserError, warn
@@ -17,11 +18,10 @@ from offline_rl.core.specs import Array, Space, Spaces, Spec
 from offline_rl.data.containers.packed import plain_dtype
 from offline_rl.data.source import Source
 from offline_rl.data.stats import (
-    CONTENT_HASH,
     MOST_COUNTED,
     DatasetStats,
-    content_hashes,
     is_one_hot,
+    with_content_hashes,
 )
 from offline_rl.data.tables import scalars
 
@@ -164,12 +164,22 @@ def _commonest(name: str, counts: collections.Counter[Any], warns: bool) -> list
     return sorted(by_count[:MOST_LABELS])
 
 
+def draft_coder(source: Source) -> "LabelCoder":
+    """With the labels of the first steps alone, to try a chain on."""
+    specs = source.schema.specs
+    names = text_columns(specs)
+    stats = DatasetStats.of(source.example, {}) if names else None
+    return LabelCoder(fit(names, stats, specs, warns=False) if stats else {})
+
+
 def coded(source: Source, coder: "LabelCoder") -> Source:
     """The source with codes in the place of its labels."""
     if not coder.labels and not coder.as_numbers:
         return source
     spaces = source.spaces | action_spaces(coder.labels)
-    return dataclasses.replace(source.transformed(coder), spaces=spaces)
+    # The example may be an episode that is left out for its unknown action.
+    example = dataclasses.replace(coder, checks_actions=False)(source.example)
+    return dataclasses.replace(source.transformed(coder, example), spaces=spaces)
 
 
 def action_spaces(labels: Labels) -> Spaces:
@@ -199,13 +209,12 @@ class LabelCoder:
         )
 
     def __call__(self, block: Episodes) -> Episodes:
-        columns = dict(block.columns)
         # Which episodes are held out must not depend on their codes.
-        columns[CONTENT_HASH] = np.repeat(content_hashes(block), block.lengths)
+        columns = dict(with_content_hashes(block).columns)
         for name in [*self.labels, *self.as_numbers]:
             try:
                 convert = self.labels[name].encode if name in self.labels else scalars.to_numbers
-                columns[name] = convert(columns[name])
+                columns[name] = convert(cols.unpacked(columns[name]))
             except BadRowError as error:
                 raise block.error_at(name, error) from error
         has_unknown = np.zeros(len(block), bool)

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, require_choice, require_positive
-from offline_rl.data import in_memory, reading
-from offline_rl.data.blocks import FileSlice
+from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.formats import detection
 from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
 from offline_rl.data.storage import download, files
@@ -22,11 +20,6 @@ if TYPE_CHECKING:
 
 FILLS = ("mean", "zero")
 SUSPECT_ROWS = ("auto", "keep", "drop")
-# The options that are saved with a run.
-_SAVED = (
-    "columns", "kinds", "fill", "decimal", "suspect_rows", "episode_ids", "time_limit",
-    "policy", "split", "shift_rewards", "skip_bad",
-)  # fmt: skip
 _PATHS_DESCRIBED = 3
 
 
@@ -90,22 +83,27 @@ def read(
     paths = [] if in_memory.is_table(path) else _as_list(path)
     if shards is not None and not any(map(_is_download, paths)):
         raise UserError("--shards is for rlu:// downloads. Choose local files with a glob.")
+    ray_options = ray_options or {}
     if paths:
-        slices = detection.slices_of(_find_files(paths, shards, filesystem), options)
         description = ", ".join(map(str, paths[:_PATHS_DESCRIBED]))
         description += ", ..." if len(paths) > _PATHS_DESCRIBED else ""
+        found = _find_files(paths, shards, filesystem)
+        # Downloads are in this node's cache.
+        is_here = any(map(_is_download, paths))
+
+        def engine_for(size: int) -> engines.Engine:
+            return choice.choose_engine(engine, size, ray_options).replace(reads_here=is_here)
+
+        source = file_sources.open_files(found, options, engine_for, description)
     else:
         slices = [in_memory.table_slice(path, options)]
         description = f"a {type(path).__name__}"
-    _refuse_idle_options(slices, options, description)
-
-    size = sum(each.size for each in slices) if paths else 0
-    source = Source.of_slices(
-        slices, options, choice.choose_engine(engine, size, ray_options or {}), description
-    )
-    source.automatic = engine == "auto"
+        file_sources.refuse_idle_options(slices, options, description)
+        chosen = choice.choose_engine(engine, 0, ray_options)
+        source = Source.of_slices(slices, options, chosen, description)
+        source.is_in_memory = True
     if to_steps is None:
-        source.options = {name: getattr(options, name) for name in _SAVED}
+        source.options = options.saved()
     if paths and to_steps is None and filesystem is None:
         place = {"path": list(map(_absolute, paths)), "engine": engine, "shards": shards}
         source.arguments = place | source.options
@@ -140,26 +138,6 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
         for each in download.fetch_shards(str(path), shards) if _is_download(path) else [path]:
             found |= {file.path: file for file in files.find(each, filesystem)}
     return list(found.values())
-
-
-def _refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
-    """An option that changed nothing would pass for one that had worked."""
-    formats = {each.format for each in slices} - {""}
-    tables = {each.format for each in slices if not each.whole_episodes}
-    applies = {
-        "split": "rlds" in formats,
-        "policy": tables,
-        "columns": tables or "rlds" in formats,
-        "kinds": tables,
-        "decimal": "csv" in formats,
-        "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
-    }
-    for name, does_apply in applies.items():
-        if formats and not does_apply and getattr(options, name):
-            raise UserError(
-                f"The option '{name}' does not apply to {description}, whose format is "
-                f"{' and '.join(sorted(formats))}. Leave it out."
-            )
 
 
 def from_ray(
@@ -237,7 +215,9 @@ def from_arrays(
                 f"The extra column {theirs!r} would be read as '{ours}'. Rename it, or give its "
                 "values as one of the named arguments."
             )
-    return Dataset(Source.of_slices(slices, options, engines.Engine(), "arrays"))
+    source = Source.of_slices(slices, options, engines.Engine(), "arrays")
+    source.is_in_memory = True
+    return Dataset(source)
 
 
 def _options(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -11,6 +11,21 @@ from offline_rl.core import column_names
 # Our name for a column, and the table's column, or its columns that make up one value.
 ColumnChoices = Mapping[str, str | Sequence[str]]
 StepsHook = Callable[[pa.Table], Any]
+_SAVED = (
+    "columns", "kinds", "fill", "decimal", "suspect_rows", "episode_ids", "time_limit",
+    "policy", "split", "shift_rewards", "skip_bad",
+)  # fmt: skip
+
+
+class Packing(NamedTuple):
+    """Asks for prepared columns as they are stored: frames compressed, and channels first."""
+
+    # Leaves every wide column in its file, to be read a batch at a time.
+    mapped: bool = False
+    # Copies remote shards to this node's cache, for data that is read more than once.
+    copies: bool = False
+    # Gets the bytes of a file that only the node which prepared it has.
+    fetch: Callable[[str], bytes] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +49,20 @@ class ReadOptions:
     wanted: frozenset[str] | None = None
     # About how much of a file to parse at a time.
     block_bytes: int = 8 * 2**20
+    # A record or an episode that would not fit in this much memory is refused.
+    budget: int | None = None
+    # How prepared shards are read. None unpacks them, as users see them.
+    packing: Packing | None = None
     # Whether this is the first pass, which gathers evidence on the reading.
     is_indexing: bool = False
     # Columns whose name suggests a role that their values do not fit.
     roleless: frozenset[str] = frozenset()
     # The `key=value` folders that the file is in, which are columns of its table.
     folder_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def saved(self) -> dict[str, Any]:
+        """The user's options, as a run saves them. `to_steps` is code, and is not among them."""
+        return {name: getattr(self, name) for name in _SAVED}
 
     def wants(self, name: str) -> bool:
         return self.wanted is None or column_names.root(name) in self.wanted

@@ -35,7 +35,7 @@ class Schema:
             )
         for name in {**self.specs, **block.specs}:
             root = column_names.root(name)
-            if wanted is not None and root not in wanted:
+            if name in block.baked or (wanted is not None and root not in wanted):
                 continue
             expected = self.specs.get(name)
             found = block.specs.get(name)

@@ -2,24 +2,31 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
+from offline_rl.core.memory import Allowance, block_bytes, budget_bytes
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
 from offline_rl.data.episode_options import apply_options
-from offline_rl.data.options import ReadOptions
+from offline_rl.data.options import Packing, ReadOptions
+from offline_rl.data.prepared.folder import PreparedFolder, are_alike
+from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.reading import Reading, check_same_order
 from offline_rl.data.schema import Schema
+from offline_rl.data.stats import DataSize
 from offline_rl.data.stitching.partitions import plan_partitions
+from offline_rl.data.storage import files
+from offline_rl.data.storage.files import File
 from offline_rl.data.warning_log import WarningLog
 from offline_rl.execution.engines import Engine
 
 _SAMPLE_BYTES = 2**18
+_EXAMPLE_STEPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,8 @@ class ReadRequest:
 
     wanted: frozenset[str] | None = None
     block_bytes: int = ReadOptions.block_bytes
+    budget: int | None = None
+    packing: Packing | None = None
 
 
 # A unit of reading that gives whole episodes, and can run in any process.
@@ -42,6 +51,18 @@ class Contents(NamedTuple):
     # Frees what was kept to make a second reading faster.
     release: Callable[[], None] = lambda: None
     reading: Reading = Reading()
+    # Whether the partitions use files that only this node has.
+    reads_here: bool = False
+
+    @staticmethod
+    def of_slices(
+        slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
+    ) -> "Contents":
+        plan = plan_partitions(slices, options, engine, allowance)
+        partitions: list[Partition] = [
+            functools.partial(_read_partition, reader, options) for reader in plan.readers
+        ]
+        return Contents(partitions, plan.warnings, plan.release, plan.reading, plan.reads_here)
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +70,7 @@ class Source:
     """Lazy: nothing is read until the partitions are first asked for."""
 
     # Called once, since it may read all the data.
-    index: Callable[[], Contents]
+    index: Callable[[Allowance], Contents]
     engine: Engine
     description: str
     format: str
@@ -57,38 +78,51 @@ class Source:
     size: int
     spaces: Spaces = dataclasses.field(default_factory=dict)
     warnings: WarningLog = dataclasses.field(default_factory=WarningLog)
-    # Whether the user left the engine to us.
-    automatic: bool = False
     # What a model gets in the place of an observation's missing values. None refuses them.
     fill: str | None = None
     # The options that it was read with, and what `read` opens it again with, if that can be saved.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     arguments: dict[str, Any] | None = None
+    files: Sequence[File] = ()
+    # Stands for the files as they were listed, and the options. None where more than that counts.
+    key: str | None = None
+    is_in_memory: bool = False
+    # The folders, if all of the data is prepared shards with one schema.
+    prepared: tuple[PreparedFolder, ...] = ()
+    # Known without reading, as from the cache.
+    known_example: Episodes | None = None
+    known_reading: Reading | None = None
+    known_size: DataSize | None = None
+    # As every block has it, for prepared data that is seen with the schema of its source.
+    baked: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # Set it before anything is read.
+    allowance: Allowance = dataclasses.field(default_factory=lambda: Allowance(budget_bytes(None)))
+    _sizes: dict[frozenset[str], DataSize] = dataclasses.field(default_factory=dict, init=False)
 
     @staticmethod
     def of_slices(
         slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, description: str
     ) -> "Source":
-        def index() -> Contents:
-            plan = plan_partitions(slices, options, engine)
-            partitions: list[Partition] = [
-                functools.partial(_read_partition, reader, options) for reader in plan.readers
-            ]
-            return Contents(partitions, plan.warnings, plan.release, plan.reading)
-
-        formats = dict.fromkeys(each.format for each in slices if each.format)
-        spaces = next((each.spaces for each in slices if each.spaces), {})
-        size = sum(each.size for each in slices)
         return Source(
-            index, engine, description, "+".join(formats), size, spaces, fill=options.fill
+            functools.partial(Contents.of_slices, slices, options, engine),
+            engine,
+            description,
+            format="+".join(dict.fromkeys(each.format for each in slices if each.format)),
+            size=sum(each.size for each in slices),
+            spaces=next((each.spaces for each in slices if each.spaces), {}),
+            fill=options.fill,
         )
 
     @functools.cached_property
     def _contents(self) -> Contents:
-        contents = self.index()
+        contents = self.index(self.allowance)
         for warning in contents.warnings:
             self.warnings.record(warning)
         return contents
+
+    def _contents_within(self, allowance: Allowance) -> Contents:
+        self.allowance = allowance
+        return self._contents
 
     @property
     def partitions(self) -> list[Partition]:
@@ -96,13 +130,33 @@ class Source:
 
     @property
     def reading(self) -> Reading:
-        return self._contents.reading
+        return self.known_reading or self._contents.reading
+
+    @property
+    def index_warnings(self) -> Sequence[ReadWarning]:
+        return self._contents.warnings
+
+    @property
+    def kinds(self) -> Mapping[str, str]:
+        """Those that the user chose, also when the data was prepared."""
+        chosen = self.options.get("kinds")
+        return chosen or (self.prepared[0].manifest.kinds if self.prepared else {})
+
+    @property
+    def reading_engine(self) -> Engine:
+        """The engine, held to this node if only that has the files."""
+        return self.engine.replace(reads_here=self.engine.reads_here or self._contents.reads_here)
+
+    def request(self, wanted: frozenset[str] | None = None) -> ReadRequest:
+        """For a pass that keeps within the budget."""
+        budget = self.allowance.budget
+        return ReadRequest(wanted, block_bytes(budget, Engine().threads), budget)
 
     @functools.cached_property
     def sample(self) -> Episodes:
         """The first few episodes."""
         for partition in self.partitions:
-            for block in partition(ReadRequest(block_bytes=_SAMPLE_BYTES)):
+            for block in partition(ReadRequest(None, _SAMPLE_BYTES, self.allowance.budget)):
                 if isinstance(block, Episodes):
                     return block
                 self.warnings.record(block)
@@ -113,19 +167,36 @@ class Source:
         )
 
     @functools.cached_property
+    def example(self) -> Episodes:
+        """The first few steps, which give the schema and serve to try connectors on."""
+        return self.known_example or self.sample.opening(_EXAMPLE_STEPS)
+
+    @functools.cached_property
     def schema(self) -> Schema:
-        return Schema.of(self.sample)
+        return Schema.of(self.example)
 
     def release(self) -> None:
-        self._contents.release()
+        """Frees what was kept from indexing."""
+        if "_contents" in vars(self):
+            self._contents.release()
+
+    def check_files(self) -> None:
+        """Refuses files that have changed since they were listed."""
+        files.check_unchanged(self.files)
+
+    def measure(self, wanted: frozenset[str]) -> DataSize:
+        if self.known_size is not None:
+            return self.known_size
+        if wanted not in self._sizes:
+            sizes = self.map(DataSize.of, self.request(wanted))
+            self._sizes[wanted] = functools.reduce(DataSize.plus, sizes)
+        return self._sizes[wanted]
 
     def map(
-        self,
-        function: Callable[[Episodes], Any] | None = None,
-        request: ReadRequest = ReadRequest(),
+        self, function: Callable[[Episodes], Any] | None = None, request: ReadRequest | None = None
     ) -> Iterator[Any]:
         """`function` of each block, in order. It runs where the block is read."""
-        return (result for _, result in self.map_by_partition(function, request))
+        return (result for _, result in self.map_by_partition(function, request or self.request()))
 
     def map_by_partition(
         self, function: Callable[[Episodes], Any] | None, request: ReadRequest
@@ -138,12 +209,28 @@ class Source:
             for number, partition in enumerate(self.partitions)
         ]
         transform = functools.partial(_apply, function) if function else None
-        for number, result in self.engine.run(tasks, transform):
+        for number, result in self.reading_engine.run(tasks, transform):
             if isinstance(result, ReadWarning):
                 self.warnings.record(result)
             else:
                 yield number, result
+        if not self.engine.in_process:
+            # Another node can only tell that a file's size has changed.
+            self.check_files()
         self.warnings.report_skipped()
+
+    def with_partitions(self, partitions: list[Partition], **changes: Any) -> "Source":
+        """The same data, read another way. It holds on to nothing of the old way."""
+        contents = Contents(partitions, reading=self.reading)
+        index = functools.partial(_given, contents)
+        known: dict[str, Any] = {"known_example": self.example, "known_reading": self.reading}
+        return dataclasses.replace(self, index=index, **(known | changes))
+
+    def detached(self) -> "Source":
+        """For another process, which gets the partitions and nothing that was read."""
+        copy = self.with_partitions(self.partitions)
+        copy.engine = self.reading_engine
+        return copy
 
     def select(self, masks: Sequence[Array], what: str) -> "Source":
         """The episodes that each partition's mask marks."""
@@ -154,22 +241,32 @@ class Source:
         ]
         return dataclasses.replace(
             self,
-            index=lambda: self._contents._replace(partitions=partitions),
+            index=lambda allowance: self._contents._replace(partitions=partitions),
             description=f"{what} of {self.description}",
             size=int(self.size * np.concatenate(masks).mean()),
             arguments=None,
+            key=self.key and key_of(self.key, np.packbits(np.concatenate(masks)).tobytes().hex()),
         )
 
-    def transformed(self, function: Callable[[Episodes], Episodes]) -> "Source":
-        """With `function` applied to each block, which always has its observations and actions."""
+    def transformed(
+        self, function: Callable[[Episodes], Episodes], example: Episodes | None = None
+    ) -> "Source":
+        """With `function` applied to each block, which always has its observations and actions.
 
-        def index() -> Contents:
-            partitions: list[Partition] = [
-                functools.partial(_transformed, each, function) for each in self.partitions
-            ]
-            return self._contents._replace(partitions=partitions)
+        Give the new `example` if the function changes the schema.
+        """
+        wrap = functools.partial(_transformed, function)
+        return self.wrapped(wrap, known_example=example or self.example, key=None)
 
-        return dataclasses.replace(self, index=index)
+    def wrapped(self, wrap: Callable[..., Iterator[Any]], **changes: Any) -> "Source":
+        """With `wrap(partition, request)` in the place of each `partition(request)`."""
+
+        def index(allowance: Allowance) -> Contents:
+            contents = self._contents_within(allowance)
+            wrapped: list[Partition] = [functools.partial(wrap, each) for each in self.partitions]
+            return contents._replace(partitions=wrapped)
+
+        return dataclasses.replace(self, index=index, **changes)
 
     def join(self, other: "Source") -> "Source":
         """This source's episodes, and then the other's."""
@@ -178,11 +275,16 @@ class Source:
             self.release()
             other.release()
 
-        def index() -> Contents:
-            check_same_order(self.reading, other.reading)
-            reading = Reading.merge([self.reading, other.reading])
-            return Contents([*self.partitions, *other.partitions], (), release, reading)
+        def index(allowance: Allowance) -> Contents:
+            first = self._contents_within(allowance)
+            second = other._contents_within(allowance)
+            check_same_order(first.reading, second.reading)
+            reading = Reading.merge([first.reading, second.reading])
+            reads_here = self.reading_engine.reads_here or other.reading_engine.reads_here
+            partitions = [*first.partitions, *second.partitions]
+            return Contents(partitions, (), release, reading, reads_here)
 
+        is_prepared = self.prepared and other.prepared and are_alike(self.prepared + other.prepared)
         return Source(
             index,
             engine=other.engine if self.engine.in_process else self.engine,
@@ -191,9 +293,24 @@ class Source:
             size=self.size + other.size,
             spaces=self.spaces or other.spaces,
             warnings=WarningLog(self.warnings, other.warnings),
-            automatic=self.automatic,
             fill=self.fill or other.fill,
+            files=[*self.files, *other.files],
+            key=self.key and other.key and key_of(self.key, other.key),
+            is_in_memory=self.is_in_memory and other.is_in_memory,
+            prepared=self.prepared + other.prepared if is_prepared else (),
+            known_example=self.known_example,
+            known_reading=self._known_joint_reading(other),
         )
+
+    def _known_joint_reading(self, other: "Source") -> Reading | None:
+        if self.known_reading is None or other.known_reading is None:
+            return None
+        check_same_order(self.known_reading, other.known_reading)
+        return Reading.merge([self.known_reading, other.known_reading])
+
+
+def _given(contents: Contents, allowance: Allowance) -> Contents:
+    return contents
 
 
 def checked_blocks(
@@ -232,7 +349,7 @@ def _selected(
 
 
 def _transformed(
-    partition: Partition, function: Callable[[Episodes], Episodes], request: ReadRequest
+    function: Callable[[Episodes], Episodes], partition: Partition, request: ReadRequest
 ) -> Iterator[Episodes | ReadWarning]:
     if request.wanted is not None:
         request = dataclasses.replace(request, wanted=request.wanted | {"obs", "action"})
@@ -245,7 +362,7 @@ def _transformed(
 def _read_partition(
     read: BlockReader, options: ReadOptions, request: ReadRequest
 ) -> Iterator[Episodes | ReadWarning]:
-    options = options.replace(wanted=request.wanted, block_bytes=request.block_bytes)
+    options = options.replace(**vars(request))
     # Which episodes are bad must not depend on the columns that a pass happens to use.
     for block in read(options.replace(wanted=None) if options.skip_bad else options):
         if isinstance(block, Episodes):

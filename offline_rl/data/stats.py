@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.core import column_names, limits
+from offline_rl.core import column_names, limits, memory
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
@@ -22,10 +22,12 @@ _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
 # A float column holds choices only if they are whole numbers below this.
 _MOST_FLOAT_CHOICES = 256
 _TABLES_MERGED_AT_ONCE = 64
+# The parts, their join, and what sorting it takes.
+_TABLE_COPIES = 3
 _LABELLED = ("obs", "action")
 # A column's different values are counted until there are more than this.
 MOST_COUNTED = 2**14
-# A block whose labels have been replaced keeps its `content_hashes` from before in this column.
+# A block with coded labels or baked stages keeps its `content_hashes` from before in this column.
 CONTENT_HASH = "@content"
 
 
@@ -106,12 +108,17 @@ class DatasetStats:
         return stats
 
     @staticmethod
-    def merge(parts: Iterable["DatasetStats"]) -> "DatasetStats":
+    def merge(parts: Iterable["DatasetStats"], budget: int | None = None) -> "DatasetStats":
         remaining = iter(parts)
         total = next(remaining)
         tables = [total.table]
+        table_bytes = 0
         for part in remaining:
             tables.append(part.table)
+            if total.ordered:
+                table_bytes += cols.nbytes(part.table)
+                what = f"A table of {total.size.entries:,} episodes or more"
+                memory.require(_TABLE_COPIES * table_bytes, budget, what)
             total.size = total.size.plus(part.size)
             for name, values in part.ranges.items():
                 total.ranges[name] = total.ranges.get(name, values).union(values)
@@ -220,6 +227,14 @@ def content_hashes(block: Episodes) -> Array:
         per_step = cols.fingerprint(block.columns[name]) * (2 * t + 1).astype(np.uint64)
         parts.append(np.add.reduceat(per_step, block.offsets[:-1]))
     return mix(*parts)
+
+
+def with_content_hashes(block: Episodes) -> Episodes:
+    """For a block whose observations or actions are about to be changed."""
+    if not block.ordered or CONTENT_HASH in block.columns:
+        return block
+    hashes = np.repeat(content_hashes(block), block.lengths)
+    return block.replace(columns=block.columns | {CONTENT_HASH: hashes})
 
 
 def _episode_table(block: Episodes) -> Columns:

@@ -1,7 +1,6 @@
 """Starts the learners with Ray Train, and carries their reports to this process."""
 
 import dataclasses
-import logging
 import pickle
 import queue
 import tempfile
@@ -16,7 +15,6 @@ import torch
 import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offline_rl.core import user_code
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError
@@ -39,7 +37,7 @@ def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener
     """Runs `work` on every learner. Raises `WorkerLostError` if one of them dies."""
     relay = _start_relay()
     errors: list[BaseException] = []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ray_runtime.quiet("ray.train"):
         pickled_work = ray.put(user_code.dumps(work, ray.cloudpickle))
         trainer = _trainer(_WorkerInputs(pickled_work, shared, relay), request, scratch)
         # In the main thread, Ray Train would take over Ctrl-C, and no checkpoint would be saved.
@@ -59,7 +57,7 @@ def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener
 
 def _start_relay() -> Any:
     """A `_Relay` actor on this node."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    here = ray_runtime.on_node()
     actor_class = ray.remote(_Relay)
     return actor_class.options(num_cpus=0, max_concurrency=8, scheduling_strategy=here).remote()
 
@@ -139,7 +137,6 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
         # torch's usual rendezvous listens on every interface, so a private Ray uses a file.
         init_method = f"file://{scratch}/group"
         torch_config: TorchConfig = _Unconnected(backend=backend)
-        logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     else:
         init_method = None
         torch_config = TorchConfig(backend=backend)
@@ -168,7 +165,7 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
     if init_method:
         dist.init_process_group(backend, init_method, rank=rank, world_size=world)
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
-    group = LearnerGroup(device, rank, world, context.get_local_world_size(), connected=True)
+    group = LearnerGroup.joined(device, context.get_local_world_size(), context.get_local_rank())
     group.share_cpus(ray_runtime.cpus_of_this_node())
 
     def listener(report: Any) -> bool:

@@ -1,8 +1,9 @@
 """Checks that the learners fit the cluster, before anything can wait for ever."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import ray
 
@@ -21,8 +22,6 @@ class ResourceRequest:
     # One learner's resources, under Ray's names.
     each: dict[str, float]
     scaling: Scaling
-    # Left over for each learner's reading and decoding.
-    data_cpus: float
 
     @staticmethod
     def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "ResourceRequest":
@@ -39,11 +38,15 @@ class ResourceRequest:
         each = {"CPU": cpus}
         if gpus:
             each["GPU"] = gpus
-        spare_cpus = _share(cluster_cpus - cpus * learners, learners)
-        request = ResourceRequest(learners, each, scaling, max(0.0, spare_cpus))
+        request = ResourceRequest(learners, each, scaling)
         if not scaling.wait_for_resources and not request._fits(_total_by_node()):
             raise UserError(request._shortage("has", _total_by_node()))
         return request
+
+    def smallest(self, *names: str) -> float:
+        """The least of these resources, together, that a node has on which a learner fits."""
+        nodes = [node for node in _total_by_node() if self._capacity(node)]
+        return min((sum(node.get(name, 0) for name in names) for node in nodes), default=math.inf)
 
     def wait(self, seconds: float) -> str | None:
         """Waits for the resources to be free, and says what is lacking if they are not."""
@@ -51,14 +54,14 @@ class ResourceRequest:
             return None
         deadline = time.monotonic() + seconds
         while True:
-            free = _free_by_node()
-            if self._fits(free):
+            free = [ray.available_resources()]
+            if self._capacity(free[0]) >= self.learners and self._fits(_total_by_node()):
                 return None
             if time.monotonic() > deadline:
                 return self._shortage("has free", free)
             time.sleep(0.2)
 
-    def _fits(self, nodes: list[Resources]) -> bool:
+    def _fits(self, nodes: Sequence[Resources]) -> bool:
         capacities = [self._capacity(node) for node in nodes]
         if self.scaling.placement == "STRICT_PACK":
             return max(capacities, default=0) >= self.learners
@@ -70,7 +73,7 @@ class ResourceRequest:
         """How many learners fit on one node."""
         return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
 
-    def _shortage(self, verb: str, nodes: list[Resources]) -> str:
+    def _shortage(self, verb: str, nodes: Sequence[Resources]) -> str:
         """The message for a cluster that is too small. `verb` is `has` or `has free`."""
         needed = []
         available = []
@@ -82,8 +85,8 @@ class ResourceRequest:
         have = " and ".join(available)
         return (
             f"{self.learners} learners need {need} (placement {self.scaling.placement}), but the "
-            f"cluster {verb} {have} on {len(nodes)} nodes. Ask for less, or let an autoscaler add "
-            "nodes with --wait-for-resources (Scaling(wait_for_resources=True))."
+            f"cluster {verb} {have} on {len(_total_by_node())} nodes. Ask for less, or let an "
+            "autoscaler add nodes with --wait-for-resources (Scaling(wait_for_resources=True))."
         )
 
 
@@ -102,7 +105,3 @@ def _share(cpus: float, ways: int) -> float:
 
 def _total_by_node() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _free_by_node() -> list[Resources]:
-    return list(ray._private.state.available_resources_per_node().values())

@@ -17,6 +17,7 @@ from offline_rl.evaluation.fqe import FittedQ, Transitions
 from offline_rl.evaluation.scoring import PROBABILITY_COLUMNS, Scores, observation_rows, score
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy
+from offline_rl.loader.preparing import views
 
 _FEWEST_EFFECTIVE_EPISODES = 10
 _ESTIMATORS = ("is", "wis", "dr", "fqe")
@@ -45,7 +46,7 @@ def evaluate_offline(
     require_within(0, 1, gamma=gamma)
     policy = as_policy(policy)
     actor = policy._actor
-    source = _coded_for(policy, source_of(data))
+    source = _coded_for(policy, views.as_logged(source_of(data)))
     discrete = all(component.space.discrete for component in actor.network.head.actions.components)
     if greedy is None:
         greedy = discrete

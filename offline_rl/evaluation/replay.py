@@ -46,7 +46,7 @@ class Replay:
         has_raw_bytes = any(spec.encoding == "bytes" for spec in specs.values())
         decoder = None if has_raw_bytes else DecodePNG()
         connectors = [decoder, *actor.chain.connectors]
-        chain = build(connectors, specs, actor.chain.stats, source.sample.columns, first_number=0)
+        chain = build(connectors, specs, actor.chain.stats, source.example.columns, first_number=0)
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
             observations = column_names.under("obs", specs)
             raise UserError(f"This data's observations, {observations}, are not the policy's.")

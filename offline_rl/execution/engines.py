@@ -37,43 +37,36 @@ def _decoding_pool(threads: int, process: int) -> ThreadPoolExecutor:
 class Engine:
     """Runs tasks one after another, and transforms their items on threads."""
 
-    cpus: float | None = None
+    most_threads: int = _MOST_THREADS
     # The most that finished work may occupy while it waits to be taken.
     queue_bytes: int = 2**28
     ray_options: RayOptions = dataclasses.field(default_factory=dict)
+    # Whether the tasks read files that only this node has.
+    reads_here: bool = False
 
     in_process = True
 
     @property
-    def parallel_tasks(self) -> int:
-        return 1
+    def threads(self) -> int:
+        """How many items this machine would transform at once."""
+        return max(1, min(_MOST_THREADS, self.most_threads, usable_cpus()))
 
-    @property
-    def workers(self) -> int:
-        """How many items are transformed at once."""
-        return max(1, min(_MOST_THREADS, int(self.cpus or usable_cpus())))
-
-    @property
-    def decodes_elsewhere(self) -> bool:
-        """Whether decoding belongs in other processes rather than on this one's threads."""
-        return False
-
-    def with_queue(self, queue_bytes: int) -> "Engine":
-        return dataclasses.replace(self, queue_bytes=queue_bytes)
+    def replace(self, **changes: Any) -> "Engine":
+        return dataclasses.replace(self, **changes)
 
     def run(
-        self, tasks: Sequence[Task], transform: Transform | None = None, readers: int | None = None
+        self, tasks: Sequence[Task], transform: Transform | None = None, ordered: bool = True
     ) -> Generator[Any, None, None]:
         """Everything that the tasks yield, passed through `transform`, which runs in parallel.
 
-        `readers` limits how many tasks run at once. With more than one, items come in any order.
+        Unless they are `ordered`, the items may come in any order.
         """
         items = (item for task in tasks for item in task())
         if transform is None:
             yield from items
             return
-        pool = _decoding_pool(self.workers, os.getpid())
-        most_pending = 2 * self.workers
+        pool = _decoding_pool(self.threads, os.getpid())
+        most_pending = 2 * self.threads
         pending: collections.deque[Future[Any]] = collections.deque()
         try:
             for item in items:
@@ -85,9 +78,3 @@ class Engine:
         finally:
             for future in pending:
                 future.cancel()
-
-    def group_by_key(
-        self, tasks: Sequence[Task], combine: Callable[[int, list[Any]], Any]
-    ) -> list[Task]:
-        """Shuffles the tasks' `(key, item)` pairs. The new tasks yield `combine(key, items)`."""
-        raise NotImplementedError("Only Ray can spill a shuffle to disk.")

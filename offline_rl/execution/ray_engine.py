@@ -1,8 +1,8 @@
-"""The engine that runs tasks as a ray.data datasource, and transforms in `map_batches`."""
+"""The engine that runs tasks as a ray.data datasource. It uses only Ray's public API."""
 
+import contextlib
 import dataclasses
 import functools
-import logging
 import pickle
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,17 +12,19 @@ import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
-from ray.data.block import BlockAccessor, BlockMetadata
-from ray.data.context import ShuffleStrategy
+from ray.data.block import BlockMetadata
 
 from offline_rl.core import heap, user_code
 from offline_rl.core.errors import UserError, WorkerLostError
-from offline_rl.execution import ray_pacing, ray_runtime
+from offline_rl.execution import ray_runtime
 from offline_rl.execution.engines import Engine, Task, Transform
 from offline_rl.execution.ray_transport import pack_item, unpack_items
 
 _TASK_RETRIES = 3
+# Enough that workers finish together, and few enough that small files share a task's cost.
+_TASKS_A_WORKER = 16
 _BLOCKS_HELD = 24
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**16, 2**22
 # Ray says this whenever the data is smaller than the pool, which is no fault.
 warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
 
@@ -49,11 +51,12 @@ def _loading(task: bytes) -> Callable[[], Iterator[pa.Table]]:
     return read
 
 
-def _pack_all(tasks: Sequence[Task]) -> Iterator[pa.Table]:
+def _pack_all(tasks: Sequence[Task], transform: Transform | None) -> Iterator[pa.Table]:
     """A user's error travels as an item, so that it arrives as one message."""
     try:
         for task in tasks:
-            yield from map(pack_item, task())
+            for item in task():
+                yield pack_item(transform(item) if transform else item)
     except UserError as error:
         yield pack_item(error)
     heap.release_freed_memory()
@@ -75,109 +78,109 @@ _loaded = functools.lru_cache(maxsize=2)(pickle.loads)
 class RayEngine(Engine):
     """Runs tasks on the Ray that the user started, or else on a private one."""
 
+    # Set where learners hold CPUs for the whole run, so that no whole one may ever be free.
+    beside_learners: bool = False
+    # The id of the node that `reads_here` means, if it is not this process's.
+    node: str | None = None
+
     in_process = False
 
     @property
-    def parallel_tasks(self) -> int:
-        ray_runtime.init_ray()
-        return max(1, int(self.cpus or ray.cluster_resources().get("CPU", 1)))
-
-    @property
     def workers(self) -> int:
-        return self.parallel_tasks
-
-    @property
-    def decodes_elsewhere(self) -> bool:
         ray_runtime.init_ray()
-        has_other_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
-        return has_other_nodes or "map_batches_kwargs" in self.ray_options
+        return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
-    def dataset(self, tasks: Sequence[Any], readers: int | None = None) -> ray.data.Dataset:
+    def dataset(self, tasks: Sequence[Any], **defaults: Any) -> ray.data.Dataset:
+        """A read of `tasks`, which has its own copy of the user's `DataContext`."""
         ray_runtime.init_ray()
-        context = _quiet_context()
-        context.execution_options.preserve_order = readers in (None, 1)
-        context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
+        remote_arguments: dict[str, Any] = {"max_retries": _TASK_RETRIES}
+        if self.reads_here:
+            remote_arguments["scheduling_strategy"] = ray_runtime.on_node(self.node)
         # `ray_remote_args` is deprecated, but is the only way to bound a read task's retries.
-        with ray.data.DataContext.current(context), warnings.catch_warnings(action="ignore"):
+        options = {"ray_remote_args": remote_arguments, **defaults}
+        options |= self.ray_options.get("read_kwargs", {})
+        with warnings.catch_warnings(action="ignore"):
             return ray.data.read_datasource(
-                TaskSource(tasks),
-                override_num_blocks=len(tasks),
-                **self._read_options(readers or len(tasks)),
+                TaskSource(tasks), override_num_blocks=len(tasks), **options
             )
 
-    def _read_options(self, most: int) -> dict[str, Any]:
-        # A read task waits for its consumer while holding what it reserved, so it reserves no CPU.
-        # That also keeps Ray from fusing it with decoding, which would then run on one core.
-        return {
-            "num_cpus": 0,
-            "compute": ray.data.TaskPoolStrategy(size=min(most, self.parallel_tasks)),
-            "ray_remote_args": {"max_retries": _TASK_RETRIES},
-            **self.ray_options.get("read_kwargs", {}),
-        }
-
-    def _decode_options(self) -> dict[str, Any]:
-        cpus = min(1, self.cpus or 1)
-        # A second task waits for each whole CPU, so that none idles until the scheduler's turn.
-        tasks = self.parallel_tasks * (2 if cpus == 1 else 1)
-        return {
-            "batch_size": None,
-            "num_cpus": cpus,
-            "compute": ray.data.TaskPoolStrategy(size=tasks),
-            "max_retries": _TASK_RETRIES,
-            **self.ray_options.get("map_batches_kwargs", {}),
-        }
-
     def run(
-        self, tasks: Sequence[Task], transform: Transform | None = None, readers: int | None = None
+        self, tasks: Sequence[Task], transform: Transform | None = None, ordered: bool = True
     ) -> Generator[Any, None, None]:
         if not tasks:
             return
-        groups = np.array_split(np.arange(len(tasks)), min(len(tasks), 4 * self.parallel_tasks))
-        reads = [functools.partial(_pack_all, [tasks[i] for i in group]) for group in groups]
-        dataset = self.dataset(reads, readers)
-        # A task decodes one item, whose size follows the memory budget. Others travel together.
-        dataset.context.target_max_block_size = (
-            2**16 if transform else self.queue_bytes // _BLOCKS_HELD
-        )
-        limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
-        dataset.context.execution_options.resource_limits = limits
-        ray_pacing.pace(dataset.context, 2 * self.workers, readers)
-        if transform is not None:
-            with warnings.catch_warnings(action="ignore"):
-                dataset = dataset.map_batches(
-                    _transform_items,  # type: ignore[arg-type]
-                    fn_kwargs={"transform": user_code.dumps(transform, ray.cloudpickle)},
-                    **self._decode_options(),
-                    batch_format="pyarrow",
-                )
         options: dict[str, Any] = {"batch_size": None, "prefetch_batches": 0}
         options |= self.ray_options.get("iter_batches_kwargs", {})
-        try:
+        ray_runtime.init_ray()
+        with ray_runtime.quiet("ray.data"), _naming_lost_workers():
+            dataset = self._pipeline(tasks, transform, ordered)
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):
                 for item in unpack_items(table):
                     if isinstance(item, UserError):
                         raise item
                     yield item
-        except ray.exceptions.RayTaskError:
-            raise
-        except ray.exceptions.RayError as error:
-            raise WorkerLostError(
-                f"A data worker died again and again ({type(error).__name__})"
-            ) from error
 
-    def group_by_key(
-        self, tasks: Sequence[Task], combine: Callable[[int, list[Any]], Any]
-    ) -> list[Task]:
-        """Ray spills to disk what does not fit in memory."""
+    def _pipeline(
+        self, tasks: Sequence[Task], transform: Transform | None, ordered: bool
+    ) -> ray.data.Dataset:
+        """A task transforms what it reads, unless too few could read to keep the CPUs busy."""
+        workers = self.workers
+        is_apart = transform is not None and (
+            len(tasks) < workers or self.reads_here or "map_batches_kwargs" in self.ray_options
+        )
+        groups = np.array_split(np.arange(len(tasks)), min(len(tasks), _TASKS_A_WORKER * workers))
+        reads = [
+            functools.partial(_pack_all, [tasks[i] for i in group], None if is_apart else transform)
+            for group in groups
+        ]
+        # Tasks that reserve no CPU are limited by their number instead.
+        unreserved = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=workers)}
+        reserved = unreserved if self.beside_learners else {"num_cpus": 1}
+        if is_apart:
+            # A reader waits for its consumer, and must not hold a CPU meanwhile. Its other
+            # `memory` keeps Ray from fusing it with the transform.
+            readers = min(
+                len(reads), ray_runtime.cpus_of_this_node() if self.reads_here else workers
+            )
+            pool = ray.data.TaskPoolStrategy(size=readers)
+            dataset = self.dataset(reads, num_cpus=0, compute=pool, memory=1)
+        else:
+            dataset = self.dataset(reads, **(unreserved if self.reads_here else reserved))
+        self._configure(dataset.context, ordered, _SMALLEST_BLOCK if is_apart else _LARGEST_BLOCK)
+        if not is_apart:
+            return dataset
+        options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
+        options |= self.ray_options.get("map_batches_kwargs", {})
+        with warnings.catch_warnings(action="ignore"):
+            return dataset.map_batches(
+                _transform_items,  # type: ignore[arg-type]
+                fn_kwargs={"transform": user_code.dumps(transform, ray.cloudpickle)},
+                batch_format="pyarrow",
+                **options,
+            )
 
-        def combine_group(group: pa.Table) -> pa.Table:
-            key = group["key"][0].as_py()
-            return pack_item(combine(key, list(unpack_items(group))))
+    def _configure(self, context: ray.data.DataContext, ordered: bool, block_bytes: int) -> None:
+        context.enable_progress_bars = context.print_on_execution_start = False
+        # A dropped task would leave whole files out, and nobody would know.
+        context.max_errored_blocks = 0
+        # A stream stands still for as long as the learner takes over a pool.
+        context.execution_no_progress_timeout_s = -1
+        context.target_max_block_size = min(block_bytes, max(1, self.queue_bytes // _BLOCKS_HELD))
+        context.execution_options.preserve_order = ordered
+        limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
+        context.execution_options.resource_limits = limits
 
-        keyed = self.dataset([functools.partial(_pack_with_keys, task) for task in tasks])
-        grouped = keyed.groupby("key").map_groups(combine_group, batch_format="pyarrow")
-        grouped.context.target_max_block_size = 2**26
-        return [functools.partial(_stored_items, block) for block in materialize(grouped)]
+
+@contextlib.contextmanager
+def _naming_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise WorkerLostError(
+            f"A data worker died again and again ({type(error).__name__})"
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,33 +192,22 @@ class StoredBlock:
     nbytes: int
 
     def table(self) -> pa.Table:
-        return BlockAccessor.for_block(ray.get(self.ref)).to_arrow()
+        return ray.get(self.ref)
 
 
 def materialize(dataset: ray.data.Dataset) -> list[StoredBlock]:
     """Runs the dataset, and gives its blocks that have rows, in order."""
-    dataset = dataset.copy(dataset, _deep_copy=True)
-    dataset.context.execution_options.preserve_order = True
-    blocks = []
-    for bundle in dataset.materialize().iter_internal_ref_bundles():
-        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-            if metadata.num_rows:
-                blocks.append(StoredBlock(ref, metadata.num_rows, metadata.size_bytes or 0))
-    return blocks
+    options = dataset.context.execution_options
+    was_ordered = options.preserve_order
+    options.preserve_order = True
+    try:
+        refs = dataset.materialize().to_arrow_refs()
+    finally:
+        options.preserve_order = was_ordered
+    measure = ray.remote(_rows_and_bytes)
+    sizes = ray.get([measure.remote(ref) for ref in refs])
+    return [StoredBlock(ref, *size) for ref, size in zip(refs, sizes, strict=True) if size[0]]
 
 
-def _pack_with_keys(task: Task) -> Iterator[pa.Table]:
-    for key, item in task():
-        yield pack_item(item, key=key)
-
-
-def _stored_items(block: StoredBlock) -> Iterator[Any]:
-    return unpack_items(block.table())
-
-
-def _quiet_context() -> ray.data.DataContext:
-    if ray_runtime.is_private():
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    context = ray.data.DataContext.get_current().copy()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    return context
+def _rows_and_bytes(table: pa.Table) -> tuple[int, int]:
+    return table.num_rows, table.nbytes

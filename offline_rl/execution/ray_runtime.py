@@ -1,18 +1,26 @@
 """Starts a private Ray: loopback only, no dashboard, and no traffic to anyone."""
 
 import atexit
+import collections
+import contextlib
+import functools
 import logging
 import os
 import secrets
 import shutil
 import site
+import socket
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
 import ray
+import ray.util.client
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from offline_rl.core.errors import UserError
 from offline_rl.execution.engines import usable_cpus
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -27,13 +35,16 @@ _PRIVATE = {
 _SYSTEM_CONFIG = {
     # Ray ends a worker that idles for a second. Each new one imports torch again.
     "idle_worker_killing_time_threshold_ms": 120_000,
-    # It frees objects once a second, which would keep a second's frames beyond the budget.
+    # It frees objects once a second, which would keep a second's blocks beyond the budget.
     "free_objects_period_milliseconds": 0,
     # With no dashboard, nothing reads these.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
 }
 _private_node: str | None = None
+# By logger: how many of our runs are going on, and the level that it had before the first.
+_quieted: collections.Counter[str] = collections.Counter()
+_usual_levels: dict[str, int] = {}
 
 
 def is_private() -> bool:
@@ -41,12 +52,14 @@ def is_private() -> bool:
 
 
 def init_ray() -> None:
-    """Uses the Ray that the user started or named in RAY_ADDRESS, or else starts our own."""
+    """Uses the Ray that the user started, also with `ray start`, or else starts our own."""
     global _private_node
     if ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            raise _not_a_driver("Ray Client")
         return
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
-        ray.init(logging_level=logging.WARNING)
+    if address := _cluster_address():
+        ray.init(address, logging_level=logging.WARNING)
         return
     # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
     home = Path(tempfile.mkdtemp(prefix="offline-rl-ray-"))
@@ -63,14 +76,80 @@ def init_ray() -> None:
             num_cpus=min(usable_cpus(), max(1, int(ray._private.utils.get_num_cpus()))),
             include_dashboard=False,
             logging_level=logging.ERROR,
-            log_to_driver=False,
             runtime_env={"env_vars": worker_variables},
             _system_config=_SYSTEM_CONFIG,
         )
     _private_node = ray.get_runtime_context().get_node_id()
 
 
+def _cluster_address() -> str | None:
+    """That of `RAY_ADDRESS`, or of a cluster that `ray start` joined this machine to."""
+    address = os.environ.get("RAY_ADDRESS")
+    if address and "://" in address:
+        raise _not_a_driver(f"RAY_ADDRESS={address}")
+    if address:
+        return None if address == "local" else address
+    usual = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    noted = Path(os.environ.get("RAY_TMPDIR", usual), "ray", "ray_current_cluster")
+    # A cluster that was killed leaves its file behind.
+    with contextlib.suppress(OSError, ValueError):
+        address = noted.read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+        return address
+    return None
+
+
+def _not_a_driver(how: str) -> UserError:
+    return UserError(
+        f"{how} reaches a cluster from outside, and this has to run on one of its nodes. Start it "
+        "with: ray job submit --working-dir . -- YOUR COMMAND. To run here, set RAY_ADDRESS=local."
+    )
+
+
+@contextlib.contextmanager
+def quiet(logger_name: str) -> Iterator[None]:
+    """Silences one of Ray's loggers while our own work runs on the private Ray."""
+    if not is_private():
+        yield
+        return
+    logger = logging.getLogger(logger_name)
+    if not _quieted[logger_name]:
+        _usual_levels[logger_name] = logger.level
+    _quieted[logger_name] += 1
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        _quieted[logger_name] -= 1
+        if not _quieted[logger_name]:
+            logger.setLevel(_usual_levels[logger_name])
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def on_node(node: str | None = None) -> NodeAffinitySchedulingStrategy:
+    """The default is this node."""
+    return NodeAffinitySchedulingStrategy(node or this_node(), soft=False)
+
+
+def has_other_nodes() -> bool:
+    return bool(sum(node["Alive"] for node in ray.nodes()) > 1)
+
+
+def file_fetcher() -> Callable[[str], bytes]:
+    """A function that any worker can call, to get the bytes of a file on this node."""
+    return functools.partial(_fetch, on_node())
+
+
+def _fetch(node: NodeAffinitySchedulingStrategy, path: str) -> bytes:
+    read = ray.remote(lambda: Path(path).read_bytes()).options(num_cpus=0, scheduling_strategy=node)
+    return bytes(ray.get(read.remote()))
+
+
 def cpus_of_this_node() -> int:
-    here = ray.get_runtime_context().get_node_id()
+    here = this_node()
     node = next(node for node in ray.nodes() if node["NodeID"] == here)
-    return min(usable_cpus(), int(node["Resources"].get("CPU", 1)))
+    return max(1, min(usable_cpus(), int(node["Resources"].get("CPU", 1))))

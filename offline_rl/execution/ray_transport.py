@@ -12,15 +12,16 @@ import pyarrow as pa
 _LARGE_BYTES = 2**16
 
 
-class _Pickler(pickle.Pickler):
+class CompactPickler(pickle.Pickler):
+    """Pickles only the part of an Arrow array that is in view."""
+
     def reducer_override(self, value: Any) -> Any:
-        # A slice would take along all of the array that it was cut from.
         if isinstance(value, pa.Array) and value.get_total_buffer_size() > 2 * value.nbytes:
             return pa.concat_arrays([value]).__reduce__()
         return NotImplemented
 
 
-def pack_item(item: Any, **keys: int) -> pa.Table:
+def pack_item(item: Any) -> pa.Table:
     """Pickles the item into one row. Its first large array, such as its frames, is not copied."""
     large: list[memoryview] = []
 
@@ -33,9 +34,9 @@ def pack_item(item: Any, **keys: int) -> pa.Table:
         return False
 
     rest = io.BytesIO()
-    _Pickler(rest, 5, buffer_callback=stays_inside).dump(item)
+    CompactPickler(rest, 5, buffer_callback=stays_inside).dump(item)
     cells = {"rest": _cell(rest.getbuffer()), "large": _cell(large[0] if large else b"")}
-    return pa.table(cells | {name: [key] for name, key in keys.items()})
+    return pa.table(cells)
 
 
 def unpack_items(table: pa.Table) -> Iterator[Any]:

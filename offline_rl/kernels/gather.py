@@ -5,7 +5,9 @@ from numba import types
 from offline_rl.kernels import Array, kernel
 
 _memmove = types.ExternalFunction("memmove", types.intp(types.intp, types.intp, types.intp))
-_pread = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.int64))
+_pread = types.ExternalFunction(
+    "pread", types.intp(types.intc, types.intp, types.intp, types.int64)
+)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """`batches`: builds a Loader for a user's own loop."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,22 +14,24 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import UserError, require_positive, require_within
+from offline_rl.core.memory import budget_bytes
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.schema import Schema
-from offline_rl.data.source import ReadRequest, Source
-from offline_rl.data.stats import DatasetStats, DataSize
-from offline_rl.loader import fitting, memory_plan
+from offline_rl.data.source import Source
+from offline_rl.data.stats import DatasetStats
+from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
 from offline_rl.loader.loader import Loader
-from offline_rl.loader.memory_plan import MemoryPlan
+from offline_rl.loader.memory_plan import MemoryPlan, Room
+from offline_rl.loader.preparing import staging, views
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.stores.base import Store
 from offline_rl.loader.stores.live import LiveStore, SnapshotStore
-from offline_rl.loader.stores.loading import load_episodes
-from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.stores.loading import load_mapped, load_resident
 from offline_rl.loader.stores.resident import ResidentStore
+from offline_rl.loader.stores.stream_reader import StreamReader
 from offline_rl.loader.stores.streaming import StreamingStore
 
 # The collator makes these, so they are not looked for in the data.
@@ -68,8 +71,8 @@ def batches(
         seq_len: Gives `[B, lookback + burn_in + seq_len]` sequences, and their `mask`.
         burn_in: Up to this many earlier steps lead each sequence, outside the mask.
         lookback: Exactly this many steps come before those, as zeros before the episode's start.
-        memory_budget: Data beyond it is streamed. The default is half of the machine's memory.
-        stream: Streams even what would fit, so that the first batch comes sooner.
+        memory_budget: Data beyond it is prepared on disk. The default is half of the memory.
+        stream: Reads the files in each pass and keeps nothing, so the first batch comes sooner.
         rank: Which of `world_size` processes this is. Each gets its rows of the same batches.
     """
     require_positive(batch_size=batch_size, epochs=epochs, steps=steps, world_size=world_size)
@@ -81,8 +84,6 @@ def batches(
     columns = [columns] if isinstance(columns, str) else list(columns)
     if n_step is None and ("next_obs" in columns or "discount" in columns):
         n_step = 1
-    if connectors is None:
-        connectors = [DecodePNG()]
     spec = SampleSpec(n_step, gamma, seq_len, burn_in, lookback)
     device = torch.device(device)
 
@@ -90,23 +91,26 @@ def batches(
     memory = None
     vocabularies: labels.Labels = {}
     if isinstance(data, EpisodeBuffer):
-        plan = _plan_for_buffer(data, connectors, columns, spec)
+        plan = _plan_for_buffer(data, [] if connectors is None else connectors, columns, spec)
         if steps and not plan.has_targets:
             store = LiveStore(data, spec, batch_size)
         else:
             store = SnapshotStore(data, plan, device)
     else:
         source = source_of(data)
-        budget = memory_plan.budget_bytes(memory_budget)
-        vocabularies = _fitted_labels(source, budget)
+        room = Room(budget_bytes(memory_budget))
+        staging.allow(source, room.budget, stream)
+        connectors = _connectors_for(source, connectors)
+        # An unfitted chain shows a mistake before the data is read.
+        draft = _draft_plan(source, connectors, columns, spec)
+        source, is_streamed = staging.staged(source, draft, room, stream, sys.stderr.isatty())
+        size = None if is_streamed else source.measure(draft.wanted)
+        vocabularies = _fitted_labels(source)
         source = labels.coded(source, labels.LabelCoder(vocabularies))
-        plan = _plan_for_source(source, connectors, columns, spec, budget)
-        size = None if stream else _measure(source, plan, budget)
-        memory = MemoryPlan.choose(plan, source, size, budget, batch_size)
-        if memory.mode == "streamed":
-            store = _streaming_store(source, plan, memory, in_order=world_size > 1)
-        else:
-            store = ResidentStore(load_episodes(source, plan, memory), spec, device)
+        plan = _plan(fitting.fitted_chain(connectors, source), source.schema, columns, spec)
+        memory = MemoryPlan.choose(plan, source, size, room, batch_size)
+        store = _store(source, plan, memory, device)
+        source.release()
     return Loader(
         store,
         plan,
@@ -122,12 +126,20 @@ def batches(
     )
 
 
-def _fitted_labels(source: Source, budget: int) -> labels.Labels:
+def _connectors_for(source: Source, given: Sequence[Any] | None) -> Sequence[Any]:
+    if given is None:
+        given = [DecodePNG(), *(views.later_connectors(source) or ())]
+    if not isinstance(given, Sequence):
+        raise UserError(f"connectors must be a list, but is {given!r}.")
+    return tabular.with_fills(views.without_baked(given, source), source.schema.specs, source.fill)
+
+
+def _fitted_labels(source: Source) -> labels.Labels:
     """Of the text in observations and actions. Numbers stay as they are."""
     names = labels.text_columns(source.schema.specs)
     if not names:
         return {}
-    request = ReadRequest(frozenset(["obs", "action"]), memory_plan.block_bytes(budget))
+    request = source.request(frozenset(["obs", "action"]))
     stats = DatasetStats.merge(source.map(functools.partial(DatasetStats.of, spaces={}), request))
     return labels.fit(names, stats, source.schema.specs)
 
@@ -140,15 +152,11 @@ def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) ->
     return plan
 
 
-def _plan_for_source(
-    source: Source, connectors: Sequence[Any], columns: list[str], spec: SampleSpec, budget: int
+def _draft_plan(
+    source: Source, connectors: Sequence[Any], columns: list[str], spec: SampleSpec
 ) -> BatchPlan:
-    if source.fill is not None:
-        connectors = tabular.with_fills(connectors, source.schema.specs, source.fill)
-    # An unfitted chain shows a mistake before the data is read.
-    unfitted = build(connectors, source.schema.specs, samples=source.sample.columns)
-    _plan(unfitted, source.schema, columns, spec)
-    chain = fitting.fitted_chain(connectors, source, block_bytes=memory_plan.block_bytes(budget))
+    source = labels.coded(source, labels.draft_coder(source))
+    chain = build(connectors, source.schema.specs, samples=source.example.columns)
     return _plan(chain, source.schema, columns, spec)
 
 
@@ -162,18 +170,8 @@ def _plan_for_buffer(
     return _plan(chain, Schema(specs), columns, spec)
 
 
-def _measure(source: Source, plan: BatchPlan, budget: int) -> DataSize | None:
-    """The data's size in memory, or None where even its files are larger than the budget."""
-    if source.size >= budget:
-        return None
-    request = ReadRequest(plan.wanted, memory_plan.block_bytes(budget))
-    return functools.reduce(DataSize.plus, source.map(DataSize.of, request))
-
-
-def _streaming_store(
-    source: Source, plan: BatchPlan, memory: MemoryPlan, in_order: bool
-) -> StreamingStore:
-    engine = source.engine.with_queue(memory.in_flight_bytes)
-    reader = RankReader(source.partitions, source.schema, engine, plan, memory, in_order=in_order)
-    source.release()
-    return StreamingStore(reader, warning_log=source.warnings)
+def _store(source: Source, plan: BatchPlan, memory: MemoryPlan, device: torch.device) -> Store:
+    if memory.mode == "streamed":
+        return StreamingStore(StreamReader(source, plan, memory))
+    load = load_mapped if memory.mode == "mapped" else load_resident
+    return ResidentStore(load(source, plan, memory), plan.sample_spec, device)

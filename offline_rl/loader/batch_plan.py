@@ -2,30 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from offline_rl.connectors.base import Augmentation, Decoder, Target
-from offline_rl.connectors.builtin.observations import ChannelsFirst, DecodePNG, Resize
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, narrowed
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import Context, EpisodeArrays
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import BadRowError, DataError, UserError
+from offline_rl.core.packed_rows import CELL
 from offline_rl.core.specs import Array
+from offline_rl.data.prepared.shards import WIDE_ROW_BYTES
 from offline_rl.data.schema import Schema
+from offline_rl.loader import row_stages
 from offline_rl.loader.sample_spec import SampleSpec
-from offline_rl.loader.step_reader import ArrayStepReader, decode_rows
+from offline_rl.loader.step_reader import ArrayStepReader
+
+# As `Episodes.baked` has it.
+Baked = Mapping[str, tuple[str, ...]]
 
 # Kept beside encoded images, so that a broken one can be reported with its place.
 _ORIGIN = (column_names.FILE, column_names.ROW)
-# Stages run over this many bytes at a time, which keeps their temporaries small.
-_SLICE_BYTES = 2**21
+# A stage is fitted on this many bytes at a time.
+_SLICE_BYTES = 2**23
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +37,8 @@ class BatchPlan:
     """A chain's stages run at one of three times.
 
     Targets run on whole episodes, in `to_arrays`. Decoders, and stages that do not enlarge a row,
-    run once for each row, in `decode`. The rest run for each batch, in the `Collator`.
+    run once for each row, in `decode`. The rest run for each batch, in the `Collator`. Mapped
+    data skips `decode`, so that whatever was not baked into its shards runs for each batch.
     """
 
     chain: Chain
@@ -99,25 +104,19 @@ class BatchPlan:
 
     @property
     def is_encoded(self) -> bool:
-        """Whether `to_arrays` leaves columns that `decode` has to decode."""
-        return any(self.chain.spec(key).encoding for key in self._keys_kept(self._targets))
+        """Whether it reads columns that have to be decoded."""
+        return any(self.chain.inputs[name].encoding for name in self._stored_names)
 
-    @property
-    def decodes_without_gil(self) -> bool:
-        kinds = {type(stage.connector) for stage in self._row_stages}
-        return DecodePNG in kinds and kinds <= {DecodePNG, ChannelsFirst, Resize}
-
-    @property
-    def row_bytes(self) -> int:
+    def row_bytes(self, baked: Baked) -> int:
         """The size of one row after `decode`."""
-        kept = self._keys_kept(self._targets + self._row_stages)
-        return sum(self.chain.spec(key).nbytes for key in kept)
+        at_hand = self._keys_laid_out(baked)
+        at_hand += [stage.output for stage in self._row_stages(at_hand)]
+        return sum(self.chain.spec(key).nbytes for key in self._keys_kept(at_hand))
 
-    @property
-    def working_row_bytes(self) -> int:
-        """The size of one row during `decode`, when a frame may not be resized yet."""
-        decoders = [stage for stage in self._row_stages if isinstance(stage.connector, Decoder)]
-        return max(self.row_bytes, sum(stage.spec.nbytes for stage in decoders))
+    def mapped_row_bytes(self, baked: Baked) -> int:
+        """The most that one row takes in memory, if its wide columns stay in their shards."""
+        specs = [self.chain.spec(key) for key in self._keys_laid_out(baked)]
+        return sum(s.nbytes if s.nbytes < WIDE_ROW_BYTES else CELL.itemsize for s in specs)
 
     @property
     def sample_bytes(self) -> int:
@@ -132,16 +131,17 @@ class BatchPlan:
 
     def to_arrays(self, episodes: Episodes) -> EpisodeArrays:
         """Lays the needed columns out for sampling, and adds the targets. Images stay encoded."""
-        names = list(self.chain.reach(self.outputs.values()))
-        for name in names:
+        columns = {}
+        for name in self._stored_names:
             if name not in episodes.columns:
                 raise UserError(
                     f"{episodes.place('action', 0)}: the column '{name}' is missing here."
                 )
-        if any(self.chain.inputs[name].encoding for name in names):
-            names += _ORIGIN
-        needed = episodes.replace(columns={name: episodes.columns[name] for name in names})
-        return self.add_targets(EpisodeArrays.of(needed))
+            key = self.chain.key_after(name, episodes.baked.get(name, ()))
+            columns[key] = episodes.columns[name]
+        if self._has_encoded(columns):
+            columns |= {name: episodes.columns[name] for name in _ORIGIN}
+        return self.add_targets(EpisodeArrays.of(episodes.replace(columns=columns)))
 
     def add_targets(self, arrays: EpisodeArrays) -> EpisodeArrays:
         """For arrays of whole episodes. It drops the columns that only the targets read."""
@@ -151,22 +151,28 @@ class BatchPlan:
                 columns[name] = columns[name].astype(spec.dtype, copy=False)
         for stage in self._targets:
             columns[stage.output] = self._run_target(stage, arrays.replace(columns=columns))
-        kept = self._keys_kept(self._targets)
-        if self.is_encoded:
+        kept = self._keys_kept(list(columns))
+        if self._has_encoded(kept):
             kept += _ORIGIN
         return arrays.replace(columns={key: columns[key] for key in kept if key in columns})
 
-    def decode(self, arrays: EpisodeArrays) -> EpisodeArrays:
-        """Decodes the images, and runs the other stages that work row by row."""
-        columns = dict(arrays.columns)
-        for stage in self._row_stages:
-            if isinstance(stage.connector, Decoder):
-                columns[stage.output] = decode_rows(self.chain, stage, arrays).numpy()
-            else:
-                inputs = [columns[key] for key, _ in stage.inputs]
-                columns[stage.output] = _run_in_slices(stage, inputs)
-        kept = self._keys_kept(self._targets + self._row_stages)
-        return arrays.replace(columns={key: columns[key] for key in kept})
+    def decode(self, arrays: EpisodeArrays, pack: bool = False) -> EpisodeArrays:
+        """Decodes the images, and runs the other stages that work row by row.
+
+        With `pack`, frames come compressed, and share no memory with `arrays`.
+        """
+        given = arrays.columns
+        stages = self._row_stages(list(given))
+        kept = self._keys_kept([*given, *(stage.output for stage in stages)])
+
+        def place(column: str, error: BadRowError) -> DataError:
+            return error.at(cols.origin_of(given, error.row), column)
+
+        made = row_stages.computed(self.chain, stages, given, kept, place, pack)
+        as_held = row_stages.repacked if pack else cols.unpacked
+        return arrays.replace(
+            columns={key: made[key] if key in made else as_held(given[key]) for key in kept}
+        )
 
     def stage_inputs(self, stage: Stage, arrays: EpisodeArrays) -> Iterator[list[Tensor]]:
         """What a stage gets at every step of the arrays, a slice at a time."""
@@ -174,7 +180,7 @@ class BatchPlan:
         entries = np.repeat(arrays.entries, counts)
         t = cols.ranges(arrays.entries["first"], counts)
         step_bytes = sum(self.chain.spec(key).nbytes for key, _ in stage.inputs)
-        size = max(1, 4 * _SLICE_BYTES // step_bytes)
+        size = max(1, _SLICE_BYTES // step_bytes)
         for start in range(0, len(t), size):
             steps = slice(start, start + size)
             reader = ArrayStepReader.at(self.chain, arrays, entries[steps], t[steps])
@@ -185,9 +191,20 @@ class BatchPlan:
         return [stage for stage in self.stages if isinstance(stage.connector, Target)]
 
     @functools.cached_property
-    def _row_stages(self) -> list[Stage]:
-        """The stages that `decode` runs."""
-        at_hand = {*self.chain.inputs, *(stage.output for stage in self._targets)}
+    def _stored_names(self) -> list[str]:
+        return list(self.chain.reach(self.outputs.values()))
+
+    def _has_encoded(self, keys: Iterable[str]) -> bool:
+        return any(self.chain.spec(key).encoding for key in keys)
+
+    def _keys_laid_out(self, baked: Baked) -> list[str]:
+        """Those of the columns that `to_arrays` gives."""
+        stored = [self.chain.key_after(name, baked.get(name, ())) for name in self._stored_names]
+        return self._keys_kept([*stored, *(stage.output for stage in self._targets)])
+
+    def _row_stages(self, keys: Sequence[str]) -> list[Stage]:
+        """The stages that `decode` runs on arrays with these columns."""
+        at_hand = set(keys)
         stages = []
         for stage in self.chain.stages_for(self.outputs.values(), at_hand):
             if isinstance(stage.connector, Decoder) or self._runs_once_a_row(stage, at_hand):
@@ -204,9 +221,8 @@ class BatchPlan:
         enlarges = stage.spec.nbytes > sum(self.chain.spec(key).nbytes for key in sources)
         return stage.cpu_only or not enlarges
 
-    def _keys_kept(self, computed: Sequence[Stage]) -> list[str]:
-        """The columns that are still needed once these stages have run."""
-        at_hand = [*self.chain.inputs, *(stage.output for stage in computed)]
+    def _keys_kept(self, at_hand: Sequence[str]) -> list[str]:
+        """Those of these columns that a batch still needs, given all of them."""
         needed = set(self.outputs.values())
         for stage in self.chain.stages_for(self.outputs.values(), at_hand):
             needed.update(key for key, _ in stage.inputs)
@@ -220,17 +236,3 @@ class BatchPlan:
         with stage.blamed():
             per_step = narrowed(stage.connector._over_episodes(inputs, arrays.entries))
         return np.asarray(per_step.numpy()[arrays.step_of_each_row()])
-
-
-def _run_in_slices(stage: Stage, inputs: list[Array]) -> Array:
-    if isinstance(stage.connector, ChannelsFirst) and inputs[0].ndim == 3:
-        # Grey frames only gain an axis, which needs no copy.
-        return inputs[0][:, None]
-    result = np.empty((len(inputs[0]), *stage.spec.shape), stage.spec.dtype)
-    size = max(1, _SLICE_BYTES // sum(column[:1].nbytes for column in inputs))
-    for start in range(0, len(result), size):
-        rows = slice(start, start + size)
-        # Copies, since a user's stage may change its input in place.
-        tensors = [torch.from_numpy(column[rows].copy()) for column in inputs]
-        result[rows] = stage(*tensors).numpy()
-    return result

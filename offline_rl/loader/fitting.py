@@ -11,33 +11,39 @@ from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Spec
-from offline_rl.data.source import ReadRequest, Source
+from offline_rl.data.source import Source
+from offline_rl.loader import fit_memo
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 
 # By stage name.
 Summaries = dict[str, Stats]
-# One pass over the data: a summary of each block, for these stages.
-Summariser = Callable[[BatchPlan, list[Stage]], Iterable[Summaries]]
+# One pass over the data, which gives the statistics of these stages.
+Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 
-_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 2**23, 64
+_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 2**23, 8
 
 
 def fitted_chain(
     connectors: Sequence[Any],
     source: Source,
     known_stats: Mapping[str, Stats] | None = None,
-    block_bytes: int = ReadRequest.block_bytes,
 ) -> Chain:
     """The chain, with every stage fitted on the source but those in `known_stats`."""
 
-    def summarise_source(plan: BatchPlan, stages: list[Stage]) -> Iterable[Summaries]:
+    def fit_on_source(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
         summarise_block = functools.partial(_summarise_episodes, plan, stages)
-        return source.map(summarise_block, ReadRequest(plan.wanted, block_bytes))
+        known = {stage.name: fit_memo.recall(source, plan.chain, stage) for stage in stages}
+        if all(known.values()):
+            return {name: stats for name, stats in known.items() if stats}
+        stats = _finished(stages, source.map(summarise_block, source.request(plan.wanted)))
+        for stage in stages:
+            fit_memo.remember(source, plan.chain, stage, stats[stage.name])
+        return stats
 
     specs = source.schema.specs
-    rebuild = functools.partial(build, connectors, specs, samples=source.sample.columns)
-    return _fit(rebuild, summarise_source, known_stats or {})
+    rebuild = functools.partial(build, connectors, specs, samples=source.example.columns)
+    return _fit(rebuild, fit_on_source, known_stats or {})
 
 
 def fitted_chain_on_arrays(
@@ -45,29 +51,34 @@ def fitted_chain_on_arrays(
 ) -> Chain:
     """The same for episodes in memory, which are asked for only if there is a stage to fit."""
 
-    def summarise_all(plan: BatchPlan, stages: list[Stage]) -> Iterable[Summaries]:
-        return [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))]
+    def fit_on_arrays(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
+        return _finished(stages, [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))])
 
-    return _fit(functools.partial(build, connectors, specs), summarise_all, {})
+    return _fit(functools.partial(build, connectors, specs), fit_on_arrays, {})
 
 
 def _fit(
     rebuild: Callable[[Mapping[str, Stats]], Chain],
-    summarise: Summariser,
+    fit: Fitter,
     known_stats: Mapping[str, Stats],
 ) -> Chain:
     """One pass fits every stage, but for those that read what another fitted stage writes."""
     stats = dict(known_stats)
     chain = rebuild(stats)
     while stages := _ready_to_fit(chain):
-        merge = functools.partial(_merge, stages)
-        total = functools.reduce(merge, summarise(_plan_of_inputs(chain, stages), stages))
-        for stage in stages:
-            assert isinstance(stage.connector, Fitted)
-            with stage.blamed():
-                stats[stage.name] = stage.connector.finish(total[stage.name])
+        stats |= fit(_plan_of_inputs(chain, stages), stages)
         chain = rebuild(stats)
     return chain
+
+
+def _finished(stages: list[Stage], summaries: Iterable[Summaries]) -> dict[str, Stats]:
+    total = functools.reduce(functools.partial(_merge, stages), summaries)
+    stats = {}
+    for stage in stages:
+        assert isinstance(stage.connector, Fitted)
+        with stage.blamed():
+            stats[stage.name] = stage.connector.finish(total[stage.name])
+    return stats
 
 
 def _ready_to_fit(chain: Chain) -> list[Stage]:
@@ -103,7 +114,7 @@ def _summarise_episodes(plan: BatchPlan, stages: list[Stage], block: Episodes) -
 
 def _summarise_arrays(plan: BatchPlan, stages: list[Stage], arrays: EpisodeArrays) -> Summaries:
     total: Summaries = {}
-    chunk_rows = max(_FEWEST_CHUNK_ROWS, _CHUNK_BYTES // plan.working_row_bytes)
+    chunk_rows = max(_FEWEST_CHUNK_ROWS, _CHUNK_BYTES // plan.row_bytes({}))
     for chunk in arrays.cut(chunk_rows, plan.context):
         decoded = plan.decode(chunk)
         for stage in stages:

@@ -1,166 +1,175 @@
-"""`MemoryPlan`: whether the data stays in memory, and how streaming divides the budget."""
+"""`MemoryPlan`: whether the data is held in memory, mapped from shards, or streamed."""
 
 import dataclasses
-from pathlib import Path
 from typing import Literal
 
-import psutil
-
+from offline_rl.core import memory
 from offline_rl.core.episode_arrays import ENTRY
 from offline_rl.core.errors import UserError, warn
-from offline_rl.core.limits import format_size, parse_size
-from offline_rl.data.source import ReadRequest, Source
+from offline_rl.core.limits import format_size
+from offline_rl.data.source import Source
 from offline_rl.data.stats import DataSize
 from offline_rl.loader.batch_plan import BatchPlan
 
 # Shares of the budget.
-_RESIDENT_SHARE, HELD_OUT_SHARE = 0.85, 0.05
+_RESIDENT_SHARE, _INDEX_SHARE, HELD_OUT_SHARE = 0.85, 0.6, 0.05
 # When streaming, shares of what open files and batches leave of it. There are two pools.
 _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
+# As decoded, so that the first batch comes soon however well frames compress.
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
 _FEWEST_POOL_ROWS, _FEWEST_ITEM_ROWS = 64, 8
+_ITEMS_IN_FLIGHT = 16
 # The one in use, the next, the parts of one that spans two pools, and a freed one.
 _BATCHES_HELD = 4
 # Blocks of uneven sizes come and go, and the allocators keep about as much again as is in use.
 _ALLOCATOR_SLACK = 2
-# A reader takes turns between up to this many partitions.
-OPEN_PARTITIONS = 32
+# A stream takes turns between up to this many partitions.
+MOST_OPEN_PARTITIONS = 32
 # The buffers of an open file and of its gzip stream.
 _FILE_BUFFER_BYTES = 2**19 + 2**17
+# A block costs Python work for each column, which few rows would not repay.
+_FEWEST_BLOCK_ROWS = 256
 # An entry, and the sampler's offset for it.
-_INDEX_BYTES = ENTRY.itemsize + 8
+_ENTRY_BYTES = ENTRY.itemsize + 8
+_MOST_LEARNERS_ON_A_NODE = 8
 
 
-def budget_bytes(budget: int | str | None) -> int:
-    """The default is half of this machine's memory, or of its container's."""
-    if budget is not None:
-        return parse_size(budget)
-    total = int(psutil.virtual_memory().total)
-    cgroup_limit = Path("/sys/fs/cgroup/memory.max")
-    if cgroup_limit.exists() and (text := cgroup_limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    return total // 2
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """The memory that a node has for data, and who uses it."""
+
+    budget: int
+    learners: int = 1
+    # Where resident data is moved to memory that the learners share: the size of that.
+    shared_bytes: float | None = None
+
+    def holds(self, resident_bytes: int, beside: int = 0) -> bool:
+        """Whether the data fits, beside the blocks that it is made from."""
+        if self.shared_bytes is None:
+            return resident_bytes + beside <= _RESIDENT_SHARE * self.budget
+        fits_twice = 2 * resident_bytes + beside <= _RESIDENT_SHARE * self.budget
+        return fits_twice and resident_bytes <= _RESIDENT_SHARE * self.shared_bytes
 
 
-def block_bytes(budget: int) -> int:
-    """How much of a file to parse at a time."""
-    return max(2**14, min(ReadRequest.block_bytes, budget // 512))
+def resident_bytes(plan: BatchPlan, source: Source, size: DataSize) -> int:
+    return size.rows * plan.row_bytes(source.baked) + size.entries * _ENTRY_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamSizes:
+    """How a stream divides the budget. No number of learners or of CPUs changes any of it."""
+
+    open_partitions: int
+    # How much of a file is parsed at a time.
+    block_bytes: int
+    # What the open files and the batches take.
+    fixed_bytes: int
+    pool_bytes: int
+    pool_rows: int
+    # What may be on its way from the files to a pool, and how many rows are decoded at once.
+    in_flight_bytes: int
+    item_rows: int
+
+    @staticmethod
+    def of(plan: BatchPlan, source: Source, budget: int, batch_size: int) -> "StreamSizes":
+        row_bytes = plan.row_bytes(source.baked) + ENTRY.itemsize
+        wanted_open = min(MOST_OPEN_PARTITIONS, len(source.partitions))
+        sample = source.sample
+        useful_block = min(budget // 16, _FEWEST_BLOCK_ROWS * sample.nbytes // sample.steps)
+        block_bytes = memory.block_bytes(40 * max(budget // (16 * wanted_open), useful_block))
+        # A block has at least one whole episode, and is held as read, as parsed and as joined.
+        block = max(block_bytes, sample.nbytes // len(sample))
+        partition_bytes = _ALLOCATOR_SLACK * (_FILE_BUFFER_BYTES + 3 * block)
+        affordable = memory.workspace(budget) // 2 // partition_bytes
+        open_partitions = max(1, min(wanted_open, affordable))
+
+        fixed_bytes = open_partitions * partition_bytes + _batch_bytes(plan, batch_size)
+        for_steps = max(budget - fixed_bytes, budget / 2)
+        in_flight_bytes = int(_IN_FLIGHT_SHARE * for_steps)
+        item_bytes = min(_LARGEST_ITEM_BYTES, in_flight_bytes // _ITEMS_IN_FLIGHT)
+        return StreamSizes(
+            open_partitions,
+            block_bytes,
+            fixed_bytes,
+            pool_bytes=min(_LARGEST_POOL_BYTES, int(_POOL_SHARE * for_steps)),
+            pool_rows=_LARGEST_POOL_BYTES // row_bytes,
+            in_flight_bytes=in_flight_bytes,
+            item_rows=max(_FEWEST_ITEM_ROWS, item_bytes // row_bytes),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryPlan:
-    """How the data is held: in memory with its images decoded or encoded, or streamed."""
+    """How the data is held, and about how much that takes on one node."""
 
-    mode: Literal["decoded", "encoded", "streamed"]
-    # For one node.
+    mode: Literal["resident", "mapped", "streamed"]
     budget: int
+    predicted: int
+    # Of one row, decoded.
     row_bytes: int
-    resident_bytes: int = 0
-    # Learners on a node share resident data, and divide the budget when they stream.
-    learners: int = 1
-    # For each learner: what its open files and batches take, and how many items it decodes at once.
-    fixed_bytes: int = 0
-    workers: int = 1
+    # For mapped data: whether even its narrow columns are read from the disk.
+    all_on_disk: bool = False
+    stream: StreamSizes | None = None
 
     @staticmethod
     def choose(
-        plan: BatchPlan,
-        source: Source,
-        size: DataSize | None,
-        budget: int,
-        batch_size: int,
-        learners: int = 1,
-        copies: int = 1,
+        plan: BatchPlan, source: Source, size: DataSize | None, room: Room, batch_size: int
     ) -> "MemoryPlan":
-        """The fastest mode that fits. Data of no known size is streamed.
+        """The fastest mode that fits. Data of no known size is streamed."""
+        if size is None:
+            return MemoryPlan._streamed(plan, source, room.budget, batch_size)
+        row_bytes = plan.row_bytes(source.baked)
+        resident = resident_bytes(plan, source, size)
+        # Data with a size and no shards was found to fit while it was read.
+        if room.holds(resident) or not source.prepared:
+            return MemoryPlan("resident", room.budget, resident, row_bytes)
 
-        `copies` is 2 where resident data is loaded and then moved to shared memory.
-        """
-        row_bytes = plan.working_row_bytes + ENTRY.itemsize
-        if size is not None:
-            room = _RESIDENT_SHARE * budget
-            index_bytes = size.entries * _INDEX_BYTES
-            decoded_bytes = size.rows * plan.row_bytes + index_bytes
-            if copies * decoded_bytes <= room:
-                return MemoryPlan("decoded", budget, row_bytes, decoded_bytes)
-            # Encoded blocks are joined into one array, so they are held twice for a moment.
-            encoded_bytes = size.nbytes + index_bytes
-            if plan.is_encoded and 2 * encoded_bytes <= room:
-                return MemoryPlan("encoded", budget, row_bytes, encoded_bytes)
-        batch_bytes = _BATCHES_HELD * plan.sample_bytes * batch_size // learners
-        memory = MemoryPlan(
-            "streamed",
-            budget,
-            row_bytes,
-            learners=learners,
-            fixed_bytes=_open_file_bytes(source, budget, learners) + batch_bytes,
-            workers=source.engine.workers,
-        )
-        memory._check_streaming(plan)
-        return memory
+        # Each learner has an index of its own. The shards are in the system's file cache.
+        learners = min(room.learners, _MOST_LEARNERS_ON_A_NODE)
+        entry_bytes = learners * size.entries * _ENTRY_BYTES
+        if 2 * entry_bytes > memory.workspace(room.budget):
+            return MemoryPlan._streamed(plan, source, room.budget, batch_size)
+        index_bytes = entry_bytes + learners * size.rows * plan.mapped_row_bytes(source.baked)
+        all_on_disk = index_bytes > _INDEX_SHARE * room.budget
+        predicted = (entry_bytes if all_on_disk else index_bytes) + _batch_bytes(plan, batch_size)
+        mapped = MemoryPlan("mapped", room.budget, predicted, row_bytes, all_on_disk)
+        mapped._warn_of_overrun("the batches need")
+        return mapped
 
-    @property
-    def predicted(self) -> int:
-        """The bytes that the data will take on one node."""
-        if self.mode != "streamed":
-            return self.resident_bytes
-        item_bytes = self.item_rows(self.workers) * self.row_bytes
-        in_flight = item_bytes * _items_held(self.workers)
-        return self.learners * (2 * self.pool_bytes + in_flight + self.fixed_bytes)
-
-    @property
-    def pool_bytes(self) -> int:
-        return min(_LARGEST_POOL_BYTES, int(_POOL_SHARE * self._bytes_for_steps))
-
-    @property
-    def in_flight_bytes(self) -> int:
-        """What may be on its way from the files to a pool."""
-        return int(_IN_FLIGHT_SHARE * self._bytes_for_steps)
-
-    def item_rows(self, workers: int) -> int:
-        """How many rows one worker decodes at a time."""
-        item_bytes = min(_LARGEST_ITEM_BYTES, self.in_flight_bytes // _items_held(workers))
-        return max(_FEWEST_ITEM_ROWS, item_bytes // self.row_bytes)
-
-    def __str__(self) -> str:
-        how = "streamed" if self.mode == "streamed" else f"in memory, {self.mode}"
-        return (
-            f"{how}; about {format_size(self.predicted)} of a budget of {format_size(self.budget)}"
-        )
-
-    @property
-    def _bytes_for_steps(self) -> float:
-        """One learner's share without its fixed costs, but never less than half of it."""
-        share = self.budget / self.learners
-        return max(share - self.fixed_bytes, share / 2)
-
-    def _check_streaming(self, plan: BatchPlan) -> None:
+    @staticmethod
+    def _streamed(plan: BatchPlan, source: Source, budget: int, batch_size: int) -> "MemoryPlan":
+        sizes = StreamSizes.of(plan, source, budget, batch_size)
+        row_bytes = plan.row_bytes(source.baked)
         context = plan.context
         pool_rows = _FEWEST_POOL_ROWS + 4 * (context.before + context.after + context.ending)
-        smallest_pool = pool_rows * self.row_bytes
-        if self.pool_bytes < smallest_pool:
+        smallest_pool = pool_rows * (row_bytes + ENTRY.itemsize)
+        if sizes.pool_bytes < smallest_pool:
             # Half may go to the fixed costs, and the figure is rounded when it is shown.
-            enough = 2.02 * smallest_pool * self.learners / _POOL_SHARE
+            enough = 2.02 * smallest_pool / _POOL_SHARE
             raise UserError(
-                f"A memory budget of {format_size(self.budget)} is too small to stream this data. "
+                f"A memory budget of {format_size(budget)} is too small to stream this data. "
                 f"Give at least {format_size(enough)}."
             )
+        in_flight = min(sizes.in_flight_bytes, _ITEMS_IN_FLIGHT * _LARGEST_ITEM_BYTES)
+        predicted = 2 * sizes.pool_bytes + in_flight + sizes.fixed_bytes
+        streamed = MemoryPlan("streamed", budget, predicted, row_bytes, stream=sizes)
+        streamed._warn_of_overrun("the open files and the batches need")
+        return streamed
+
+    def __str__(self) -> str:
+        how = {"resident": "in memory, decoded", "mapped": "mapped from prepared shards"}
+        return (
+            f"{how.get(self.mode, self.mode)}; about {format_size(self.predicted)} of a budget of "
+            f"{format_size(self.budget)}"
+        )
+
+    def _warn_of_overrun(self, cause: str) -> None:
         if self.predicted > self.budget:
             warn(
-                f"Streaming takes about {format_size(self.predicted)}, more than the budget of "
-                f"{format_size(self.budget)}: the open files and the batches need that much."
+                f"The data takes about {format_size(self.predicted)}, more than the budget of "
+                f"{format_size(self.budget)}: {cause} that much."
             )
 
 
-def _open_file_bytes(source: Source, budget: int, learners: int) -> int:
-    """What one learner's open partitions take."""
-    # A block has at least one whole episode, and is held as read, as parsed and as joined.
-    episode_bytes = source.sample.nbytes // len(source.sample)
-    block = max(block_bytes(budget // learners), episode_bytes)
-    open_partitions = min(OPEN_PARTITIONS, -(-len(source.partitions) // learners))
-    return _ALLOCATOR_SLACK * open_partitions * (_FILE_BUFFER_BYTES + 3 * block)
-
-
-def _items_held(workers: int) -> int:
-    """Two wait for each worker. On Ray each has a third on its heap, and a few are on their way."""
-    return 3 * workers + 4
+def _batch_bytes(plan: BatchPlan, batch_size: int) -> int:
+    return _BATCHES_HELD * plan.sample_bytes * batch_size

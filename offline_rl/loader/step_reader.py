@@ -10,9 +10,12 @@ from torch import Tensor
 from offline_rl.connectors.base import Augmentation, Decoder
 from offline_rl.connectors.graph.chain import Chain, Steps
 from offline_rl.connectors.graph.stage import Stage, column_of
+from offline_rl.core import column_names
 from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import BadRowError
+from offline_rl.core.packed_rows import FileArray, PackedRows
 from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
 
@@ -99,17 +102,18 @@ class ArrayStepReader:
             rows = self.arrays.row_map[rows]
         column = self.arrays.columns.get(key)
         if column is None:
-            return decode_rows(self.chain, self.chain.stages[key], self.arrays, rows).to(
+            return _decode_rows(self.chain, self.chain.stages[key], self.arrays, rows).to(
                 self.device
             )
         if isinstance(column, Tensor):
             return column.index_select(0, to_device(rows, self.device))
         if self.device.type != "cuda":
-            return torch.from_numpy(column.take(rows, axis=0)).to(self.device)
-        dtype = torch.from_numpy(column[:0].copy()).dtype
-        pinned = torch.empty((len(rows), *column.shape[1:]), dtype=dtype, pin_memory=True)
-        # NumPy's default mode would gather into a buffer first.
-        column.take(rows, axis=0, out=pinned.numpy(), mode="clip")
+            return torch.from_numpy(_take(column, rows)).to(self.device)
+        spec = self.chain.spec(key)
+        pinned = torch.empty(
+            (len(rows), *spec.shape), dtype=getattr(torch, spec.dtype), pin_memory=True
+        )
+        _take(column, rows, pinned.numpy())
         return pinned.to(self.device, non_blocking=True)
 
     def _before_start(self, offsets: Steps) -> Array | None:
@@ -119,15 +123,22 @@ class ArrayStepReader:
         return np.asarray(offsets < -self.earlier_rows[:, None])
 
 
-def decode_rows(
-    chain: Chain, stage: Stage, arrays: EpisodeArrays, rows: Array | None = None
-) -> Tensor:
-    """These rows, or all, of an encoded column. A broken one is reported with its place."""
+def _take(column: Column, rows: Array, out: Array | None = None) -> Array:
+    if isinstance(column, PackedRows):
+        return np.asarray(column.take(rows).unpack(out, torch.get_num_threads()))
+    if isinstance(column, FileArray):
+        return column.take(rows, out=out)
+    # With `out`, NumPy's default mode would gather into a buffer first.
+    return np.asarray(column.take(rows, axis=0, out=out, mode="raise" if out is None else "clip"))
+
+
+def _decode_rows(chain: Chain, stage: Stage, arrays: EpisodeArrays, rows: Array) -> Tensor:
+    """These rows of an encoded column. A broken one is reported with its place."""
     key, _ = stage.inputs[0]
-    column = arrays.columns[key]
     try:
-        decoded: Tensor = chain.decode(stage, column if rows is None else column.take(rows))
+        decoded: Tensor = chain.decode(stage, cols.unpacked(arrays.columns[key].take(rows)))
     except BadRowError as error:
-        row = error.row if rows is None else rows[error.row]
-        raise error.at(cols.origin_of(arrays.columns, row), column_of(key)) from error
+        origin = {name: arrays.columns[name] for name in (column_names.FILE, column_names.ROW)}
+        place = cols.origin_of(cols.take_all(origin, rows[error.row : error.row + 1]), 0)
+        raise error.at(place, column_of(key)) from error
     return decoded

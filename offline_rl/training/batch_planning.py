@@ -20,6 +20,7 @@ from offline_rl.inference.actor import acting_stages
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
+from offline_rl.loader.preparing import views
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.training.request import RunRequest
 
@@ -50,12 +51,12 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     """The user's connectors or the usual ones, as the run saves them."""
     specs = request.source.schema.specs
     if request.connectors is None:
-        unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
-        connectors = defaults.usual_chain(unlabelled, _discrete_ranges(request, stats))
+        connectors = views.later_connectors(request.source) or _usual_chain(request, stats)
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
         raise UserError(f"connectors must be a list, but is {request.connectors!r}.")
+    connectors = views.with_baked(connectors, request.source)
     connectors = defaults.with_action_mask(connectors, specs)
     labelled = column_names.under("obs", request.labels)
     counts = {name: len(request.labels[name].labels) for name in labelled}
@@ -70,10 +71,21 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     return connectors
 
 
+def _usual_chain(request: RunRequest, stats: DatasetStats | None) -> list[Connector]:
+    source = request.source
+    specs = dict(source.schema.specs)
+    if source.baked:
+        folder = source.prepared[0]
+        presented = folder.presented(folder.example()).specs
+        specs |= {name: presented[name] for name in source.baked}
+    unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
+    return defaults.usual_chain(unlabelled, _discrete_ranges(request, stats))
+
+
 def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[str, ValueRange]:
     """Of the columns that may be one-hot encoded: not those that the user called numbers."""
     source = request.source
-    numbers = {name for name, kind in source.options.get("kinds", {}).items() if kind == NUMBER}
+    numbers = {name for name, kind in source.kinds.items() if kind == NUMBER}
     return {
         name: values
         for name, values in (stats.ranges if stats else {}).items()
@@ -86,7 +98,7 @@ def draft_plan(request: RunRequest) -> BatchPlan:
     needs = _Needs.of(request.algorithm)
     source = request.source
     connectors = _with_returns(request, needs, connectors_for(request, None))
-    chain = build(connectors, source.schema.specs, samples=source.sample.columns)
+    chain = build(connectors, source.schema.specs, samples=source.example.columns)
     return _plan(request, needs, chain, _sample_spec(request, needs, None))
 
 
@@ -96,7 +108,6 @@ def fitted_plan(
     stats: DatasetStats,
     holdout: Holdout,
     known_stats: dict[str, Stats],
-    block_bytes: int,
     shift_windows: bool,
 ) -> BatchPlan:
     needs = _Needs.of(request.algorithm)
@@ -104,7 +115,7 @@ def fitted_plan(
     source = request.source
     if source.fill is not None:
         source = source.transformed(holdout.training_side)
-    chain = fitting.fitted_chain(connectors, source, known_stats, block_bytes)
+    chain = fitting.fitted_chain(connectors, source, known_stats)
     spec = dataclasses.replace(_sample_spec(request, needs, stats), shift_windows=shift_windows)
     return _plan(request, needs, chain, spec)
 

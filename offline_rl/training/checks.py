@@ -6,26 +6,25 @@ import numpy as np
 
 from offline_rl.connectors.builtin.actions import ActionMask
 from offline_rl.core import column_names
+from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, warn
 from offline_rl.core.specs import Spaces
-from offline_rl.data.source import ReadRequest, Source
+from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.data.suspicions import suspicions
 from offline_rl.loader.batch_plan import BatchPlan
 
 
-def stats_of(source: Source, plan: BatchPlan, spaces: Spaces, block_bytes: int) -> DatasetStats:
-    request = ReadRequest(plan.wanted | {"reward"}, block_bytes)
+def stats_of(source: Source, plan: BatchPlan, spaces: Spaces) -> DatasetStats:
+    request = source.request(plan.wanted | {"reward"})
     of_block = functools.partial(DatasetStats.of, spaces=spaces, fills=source.fill is not None)
-    return DatasetStats.merge(source.map(of_block, request))
+    return DatasetStats.merge(source.map(of_block, request), request.budget)
 
 
-def checked_stats(
-    source: Source, plan: BatchPlan, spaces: Spaces, block_bytes: int
-) -> DatasetStats:
+def checked_stats(source: Source, plan: BatchPlan, spaces: Spaces) -> DatasetStats:
     """One pass over the plan's columns. It refuses values that are not finite."""
-    stats = stats_of(source, plan, spaces, block_bytes)
+    stats = stats_of(source, plan, spaces)
     for name, finding in stats.not_finite.items():
         if column_names.root(name) in plan.wanted:
             can_fill = column_names.root(name) == "obs" and source.fill is None
@@ -40,9 +39,7 @@ def checked_stats(
     return stats
 
 
-def refuse_masked_actions(
-    source: Source, plan: BatchPlan, spaces: Spaces, block_bytes: int
-) -> None:
+def refuse_masked_actions(source: Source, plan: BatchPlan, spaces: Spaces) -> None:
     """Checks that a stored mask allows every logged action. A computed mask is not checked."""
     if "action_mask" not in plan.outputs:
         return
@@ -51,14 +48,14 @@ def refuse_masked_actions(
         return
     column = stage.connector.column if stage else "action_mask"
     check = functools.partial(_check_mask, column, spaces)
-    for _ in source.map(check, ReadRequest(plan.wanted, block_bytes)):
+    for _ in source.map(check, source.request(plan.wanted)):
         pass
 
 
 def _check_mask(column: str, spaces: Spaces, block: Episodes) -> None:
     if column not in block.columns:
         return
-    mask = block.columns[column]
+    mask = cols.unpacked(block.columns[column])
     if column_names.root(column) == "obs":
         mask = mask[block.obs_rows]
     steps = np.arange(block.steps)

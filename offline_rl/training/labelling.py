@@ -10,7 +10,7 @@ from offline_rl.core.specs import Spaces
 from offline_rl.data import labels
 from offline_rl.data.labels import LabelCoder
 from offline_rl.data.reading import check_same_order
-from offline_rl.data.source import ReadRequest, Source
+from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.features import Features
 from offline_rl.loader.holdout import Holdout
@@ -29,10 +29,7 @@ def draft(request: RunRequest, resumed: Checkpoint | None) -> RunRequest:
             "The data's actions are text, which an environment does not take. Leave out --env "
             "(env=). If they stand for numbers, read them with --kind action=number (kinds=)."
         )
-    if not names:
-        return request
-    found = labels.fit(names, DatasetStats.of(source.sample, {}), source.schema.specs, warns=False)
-    return _with_coder(request, LabelCoder(found))
+    return _with_coder(request, labels.draft_coder(source))
 
 
 def fitted(
@@ -41,7 +38,6 @@ def fitted(
     stats: DatasetStats,
     holdout: Holdout,
     declared: Spaces,
-    block_bytes: int,
 ) -> RunRequest:
     """The request with the labels of the training episodes. A resumed run keeps its own."""
     source = request.source
@@ -54,7 +50,7 @@ def fitted(
         return request
     if holdout.episodes:
         of_block = functools.partial(DatasetStats.of, spaces={}, fills=True)
-        read = ReadRequest(frozenset(["obs", "action"]), block_bytes)
+        read = source.request(frozenset(["obs", "action"]))
         stats = DatasetStats.merge(source.transformed(holdout.training_side).map(of_block, read))
     return _with_coder(
         request, LabelCoder(labels.fit(names, stats, specs), may_drop=holdout.is_held_out)

@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import torch
 
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
+from offline_rl.core.memory import budget_bytes
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.scaling import Scaling
+from offline_rl.loader.memory_plan import Room
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
-from offline_rl.training.task import LearnerTask
+from offline_rl.training.task import LearnerData
 
 if TYPE_CHECKING:
     from offline_rl.distributed.resources import ResourceRequest
@@ -40,6 +43,20 @@ def resources_for(settings: Settings) -> "ResourceRequest | None":
     return ResourceRequest.of(settings.num_learners, settings.scaling or Scaling(), use_gpus)
 
 
+def room_for(
+    settings: Settings, group: LearnerGroup | None, resources: "ResourceRequest | None"
+) -> Room:
+    """The memory that the data may take, on the smallest node that a learner may be on."""
+    budget = budget_bytes(settings.memory_budget)
+    if group:
+        return Room(budget, group.world, shared_bytes=math.inf)
+    if resources is None:
+        return Room(budget)
+    if settings.memory_budget is None:
+        budget = int(min(budget, resources.smallest("memory", "object_store_memory") / 2))
+    return Room(budget, resources.learners, resources.smallest("object_store_memory"))
+
+
 def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
     """One learner, in this process. Its data workers may still be Ray's, and may die."""
     device = local_device(setup.task.settings.device)
@@ -55,16 +72,14 @@ def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
                 return
 
 
-def run_on_ray(
-    setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest", reads_on_ray: bool
-) -> None:
+def run_on_ray(setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest") -> None:
     """The learners as Ray Train workers. After a death, all start again from the checkpoint."""
     from offline_rl.distributed import ray_train
 
     shared_arrays = ray_train.share(setup.arrays)
     # The object store has a copy now.
     setup.arrays = None
-    task = _with_reading_share(setup.task, resources) if reads_on_ray else setup.task
+    task = dataclasses.replace(setup.task, data=_reached_from_any_node(setup.task.data))
     restarts = resources.scaling.max_restarts
     for attempt in range(restarts + 1):
         if shortage := resources.wait(_REPLACEMENT_SECONDS if attempt else _FIRST_WAIT_SECONDS):
@@ -94,17 +109,20 @@ def _prepare_restart(
     return True
 
 
-def _with_reading_share(task: LearnerTask, resources: "ResourceRequest") -> LearnerTask:
-    """Has each learner stream on ray.data, with its share of the CPUs that the learners leave."""
-    if task.reader is None:
-        return task
+def _reached_from_any_node(data: LearnerData) -> LearnerData:
+    """Learners may be on nodes that lack the driver's cache and its downloads."""
+    from offline_rl.execution import ray_runtime
     from offline_rl.execution.ray_engine import RayEngine
 
-    if not resources.data_cpus and not resources.scaling.wait_for_resources:
-        raise UserError(
-            f"{resources.learners} learners with {resources.each['CPU']:g} CPUs each leave none "
-            "to read the streamed data. Lower --cpus-per-learner."
-        )
-    current = task.reader.engine
-    engine = RayEngine(resources.data_cpus or 1, current.queue_bytes, current.ray_options)
-    return dataclasses.replace(task, reader=dataclasses.replace(task.reader, engine=engine))
+    source = data.source
+    if source is not None and data.memory.mode == "streamed":
+        engine = source.engine
+        if not engine.in_process or (engine.reads_here and ray_runtime.has_other_nodes()):
+            engine = RayEngine(
+                ray_options=engine.ray_options,
+                reads_here=engine.reads_here,
+                beside_learners=True,
+                node=ray_runtime.this_node(),
+            )
+        source = dataclasses.replace(source, engine=engine)
+    return data._replace(source=source, fetch=ray_runtime.file_fetcher())

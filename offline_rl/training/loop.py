@@ -30,7 +30,7 @@ def learn(
         nonlocal state
         metrics = timer.take_metrics(learner) if with_metrics else None
         if with_state:
-            state = LearnerState(learner.step, learner.snapshot(), group.gather(loader.cursor))
+            state = LearnerState(learner.step, learner.snapshot(), [loader.cursor])
         news = LearnerReport(learner.step, metrics, state if with_state else None)
         return group.any(group.rank == 0 and listener(news))
 

@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -20,8 +20,7 @@ from offline_rl.core.terminal import say
 from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.files import PathLike
-from offline_rl.distributed import torchrun
-from offline_rl.distributed.group import LearnerGroup
+from offline_rl.distributed import node_sharing, torchrun
 from offline_rl.inference.loading import open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
@@ -101,10 +100,14 @@ def train(
                 say(message, essential=False)
 
         def prepare() -> RunSetup:
-            shared = bool(group or resources)
-            return _prepare(request, saved.checkpoint, warm_start, group, shared, tell)
+            room = launching.room_for(request.settings, group, resources)
+            setup = set_up(request, saved.checkpoint, room, progress and is_first)
+            _choose_start(setup, saved.checkpoint, warm_start)
+            tell(setup.summary)
+            setup.load_data()
+            return setup
 
-        setup = torchrun.once_per_node(prepare, group) if group else prepare()
+        setup = node_sharing.once_per_node(prepare, group) if group else prepare()
         if group and not is_first:
             with _signals_ignored():
                 state = learn(setup.task, setup.arrays, group, lambda report: False)
@@ -121,8 +124,7 @@ def train(
             elif group:
                 learn(setup.task, setup.arrays, group, monitor)
             elif resources:
-                reads_on_ray = request.source.automatic or not request.source.engine.in_process
-                launching.run_on_ray(setup, monitor, resources, reads_on_ray)
+                launching.run_on_ray(setup, monitor, resources)
             else:
                 launching.run_here(setup, monitor)
             monitor.finish()
@@ -159,30 +161,15 @@ def _holds_failed_start(folder: RunFolder) -> bool:
     return is_ours and not folder.filesystem.exists(f"{folder.path}/checkpoints")
 
 
-def _prepare(
-    request: RunRequest,
-    checkpoint: Checkpoint | None,
-    warm_start: PathLike | None,
-    group: LearnerGroup | None,
-    shared: bool,
-    tell: Callable[[str], None],
-) -> RunSetup:
-    """The run's setup, with its starting weights and its data loaded."""
-    learners = group.world if group else request.settings.num_learners
-    setup = set_up(request, checkpoint, learners, shared)
-    if group and setup.memory.mode == "streamed":
-        raise UserError(
-            "torchrun needs data that fits in memory. Raise --memory-budget, or use --num-learners."
-        )
+def _choose_start(
+    setup: RunSetup, checkpoint: Checkpoint | None, warm_start: PathLike | None
+) -> None:
     if checkpoint:
         setup.start_from(resuming.resume(checkpoint, setup.description, setup.task.networks))
     elif warm_start is not None:
         earlier = open_checkpoint(warm_start, ("policy", "learner"))
         labelling.check_warm_start(earlier, setup.policy_spec.features)
         setup.start_from(resuming.warm_start(earlier, setup.task.networks))
-    tell(setup.summary)
-    setup.load_data()
-    return setup
 
 
 def _result(

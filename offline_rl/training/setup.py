@@ -14,6 +14,7 @@ from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names, serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
+from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Spaces, spaces_from_json
 from offline_rl.data import labels
 from offline_rl.data.source import Source
@@ -22,15 +23,14 @@ from offline_rl.envs import making
 from offline_rl.inference.actor import EnvSpec
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
-from offline_rl.loader import memory_plan
 from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.memory_plan import MemoryPlan
-from offline_rl.loader.stores.loading import load_episodes, load_held_out
-from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.memory_plan import MemoryPlan, Room
+from offline_rl.loader.preparing import staging, views
+from offline_rl.loader.stores.loading import load_held_out, load_resident
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
 from offline_rl.training import batch_planning, checks, labelling, resuming, spaces
 from offline_rl.training.request import RunRequest
-from offline_rl.training.task import LearnerState, LearnerTask
+from offline_rl.training.task import LearnerData, LearnerState, LearnerTask
 
 # A run keeps the sampling that it began with, so that it resumes exactly. In version 1, windows
 # shift only within their padding, and episodes are held out by id and length alone.
@@ -47,22 +47,21 @@ class RunSetup:
     description: dict[str, Any]
     # For the terminal.
     summary: str
-    source: Source | None
-    memory: MemoryPlan
-    holdout: Holdout
-    # Set by `load_data`. Streamed data has no `arrays`.
+    # Set by `load_data`. Only resident data has `arrays`.
     arrays: EpisodeArrays | None = None
     held_out: EpisodeArrays | None = None
 
     def load_data(self) -> None:
-        assert self.source is not None
+        source, memory, holdout, _ = self.task.data
+        assert source is not None
         plan = self.task.batch_plan
-        self.held_out = load_held_out(self.source, plan, self.memory, self.holdout)
-        if self.memory.mode != "streamed":
-            self.arrays = load_episodes(self.source, plan, self.memory, self.holdout)
-        self.source.release()
-        # Under torchrun the setup is copied to the other ranks, which need no files.
-        self.source = None
+        self.held_out = load_held_out(source, plan, memory, holdout)
+        if memory.mode == "resident":
+            self.arrays = load_resident(source, plan, memory, holdout)
+        source.release()
+        # The task is copied to the learners, which need only what they read themselves.
+        kept = None if memory.mode == "resident" else source.detached()
+        self.task = dataclasses.replace(self.task, data=self.task.data._replace(source=kept))
 
     def start_from(self, start: resuming.Start) -> None:
         self.task = dataclasses.replace(self.task, start=start.state)
@@ -79,35 +78,41 @@ class RunSetup:
 
 
 def set_up(
-    request: RunRequest, resumed: Checkpoint | None = None, learners: int = 1, shared: bool = False
+    request: RunRequest,
+    resumed: Checkpoint | None = None,
+    room: Room | None = None,
+    shows_progress: bool = False,
 ) -> RunSetup:
-    """A resumed run keeps its fitted statistics and its action space, even on new data.
-
-    `shared` says that resident data will be moved to memory that the learners share.
-    """
+    """A resumed run keeps its fitted statistics and its action space, even on new data."""
     settings = request.settings
     batch_size = request.algorithm.batch_size
-    if batch_size < learners:
-        raise UserError(f"A batch of {batch_size} cannot be shared among {learners} learners.")
-    budget = memory_plan.budget_bytes(settings.memory_budget)
-    block_bytes = memory_plan.block_bytes(budget)
+    room = room or Room(budget_bytes(settings.memory_budget))
+    if batch_size < room.learners:
+        raise UserError(f"A batch of {batch_size} cannot be shared among {room.learners} learners.")
     sampling_version = resumed.manifest.get("sampling", 1) if resumed else _SAMPLING_VERSION
 
-    # Check the data.
+    # Read the data, once.
+    staging.allow(request.source, room.budget, settings.stream)
+    request = dataclasses.replace(request, source=views.as_logged(request.source))
     normalized = settings.action_scale == "normalized"
     declared = _declared_spaces(request)
     expected = spaces.expected_in_data(declared, normalized)
-    as_read = request.source
     draft_plan = batch_planning.draft_plan(labelling.draft(request, resumed))
-    stats = checks.checked_stats(as_read, draft_plan, expected, block_bytes)
+    as_read, is_streamed = staging.staged(
+        request.source, draft_plan, room, settings.stream, shows_progress
+    )
+    request = dataclasses.replace(request, source=as_read)
+
+    # Check it.
+    stats = checks.checked_stats(as_read, draft_plan, expected)
     holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
 
     # Replace labels with their codes.
-    request = labelling.fitted(request, resumed, stats, holdout, declared, block_bytes)
+    request = labelling.fitted(request, resumed, stats, holdout, declared)
     source = request.source
     if source is not as_read:
         expected |= labels.action_spaces(request.labels)
-        coded_stats = checks.stats_of(source, draft_plan, expected, block_bytes)
+        coded_stats = checks.stats_of(source, draft_plan, expected)
         # The counts stay those of all that was read, though a held-out episode may be dropped.
         stats = dataclasses.replace(coded_stats, table=stats.table)
 
@@ -120,14 +125,13 @@ def set_up(
         stats,
         holdout,
         known_stats,
-        block_bytes,
         shift_windows=sampling_version > 1,
     )
     chain = plan.chain
 
     # Build the networks.
     data_actions = spaces.of_data(chain, stats, expected, normalized, settings.action_space)
-    checks.refuse_masked_actions(source, plan, data_actions, block_bytes)
+    checks.refuse_masked_actions(source, plan, data_actions)
     model_actions = spaces.of_model(chain, data_actions)
     env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
     if resumed:
@@ -142,15 +146,7 @@ def set_up(
     if settings.env is not None:
         spaces.check_shapes(declared, policy_spec.inputs, "obs", labelled=request.labels)
 
-    # Decide how the data is held.
-    size = None if settings.stream else stats.size
-    copies = 2 if shared else 1
-    memory = MemoryPlan.choose(plan, source, size, budget, batch_size, learners, copies)
-    reader = None
-    if memory.mode == "streamed":
-        engine = source.engine.with_queue(memory.in_flight_bytes)
-        reader = RankReader(source.partitions, source.schema, engine, plan, memory, holdout)
-
+    memory = MemoryPlan.choose(plan, source, None if is_streamed else stats.size, room, batch_size)
     has_pictures = any(spec.is_image for spec in factory.inputs.values())
     task = LearnerTask(
         request.algorithm,
@@ -159,7 +155,7 @@ def set_up(
         settings.for_learners(),
         LearnerState(),
         has_pictures,
-        reader,
+        LearnerData(source, memory, holdout),
     )
     description = {
         "policy": policy_spec.to_json(factory),
@@ -170,7 +166,7 @@ def set_up(
         "sampling": sampling_version,
     }
     summary = _summary(request, stats, holdout, memory, chain, model_actions)
-    return RunSetup(task, policy_spec, description, summary, source, memory, holdout)
+    return RunSetup(task, policy_spec, description, summary)
 
 
 def _declared_spaces(request: RunRequest) -> Spaces:

@@ -1,19 +1,27 @@
 """What the learners are given, and what they report."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.data.source import Source
+from offline_rl.distributed import node_sharing
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.batching import rank_rows
+from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.loader import Loader
-from offline_rl.loader.stores.base import Cursor
-from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.memory_plan import MemoryPlan
+from offline_rl.loader.prefetch import in_background
+from offline_rl.loader.stores.base import Cursor, Store
+from offline_rl.loader.stores.loading import load_mapped
 from offline_rl.loader.stores.resident import ResidentStore
-from offline_rl.loader.stores.streaming import StreamingStore
+from offline_rl.loader.stores.stream_reader import StreamReader
+from offline_rl.loader.stores.streaming import Feeder, StreamingStore
 from offline_rl.training.settings import Settings
 
 
@@ -24,7 +32,7 @@ class LearnerState:
     step: int = 0
     # `networks.NAME` for weights and running means, and `adam.MOMENT.NAME` for the optimiser.
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    # One for each learner.
+    # One, which all learners share. Older streamed runs saved one for each.
     cursors: list[Cursor] = dataclasses.field(default_factory=lambda: [{}])
 
 
@@ -37,6 +45,17 @@ class LearnerReport:
     state: LearnerState | None = None
 
 
+class LearnerData(NamedTuple):
+    """What the learners train on."""
+
+    # None once resident data is loaded. That comes beside the task, so that it can be shared.
+    source: Source | None
+    memory: MemoryPlan
+    holdout: Holdout
+    # Gets a shard that only the node which prepared it has.
+    fetch: Callable[[str], bytes] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class LearnerTask:
     """All that a learner needs, in a form that can be sent to another process."""
@@ -47,41 +66,30 @@ class LearnerTask:
     settings: Settings
     start: LearnerState
     has_pictures: bool
-    # For data that is streamed. Resident data comes beside the task, so that it can be shared.
-    reader: RankReader | None = None
+    data: LearnerData
 
     def loader(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Loader:
-        """This learner's endless batches, from where the start state left off."""
-        if arrays is None:
-            return self._streaming_loader(group)
+        """This learner's rows of the endless batches, from where the start state left off."""
         return Loader(
-            ResidentStore(arrays, self.batch_plan.sample_spec, group.device, group.world),
+            self._store(arrays, group),
             self.batch_plan,
             self.algorithm.batch_size,
             self.settings.seed,
             rank=group.rank,
             world_size=group.world,
             device=group.device,
-            cursor=self.start.cursors[0],
+            cursor=max(self.start.cursors, key=lambda cursor: cursor.get("pass", -1)),
         )
 
-    def _streaming_loader(self, group: LearnerGroup) -> Loader:
-        """Each learner reads episodes of its own, and fills its share of the batch from them."""
-        assert self.reader is not None
-        memory = dataclasses.replace(self.reader.memory, learners=group.on_node)
-        reader = dataclasses.replace(
-            self.reader, memory=memory, rank=group.rank, world_size=group.world
-        )
-        cursors = self.start.cursors
-        if len(cursors) == group.world:
-            cursor = cursors[group.rank]
-        else:
-            cursor = max(cursors, key=lambda cursor: cursor.get("pass", -1))
-        return Loader(
-            StreamingStore(reader, self.settings.reuse),
-            self.batch_plan,
-            len(rank_rows(self.algorithm.batch_size, group.rank, group.world)),
-            self.settings.seed,
-            device=group.device,
-            cursor=cursor,
-        )
+    def _store(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Store:
+        plan = self.batch_plan
+        source, memory, holdout, fetch = self.data
+        if arrays is None:
+            assert source is not None
+            if memory.mode == "streamed":
+                reader = StreamReader(source, plan, memory, holdout)
+                shared = functools.partial(node_sharing.each_once_per_node, group)
+                feed: Feeder = shared if group.world > 1 else in_background
+                return StreamingStore(reader, self.settings.reuse, feed)
+            arrays = load_mapped(source, plan, memory, holdout, fetch)
+        return ResidentStore(arrays, plan.sample_spec, group.device, group.on_device)

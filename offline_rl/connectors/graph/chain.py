@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -87,6 +87,24 @@ class Chain:
         """The statistics of the stages that have been fitted, by stage name."""
         fitted = [stage for stage in self.stages.values() if stage.stats and stage.fitted]
         return {stage.name: stage.stats for stage in fitted}
+
+    def readers_of(self, key: str) -> list[Stage]:
+        return [s for s in self.stages.values() if any(read == key for read, _ in s.inputs)]
+
+    def key_after(self, name: str, signatures: Sequence[str]) -> str:
+        """The key that a prepared column stands for, which has been through these stages."""
+        key = name
+        for signature in signatures:
+            readers = self.readers_of(key)
+            if [stage.signature for stage in readers] != [signature]:
+                found = " and ".join(stage.signature for stage in readers) or "nothing"
+                raise UserError(
+                    f"'{name}' was prepared with {', '.join(signatures)}, but this chain has "
+                    f"{found} in the place of {signature}. Put the prepared connectors first, or "
+                    "use the data that it was prepared from."
+                )
+            key = readers[0].output
+        return key
 
     def stages_for(self, keys: Iterable[str], held: Iterable[str] = ()) -> list[Stage]:
         """The stages needed to compute `keys`, in order, given that the `held` keys are known."""

@@ -55,6 +55,11 @@ class Stage:
         return f"{self.number}:{self.connector.writes}"
 
     @property
+    def signature(self) -> str:
+        """Its connector and settings, by which prepared data says what it has been through."""
+        return self.connector._label()
+
+    @property
     def is_per_step(self) -> bool:
         """Whether it reads only the present step."""
         return all(offsets == 0 for _, offsets in self.inputs)

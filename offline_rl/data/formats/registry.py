@@ -5,13 +5,14 @@ import importlib.metadata
 import re
 
 from offline_rl.core.errors import UserError, require_choice, warn
-from offline_rl.data.formats import csv, hdf5, json, minari, npz, parquet, rlds, tfrecord
+from offline_rl.data.formats import csv, hdf5, json, minari, npz, parquet, prepared, rlds, tfrecord
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINT_GROUP = "offline_rl.formats"
 
 # In the order of detection: one that is a special case of another comes before it.
 _BUILT_IN: tuple[Format, ...] = (
+    prepared.Prepared(),
     rlds.RLDS(),
     minari.Minari(),
     parquet.Parquet(),
@@ -38,6 +39,11 @@ def formats() -> list[Format]:
     """All of them, in the order of detection."""
     added = _installed() | _registered
     return [*reversed(added.values()), *_BUILT_IN]
+
+
+def added_names() -> list[str]:
+    """Of the formats that are not built in."""
+    return list(_installed() | _registered)
 
 
 def registered_names() -> list[str]:

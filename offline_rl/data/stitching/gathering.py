@@ -27,8 +27,8 @@ class TaggedSlice:
 
     name: str
     read_blocks: BlockReader
-    # Where each segment starts among the slice's rows.
-    offsets: Array
+    # Of `STRETCH`, in the order of the slice's rows.
+    stretches: Array
     episode: Array
     position: Array
     # The columns that all the data has, with no rows, in the types that hold every block's values.
@@ -36,31 +36,33 @@ class TaggedSlice:
 
     @property
     def rows(self) -> int:
-        return int(self.offsets[-1])
+        return int(self.stretches["length"].sum(dtype=np.int64))
 
     def read(self, options: ReadOptions) -> Iterator[Columns]:
+        offsets = cols.offsets_of(self.stretches["length"])
         start = 0
         for block in self.read_blocks(options):
             if not isinstance(block, dict):
                 continue
             stop = start + len(block[column_names.ROW])
-            if stop > self.rows:
+            if stop > offsets[-1]:
                 raise self._changed()
-            yield self._conformed(block, options) | self._tags(start, stop)
+            yield self._conformed(block, options) | self._tags(offsets, start, stop)
             start = stop
-        if start != self.rows:
+        if start != offsets[-1]:
             raise self._changed()
 
     def _changed(self) -> DataError:
         return DataError(f"{self.name} changed while it was being read. Read it again.")
 
-    def _tags(self, start: int, stop: int) -> Columns:
-        first = int(np.searchsorted(self.offsets, start, "right")) - 1
-        end = int(np.searchsorted(self.offsets, stop, "left"))
-        counts = np.diff(self.offsets[first : end + 1].clip(start, stop))
-        shift = self.position[first:end] - self.offsets[first:end]
+    def _tags(self, offsets: Array, start: int, stop: int) -> Columns:
+        first = int(np.searchsorted(offsets, start, "right")) - 1
+        end = int(np.searchsorted(offsets, stop, "left"))
+        counts = np.diff(offsets[first : end + 1].clip(start, stop))
+        stretches = self.stretches[first:end]
+        shift = self.position[stretches["segment"]] + stretches["position"] - offsets[first:end]
         return {
-            EPISODE_NUMBER: np.repeat(self.episode[first:end], counts),
+            EPISODE_NUMBER: np.repeat(self.episode[stretches["segment"]], counts),
             POSITION: np.repeat(shift, counts) + np.arange(start, stop),
         }
 

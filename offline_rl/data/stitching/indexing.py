@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +18,12 @@ from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import NUMBER, Reading
 from offline_rl.data.stitching import revision as revising
 from offline_rl.data.stitching.evidence import Evidence
+from offline_rl.data.stitching.keeping import BlockKeeper, KeptBlocks
 from offline_rl.data.stitching.revision import Revision
-from offline_rl.data.stitching.segments import Indexer, SliceIndex
+from offline_rl.data.stitching.segments import Indexer, SliceIndex, require_room
 from offline_rl.data.tables import kinds, roles
 from offline_rl.execution.engines import Engine
 
-# Small tables are kept from the first pass, so that they are parsed once.
-_KEPT_BYTES = 256 * 2**20
 _MARKS = (*roles.FLAGS, "discount", "episode_start")
 # Roles that only some of the data may have.
 _OPTIONAL = ("action_prob", "action_logp", "discount")
@@ -35,7 +35,7 @@ class TableReader:
 
     read: BlockReader
     revision: Revision
-    kept: list[Block] | None = None
+    kept: KeptBlocks | None = None
 
     def __call__(self, options: ReadOptions) -> Iterator[Block]:
         if self.kept is not None:
@@ -43,8 +43,10 @@ class TableReader:
         blocks = skipping(self.read(self.revision.applied(options)), options)
         return merge_small(blocks, options.block_bytes)
 
-    def __reduce__(self) -> tuple[Callable[..., "TableReader"], tuple[BlockReader, Revision]]:
-        return TableReader, (self.read, self.revision)
+    def __reduce__(self) -> tuple[Callable[..., "TableReader"], tuple[Any, ...]]:
+        """Blocks that are kept in memory are not sent along."""
+        is_on_disk = self.kept is not None and not self.kept.in_memory
+        return TableReader, (self.read, self.revision, self.kept if is_on_disk else None)
 
 
 @dataclasses.dataclass
@@ -58,24 +60,25 @@ class TableIndex:
 
 
 def index_tables(
-    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, row_by_row: bool
+    slices: Sequence[FileSlice],
+    options: ReadOptions,
+    engine: Engine,
+    keeper: BlockKeeper,
+    row_by_row: bool,
 ) -> TableIndex:
     """Reads everything, and again where the whole shows that a block guessed wrong."""
     by_record = options.to_steps is None and options.episode_ids != "global"
     # RLlib cuts its batches anywhere.
-    indexer = Indexer(row_by_row, by_record and slices[0].format != "rllib-json")
+    indexer = Indexer(row_by_row, by_record and slices[0].format != "rllib-json", options.budget)
     revision = Revision.of(options)
     warnings: list[ReadWarning] = []
     while True:
         readers = [TableReader(each.read, revision) for each in slices]
-        room = _Room(_KEPT_BYTES if engine.in_process else 0)
-        indexing = options.replace(is_indexing=True)
-        tasks = [functools.partial(_index, indexer, each, indexing, room) for each in readers]
-        indices: list[SliceIndex] = list(engine.run(tasks))
+        indices = _index_all(indexer, readers, options.replace(is_indexing=True), engine, keeper)
         warnings += revising.roleless_warnings(indices)
         revision, some_block_differs = revising.agree(revision, indices)
         if indexer.by_record and any(index.ends_inside_a_record for index in indices):
-            indexer = Indexer(row_by_row, by_record=False)
+            indexer = dataclasses.replace(indexer, by_record=False)
             continue
         if some_block_differs:
             continue
@@ -94,31 +97,39 @@ def index_tables(
     return index
 
 
-@dataclasses.dataclass
-class _Room:
-    """How many more bytes of blocks may be kept."""
-
-    nbytes: int
+def _index_all(
+    indexer: Indexer,
+    readers: list[TableReader],
+    options: ReadOptions,
+    engine: Engine,
+    keeper: BlockKeeper,
+) -> list[SliceIndex]:
+    """Gives each reader its blocks too, where the keeper has room for them."""
+    keeper.clear()
+    sends_blocks = keeper.has_room
+    tasks = [functools.partial(_index, indexer, each, options, sends_blocks) for each in readers]
+    indices: list[SliceIndex] = []
+    segments = 0
+    stretches = 0
+    for item in engine.run(tasks):
+        if isinstance(item, SliceIndex):
+            readers[len(indices)].kept = keeper.finish_slice()
+            indices.append(item)
+            segments += len(item.segments)
+            stretches += len(item.stretches)
+            require_room(segments, stretches, options.budget)
+        else:
+            keeper.add(item)
+    return indices
 
 
 def _index(
-    indexer: Indexer, reader: TableReader, options: ReadOptions, room: _Room
-) -> Iterator[SliceIndex]:
-    kept: list[Block] = []
-
-    def keeping() -> Iterator[Block]:
-        for block in reader(options):
-            if isinstance(block, dict):
-                room.nbytes -= cols.nbytes(block)
-                kept.append(block)
-            if room.nbytes <= 0:
-                kept.clear()
-            yield block
-
-    index = indexer.index(keeping())
-    if room.nbytes > 0:
-        reader.kept = kept
-    yield index
+    indexer: Indexer, reader: TableReader, options: ReadOptions, sends_blocks: bool
+) -> Iterator[Columns | SliceIndex]:
+    """The slice's blocks of steps if they are asked for, and then its index."""
+    for item in indexer.index(reader(options)):
+        if sends_blocks or isinstance(item, SliceIndex):
+            yield item
 
 
 def _joined(

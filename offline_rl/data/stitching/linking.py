@@ -38,10 +38,11 @@ class Linker:
         self._evidence = evidence
         self._order = order
         self._options = options
-        self._before = before = evidence.segments[order.indices[:-1]]
-        self._after = after = evidence.segments[order.indices[1:]]
+        in_order = evidence.segments[order.indices]
+        self._before = before = in_order[:-1]
+        self._after = after = in_order[1:]
         self._same_trajectory = np.diff(order.trajectory[order.indices]) == 0
-        self._adjacent = np.diff(order.indices) == 1
+        self._adjacent = (np.diff(order.indices) == 1) & ~before["takes_turns"]
         self._crosses_files = before["file"] != after["file"]
         self._chain_breaks = before["has_next"] & (before["next_obs"] != after["first_obs"])
         self._advance = after["t"] - (before["t"] + before["length"] - 1)
@@ -162,6 +163,8 @@ class Linker:
 
     def _takes_turns(self) -> bool:
         """Whether some file goes back and forth between episodes, as a vectorised logger does."""
+        if self._evidence.segments["takes_turns"].any():
+            return True
         trajectory = self._evidence.trajectories(per_file=True)
         return int((np.diff(trajectory) != 0).sum()) > int(trajectory.max())
 

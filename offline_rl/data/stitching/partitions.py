@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from offline_rl.core import columns as cols
+from offline_rl.core import memory
 from offline_rl.core.columns import Columns
+from offline_rl.core.memory import Allowance
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import skipping
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning, merge_small
@@ -15,12 +18,16 @@ from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.stitching.gathering import EPISODE_NUMBER, EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.indexing import TableReader
+from offline_rl.data.stitching.keeping import BlockFiles, BlockKeeper
 from offline_rl.data.stitching.stitcher import stitch
-from offline_rl.execution.engines import Engine, Task
+from offline_rl.execution.engines import Engine
 
 # Rows count as scattered once reading by partition would read the data this many times.
 _MOST_REREADING = 3
-_SHUFFLE_BUCKET_BYTES = 64 * 2**20
+# Rows are held as read, as joined and as put in order.
+_GATHERING_COPIES = 3
+# Scattered rows are sorted into files of the larger of these sizes that the budget allows.
+_SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**24, 2**26
 
 
 @dataclasses.dataclass
@@ -29,6 +36,8 @@ class PartitionPlan:
     reading: Reading = dataclasses.field(default_factory=Reading)
     warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
     table_readers: list[TableReader] = dataclasses.field(default_factory=list)
+    # Whether the readers use files that only this node has.
+    reads_here: bool = False
 
     def release(self) -> None:
         """Frees the blocks that were kept from the first pass."""
@@ -37,11 +46,13 @@ class PartitionPlan:
 
 
 def plan_partitions(
-    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine
+    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
 ) -> PartitionPlan:
+    block_bytes = memory.block_bytes(allowance.budget)
+    options = options.replace(budget=allowance.budget, block_bytes=block_bytes)
     tables = [each for each in slices if not each.whole_episodes]
     others = [each for each in slices if each.whole_episodes]
-    plan = _plan_tables(tables, options, engine) if tables else PartitionPlan()
+    plan = _plan_tables(tables, options, engine, allowance) if tables else PartitionPlan()
     plan.readers += [functools.partial(_merged_blocks, each.read) for each in others]
     plan.reading = Reading.merge([plan.reading, *(each.reading for each in others)])
     return plan
@@ -51,20 +62,49 @@ def _merged_blocks(read: BlockReader, options: ReadOptions) -> Iterator[Block]:
     return merge_small(skipping(read(options), options), options.block_bytes)
 
 
-def _plan_tables(slices: list[FileSlice], options: ReadOptions, engine: Engine) -> PartitionPlan:
-    stitched = stitch(slices, options, engine)
+def _plan_tables(
+    slices: list[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
+) -> PartitionPlan:
+    keeper = BlockKeeper(allowance, engine.in_process)
+    stitched = stitch(slices, options, engine, keeper)
     index = stitched.index
     plan = PartitionPlan([], stitched.reading, index.evidence.warnings, index.readers)
+    plan.reads_here = keeper.has_spilled
     everything = stitched.gatherer
     if everything is None:
         return plan
-    plan.readers = _by_first_slice(everything)
-    if not plan.readers and engine.in_process:
-        plan.readers = [everything]
-    elif not plan.readers:
-        buckets = -(-sum(each.nbytes for each in index.indices) // _SHUFFLE_BUCKET_BYTES)
-        plan.readers = _shuffled(everything, buckets, options, engine)
+    nbytes = sum(each.nbytes for each in index.indices)
+    bytes_a_row = _GATHERING_COPIES * nbytes / index.evidence.rows
+    longest = int(everything.episodes["rows"].max())
+    memory.require(
+        longest * bytes_a_row,
+        allowance.budget,
+        f"{slices[0].name}: an episode of {longest:,} rows",
+        ", or cut the episodes with --time-limit if they are unmarked",
+    )
+    room = memory.workspace(allowance.budget)
+    if _most_rows_waiting(everything) * bytes_a_row <= room:
+        plan.readers = _by_first_slice(everything) or ([everything] if engine.in_process else [])
+    if not plan.readers:
+        is_roomy = room > 4 * _GATHERING_COPIES * _LARGE_BUCKET_BYTES
+        buckets = -(-nbytes // (_LARGE_BUCKET_BYTES if is_roomy else _SMALL_BUCKET_BYTES))
+        reading_engine = engine.replace(reads_here=engine.reads_here or plan.reads_here)
+        plan.readers = _sorted_on_disk(everything, buckets, options, reading_engine)
+        plan.reads_here = True
     return plan
+
+
+def _most_rows_waiting(everything: EpisodeGatherer) -> int:
+    """How many rows wait for an earlier episode to end, at worst, if all are read in order."""
+    # One more, for the rows that are left out.
+    ends = np.zeros(len(everything.episodes) + 1, np.int64)
+    rows_read = 0
+    for tagged in everything.slices:
+        stops = rows_read + np.cumsum(tagged.stretches["length"], dtype=np.int64)
+        np.maximum.at(ends, tagged.episode[tagged.stretches["segment"]], stops)
+        rows_read += tagged.rows
+    rows_given = cols.offsets_of(everything.episodes["rows"])[:-1]
+    return int((np.maximum.accumulate(ends[:-1]) - rows_given).max())
 
 
 def _by_first_slice(everything: EpisodeGatherer) -> list[BlockReader]:
@@ -92,20 +132,22 @@ def _by_first_slice(everything: EpisodeGatherer) -> list[BlockReader]:
     ]
 
 
-def _shuffled(
+def _sorted_on_disk(
     everything: EpisodeGatherer, buckets: int, options: ReadOptions, engine: Engine
 ) -> list[BlockReader]:
-    """Sends each row to its episode's bucket."""
+    """Writes each row to the file of its episode's bucket."""
     rows_before = cols.offsets_of(everything.episodes["rows"])
     bucket_of = rows_before[:-1] * buckets // rows_before[-1]
     starts = np.append(np.flatnonzero(np.diff(bucket_of, prepend=-1)), len(bucket_of))
     scatter = [functools.partial(_scatter, each, starts, options) for each in everything.slices]
-    without_slices = dataclasses.replace(everything, slices=())
-
-    def gather(bucket: int, blocks: list[Columns]) -> Block:
-        return without_slices.finish(cols.concat_all(blocks), starts[bucket], starts[bucket + 1])
-
-    return [functools.partial(_fetch, task) for task in engine.group_by_key(scatter, gather)]
+    files = BlockFiles("rows sorted by episode")
+    for bucket, steps in engine.run(scatter, ordered=False):
+        files.append(bucket, steps)
+    readers: list[BlockReader] = []
+    for bucket, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
+        gatherer = EpisodeGatherer((), start, everything.episodes[start:stop], everything.shaper)
+        readers.append(functools.partial(_read_bucket, files, bucket, gatherer))
+    return readers
 
 
 def _scatter(
@@ -120,5 +162,7 @@ def _scatter(
                 yield int(bucket[rows[0]]), cols.take_all(steps, rows)
 
 
-def _fetch(task: Task, options: ReadOptions) -> Iterator[Block]:
-    return task()
+def _read_bucket(
+    files: BlockFiles, bucket: int, gatherer: EpisodeGatherer, options: ReadOptions
+) -> Iterator[Block]:
+    yield gatherer.finish(cols.concat_all(list(files.read(bucket))), 0, len(gatherer.episodes))

@@ -1,13 +1,13 @@
 """The index of step tables. Segments are stretches of rows that plainly follow each other."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.core import column_names, images
+from offline_rl.core import column_names, images, memory
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.randomness import mix
@@ -39,6 +39,8 @@ SEGMENT = np.dtype(
         ("has_next", "?"),
         # It is one row, which has no action.
         ("is_final", "?"),
+        # Rows of other segments lie between its own.
+        ("takes_turns", "?"),
         # Its rows hold nothing but zeros.
         ("is_blank", "?"),
         ("first_reward_is_zero", "?"),
@@ -50,6 +52,22 @@ SEGMENT = np.dtype(
         ("next_obs", "u8"),
     ]
 )
+# Neighbouring rows of one segment, and where in it they start. Most segments are one stretch.
+STRETCH = np.dtype([("length", "i4"), ("segment", "i4"), ("position", "i4")])
+# With fewer segments in a block, joining those that take turns saves nothing.
+_FEWEST_JOINED = 1024
+_FIELDS_OF_LAST_ROW = ("ended", "has_next", "last_clock", "last_action_is_zero", "next_obs")
+# A segment is held as indexed, as joined and as sorted, beside the linker's own arrays.
+_BYTES_A_SEGMENT = 4 * SEGMENT.itemsize
+
+
+def require_room(segments: int, stretches: int, budget: int | None) -> None:
+    memory.require(
+        segments * _BYTES_A_SEGMENT + 2 * stretches * STRETCH.itemsize,
+        budget,
+        f"An index of {stretches:,} or more rows that do not follow each other",
+        ", or sort the rows by episode and step",
+    )
 
 
 @dataclasses.dataclass
@@ -57,6 +75,8 @@ class SliceIndex:
     """What the first pass learns of one slice."""
 
     segments: Array = dataclasses.field(default_factory=lambda: np.empty(0, SEGMENT))
+    # In the order of the rows.
+    stretches: Array = dataclasses.field(default_factory=lambda: np.empty(0, STRETCH))
     # Such as `a.json, line`.
     labels: list[str] = dataclasses.field(default_factory=list)
     # The distinct episode ids of each block.
@@ -83,10 +103,13 @@ class Indexer:
     row_by_row: bool
     # Where nothing else tells, a record of several steps is an episode.
     by_record: bool
+    budget: int | None = None
 
-    def index(self, blocks: Iterable[Block]) -> SliceIndex:
+    def index(self, blocks: Iterable[Block]) -> Iterator[Columns | SliceIndex]:
+        """Passes each block of steps on, and ends with the index of them all."""
         index = SliceIndex()
         parts = [index.segments]
+        all_stretches = [index.stretches]
         skips = 0
         seen_types = []
         for block in blocks:
@@ -105,10 +128,42 @@ class Indexer:
                 if types not in seen_types and not block[IS_FINAL].all():
                     seen_types.append(types)
                     index.schemas[cols.origin_of(block, 0)] = _without_rows(block)
-                parts.append(self._index_block(block, index))
-                parts[-1]["skips"] = skips
+                segments, stretches = self._joined(self._index_block(block, index), "t" in block)
+                segments["skips"] = skips
+                stretches["segment"] += sum(map(len, parts))
+                parts.append(segments)
+                all_stretches.append(stretches)
+                require_room(sum(map(len, parts)), sum(map(len, all_stretches)), self.budget)
+                yield block
         index.segments = np.concatenate(parts)
-        return index
+        index.stretches = np.concatenate(all_stretches)
+        yield index
+
+    def _joined(self, segments: Array, has_t: bool) -> tuple[Array, Array]:
+        """A block's segments and stretches. Environments that take turns would give one a row."""
+        stretches = np.zeros(len(segments), STRETCH)
+        stretches["length"] = segments["length"]
+        stretches["segment"] = np.arange(len(segments))
+        if self.row_by_row or len(segments) < _FEWEST_JOINED:
+            return segments, stretches
+        order = np.lexsort((segments["id"], segments["agent"]))
+        ordered = segments[order]
+        starts = np.append(True, ~_go_on(ordered[:-1], ordered[1:], has_t))
+        firsts = np.flatnonzero(starts)
+        lasts = np.append(firsts[1:], len(order)) - 1
+        rows_before = cols.offsets_of(ordered["length"])
+        joined = ordered[firsts]
+        joined["length"] = rows_before[lasts + 1] - rows_before[firsts]
+        joined["takes_turns"] = lasts > firsts
+        for name in _FIELDS_OF_LAST_ROW:
+            joined[name] = ordered[name][lasts]
+
+        # Segments stay in the order of their first rows.
+        by_first_row = np.argsort(order[firsts])
+        group = np.cumsum(starts) - 1
+        stretches["segment"][order] = np.argsort(by_first_row)[group]
+        stretches["position"][order] = rows_before[:-1] - rows_before[firsts][group]
+        return joined[by_first_row], stretches
 
     def _index_block(self, steps: Columns, index: SliceIndex) -> Array:
         zero_reward = _is_zero(steps, "reward")
@@ -173,6 +228,18 @@ class Indexer:
                 segments["first_obs"], _hashes(steps, outcome, first), ended
             )
         return segments
+
+
+def _go_on(before: Array, after: Array, has_t: bool) -> Array:
+    """Whether each pair would have been one segment, had their rows been neighbours."""
+    goes_on = ~(before["ended"] | before["is_final"] | before["is_blank"])
+    goes_on &= ~(after["starts"] | after["is_final"] | after["is_blank"])
+    goes_on &= (before["id"] == after["id"]) & (before["agent"] == after["agent"])
+    goes_on &= ~before["has_next"] | (before["next_obs"] == after["first_obs"])
+    goes_on &= np.isnan(before["last_clock"]) | (after["first_clock"] >= before["last_clock"])
+    if has_t:
+        goes_on &= after["t"] == before["t"] + before["length"]
+    return np.asarray(goes_on)
 
 
 def _without_rows(steps: Columns) -> Columns:

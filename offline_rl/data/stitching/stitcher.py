@@ -14,6 +14,7 @@ from offline_rl.data.stitching import suspect_rows
 from offline_rl.data.stitching.evidence import Evidence
 from offline_rl.data.stitching.gathering import EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.indexing import TableIndex, index_tables
+from offline_rl.data.stitching.keeping import BlockKeeper
 from offline_rl.data.stitching.linking import Linker, Links
 from offline_rl.data.stitching.ordering import RepeatedStepsError, order_of
 from offline_rl.data.stitching.shaping import EPISODE, Shaper
@@ -29,17 +30,23 @@ class Stitched:
     gatherer: EpisodeGatherer | None = None
 
 
-def stitch(slices: Sequence[FileSlice], options: ReadOptions, engine: Engine) -> Stitched:
+def stitch(
+    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, keeper: BlockKeeper
+) -> Stitched:
     try:
-        return _stitch(slices, options, engine, row_by_row=False)
+        return _stitch(slices, options, engine, keeper, row_by_row=False)
     except RepeatedStepsError:
-        return _stitch(slices, options, engine, row_by_row=True)
+        return _stitch(slices, options, engine, keeper, row_by_row=True)
 
 
 def _stitch(
-    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, row_by_row: bool
+    slices: Sequence[FileSlice],
+    options: ReadOptions,
+    engine: Engine,
+    keeper: BlockKeeper,
+    row_by_row: bool,
 ) -> Stitched:
-    index = index_tables(slices, options, engine, row_by_row)
+    index = index_tables(slices, options, engine, keeper, row_by_row)
     if not len(index.evidence.segments):
         return Stitched(index, index.reading)
     choice = options.suspect_rows
@@ -128,10 +135,9 @@ def _tagged_slices(
     start = 0
     for file_slice, reader, own in zip(slices, index.readers, index.indices, strict=True):
         rows = slice(start, start + len(own.segments))
-        offsets = cols.offsets_of(own.segments["length"])
         tagged.append(
             TaggedSlice(
-                file_slice.name, reader, offsets, episode[rows], position[rows], index.schema
+                file_slice.name, reader, own.stretches, episode[rows], position[rows], index.schema
             )
         )
         start = rows.stop

@@ -7,7 +7,8 @@ import posixpath
 import re
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +20,7 @@ from isal import igzip
 
 from offline_rl.core.column_names import natural_key
 from offline_rl.core.errors import DataError, UserError
+from offline_rl.data.storage.stamps import REQUESTS_AT_ONCE, Stamp, stamp_of, stamps_of
 
 PathLike = str | os.PathLike[str]
 GZIP = b"\x1f\x8b\x08"
@@ -40,11 +42,13 @@ class File:
     zip_member: str | None = None
     # Whether it was found in a folder, and not named by the user.
     is_in_folder: bool = False
+    # As it was when it was listed.
+    stamp: Stamp | None = None
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The content, out of its archive and gunzipped."""
-        with contextlib.ExitStack() as stack:
+        with self._staying_the_same(), contextlib.ExitStack() as stack:
             stream = stack.enter_context(self.filesystem.open(self.path, "rb"))
             if self.zip_member is not None:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.zip_member))
@@ -56,12 +60,41 @@ class File:
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
         """A local path, for libraries that take nothing else."""
-        if isinstance(self.filesystem, LocalFileSystem):
-            yield self.path
+        with self._staying_the_same():
+            if isinstance(self.filesystem, LocalFileSystem):
+                yield self.path
+                return
+            with tempfile.TemporaryDirectory() as folder:
+                self.filesystem.get_file(self.path, f"{folder}/copy")
+                yield f"{folder}/copy"
+
+    def check_unchanged(self) -> None:
+        """Refuses a file that is gone, or is no longer what was listed. This is never skipped."""
+        if self.stamp is None:
             return
-        with tempfile.TemporaryDirectory() as folder:
-            self.filesystem.get_file(self.path, f"{folder}/copy")
-            yield f"{folder}/copy"
+        try:
+            is_same = self.stamp.matches(stamp_of(self.filesystem, self.path))
+        except FileNotFoundError as error:
+            raise DataError(
+                f"{self.name} is gone, though it was there when the data was opened. Restore it, "
+                "or read the data again. On a cluster, every node must reach it."
+            ) from error
+        if not is_same:
+            raise DataError(
+                f"{self.name} has changed since the data was opened. Read the data again, once "
+                "nothing writes to it."
+            )
+
+    @contextlib.contextmanager
+    def _staying_the_same(self) -> Iterator[None]:
+        self.check_unchanged()
+        try:
+            yield
+        except Exception:
+            # A file that is rewritten looks damaged.
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
 
     def read(self, size: int) -> bytes:
         with self.open() as stream:
@@ -74,9 +107,8 @@ class File:
         for entry in sorted(entries, key=lambda entry: natural_key(entry.filename)):
             if not entry.is_dir() and _is_data(entry.filename):
                 name = f"{self.name}/{entry.filename}"
-                members.append(
-                    File(self.filesystem, self.path, name, entry.file_size, entry.filename)
-                )
+                member = File(self.filesystem, self.path, name, entry.file_size, entry.filename)
+                members.append(dataclasses.replace(member, stamp=self.stamp))
         return members
 
 
@@ -116,6 +148,7 @@ def find(path: PathLike, filesystem: Any = None) -> list[File]:
             if not matches:
                 raise DataError(f"{text}: no such file or folder. Check the path.")
             found = {p: n for m in matches for p, n in _files_under(filesystem, m).items()}
+        stamps = stamps_of(filesystem, list(found))
     except OSError as error:
         raise DataError(f"{text}: cannot be listed ({error}). Check the path.") from error
     if not found:
@@ -127,9 +160,21 @@ def find(path: PathLike, filesystem: Any = None) -> list[File]:
         return found_path
 
     return [
-        File(filesystem, each, name(each), found[each], is_in_folder=each != inner)
+        File(
+            filesystem,
+            each,
+            name(each),
+            found[each],
+            is_in_folder=each != inner,
+            stamp=stamps[each],
+        )
         for each in sorted(found, key=natural_key)
     ]
+
+
+def check_unchanged(files: Sequence[File]) -> None:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(File.check_unchanged, files))
 
 
 def _files_under(filesystem: fsspec.AbstractFileSystem, path: str) -> dict[str, int]:

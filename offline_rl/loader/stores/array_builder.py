@@ -1,54 +1,140 @@
 """`ArrayBuilder`: joins blocks of episodes without holding them twice."""
 
-import numpy as np
+import dataclasses
+import os
+import tempfile
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.errors import DataError
+from offline_rl.core.packed_rows import FileArray, Holders, OpenFile, PackedRows
 from offline_rl.core.specs import Array
+from offline_rl.data.prepared import cache
 
 
 class ArrayBuilder:
-    """Copies blocks end to end into arrays that are allocated once, and can be used again."""
+    """Copies blocks end to end: into arrays that are allocated once, or into scratch files."""
 
-    def __init__(self, capacity_bytes: int) -> None:
+    def __init__(self, capacity_bytes: int, on_disk: bool = False) -> None:
         self._capacity_bytes = capacity_bytes
-        self._columns: dict[str, Array] = {}
-        self.clear()
-
-    def clear(self) -> None:
+        self._on_disk = on_disk
+        self._columns: dict[str, _ColumnBuilder] = {}
         self._entries: list[Array] = []
         self.rows = 0
         self.nbytes = 0
 
     def append(self, block: EpisodeArrays) -> None:
         """The block's entries must lie end to end from its first row."""
-        stop = self.rows + block.rows
-        self._make_room(block, stop)
-        for name, column in self._columns.items():
-            column[self.rows : stop] = block.columns[name]
+        self.append_entries(block)
+        self.append_rows(block.columns)
+
+    def append_entries(self, block: EpisodeArrays) -> None:
+        """For a block whose rows follow, in one piece or several."""
+        self._history = block.history
+        self._ordered = block.ordered
         entries = block.entries.copy()
         entries["start"] += self.rows
         self._entries.append(entries)
-        self._history = block.history
-        self._ordered = block.ordered
-        self.rows = stop
-        self.nbytes += block.nbytes
+        self.rows += block.rows
+        self.nbytes += entries.nbytes
+
+    def append_rows(self, columns: Columns) -> None:
+        if not self._columns:
+            self._start(columns)
+        for name, column in self._columns.items():
+            column.append(columns[name], name)
+        self.nbytes += cols.nbytes(columns)
 
     def build(self) -> EpisodeArrays:
-        """A view of what was appended, which holds until the builder is cleared."""
-        columns = {name: column[: self.rows] for name, column in self._columns.items()}
-        entries = np.concatenate(self._entries)
-        return EpisodeArrays(columns, entries, self._history, self._ordered)
+        columns = {name: column.build() for name, column in self._columns.items()}
+        return EpisodeArrays(columns, np.concatenate(self._entries), self._history, self._ordered)
 
-    def _make_room(self, block: EpisodeArrays, rows: int) -> None:
-        if self._columns and rows <= len(next(iter(self._columns.values()))):
-            return
-        # Pages take memory only once they are written, so the capacity is reserved whole.
-        row_bytes = sum(column[:1].nbytes for column in block.columns.values())
-        size = self._capacity_bytes // row_bytes
-        if size < rows:
-            size = 2 * rows
-        for name, column in block.columns.items():
-            larger = np.empty((size, *column.shape[1:]), column.dtype)
-            if self.rows:
-                larger[: self.rows] = self._columns[name][: self.rows]
-            self._columns[name] = larger
+    def _start(self, columns: Columns) -> None:
+        copied = [getattr(column, "cells", column) for column in columns.values()]
+        row_bytes = sum(rows[:1].nbytes for rows in copied if isinstance(rows, np.ndarray))
+        capacity = self._capacity_bytes // max(1, row_bytes)
+        for name, column in columns.items():
+            rows = _RowsOnDisk() if self._on_disk else _RowsInMemory(capacity)
+            self._columns[name] = _ColumnBuilder(_form_of(column), rows)
+
+
+class _RowsInMemory:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._array: Array = np.empty(0)
+        self._count = 0
+
+    def append(self, rows: Array) -> None:
+        stop = self._count + len(rows)
+        if stop > len(self._array):
+            # Pages take memory only once they are written, so the capacity is reserved whole.
+            size = self._capacity if stop <= self._capacity else 2 * stop
+            larger = np.empty((size, *rows.shape[1:]), rows.dtype)
+            if self._count:
+                larger[: self._count] = self._array[: self._count]
+            self._array = larger
+        self._array[self._count : stop] = rows
+        self._count = stop
+
+    def build(self) -> Array:
+        return self._array[: self._count]
+
+
+class _RowsOnDisk:
+    """A file with no name, which goes when it is closed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        with cache.writing():
+            cache.root().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache.root()) as stream:
+                self._file = OpenFile(os.dup(stream.fileno()), "A scratch file")
+
+    def append(self, rows: Array) -> None:
+        self._form = rows.dtype, rows.shape[1:]
+        with cache.writing(), open(self._file.descriptor, "ab", closefd=False) as stream:
+            stream.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
+        self._count += len(rows)
+
+    def build(self) -> FileArray:
+        dtype, shape = self._form
+        return FileArray(Holders([self._file]), dtype, (self._count, *shape))
+
+
+@dataclasses.dataclass
+class _ColumnBuilder:
+    """Of packed rows, only the cells are copied. Arrow arrays are joined at the end."""
+
+    form: Any
+    rows: _RowsInMemory | _RowsOnDisk
+    holders: list[pa.Buffer | OpenFile] = dataclasses.field(default_factory=list)
+    arrow_parts: list[pa.Array] = dataclasses.field(default_factory=list)
+
+    def append(self, column: Column, name: str) -> None:
+        if _form_of(column) != self.form:
+            raise DataError(f"The shards do not all store '{name}' alike. Prepare the data again.")
+        if isinstance(column, PackedRows):
+            self.rows.append(column.cells_after(self.holders))
+        elif isinstance(column, np.ndarray):
+            self.rows.append(column)
+        else:
+            # A copy, so that the shard that it is a view of is let go.
+            self.arrow_parts.append(column.take(np.arange(len(column))))
+
+    def build(self) -> Column:
+        if self.arrow_parts:
+            return cols.concat(self.arrow_parts)
+        if self.holders:
+            return PackedRows(Holders(self.holders), self.rows.build(), *self.form)
+        return self.rows.build()
+
+
+def _form_of(column: Column) -> Any:
+    if isinstance(column, PackedRows):
+        return column.spec, column.cast
+    return (column.dtype, column.shape[1:]) if isinstance(column, np.ndarray) else column.type

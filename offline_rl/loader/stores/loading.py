@@ -1,10 +1,14 @@
-"""Reads a source into memory: the episodes to train on, and those that are held out."""
+"""Lays a source out for sampling: the episodes to train on, and those that are held out."""
 
-import functools
+import dataclasses
+from collections.abc import Callable, Iterator
 
+from offline_rl.core import columns as cols
+from offline_rl.core import memory as budgeting
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
-from offline_rl.data.source import ReadRequest, Source
+from offline_rl.data.options import Packing
+from offline_rl.data.source import Source
 from offline_rl.loader import memory_plan
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
@@ -12,25 +16,39 @@ from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.stores.array_builder import ArrayBuilder
 
 _FEWEST_HELD_OUT_ROWS, _MOST_HELD_OUT_ROWS = 64, 20_000
-# Decoding makes a block many times larger, so encoded blocks are read this much smaller.
-_DECODING_GROWTH = 8
 
 
-def load_episodes(
+def load_resident(
     source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout = NO_HOLDOUT
 ) -> EpisodeArrays:
-    """Every episode that is not held out, with its images decoded if the memory plan says so."""
-    decode = memory.mode == "decoded"
-    block_bytes = memory_plan.block_bytes(memory.budget)
-    if plan.is_encoded:
-        block_bytes //= _DECODING_GROWTH
-    convert = functools.partial(_training_arrays, plan, holdout, decode)
-    blocks = filter(None, source.map(convert, ReadRequest(plan.wanted, block_bytes)))
-    if not decode:
-        return EpisodeArrays.concat(list(blocks))
+    """Every episode that is not held out, decoded."""
     builder = ArrayBuilder(memory.predicted)
-    for block in blocks:
-        builder.append(block)
+    for block in source.map(holdout.training_side, source.request(plan.wanted)):
+        for part in _bounded(block, memory):
+            arrays = plan.to_arrays(part)
+            # A slice at a time, so that a long episode is not held twice.
+            size = max(1, budgeting.block_bytes(memory.budget) // memory.row_bytes)
+            builder.append_entries(arrays)
+            for start in range(0, arrays.rows, size):
+                rows = cols.take_all(arrays.columns, slice(start, start + size))
+                builder.append_rows(plan.decode(arrays.replace(columns=rows)).columns)
+    return builder.build()
+
+
+def load_mapped(
+    source: Source,
+    plan: BatchPlan,
+    memory: MemoryPlan,
+    holdout: Holdout = NO_HOLDOUT,
+    fetch: Callable[[str], bytes] | None = None,
+) -> EpisodeArrays:
+    """The same entries, whose wide columns stay in the prepared shards."""
+    builder = ArrayBuilder(memory.predicted, memory.all_on_disk)
+    request = dataclasses.replace(source.request(plan.wanted), packing=Packing(True, fetch=fetch))
+    for block in source.map(holdout.training_side, request):
+        # A target may read every frame of the episodes that it is given.
+        for part in _bounded(block, memory) if plan.has_targets else filter(len, [block]):
+            builder.append(plan.to_arrays(part))
     return builder.build()
 
 
@@ -42,29 +60,18 @@ def load_held_out(
         return None
     affordable_rows = int(memory_plan.HELD_OUT_SHARE * memory.budget) // memory.row_bytes
     wanted_rows = max(_FEWEST_HELD_OUT_ROWS, min(_MOST_HELD_OUT_ROWS, affordable_rows))
-    convert = functools.partial(_held_out_arrays, plan, holdout)
-    request = ReadRequest(plan.wanted, memory_plan.block_bytes(memory.budget))
     chunks = []
     rows = 0
-    for block in filter(None, source.map(convert, request)):
-        for chunk in block.cut(wanted_rows, plan.context):
-            chunks.append(plan.decode(chunk))
-            rows += chunk.rows
-            if rows >= wanted_rows:
-                return EpisodeArrays.concat(chunks)
+    for block in source.map(holdout.held_out_side, source.request(plan.wanted)):
+        for part in _bounded(block, memory):
+            for chunk in plan.to_arrays(part).cut(wanted_rows, plan.context):
+                chunks.append(plan.decode(chunk, pack=True))
+                rows += chunk.rows
+                if rows >= wanted_rows:
+                    return EpisodeArrays.concat(chunks)
     return EpisodeArrays.concat(chunks) if chunks else None
 
 
-def _training_arrays(
-    plan: BatchPlan, holdout: Holdout, decode: bool, block: Episodes
-) -> EpisodeArrays | None:
-    block = holdout.training_side(block)
-    if not len(block):
-        return None
-    arrays = plan.to_arrays(block)
-    return plan.decode(arrays) if decode else arrays
-
-
-def _held_out_arrays(plan: BatchPlan, holdout: Holdout, block: Episodes) -> EpisodeArrays | None:
-    block = holdout.held_out_side(block)
-    return plan.to_arrays(block) if len(block) else None
+def _bounded(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:
+    """Parts that are small once they are decoded, but for an episode that is not."""
+    return block.in_blocks(budgeting.block_bytes(memory.budget) // memory.row_bytes)

@@ -1,4 +1,4 @@
-"""The store for data that fits in memory, which gets a true global shuffle."""
+"""The store for data in memory or in mapped shards, which gets a true global shuffle."""
 
 import math
 import warnings
@@ -27,10 +27,11 @@ class ResidentStore:
     survives_fork = True
 
     def __init__(
-        self, arrays: EpisodeArrays, spec: SampleSpec, device: torch.device = CPU, learners: int = 1
+        self, arrays: EpisodeArrays, spec: SampleSpec, device: torch.device = CPU, sharers: int = 1
     ) -> None:
+        """`sharers` is the number of learners on this device."""
         self._spec = spec
-        self._arrays = _on_device(arrays, device) if _fits(arrays, device, learners) else arrays
+        self._arrays = _on_device(arrays, device) if _fits(arrays, device, sharers) else arrays
 
     def pools(self, seed: int, passes: int | None, cursor: Cursor) -> Iterator[Pool]:
         sampler = make_sampler(self._arrays.entries, self._spec, seed)
@@ -39,7 +40,8 @@ class ResidentStore:
         yield Pool(
             self._arrays,
             sampler,
-            start=cursor.get("position", 0),
+            # A run that was streamed until now goes on at its next pass.
+            start=cursor.get("position", (cursor.get("pass", -1) + 1) * len(sampler)),
             stop=math.inf if passes is None else passes * len(sampler),
             noise_seed=int(mix(seed)[0]),
             cursor_at=lambda position: {"position": position},
@@ -57,13 +59,13 @@ class ResidentStore:
         }
 
 
-def _fits(arrays: EpisodeArrays, device: torch.device, learners: int) -> bool:
+def _fits(arrays: EpisodeArrays, device: torch.device, sharers: int) -> bool:
     if not all(isinstance(column, np.ndarray) for column in arrays.columns.values()):
         return False
     if device.type != "cuda":
         return True
     free_bytes, _ = torch.cuda.mem_get_info(device)
-    return arrays.nbytes < _GPU_SHARE * free_bytes / learners
+    return arrays.nbytes < _GPU_SHARE * free_bytes / sharers
 
 
 def _on_device(arrays: EpisodeArrays, device: torch.device) -> EpisodeArrays:

@@ -1,25 +1,23 @@
-"""The store for data larger than memory: one pool is sampled while a second one fills."""
+"""The store for data that is not kept on disk: one pool is sampled while a second one fills."""
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from offline_rl.core import heap
 from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.errors import warn
 from offline_rl.core.randomness import mix
 from offline_rl.data.blocks import ReadWarning
-from offline_rl.data.warning_log import WarningLog
 from offline_rl.loader.prefetch import in_background
 from offline_rl.loader.samplers import make_sampler
 from offline_rl.loader.stores.array_builder import ArrayBuilder
 from offline_rl.loader.stores.base import Cursor, Pool, no_samples
-from offline_rl.loader.stores.rank_reader import RankReader
+from offline_rl.loader.stores.stream_reader import Progress, StreamReader
 
-# A learner's share of a small dataset may be empty in one pass, but not in this many on end.
-_MOST_EMPTY_PASSES = 8
+# Runs a generator ahead of its consumer: on a thread, or on one learner for all of its node.
+Feeder = Callable[[Generator[Any, None, None]], Generator[Any, None, None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,33 +26,30 @@ class _PoolStart:
 
     layout: list[int]
     pass_number: int
-    # For each group of partitions, the steps of this pass that earlier pools took.
-    taken: dict[int, int]
+    progress: Progress
     pool_number: int
 
     def cursor(self, used: int) -> Cursor:
         """`used` counts the samples that were drawn from the pool."""
         return {
-            "layout": self.layout,
+            "order": self.layout,
             "pass": self.pass_number,
-            "taken": [list(pair) for pair in self.taken.items()],
+            "progress": list(self.progress),
             "window": self.pool_number,
             "used": used,
         }
 
-    def following(self, pass_number: int, taken: dict[int, int]) -> "_PoolStart":
-        return _PoolStart(self.layout, pass_number, dict(taken), self.pool_number + 1)
+    def following(self, pass_number: int, progress: Progress) -> "_PoolStart":
+        return _PoolStart(self.layout, pass_number, progress, self.pool_number + 1)
 
 
 class StreamingStore:
     """Pools of a bounded size. Each step is sampled `reuse` times before its pool is dropped."""
 
-    def __init__(
-        self, reader: RankReader, reuse: int = 1, warning_log: WarningLog | None = None
-    ) -> None:
+    def __init__(self, reader: StreamReader, reuse: int = 1, feed: Feeder = in_background) -> None:
         self._reader = reader
         self._reuse = reuse
-        self._warning_log = warning_log
+        self._feed = feed
         self._has_threads = False
         self._samples_per_pass: int | None = None
 
@@ -68,28 +63,21 @@ class StreamingStore:
         return self._samples_per_pass
 
     def identity(self) -> dict[str, Any]:
-        if self._reader.readers > 1:
-            warn(
-                f"{self._reader.readers} tasks read this stream, in no fixed order. It resumes at "
-                "the start of the pool that it is in: some samples come again, and none is lost."
-            )
         return {
             "store": "streamed",
-            "partitions": len(self._reader.partitions),
-            "readers": self._reader.readers,
-            "bytes in a pool": self._reader.memory.pool_bytes,
-            "rows decoded at once": self._reader.item_rows,
+            "partitions": len(self._reader.source.partitions),
+            "bytes in a pool": self._reader.sizes.pool_bytes,
+            "rows decoded at once": self._reader.sizes.item_rows,
         }
 
     def pools(self, seed: int, passes: int | None, cursor: Cursor) -> Iterator[Pool]:
         self._has_threads = True
-        reader = self._reader
         first, used = self._resume(seed, cursor)
-        with contextlib.closing(in_background(self._fill(seed, passes, first))) as filled:
+        with contextlib.closing(self._feed(self._fill(seed, passes, first))) as filled:
             for arrays, start in filled:
                 heap.release_now_and_then()
-                pool_seed = int(mix(seed, reader.rank, start.pool_number)[0])
-                sampler = make_sampler(arrays.entries, reader.plan.sample_spec, pool_seed)
+                pool_seed = int(mix(seed, start.pool_number)[0])
+                sampler = make_sampler(arrays.entries, self._reader.plan.sample_spec, pool_seed)
                 stop = self._reuse * len(sampler)
                 yield Pool(arrays, sampler, used, stop, pool_seed, start.cursor)
                 used = 0
@@ -97,64 +85,55 @@ class StreamingStore:
     def _resume(self, seed: int, cursor: Cursor) -> tuple[_PoolStart, int]:
         """The pool to begin with, and how many of its samples are already used."""
         layout = self._reader.layout(seed)
-        if cursor.get("layout") != layout:
-            # The partitions are shared out differently now, so the next pass begins.
-            return _PoolStart(
-                layout, cursor.get("pass", -1) + 1, {}, cursor.get("window", -1) + 1
-            ), 0
-        start = _PoolStart(layout, cursor["pass"], dict(cursor["taken"]), cursor["window"])
-        fills_the_same_way = self._reader.readers == 1
-        return start, cursor["used"] if fills_the_same_way else 0
+        if cursor.get("order") != layout:
+            # The cursor counts in another order, so the next pass begins.
+            next_pass = cursor.get("pass", -1) + 1
+            return _PoolStart(layout, next_pass, Progress(), cursor.get("window", -1) + 1), 0
+        progress = Progress(*cursor["progress"])
+        return _PoolStart(layout, cursor["pass"], progress, cursor["window"]), cursor["used"]
 
     def _fill(
         self, seed: int, passes: int | None, start: _PoolStart
     ) -> Generator[tuple[EpisodeArrays, _PoolStart], None, None]:
-        """Fills two builders in turn, and gives each when it is full."""
         reader = self._reader
-        capacity = reader.memory.pool_bytes
-        builders = itertools.cycle([ArrayBuilder(capacity), ArrayBuilder(capacity)])
-        builder = next(builders)
-        taken = dict(start.taken)
-        empty_passes = 0
-        first_pass = start.pass_number
-        for pass_number in (
-            itertools.count(first_pass) if passes is None else range(first_pass, passes)
-        ):
-            empty_passes += 1
+        warnings = reader.source.warnings
+        pool = ArrayBuilder(reader.sizes.pool_bytes)
+        progress = start.progress
+        numbers = itertools.count() if passes is None else range(passes)
+        for pass_number in itertools.islice(numbers, start.pass_number, None):
+            # The rest of a pass may well have none.
+            has_samples = progress != Progress()
             # Reading is the slowest thread, so it does not also copy into the pool.
-            for item in in_background(reader.read(seed, pass_number, dict(taken))):
+            for item in in_background(reader.read(seed, pass_number, progress)):
                 if isinstance(item, ReadWarning):
-                    self._record(item)
+                    warnings.record(item)
                     continue
                 if item.arrays is not None:
-                    if builder.rows and builder.nbytes + item.arrays.nbytes > capacity:
-                        yield builder.build(), start
-                        start = start.following(pass_number, taken)
-                        builder = next(builders)
-                        builder.clear()
-                    builder.append(item.arrays)
-                    if empty_passes and self._has_samples(item.arrays):
-                        empty_passes = 0
-                taken[item.group] = item.steps_so_far
-            taken = {}
-            if self._warning_log is not None:
-                self._warning_log.report_skipped()
-            if empty_passes > _MOST_EMPTY_PASSES * reader.world_size:
+                    if pool.rows and not self._has_room(pool, item.arrays):
+                        yield pool.build(), start
+                        start = start.following(pass_number, progress)
+                        pool = ArrayBuilder(reader.sizes.pool_bytes)
+                    pool.append(item.arrays)
+                    has_samples = has_samples or self._has_samples(item.arrays)
+                progress = item.progress
+            progress = Progress()
+            warnings.report_skipped()
+            if not has_samples:
                 raise no_samples()
 
             # Data that is smaller than a pool is not held in it many times over.
-            holds_whole_pass = pass_number > start.pass_number or not start.taken
-            if builder.rows and holds_whole_pass:
-                yield builder.build(), start
-                start = start.following(pass_number + 1, {})
-                builder = next(builders)
-                builder.clear()
-        if builder.rows:
-            yield builder.build(), start
+            holds_whole_pass = pass_number > start.pass_number or start.progress == Progress()
+            if pool.rows and holds_whole_pass:
+                yield pool.build(), start
+                start = start.following(pass_number + 1, progress)
+                pool = ArrayBuilder(reader.sizes.pool_bytes)
+        if pool.rows:
+            yield pool.build(), start
+
+    def _has_room(self, pool: ArrayBuilder, arrays: EpisodeArrays) -> bool:
+        sizes = self._reader.sizes
+        has_bytes = pool.nbytes + arrays.nbytes <= sizes.pool_bytes
+        return has_bytes and pool.rows + arrays.rows <= sizes.pool_rows
 
     def _has_samples(self, arrays: EpisodeArrays) -> bool:
         return len(make_sampler(arrays.entries, self._reader.plan.sample_spec, seed=0)) > 0
-
-    def _record(self, warning: ReadWarning) -> None:
-        if self._warning_log is not None:
-            self._warning_log.record(warning)

@@ -1,0 +1,116 @@
+"""Opens files as a `Source`. Those that the cache knows are not touched."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.core.memory import Allowance
+from offline_rl.data.blocks import FileSlice
+from offline_rl.data.formats import detection, prepared, registry
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.prepared import cache
+from offline_rl.data.prepared.folder import PreparedFolder
+from offline_rl.data.prepared.manifest import key_of
+from offline_rl.data.source import Contents, Source
+from offline_rl.data.storage.files import File
+from offline_rl.execution.engines import Engine
+
+# The engine for this many bytes of files.
+EngineChoice = Callable[[int], Engine]
+
+
+def open_files(
+    files: Sequence[File], options: ReadOptions, engine_for: EngineChoice, description: str
+) -> Source:
+    key = _key(files, options)
+    source = _known_to_cache(key, files, options, engine_for, description) if key else None
+    if source is None:
+        slices = detection.slices_of(files, options)
+        refuse_idle_options(slices, options, description)
+        folders = prepared.folders_of(slices)
+        size = 0 if folders else sum(each.size for each in slices)
+        source = Source.of_slices(slices, options, engine_for(size), description)
+        if folders:
+            return _as_prepared(source, folders, options)
+        # What a user's own format gives depends on its code.
+        if any(each.format in registry.added_names() for each in slices):
+            key = None
+    source.files = files
+    source.key = key
+    return source
+
+
+def _key(files: Sequence[File], options: ReadOptions) -> str | None:
+    if options.to_steps or not all(file.stamp and file.stamp.version for file in files):
+        return None
+    listed = [
+        (file.filesystem.unstrip_protocol(file.path), file.is_in_folder, file.stamp)
+        for file in files
+    ]
+    return key_of(listed, options.saved(), registry.added_names())
+
+
+def _known_to_cache(
+    key: str,
+    files: Sequence[File],
+    options: ReadOptions,
+    engine_for: EngineChoice,
+    description: str,
+) -> Source | None:
+    for path in cache.root().glob(f"{key}-*"):
+        with contextlib.suppress(OSError, DataError):
+            folder = PreparedFolder.in_cache(cache.Entry(path))
+            if folder is None:
+                continue
+            manifest = folder.manifest
+            engine = engine_for(manifest.size)
+            return Source(
+                functools.partial(_index, files, options, engine),
+                engine,
+                description,
+                manifest.format,
+                manifest.size,
+                manifest.spaces,
+                fill=options.fill,
+                known_example=folder.source_example(),
+                known_reading=manifest.reading,
+            )
+    return None
+
+
+def _index(
+    files: Sequence[File], options: ReadOptions, engine: Engine, allowance: Allowance
+) -> Contents:
+    return Contents.of_slices(detection.slices_of(files, options), options, engine, allowance)
+
+
+def _as_prepared(
+    source: Source, folders: tuple[PreparedFolder, ...], options: ReadOptions
+) -> Source:
+    first = folders[0]
+    source.prepared = folders
+    source.known_example = first.presented(first.example())
+    source.fill = options.fill or first.manifest.fill
+    source.key = key_of([folder.identity for folder in folders], options.saved())
+    return source
+
+
+def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
+    """An option that changed nothing would pass for one that had worked."""
+    formats = {each.format for each in slices} - {""}
+    tables = {each.format for each in slices if not each.whole_episodes}
+    applies = {
+        "split": "rlds" in formats,
+        "policy": tables,
+        "columns": tables or "rlds" in formats,
+        "kinds": tables,
+        "decimal": "csv" in formats,
+        "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
+    }
+    for name, does_apply in applies.items():
+        if formats and not does_apply and getattr(options, name):
+            raise UserError(
+                f"The option '{name}' does not apply to {description}, whose format is "
+                f"{' and '.join(sorted(formats))}. Leave it out."
+            )

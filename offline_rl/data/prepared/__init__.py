@@ -1,0 +1,1 @@
+"""Prepared data: its shards, their manifest, and the cache that holds them."""

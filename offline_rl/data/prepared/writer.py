@@ -1,0 +1,138 @@
+"""`FolderWriter`: writes shards as they come, so that a killed run can go on where it was."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from isal import isal_zlib
+
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import DataError
+from offline_rl.core.limits import format_size
+from offline_rl.data.prepared import cache, shards
+from offline_rl.data.prepared.folder import PreparedFolder, write_atomically
+from offline_rl.data.prepared.manifest import MANIFEST, SHARD_NAME, Manifest, Part, ShardInfo
+
+LOCK = ".preparing"
+# Others write to the disk too.
+_ROOM_TRUSTED = 2**27
+# What is left of unfinished work: the record of a finished part, and half a file.
+_LEFTOVER = re.compile(r"\.[0-9a-f]{8}-\d+-of-\d+\.json|\.[0-9a-f]+\.partial")
+
+
+def is_ours(name: str) -> bool:
+    return name in (MANIFEST, LOCK) or any(each.fullmatch(name) for each in (SHARD_NAME, _LEFTOVER))
+
+
+@dataclasses.dataclass
+class FolderWriter:
+    """File names start with the key, so what a folder held stays whole until the new is."""
+
+    filesystem: AbstractFileSystem
+    path: str
+    name: str
+    key: str
+    # Set if the folder is the cache's own.
+    entry: cache.Entry | None = None
+    # What may be written before the disk is asked again.
+    _room: float = 0
+
+    @staticmethod
+    def in_cache(entry: cache.Entry, key: str) -> "FolderWriter":
+        return FolderWriter(LocalFileSystem(), str(entry.path), str(entry.path), key, entry)
+
+    @property
+    def _prefix(self) -> str:
+        return self.key[-8:]
+
+    def exclusively(self) -> contextlib.AbstractContextManager[None]:
+        """A second run waits here, and then finds the work done. Object stores have no locks."""
+        with cache.writing(None if self.entry else self.name):
+            self.filesystem.makedirs(self.path, exist_ok=True)
+        if isinstance(self.filesystem, LocalFileSystem):
+            return cache.exclusively(Path(self.path, LOCK))
+        return contextlib.nullcontext()
+
+    def present(self) -> PreparedFolder | None:
+        """What the folder holds, finished or not, if its manifest can be read."""
+        self.filesystem.invalidate_cache(self.path)
+        with contextlib.suppress(FileNotFoundError, DataError):
+            return PreparedFolder.open(self.filesystem, self.path, self.name, self.entry)
+        return None
+
+    def make_room(self, nbytes: float) -> None:
+        """Raises `NoRoomError` unless this much more can be written."""
+        free = math.inf
+        if self.entry is not None:
+            free = cache.make_room(nbytes, self.entry)
+        elif isinstance(self.filesystem, LocalFileSystem):
+            free = cache.free_disk(Path(self.path))
+            if nbytes > free:
+                raise cache.NoRoomError(
+                    f"The prepared data needs about {format_size(nbytes)} more in {self.name}, "
+                    f"where the disk has {format_size(free)} to spare. Free some space, choose "
+                    "another --out, or make pictures smaller with --resize."
+                )
+        self._room = min(free, nbytes + _ROOM_TRUSTED)
+
+    def begin(self, manifest: Manifest, count: int, repairs: bool) -> dict[int, Part]:
+        """Gives those of the `count` parts that an earlier run finished, and that are still sound.
+
+        `repairs` counts those of a complete folder among them.
+        """
+        present = self.present()
+        parts = {}
+        if present is None or present.manifest.parts is None:
+            self._put(MANIFEST, manifest.to_text().encode())
+        elif repairs and (present.manifest.key, len(present.manifest.parts)) == (self.key, count):
+            parts = dict(enumerate(present.manifest.parts))
+        for name in self.names():
+            if match := re.fullmatch(rf"\.{self._prefix}-(\d+)-of-{count}\.json", name):
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    fields = json.loads(self.filesystem.cat_file(f"{self.path}/{name}"))
+                    parts[int(match[1])] = Part.from_json(fields)
+        folder = PreparedFolder(self.filesystem, self.path, self.name, manifest)
+        return {n: part for n, part in parts.items() if all(map(folder.is_sound, part.shards))}
+
+    def write_shard(self, label: str, block: Episodes) -> ShardInfo:
+        content = shards.to_bytes(block)
+        name = f"{self._prefix}-{label}.arrow"
+        if content.size > self._room:
+            self.make_room(content.size)
+        self._room -= content.size
+        self._put(name, memoryview(content))
+        rows = int(block.obs_offsets[-1])
+        return ShardInfo(name, content.size, isal_zlib.crc32(content), len(block), rows)
+
+    def finish_part(self, number: int, count: int, part: Part) -> None:
+        self._put(f".{self._prefix}-{number}-of-{count}.json", json.dumps(part.to_json()).encode())
+
+    def finish(self, manifest: Manifest) -> PreparedFolder:
+        """Writes the full manifest, and then removes what it does not list."""
+        self._put(MANIFEST, manifest.to_text().encode())
+        listed = [*manifest.shards, manifest.example, manifest.source_example]
+        self.remove_all_but({MANIFEST, *(shard.name for shard in listed)})
+        return PreparedFolder(self.filesystem, self.path, self.name, manifest, self.entry)
+
+    def remove_all_but(self, kept: set[str]) -> None:
+        for name in set(filter(is_ours, self.names())) - kept - {LOCK}:
+            self.filesystem.rm_file(f"{self.path}/{name}")
+
+    def names(self) -> list[str]:
+        self.filesystem.invalidate_cache(self.path)
+        return [posixpath.basename(path) for path in self.filesystem.ls(self.path, detail=False)]
+
+    def _put(self, name: str, content: Any) -> None:
+        with cache.writing(None if self.entry else self.name):
+            if isinstance(self.filesystem, LocalFileSystem):
+                write_atomically(Path(self.path, name), content)
+            else:
+                # An object appears only once it is whole.
+                self.filesystem.pipe_file(f"{self.path}/{name}", bytes(content))

@@ -1,0 +1,130 @@
+"""`prepare`: writes a dataset as shards that training maps."""
+
+import contextlib
+import inspect
+import uuid
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from offline_rl.connectors import base
+from offline_rl.connectors.base import Connector
+from offline_rl.connectors.builtin.observations import DecodePNG
+from offline_rl.connectors.graph.building import build
+from offline_rl.connectors.graph.chain import Chain
+from offline_rl.core import column_names, memory
+from offline_rl.core.errors import UserError, warn
+from offline_rl.core.signals import exit_on_termination
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.opening import read
+from offline_rl.data.prepared import cache, shards
+from offline_rl.data.prepared.manifest import MANIFEST, key_of
+from offline_rl.data.prepared.writer import FolderWriter, is_ours
+from offline_rl.data.source import Source
+from offline_rl.data.storage import files
+from offline_rl.data.storage.files import PathLike
+from offline_rl.loader.preparing import baking, staging, storing, views
+from offline_rl.loader.preparing.recipe import Recipe
+
+
+def prepare(
+    data: Dataset,
+    out: PathLike,
+    *,
+    connectors: Sequence[Any] | None = None,
+    overwrite: bool = False,
+    memory_budget: int | str | None = None,
+) -> Dataset:
+    """Reads, checks and decodes the data once, into a folder or URI that `read` opens again.
+
+    The same call goes on after an interruption, and remakes shards that are lost or damaged.
+
+    Args:
+        connectors: Stages to bake in, such as `[DecodePNG(), Resize(84)]` or your own that work on
+            one step of one column. The default decodes images. A policy that is trained on the
+            result has them in its chain, and `batches` does not run them again.
+        overwrite: Replaces other prepared data in `out`, once the new is complete.
+        memory_budget: The most that preparing may take. The default is half of the memory.
+    """
+    source = source_of(data)
+    staging.allow(source, memory.budget_bytes(memory_budget), stream=False)
+    source.check_files()
+    recipe = _recipe(views.as_logged(source), connectors)
+    filesystem, path = files.locate(out)
+    writer = FolderWriter(filesystem, path, str(out), _key(recipe))
+    with exit_on_termination():
+        _check_target(writer, source, overwrite)
+        folder = storing.store(recipe, writer, shows_progress=True, repairs=not overwrite)
+    source.release()
+    for warning in folder.manifest.all_warnings:
+        source.warnings.record(warning)
+    return read(out)
+
+
+def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
+    specs = source.schema.specs
+    if given is None:
+        images = [n for n in column_names.under("obs", specs) if specs[n].encoding == "image"]
+        given = [DecodePNG(column=name) for name in images]
+    if not isinstance(given, Sequence):
+        raise UserError(f"connectors must be a list, but is {given!r}.")
+    connectors = views.with_baked([base.as_connector(item) for item in given], source)
+    described = [base.describe(connector) for connector in connectors]
+    chain = build(connectors, specs, samples=source.example.columns)
+    count = _bakeable_count(chain, source)
+    if count < len(connectors):
+        warn(
+            f"{connectors[count]._label()} cannot be baked in, so it and the connectors after it "
+            "run for each batch. They are the chain of `train` and `batches` when none is given."
+        )
+    chain = build(connectors[:count], specs, samples=source.example.columns)
+    baker = baking.Baker(chain.inputs, baking.lineages(chain, lambda stage: True))
+    return Recipe(source, baker, None, described[:count], described[count:])
+
+
+def _bakeable_count(chain: Chain, source: Source) -> int:
+    """How many connectors, from the first, can be baked."""
+    for stage in chain.stages.values():
+        name = stage.connector.writes
+        # Missing values are filled in first, with the mean of the episodes that a run trains on.
+        may_be_filled = source.fill and name in chain.inputs and chain.inputs[name].is_float
+        if stage.number and (may_be_filled or not baking.can_be_baked(stage)):
+            return stage.number - 1
+    return len(chain.connectors)
+
+
+def _key(recipe: Recipe) -> str:
+    """The same only for the same files, options and code, so that two runs can share the work."""
+    stages = [stage for lineage in recipe.baker.lineages.values() for stage in lineage]
+    code = [_source_code(stage.connector) for stage in stages]
+    # This shows most changes to what the users' own stages call.
+    result = zlib.crc32(shards.to_bytes(recipe.example))
+    described = [*recipe.connectors, *recipe.later_connectors]
+    settings = [(each.get("name"), each.get("fields"), each.get("function")) for each in described]
+    return key_of(recipe.source.key or uuid.uuid4().hex, settings, code, result)
+
+
+def _source_code(connector: Connector) -> str:
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(getattr(connector, "function", type(connector)))
+    return ""
+
+
+def _check_target(writer: FolderWriter, source: Source, overwrite: bool) -> None:
+    filesystem = writer.filesystem
+    with cache.writing(writer.name):
+        if filesystem.isfile(writer.path):
+            raise UserError(f"{writer.name} is a file. Name a new folder to prepare into.")
+        names = writer.names() if filesystem.exists(writer.path) else []
+    if not all(map(is_ours, names)):
+        raise UserError(f"{writer.name} holds files that prepare did not write. Name a new folder.")
+    if any(folder.path == writer.path for folder in source.prepared):
+        raise UserError(f"{writer.name} is the data that is being read. Name a new folder.")
+    present = writer.present()
+    is_unfinished = present is not None and present.manifest.parts is None
+    is_same = present is not None and present.manifest.key == writer.key
+    if MANIFEST in names and not (overwrite or is_unfinished or is_same):
+        raise UserError(
+            f"{writer.name} holds data that was prepared from other files, options or code. Name "
+            "a new folder, or add --overwrite (overwrite=True)."
+        )

@@ -1,0 +1,101 @@
+"""`Baker`: runs the first stages of a chain once, on the blocks that are being prepared."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from offline_rl.connectors.base import Augmentation, Fitted, Target
+from offline_rl.connectors.builtin.observations import ChannelsFirst, DecodePNG, Resize
+from offline_rl.connectors.graph.chain import Chain
+from offline_rl.connectors.graph.stage import Stage, column_of
+from offline_rl.core import column_names
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.specs import Spec
+from offline_rl.data.stats import with_content_hashes
+from offline_rl.loader import row_stages
+
+# By column: the stages that it goes through, in order.
+Lineages = dict[str, list[Stage]]
+
+# A camera's frames stay as the file has them if LZ4 would take this much, and this many times more.
+_LARGE_FRAME_BYTES, _MOST_GROWTH = 2**16, 4
+
+
+def can_be_baked(stage: Stage) -> bool:
+    """Whether it turns each row of a column into a new one, the same way every time."""
+    name = stage.connector.writes
+    is_plain = not isinstance(stage.connector, Fitted | Augmentation | Target)
+    reads_itself = [column_of(key) for key, _ in stage.inputs] == [name]
+    # A policy has to undo what is done to actions, and their range is checked as they are logged.
+    return is_plain and reads_itself and stage.is_per_step and column_names.root(name) != "action"
+
+
+def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:
+    """Each column's stages, up to one that is not accepted or whose input another reads too."""
+    found: Lineages = {}
+    for name in chain.inputs:
+        key = name
+        while len(readers := chain.readers_of(key)) == 1:
+            if not (can_be_baked(readers[0]) and accepts(readers[0])):
+                break
+            found.setdefault(name, []).append(readers[0])
+            key = readers[0].output
+    return found
+
+
+def built_in_lineages(chain: Chain) -> Lineages:
+    """What the cache may hold: our own work on frames, whose result follows from its settings."""
+
+    def accepts(stage: Stage) -> bool:
+        is_ours = type(stage.connector) in (DecodePNG, ChannelsFirst, Resize)
+        shrinks = stage.spec.nbytes <= chain.spec(stage.inputs[0].key).nbytes
+        return is_ours and shrinks and stage.spec.dtype == "uint8"
+
+    return lineages(chain, accepts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Baker:
+    inputs: Mapping[str, Spec]
+    lineages: Lineages
+
+    @property
+    def signatures(self) -> dict[str, tuple[str, ...]]:
+        """As `Episodes.baked` has them."""
+        return {name: tuple(s.signature for s in stages) for name, stages in self.lineages.items()}
+
+    def without_growth(self, example: Episodes) -> "Baker":
+        """Leaves out the decoding of large pictures that nothing makes smaller."""
+        baked = self(example)
+        kept = dict(self.lineages)
+        for name, stages in self.lineages.items():
+            only_decodes = {type(s.connector) for s in stages} == {DecodePNG, ChannelsFirst}
+            nbytes = baked.columns[name].nbytes
+            is_large = nbytes > _LARGE_FRAME_BYTES * len(baked.columns[name])
+            if only_decodes and is_large and nbytes > _MOST_GROWTH * example.columns[name].nbytes:
+                del kept[name]
+        return Baker(self.inputs, kept)
+
+    def __call__(self, block: Episodes) -> Episodes:
+        # Which episodes are held out must not depend on what is baked.
+        columns = dict(with_content_hashes(block).columns)
+        baked = {}
+        for name, stages in self.lineages.items():
+            if name not in columns:
+                continue
+            baked[name] = self.signatures[name]
+            if left := stages[len(block.baked.get(name, ())) :]:
+                chain = Chain([], dict(self.inputs), {stage.output: stage for stage in stages})
+                given = {left[0].inputs[0].key: self._as_input(block, name)}
+                key = left[-1].output
+                made = row_stages.computed(chain, left, given, [key], block.error_at, pack=True)
+                columns[name] = made[key]
+        return block.replace(columns=columns, baked=baked)
+
+    def _as_input(self, block: Episodes, name: str) -> object:
+        column = block.columns[name]
+        spec = self.inputs[name]
+        return (
+            column
+            if spec.encoding or name in block.baked
+            else column.astype(spec.dtype, copy=False)
+        )

@@ -1,0 +1,169 @@
+"""Reads a source once before training: into memory if it fits there, and else into the cache."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from offline_rl.connectors.base import Fitted
+from offline_rl.core import column_names, heap
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import warn
+from offline_rl.core.memory import Allowance
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.options import Packing
+from offline_rl.data.packing import Item, PartBlock
+from offline_rl.data.prepared import cache
+from offline_rl.data.prepared.folder import PreparedFolder
+from offline_rl.data.prepared.manifest import ShardInfo, key_of
+from offline_rl.data.prepared.writer import FolderWriter
+from offline_rl.data.source import Partition, ReadRequest, Source
+from offline_rl.data.stats import DataSize
+from offline_rl.execution.engines import Engine
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.memory_plan import Room, StreamSizes, resident_bytes
+from offline_rl.loader.preparing import baking, storing
+from offline_rl.loader.preparing.progress import PreparingProgress
+from offline_rl.loader.preparing.recipe import Recipe
+
+# With fewer, a stream's pools would each be a stretch of the same few files.
+_FEWEST_PARTITIONS_TO_MIX = 8
+
+
+class Staged(NamedTuple):
+    """A source that is cheap to read again, or else one that has to be streamed."""
+
+    source: Source
+    is_streamed: bool = False
+
+
+def allow(source: Source, budget: int, stream: bool) -> None:
+    """Tells a source what its indexing may take. Call it before anything asks for the schema."""
+    source.allowance = Allowance(budget, may_spill=not (stream or source.is_in_memory))
+
+
+def staged(
+    source: Source, plan: BatchPlan, room: Room, stream: bool, shows_progress: bool
+) -> Staged:
+    """`plan` need not be fitted."""
+    source.check_files()
+    try:
+        if source.prepared:
+            return Staged(_with_local_shards(source))
+        if stream and _streams_well(source, plan, room):
+            return Staged(source, is_streamed=True)
+        if source.is_in_memory and _fits_as_it_is(source, plan, room):
+            return Staged(source)
+        result = _read_once(_recipe(source, plan), plan, room, shows_progress)
+    except cache.NoRoomError as error:
+        warn(f"{error} Until then it is streamed, with a shuffle that is not global.")
+        return Staged(source, is_streamed=True)
+    source.release()
+    heap.release_freed_memory()
+    return Staged(result)
+
+
+def _with_local_shards(source: Source) -> Source:
+    """Checks that this node has room for its copies of remote shards."""
+    for folder in source.prepared:
+        if not folder.is_local:
+            entry = folder.node_entry()
+            cache.make_room(folder.nbytes - cache.size_of(entry.path), entry)
+    return source.wrapped(_packed, engine=Engine())
+
+
+def _packed(partition: Partition, request: ReadRequest) -> Iterator[Episodes | ReadWarning]:
+    packing = (request.packing or Packing())._replace(copies=True)
+    return partition(dataclasses.replace(request, packing=packing))
+
+
+def _streams_well(source: Source, plan: BatchPlan, room: Room) -> bool:
+    if len(source.partitions) >= _FEWEST_PARTITIONS_TO_MIX:
+        return True
+    return source.size <= StreamSizes.of(plan, source, room.budget, batch_size=1).pool_bytes
+
+
+def _fits_as_it_is(source: Source, plan: BatchPlan, room: Room) -> bool:
+    """For arrays and tables, which are cheap to read again unless they have to be decoded."""
+    if plan.is_encoded or not room.holds(source.size):
+        return False
+    return room.holds(resident_bytes(plan, source, source.measure(plan.wanted)))
+
+
+def _recipe(source: Source, plan: BatchPlan) -> Recipe:
+    chain = plan.chain
+    fitted = [key for key, stage in chain.stages.items() if isinstance(stage.connector, Fitted)]
+    wanted = plan.wanted | {"reward", *map(column_names.root, chain.reach(fitted))}
+    lineages = baking.built_in_lineages(chain)
+    lineages = {name: lineages[name] for name in lineages if column_names.root(name) in wanted}
+    return Recipe(source, baking.Baker(chain.inputs, lineages), wanted)
+
+
+def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool) -> Source:
+    source = recipe.source
+    settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
+    key = source.key and f"{source.key}-{settings}"
+    if (key and (cache.root() / key).exists()) or source.size > room.budget:
+        return _cached(recipe, key, shows_progress)
+
+    count = len(source.partitions)
+    held: collections.deque[Item] = collections.deque()
+    size = DataSize(0, 0, 0)
+    with contextlib.closing(recipe.items(range(count))) as items:
+        with contextlib.closing(PreparingProgress(count, 0, shows_progress)) as progress:
+            for item in items:
+                held.append(item)
+                if not isinstance(item, PartBlock):
+                    progress.advance(parts=1)
+                    continue
+                progress.advance(steps=item.block.steps)
+                size = size.plus(DataSize.of(item.block))
+                if not room.holds(resident_bytes(plan, source, size), beside=size.nbytes):
+                    break
+            else:
+                return _in_memory(source, held, size)
+        emptying = (held.popleft() for _ in range(len(held)))
+        return _cached(recipe, key, shows_progress, itertools.chain(emptying, items))
+
+
+def _in_memory(source: Source, items: collections.deque[Item], size: DataSize) -> Source:
+    blocks = sorted((i for i in items if isinstance(i, PartBlock)), key=lambda item: item[:2])
+    for end in sorted(item for item in items if not isinstance(item, PartBlock)):
+        for warning in end.warnings:
+            source.warnings.record(warning)
+    partitions: list[Partition] = [functools.partial(_held_block, item.block) for item in blocks]
+    return source.with_partitions(partitions, engine=Engine(), files=(), known_size=size)
+
+
+def _held_block(block: Episodes, request: ReadRequest) -> Iterator[Episodes]:
+    yield block
+
+
+def _cached(
+    recipe: Recipe, key: str | None, shows_progress: bool, begun: Iterator[Item] | None = None
+) -> Source:
+    source = recipe.source
+    entry = cache.entry(key, source.description)
+    writer = FolderWriter.in_cache(entry, key or key_of(entry.path))
+    try:
+        folder = storing.store(recipe, writer, shows_progress, begun)
+    except cache.NoRoomError:
+        # Half of it is of no use to a stream, and the run's checkpoints need the disk.
+        with contextlib.suppress(OSError), writer.exclusively():
+            writer.remove_all_but(set())
+        raise
+    for warning in folder.manifest.all_warnings:
+        source.warnings.record(warning)
+    shards = folder.manifest.shards
+    partitions: list[Partition] = [functools.partial(_shard, folder, shard) for shard in shards]
+    size = DataSize(sum(s.episodes for s in shards), sum(s.rows for s in shards), folder.nbytes)
+    return source.with_partitions(
+        partitions, engine=Engine(), files=(), key=key, prepared=(folder,), known_size=size
+    )
+
+
+def _shard(folder: PreparedFolder, shard: ShardInfo, request: ReadRequest) -> Iterator[Episodes]:
+    yield folder.packed(shard, request.packing)

@@ -1,0 +1,95 @@
+"""Writes a recipe's blocks into a folder, and leaves out the parts that are already there."""
+
+import collections
+import contextlib
+import dataclasses
+import statistics
+from collections.abc import Iterable
+
+from offline_rl.data.packing import Item, PartEnd
+from offline_rl.data.prepared.folder import PreparedFolder
+from offline_rl.data.prepared.manifest import Manifest, Part, ShardInfo
+from offline_rl.data.prepared.writer import FolderWriter
+from offline_rl.loader.preparing.progress import PreparingProgress
+from offline_rl.loader.preparing.recipe import Recipe
+
+# After this many parts, their size tells the size of the rest.
+_PARTS_TO_JUDGE_BY = 3
+
+
+def store(
+    recipe: Recipe,
+    writer: FolderWriter,
+    shows_progress: bool,
+    begun: Iterable[Item] | None = None,
+    repairs: bool = True,
+) -> PreparedFolder:
+    """`begun` is a pass over all partitions that is under way. `repairs`: see `writer.begin`."""
+    with writer.exclusively():
+        # Another run may have done it all while we waited.
+        present = writer.present() if repairs else None
+        if present and present.manifest.key == writer.key and present.is_whole():
+            return present
+        count = len(recipe.source.partitions)
+        manifest = _manifest(recipe, writer)
+        parts = writer.begin(manifest, count, repairs)
+        missing = [number for number in range(count) if number not in parts]
+        writer.make_room(recipe.least_bytes * len(missing) / count)
+        progress = PreparingProgress(count, len(parts), shows_progress)
+        with contextlib.closing(progress), contextlib.closing(recipe.items(missing)) as items:
+            _write(begun or items, writer, parts, count, progress)
+        return writer.finish(dataclasses.replace(manifest, parts=[parts[n] for n in range(count)]))
+
+
+def _manifest(recipe: Recipe, writer: FolderWriter) -> Manifest:
+    source = recipe.source
+    return Manifest(
+        key=writer.key,
+        description=source.description,
+        format=source.format,
+        size=source.size,
+        spaces=source.spaces,
+        reading=source.reading,
+        fill=source.fill,
+        kinds=source.kinds,
+        connectors=recipe.connectors,
+        later_connectors=recipe.later_connectors,
+        turned=recipe.turned,
+        example=writer.write_shard("example", recipe.example),
+        source_example=writer.write_shard("source-example", source.example),
+        warnings=list(source.index_warnings),
+    )
+
+
+def _write(
+    items: Iterable[Item],
+    writer: FolderWriter,
+    parts: dict[int, Part],
+    count: int,
+    progress: PreparingProgress,
+) -> None:
+    """Adds each part to `parts`, once all its blocks have come."""
+    written: dict[int, dict[int, ShardInfo]] = collections.defaultdict(dict)
+    ends: dict[int, PartEnd] = {}
+    for item in items:
+        number = item.part
+        if number in parts:
+            continue
+        if isinstance(item, PartEnd):
+            ends[number] = item
+        else:
+            label = f"{number:05d}-{item.number:04d}"
+            written[number][item.number] = writer.write_shard(label, item.block)
+            progress.advance(steps=item.block.steps)
+        if number in ends and len(written[number]) == ends[number].blocks:
+            shards = [shard for _, shard in sorted(written.pop(number).items())]
+            parts[number] = Part(shards, ends.pop(number).warnings)
+            writer.finish_part(number, count, parts[number])
+            progress.advance(parts=1)
+            if len(parts) == _PARTS_TO_JUDGE_BY:
+                # Half, since parts may be uneven and some are under way.
+                writer.make_room(_usual_bytes(parts.values()) * (count - len(parts)) / 2)
+
+
+def _usual_bytes(parts: Iterable[Part]) -> float:
+    return statistics.median(sum(shard.nbytes for shard in part.shards) for part in parts)

@@ -1,0 +1,89 @@
+"""How the connectors that were baked into prepared data meet those of a run or a loader."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from offline_rl.connectors import base
+from offline_rl.connectors.base import Connector, Decoder
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.options import Packing
+from offline_rl.data.source import Partition, ReadRequest, Source
+
+
+def as_logged(source: Source) -> Source:
+    """Prepared data with the schema of its source, which is what an environment gives.
+
+    A policy needs the baked connectors to act, so its chain has them, and its batches skip them.
+    """
+    if not source.prepared:
+        return source
+    folder = source.prepared[0]
+    baked = folder.example().baked
+    wrap = functools.partial(_with_baked, baked)
+    return source.wrapped(wrap, known_example=folder.source_example(), baked=baked)
+
+
+def _with_baked(
+    baked: Mapping[str, tuple[str, ...]], partition: Partition, request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
+    for block in partition(dataclasses.replace(request, packing=request.packing or Packing())):
+        yield block.replace(baked=baked) if isinstance(block, Episodes) else block
+
+
+def later_connectors(source: Source) -> list[Connector] | None:
+    """Those that `prepare` was given and could not bake. They stand in for the usual chain."""
+    described = source.prepared[0].manifest.later_connectors if source.prepared else []
+    return [base.restore(each) for each in described] or None
+
+
+def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connector]:
+    """For `as_logged` data: the list with the baked connectors first, unless it has them."""
+    described = _baked(source)
+    places = _places(connectors, described)
+    if None not in places:
+        return list(connectors)
+    first = [
+        base.restore(each) if place is None else connectors[place]
+        for each, place in zip(described, places, strict=True)
+    ]
+    return first + [each for index, each in enumerate(connectors) if index not in places]
+
+
+def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
+    """For data as it is presented. The others keep their numbers, and decoders do no harm."""
+    places = _places(connectors, _baked(source))
+    return [
+        None if index in places and not isinstance(each, Decoder) else each
+        for index, each in enumerate(connectors)
+    ]
+
+
+def _baked(source: Source) -> list[dict[str, Any]]:
+    return source.prepared[0].manifest.connectors if source.prepared else []
+
+
+def _places(connectors: Sequence[Any], described: list[dict[str, Any]]) -> list[int | None]:
+    """Where the list has each of the described connectors."""
+    given = [_identity(_described(each)) for each in connectors] if described else []
+    places: list[int | None] = []
+    for wanted in map(_identity, described):
+        free = (index for index, each in enumerate(given) if each == wanted and index not in places)
+        places.append(next(free, None))
+    return places
+
+
+def _described(item: Any) -> dict[str, Any]:
+    try:
+        return base.describe(base.as_connector(item))
+    except UserError:
+        # What cannot be saved was not baked.
+        return {}
+
+
+def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The same code may be in another file by now."""
+    return {key: value for key, value in description.items() if key != "origin"}

@@ -1,0 +1,78 @@
+"""Runs the stages that work row by row, a slice at a time, so that their temporaries stay small."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from offline_rl.connectors.base import Decoder
+from offline_rl.connectors.builtin.observations import ChannelsFirst
+from offline_rl.connectors.graph.chain import Chain
+from offline_rl.connectors.graph.stage import Stage, column_of
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column, Columns
+from offline_rl.core.errors import BadRowError, DataError
+from offline_rl.core.packed_rows import PackedRows
+from offline_rl.core.specs import Array
+
+# Gives a fault in a row of a column its place.
+Placer = Callable[[str, BadRowError], DataError]
+
+_SLICE_BYTES = 2**22
+
+
+def computed(
+    chain: Chain,
+    stages: Sequence[Stage],
+    columns: Columns,
+    keys: Sequence[str],
+    place: Placer,
+    pack: bool = False,
+) -> Columns:
+    """Those `keys` that `stages` make from `columns`. With `pack`, frames come compressed."""
+    if not stages:
+        return {}
+    written = {stage.output for stage in stages}
+    read = {key for stage in stages for key, _ in stage.inputs} - written
+    count = len(columns[min(read)])
+    size = max(1, _SLICE_BYTES // max(1, *(chain.spec(key).nbytes for key in written | read)))
+    packed: dict[str, list[PackedRows]] = {}
+    results: Columns = {}
+    for key in written.intersection(keys):
+        spec = chain.spec(key)
+        if pack and PackedRows.suits(spec):
+            packed[key] = []
+        else:
+            results[key] = np.empty((count, *spec.shape), spec.dtype)
+
+    for start in range(0, count, size):
+        rows = slice(start, start + size)
+        values = {key: cols.unpacked(columns[key][rows]) for key in read}
+        for stage in stages:
+            try:
+                values[stage.output] = _run(chain, stage, [values[key] for key, _ in stage.inputs])
+            except BadRowError as error:
+                fault = BadRowError(start + error.row, error.problem)
+                raise place(column_of(stage.inputs[0].key), fault) from error
+        for key, parts in packed.items():
+            parts.append(PackedRows.compress(values[key]))
+        for key, result in results.items():
+            result[rows] = values[key]
+    return results | {key: PackedRows.concat(parts) for key, parts in packed.items()}
+
+
+def repacked(column: Column) -> Column:
+    """Frames compressed, in a buffer of their own. Other columns come as arrays."""
+    if not PackedRows.suits(cols.spec_of(column)):
+        return cols.unpacked(column)
+    return column.compacted() if isinstance(column, PackedRows) else PackedRows.compress(column)
+
+
+def _run(chain: Chain, stage: Stage, inputs: list[Column]) -> Array:
+    if isinstance(stage.connector, Decoder):
+        return np.asarray(chain.decode(stage, inputs[0]).numpy())
+    if isinstance(stage.connector, ChannelsFirst) and inputs[0].ndim == 3:
+        # Grey frames only gain an axis, which needs no copy.
+        return np.asarray(inputs[0][:, None])
+    # Copies, since a user's stage may change its input in place.
+    return stage(*(torch.from_numpy(column.copy()) for column in inputs)).numpy()

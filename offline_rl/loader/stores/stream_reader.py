@@ -1,0 +1,157 @@
+"""`StreamReader`: the order in which a stream reads its partitions, and how it mixes them."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.schema import Schema
+from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
+from offline_rl.loader.memory_plan import MOST_OPEN_PARTITIONS, MemoryPlan, StreamSizes
+from offline_rl.loader.samplers import make_sampler
+
+_CHUNKS_PER_POOL = 2 * MOST_OPEN_PARTITIONS
+_FEWEST_CHUNK_ROWS = 8
+_LARGEST_WHOLE_PARTITION = 2**22
+# Each decoding thread has an item in hand, and two waiting.
+_ITEMS_A_WORKER = 3
+
+
+class Progress(NamedTuple):
+    """How far a pass has got: the groups of partitions that are done, and the steps of the next."""
+
+    groups: int = 0
+    steps: int = 0
+
+
+class StreamItem(NamedTuple):
+    """Some steps, and the progress once they are taken."""
+
+    progress: Progress
+    arrays: EpisodeArrays | None
+
+
+class StreamReader:
+    """Gives the same items in the same order, whichever engine reads them."""
+
+    def __init__(
+        self, source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout = NO_HOLDOUT
+    ) -> None:
+        assert memory.stream is not None
+        self.source = source
+        self.plan = plan
+        self.sizes: StreamSizes = memory.stream
+        pool_rows = self.sizes.pool_bytes // memory.row_bytes
+        item_rows = self.sizes.item_rows
+        chunk_rows = max(_FEWEST_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
+        request = ReadRequest(plan.wanted, self.sizes.block_bytes, memory.budget)
+        self._chunker = _Chunker(plan, holdout, source.schema, request, chunk_rows, item_rows)
+        item_bytes = item_rows * memory.row_bytes
+        workers = self.sizes.in_flight_bytes // (_ITEMS_A_WORKER * item_bytes)
+        engine = source.reading_engine
+        self.engine = engine.replace(queue_bytes=self.sizes.in_flight_bytes, most_threads=workers)
+
+    @property
+    def group_size(self) -> int:
+        """Partitions so small that a pool holds many are read whole, and so in parallel."""
+        largest = min(_LARGEST_WHOLE_PARTITION, self.sizes.pool_bytes // _CHUNKS_PER_POOL)
+        are_small = self.source.size / len(self.source.partitions) <= largest
+        return 1 if are_small else self.sizes.open_partitions
+
+    def layout(self, seed: int) -> list[int]:
+        """A saved position within a pass holds as long as these stay the same."""
+        return [len(self.source.partitions), self.group_size, seed]
+
+    def read(
+        self, seed: int, pass_number: int, start: Progress
+    ) -> Generator[StreamItem | ReadWarning, None, None]:
+        """The decoded and packed items of one pass, from `start` on."""
+        partitions = self.source.partitions
+        order = np.random.default_rng([seed, pass_number]).permutation(len(partitions))
+        groups = np.array_split(order, -(-len(order) // self.group_size))
+        tasks = []
+        for number in range(start.groups, len(groups)):
+            own = [partitions[index] for index in groups[number]]
+            skipped = start.steps if number == start.groups else 0
+            tasks.append(functools.partial(self._chunker.items, own, Progress(number, skipped)))
+        yield from self.engine.run(tasks, functools.partial(_decode_item, self.plan))
+        if not self.engine.in_process:
+            self.source.check_files()
+
+    def count_samples(self) -> int:
+        """The samples in one pass. It reads everything, and decodes nothing."""
+        tasks = [functools.partial(self._chunker.count, each) for each in self.source.partitions]
+        return int(sum(self.engine.run(tasks, ordered=False)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunker:
+    """The part of a reader that is sent along with each task."""
+
+    plan: BatchPlan
+    holdout: Holdout
+    schema: Schema
+    request: ReadRequest
+    # So few that a pool mixes many chunks.
+    chunk_rows: int
+    item_rows: int
+
+    def count(self, partition: Partition) -> Iterator[int]:
+        chunks = (each for each in self._chunks(partition) if isinstance(each, EpisodeArrays))
+        yield sum(len(make_sampler(each.entries, self.plan.sample_spec, 0)) for each in chunks)
+
+    def items(
+        self, partitions: list[Partition], start: Progress
+    ) -> Iterator[StreamItem | ReadWarning]:
+        """Takes a chunk from each partition in turn, and joins the chunks into items."""
+        pending: list[EpisodeArrays] = []
+        pending_rows = 0
+        steps = 0
+        for chunk in _round_robin([self._chunks(partition) for partition in partitions]):
+            if isinstance(chunk, ReadWarning):
+                yield chunk
+                continue
+            if pending and pending_rows + chunk.rows > self.item_rows:
+                yield StreamItem(Progress(start.groups, steps), EpisodeArrays.concat(pending))
+                pending = []
+                pending_rows = 0
+            steps += chunk.steps
+            if steps > start.steps:
+                pending.append(chunk)
+                pending_rows += chunk.rows
+        rest = EpisodeArrays.concat(pending) if pending else None
+        yield StreamItem(Progress(start.groups + 1), rest)
+
+    def _chunks(self, partition: Partition) -> Iterator[EpisodeArrays | ReadWarning]:
+        for block in checked_blocks(partition, self.request, self.schema):
+            if isinstance(block, ReadWarning):
+                yield block
+                continue
+            block = self.holdout.training_side(block)
+            if len(block):
+                yield from self.plan.to_arrays(block).cut(self.chunk_rows, self.plan.context)
+
+
+def _round_robin(
+    streams: Sequence[Iterator[EpisodeArrays | ReadWarning]],
+) -> Iterator[EpisodeArrays | ReadWarning]:
+    waiting = collections.deque(streams)
+    while waiting:
+        stream = waiting.popleft()
+        chunk = next(stream, None)
+        if chunk is not None:
+            waiting.append(stream)
+            yield chunk
+
+
+def _decode_item(plan: BatchPlan, item: StreamItem | ReadWarning) -> StreamItem | ReadWarning:
+    if isinstance(item, ReadWarning) or item.arrays is None:
+        return item
+    return item._replace(arrays=plan.decode(item.arrays, pack=True))
