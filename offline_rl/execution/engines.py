@@ -51,6 +51,9 @@ class Engine:
         """How many items this machine would transform at once."""
         return max(1, min(_MOST_THREADS, self.most_threads, usable_cpus()))
 
+    def start(self) -> None:
+        """Call it before `run` is used on a thread that will end."""
+
     def replace(self, **changes: Any) -> "Engine":
         return dataclasses.replace(self, **changes)
 

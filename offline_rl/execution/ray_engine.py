@@ -24,7 +24,7 @@ _TASK_RETRIES = 3
 # Enough that workers finish together, and few enough that small files share a task's cost.
 _TASKS_A_WORKER = 16
 _BLOCKS_HELD = 24
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**16, 2**22
+_LARGEST_BLOCK = 2**22
 # Ray says this whenever the data is smaller than the pool, which is no fault.
 warnings.filterwarnings("ignore", "The maximum number of concurrent tasks")
 
@@ -90,6 +90,10 @@ class RayEngine(Engine):
         ray_runtime.init_ray()
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
+    def start(self) -> None:
+        # Ray's processes die with the thread that started them.
+        ray_runtime.init_ray()
+
     def dataset(self, tasks: Sequence[Any], **defaults: Any) -> ray.data.Dataset:
         """A read of `tasks`, which has its own copy of the user's `DataContext`."""
         ray_runtime.init_ray()
@@ -146,7 +150,7 @@ class RayEngine(Engine):
             dataset = self.dataset(reads, num_cpus=0, compute=pool, memory=1)
         else:
             dataset = self.dataset(reads, **(unreserved if self.reads_here else reserved))
-        self._configure(dataset.context, ordered, _SMALLEST_BLOCK if is_apart else _LARGEST_BLOCK)
+        self._configure(dataset.context, ordered)
         if not is_apart:
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
@@ -159,13 +163,15 @@ class RayEngine(Engine):
                 **options,
             )
 
-    def _configure(self, context: ray.data.DataContext, ordered: bool, block_bytes: int) -> None:
+    def _configure(self, context: ray.data.DataContext, ordered: bool) -> None:
         context.enable_progress_bars = context.print_on_execution_start = False
         # A dropped task would leave whole files out, and nobody would know.
         context.max_errored_blocks = 0
         # A stream stands still for as long as the learner takes over a pool.
         context.execution_no_progress_timeout_s = -1
-        context.target_max_block_size = min(block_bytes, max(1, self.queue_bytes // _BLOCKS_HELD))
+        context.target_max_block_size = min(
+            _LARGEST_BLOCK, max(1, self.queue_bytes // _BLOCKS_HELD)
+        )
         context.execution_options.preserve_order = ordered
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.queue_bytes)
         context.execution_options.resource_limits = limits

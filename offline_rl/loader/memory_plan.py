@@ -15,7 +15,6 @@ from offline_rl.loader.batch_plan import BatchPlan
 _RESIDENT_SHARE, _INDEX_SHARE, HELD_OUT_SHARE = 0.85, 0.6, 0.05
 # When streaming, shares of what open files and batches leave of it. There are two pools.
 _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
-# As decoded, so that the first batch comes soon however well frames compress.
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
 _FEWEST_POOL_ROWS, _FEWEST_ITEM_ROWS = 64, 8
 _ITEMS_IN_FLIGHT = 16
@@ -64,8 +63,8 @@ class StreamSizes:
     block_bytes: int
     # What the open files and the batches take.
     fixed_bytes: int
+    # With its frames decoded, also where they are in fact compressed.
     pool_bytes: int
-    pool_rows: int
     # What may be on its way from the files to a pool, and how many rows are decoded at once.
     in_flight_bytes: int
     item_rows: int
@@ -92,7 +91,6 @@ class StreamSizes:
             block_bytes,
             fixed_bytes,
             pool_bytes=min(_LARGEST_POOL_BYTES, int(_POOL_SHARE * for_steps)),
-            pool_rows=_LARGEST_POOL_BYTES // row_bytes,
             in_flight_bytes=in_flight_bytes,
             item_rows=max(_FEWEST_ITEM_ROWS, item_bytes // row_bytes),
         )
@@ -107,6 +105,8 @@ class MemoryPlan:
     predicted: int
     # Of one row, decoded.
     row_bytes: int
+    # Unknown for a stream.
+    rows: int = 0
     # For mapped data: whether even its narrow columns are read from the disk.
     all_on_disk: bool = False
     stream: StreamSizes | None = None
@@ -122,7 +122,7 @@ class MemoryPlan:
         resident = resident_bytes(plan, source, size)
         # Data with a size and no shards was found to fit while it was read.
         if room.holds(resident) or not source.prepared:
-            return MemoryPlan("resident", room.budget, resident, row_bytes)
+            return MemoryPlan("resident", room.budget, resident, row_bytes, size.rows)
 
         # Each learner has an index of its own. The shards are in the system's file cache.
         learners = min(room.learners, _MOST_LEARNERS_ON_A_NODE)
@@ -132,7 +132,7 @@ class MemoryPlan:
         index_bytes = entry_bytes + learners * size.rows * plan.mapped_row_bytes(source.baked)
         all_on_disk = index_bytes > _INDEX_SHARE * room.budget
         predicted = (entry_bytes if all_on_disk else index_bytes) + _batch_bytes(plan, batch_size)
-        mapped = MemoryPlan("mapped", room.budget, predicted, row_bytes, all_on_disk)
+        mapped = MemoryPlan("mapped", room.budget, predicted, row_bytes, size.rows, all_on_disk)
         mapped._warn_of_overrun("the batches need")
         return mapped
 

@@ -87,7 +87,7 @@ class LearnerTask:
         if arrays is None:
             assert source is not None
             if memory.mode == "streamed":
-                reader = StreamReader(source, plan, memory, holdout)
+                reader = StreamReader(source, plan, memory, holdout, is_shared=group.world > 1)
                 shared = functools.partial(node_sharing.each_once_per_node, group)
                 feed: Feeder = shared if group.world > 1 else in_background
                 return StreamingStore(reader, self.settings.reuse, feed)

@@ -20,13 +20,20 @@ from offline_rl.data.prepared import cache
 class ArrayBuilder:
     """Copies blocks end to end: into arrays that are allocated once, or into scratch files."""
 
-    def __init__(self, capacity_bytes: int, on_disk: bool = False) -> None:
-        self._capacity_bytes = capacity_bytes
+    def __init__(self, capacity_rows: int, on_disk: bool = False) -> None:
+        self._capacity_rows = capacity_rows
         self._on_disk = on_disk
         self._columns: dict[str, _ColumnBuilder] = {}
         self._entries: list[Array] = []
         self.rows = 0
-        self.nbytes = 0
+
+    def cleared(self) -> "ArrayBuilder":
+        """Empty again, with the same arrays. This overwrites what `build` gave."""
+        for column in self._columns.values():
+            column.clear()
+        self._entries = []
+        self.rows = 0
+        return self
 
     def append(self, block: EpisodeArrays) -> None:
         """The block's entries must lie end to end from its first row."""
@@ -41,25 +48,20 @@ class ArrayBuilder:
         entries["start"] += self.rows
         self._entries.append(entries)
         self.rows += block.rows
-        self.nbytes += entries.nbytes
 
     def append_rows(self, columns: Columns) -> None:
         if not self._columns:
             self._start(columns)
         for name, column in self._columns.items():
             column.append(columns[name], name)
-        self.nbytes += cols.nbytes(columns)
 
     def build(self) -> EpisodeArrays:
         columns = {name: column.build() for name, column in self._columns.items()}
         return EpisodeArrays(columns, np.concatenate(self._entries), self._history, self._ordered)
 
     def _start(self, columns: Columns) -> None:
-        copied = [getattr(column, "cells", column) for column in columns.values()]
-        row_bytes = sum(rows[:1].nbytes for rows in copied if isinstance(rows, np.ndarray))
-        capacity = self._capacity_bytes // max(1, row_bytes)
         for name, column in columns.items():
-            rows = _RowsOnDisk() if self._on_disk else _RowsInMemory(capacity)
+            rows = _RowsOnDisk() if self._on_disk else _RowsInMemory(self._capacity_rows)
             self._columns[name] = _ColumnBuilder(_form_of(column), rows)
 
 
@@ -67,29 +69,29 @@ class _RowsInMemory:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._array: Array = np.empty(0)
-        self._count = 0
+        self.count = 0
 
     def append(self, rows: Array) -> None:
-        stop = self._count + len(rows)
+        stop = self.count + len(rows)
         if stop > len(self._array):
             # Pages take memory only once they are written, so the capacity is reserved whole.
             size = self._capacity if stop <= self._capacity else 2 * stop
             larger = np.empty((size, *rows.shape[1:]), rows.dtype)
-            if self._count:
-                larger[: self._count] = self._array[: self._count]
+            if self.count:
+                larger[: self.count] = self._array[: self.count]
             self._array = larger
-        self._array[self._count : stop] = rows
-        self._count = stop
+        self._array[self.count : stop] = rows
+        self.count = stop
 
     def build(self) -> Array:
-        return self._array[: self._count]
+        return self._array[: self.count]
 
 
 class _RowsOnDisk:
     """A file with no name, which goes when it is closed."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         with cache.writing():
             cache.root().mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=cache.root()) as stream:
@@ -99,11 +101,11 @@ class _RowsOnDisk:
         self._form = rows.dtype, rows.shape[1:]
         with cache.writing(), open(self._file.descriptor, "ab", closefd=False) as stream:
             stream.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
-        self._count += len(rows)
+        self.count += len(rows)
 
     def build(self) -> FileArray:
         dtype, shape = self._form
-        return FileArray(Holders([self._file]), dtype, (self._count, *shape))
+        return FileArray(Holders([self._file]), dtype, (self.count, *shape))
 
 
 @dataclasses.dataclass
@@ -114,6 +116,12 @@ class _ColumnBuilder:
     rows: _RowsInMemory | _RowsOnDisk
     holders: list[pa.Buffer | OpenFile] = dataclasses.field(default_factory=list)
     arrow_parts: list[pa.Array] = dataclasses.field(default_factory=list)
+
+    def clear(self) -> None:
+        assert isinstance(self.rows, _RowsInMemory)
+        self.rows.count = 0
+        self.holders = []
+        self.arrow_parts = []
 
     def append(self, column: Column, name: str) -> None:
         if _form_of(column) != self.form:

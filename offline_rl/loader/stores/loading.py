@@ -22,7 +22,7 @@ def load_resident(
     source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout = NO_HOLDOUT
 ) -> EpisodeArrays:
     """Every episode that is not held out, decoded."""
-    builder = ArrayBuilder(memory.predicted)
+    builder = ArrayBuilder(memory.rows)
     for block in source.map(holdout.training_side, source.request(plan.wanted)):
         for part in _bounded(block, memory):
             arrays = plan.to_arrays(part)
@@ -43,7 +43,7 @@ def load_mapped(
     fetch: Callable[[str], bytes] | None = None,
 ) -> EpisodeArrays:
     """The same entries, whose wide columns stay in the prepared shards."""
-    builder = ArrayBuilder(memory.predicted, memory.all_on_disk)
+    builder = ArrayBuilder(memory.rows, memory.all_on_disk)
     request = dataclasses.replace(source.request(plan.wanted), packing=Packing(True, fetch=fetch))
     for block in source.map(holdout.training_side, request):
         # A target may read every frame of the episodes that it is given.

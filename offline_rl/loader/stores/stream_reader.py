@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
@@ -42,13 +42,19 @@ class StreamReader:
     """Gives the same items in the same order, whichever engine reads them."""
 
     def __init__(
-        self, source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout = NO_HOLDOUT
+        self,
+        source: Source,
+        plan: BatchPlan,
+        memory: MemoryPlan,
+        holdout: Holdout = NO_HOLDOUT,
+        is_shared: bool = False,
     ) -> None:
+        """`is_shared` says that the pools are passed on to other learners."""
         assert memory.stream is not None
         self.source = source
         self.plan = plan
         self.sizes: StreamSizes = memory.stream
-        pool_rows = self.sizes.pool_bytes // memory.row_bytes
+        self.pool_rows = pool_rows = self.sizes.pool_bytes // (memory.row_bytes + ENTRY.itemsize)
         item_rows = self.sizes.item_rows
         chunk_rows = max(_FEWEST_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
         request = ReadRequest(plan.wanted, self.sizes.block_bytes, memory.budget)
@@ -56,7 +62,10 @@ class StreamReader:
         item_bytes = item_rows * memory.row_bytes
         workers = self.sizes.in_flight_bytes // (_ITEMS_A_WORKER * item_bytes)
         engine = source.reading_engine
+        engine.start()
         self.engine = engine.replace(queue_bytes=self.sizes.in_flight_bytes, most_threads=workers)
+        # Compressing frames costs less than moving them between processes, and more than nothing.
+        self._packs = is_shared or not engine.in_process
 
     @property
     def group_size(self) -> int:
@@ -72,7 +81,7 @@ class StreamReader:
     def read(
         self, seed: int, pass_number: int, start: Progress
     ) -> Generator[StreamItem | ReadWarning, None, None]:
-        """The decoded and packed items of one pass, from `start` on."""
+        """The decoded items of one pass, from `start` on."""
         partitions = self.source.partitions
         order = np.random.default_rng([seed, pass_number]).permutation(len(partitions))
         groups = np.array_split(order, -(-len(order) // self.group_size))
@@ -81,7 +90,7 @@ class StreamReader:
             own = [partitions[index] for index in groups[number]]
             skipped = start.steps if number == start.groups else 0
             tasks.append(functools.partial(self._chunker.items, own, Progress(number, skipped)))
-        yield from self.engine.run(tasks, functools.partial(_decode_item, self.plan))
+        yield from self.engine.run(tasks, functools.partial(_decode_item, self.plan, self._packs))
         if not self.engine.in_process:
             self.source.check_files()
 
@@ -151,7 +160,9 @@ def _round_robin(
             yield chunk
 
 
-def _decode_item(plan: BatchPlan, item: StreamItem | ReadWarning) -> StreamItem | ReadWarning:
+def _decode_item(
+    plan: BatchPlan, pack: bool, item: StreamItem | ReadWarning
+) -> StreamItem | ReadWarning:
     if isinstance(item, ReadWarning) or item.arrays is None:
         return item
-    return item._replace(arrays=plan.decode(item.arrays, pack=True))
+    return item._replace(arrays=plan.decode(item.arrays, pack))

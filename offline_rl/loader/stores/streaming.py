@@ -95,9 +95,11 @@ class StreamingStore:
     def _fill(
         self, seed: int, passes: int | None, start: _PoolStart
     ) -> Generator[tuple[EpisodeArrays, _PoolStart], None, None]:
+        """Fills two builders in turn, and gives each when it is full."""
         reader = self._reader
         warnings = reader.source.warnings
-        pool = ArrayBuilder(reader.sizes.pool_bytes)
+        builders = itertools.cycle([ArrayBuilder(reader.pool_rows), ArrayBuilder(reader.pool_rows)])
+        pool = next(builders)
         progress = start.progress
         numbers = itertools.count() if passes is None else range(passes)
         for pass_number in itertools.islice(numbers, start.pass_number, None):
@@ -109,10 +111,10 @@ class StreamingStore:
                     warnings.record(item)
                     continue
                 if item.arrays is not None:
-                    if pool.rows and not self._has_room(pool, item.arrays):
+                    if pool.rows and pool.rows + item.arrays.rows > reader.pool_rows:
                         yield pool.build(), start
                         start = start.following(pass_number, progress)
-                        pool = ArrayBuilder(reader.sizes.pool_bytes)
+                        pool = next(builders).cleared()
                     pool.append(item.arrays)
                     has_samples = has_samples or self._has_samples(item.arrays)
                 progress = item.progress
@@ -126,14 +128,9 @@ class StreamingStore:
             if pool.rows and holds_whole_pass:
                 yield pool.build(), start
                 start = start.following(pass_number + 1, progress)
-                pool = ArrayBuilder(reader.sizes.pool_bytes)
+                pool = next(builders).cleared()
         if pool.rows:
             yield pool.build(), start
-
-    def _has_room(self, pool: ArrayBuilder, arrays: EpisodeArrays) -> bool:
-        sizes = self._reader.sizes
-        has_bytes = pool.nbytes + arrays.nbytes <= sizes.pool_bytes
-        return has_bytes and pool.rows + arrays.rows <= sizes.pool_rows
 
     def _has_samples(self, arrays: EpisodeArrays) -> bool:
         return len(make_sampler(arrays.entries, self._reader.plan.sample_spec, seed=0)) > 0
