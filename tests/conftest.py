@@ -112,3 +112,18 @@ def policy(log, tmp_path):
 @pytest.fixture(autouse=True)
 def _no_formats_left_registered(monkeypatch):
     monkeypatch.setattr("offline_rl.data.formats.registry._registered", {})
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of this test's own. Gives the folder of its prepared data."""
+    monkeypatch.setenv("OFFLINE_RL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "prepared"
+
+
+@pytest.fixture
+def frame_files(tmp_path):
+    """Four files of episodes with PNG frames, which take 1 MB once they are decoded."""
+    from helpers import write_frames
+
+    return write_frames(tmp_path / "frames")

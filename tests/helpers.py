@@ -1,13 +1,17 @@
+import functools
+import io
 import json
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 import offline_rl as orl
 from offline_rl.core import column_names
@@ -88,6 +92,24 @@ def dataset(episodes):
         episode_id=joined([e.id] * len(e) for e in episodes),
         extras={name: joined(e.extras[name] for e in episodes) for name in episodes[0].extras},
     )
+
+
+def in_parts(episodes, parts):
+    """A dataset of this many partitions. With too few, `stream=True` prepares it instead."""
+    datasets = (dataset(episodes[part::parts]) for part in range(parts))
+    return functools.reduce(lambda a, b: a + b, datasets)
+
+
+def held_as(store, episodes, stream_budget):
+    """Data and arguments that make `batches` use this store."""
+    if store == "buffer":
+        buffer = orl.EpisodeBuffer(steps=10_000)
+        for episode in episodes:
+            buffer.add(episode)
+        return buffer, {}
+    if store == "streamed":
+        return in_parts(episodes, 8), {"stream": True, "memory_budget": stream_budget}
+    return dataset(episodes), {"memory_budget": "2kB"} if store == "mapped" else {}
 
 
 def assert_same_episodes(found, expected, ids=True):
@@ -186,3 +208,57 @@ def steps_by_action(episodes):
 
 def stacked(episode, t):
     return np.concatenate([episode.obs[s] if s >= 0 else np.zeros(3) for s in range(t - 2, t + 1)])
+
+
+def frame_episodes(part):
+    """Five episodes of 32x32 frames. A frame's first two pixels give its unique action."""
+    episodes = []
+    for number in range(5 * part, 5 * part + 5):
+        actions = np.arange(50 * number, 50 * number + 50)
+        obs = np.full((50, 32, 32), number, np.uint8)
+        obs[:, 0, 0], obs[:, 0, 1] = divmod(actions, 256)
+        rewards = np.float32(actions % 3)
+        episodes.append(
+            orl.Episode(obs=obs, actions=actions, rewards=rewards, terminated=True, id=number)
+        )
+    return episodes
+
+
+def write_frames(folder, parts=4):
+    for part in range(parts):
+        rows = step_rows(frame_episodes(part))
+        for row in rows:
+            row["obs"] = imagecodecs.png_encode(np.uint8(row["obs"]))
+        write_parquet(folder / f"{part}.parquet", without(rows, "next_obs"))
+    return folder
+
+
+def assert_frames_fit_actions(batches, steps=1000):
+    """For one pass over `write_frames`."""
+    batch = joined(batches)
+    first_pixels = batch["obs"].reshape(steps, -1)[:, :2].astype(int)
+    np.testing.assert_array_equal(first_pixels @ [256, 1], batch["action"])
+    assert sorted(batch["action"]) == list(range(steps))
+
+
+class CountingFileSystem(LocalFileSystem):
+    """The local disk. It counts the bytes that are read through it."""
+
+    cachable = False
+    bytes_read = 0
+
+    def _open(self, path, mode="rb", **options):
+        filesystem = self
+
+        class CountingFile(io.FileIO):
+            def read(self, size=-1):
+                content = super().read(size)
+                filesystem.bytes_read += len(content)
+                return content
+
+            def readinto(self, buffer):
+                count = super().readinto(buffer)
+                filesystem.bytes_read += count
+                return count
+
+        return CountingFile(path)

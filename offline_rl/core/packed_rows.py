@@ -24,9 +24,11 @@ _BYTES_A_THREAD = 2**20
 class OpenFile:
     """A file that is read by position. It takes no memory, and outlives its deletion."""
 
-    def __init__(self, descriptor: int, name: str) -> None:
+    def __init__(self, descriptor: int, name: str, lease: object = None) -> None:
+        """`lease` is kept alive with it, such as what marks its folder as in use."""
         self.descriptor = descriptor
         self.name = name
+        self._lease = lease
         weakref.finalize(self, os.close, descriptor)
 
 

@@ -78,7 +78,7 @@ class Replay:
         specs = self._batch_plan.chain.inputs
         columns = dict(block.columns)
         for name, column in block.columns.items():
-            if name in specs and isinstance(column, np.ndarray):
+            if name in specs and name not in block.baked and isinstance(column, np.ndarray):
                 columns[name] = column.reshape(len(column), *specs[name].shape)
         started = self._batch_plan.to_arrays(block.replace(columns=columns))
         return self._batch_plan.decode(started)

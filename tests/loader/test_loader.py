@@ -8,16 +8,16 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import dataset, joined, random_episodes
+from helpers import dataset, held_as, joined, random_episodes
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import offline_rl as orl
 from offline_rl.connectors import Augmentation, FrameStack
 
-pytestmark = pytest.mark.filterwarnings("ignore:(Streaming takes|This DataLoader will create)")
+pytestmark = pytest.mark.filterwarnings("ignore:(The data takes|This DataLoader will create)")
 EPISODES = random_episodes(0, count=30, longest=40, final=True)
 STEPS = sum(map(len, EPISODES))
-STORES = ["resident", "streamed", "buffer"]
+STORES = ["resident", "mapped", "streamed", "buffer"]
 SAMPLES = [{}, {"n_step": (1, 3)}, {"seq_len": 6, "burn_in": 2}]
 
 
@@ -28,13 +28,8 @@ class Jitter(Augmentation):
 
 
 def make(store, **options):
-    data = dataset(EPISODES)
-    if store == "buffer":
-        data = orl.EpisodeBuffer(steps=10_000)
-        for episode in EPISODES:
-            data.add(episode)
-    # So small that the data makes several pools.
-    budget = {"stream": True, "memory_budget": "40kB"} if store == "streamed" else {}
+    # So small that a stream makes several pools.
+    data, budget = held_as(store, EPISODES, "40kB")
     defaults = {"batch_size": 50, "connectors": [FrameStack(2), Jitter()]}
     return orl.batches(data, **budget, **defaults | options)
 
@@ -45,6 +40,16 @@ def actions(batches):
 
 def assert_same(found, expected):
     torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("store", ["resident", "mapped", "streamed"])
+def test_these_tests_use_the_store_that_they_name(store):
+    assert make(store)._memory.mode == store
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_mapped_data_gives_the_batches_that_it_would_in_memory(sample):
+    assert_same(make("mapped", **sample), make("resident", **sample))
 
 
 @pytest.mark.parametrize("length", [{}, {"epochs": 3}, {"steps": 7}])

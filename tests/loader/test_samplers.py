@@ -5,24 +5,19 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import dataset, joined, random_episodes, stacked, steps_by_action
+from helpers import dataset, held_as, joined, random_episodes, stacked, steps_by_action
 
 import offline_rl as orl
 from offline_rl.connectors import FrameStack, ReturnsToGo, StateColumns
 from offline_rl.core.randomness import permute
 
-HOMES = ["resident", "buffer", "streamed"]
+HOMES = ["resident", "mapped", "buffer", "streamed"]
+pytestmark = pytest.mark.filterwarnings("ignore:The data takes")
 
 
 def sample(home, episodes, **options):
-    if home == "buffer":
-        data = orl.EpisodeBuffer(steps=10_000)
-        for episode in episodes:
-            data.add(episode)
-    else:
-        data = dataset(episodes)
-    # So small that longer episodes are cut into chunks.
-    budget = {"stream": True, "memory_budget": "30kB"} if home == "streamed" else {}
+    # So small that a stream cuts longer episodes into chunks.
+    data, budget = held_as(home, episodes, "30kB")
     return joined(orl.batches(data, batch_size=16, **budget, **options))
 
 

@@ -119,8 +119,7 @@ def writing(place: object = None) -> Iterator[None]:
     except OSError as error:
         advice = "" if place else ", or set OFFLINE_RL_CACHE to a folder on another disk"
         raise NoRoomError(
-            f"Cannot write to {place or root()}: {error}. Mend that{advice}, and run again. What "
-            "is already prepared is kept."
+            f"Cannot write to {place or root()}: {error}. Mend that{advice}, and run again."
         ) from error
 
 

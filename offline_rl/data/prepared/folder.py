@@ -146,7 +146,7 @@ class PreparedFolder:
 
     def _mapped(self, path: str, shard: ShardInfo) -> tuple[pa.Buffer, OpenFile]:
         _allow_open_files()
-        file = OpenFile(os.open(path, os.O_RDONLY), f"{self.name}/{shard.name}")
+        file = OpenFile(os.open(path, os.O_RDONLY), f"{self.name}/{shard.name}", self.entry)
         if not _matches(file.descriptor, shard):
             raise self._lost(shard, "does not match its checksum")
         return pa.py_buffer(mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)), file
