@@ -21,9 +21,10 @@ class Entry:
     function: str
     files: Callable[[int], Path]
     options: tuple[str, ...] = ()
+    label: str | None = None
 
     def __str__(self) -> str:
-        return "bare step" if self.function == "pong_bare" else self.library
+        return self.label or self.library
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +37,17 @@ class Row:
     beside: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
 
-def us(function: str, files: Callable[[int], Path], *options: str) -> Entry:
-    return Entry("offline_rl", function, files, options)
+def us(
+    function: str, files: Callable[[int], Path], *options: str, label: str | None = None
+) -> Entry:
+    return Entry("offline_rl", function, files, options, label)
 
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
 CSV, JSON_LINES = data.cartpole_csv, data.cartpole_json_lines
 FP32 = {"fp32": ("fp32",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
+TF_EPISODES = Entry("tensorflow", "episode_shards", data.episode_shards)
 TABLE = {
     "transition_shards": Row(2.5, PONG, us("shards", data.transition_shards), [TF_TRANSITIONS]),
     "transition_shards_ray": Row(
@@ -53,12 +57,9 @@ TABLE = {
         [TF_TRANSITIONS],
         {"decoding in tasks": ("ray", "tasks")},
     ),
-    "episode_shards": Row(
-        3,
-        PONG,
-        us("shards", data.episode_shards),
-        [Entry("tensorflow", "episode_shards", data.episode_shards)],
-    ),
+    "cluster_path": Row(2, PONG, us("cluster_path", data.transition_shards), [TF_TRANSITIONS]),
+    "episode_shards": Row(3, PONG, us("shards", data.episode_shards), [TF_EPISODES]),
+    "prepared_stacks": Row(10, PONG, us("prepared_stacks", data.episode_shards), [TF_EPISODES]),
     "stacks": Row(
         5,
         PONG,
@@ -86,7 +87,15 @@ TABLE = {
     "pong_d3rlpy": Row(
         2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], FP32
     ),
-    "pong_bare": Row(0.93, PONG, us("pong_resident", ARRAYS), [us("pong_bare", ARRAYS)]),
+    "pong_bare": Row(
+        0.93, PONG, us("pong_resident", ARRAYS), [us("pong_bare", ARRAYS, label="bare step")]
+    ),
+    "pong_example": Row(
+        0.93,
+        PONG,
+        us("pong_example", data.episode_shards),
+        [us("pong_example_bare", data.episode_shards, label="bare step")],
+    ),
     "cartpole": Row(
         1.5,
         200_000,
@@ -95,6 +104,12 @@ TABLE = {
     ),
     "first_update": Row(
         6, 200_000, us("first_update", ROWS), [Entry("rllib", "first_update", ROWS)]
+    ),
+    "restart": Row(
+        0.8,
+        10 * PONG,
+        us("restart", data.repeated_shards),
+        [us("restart", lambda steps: data.episode_shards(2000), label="2,000 steps")],
     ),
 }
 
@@ -212,7 +227,9 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--chart", metavar="FILE.png")
-    parser.add_argument("--mode", choices=["peers", "scaling", "memory", "gpu"], default="peers")
+    parser.add_argument(
+        "--mode", choices=["peers", "scaling", "memory", "large", "gpu"], default="peers"
+    )
     flags = parser.parse_args()
     if flags.mode != "peers":
         print(

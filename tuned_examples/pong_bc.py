@@ -12,6 +12,7 @@ import offline_rl as orl
 from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
 
 ENV = "ALE/Pong-v5"
+BATCH_SIZE = 64
 CHAIN = [DecodePNG(), FrameStack(4), NormalizeObs()]
 # The Nature CNN at half its width, which is three times as fast on a CPU.
 MODEL = orl.Model(convs=((16, 8, 4), (32, 4, 2), (32, 3, 1)), hidden=(256,))
@@ -19,7 +20,7 @@ MODEL = orl.Model(convs=((16, 8, 4), (32, 4, 2), (32, 3, 1)), hidden=(256,))
 
 def main(flags: argparse.Namespace) -> float:
     data = common.read(flags, lambda: [common.recorded(flags, ENV, "pong-expert", epsilon=0.01)])
-    algorithm = orl.BC(batch_size=64, weight_decay=0.1, decay_steps=flags.steps)
+    algorithm = orl.BC(batch_size=BATCH_SIZE, weight_decay=0.1, decay_steps=flags.steps)
     checkpoint_every = min(1000, max(1, flags.steps // 3))
     return common.train(
         flags,

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from offline_rl.core import column_names
+from offline_rl.core import column_names, memory
 
 # Our name for a column, and the table's column, or its columns that make up one value.
 ColumnChoices = Mapping[str, str | Sequence[str]]
 StepsHook = Callable[[pa.Table], Any]
+# A record is held as it is stored, as it is parsed, and as columns.
+_RECORD_COPIES = 3
 _SAVED = (
     "columns", "kinds", "fill", "decimal", "suspect_rows", "episode_ids", "time_limit",
     "policy", "split", "shift_rewards", "skip_bad",
@@ -66,6 +68,11 @@ class ReadOptions:
 
     def wants(self, name: str) -> bool:
         return self.wanted is None or column_names.root(name) in self.wanted
+
+    def require_room(self, nbytes: int, place: str) -> None:
+        """Refuses a record that the budget could not hold. Call it before that is read."""
+        what = f"{place}: a record that has to be read whole"
+        memory.require(_RECORD_COPIES * nbytes, self.budget, what)
 
     def replace(self, **changes: Any) -> "ReadOptions":
         return dataclasses.replace(self, **changes)

@@ -51,6 +51,11 @@ class Engine:
         """How many items this machine would transform at once."""
         return max(1, min(_MOST_THREADS, self.most_threads, usable_cpus()))
 
+    @property
+    def transforms_elsewhere(self) -> bool:
+        """Whether other processes have CPUs for it that this one's threads lack, or were asked."""
+        return False
+
     def start(self) -> None:
         """Call it before `run` is used on a thread that will end."""
 

@@ -90,6 +90,11 @@ class RayEngine(Engine):
         ray_runtime.init_ray()
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
+    @property
+    def transforms_elsewhere(self) -> bool:
+        ray_runtime.init_ray()
+        return ray_runtime.has_other_nodes() or "map_batches_kwargs" in self.ray_options
+
     def start(self) -> None:
         # Ray's processes die with the thread that started them.
         ray_runtime.init_ray()

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from offline_rl.connectors.base import Augmentation, Decoder, Target
+from offline_rl.connectors.builtin.observations import COMPILED
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, narrowed
 from offline_rl.core import column_names
@@ -99,6 +100,11 @@ class BatchPlan:
         return any(isinstance(stage.connector, Augmentation) for stage in self.stages)
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it runs none of the user's code."""
+        return all(stage.is_built_in for stage in self.stages)
+
+    @property
     def has_targets(self) -> bool:
         return bool(self._targets)
 
@@ -106,6 +112,11 @@ class BatchPlan:
     def is_encoded(self) -> bool:
         """Whether it reads columns that have to be decoded."""
         return any(self.chain.inputs[name].encoding for name in self._stored_names)
+
+    def decodes_without_gil(self, baked: Baked) -> bool:
+        """Whether `decode` runs only our own stages, which threads can share."""
+        stages = self._row_stages(self._keys_laid_out(baked))
+        return all(type(stage.connector) in COMPILED for stage in stages)
 
     def row_bytes(self, baked: Baked) -> int:
         """The size of one row after `decode`."""

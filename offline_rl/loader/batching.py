@@ -1,17 +1,23 @@
 """`BatchBuilder`: cuts a store's pools into batches, and gives each rank its rows of them."""
 
-from collections.abc import Generator, Iterable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from offline_rl.core.packed_rows import PackedRows
+from offline_rl.loader import prefetch
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.collation import Collator, FlatBatch
 from offline_rl.loader.stores.base import Cursor, Pool
 
 # Small batches are built several at a time, since each call costs more than its copying.
 _GROUP_BYTES, _MOST_IN_GROUP = 2**19, 16
+# Large ones are built on threads if their frames have to be unpacked, which releases the GIL.
+_THREADED_BYTES = 2**21
 
 
 class BuiltBatch(NamedTuple):
@@ -45,6 +51,9 @@ class BatchBuilder:
         self._augment = augment and plan.augments
         fitting_in_group = _GROUP_BYTES // (plan.sample_bytes * batch_size)
         self._group_size = max(1, min(_MOST_IN_GROUP, fitting_in_group))
+        is_large = plan.sample_bytes * batch_size // world_size >= _THREADED_BYTES
+        # A user's stage may draw from torch's global generator, which the learner seeds.
+        self._may_use_threads = is_large and plan.is_built_in and device.type == "cpu"
 
     def batches(self, pools: Iterable[Pool]) -> Generator[BuiltBatch, None, None]:
         size = self._batch_size
@@ -60,7 +69,7 @@ class BatchBuilder:
                         yield BuiltBatch(batch, pool.cursor_at(position))
                     continue
                 count = int(min(missing, pool.stop - position))
-                parts.append(self._samples(pool, position, count))
+                parts.append(self._job(pool, position, count)())
                 position += count
                 missing -= count
                 cursor = pool.cursor_at(position)
@@ -72,27 +81,41 @@ class BatchBuilder:
             yield BuiltBatch(self._own_rows(parts), cursor)
 
     def _whole_batches(self, pool: Pool, position: int) -> Iterator[FlatBatch]:
-        """The batch at `position`, and those after it that are built in the same group."""
+        """The batch at `position`, and those after it that are built along with it."""
         size = self._batch_size
-        if self._world_size > 1 or self._group_size == 1 or not pool.groups_batches:
-            rows = rank_rows(size, self._rank, self._world_size)
-            yield self._samples(pool, position + rows.start, len(rows))
+        rows = rank_rows(size, self._rank, self._world_size)
+        if self._uses_threads(pool):
+            starts = itertools.count(position, size)
+            whole = itertools.takewhile(lambda start: start + size <= pool.stop, starts)
+            yield from prefetch.on_threads(
+                self._job(pool, s + rows.start, len(rows)) for s in whole
+            )
+            return
+        if self._world_size > 1 or self._group_size == 1 or not pool.builds_ahead:
+            yield self._job(pool, position + rows.start, len(rows))()
             return
         # A resumed run builds the same groups, so that it rounds the same way.
         already_given = position // size % self._group_size
         first = position - already_given * size
         count = int(min(self._group_size * size, pool.stop - first)) // size
-        group = self._samples(pool, first, count * size)
+        group = self._job(pool, first, count * size)()
         splits = [values.split(size)[already_given:] for values in group.values()]
         for columns in zip(*splits, strict=True):
             yield dict(zip(group, columns, strict=True))
 
-    def _samples(self, pool: Pool, position: int, count: int) -> FlatBatch:
+    def _uses_threads(self, pool: Pool) -> bool:
+        if not (self._may_use_threads and pool.builds_ahead and torch.get_num_threads() > 1):
+            return False
+        return any(isinstance(column, PackedRows) for column in pool.arrays.columns.values())
+
+    def _job(self, pool: Pool, position: int, count: int) -> Callable[[], FlatBatch]:
+        """Chooses these samples, and gives the function that reads them."""
         noise_keys = None
         if self._augment:
             positions = np.arange(position, position + count, dtype=np.uint64)
             noise_keys = np.uint64(pool.noise_seed) + positions
-        return self._collate(pool.arrays, pool.sampler.indices(position, count), noise_keys)
+        indices = pool.sampler.indices(position, count)
+        return functools.partial(self._collate, pool.arrays, indices, noise_keys)
 
     def _own_rows(self, parts: list[FlatBatch]) -> FlatBatch:
         batch = {name: _concat([part[name] for part in parts]) for name in parts[0]}

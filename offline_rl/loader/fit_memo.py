@@ -8,7 +8,6 @@ import safetensors.torch
 from offline_rl.connectors.base import Stats
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage
-from offline_rl.core import serialization
 from offline_rl.data.prepared import cache
 from offline_rl.data.prepared.folder import write_atomically
 from offline_rl.data.prepared.manifest import key_of
@@ -36,9 +35,7 @@ def remember(source: Source, chain: Chain, stage: Stage, stats: Stats) -> None:
 def _path(source: Source, chain: Chain, stage: Stage) -> Path | None:
     """None where the statistics follow from more than we can name, such as a user's code."""
     stages = chain.stages_for([stage.output])
-    are_ours = all(serialization.is_ours(type(each.connector)) for each in stages)
-    is_function = any(hasattr(each.connector, "function") for each in stages)
-    if not (source.key and source.prepared and are_ours) or is_function:
+    if not (source.key and source.prepared and all(each.is_built_in for each in stages)):
         return None
     name = key_of(source.key, [each.signature for each in stages])
     return source.prepared[0].node_entry().path / f"fitted-{name}"

@@ -197,6 +197,8 @@ class Loader(IterableDataset[Batch]):
                 f"have. {_WORKER_ADVICE}"
             )
         self._process = os.getpid()
+        # Batches that the parent's threads were building would never come.
+        self._seek(self._epoch, self._given, self._cursor)
         if worker is None:
             return
         # A DataLoader forks anew for each epoch, from a loader that has not moved.

@@ -10,6 +10,7 @@ from offline_rl.core.limits import format_size
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DataSize
 from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.prefetch import JOBS_AHEAD
 
 # Shares of the budget.
 _RESIDENT_SHARE, _INDEX_SHARE, HELD_OUT_SHARE = 0.85, 0.6, 0.05
@@ -18,8 +19,8 @@ _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
 _FEWEST_POOL_ROWS, _FEWEST_ITEM_ROWS = 64, 8
 _ITEMS_IN_FLIGHT = 16
-# The one in use, the next, the parts of one that spans two pools, and a freed one.
-_BATCHES_HELD = 4
+# The one in use, those built ahead, and a freed one.
+_BATCHES_HELD = JOBS_AHEAD + 2
 # Blocks of uneven sizes come and go, and the allocators keep about as much again as is in use.
 _ALLOCATOR_SLACK = 2
 # A stream takes turns between up to this many partitions.

@@ -1,14 +1,58 @@
-"""Works one item ahead of the consumer, on a thread or on a CUDA stream."""
+"""Works ahead of the consumer, on threads or on a CUDA stream."""
 
+import collections
 import contextlib
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 
+from offline_rl.core import heap
+
 T = TypeVar("T")
 _END: Any = object()
+THREADS = 2
+# One more than there are threads, so that none of them goes to sleep between jobs.
+JOBS_AHEAD = THREADS + 1
+
+
+def on_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
+    """Each job's result, in order."""
+    pending: collections.deque[Future[T]] = collections.deque()
+    try:
+        for job in jobs:
+            pending.append(_job_pool(os.getpid()).submit(job))
+            if len(pending) > JOBS_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@functools.cache
+def _job_pool(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, and so gets its own."""
+    pool = ThreadPoolExecutor(THREADS, "offline-rl-batches")
+    all_started = threading.Barrier(THREADS)
+    usual = torch.get_num_threads()
+
+    def work_alone(_: int) -> None:
+        # A second team of OpenMP threads would halve the speed of the learner's. The first call
+        # gives this thread its own setting.
+        torch.get_num_threads()
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    list(pool.map(work_alone, range(THREADS)))
+    torch.set_num_threads(usual)
+    heap.keep_freed_memory()
+    return pool
 
 
 def in_background(items: Generator[T, None, None]) -> Generator[T, None, None]:

@@ -19,6 +19,8 @@ from offline_rl.core.specs import Array
 Placer = Callable[[str, BadRowError], DataError]
 
 _SLICE_BYTES = 2**22
+# Up to this much is done in one piece, which saves copying the slices together.
+_UNSLICED_BYTES = 2**24
 
 
 def computed(
@@ -35,15 +37,17 @@ def computed(
     written = {stage.output for stage in stages}
     read = {key for stage in stages for key, _ in stage.inputs} - written
     count = len(columns[min(read)])
-    size = max(1, _SLICE_BYTES // max(1, *(chain.spec(key).nbytes for key in written | read)))
-    packed: dict[str, list[PackedRows]] = {}
+    row_bytes = max(1, *(chain.spec(key).nbytes for key in written | read))
+    is_small = not pack and count * row_bytes <= _UNSLICED_BYTES
+    size = max(1, count if is_small else _SLICE_BYTES // row_bytes)
+    kept = written.intersection(keys)
+    packed: dict[str, list[PackedRows]] = {
+        key: [] for key in kept if pack and PackedRows.suits(chain.spec(key))
+    }
     results: Columns = {}
-    for key in written.intersection(keys):
+    for key in kept - packed.keys():
         spec = chain.spec(key)
-        if pack and PackedRows.suits(spec):
-            packed[key] = []
-        else:
-            results[key] = np.empty((count, *spec.shape), spec.dtype)
+        results[key] = np.empty((count, *spec.shape), spec.dtype)
 
     for start in range(0, count, size):
         rows = slice(start, start + size)
@@ -57,7 +61,10 @@ def computed(
         for key, parts in packed.items():
             parts.append(PackedRows.compress(values[key]))
         for key, result in results.items():
-            result[rows] = values[key]
+            if size >= count and values[key].flags.c_contiguous:
+                results[key] = values[key]
+            else:
+                result[rows] = values[key]
     return results | {key: PackedRows.concat(parts) for key, parts in packed.items()}
 
 

@@ -18,6 +18,8 @@ from offline_rl.core.errors import BadRowError
 from offline_rl.core.packed_rows import FileArray, PackedRows
 from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
+from offline_rl.execution.engines import usable_cpus
+from offline_rl.loader import prefetch
 
 CPU = torch.device("cpu")
 
@@ -125,7 +127,8 @@ class ArrayStepReader:
 
 def _take(column: Column, rows: Array, out: Array | None = None) -> Array:
     if isinstance(column, PackedRows):
-        return np.asarray(column.take(rows).unpack(out, torch.get_num_threads()))
+        threads = usable_cpus() // prefetch.THREADS
+        return np.asarray(column.take(rows).unpack(out, threads))
     if isinstance(column, FileArray):
         return column.take(rows, out=out)
     # With `out`, NumPy's default mode would gather into a buffer first.

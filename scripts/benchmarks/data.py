@@ -64,6 +64,14 @@ def transition_shards(folder: Path, steps: int) -> None:
 
 
 @cached
+def repeated_shards(folder: Path, steps: int) -> None:
+    """Copies of the same recording, since playing millions of steps takes hours."""
+    recorded = min(steps, PONG_STEPS)
+    for copy in range(steps // recorded):
+        shutil.copytree(episode_shards(recorded), folder / str(copy))
+
+
+@cached
 def pong_arrays(folder: Path, steps: int) -> None:
     episodes = list(orl.read(episode_shards(steps)).episodes())
     np.save(folder / "obs.npy", np.concatenate([episode.obs for episode in episodes]))

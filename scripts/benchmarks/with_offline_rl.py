@@ -1,11 +1,16 @@
 """Our side of each row, through the public functions and their defaults."""
 
 import collections
+import functools
+import importlib
+import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peers
 import timing
 from timing import BATCH, PASSES, Result
 
@@ -16,7 +21,8 @@ STACKS = [DecodePNG(), FrameStack(4)]
 FOUR_LAYERS = orl.Model(
     convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,)
 )
-STREAMING = {"stream": True, "memory_budget": "500MB"}
+BUDGET = 500_000_000
+STREAMING = {"stream": True, "memory_budget": BUDGET}
 
 
 def shards(folder: Path, engine: str = "local", decoding: str = "threads") -> Result:
@@ -37,6 +43,33 @@ def shards(folder: Path, engine: str = "local", decoding: str = "threads") -> Re
     pixels = timing.pixels(next(warm_up)["obs"])
     collections.deque(warm_up, maxlen=0)
     return timing.drain(lambda: (b["action"] for b in batches(folder, epochs=PASSES))) | pixels
+
+
+def cluster_path(folder: Path) -> Result:
+    """The cache starts empty, and ray.data's tasks prepare the shards into it."""
+
+    def batches(files: Path, **length: int) -> Any:
+        data = orl.read(files, engine="ray")
+        return orl.batches(data, connectors=STACKS, batch_size=BATCH, **length)
+
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["OFFLINE_RL_CACHE"] = cache
+        warm_up = batches(min(folder.iterdir()), memory_budget=BUDGET // 10)
+        pixels = timing.pixels(next(warm_up)["obs"])
+        both = functools.partial(batches, folder, memory_budget=BUDGET, epochs=PASSES)
+        return timing.drain(lambda: (b["action"] for b in both())) | pixels
+
+
+def prepared_stacks(folder: Path) -> Result:
+    with tempfile.TemporaryDirectory() as out:
+        steps = orl.inspect(orl.prepare(orl.read(folder), out))["steps"]
+
+        def batches() -> Any:
+            settings = {"batch_size": BATCH, "epochs": PASSES, "memory_budget": steps * 7056 // 10}
+            return orl.batches(orl.read(out), connectors=STACKS, **settings)
+
+        pixels = timing.pixels(next(batches())["obs"])
+        return timing.drain(lambda: (b["action"] for b in batches())) | pixels
 
 
 def from_arrays(folder: Path) -> orl.Dataset:
@@ -97,7 +130,7 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
         [DecodePNG(), Resize(64), FrameStack(4)],
     )
     # A buffer holds under a tenth of the two passes, so little is decoded ahead of the clock.
-    budget = min(500_000_000, updates * BATCH // PASSES * 7056)
+    budget = min(BUDGET, updates * BATCH // PASSES * 7056)
     return training(
         data,
         BATCH,
@@ -115,16 +148,18 @@ def pong_resident(folder: Path, precision: str = "auto") -> Result:
     return training(from_arrays(folder), BATCH, 160, 20, connectors=STACKS, precision=precision)
 
 
-def learner_and_batch(data: orl.Dataset, device: str, batch_size: int) -> tuple[Any, Any]:
+def learner_and_batch(
+    data: orl.Dataset, device: str, batch_size: int, chain: Any = STACKS, model: Any = None
+) -> tuple[Any, Any]:
     from offline_rl.distributed.group import LearnerGroup
     from offline_rl.training import launching
     from offline_rl.training.learner import Learner
     from offline_rl.training.request import RunRequest
     from offline_rl.training.setup import set_up
 
-    request = RunRequest.of(orl.BC(batch_size=batch_size), data, STACKS, None, {})
+    request = RunRequest.of(orl.BC(batch_size=batch_size), data, chain, model, {})
     group = LearnerGroup(launching.local_device(device))
-    batch = next(orl.batches(data, connectors=STACKS, batch_size=batch_size, device=group.device))
+    batch = next(orl.batches(data, connectors=chain, batch_size=batch_size, device=group.device))
     return Learner(set_up(request).task, group), batch
 
 
@@ -133,22 +168,57 @@ def pong_bare(folder: Path) -> Result:
     return timing.repeat(lambda: learner.update(batch), BATCH, seconds=8)
 
 
+def _example() -> Any:
+    sys.path.append(str(Path(__file__).parents[2] / "tuned_examples"))
+    return importlib.import_module("pong_bc")
+
+
+def pong_example(folder: Path) -> Result:
+    example = _example()
+    settings = {"connectors": example.CHAIN, "model": example.MODEL}
+    return training(orl.read(folder), example.BATCH_SIZE, 1000, 100, **settings)
+
+
+def pong_example_bare(folder: Path) -> Result:
+    example = _example()
+    data = orl.read(min(folder.iterdir()))
+    size = example.BATCH_SIZE
+    learner, batch = learner_and_batch(data, "cpu", size, example.CHAIN, example.MODEL)
+    return timing.repeat(lambda: learner.update(batch), size, seconds=8)
+
+
 def cartpole(folder: Path, precision: str = "auto") -> Result:
     return training(orl.read(folder), 1024, 1500, 100, precision=precision)
 
 
-def first_update(folder: Path) -> Result:
+def _until_first_update(algorithm: Any, folder: Path, **settings: Any) -> Result:
     found: list[Result] = []
     with tempfile.TemporaryDirectory() as out:
         orl.train(
-            orl.BC(batch_size=1024),
+            algorithm,
             orl.read(folder),
             out=out,
             steps=2,
             log_every=1,
             callback=lambda _: found.append(timing.since_launch()),
+            **settings,
         )
     return found[0]
+
+
+def first_update(folder: Path) -> Result:
+    return _until_first_update(orl.BC(batch_size=1024), folder)
+
+
+def first_pong_update(folder: Path) -> Result:
+    return _until_first_update(orl.BC(), folder, memory_budget="1GB")
+
+
+def restart(folder: Path) -> Result:
+    """The second of two runs that share a cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["OFFLINE_RL_CACHE"] = cache
+        return [peers.run("offline_rl", "first_pong_update", folder) for _ in range(2)][1]
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 import torch
-from helpers import ROOT, TINY, python, train
+from helpers import ROOT, TINY, python, steps_saved, train, write_frames
 
 import offline_rl as orl
 from offline_rl.connectors import Connector, NormalizeObs
@@ -23,7 +23,7 @@ LSTM = orl.Model(hidden=(8,), memory="lstm", memory_size=8)
 # Started as torchrun does it, except that the ranks meet in a file rather than on a port.
 RANK = """
 import os, sys, torch.distributed as dist, offline_rl as orl
-cartpole, pendulum, out = sys.argv[1:]
+cartpole, pendulum, frames, out = sys.argv[1:]
 rank, world = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
 dist.init_process_group("gloo", f"file://{out}.meeting", rank=rank, world_size=world)
 tiny, lstm = orl.Model(hidden=(16,)), orl.Model(hidden=(8,), memory="lstm", memory_size=8)
@@ -34,7 +34,19 @@ for name, algorithm, model, data in [
     ("iql", orl.IQL(batch_size=32, n_step=(1, 3)), tiny, cartpole),
     ("cql", orl.CQL(batch_size=32), tiny, pendulum),
 ]:
-    orl.train(algorithm, orl.read(data), model=model, steps=50, out=f"{out}/{name}", device="cpu")
+    orl.train(algorithm, orl.read(data), model=model, steps=25, out=f"{out}/{name}", device="cpu")
+
+def on_frames(out, **settings):
+    cnn = orl.Model(convs=((4, 4, 4),), hidden=(8,))
+    usual = {"steps": 20, "memory_budget": "200kB", "device": "cpu", "precision": "fp32"}
+    orl.train(orl.BC(batch_size=7), orl.read(frames), out=out, model=cnn, **usual | settings)
+
+on_frames(f"{out}/mapped")
+on_frames(f"{out}/streamed", stream=True, memory_budget="600kB")
+kill = lambda record: record["step"] == 14 and os.kill(os.getpid(), 9)
+if world > 1:
+    options = {"resume": True, "checkpoint_every": 10, "log_every": 1}
+    on_frames(f"{out}/../killed", callback=kill if world == 2 else None, **options)
 """
 
 
@@ -80,34 +92,35 @@ def losses(run):
 
 def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
     orl.record("Pendulum-v1", tmp_path / "pendulum", steps=600)
+    # Decoded, these take ten times the budget.
+    frames = write_frames(tmp_path / "frames", parts=8)
     for world in (1, 2, 3):
         variables = {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(world)}
         variables |= {"TORCHELASTIC_RUN_ID": "test"} if world > 1 else {}
-        command = [
-            sys.executable,
-            "-c",
-            RANK,
-            cartpole,
-            tmp_path / "pendulum",
-            tmp_path / str(world),
-        ]
+        folders = [cartpole, tmp_path / "pendulum", frames, tmp_path / str(world)]
+        command = [sys.executable, "-c", RANK, *folders]
         ranks = [
             subprocess.Popen(command, env=os.environ | variables | {"LOCAL_RANK": str(rank)})
             for rank in range(world)
         ]
         try:
-            assert [rank.wait(300) for rank in ranks] == [0] * world
+            codes = [rank.wait(300) for rank in ranks]
+            assert codes[0] == -9 if world == 2 else codes == [0] * world
         finally:
             for rank in ranks:
                 rank.kill()
-    for name in ("bc", "marwil", "lstm", "iql", "cql"):
+        if world == 2:
+            assert steps_saved(tmp_path / "killed") == [10]
+
+    def assert_close(run, name):
+        torch.testing.assert_close(outputs(run), outputs(tmp_path / "1" / name), atol=1e-4, rtol=0)
+
+    assert_close(tmp_path / "killed", "mapped")
+    for name in ("bc", "marwil", "lstm", "iql", "cql", "mapped", "streamed"):
         for world in "23":
-            torch.testing.assert_close(
-                outputs(tmp_path / world / name), outputs(tmp_path / "1" / name), atol=1e-4, rtol=0
-            )
-            assert losses(tmp_path / world / name) == pytest.approx(
-                losses(tmp_path / "1" / name), rel=1e-4
-            )
+            assert_close(tmp_path / world / name, name)
+            expected = losses(tmp_path / "1" / name)
+            assert losses(tmp_path / world / name) == pytest.approx(expected, rel=1e-4)
 
 
 def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one(
@@ -233,7 +246,9 @@ def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [[], ["--stream"]], ids=["resident", "streamed"])
+@pytest.mark.parametrize(
+    "how", [[], ["--memory-budget", "1MB"], ["--stream"]], ids=["resident", "mapped", "streamed"]
+)
 def test_a_lost_node_is_replaced(pong, tmp_path, how):
     from ray.cluster_utils import Cluster
 

@@ -252,3 +252,28 @@ def test_a_stage_that_gives_an_unsigned_type_loses_no_step(options):
     batch = joined(orl.batches(sum(parts[1:], parts[0]), connectors=[narrow], **options))
     assert sorted(batch["action"]) == list(range(300)) and batch["obs"].dtype == np.int64
     np.testing.assert_array_equal(batch["obs"][:, 0], batch["action"] // 50)
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    uses_threads = "offline_rl.loader.batching.BatchBuilder._uses_threads"
+    monkeypatch.setattr(uses_threads, lambda builder, pool: pool.builds_ahead)
+
+
+@pytest.mark.parametrize("store", STORES)
+def test_batches_that_are_built_on_threads_are_the_same(store, request):
+    options = {"connectors": [FrameStack(2)], "n_step": (1, 3), "batch_size": 20, "epochs": 2}
+    expected = list(make(store, **options))
+    request.getfixturevalue("threaded")
+    loader = make(store, **options)
+    begun = [next(loader) for _ in range(5)]
+    resumed = make(store, **options)
+    resumed.load_state_dict(loader.state_dict())
+    assert_same([*begun, *resumed], expected)
+
+
+def test_a_fork_goes_on_without_the_threads_of_its_parent(threaded):
+    loader = make("resident", connectors=[])
+    next(loader)
+    in_worker = DataLoader(loader, batch_size=None, num_workers=1, timeout=60)
+    assert actions(in_worker) == actions(make("resident", connectors=[]))[1:]

@@ -26,6 +26,12 @@ def _are_frames(obs: Tensor) -> bool:
     return obs.dtype == torch.uint8 and obs.ndim == 4
 
 
+def _suits_kernels(pictures: Tensor) -> bool:
+    # An export traces with fake tensors, which are a subclass.
+    is_real_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_ROWS_FOR_KERNEL
+    return is_real_batch and pictures.is_cpu and _are_frames(pictures)
+
+
 def channels_last(pictures: Tensor) -> Tensor:
     """Returns `[N, C, H, W]` pictures in the memory order that convolutions are fastest in.
 
@@ -96,9 +102,7 @@ class Resize(Connector):
         if pictures.ndim != 4:
             raise ValueError("it needs pictures, [C, H, W]")
         size = (self.height, self.width or self.height)
-        # An export traces with fake tensors, which are a subclass.
-        is_real_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_ROWS_FOR_KERNEL
-        if is_real_batch and pictures.is_cpu and pictures.dtype == torch.uint8:
+        if _suits_kernels(pictures):
             from offline_rl.kernels import resize
 
             return torch.from_numpy(resize.bilinear(pictures.numpy(), *size, _ROUNDING))
@@ -146,6 +150,12 @@ class NormalizeObs(Fitted):
         return {"mean": mean.float(), "std": torch.where(varies, std, 1).float()}
 
     def __call__(self, obs: Tensor, *, mean: Tensor, std: Tensor) -> Tensor:
+        if _suits_kernels(obs) and obs.shape[1] == 4 and obs.stride(1) > 1 and not std.ndim:
+            from offline_rl.kernels import normalize
+
+            out = torch.empty(len(obs), *obs.shape[2:], 4, dtype=torch.float32)
+            normalize.channels_last(obs.numpy(), mean.numpy(), float(std), out.numpy())
+            return out.permute(0, 3, 1, 2)
         if _are_frames(obs):
             obs = channels_last(obs)
             mean = channels_last(mean[None])
@@ -177,3 +187,7 @@ class OneHot(Fitted):
 
     def _suits(self, name: str, spec: Spec) -> bool:
         return not spec.is_float and not spec.is_image and super()._suits(name, spec)
+
+
+# Their work on frames releases the GIL, and follows from their settings alone.
+COMPILED = (DecodePNG, ChannelsFirst, Resize)

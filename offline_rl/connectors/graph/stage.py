@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.base import Connector, Fitted, Offsets, Stats
-from offline_rl.core import column_names
+from offline_rl.core import column_names, serialization
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 
@@ -58,6 +58,11 @@ class Stage:
     def signature(self) -> str:
         """Its connector and settings, by which prepared data says what it has been through."""
         return self.connector._label()
+
+    @property
+    def is_built_in(self) -> bool:
+        wraps_function = hasattr(self.connector, "function")
+        return serialization.is_ours(type(self.connector)) and not wraps_function
 
     @property
     def is_per_step(self) -> bool:

@@ -41,10 +41,10 @@ class RowParser:
     # These must not become floats.
     ids: set[str] = dataclasses.field(default_factory=set)
 
-    def rows(self, chunk_bytes: int) -> Iterator[Rows | BadRecordError]:
+    def rows(self, chunk_bytes: int, check: lines.LengthCheck) -> Iterator[Rows | BadRecordError]:
         with self.file.open() as stream:
             stream.seek(self.header.bytes_taken)
-            for chunk in lines.chunks(stream, chunk_bytes, chunk_bytes, quote=b'"'):
+            for chunk in lines.chunks(stream, chunk_bytes, chunk_bytes, check, quote=b'"'):
                 first_line = chunk.first_line + self.header.lines_taken
                 table = self._parse_with_arrow(chunk)
                 if table is None:

@@ -1,12 +1,16 @@
 """Reads text in chunks of whole lines."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
+
+# Given the length of a record so far, it raises if that is too long.
+LengthCheck = Callable[[int], None]
+_PIECE_BYTES = 2**22
 
 
 class Chunk(NamedTuple):
@@ -17,13 +21,13 @@ class Chunk(NamedTuple):
 
 
 def chunks(
-    stream: IO[bytes], first_size: int, size: int, quote: bytes | None = None
+    stream: IO[bytes], first_size: int, size: int, check: LengthCheck, quote: bytes | None = None
 ) -> Iterator[Chunk]:
     """With a `quote`, no chunk ends inside a quoted value."""
     first_line = 1
-    text = _whole_lines(stream, first_size, quote)
+    text = whole_lines(stream, first_size, check, quote)
     while text:
-        following = _whole_lines(stream, size, quote)
+        following = whole_lines(stream, size, check, quote)
         # A last few rows on their own would say too little of their columns.
         if len(following) < min(size, first_size) // 8:
             text += following
@@ -44,16 +48,31 @@ def _count(text: bytes, character: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))
 
 
-def _whole_lines(stream: IO[bytes], size: int, quote: bytes | None) -> bytes:
+def whole_lines(
+    stream: IO[bytes], size: int, check: LengthCheck, quote: bytes | None = None
+) -> bytes:
+    """`size` bytes, and the rest of the line that they end in."""
     parts = [stream.read(size)]
     quotes = _count(parts[0], quote) if quote and quote in parts[0] else 0
     added = 0
     while parts[-1] and (quotes % 2 or not parts[-1].endswith(b"\n")):
-        parts.append(stream.readline(limits.RECORD_BYTES + 1 - added))
+        parts.append(stream.readline(_PIECE_BYTES))
         added += len(parts[-1])
         quotes += parts[-1].count(quote) if quote else 0
-        if added > limits.RECORD_BYTES:
-            raise MalformedError(
-                f"a record is longer than the limit of {limits.RECORD_BYTES:,} bytes"
-            )
+        _check_length(added, check)
     return b"".join(parts)
+
+
+def rest(stream: IO[bytes], check: LengthCheck) -> bytes:
+    """All that is left, as one record."""
+    parts = []
+    while part := stream.read(_PIECE_BYTES):
+        parts.append(part)
+        _check_length(sum(map(len, parts)), check)
+    return b"".join(parts)
+
+
+def _check_length(nbytes: int, check: LengthCheck) -> None:
+    if nbytes > limits.RECORD_BYTES:
+        raise MalformedError(f"a record is longer than the limit of {limits.RECORD_BYTES:,} bytes")
+    check(nbytes)

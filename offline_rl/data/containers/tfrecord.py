@@ -11,6 +11,7 @@ import google_crc32c
 
 from offline_rl.core import limits
 from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, refuse_system_fault, skip_or_raise
 from offline_rl.data.blocks import Block, ReadWarning, with_origin
 from offline_rl.data.containers.tf_example import Features, parse
@@ -42,9 +43,14 @@ def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | R
         stream = io.BufferedReader(unbuffered, _READ_BYTES)  # type: ignore[type-var]
         for number in itertools.count(1):
             try:
-                payload, intact = _next_payload(stream)
+                length = _length_in(stream.read(_HEADER.size))
+                if length > options.block_bytes:
+                    options.require_room(length, f"{file.name}, record {number}")
+                payload, intact = _next_payload(stream, length)
             except StopIteration:
                 return
+            except UserError:
+                raise
             except Exception as error:
                 refuse_system_fault(error, f"{file.name}, record {number}")
                 # Without a sound length, the next record cannot be found.
@@ -58,8 +64,7 @@ def payloads(file: File, options: ReadOptions) -> Iterator[tuple[int, bytes] | R
                 yield skip_or_raise(BadRecordError(problem), options)
 
 
-def _next_payload(stream: IO[bytes]) -> tuple[bytes, bool]:
-    length = _length_in(stream.read(_HEADER.size))
+def _next_payload(stream: IO[bytes], length: int) -> tuple[bytes, bool]:
     payload, crc = stream.read(length), stream.read(4)
     if len(crc) < 4:
         raise EOFError("the file is cut off")

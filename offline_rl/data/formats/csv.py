@@ -62,6 +62,7 @@ class _Reader:
         self._file = file
         self._header = header
         self._options = options
+        self._check_length = functools.partial(options.require_room, place=file.name)
         for name, count in collections.Counter(header.named).items():
             if count > 1:
                 raise DataError(f"{file.name}: two columns are named '{name}'. Rename one.")
@@ -83,7 +84,8 @@ class _Reader:
         has_comma = may_have_comma and self._decimal_mark == cells.COMMA
         as_text = set(header.named if has_comma else self._labels)
         label = f"{self._file.name}, line"
-        for rows in RowParser(self._file, header, as_text, self._ids).rows(options.block_bytes):
+        parser = RowParser(self._file, header, as_text, self._ids)
+        for rows in parser.rows(options.block_bytes, self._check_length):
             if isinstance(rows, BadRecordError):
                 yield skip_or_raise(rows, options)
                 continue
@@ -114,7 +116,7 @@ class _Reader:
         if self._options.decimal is not None:
             return self._options.decimal
         parser = RowParser(self._file, self._header, as_text=set(self._header.named))
-        for rows in parser.rows(_FIRST_BYTES):
+        for rows in parser.rows(_FIRST_BYTES, self._check_length):
             if isinstance(rows, Rows):
                 marks = cells.proven_marks(map(cells.trimmed, rows.columns.values()))
                 if len(marks) == 2:

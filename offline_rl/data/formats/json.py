@@ -11,7 +11,6 @@ import jiter
 import pyarrow as pa
 import pyarrow.json
 
-from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, FileSlice
@@ -55,21 +54,25 @@ class JSON(Format):
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
+    def check_length(nbytes: int) -> None:
+        # As Python's objects, numbers take about twice what their text does.
+        options.require_room(2 * nbytes, file.name)
+
     with parsing(file.name, "a JSON document, or one JSON object a line"), file.open() as stream:
-        if _is_document(stream):
-            stream.seek(0)
-            yield from _read_document(file, _parse(stream.read(limits.RECORD_BYTES + 1)), options)
-            return
+        is_document = _is_document(stream, check_length)
         stream.seek(0)
+        if is_document:
+            yield from _read_document(file, _parse(lines.rest(stream, check_length)), options)
+            return
         reader = _LineReader(f"{file.name}, line", options)
-        for chunk in lines.chunks(stream, _FIRST_BYTES, options.block_bytes):
+        for chunk in lines.chunks(stream, _FIRST_BYTES, options.block_bytes, check_length):
             yield from reader.read(chunk)
 
 
-def _is_document(stream: IO[bytes]) -> bool:
+def _is_document(stream: IO[bytes], check: lines.LengthCheck) -> bool:
     """Judged from the first two whole lines, either of which may be a damaged record."""
-    first = _next_line(stream).removeprefix(codecs.BOM_UTF8).strip()
-    second = _next_line(stream)
+    first = _next_line(stream, check).removeprefix(codecs.BOM_UTF8).strip()
+    second = _next_line(stream, check)
     if first.startswith(b"["):
         return not second or not _is_whole(first)
     if first == b"{" or not second:
@@ -77,9 +80,9 @@ def _is_document(stream: IO[bytes]) -> bool:
     return not _is_whole(first) and not (second.startswith(b"{") and _is_whole(second))
 
 
-def _next_line(stream: IO[bytes]) -> bytes:
+def _next_line(stream: IO[bytes], check: lines.LengthCheck) -> bytes:
     """The next one that is not blank."""
-    while line := stream.readline(limits.RECORD_BYTES + 1):
+    while line := lines.whole_lines(stream, 1, check):
         if line.removeprefix(codecs.BOM_UTF8).strip():
             break
     return line
@@ -94,10 +97,6 @@ def _is_whole(line: bytes) -> bool:
 
 
 def _parse(text: bytes) -> Any:
-    if len(text) > limits.RECORD_BYTES:
-        raise MalformedError(
-            f"the record is longer than the limit of {limits.RECORD_BYTES:,} bytes"
-        )
     value = jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
     if not isinstance(value, dict | list):
         raise MalformedError(f"expected a JSON object, but found a {type(value).__name__}")

@@ -115,20 +115,23 @@ def _read_hdf5(file: File, spaces: Spaces, options: ReadOptions) -> Iterator[Blo
     with hdf5.opened(file) as top:
         for key in sorted(top, key=column_names.natural_key):
             number = int(key.removeprefix("episode_"))
-            yield from skipping(_read_group(file, top[key], number, spaces), options)
+            yield from skipping(_read_group(file, top[key], number, spaces, options), options)
 
 
-def _read_group(file: File, group: Any, number: int, spaces: Spaces) -> Iterator[Block]:
-    with parsing(f"{file.name}, episode {number}", "a Minari episode"):
-        stored = {}
-        for name, array in hdf5.arrays(group).items():
-            if array.shape:
-                stored[name] = hdf5.load(array)
+def _read_group(
+    file: File, group: Any, number: int, spaces: Spaces, options: ReadOptions
+) -> Iterator[Block]:
+    place = f"{file.name}, episode {number}"
+    with parsing(place, "a Minari episode"):
+        arrays = {name: array for name, array in hdf5.arrays(group).items() if array.shape}
+        options.require_room(sum(array.nbytes for array in arrays.values()), place)
+        stored = {name: hdf5.load(array) for name, array in arrays.items()}
         yield with_origin(_episode(stored, number, spaces), f"{file.name}, episode", number)
 
 
 def _read_table(file: File, number: int, spaces: Spaces, options: ReadOptions) -> Iterator[Block]:
     with parsing(file.name, "a Minari episode as an Arrow or Parquet file"), file.open() as stream:
+        options.require_room(file.size, file.name)
         if file.path.endswith(".parquet"):
             table = pq.ParquetFile(stream).read()
         else:

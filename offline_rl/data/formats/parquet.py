@@ -114,7 +114,9 @@ def _read_groups(
     with parsing(file.name, "a whole Parquet file"), file.open() as stream:
         parquet = open_parquet(stream)
         columns = arrow_tables.needed_columns(parquet.schema_arrow, layout, file.name, options)
-        block_rows = max(1, options.block_bytes // _row_bytes(parquet, groups.numbers, columns))
+        row_bytes = _row_bytes(parquet, groups.numbers, columns, options.block_bytes)
+        options.require_room(row_bytes, file.name)
+        block_rows = max(1, options.block_bytes // row_bytes)
         row = groups.first_row
         for batch in parquet.iter_batches(block_rows, groups.numbers, columns):
             batch.validate(full=True)
@@ -123,10 +125,13 @@ def _read_groups(
             row += batch.num_rows
 
 
-def _row_bytes(parquet: pq.ParquetFile, numbers: list[int], columns: list[str] | None) -> int:
+def _row_bytes(
+    parquet: pq.ParquetFile, numbers: list[int], columns: list[str] | None, block_bytes: int
+) -> int:
     groups = [parquet.metadata.row_group(number) for number in numbers]
     row_bytes = max(group.total_byte_size // max(1, group.num_rows) for group in groups)
-    if sum(group.num_rows for group in groups) > _PROBED_ROWS:
+    has_many_rows = sum(group.num_rows for group in groups) > _PROBED_ROWS
+    if has_many_rows and _PROBED_ROWS * row_bytes < block_bytes:
         # Dictionary encoding can hide most of a row's size, so a few rows are measured.
         probe = next(parquet.iter_batches(_PROBED_ROWS, numbers, columns))
         row_bytes = max(row_bytes, probe.nbytes // probe.num_rows)

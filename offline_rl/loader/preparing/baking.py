@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from offline_rl.connectors.base import Augmentation, Fitted, Target
-from offline_rl.connectors.builtin.observations import ChannelsFirst, DecodePNG, Resize
+from offline_rl.connectors.builtin.observations import COMPILED, ChannelsFirst, DecodePNG
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, column_of
 from offline_rl.core import column_names
@@ -46,7 +46,7 @@ def built_in_lineages(chain: Chain) -> Lineages:
     """What the cache may hold: our own work on frames, whose result follows from its settings."""
 
     def accepts(stage: Stage) -> bool:
-        is_ours = type(stage.connector) in (DecodePNG, ChannelsFirst, Resize)
+        is_ours = type(stage.connector) in COMPILED
         shrinks = stage.spec.nbytes <= chain.spec(stage.inputs[0].key).nbytes
         return is_ours and shrinks and stage.spec.dtype == "uint8"
 

@@ -25,8 +25,8 @@ class Pool:
     noise_seed: int
     # The cursor once the samples before a position have been given.
     cursor_at: Callable[[int], Cursor]
-    # Whether to build several small batches at once. A pool for a single batch gains nothing.
-    groups_batches: bool = True
+    # Whether to build several batches at once. A pool for a single batch gains nothing.
+    builds_ahead: bool = True
 
 
 class Store(Protocol):

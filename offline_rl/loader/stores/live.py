@@ -45,7 +45,7 @@ class LiveStore:
                 stop=position + self._batch_size,
                 noise_seed=noise_seed,
                 cursor_at=lambda position: {"position": position},
-                groups_batches=False,
+                builds_ahead=False,
             )
 
     def samples_per_pass(self) -> int:

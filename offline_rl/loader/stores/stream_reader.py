@@ -12,6 +12,7 @@ from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
+from offline_rl.execution.engines import Engine
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
 from offline_rl.loader.memory_plan import MOST_OPEN_PARTITIONS, MemoryPlan, StreamSizes
@@ -64,8 +65,11 @@ class StreamReader:
         engine = source.reading_engine
         engine.start()
         self.engine = engine.replace(queue_bytes=self.sizes.in_flight_bytes, most_threads=workers)
-        # Compressing frames costs less than moving them between processes, and more than nothing.
-        self._packs = is_shared or not engine.in_process
+        # Moving decoded frames between processes costs as much as decoding them.
+        needs_tasks = engine.transforms_elsewhere or not plan.decodes_without_gil(source.baked)
+        self._decodes_in_tasks = needs_tasks and not engine.in_process
+        # Where they have to move, they go compressed.
+        self._packs = is_shared or self._decodes_in_tasks
 
     @property
     def group_size(self) -> int:
@@ -90,7 +94,12 @@ class StreamReader:
             own = [partitions[index] for index in groups[number]]
             skipped = start.steps if number == start.groups else 0
             tasks.append(functools.partial(self._chunker.items, own, Progress(number, skipped)))
-        yield from self.engine.run(tasks, functools.partial(_decode_item, self.plan, self._packs))
+        decode = functools.partial(_decode_item, self.plan, self._packs)
+        if self._decodes_in_tasks:
+            yield from self.engine.run(tasks, decode)
+        else:
+            reading = functools.partial(self.engine.run, tasks)
+            yield from Engine(self.engine.most_threads).run([reading], decode)
         if not self.engine.in_process:
             self.source.check_files()
 

@@ -26,14 +26,27 @@ def test_shuffling_rows_over_files_changes_nothing(tmp_path, seed):
     assert_same_episodes(by_id(orl.read(tmp_path)), episodes)
 
 
-@pytest.mark.ray
-def test_scattered_rows_go_through_a_ray_shuffle(tmp_path, monkeypatch):
-    monkeypatch.setattr("offline_rl.data.stitching.partitions._SHUFFLE_BUCKET_BYTES", 8000)
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.ray)])
+def test_scattered_rows_are_sorted_on_disk(tmp_path, monkeypatch, engine):
+    monkeypatch.setattr("offline_rl.data.stitching.partitions._LARGE_BUCKET_BYTES", 8000)
+    monkeypatch.setattr("offline_rl.data.stitching.partitions._most_rows_waiting", lambda _: 2**60)
     rng, episodes = np.random.default_rng(0), random_episodes(0, count=60)
     spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng, files=12)
-    data = orl.read(tmp_path, engine="ray")
+    data = orl.read(tmp_path, engine=engine)
     assert len(data._source.partitions) > 1
     assert_same_episodes(by_id(data), episodes)
+
+
+@pytest.mark.parametrize("left_out", [(), ("t",), ("next_obs",)])
+@pytest.mark.parametrize("seed", range(8))
+def test_episodes_that_take_turns_are_indexed_as_one_segment_each(
+    tmp_path, monkeypatch, seed, left_out
+):
+    monkeypatch.setattr("offline_rl.data.stitching.segments._FEWEST_JOINED", 2)
+    episodes = random_episodes(seed, count=20, longest=30, final="next_obs" not in left_out)
+    rows = sorted(step_rows(episodes), key=lambda row: row["t"] + row["episode_id"] // 3)
+    spread_over_files(tmp_path, without(rows, *left_out), np.random.default_rng(seed))
+    assert_same_episodes(by_id(orl.read(tmp_path, episode_ids="global")), episodes)
 
 
 @pytest.mark.parametrize("seed", range(15))
