@@ -1,6 +1,7 @@
 """Operations on columns: NumPy arrays for numbers, Arrow arrays for bytes and text."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -96,13 +97,18 @@ def fingerprint(column: Column) -> Array:
         return np.concatenate([fingerprint(column[at : at + size].unpack()) for at in starts])
     if isinstance(column, np.ndarray) and column.dtype.kind != "U":
         values = comparable(column)
-        weights = mix(np.arange(values.shape[1])) | np.uint64(1)
+        weights = _hash_weights(values.shape[1])
         return mix(np.einsum("ij,j->i", values, weights, dtype=np.uint64))
     distinct = images.frames(pa.array(column)).dictionary_encode()
     texts = distinct.dictionary.cast(pa.large_binary()).to_pylist()
     sums = np.array([zlib.crc32(text) << 32 | zlib.crc32(text[::-1]) for text in texts], np.uint64)
     per_frame = sums[distinct.indices.to_numpy()].reshape(len(column), -1 if len(column) else 1)
     return mix(*per_frame.T)[: len(column)]
+
+
+@functools.lru_cache(maxsize=8)
+def _hash_weights(count: int) -> Array:
+    return np.asarray(mix(np.arange(count)) | np.uint64(1))
 
 
 def not_finite(column: Array) -> Array:

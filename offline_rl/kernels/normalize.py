@@ -1,10 +1,24 @@
-"""Normalises stacks of four 8-bit frames in one pass over them."""
+"""Sums 8-bit frames, and normalises stacks of four, each in one pass."""
 
 import numpy as np
 
 from offline_rl.kernels import Array, at, kernel
 
 CHANNELS = 4
+
+
+def total(frames: Array) -> Array:
+    """The sum over the first axis, which has under 2**24 rows."""
+    out = np.zeros(frames.shape[1:], np.uint32)
+    _add_rows(np.ascontiguousarray(frames).reshape(len(frames), -1), out.reshape(-1))
+    return out
+
+
+@kernel
+def _add_rows(rows: Array, out: Array) -> None:
+    for row in range(len(rows)):
+        for pixel in range(len(out)):
+            out[pixel] += rows[row, pixel]
 
 
 def channels_last(stacks: Array, mean: Array, std: float, out: Array) -> None:

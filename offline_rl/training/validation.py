@@ -12,6 +12,7 @@ from offline_rl.loader.loader import Loader
 from offline_rl.loader.stores.resident import ResidentStore
 
 _STEPS_IN_BATCH, _BATCHES = 256, 16
+_LARGEST_BATCH_BYTES = 2**23
 
 
 @torch.no_grad()
@@ -22,9 +23,13 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
     if not store.samples_per_pass():
         return {}
     batch_size = max(1, _STEPS_IN_BATCH // (seq_len or 1))
+    batches = _BATCHES
+    while batch_size % 2 == 0 and batch_size * plan.sample_bytes > _LARGEST_BATCH_BYTES:
+        batch_size //= 2
+        batches *= 2
     loader = Loader(store, plan, batch_size, seed=0, passes=1, augment=False)
     per_step = collections.defaultdict(list)
-    for batch in itertools.islice(loader, _BATCHES):
+    for batch in itertools.islice(loader, batches):
         distribution = policy._actor.network(batch)
         terms = {"nll": -distribution.log_prob(batch["action"])}
         terms |= distribution.agreement(batch["action"])

@@ -124,9 +124,13 @@ class NormalizeObs(Fitted):
 
     def summarise(self, obs: Tensor) -> Stats:
         count = torch.tensor(len(obs), dtype=torch.float64)
+        if _suits_kernels(obs):
+            from offline_rl.kernels import normalize
+
+            total = normalize.total(obs.numpy()).astype(np.float64)
+            return {"count": count, "mean": torch.from_numpy(total) / count}
         if _are_frames(obs):
-            total = torch.from_numpy(obs.numpy().sum(0, dtype=np.uint32).astype(np.float64))
-            return {"count": count, "mean": total / count}
+            return {"count": count, "mean": obs.sum(0, dtype=torch.float64) / count}
         variance, mean = torch.var_mean(obs.double(), 0, correction=0)
         return {"count": count, "mean": mean, "variance": variance}
 

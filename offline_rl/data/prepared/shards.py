@@ -83,6 +83,10 @@ def from_bytes(content: pa.Buffer, file: OpenFile | None = None) -> Episodes:
 
 
 def _restored(values: pa.Array, description: dict[str, Any]) -> Column:
+    if description["as"] == "arrow" and isinstance(values, pa.DictionaryArray):
+        # A copy, since any row that is taken from it would keep the whole shard in memory.
+        dictionary = values.dictionary.take(np.arange(len(values.dictionary)))
+        return pa.DictionaryArray.from_arrays(values.indices, dictionary)
     if description["as"] == "arrow":
         return values
     if description["as"] == "array":

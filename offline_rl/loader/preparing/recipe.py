@@ -16,8 +16,8 @@ from offline_rl.loader.preparing.baking import Baker
 # Blocks on their way: read, waiting for a worker, in its hands, and waiting to be written.
 _BLOCKS_A_WORKER = 16
 _SMALLEST_SHARD_BYTES, _USUAL_SHARD_BYTES, _LARGEST_SHARD_BYTES = 2**16, 2**22, 2**25
-# Large data gets larger shards, until it has this many.
-_USUAL_SHARDS = 512
+# Larger data gets larger shards, since each takes milliseconds to open, at every start.
+_USUAL_SHARDS = 32
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,7 @@ def test_a_batch_of_frames_is_normalised_exactly_as_each_is_alone(shape):
     frames = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
     connector = c.NormalizeObs()
     stats = connector.finish(connector.summarise(frames))
+    assert stats["mean"].equal(frames.double().mean(0).float())
     expected = torch.stack([(frame.float() - stats["mean"]) / 32 for frame in frames])
     for given in (frames, frames.contiguous(memory_format=torch.channels_last)):
         assert connector(given, **stats).equal(expected)
