@@ -23,10 +23,15 @@ from offline_rl.cli.main import main
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Ray is slow to start, so its tests share one. The others are handed out a file at a time."""
     import torch
 
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
+        group = "ray" if item.get_closest_marker("ray") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
@@ -36,10 +41,13 @@ def _own_cache(tmp_path_factory):
     os.environ["OFFLINE_RL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _no_ray_left_running():
-    yield
-    if "ray" in sys.modules:
+@pytest.fixture(autouse=True)
+def _ray_only_where_it_is_needed(request):
+    """A test that forks would be slowed by it, and one with a cluster of its own misled."""
+    shares_ray = request.node.get_closest_marker("ray") and not request.node.get_closest_marker(
+        "slow"
+    )
+    if not shares_ray and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         sys.modules["ray"].shutdown()
 
 

@@ -26,7 +26,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+MARKS = {
+    "cartpole_tune": pytest.mark.slow,
+    "pong_bc": pytest.mark.ray,
+    "pong_marwil": pytest.mark.ray,
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in EXAMPLES])
 def test_on_a_small_budget_an_example_runs_and_says_that_it_missed_its_score(run, tmp_path, name):
     with pytest.raises(SystemExit, match="misses the required score"):
         run(name, *SMALL)

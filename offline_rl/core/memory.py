@@ -43,7 +43,7 @@ def require(needed: float, budget: int | None, what: str, advice: str = "") -> N
     """Refuses what would not fit. Call it before that is allocated."""
     if budget is not None and needed > workspace(budget):
         raise UserError(
-            f"{what} needs about {format_size(needed)}, more than the memory budget of "
+            f"{what} needs at least {format_size(needed)}, more than the memory budget of "
             f"{format_size(budget)}. Raise --memory-budget (memory_budget=){advice}."
         )
 

@@ -106,6 +106,8 @@ def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, descripti
         "columns": tables or "rlds" in formats,
         "kinds": tables,
         "decimal": "csv" in formats,
+        # Given to `prepare` and again here, it would shift twice.
+        "shift_rewards": prepared.Prepared.name not in formats,
         "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
     }
     for name, does_apply in applies.items():

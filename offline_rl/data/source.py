@@ -14,7 +14,7 @@ from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
 from offline_rl.data.episode_options import apply_options
 from offline_rl.data.options import Packing, ReadOptions
-from offline_rl.data.prepared.folder import PreparedFolder, are_alike
+from offline_rl.data.prepared.folder import PreparedFolder, as_one
 from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.reading import Reading, check_same_order
 from offline_rl.data.schema import Schema
@@ -284,7 +284,7 @@ class Source:
             partitions = [*first.partitions, *second.partitions]
             return Contents(partitions, (), release, reading, reads_here)
 
-        is_prepared = self.prepared and other.prepared and are_alike(self.prepared + other.prepared)
+        has_other_data = not (self.prepared and other.prepared)
         return Source(
             index,
             engine=other.engine if self.engine.in_process else self.engine,
@@ -297,7 +297,7 @@ class Source:
             files=[*self.files, *other.files],
             key=self.key and other.key and key_of(self.key, other.key),
             is_in_memory=self.is_in_memory and other.is_in_memory,
-            prepared=self.prepared + other.prepared if is_prepared else (),
+            prepared=as_one(self.prepared + other.prepared, has_other_data),
             known_example=self.known_example,
             known_reading=self._known_joint_reading(other),
         )

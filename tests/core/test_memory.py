@@ -3,6 +3,7 @@ import json
 import h5py
 import numpy as np
 import pytest
+from helpers import write_parquet
 
 import offline_rl as orl
 from offline_rl.core import memory
@@ -46,7 +47,7 @@ def tfrecord(path):
 def test_a_record_past_the_budget_is_refused_and_never_skipped(tmp_path, monkeypatch, write):
     monkeypatch.setattr(memory, "_SMALLEST_WORKSPACE", 0)
     write(tmp_path / "data")
-    with pytest.raises(orl.UserError, match=r"data.*read whole needs about .* budget of 2 MB"):
+    with pytest.raises(orl.UserError, match=r"data.*read whole needs at least .* budget of 2 MB"):
         orl.inspect(orl.read(tmp_path / "data", skip_bad=True), memory_budget="2MB")
 
 
@@ -65,3 +66,22 @@ def test_the_default_budget_is_half_of_the_container(tmp_path, monkeypatch, line
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     assert memory.budget_bytes(None) == 4_000_000
+
+
+def test_long_texts_that_come_late_are_read_a_few_rows_at_a_time(tmp_path):
+    notes = ["short"] * 500 + ["long" * 5000] * 1500
+    rows = [{"episode": n // 10, "obs": n, "action": 0, "note": x} for n, x in enumerate(notes)]
+    source = orl.read(write_parquet(tmp_path / "log.parquet", rows))._source
+    source.allowance = memory.Allowance(40_000_000)
+    blocks = list(source.map())
+    assert sum(block.steps for block in blocks) == 2000
+    assert max(block.nbytes for block in blocks) < 8_000_000
+
+
+def test_an_episode_past_the_budget_is_refused_with_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_SMALLEST_WORKSPACE", 2**19)
+    for number, steps in enumerate([5, 20_000]):
+        rows = [{"episode": number, "obs": n, "action": 0} for n in range(steps)]
+        write_parquet(tmp_path / f"{number}.parquet", rows)
+    with pytest.raises(orl.UserError, match=r"1\.parquet: an episode of 20,000 rows"):
+        orl.inspect(orl.read(tmp_path), memory_budget="500kB")

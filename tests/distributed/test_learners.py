@@ -176,6 +176,7 @@ def test_asking_for_too_much_fails_at_once_with_the_sums(cartpole, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_worker_s_exception_is_one_message(cartpole, tmp_path):
     with pytest.raises(
         orl.TrainingError,

@@ -8,9 +8,11 @@ import numpy as np
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 
-# Given the length of a record so far, it raises if that is too long.
+# Given what a record so far would take once it is parsed, it raises if that is too much.
 LengthCheck = Callable[[int], None]
 _PIECE_BYTES = 2**22
+# What a parsed value takes, beside its text.
+_VALUE_BYTES = 16
 
 
 class Chunk(NamedTuple):
@@ -54,25 +56,28 @@ def whole_lines(
     """`size` bytes, and the rest of the line that they end in."""
     parts = [stream.read(size)]
     quotes = _count(parts[0], quote) if quote and quote in parts[0] else 0
-    added = 0
+    added = values = 0
     while parts[-1] and (quotes % 2 or not parts[-1].endswith(b"\n")):
         parts.append(stream.readline(_PIECE_BYTES))
         added += len(parts[-1])
         quotes += parts[-1].count(quote) if quote else 0
-        _check_length(added, check)
+        values += parts[-1].count(b",")
+        _check_length(added, values, check)
     return b"".join(parts)
 
 
 def rest(stream: IO[bytes], check: LengthCheck) -> bytes:
     """All that is left, as one record."""
     parts = []
+    values = 0
     while part := stream.read(_PIECE_BYTES):
         parts.append(part)
-        _check_length(sum(map(len, parts)), check)
+        values += _count(part, b",")
+        _check_length(sum(map(len, parts)), values, check)
     return b"".join(parts)
 
 
-def _check_length(nbytes: int, check: LengthCheck) -> None:
+def _check_length(nbytes: int, values: int, check: LengthCheck) -> None:
     if nbytes > limits.RECORD_BYTES:
         raise MalformedError(f"a record is longer than the limit of {limits.RECORD_BYTES:,} bytes")
-    check(nbytes)
+    check(nbytes + _VALUE_BYTES * values)

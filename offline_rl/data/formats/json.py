@@ -54,10 +54,7 @@ class JSON(Format):
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
-    def check_length(nbytes: int) -> None:
-        # As Python's objects, numbers take about twice what their text does.
-        options.require_room(2 * nbytes, file.name)
-
+    check_length = functools.partial(options.require_room, place=file.name)
     with parsing(file.name, "a JSON document, or one JSON object a line"), file.open() as stream:
         is_document = _is_document(stream, check_length)
         stream.seek(0)

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offline_rl.core import limits
+from offline_rl.core import limits, memory
 from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
@@ -21,6 +22,8 @@ from offline_rl.data.storage.files import File
 
 _SLICE_BYTES = 128 * 2**20
 _PROBED_ROWS = 32
+# What one row of long texts may take, with the copies that reading makes.
+_LONG_TEXT_BYTES = 2**19
 _FORMAT_NAMES = {
     Layout.NATIVE: "offline-rl-parquet",
     Layout.RLLIB_EPISODES: "rllib-episodes",
@@ -118,11 +121,34 @@ def _read_groups(
         options.require_room(row_bytes, file.name)
         block_rows = max(1, options.block_bytes // row_bytes)
         row = groups.first_row
-        for batch in parquet.iter_batches(block_rows, groups.numbers, columns):
-            batch.validate(full=True)
-            table = pa.Table.from_batches([batch])
+        rows_at_once = min(block_rows, _safe_rows(parquet, options.budget))
+        batches = parquet.iter_batches(rows_at_once, groups.numbers, columns)
+        for table in _joined(batches, block_rows, options.block_bytes):
             yield from arrow_tables.read_table(table, f"{file.name}, row", row, options)
-            row += batch.num_rows
+            row += table.num_rows
+
+
+def _safe_rows(parquet: pq.ParquetFile, budget: int | None) -> int:
+    """A long text that repeats takes no room in the file, so nothing announces it."""
+    has_text = any(column.physical_type == "BYTE_ARRAY" for column in parquet.schema)
+    return memory.workspace(budget) // _LONG_TEXT_BYTES if budget and has_text else sys.maxsize
+
+
+def _joined(batches: Iterator[pa.RecordBatch], rows: int, nbytes: int) -> Iterator[pa.Table]:
+    """Tables that end once they have this many rows or bytes."""
+    pending = []
+    pending_rows = pending_bytes = 0
+    for batch in batches:
+        batch.validate(full=True)
+        pending.append(batch)
+        pending_rows += batch.num_rows
+        pending_bytes += batch.get_total_buffer_size()
+        if pending_rows >= rows or pending_bytes >= nbytes:
+            yield pa.Table.from_batches(pending).combine_chunks()
+            pending = []
+            pending_rows = pending_bytes = 0
+    if pending:
+        yield pa.Table.from_batches(pending).combine_chunks()
 
 
 def _row_bytes(

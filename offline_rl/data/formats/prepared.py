@@ -8,7 +8,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
 from offline_rl.data.formats.base import Format
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.prepared.folder import PreparedFolder, are_alike
+from offline_rl.data.prepared.folder import PreparedFolder, as_one
 from offline_rl.data.prepared.manifest import FORMAT_NAME, MANIFEST, SHARD_NAME, ShardInfo
 from offline_rl.data.storage.files import File
 
@@ -64,4 +64,4 @@ def folders_of(slices: Sequence[FileSlice]) -> tuple[PreparedFolder, ...]:
     """None of them, unless every slice is a prepared shard, and all are alike."""
     readers = [each.read for each in slices if isinstance(each.read, ShardReader)]
     folders = tuple(dict.fromkeys(reader.folder for reader in readers))
-    return folders if len(readers) == len(slices) and are_alike(folders) else ()
+    return as_one(folders, has_other_data=len(readers) < len(slices))

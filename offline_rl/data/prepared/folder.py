@@ -20,7 +20,7 @@ from isal import isal_zlib
 
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError, is_system_fault
+from offline_rl.core.errors import DataError, UserError, is_system_fault
 from offline_rl.core.packed_rows import OpenFile
 from offline_rl.data.options import Packing, ReadOptions
 from offline_rl.data.prepared import cache, shards
@@ -180,19 +180,24 @@ class PreparedFolder:
         return DataError(f"The prepared shard {self.name}/{shard.name} {problem}. {advice}")
 
 
-def are_alike(folders: Sequence[PreparedFolder]) -> bool:
-    """Whether the shards of these folders can be sampled as one."""
+def as_one(folders: Sequence[PreparedFolder], has_other_data: bool) -> tuple[PreparedFolder, ...]:
+    """The folders, if their shards can be sampled as one. Otherwise none: they count as files."""
+    forms = [_form(folder) for folder in folders]
+    if not has_other_data and all(form == forms[0] for form in forms):
+        return tuple(folders)
+    for folder in folders:
+        if not folder.manifest.is_only_decoded:
+            raise UserError(
+                f"{folder.name} was prepared with connectors, and the data that it is joined with "
+                "was not prepared alike. Prepare them together, or join their sources."
+            )
+    return ()
 
-    def form(folder: PreparedFolder) -> tuple[Any, ...]:
-        example = folder.example()
-        return (
-            example.specs,
-            example.baked,
-            folder.source_example().specs,
-            folder.manifest.connectors,
-        )
 
-    return all(form(folder) == form(folders[0]) for folder in folders[1:])
+def _form(folder: PreparedFolder) -> tuple[Any, ...]:
+    example = folder.example()
+    connectors = folder.manifest.connectors, folder.manifest.later_connectors
+    return example.specs, example.baked, folder.source_example().specs, connectors
 
 
 @functools.lru_cache(maxsize=4)

@@ -107,6 +107,12 @@ class Manifest:
         return [shard for part in self.parts or () for shard in part.shards]
 
     @property
+    def is_only_decoded(self) -> bool:
+        """Whether the shards hold the source's own values, and bring no chain."""
+        names = {connector.get("name") for connector in self.connectors}
+        return names <= {"offline_rl.DecodePNG"} and not self.later_connectors
+
+    @property
     def all_warnings(self) -> list[ReadWarning]:
         return [*self.warnings, *(each for part in self.parts or () for each in part.warnings)]
 

@@ -75,11 +75,13 @@ def _plan_tables(
         return plan
     nbytes = sum(each.nbytes for each in index.indices)
     bytes_a_row = _GATHERING_COPIES * nbytes / index.evidence.rows
-    longest = int(everything.episodes["rows"].max())
+    number = everything.episodes["rows"].argmax()
+    longest = int(everything.episodes["rows"][number])
+    name = next(each.name for each in everything.slices if number in each.episode)
     memory.require(
         longest * bytes_a_row,
         allowance.budget,
-        f"{slices[0].name}: an episode of {longest:,} rows",
+        f"{name}: an episode of {longest:,} rows",
         ", or cut the episodes with --time-limit if they are unmarked",
     )
     room = memory.workspace(allowance.budget)

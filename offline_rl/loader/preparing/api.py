@@ -41,7 +41,7 @@ def prepare(
 
     Args:
         connectors: Stages to bake in, such as `[DecodePNG(), Resize(84)]` or your own that work on
-            one step of one column. The default decodes images. A policy that is trained on the
+            one step of one observation. The default decodes images. A policy that is trained on the
             result has them in its chain, and `batches` does not run them again.
         overwrite: Replaces other prepared data in `out`, once the new is complete.
         memory_budget: The most that preparing may take. The default is half of the memory.
@@ -66,6 +66,7 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
     if given is None:
         images = [n for n in column_names.under("obs", specs) if specs[n].encoding == "image"]
         given = [DecodePNG(column=name) for name in images]
+        given += views.later_connectors(source) or []
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")
     connectors = views.with_baked([base.as_connector(item) for item in given], source)

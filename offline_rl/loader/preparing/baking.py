@@ -21,12 +21,12 @@ _LARGE_FRAME_BYTES, _MOST_GROWTH = 2**16, 4
 
 
 def can_be_baked(stage: Stage) -> bool:
-    """Whether it turns each row of a column into a new one, the same way every time."""
+    """Whether it turns each row of an observation into a new one, the same way every time."""
     name = stage.connector.writes
     is_plain = not isinstance(stage.connector, Fitted | Augmentation | Target)
     reads_itself = [column_of(key) for key, _ in stage.inputs] == [name]
-    # A policy has to undo what is done to actions, and their range is checked as they are logged.
-    return is_plain and reads_itself and stage.is_per_step and column_names.root(name) != "action"
+    # Checks, selections and estimates need the other columns as they were logged.
+    return is_plain and reads_itself and stage.is_per_step and column_names.root(name) == "obs"
 
 
 def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:

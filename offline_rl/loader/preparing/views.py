@@ -7,6 +7,7 @@ from typing import Any
 
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder
+from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.blocks import ReadWarning
@@ -56,10 +57,28 @@ def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connecto
 def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
     """For data as it is presented. The others keep their numbers, and decoders do no harm."""
     places = _places(connectors, _baked(source))
+    _check_order(connectors, [place for place in places if place is not None])
     return [
         None if index in places and not isinstance(each, Decoder) else each
         for index, each in enumerate(connectors)
     ]
+
+
+def _check_order(connectors: Sequence[Any], places: list[int]) -> None:
+    """What is baked has run first, so the list must not ask for something else before it."""
+    for number, place in enumerate(places):
+        baked = base.as_connector(connectors[place])
+        for index, item in enumerate(connectors[:place]):
+            if item is None or index in places[:number]:
+                continue
+            earlier = base.as_connector(item)
+            roots = {column_names.root(each.writes) for each in (earlier, baked)}
+            if len(roots) == 1 and not isinstance(earlier, Decoder):
+                raise UserError(
+                    f"The data was prepared with {baked._label()}, but this chain has "
+                    f"{earlier._label()} before it. Put the prepared connectors first, or use the "
+                    "data that it was prepared from."
+                )
 
 
 def _baked(source: Source) -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.connectors import Connector, DecodePNG, FrameStack, NormalizeObs, Resize
+from offline_rl.connectors import ClipReward, Connector, DecodePNG, FrameStack, NormalizeObs, Resize
 from offline_rl.data.prepared import folder, writer
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("ignore:The data takes")]
@@ -276,3 +276,26 @@ def test_the_command(cli, frame_files, tmp_path):
     assert code == 0 and "in 4 shards" in output
     assert joined(orl.batches(orl.read(tmp_path / "out")))["obs"].shape == (1000, 1, 8, 8)
     assert json.loads(cli("inspect", tmp_path / "out", "--json")[1])["steps"] == 1000
+
+
+def test_what_is_baked_never_runs_twice_or_out_of_order(tmp_path):
+    data = dataset(frame_episodes(0))
+    baked = orl.prepare(data, tmp_path / "baked", connectors=[Inverted()])
+    plain = orl.prepare(data, tmp_path / "plain")
+    assert len(joined(orl.batches(plain + data))["action"]) == 500
+    for join in (lambda: data + baked, lambda: baked + plain, lambda: orl.read(tmp_path)):
+        with pytest.raises(orl.UserError, match="was not prepared alike"):
+            join()
+    with pytest.raises(orl.UserError, match="Put the prepared connectors first"):
+        orl.batches(baked, connectors=[Resize(8), Inverted()])
+    with pytest.raises(orl.UserError, match="shift_rewards"):
+        orl.read(tmp_path / "plain", shift_rewards=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be baked in")
+def test_rewards_stay_as_logged_and_their_stage_outlasts_preparing_again(tmp_path):
+    episodes = frame_episodes(0)
+    once = orl.prepare(dataset(episodes), tmp_path / "once", connectors=[ClipReward(-1, 1)])
+    twice = orl.prepare(once, tmp_path / "twice")
+    assert_same_episodes(twice.episodes(), episodes)
+    assert joined(orl.batches(twice))["reward"].max() == 1
