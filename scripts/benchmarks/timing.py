@@ -32,9 +32,14 @@ def result(samples: int, start: np.ndarray, end: np.ndarray | None = None) -> Re
 
 
 def drain(make: Callable[[], Iterable[Any]]) -> Result:
-    """Times a run of batches, from before the pipeline is built."""
+    """From before the pipeline is built until its last batch but one.
+
+    At the end of its data, tf.data may sleep for up to as long again as it has run.
+    """
     start = now()
-    return result(sum(len(batch) for batch in make()), start)
+    arrivals = [(len(batch), time.perf_counter()) for batch in make()]
+    sizes, times = zip(*arrivals[:-1] or arrivals, strict=True)
+    return result(sum(sizes), start, np.array([times[-1], now()[1]]))
 
 
 def repeat(step: Callable[[], Any], samples: int, seconds: float = 3) -> Result:
