@@ -8,19 +8,17 @@ import posixpath
 from typing import Any
 
 import safetensors.torch
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from offline_rl.core.errors import UserError
-from offline_rl.data.storage import files
+from offline_rl.data.storage.store import Storage
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
 _FORMAT = "offline-rl-checkpoint"
 # What reading a missing, cut or altered file can raise.
 _SIGNS_OF_DAMAGE = (
-    OSError,
+    FileNotFoundError,
     ValueError,
     KeyError,
     TypeError,
@@ -46,24 +44,24 @@ class Checkpoint:
         return int(self.manifest["step"])
 
 
-def write(checkpoint: Checkpoint, filesystem: AbstractFileSystem, folder: str) -> None:
+def write(checkpoint: Checkpoint, storage: Storage, folder: str) -> None:
     """Writes a checkpoint. Its manifest, which makes it count as one, appears last and whole."""
     contents = _file_contents(checkpoint)
     # On a disk, the folder is written under a hidden name and then renamed.
     target = folder
-    if isinstance(filesystem, LocalFileSystem):
+    if storage.is_local:
         parent, name = posixpath.split(folder)
         target = f"{parent}/.{name}.new"
     try:
-        files.remove_folder(filesystem, target)
-        filesystem.makedirs(target, exist_ok=True)
+        storage.discard_folder(target)
+        storage.make_folder(target)
         for file, content in contents.items():
-            put(filesystem, f"{target}/{file}", content)
+            storage.put(f"{target}/{file}", content)
         if target != folder:
-            remove(filesystem, folder)
+            remove(storage, folder)
             os.rename(target, folder)
     except OSError:
-        files.remove_folder(filesystem, target)
+        storage.discard_folder(target)
         raise
 
 
@@ -80,33 +78,20 @@ def _file_contents(checkpoint: Checkpoint) -> dict[str, bytes]:
     return contents
 
 
-def put(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:
-    """Replaces a file in one step, as object stores do by themselves."""
-    if not isinstance(filesystem, LocalFileSystem):
-        filesystem.pipe_file(path, content)
-        return
-    with open(f"{path}.new", "wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    os.replace(f"{path}.new", path)
-
-
-def remove(filesystem: AbstractFileSystem, folder: str) -> None:
+def remove(storage: Storage, folder: str) -> None:
     """Deletes the manifest first, so that a half-deleted folder does not count as a checkpoint."""
-    if filesystem.exists(f"{folder}/{MANIFEST}"):
-        filesystem.rm_file(f"{folder}/{MANIFEST}")
-    files.remove_folder(filesystem, folder)
+    storage.remove(f"{folder}/{MANIFEST}")
+    storage.discard_folder(folder)
 
 
-def read(filesystem: AbstractFileSystem, folder: str, parts: tuple[str, ...]) -> Checkpoint:
+def read(storage: Storage, folder: str, parts: tuple[str, ...]) -> Checkpoint:
     """Reads the manifest and the tensors of `parts`. Raises `DamagedError` if any is not whole."""
     try:
-        manifest = _read_manifest(filesystem, folder)
+        manifest = _read_manifest(storage, folder)
         tensors = {}
         for part in parts:
             file = f"{part}.safetensors"
-            content = filesystem.cat_file(f"{folder}/{file}")
+            content = storage.read(f"{folder}/{file}")
             if _sha256(content) != manifest["files"][file]:
                 raise ValueError(f"{file} does not match its checksum")
             tensors[part] = safetensors.torch.load(content)
@@ -114,11 +99,13 @@ def read(filesystem: AbstractFileSystem, folder: str, parts: tuple[str, ...]) ->
         raise
     except _SIGNS_OF_DAMAGE as error:
         raise DamagedError(f"The checkpoint {folder} is damaged ({error}).") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error}. Mend that, and try again.") from error
     return Checkpoint(manifest, tensors)
 
 
-def _read_manifest(filesystem: AbstractFileSystem, folder: str) -> dict[str, Any]:
-    manifest = json.loads(filesystem.cat_file(f"{folder}/{MANIFEST}"))
+def _read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
+    manifest = json.loads(storage.read(f"{folder}/{MANIFEST}"))
     if manifest["format"] == _FORMAT and manifest["version"] > VERSION:
         raise UserError(
             f"{folder} has checkpoint format version {manifest['version']}, and this release "

@@ -16,7 +16,7 @@ from offline_rl.data import writing
 from offline_rl.data.layouts import native
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 
 if TYPE_CHECKING:
     import ray.data

@@ -17,7 +17,7 @@ from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.source import Source
 from offline_rl.data.stats import MOST_COUNTED, DatasetStats
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.data.suspicions import suspicions
 
 

@@ -10,8 +10,8 @@ from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
-from offline_rl.data.storage import download, files
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage import download, files, listing
+from offline_rl.data.storage.store import PathLike
 from offline_rl.data.tables import roles
 from offline_rl.execution import choice, engines
 
@@ -136,7 +136,7 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
     found: dict[str, files.File] = {}
     for path in paths:
         for each in download.fetch_shards(str(path), shards) if _is_download(path) else [path]:
-            found |= {file.path: file for file in files.find(each, filesystem)}
+            found |= {file.path: file for file in listing.find(each, filesystem)}
     return list(found.values())
 
 

@@ -22,7 +22,7 @@ from offline_rl.data import labels
 from offline_rl.data.reading import Reading
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

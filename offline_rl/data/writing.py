@@ -1,13 +1,11 @@
 """Writes episodes as a folder of shards, in any format that has a writer."""
 
+import contextlib
 import itertools
-import posixpath
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from fsspec import AbstractFileSystem
 
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, require_choice
@@ -17,8 +15,9 @@ from offline_rl.data.blocks import merge_small, row_type
 from offline_rl.data.formats import registry
 from offline_rl.data.formats.base import Format, NumberedBlock, Shard
 from offline_rl.data.reading import Reading
-from offline_rl.data.storage import files
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.failures import StorageError
+from offline_rl.data.storage.replacing import Replacement
+from offline_rl.data.storage.store import PathLike, Storage, locate
 
 _LAYOUTS = ("episodes", "transitions")
 _SHARD_BYTES, _BLOCK_BYTES = 64 * 2**20, 2**21
@@ -35,66 +34,51 @@ def write(
     reading: Reading | None = None,
     shard_steps: int | None = None,
 ) -> None:
-    """Fills a hidden folder beside `path`, and gives it that name once it is complete."""
+    """What `path` holds stays as it is until the new data is whole."""
     writer = registry.writer(format)
     require_choice("layout", layout, None, *_LAYOUTS)
     if layout == "transitions" and format != "tfrecord":
         raise UserError("The transitions layout is a TFRecord layout. Add --format tfrecord.")
-    filesystem, target = files.locate(path)
-    _check_target(filesystem, target, path, overwrite)
-    parent, name = posixpath.split(target)
-    hidden = f"{parent}/.{name}.{uuid.uuid4().hex[:8]}"
-    staging = f"{hidden}.new"
-    retired = f"{hidden}.old"
+    storage, target = locate(path)
+    replacement = Replacement(storage, target)
+    if storage.is_file(target):
+        raise UserError(f"{path} is a file. Name a new folder to write into.")
+    _check_target(replacement.old_names(), path, overwrite)
     shards = (
         Shard(group, spaces, layout, reading or Reading())
         for group in _group_into_shards(blocks, shard_steps)
     )
-    with exit_on_termination():
+    with exit_on_termination(), contextlib.closing(replacement):
         try:
-            _write_shards(writer, shards, filesystem, staging)
+            names = _write_shards(writer, shards, storage, replacement.staging)
             # Another process may have written there meanwhile.
-            if _check_target(filesystem, target, path, overwrite):
-                files.move_folder(filesystem, target, retired)
-            files.move_folder(filesystem, staging, target)
-            files.remove_folder(filesystem, retired)
+            _check_target(replacement.old_names(), path, overwrite)
+            replacement.commit(names)
         except OSError as error:
-            fate = "Nothing there was changed"
-            if filesystem.exists(retired):
-                fate = f"What was there is in {retired}"
-            raise UserError(f"Cannot write {path}: {error}. {fate}.") from error
-        finally:
-            files.remove_folder(filesystem, staging)
+            raise UserError(f"Cannot write {path}: {error}. {replacement.state}.") from error
+        except StorageError as error:
+            raise StorageError(f"{error} As for {path}: {replacement.state}.") from error
 
 
 def _write_shards(
-    writer: Format, shards: Iterable[Shard], filesystem: AbstractFileSystem, folder: str
-) -> None:
-    filesystem.makedirs(folder, exist_ok=True)
-    written = []
+    writer: Format, shards: Iterable[Shard], storage: Storage, folder: str
+) -> dict[str, str]:
+    """Gives each file's final name, which may hold the number of shards."""
+    storage.make_folder(folder)
+    names = []
     for number, shard in enumerate(shards):
-        written.append(f"{folder}/{Format.shard_name(writer, number, count=0)}")
-        with filesystem.open(written[-1], "wb") as stream:
+        names.append(Format.shard_name(writer, number, count=0))
+        with storage.writing(f"{folder}/{names[-1]}") as stream:
             writer.write(stream, shard)
-    # A format's own names may hold the number of shards, which is known only now.
-    for number, path in enumerate(written):
-        final_path = f"{folder}/{writer.shard_name(number, len(written))}"
-        if final_path != path:
-            filesystem.mv(path, final_path)
+    return {name: writer.shard_name(number, len(names)) for number, name in enumerate(names)}
 
 
-def _check_target(
-    filesystem: AbstractFileSystem, target: str, path: PathLike, overwrite: bool
-) -> bool:
-    """Whether the target holds shards that are to be replaced. Anything else there is refused."""
-    if filesystem.isfile(target):
-        raise UserError(f"{path} is a file. Name a new folder to write into.")
-    present = filesystem.ls(target, detail=False) if filesystem.exists(target) else []
-    if not all(registry.is_shard_name(posixpath.basename(entry)) for entry in present):
+def _check_target(names: list[str], path: PathLike, overwrite: bool) -> None:
+    """Only shards of ours may be replaced."""
+    if not all(map(registry.is_shard_name, names)):
         raise UserError(f"{path} holds files that we did not write. Name a new folder.")
-    if present and not overwrite:
+    if names and not overwrite:
         raise UserError(f"{path} already holds data. Name a new folder, or add --overwrite.")
-    return bool(present)
 
 
 def _group_into_shards(

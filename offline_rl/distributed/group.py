@@ -2,13 +2,17 @@
 
 import dataclasses
 import datetime
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# The others wait while one learner prepares the data.
+from offline_rl.core.errors import TrainingError, UserError
+
+T = TypeVar("T")
+# The others wait while one learner prepares the data, evaluates or uploads.
 _LONGEST_WAIT = datetime.timedelta(days=7)
 
 
@@ -26,18 +30,29 @@ class LearnerGroup:
     on_device: int = 1
     # Whether a `torch.distributed` process group joins them.
     connected: bool = False
-    # A gloo group for `gather`, which another thread may call while the gradients are summed.
-    side_group: Any = None
+    # A gloo group for all but tensors. The host waits there, with a timeout that is ours.
+    host_group: Any = None
+    # The same, for the thread that feeds the data.
+    feeding_group: Any = None
 
     @staticmethod
     def joined(device: torch.device, on_node: int, local_rank: int) -> "LearnerGroup":
         """For a process whose default process group is up. Every learner has to call it."""
-        side_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-        rank = dist.get_rank()
-        world = dist.get_world_size()
-        group = LearnerGroup(device, rank, world, on_node, local_rank, 1, True, side_group)
-        place = rank - local_rank, str(device)
+        group = LearnerGroup(
+            device,
+            dist.get_rank(),
+            dist.get_world_size(),
+            on_node,
+            local_rank,
+            connected=True,
+            host_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
+            feeding_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
+        )
+        place = group.rank - local_rank, str(device)
         return dataclasses.replace(group, on_device=group.gather(place).count(place))
+
+    def for_feeding(self) -> "LearnerGroup":
+        return dataclasses.replace(self, host_group=self.feeding_group)
 
     def sum(self, values: Tensor) -> Tensor:
         if self.connected:
@@ -45,16 +60,60 @@ class LearnerGroup:
             dist.all_reduce(values)
         return values
 
-    def any(self, flag: bool) -> bool:
+    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
+        """Unlike DDP, this lets each update use other weights. An unused one keeps no gradient."""
         if not self.connected:
-            return flag
-        return bool(self.sum(torch.tensor(int(flag), device=self.device)))
+            return
+        is_used = self.largest([weight.grad is not None for weight in weights])
+        used = [weight for weight, flag in zip(weights, is_used, strict=True) if flag]
+        if not used:
+            return
+        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in used]
+        total = torch.cat([gradient.reshape(-1) for gradient in own])
+        dist.all_reduce(total)
+        parts = total.split([weight.numel() for weight in used])
+        for weight, gradient, part in zip(used, own, parts, strict=True):
+            weight.grad = gradient.copy_(part.view(weight.shape))
+
+    @torch.no_grad()
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.connected else ():
+            first = tensor.contiguous()
+            dist.broadcast(first, 0)
+            tensor.copy_(first)
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """Of each number, over the learners. It does not wait for the device."""
+        if not self.connected:
+            return list(numbers)
+        values = torch.tensor(numbers, dtype=torch.int32)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.host_group)
+        return values.tolist()
+
+    def wait_for_all(self) -> None:
+        self.largest([0])
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """Only the first learner calls `make`. All get its result, or its error."""
+        if not self.connected:
+            return make()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [make()]
+            except (UserError, TrainingError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, self.host_group)
+        result: T = outcome[0]
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def gather(self, value: Any) -> list[Any]:
         """Every learner's value, in the order of their ranks."""
         values = [value] * self.world
         if self.connected:
-            dist.all_gather_object(values, value, self.side_group)
+            dist.all_gather_object(values, value, self.host_group)
         return values
 
     def share_cpus(self, cpus: int) -> None:

@@ -1,8 +1,11 @@
 """Starts the learners with Ray Train, and carries their reports to this process."""
 
+import contextlib
 import dataclasses
+import os
 import pickle
 import queue
+import re
 import tempfile
 import threading
 import traceback
@@ -22,6 +25,11 @@ from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.resources import ResourceRequest
 from offline_rl.execution import ray_runtime
 
+# How gloo and NCCL tell of a peer that is gone. Their other errors would only happen again.
+_PEER_IS_GONE = re.compile(
+    r"connection (closed|reset)|broken pipe|read error|remote process exited|timed out|timeout",
+    re.IGNORECASE,
+)
 # Takes a report, and says whether to stop.
 Listener = Callable[[Any], bool]
 # Gets the shared data, its place in the group, and a listener.
@@ -39,7 +47,9 @@ def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener
     errors: list[BaseException] = []
     with tempfile.TemporaryDirectory() as scratch, ray_runtime.quiet("ray.train"):
         pickled_work = ray.put(user_code.dumps(work, ray.cloudpickle))
-        trainer = _trainer(_WorkerInputs(pickled_work, shared, relay), request, scratch)
+        trainer = _trainer(
+            _WorkerInputs(pickled_work, shared, relay, os.getcwd()), request, scratch
+        )
         # In the main thread, Ray Train would take over Ctrl-C, and no checkpoint would be saved.
         fitting = threading.Thread(target=_fit, args=(trainer, errors), daemon=True)
         fitting.start()
@@ -114,6 +124,7 @@ class _WorkerInputs:
     work: Any
     shared: Any
     relay: Any
+    working_folder: str
 
 
 class _GPUsOnly(Backend):
@@ -143,6 +154,9 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
     # Restarts are ours to count. -1 tries for ever to place the learners.
     failure_limit = -1 if request.scaling.wait_for_resources else 0
     failure_options: dict[str, Any] = {"controller_failure_limit": failure_limit}
+    if hasattr(ray.train.FailureConfig, "max_preemption_failures"):
+        # After a drained node, Ray would start again from where this launch began.
+        failure_options["max_preemption_failures"] = 0
     failures = ray.train.FailureConfig(**failure_options)
     return TorchTrainer(
         lambda: _on_worker(inputs, backend, init_method),
@@ -159,19 +173,25 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
 
 def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> None:
     """One learner's main function. Without `init_method`, Ray Train has joined the group."""
+    # Ray Train has moved to a folder of its own. Another node may not have the user's.
+    with contextlib.suppress(OSError):
+        os.chdir(inputs.working_folder)
     context = ray.train.get_context()
     rank = context.get_world_rank()
     world = context.get_world_size()
-    if init_method:
-        dist.init_process_group(backend, init_method, rank=rank, world_size=world)
     device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
-    group = LearnerGroup.joined(device, context.get_local_world_size(), context.get_local_rank())
-    group.share_cpus(ray_runtime.cpus_of_this_node())
 
     def listener(report: Any) -> bool:
         return bool(ray.get(inputs.relay.ask.remote(report)))
 
     try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if init_method:
+            dist.init_process_group(backend, init_method, rank=rank, world_size=world)
+        on_node = context.get_local_world_size()
+        group = LearnerGroup.joined(device, on_node, context.get_local_rank())
+        group.share_cpus(ray_runtime.cpus_of_this_node())
         work: Work = pickle.loads(ray.get(inputs.work))
         work(ray.get(inputs.shared), group, listener)
     except Exception as error:
@@ -183,10 +203,11 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
 def _caused_by_lost_worker(error: Exception) -> bool:
     if isinstance(error, ray.exceptions.RayTaskError):
         return False
-    if isinstance(error, WorkerLostError | ray.exceptions.RayError | dist.DistError):
+    if isinstance(error, WorkerLostError | ray.exceptions.RayError):
         return True
     # gloo reports a broken connection as a plain RuntimeError.
-    return isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    is_collective = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+    return is_collective and bool(_PEER_IS_GONE.search(str(error)))
 
 
 def _error_for_user(error: Exception, rank: int) -> Exception:

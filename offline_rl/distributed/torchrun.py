@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.execution.engines import usable_cpus
 
 
 def is_active() -> bool:
@@ -31,8 +32,12 @@ def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
         # NCCL cannot put two ranks on one GPU.
         dist.init_process_group("nccl" if gpus >= on_node else "gloo")
         atexit.register(_leave_process_group)
-    yield LearnerGroup.joined(device, on_node, local_rank)
-    dist.barrier()
+    group = LearnerGroup.joined(device, on_node, local_rank)
+    # torchrun sets this when the user has not, which would leave most cores idle.
+    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        group.share_cpus(usable_cpus())
+    yield group
+    group.wait_for_all()
 
 
 def _leave_process_group() -> None:

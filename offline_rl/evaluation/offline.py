@@ -11,7 +11,7 @@ from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.fqe import FittedQ, Transitions
 from offline_rl.evaluation.scoring import PROBABILITY_COLUMNS, Scores, observation_rows, score

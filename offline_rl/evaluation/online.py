@@ -11,7 +11,7 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, require_positive, warn
 from offline_rl.core.specs import Array, Space, Spaces, squeezed
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.envs import making
 from offline_rl.envs.making import Env, EnvLike
 from offline_rl.evaluation.video import Video

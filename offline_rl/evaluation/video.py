@@ -10,7 +10,7 @@ from PIL import Image
 
 from offline_rl.core.errors import UserError, import_extra
 from offline_rl.core.specs import Array
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.envs.making import Env
 
 # A GIF is built in memory, so a longer episode keeps every second frame, and then every fourth.

@@ -16,7 +16,7 @@ from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.errors import UserError, import_extra, require_choice
 from offline_rl.core.specs import Spec, specs_to_json
 from offline_rl.data.labels import TEXT, Labels
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.inference import onnx_labels
 from offline_rl.inference.actor import Actor, acting_stages
 from offline_rl.inference.features import Features

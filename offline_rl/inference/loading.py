@@ -9,7 +9,7 @@ from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import user_code
 from offline_rl.core.errors import UserError
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import PolicySpec
 
@@ -43,8 +43,8 @@ def as_policy(policy: Policy | PathLike) -> Policy:
 def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) -> Checkpoint:
     """Reads `parts` of the checkpoint at `path`, or of a run's latest or best checkpoint."""
     run = RunFolder(path)
-    if run.filesystem.exists(f"{run.path}/{checkpoint_files.MANIFEST}"):
-        return checkpoint_files.read(run.filesystem, run.path, parts)
+    if run.storage.exists(f"{run.path}/{checkpoint_files.MANIFEST}"):
+        return checkpoint_files.read(run.storage, run.path, parts)
     steps = run.steps()
     if not steps:
         raise UserError(
@@ -60,7 +60,7 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
             f"{run.name} has no best checkpoint: it had neither an env nor held-out data."
         )
     try:
-        return checkpoint_files.read(run.filesystem, run.checkpoint_path(step), parts)
+        return checkpoint_files.read(run.storage, run.checkpoint_path(step), parts)
     except DamagedError as error:
         message = str(error)
         other_steps = [other for other in steps if other != step]

@@ -21,7 +21,7 @@ from offline_rl.core.signals import process_pool
 from offline_rl.data import writing
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.opening import read
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.envs import making
 from offline_rl.envs.making import EnvLike
 from offline_rl.recording import vector

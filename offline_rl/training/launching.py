@@ -5,13 +5,12 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
-import torch
-
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
 from offline_rl.core.memory import budget_bytes
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.loader.memory_plan import Room
+from offline_rl.training import devices
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
@@ -24,18 +23,11 @@ if TYPE_CHECKING:
 _FIRST_WAIT_SECONDS, _REPLACEMENT_SECONDS = 10, 120
 
 
-def local_device(name: str) -> torch.device:
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise UserError("device is 'cuda', but torch finds no CUDA device. Use 'auto' or 'cpu'.")
-    if name == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device(name if ":" in name else f"cuda:{torch.cuda.current_device()}")
-
-
 def resources_for(settings: Settings) -> "ResourceRequest | None":
     """What to ask of Ray, or None for one learner in this process."""
     if settings.num_learners == 1 and settings.scaling is None:
         return None
+    devices.refuse_index(settings.device)
     import_ray()
     from offline_rl.distributed.resources import ResourceRequest
 
@@ -59,12 +51,12 @@ def room_for(
 
 def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
     """One learner, in this process. Its data workers may still be Ray's, and may die."""
-    device = local_device(setup.task.settings.device)
+    device = devices.local_device(setup.task.settings.device)
     restarts = Scaling().max_restarts
     for attempt in range(restarts + 1):
         task = dataclasses.replace(setup.task, start=monitor.state)
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with devices.using(device):
                 learn(task, setup.arrays, LearnerGroup(device), monitor)
             return
         except WorkerLostError as error:

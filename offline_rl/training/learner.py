@@ -5,9 +5,9 @@ import copy
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, UpdateContext
+from offline_rl.algorithms.base import UpdateContext
 from offline_rl.core import heap
 from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import LearnerGroup
@@ -18,25 +18,6 @@ from offline_rl.training.adam import Adam
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
-
-
-class _Objective(nn.Module):
-    """The whole loss as one module's forward pass, which is what DDP needs."""
-
-    def __init__(self, algorithm: Algorithm, networks: nn.ModuleDict) -> None:
-        super().__init__()
-        self.algorithm = algorithm
-        self.networks = networks
-
-    def forward(self, batch: Batch, context: UpdateContext) -> tuple[Tensor, dict[str, Tensor]]:
-        """This learner's share of the loss, and of each term to log."""
-        terms = self.algorithm.loss(self.networks, batch, context)  # type: ignore[arg-type]
-        if not isinstance(terms, dict) or "loss" not in terms:
-            raise UserError(
-                f"{type(self.algorithm).__name__}.loss must return a dict with the key 'loss'."
-            )
-        shares = {name: context.share(term) for name, term in terms.items()}
-        return shares["loss"], {name: share.detach() for name, share in shares.items()}
 
 
 class Learner:
@@ -53,11 +34,9 @@ class Learner:
         with torch.no_grad():
             for name, tensor in self._tensors().items():
                 tensor.copy_(task.start.tensors.get(name, tensor))
-        self._objective: nn.Module = _Objective(task.algorithm, self._networks)
-        if group.connected:
-            self._objective = nn.parallel.DistributedDataParallel(
-                self._objective, broadcast_buffers=False, static_graph=True
-            )
+        # Under torchrun, each node has made the user's own encoder for itself.
+        group.copy_from_first(self._networks.state_dict().values())
+        self._weights = [weight for weight in self._networks.parameters() if weight.requires_grad]
         if group.device.type == "cpu":
             heap.keep_freed_memory()
         self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
@@ -77,18 +56,16 @@ class Learner:
         algorithm = self._task.algorithm
         context = self._begin_update(batch)
         with torch.autocast(self._group.device.type, torch.bfloat16, enabled=self.bf16):
-            loss, terms = self._objective(batch, context)
-        if self._group.world > 1:
-            # DDP averages the gradients, and the learners' shares must be added.
-            loss = loss * self._group.world
-        loss.backward()
+            terms = self._shares(batch, context)
+        terms["loss"].backward()
+        self._group.sum_gradients(self._weights)
         for name, optimizer in self._optimizers.items():
             lr = algorithm.learning_rate(name) * self.lr_factor
             optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
         for network in self._targets:
             network.follow()
         for name, term in terms.items():
-            self._term_totals[name] = term + self._term_totals.get(name, 0)
+            self._term_totals[name] = term.detach() + self._term_totals.get(name, 0)
         self._term_counts.update(terms.keys())
         self.step += 1
 
@@ -111,6 +88,16 @@ class Learner:
         """Contiguous CPU copies of the weights and of the optimisers' state."""
         tensors = self._tensors().items()
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors}
+
+    def _shares(self, batch: Batch, context: UpdateContext) -> dict[str, Tensor]:
+        """This learner's share of the loss, and of each other term to log."""
+        algorithm = self._task.algorithm
+        terms = algorithm.loss(self._networks, batch, context)  # type: ignore[arg-type]
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise UserError(
+                f"{type(algorithm).__name__}.loss must return a dict with the key 'loss'."
+            )
+        return {name: context.share(term) for name, term in terms.items()}
 
     def _begin_update(self, batch: Batch) -> UpdateContext:
         """Seeds torch from the step, so that a resumed run draws the same numbers."""

@@ -9,11 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
-
-from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.data.containers import tfrecord
+from offline_rl.data.storage.store import LOCAL
 
 METRICS, PLOT = "metrics.jsonl", "curves.png"
 # Metrics by name, with their `step`.
@@ -36,7 +34,7 @@ class Logs:
         self.records = [record for record in self.records if record["step"] <= step]
         content = "".join(map(_json_line, self.records)).encode()
         with self._folder.writing():
-            checkpoint_files.put(LocalFileSystem(), str(self._local / METRICS), content)
+            LOCAL.put(str(self._local / METRICS), content)
         self._rewound_to = step
 
     def add(self, record: Record) -> None:
@@ -56,8 +54,8 @@ class Logs:
                 from offline_rl.training.curves import draw
 
                 draw(self.records, self._local / PLOT)
-            if self._staging:
-                self._upload()
+        if self._staging:
+            self._upload()
 
     def _events_for(self, record: Record) -> list[Any]:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -76,11 +74,11 @@ class Logs:
         return [*events, Event(wall_time=time.time(), step=step, summary={"value": scalars})]
 
     def _upload(self) -> None:
-        filesystem = self._folder.filesystem
+        storage = self._folder.storage
         for file in filter(Path.is_file, self._local.rglob("*")):
             target = f"{self._folder.path}/{file.relative_to(self._local).as_posix()}"
-            filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
-            filesystem.pipe_file(target, file.read_bytes())
+            storage.make_folder(posixpath.dirname(target))
+            storage.put(target, file.read_bytes())
 
 
 def _json_line(record: Record) -> str:
@@ -91,10 +89,10 @@ def _json_line(record: Record) -> str:
 
 def _read_records(folder: RunFolder) -> list[Record]:
     path = f"{folder.path}/{METRICS}"
-    if not folder.filesystem.exists(path):
+    if not folder.storage.exists(path):
         return []
     records = []
-    for line in folder.filesystem.cat_file(path).splitlines():
+    for line in folder.storage.read(path).splitlines():
         # A kill may have cut the last line short.
         with contextlib.suppress(ValueError):
             stored = json.loads(line).items()

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.training import devices
 from offline_rl.training.learner import Learner
 from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask
 
-# Several learners have to agree on stopping, so they ask only this often.
-_ASK_EVERY = 10
+# Several learners have to agree on stopping, so they ask only about this often.
+_ASK_EVERY_SECONDS, _MOST_STEPS_UNASKED = 0.25, 10
 
 
+@devices.true_fp32()
 def learn(
     task: LearnerTask,
     arrays: EpisodeArrays | None,
@@ -23,16 +25,25 @@ def learn(
     settings = task.settings
     learner = Learner(task, group)
     loader = task.loader(arrays, group)
+    # One node may take far longer than another to fetch its shards.
+    group.wait_for_all()
     timer = _Timer()
     state = task.start
+    ask_at = 0
 
     def report(with_metrics: bool, with_state: bool) -> bool:
-        nonlocal state
+        nonlocal state, ask_at
+        affordable = int(_ASK_EVERY_SECONDS / max(timer.last_step, 1e-6))
         metrics = timer.take_metrics(learner) if with_metrics else None
         if with_state:
             state = LearnerState(learner.step, learner.snapshot(), [loader.cursor])
         news = LearnerReport(learner.step, metrics, state if with_state else None)
-        return group.any(group.rank == 0 and listener(news))
+        answer = (
+            [listener(news), min(affordable, _MOST_STEPS_UNASKED)] if group.rank == 0 else [0, 0]
+        )
+        stops, steps_unasked = group.largest(answer)
+        ask_at = learner.step + steps_unasked
+        return bool(stops)
 
     def is_due(every: int | None) -> bool:
         return every is not None and learner.step % every == 0
@@ -42,13 +53,14 @@ def learn(
         batch = next(loader)
         timer.waiting += time.perf_counter() - began
         learner.update(batch)
-        timer.busy += time.perf_counter() - began
+        timer.last_step = time.perf_counter() - began
+        timer.busy += timer.last_step
         timer.samples += task.algorithm.batch_size
 
         is_last = learner.step == settings.last_step
         saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
         logs = saves or is_due(settings.log_every)
-        reports = logs or not group.connected or is_due(_ASK_EVERY)
+        reports = logs or not group.connected or learner.step >= ask_at
         if reports and report(logs, saves):
             if not saves:
                 report(with_metrics=True, with_state=True)
@@ -63,6 +75,7 @@ class _Timer:
     samples: int = 0
     busy: float = 0.0
     waiting: float = 0.0
+    last_step: float = 0.0
 
     def take_metrics(self, learner: Learner) -> dict[str, float] | None:
         if not self.samples:

@@ -12,6 +12,7 @@ from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core.errors import TrainingError, warn
 from offline_rl.core.signals import TERMINATION_SIGNALS
+from offline_rl.data.storage.failures import StorageError
 from offline_rl.inference.loading import BEST
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
@@ -75,7 +76,6 @@ class RunMonitor:
             self._began = time.monotonic()
         seconds = time.monotonic() - self._began
         self._progress.advance_to(report.step)
-        self._folder.renew()
         self._require_finite(report)
 
         # The log comes first, so that a checkpoint has its record. The user's callback comes
@@ -146,7 +146,8 @@ class RunMonitor:
         """The report's metrics, with those of validation. Empty if there are none."""
         metrics = dict(report.metrics or {})
         held_out = self._setup.held_out
-        if report.state is not None and held_out is not None:
+        # A signal may leave only seconds for the checkpoint.
+        if report.state is not None and held_out is not None and not self.signal:
             policy = self._setup.policy(report.state)
             metrics |= validate(policy, held_out, self._setup.task.batch_plan)
         if not metrics:
@@ -184,15 +185,28 @@ class RunMonitor:
 
     def _update_folder(self, plot: bool) -> None:
         """Names the best checkpoint, removes old ones, and publishes the logs."""
-        kept = list(self._evaluator.pending)
-        best = _best_checkpoint(self._logs.records, set(self._folder.steps()))
-        if best is not None:
-            self._folder.write_json(BEST, {"step": best.step, best.metric: best.value})
-            kept.append(best.step)
-        self._folder.prune(self.state.step, self._settings.keep, kept)
-        self._logs.publish(plot)
+        with self._only_warning():
+            self._logs.publish(plot)
         if plot:
             self._plotted_at = time.monotonic()
+        with self._only_warning():
+            kept = list(self._evaluator.pending)
+            best = _best_checkpoint(self._logs.records, set(self._folder.steps()))
+            if best is not None:
+                self._folder.write_json(BEST, {"step": best.step, best.metric: best.value})
+                kept.append(best.step)
+            self._folder.prune(self.state.step, self._settings.keep, kept)
+
+    @contextlib.contextmanager
+    def _only_warning(self) -> Iterator[None]:
+        """For uploads that are made again after the next checkpoint."""
+        try:
+            yield
+        except (StorageError, TrainingError) as error:
+            cause = error if isinstance(error, StorageError) else error.__cause__
+            if not isinstance(cause, StorageError):
+                raise
+            warn(f"{cause} The run goes on, and its checkpoints are not affected.")
 
 
 def _best_checkpoint(records: list[Record], saved_steps: set[int]) -> _Best | None:

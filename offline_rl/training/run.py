@@ -19,12 +19,12 @@ from offline_rl.core.signals import TERMINATION_SIGNALS, exit_on_termination
 from offline_rl.core.terminal import say
 from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike
 from offline_rl.distributed import node_sharing, torchrun
 from offline_rl.inference.loading import open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
-from offline_rl.training import labelling, launching, resuming
+from offline_rl.training import devices, labelling, launching, resuming
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
@@ -53,6 +53,8 @@ class _SavedRun(NamedTuple):
 
     config: dict[str, Any] | None = None
     checkpoint: Checkpoint | None = None
+    # Another run's, if this one has none.
+    warm_start: Checkpoint | None = None
 
 
 def train(
@@ -89,10 +91,17 @@ def train(
         if torchrun.is_active():
             group = stack.enter_context(torchrun.joined(settings.get("device") != "cpu"))
         is_first = group is None or group.rank == 0
-        if is_first:
+
+        def open_folder() -> _SavedRun:
             stack.enter_context(folder.owned())
-        saved = _open_folder(folder, resume, has_data=data is not None)
+            return _open_folder(folder, resume, warm_start, has_data=data is not None)
+
+        # Other nodes may not see the folder.
+        saved = group.from_first(open_folder) if group else open_folder()
         request = RunRequest.of(algorithm, data, connectors, model, settings, saved.config)
+        if group:
+            devices.refuse_index(request.settings.device)
+            devices.local_device(request.settings.device)
         resources = None if group else launching.resources_for(request.settings)
 
         def tell(message: str) -> None:
@@ -102,7 +111,7 @@ def train(
         def prepare() -> RunSetup:
             room = launching.room_for(request.settings, group, resources)
             setup = set_up(request, saved.checkpoint, room, progress and is_first)
-            _choose_start(setup, saved.checkpoint, warm_start)
+            _choose_start(setup, saved)
             tell(setup.summary)
             setup.load_data()
             return setup
@@ -137,7 +146,16 @@ def train(
     return _result(folder, setup, monitor.state, monitor.metrics)
 
 
-def _open_folder(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
+def _open_folder(
+    folder: RunFolder, resume: bool, warm_start: PathLike | None, has_data: bool
+) -> _SavedRun:
+    saved = _saved_run(folder, resume, has_data)
+    if saved.checkpoint or warm_start is None:
+        return saved
+    return saved._replace(warm_start=open_checkpoint(warm_start, ("policy", "learner")))
+
+
+def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
     """Refuses a folder that holds something else than what the user expects there."""
     if not resume:
         if not folder.is_empty() and not _holds_failed_start(folder):
@@ -158,18 +176,16 @@ def _holds_failed_start(folder: RunFolder) -> bool:
     """A run of ours that never reached a checkpoint has nothing to lose."""
     config = folder.read_json(CONFIG)
     is_ours = isinstance(config, dict) and "offline-rl" in config.get("versions", ())
-    return is_ours and not folder.filesystem.exists(f"{folder.path}/checkpoints")
+    return is_ours and not folder.storage.exists(f"{folder.path}/checkpoints")
 
 
-def _choose_start(
-    setup: RunSetup, checkpoint: Checkpoint | None, warm_start: PathLike | None
-) -> None:
-    if checkpoint:
-        setup.start_from(resuming.resume(checkpoint, setup.description, setup.task.networks))
-    elif warm_start is not None:
-        earlier = open_checkpoint(warm_start, ("policy", "learner"))
-        labelling.check_warm_start(earlier, setup.policy_spec.features)
-        setup.start_from(resuming.warm_start(earlier, setup.task.networks))
+def _choose_start(setup: RunSetup, saved: _SavedRun) -> None:
+    networks = setup.task.networks
+    if saved.checkpoint:
+        setup.start_from(resuming.resume(saved.checkpoint, setup.description, networks))
+    elif saved.warm_start:
+        labelling.check_warm_start(saved.warm_start, setup.policy_spec.features)
+        setup.start_from(resuming.warm_start(saved.warm_start, networks))
 
 
 def _result(

@@ -88,7 +88,7 @@ class LearnerTask:
             assert source is not None
             if memory.mode == "streamed":
                 reader = StreamReader(source, plan, memory, holdout, is_shared=group.world > 1)
-                shared = functools.partial(node_sharing.each_once_per_node, group)
+                shared = functools.partial(node_sharing.each_once_per_node, group.for_feeding())
                 feed: Feeder = shared if group.world > 1 else in_background
                 return StreamingStore(reader, self.settings.reuse, feed)
             arrays = load_mapped(source, plan, memory, holdout, fetch)

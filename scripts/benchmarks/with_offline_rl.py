@@ -152,13 +152,13 @@ def learner_and_batch(
     data: orl.Dataset, device: str, batch_size: int, chain: Any = STACKS, model: Any = None
 ) -> tuple[Any, Any]:
     from offline_rl.distributed.group import LearnerGroup
-    from offline_rl.training import launching
+    from offline_rl.training import devices
     from offline_rl.training.learner import Learner
     from offline_rl.training.request import RunRequest
     from offline_rl.training.setup import set_up
 
     request = RunRequest.of(orl.BC(batch_size=batch_size), data, chain, model, {})
-    group = LearnerGroup(launching.local_device(device))
+    group = LearnerGroup(devices.local_device(device))
     batch = next(orl.batches(data, connectors=chain, batch_size=batch_size, device=group.device))
     return Learner(set_up(request).task, group), batch
 

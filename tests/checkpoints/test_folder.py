@@ -13,7 +13,7 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.checkpoints import checkpoint_files
+from offline_rl.data.storage.store import Storage
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -31,14 +31,14 @@ def test_a_used_folder_is_never_overwritten_or_shared(cartpole, tmp_path):
 
 def test_a_full_disk_loses_no_checkpoint(cartpole, tmp_path, monkeypatch):
     train(orl.BC(), orl.read(cartpole), tmp_path, keep=1)
-    put = checkpoint_files.put
+    put = Storage.put
 
-    def fail_on_tensors(filesystem, path, content):
+    def fail_on_tensors(storage, path, content):
         if path.endswith("learner.safetensors"):
             raise OSError(errno.ENOSPC, "No space left on device")
-        put(filesystem, path, content)
+        put(storage, path, content)
 
-    monkeypatch.setattr(checkpoint_files, "put", fail_on_tensors)
+    monkeypatch.setattr(Storage, "put", fail_on_tensors)
     with pytest.raises(
         orl.TrainingError, match=r"No space left.*Earlier checkpoints are untouched"
     ):

@@ -22,7 +22,14 @@ pytestmark = pytest.mark.ray
 LSTM = orl.Model(hidden=(8,), memory="lstm", memory_size=8)
 # Started as torchrun does it, except that the ranks meet in a file rather than on a port.
 RANK = """
-import os, sys, torch.distributed as dist, offline_rl as orl
+import dataclasses, os, sys, torch.distributed as dist, offline_rl as orl
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Delayed(orl.MARWIL):
+    def loss(self, nets, batch, step):
+        self.__dict__["calls"] = calls = self.__dict__.get("calls", 0) + 1
+        return (orl.MARWIL if calls % 3 else orl.BC).loss(self, nets, batch, step)
+
 cartpole, pendulum, frames, out = sys.argv[1:]
 rank, world = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
 dist.init_process_group("gloo", f"file://{out}.meeting", rank=rank, world_size=world)
@@ -30,6 +37,7 @@ tiny, lstm = orl.Model(hidden=(16,)), orl.Model(hidden=(8,), memory="lstm", memo
 for name, algorithm, model, data in [
     ("bc", orl.BC(batch_size=32), tiny, cartpole),
     ("marwil", orl.MARWIL(batch_size=32), tiny, cartpole),
+    ("delayed", Delayed(batch_size=32), tiny, cartpole),
     ("lstm", orl.MARWIL(batch_size=8), lstm, cartpole),
     ("iql", orl.IQL(batch_size=32, n_step=(1, 3)), tiny, cartpole),
     ("cql", orl.CQL(batch_size=32), tiny, pendulum),
@@ -52,10 +60,11 @@ if world > 1:
 
 @dataclasses.dataclass(frozen=True)
 class Doubled(Connector):
-    """Workers cannot import this module."""
+    """Workers cannot import this module, and have to find the user's working folder."""
 
     def __call__(self, obs):
-        return 2 * obs
+        with open("factor") as file:
+            return int(file.read()) * obs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,16 +125,47 @@ def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
         torch.testing.assert_close(outputs(run), outputs(tmp_path / "1" / name), atol=1e-4, rtol=0)
 
     assert_close(tmp_path / "killed", "mapped")
-    for name in ("bc", "marwil", "lstm", "iql", "cql", "mapped", "streamed"):
+    for name in ("bc", "marwil", "delayed", "lstm", "iql", "cql", "mapped", "streamed"):
         for world in "23":
             assert_close(tmp_path / world / name, name)
             expected = losses(tmp_path / "1" / name)
             assert losses(tmp_path / world / name) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_two_nodes_resume_with_separate_folders_and_outwait_the_group_s_timeout(cartpole, tmp_path):
+    code = """
+import datetime, os, sys, time, torch.distributed as dist, offline_rl as orl
+data, meeting, rank = sys.argv[1:]
+soon = datetime.timedelta(seconds=8)
+dist.init_process_group("gloo", f"file://{meeting}", soon, rank=int(rank), world_size=2)
+settings = {"out": "run", "model": orl.Model(hidden=(16,)), "device": "cpu", "resume": True}
+orl.train(orl.BC(), orl.read(data), steps=5, callback=lambda _: time.sleep(10), **settings)
+orl.train(steps=10, **settings)
+"""
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCHELASTIC_RUN_ID": "test"}
+    variables |= {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    nodes = []
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+        command = [sys.executable, "-c", code, cartpole, tmp_path / "meeting", rank]
+        nodes.append(subprocess.Popen(command, cwd=tmp_path / rank, env=os.environ | variables))
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert not list((tmp_path / "1").iterdir())
+    train(orl.BC(), orl.read(cartpole), tmp_path / "one", steps=10, device="cpu")
+    expected = outputs(tmp_path / "one")
+    torch.testing.assert_close(outputs(tmp_path / "0" / "run"), expected, atol=1e-4, rtol=0)
+
+
 def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one(
-    cartpole, tmp_path
+    cartpole, tmp_path, monkeypatch
 ):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "factor").write_text("2")
     addresses, killed = set(), []
 
     def kill_once(record):

@@ -16,7 +16,7 @@ from helpers import (
 import offline_rl as orl
 from offline_rl.data.containers import tfrecord
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.storage.files import find
+from offline_rl.data.storage.listing import find
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Prepared(Format):
         if not any(map(SHARD_NAME.fullmatch, files)):
             return None
         path = posixpath.dirname(marker.path)
-        folder = PreparedFolder.open(marker.filesystem, path, posixpath.dirname(marker.name))
+        folder = PreparedFolder.open(marker.storage, path, posixpath.dirname(marker.name))
         manifest = folder.manifest
         if manifest.parts is None:
             raise DataError(

@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 from isal import isal_zlib
 
 from offline_rl.core import columns as cols
@@ -25,6 +23,7 @@ from offline_rl.core.packed_rows import OpenFile
 from offline_rl.data.options import Packing, ReadOptions
 from offline_rl.data.prepared import cache, shards
 from offline_rl.data.prepared.manifest import MANIFEST, Manifest, ShardInfo, key_of
+from offline_rl.data.storage.store import LOCAL, Storage
 from offline_rl.execution.engines import Engine
 
 _CHECKED_AT_ONCE = 2**20
@@ -34,7 +33,7 @@ _sound: set[tuple[int, ...]] = set()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PreparedFolder:
-    filesystem: AbstractFileSystem
+    storage: Storage
     path: str
     # As the user would write it, for messages.
     name: str
@@ -44,24 +43,24 @@ class PreparedFolder:
 
     @staticmethod
     def open(
-        filesystem: AbstractFileSystem, path: str, name: str, entry: cache.Entry | None = None
+        storage: Storage, path: str, name: str, entry: cache.Entry | None = None
     ) -> "PreparedFolder":
-        text = filesystem.cat_file(f"{path}/{MANIFEST}")
+        text = storage.read(f"{path}/{MANIFEST}")
         manifest = Manifest.from_text(text, f"{name}/{MANIFEST}")
-        return PreparedFolder(filesystem, path, name, manifest, entry)
+        return PreparedFolder(storage, path, name, manifest, entry)
 
     @staticmethod
     def in_cache(entry: cache.Entry) -> "PreparedFolder | None":
         """None unless the entry holds a sound manifest, with every part listed."""
         with contextlib.suppress(OSError, DataError):
-            folder = PreparedFolder.open(LocalFileSystem(), str(entry.path), str(entry.path), entry)
+            folder = PreparedFolder.open(LOCAL, str(entry.path), str(entry.path), entry)
             if folder.manifest.parts is not None:
                 return folder
         return None
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.filesystem, LocalFileSystem)
+        return self.storage.is_local
 
     @property
     def nbytes(self) -> int:
@@ -154,7 +153,7 @@ class PreparedFolder:
     def _downloaded(self, shard: ShardInfo, packing: Packing | None) -> bytes:
         path = f"{self.path}/{shard.name}"
         fetch = packing.fetch if packing and self.is_local else None
-        content: bytes = (fetch or self.filesystem.cat_file)(path)
+        content: bytes = (fetch or self.storage.read)(path)
         if (len(content), isal_zlib.crc32(content)) != (shard.nbytes, shard.crc32):
             raise self._lost(shard, "does not match its checksum")
         return content

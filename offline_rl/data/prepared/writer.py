@@ -4,13 +4,10 @@ import contextlib
 import dataclasses
 import json
 import math
-import posixpath
 import re
 from pathlib import Path
 from typing import Any
 
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 from isal import isal_zlib
 
 from offline_rl.core.episodes import Episodes
@@ -19,6 +16,7 @@ from offline_rl.core.limits import format_size
 from offline_rl.data.prepared import cache, shards
 from offline_rl.data.prepared.folder import PreparedFolder, write_atomically
 from offline_rl.data.prepared.manifest import MANIFEST, SHARD_NAME, Manifest, Part, ShardInfo
+from offline_rl.data.storage.store import LOCAL, Storage
 
 LOCK = ".preparing"
 # Others write to the disk too.
@@ -35,7 +33,7 @@ def is_ours(name: str) -> bool:
 class FolderWriter:
     """File names start with the key, so what a folder held stays whole until the new is."""
 
-    filesystem: AbstractFileSystem
+    storage: Storage
     path: str
     name: str
     key: str
@@ -46,7 +44,7 @@ class FolderWriter:
 
     @staticmethod
     def in_cache(entry: cache.Entry, key: str) -> "FolderWriter":
-        return FolderWriter(LocalFileSystem(), str(entry.path), str(entry.path), key, entry)
+        return FolderWriter(LOCAL, str(entry.path), str(entry.path), key, entry)
 
     @property
     def _prefix(self) -> str:
@@ -55,16 +53,15 @@ class FolderWriter:
     def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """A second run waits here, and then finds the work done. Object stores have no locks."""
         with cache.writing(None if self.entry else self.name):
-            self.filesystem.makedirs(self.path, exist_ok=True)
-        if isinstance(self.filesystem, LocalFileSystem):
+            self.storage.make_folder(self.path)
+        if self.storage.is_local:
             return cache.exclusively(Path(self.path, LOCK))
         return contextlib.nullcontext()
 
     def present(self) -> PreparedFolder | None:
         """What the folder holds, finished or not, if its manifest can be read."""
-        self.filesystem.invalidate_cache(self.path)
         with contextlib.suppress(FileNotFoundError, DataError):
-            return PreparedFolder.open(self.filesystem, self.path, self.name, self.entry)
+            return PreparedFolder.open(self.storage, self.path, self.name, self.entry)
         return None
 
     def make_room(self, nbytes: float) -> None:
@@ -72,7 +69,7 @@ class FolderWriter:
         free = math.inf
         if self.entry is not None:
             free = cache.make_room(nbytes, self.entry)
-        elif isinstance(self.filesystem, LocalFileSystem):
+        elif self.storage.is_local:
             free = cache.free_disk(Path(self.path))
             if nbytes > free:
                 raise cache.NoRoomError(
@@ -95,10 +92,10 @@ class FolderWriter:
             parts = dict(enumerate(present.manifest.parts))
         for name in self.names():
             if match := re.fullmatch(rf"\.{self._prefix}-(\d+)-of-{count}\.json", name):
+                text = self.storage.read(f"{self.path}/{name}")
                 with contextlib.suppress(ValueError, LookupError, TypeError):
-                    fields = json.loads(self.filesystem.cat_file(f"{self.path}/{name}"))
-                    parts[int(match[1])] = Part.from_json(fields)
-        folder = PreparedFolder(self.filesystem, self.path, self.name, manifest)
+                    parts[int(match[1])] = Part.from_json(json.loads(text))
+        folder = PreparedFolder(self.storage, self.path, self.name, manifest)
         return {n: part for n, part in parts.items() if all(map(folder.is_sound, part.shards))}
 
     def write_shard(self, label: str, block: Episodes) -> ShardInfo:
@@ -119,20 +116,18 @@ class FolderWriter:
         self._put(MANIFEST, manifest.to_text().encode())
         listed = [*manifest.shards, manifest.example, manifest.source_example]
         self.remove_all_but({MANIFEST, *(shard.name for shard in listed)})
-        return PreparedFolder(self.filesystem, self.path, self.name, manifest, self.entry)
+        return PreparedFolder(self.storage, self.path, self.name, manifest, self.entry)
 
     def remove_all_but(self, kept: set[str]) -> None:
         for name in set(filter(is_ours, self.names())) - kept - {LOCK}:
-            self.filesystem.rm_file(f"{self.path}/{name}")
+            self.storage.remove(f"{self.path}/{name}")
 
     def names(self) -> list[str]:
-        self.filesystem.invalidate_cache(self.path)
-        return [posixpath.basename(path) for path in self.filesystem.ls(self.path, detail=False)]
+        return list(self.storage.entries(self.path))
 
     def _put(self, name: str, content: Any) -> None:
         with cache.writing(None if self.entry else self.name):
-            if isinstance(self.filesystem, LocalFileSystem):
+            if self.storage.is_local:
                 write_atomically(Path(self.path, name), content)
             else:
-                # An object appears only once it is whole.
-                self.filesystem.pipe_file(f"{self.path}/{name}", bytes(content))
+                self.storage.put(f"{self.path}/{name}", content)

@@ -28,8 +28,8 @@ _SHARD_COUNTS = {
 }
 # In `atari_episodes_ordered`, these have one shard fewer.
 _SHORT_GAMES = ("Carnival", "Gravitar", "StarGunner")
-_ATTEMPTS = 5
-_FIRST_WAIT_SECONDS = 0.25
+_ATTEMPTS = 9
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 120
 _TIMEOUT_SECONDS = 30
 # HTTP statuses that another attempt would not change.
 _PERMANENT_FAILURES = (400, 401, 403, 404, 410)
@@ -64,25 +64,33 @@ def fetch(url: str, target: Path) -> Path:
     """Downloads with retries. `target` appears only once it is whole and its checksum holds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.part")
+    failures = 0
+    most_bytes = 0
     with FileLock(target.with_name(".lock")):
-        for attempt in range(_ATTEMPTS):
-            if target.exists():
-                break
+        while not target.exists():
             try:
                 _resume(url, partial)
                 partial.replace(target)
             except (OSError, http.client.HTTPException) as error:
                 status = error.code if isinstance(error, urllib.error.HTTPError) else None
-                give_up = status in _PERMANENT_FAILURES or attempt + 1 == _ATTEMPTS
-                if give_up or status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     partial.unlink(missing_ok=True)
-                if give_up:
+                # An attempt that got further than any before it does not count.
+                nbytes = partial.stat().st_size if partial.exists() else 0
+                failures = 1 if nbytes > most_bytes else failures + 1
+                most_bytes = max(most_bytes, nbytes)
+                if status in _PERMANENT_FAILURES or failures == _ATTEMPTS:
                     raise DataError(
                         f"Cannot download {url}: {error}. Check the name and your connection, and "
-                        "try again. Shards that are complete stay in the cache."
+                        "try again. What has arrived stays in the cache."
                     ) from error
-                time.sleep(_FIRST_WAIT_SECONDS * 2**attempt)
+                time.sleep(max(_asked_wait(error), _FIRST_WAIT_SECONDS * 2 ** (failures - 1)))
     return target
+
+
+def _asked_wait(error: Exception) -> int:
+    seconds = getattr(error, "headers", {}).get("Retry-After", "")
+    return min(int(seconds), _LONGEST_WAIT_SECONDS) if seconds.isdigit() else 0
 
 
 def _resume(url: str, partial: Path) -> None:

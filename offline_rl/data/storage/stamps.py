@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
-from fsspec.implementations.local import LocalFileSystem
+
+from offline_rl.data.storage.store import Storage
 
 # What the file systems of fsspec call a version, or a time of writing.
 _VERSION_FIELDS = (
@@ -33,24 +33,30 @@ class Stamp(NamedTuple):
         return self.size == other.size and (self.version == other.version or not is_comparable)
 
 
-def stamp_of(filesystem: fsspec.AbstractFileSystem, path: str) -> Stamp:
-    if isinstance(filesystem, LocalFileSystem):
+def stamp_of(storage: Storage, path: str) -> Stamp:
+    if storage.is_local:
         status = os.stat(path)
         version = f"{status.st_mtime_ns} {status.st_ino}"
         return Stamp(status.st_size, version, socket.gethostname(), status.st_ctime_ns)
-    filesystem.invalidate_cache(path)
-    info = filesystem.info(path)
+    filesystem = storage.filesystem
+    if isinstance(filesystem, ArrowFSWrapper) and storage.kind == "s3":
+        return storage.request("find", path, lambda: _stamp_on_s3(filesystem, path))
+    info = storage.info(path)
+    if info is None:
+        raise FileNotFoundError(path)
     versions = [info[field] for field in _VERSION_FIELDS if info.get(field)]
-    if isinstance(filesystem, ArrowFSWrapper) and filesystem.fs.type_name == "s3":
-        # S3 gives times in whole seconds, and Arrow gives the ETag only for an open file.
-        with filesystem.fs.open_input_file(path) as opened:
-            versions.append(opened.metadata().get("ETag"))
     return Stamp(info["size"] or 0, " ".join(map(str, versions)))
 
 
-def stamps_of(filesystem: fsspec.AbstractFileSystem, paths: Sequence[str]) -> dict[str, Stamp]:
-    if isinstance(filesystem, LocalFileSystem):
-        return {path: stamp_of(filesystem, path) for path in paths}
+def _stamp_on_s3(filesystem: ArrowFSWrapper, path: str) -> Stamp:
+    """S3 gives times in whole seconds, and Arrow gives the ETag only for an open file."""
+    with filesystem.fs.open_input_file(path) as opened:
+        return Stamp(opened.size(), opened.metadata().get("ETag", b"").decode())
+
+
+def stamps_of(storage: Storage, paths: Sequence[str]) -> dict[str, Stamp]:
+    if storage.is_local:
+        return {path: stamp_of(storage, path) for path in paths}
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        stamps = pool.map(lambda path: stamp_of(filesystem, path), paths)
+        stamps = pool.map(lambda path: stamp_of(storage, path), paths)
         return dict(zip(paths, stamps, strict=True))

@@ -21,8 +21,7 @@ from offline_rl.data.prepared import cache, shards
 from offline_rl.data.prepared.manifest import MANIFEST, key_of
 from offline_rl.data.prepared.writer import FolderWriter, is_ours
 from offline_rl.data.source import Source
-from offline_rl.data.storage import files
-from offline_rl.data.storage.files import PathLike
+from offline_rl.data.storage.store import PathLike, locate
 from offline_rl.loader.preparing import baking, staging, storing, views
 from offline_rl.loader.preparing.recipe import Recipe
 
@@ -50,8 +49,8 @@ def prepare(
     staging.allow(source, memory.budget_bytes(memory_budget), stream=False)
     source.check_files()
     recipe = _recipe(views.as_logged(source), connectors)
-    filesystem, path = files.locate(out)
-    writer = FolderWriter(filesystem, path, str(out), _key(recipe))
+    storage, path = locate(out)
+    writer = FolderWriter(storage, path, str(out), _key(recipe))
     with exit_on_termination():
         _check_target(writer, source, overwrite)
         folder = storing.store(recipe, writer, shows_progress=True, repairs=not overwrite)
@@ -112,11 +111,10 @@ def _source_code(connector: Connector) -> str:
 
 
 def _check_target(writer: FolderWriter, source: Source, overwrite: bool) -> None:
-    filesystem = writer.filesystem
     with cache.writing(writer.name):
-        if filesystem.isfile(writer.path):
+        if writer.storage.is_file(writer.path):
             raise UserError(f"{writer.name} is a file. Name a new folder to prepare into.")
-        names = writer.names() if filesystem.exists(writer.path) else []
+        names = writer.names()
     if not all(map(is_ours, names)):
         raise UserError(f"{writer.name} holds files that prepare did not write. Name a new folder.")
     if any(folder.path == writer.path for folder in source.prepared):

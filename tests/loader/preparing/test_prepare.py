@@ -27,6 +27,7 @@ from helpers import (
 
 import offline_rl as orl
 from offline_rl.connectors import ClipReward, Connector, DecodePNG, FrameStack, NormalizeObs, Resize
+from offline_rl.data.options import Packing
 from offline_rl.data.prepared import folder, writer
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("ignore:The data takes")]
@@ -299,3 +300,18 @@ def test_rewards_stay_as_logged_and_their_stage_outlasts_preparing_again(tmp_pat
     twice = orl.prepare(once, tmp_path / "twice")
     assert_same_episodes(twice.episodes(), episodes)
     assert joined(orl.batches(twice))["reward"].max() == 1
+
+
+def test_a_node_that_lacks_the_folder_fetches_each_shard_once(frame_files, tmp_path):
+    source = orl.prepare(orl.read(frame_files), tmp_path / "out")._source
+    assert source.schema and source.partitions
+    (tmp_path / "out").rename(tmp_path / "elsewhere")
+    fetched = []
+
+    def fetch(path):
+        fetched.append(path)
+        return (tmp_path / "elsewhere" / path.rpartition("/")[2]).read_bytes()
+
+    request = dataclasses.replace(source.request(), packing=Packing(mapped=True, fetch=fetch))
+    assert [sum(block.steps for block in source.map(None, request)) for _ in "ab"] == [1000, 1000]
+    assert len(fetched) == 4

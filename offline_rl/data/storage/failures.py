@@ -1,0 +1,51 @@
+"""Tells a remote file that is absent from one that is forbidden, or that failed for now."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from offline_rl.core.errors import UserError, warn
+
+T = TypeVar("T")
+# With waits that double, these span about half a minute. Each library makes a few tries of its own.
+ATTEMPTS = 8
+FIRST_WAIT_SECONDS = 0.25
+_ATTEMPTS_BEFORE_WARNING = 3
+# Arrow's errors from S3 and Cloud Storage are plain `OSError`s, with the cause in their text.
+_FORBIDDEN = re.compile(
+    r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH"
+    r"|ExpiredToken|HTTP status 40[13]"
+)
+_LASTING = (IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError, ValueError)
+
+
+class StorageError(UserError):
+    """A request that got no answer. It says nothing about the data, so it is never skipped."""
+
+
+def retried(request: Callable[[], T], what: str) -> T:
+    """Raises `FileNotFoundError` only if the store says so. `what` is such as `read s3://a/b`."""
+    attempt = 1
+    while True:
+        try:
+            return request()
+        except (FileNotFoundError, UserError, MemoryError):
+            raise
+        # Each library has errors of its own for a broken connection.
+        except Exception as error:
+            cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+            problem = f"Cannot {what}: {cause}"
+            if isinstance(error, PermissionError) or _FORBIDDEN.search(cause):
+                raise StorageError(f"{problem}. Check your credentials and rights.") from error
+            if isinstance(error, _LASTING):
+                raise StorageError(f"{problem}. Check the path.") from error
+            if attempt == ATTEMPTS:
+                raise StorageError(
+                    f"{problem}. That was tried {ATTEMPTS} times. Check the address and the "
+                    "connection, and try again."
+                ) from error
+            if attempt == _ATTEMPTS_BEFORE_WARNING:
+                warn(f"{problem}. Trying again.")
+        time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
+        attempt += 1

@@ -1,0 +1,215 @@
+"""`Storage`: all reading and writing of files. It never takes a failed request for an answer."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import os
+import posixpath
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import quote
+
+import fsspec
+import pyarrow.fs
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
+
+from offline_rl.core.errors import UserError
+from offline_rl.data.storage.block_stream import BLOCK_BYTES, BlockStream
+from offline_rl.data.storage.failures import StorageError, retried
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+# As fsspec gives it: a `name`, a `type`, a `size`, and whatever else the store knows.
+Info = dict[str, Any]
+
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+_BUFFER_BYTES = 2**16
+# Any other `?` is a glob's.
+_URI_OPTIONS = re.compile(r"\?\w+=.*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """A remote request raises `StorageError` once it has failed for good, a local one `OSError`.
+
+    `FileNotFoundError` means that the file is absent.
+    """
+
+    filesystem: fsspec.AbstractFileSystem = dataclasses.field(default_factory=LocalFileSystem)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, LocalFileSystem)
+
+    @property
+    def kind(self) -> str:
+        """Such as `s3`."""
+        if isinstance(self.filesystem, ArrowFSWrapper):
+            return str(self.filesystem.fs.type_name)
+        protocol = self.filesystem.protocol
+        return protocol if isinstance(protocol, str) else str(protocol[0])
+
+    def request(self, verb: str, path: str, request: Callable[[], T]) -> T:
+        return request() if self.is_local else retried(request, f"{verb} {path}")
+
+    def info(self, path: str) -> Info | None:
+        """None if there is no such file or folder."""
+        self.filesystem.invalidate_cache()
+
+        def look() -> Info | None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return dict(self.filesystem.info(path))
+            return None
+
+        return self.request("find", path, look)
+
+    def exists(self, path: str) -> bool:
+        return self.info(path) is not None
+
+    def is_file(self, path: str) -> bool:
+        info = self.info(path)
+        return info is not None and info["type"] == "file"
+
+    def entries(self, folder: str) -> dict[str, Info]:
+        """By name. Empty if there is no such folder."""
+        self.filesystem.invalidate_cache()
+
+        def look() -> list[Info]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return list(self.filesystem.ls(folder, detail=True))
+            return []
+
+        by_path = {info["name"].rstrip("/"): info for info in self.request("list", folder, look)}
+        by_path.pop(folder.rstrip("/"), None)
+        return {posixpath.basename(path): info for path, info in by_path.items()}
+
+    def read(self, path: str) -> bytes:
+        return bytes(self.request("read", path, lambda: self.filesystem.cat_file(path)))
+
+    @contextlib.contextmanager
+    def open(self, path: str, size: int) -> Iterator[IO[bytes]]:
+        """For reading. A remote file comes in large blocks, each of which is tried again."""
+        if self.is_local:
+            with self.filesystem.open(path, "rb") as stream:
+                yield stream
+            return
+        with contextlib.closing(_RemoteFile(self.filesystem, path)) as remote:
+
+            def fetch(start: int, count: int) -> bytes:
+                return self.request("read", path, functools.partial(remote.read, start, count))
+
+            yield io.BufferedReader(BlockStream(fetch, size), _BUFFER_BYTES)
+
+    def put(self, path: str, content: Any) -> None:
+        """Replaces a file in one step, as object stores do by themselves."""
+        if not self.is_local:
+            self.request("write", path, lambda: self.filesystem.pipe_file(path, bytes(content)))
+            return
+        with open(f"{path}.new", "wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(f"{path}.new", path)
+
+    @contextlib.contextmanager
+    def writing(self, path: str) -> Iterator[IO[bytes]]:
+        """A remote file is written here first, so that its upload can be tried again."""
+        with open(path, "wb") if self.is_local else tempfile.TemporaryFile() as stream:
+            # A writer may close what it is given.
+            with open(stream.fileno(), "wb", closefd=False) as given:
+                yield given
+
+            def upload() -> None:
+                stream.seek(0)
+                with self.filesystem.open(path, "wb") as remote:
+                    shutil.copyfileobj(stream, remote, BLOCK_BYTES)
+
+            if not self.is_local:
+                self.request("write", path, upload)
+
+    def copy(self, source: str, target: str) -> None:
+        filesystem = self.filesystem
+        # Arrow copies within the store, which its wrapper does not.
+        is_arrow = isinstance(filesystem, ArrowFSWrapper)
+        copy = filesystem.fs.copy_file if is_arrow else filesystem.cp_file
+        self.request("write", target, lambda: copy(source, target))
+
+    def make_folder(self, path: str) -> None:
+        # They need none, and making the parents would take rights outside the folder.
+        if self.kind not in _OBJECT_STORES:
+            self.request("make", path, lambda: self.filesystem.makedirs(path, exist_ok=True))
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.request("remove", path, lambda: self.filesystem.rm_file(path))
+
+    def discard_folder(self, folder: str) -> None:
+        """For what nobody will read, so a failure is no fault."""
+        with contextlib.suppress(OSError, StorageError):
+            self.request("remove", folder, lambda: self.filesystem.rm(folder, recursive=True))
+
+
+LOCAL = Storage()
+
+
+class _RemoteFile:
+    """Stays open between reads, and is opened anew after a failure."""
+
+    def __init__(self, filesystem: fsspec.AbstractFileSystem, path: str) -> None:
+        self._open = functools.partial(filesystem.open, path, "rb")
+        self._stream: Any = None
+
+    def read(self, start: int, count: int) -> bytes:
+        stream, self._stream = self._stream or self._open(), None
+        stream.seek(start)
+        content = bytes(stream.read(count))
+        if len(content) != count:
+            raise ConnectionError(f"got {len(content):,} of {count:,} bytes")
+        self._stream = stream
+        return content
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+
+def locate(path: PathLike, filesystem: Any = None) -> tuple[Storage, str]:
+    """The storage that a path or URI is on, and the path there."""
+    text = os.fspath(path)
+    scheme, is_uri, rest = text.partition("://")
+    if filesystem is None and is_uri and scheme in ("s3", "gs", "gcs", "hdfs"):
+        filesystem, rest = _arrow_filesystem(scheme, rest)
+    if isinstance(filesystem, pyarrow.fs.FileSystem):
+        return Storage(ArrowFSWrapper(filesystem)), (rest if is_uri else text).rstrip("/")
+    if filesystem is not None:
+        return Storage(filesystem), filesystem._strip_protocol(text)
+    if not is_uri:
+        return LOCAL, Path(text).expanduser().absolute().as_posix()
+    if scheme in ("http", "https"):
+        from offline_rl.data.storage.web import WebFileSystem
+
+        return Storage(WebFileSystem()), text if "?" in text else text.rstrip("/")
+    try:
+        filesystem, inner = fsspec.core.url_to_fs(text)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot open {text}: {error}") from error
+    return Storage(filesystem), inner
+
+
+def _arrow_filesystem(scheme: str, rest: str) -> tuple[pyarrow.fs.FileSystem, str]:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL")
+    if scheme == "s3" and endpoint:
+        # `from_uri` would ask Amazon for the bucket's region.
+        return pyarrow.fs.S3FileSystem(endpoint_override=endpoint), rest
+    path = _URI_OPTIONS.sub("", rest)
+    uri = f"{scheme}://{quote(path, safe='/%:@=+')}{rest[len(path) :]}"
+    filesystem, inner = retried(
+        lambda: pyarrow.fs.FileSystem.from_uri(uri), f"open {scheme}://{path}"
+    )
+    return filesystem, inner

@@ -1,0 +1,53 @@
+"""Chooses the device of a learner in this process, and holds torch to it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from offline_rl.core.errors import UserError
+
+
+def local_device(name: str) -> torch.device:
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise UserError("device is 'cuda', but torch finds no CUDA device. Use 'auto' or 'cpu'.")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device(name if ":" in name else f"cuda:{torch.cuda.current_device()}")
+    if device.index >= torch.cuda.device_count():
+        last = torch.cuda.device_count() - 1
+        raise UserError(f"device is '{name}', but torch finds only cuda:0 to cuda:{last}.")
+    return device
+
+
+def refuse_index(name: str) -> None:
+    """For learners that a launcher places."""
+    if ":" in name:
+        raise UserError(
+            f"device is '{name}', but each learner is given its own GPU. Use 'cuda', and choose "
+            "GPUs with CUDA_VISIBLE_DEVICES."
+        )
+
+
+@contextlib.contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Makes it the current GPU, which is the one that gets seeded. The generators are restored."""
+    if device.type != "cuda":
+        with torch.random.fork_rng([]):
+            yield
+        return
+    with torch.cuda.device(device), torch.random.fork_rng([device]):
+        yield
+
+
+@contextlib.contextmanager
+def true_fp32() -> Iterator[None]:
+    """By default, cuDNN would multiply float32 as TF32, which has 10 bits of mantissa."""
+    cudnn: Any = torch.backends.cudnn
+    usual = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual
