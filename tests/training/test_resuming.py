@@ -15,7 +15,7 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.checkpoints import checkpoint_files
+from offline_rl.data.storage.store import Storage
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def test_sigkill_at_twenty_random_moments(cartpole, tmp_path):
         train(orl.MARWIL(), orl.read(cartpole), out, steps=150, checkpoint_every=2, resume=True)
 
     def run_and_say_when_under_way(out, under_way):
-        saving = checkpoint_files.write
-        checkpoint_files.write = lambda *arguments: (under_way.set(), saving(*arguments))
+        saving = Storage.put
+        Storage.put = lambda *arguments: (under_way.set(), saving(*arguments))
         run(out)
 
     # Saving takes most of such a run's time, so most kills come in the middle of a save.
