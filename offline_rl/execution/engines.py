@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -31,6 +31,23 @@ def _decoding_pool(threads: int, process: int) -> ThreadPoolExecutor:
     A forked process has none of its parent's threads, and so gets its own.
     """
     return ThreadPoolExecutor(threads, "offline-rl-decode")
+
+
+def results_in_order(
+    pool: ThreadPoolExecutor, jobs: Iterable[Callable[[], Any]], ahead: int
+) -> Generator[Any, None, None]:
+    """Each job's result, while up to `ahead` later jobs are in the pool."""
+    pending: collections.deque[Future[Any]] = collections.deque()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,15 +91,5 @@ class Engine:
             yield from items
             return
         pool = _decoding_pool(self.threads, os.getpid())
-        most_pending = 2 * self.threads
-        pending: collections.deque[Future[Any]] = collections.deque()
-        try:
-            for item in items:
-                pending.append(pool.submit(transform, item))
-                if len(pending) > most_pending:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
+        jobs = (functools.partial(transform, item) for item in items)
+        yield from results_in_order(pool, jobs, ahead=2 * self.threads)

@@ -1,17 +1,17 @@
 """Works ahead of the consumer, on threads or on a CUDA stream."""
 
-import collections
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 
 from offline_rl.core import heap
+from offline_rl.execution.engines import results_in_order
 
 T = TypeVar("T")
 _END: Any = object()
@@ -22,17 +22,7 @@ JOBS_AHEAD = THREADS + 1
 
 def on_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
     """Each job's result, in order."""
-    pending: collections.deque[Future[T]] = collections.deque()
-    try:
-        for job in jobs:
-            pending.append(_job_pool(os.getpid()).submit(job))
-            if len(pending) > JOBS_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        for future in pending:
-            future.cancel()
+    return results_in_order(_job_pool(os.getpid()), jobs, JOBS_AHEAD)
 
 
 @functools.cache

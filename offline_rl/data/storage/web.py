@@ -62,9 +62,6 @@ class WebFileSystem(AbstractFileSystem):
     def _strip_protocol(cls, path: str) -> str:
         return path
 
-    def unstrip_protocol(self, name: str) -> str:
-        return name
-
     def info(self, path: str, **unused: Any) -> dict[str, Any]:
         # Not HEAD, which a signed URL does not allow.
         with _get(path, "0-0") as response:
