@@ -15,7 +15,7 @@ _HOMES = {
     "read": "data.opening",
     "from_arrays": "data.opening",
     "from_ray": "data.opening",
-    "init_ray": "execution.ray_runtime",
+    "init_ray": "execution.choice",
     "Format": "data.formats.base",
     "register_format": "data.formats.registry",
     "Dataset": "data.dataset",
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
     from offline_rl.envs.making import make_env
     from offline_rl.evaluation.offline import evaluate_offline
     from offline_rl.evaluation.online import evaluate
-    from offline_rl.execution.ray_runtime import init_ray
+    from offline_rl.execution.choice import init_ray
     from offline_rl.inference.exporting import export
     from offline_rl.inference.loading import load_policy
     from offline_rl.inference.policy import Policy

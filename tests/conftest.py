@@ -32,7 +32,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "ray" if item.get_closest_marker("ray") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        has_gpu = torch.cuda.is_available() or "pretend_gpu" in sys.modules
+        if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 

@@ -70,7 +70,9 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--gpus-per-learner", type=float)
 @click.option("--cpus-per-learner", type=float)
 @click.option("--placement", type=click.Choice(["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]))
-@click.option("--wait-for-resources", is_flag=True, help="Wait for an autoscaler.")
+@click.option(
+    "--wait-for-resources", is_flag=True, help="Wait without limit for other jobs, or new nodes."
+)
 @click.option(
     "--lr-scaling",
     type=click.Choice(["sqrt", "linear"]),

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episode, Episodes
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, import_ray
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
 from offline_rl.data.layouts import native
@@ -97,6 +97,7 @@ class Dataset:
 
     def to_ray(self) -> "ray.data.Dataset":
         """One row an episode, with the columns of our Parquet layout."""
+        import_ray()
         from offline_rl.execution.ray_engine import RayEngine
 
         source = self._source

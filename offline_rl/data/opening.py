@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from offline_rl.core import column_names
-from offline_rl.core.errors import UserError, require_choice, require_positive
+from offline_rl.core.errors import UserError, import_ray, require_choice, require_positive
 from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
@@ -154,6 +154,7 @@ def from_ray(
     to_steps: StepsHook | None = None,
 ) -> Dataset:
     """Reads a `ray.data.Dataset` whose rows are steps, batches or episodes. Options: see `read`."""
+    import_ray()
     from offline_rl.data import ray_input
     from offline_rl.execution import ray_engine
 

@@ -5,10 +5,8 @@ import dataclasses
 import os
 import pickle
 import queue
-import re
 import tempfile
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +18,12 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from offline_rl.core import user_code
-from offline_rl.core.errors import TrainingError, UserError, WorkerLostError
+from offline_rl.core.errors import UserError
+from offline_rl.distributed import ray_failures
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.resources import ResourceRequest
 from offline_rl.execution import ray_runtime
 
-# How gloo and NCCL tell of a peer that is gone. Their other errors would only happen again.
-_PEER_IS_GONE = re.compile(
-    r"connection (closed|reset)|broken pipe|read error|remote process exited|timed out|timeout",
-    re.IGNORECASE,
-)
 # Takes a report, and says whether to stop.
 Listener = Callable[[Any], bool]
 # Gets the shared data, its place in the group, and a listener.
@@ -41,7 +35,13 @@ def share(data: Any) -> Any:
     return ray.put(data)
 
 
-def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener) -> None:
+def launch(
+    work: Work,
+    shared: Any,
+    request: ResourceRequest,
+    listener: Listener,
+    is_interrupted: Callable[[], bool],
+) -> None:
     """Runs `work` on every learner. Raises `WorkerLostError` if one of them dies."""
     relay = _start_relay()
     errors: list[BaseException] = []
@@ -54,15 +54,13 @@ def launch(work: Work, shared: Any, request: ResourceRequest, listener: Listener
         fitting = threading.Thread(target=_fit, args=(trainer, errors), daemon=True)
         fitting.start()
         try:
-            _answer_reports(relay, listener, fitting)
+            has_ended = _answer_reports(relay, listener, fitting, is_interrupted)
         finally:
             # A learner that reports to a dead relay fails, and Ray Train then ends the rest.
             ray.kill(relay)
             fitting.join(30)
-    if errors:
-        lines = str(errors[0]).strip().splitlines()
-        cause = " ".join(lines[:3])[:300]
-        raise WorkerLostError(f"A learner or its data worker died ({cause})") from errors[0]
+    if errors and has_ended:
+        raise ray_failures.of_launch(errors[0]) from errors[0]
 
 
 def _start_relay() -> Any:
@@ -72,16 +70,24 @@ def _start_relay() -> Any:
     return actor_class.options(num_cpus=0, max_concurrency=8, scheduling_strategy=here).remote()
 
 
-def _answer_reports(relay: Any, listener: Listener, fitting: threading.Thread) -> None:
-    """Passes reports to `listener` until training ends. Raises an error that a learner sends."""
-    while True:
+def _answer_reports(
+    relay: Any, listener: Listener, fitting: threading.Thread, is_interrupted: Callable[[], bool]
+) -> bool:
+    """Passes reports to `listener` until training ends. Raises an error that a learner sends.
+
+    Gives False if the user interrupts before any update, when there is nothing to save.
+    """
+    has_begun = False
+    while has_begun or not is_interrupted():
         report = ray.get(relay.take.remote())
         if isinstance(report, Exception):
             raise report
         if report is not None:
+            has_begun = True
             relay.answer.remote(listener(report))
         elif not fitting.is_alive():
-            return
+            return True
+    return False
 
 
 def _fit(trainer: TorchTrainer, errors: list[BaseException]) -> None:
@@ -151,9 +157,8 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
     else:
         init_method = None
         torch_config = TorchConfig(backend=backend)
-    # Restarts are ours to count. -1 tries for ever to place the learners.
-    failure_limit = -1 if request.scaling.wait_for_resources else 0
-    failure_options: dict[str, Any] = {"controller_failure_limit": failure_limit}
+    # Restarts are ours to count.
+    failure_options: dict[str, Any] = {"controller_failure_limit": 0}
     if hasattr(ray.train.FailureConfig, "max_preemption_failures"):
         # After a drained node, Ray would start again from where this launch began.
         failure_options["max_preemption_failures"] = 0
@@ -179,12 +184,12 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
     context = ray.train.get_context()
     rank = context.get_world_rank()
     world = context.get_world_size()
-    device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
 
     def listener(report: Any) -> bool:
         return bool(ray.get(inputs.relay.ask.remote(report)))
 
     try:
+        device = _device()
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if init_method:
@@ -195,26 +200,18 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
         work: Work = pickle.loads(ray.get(inputs.work))
         work(ray.get(inputs.shared), group, listener)
     except Exception as error:
-        if not _caused_by_lost_worker(error):
-            ray.get(inputs.relay.tell.remote(_error_for_user(error, rank)))
+        if not ray_failures.is_lost_worker(error):
+            ray.get(inputs.relay.tell.remote(ray_failures.of_learner(error, rank)))
         raise
 
 
-def _caused_by_lost_worker(error: Exception) -> bool:
-    if isinstance(error, ray.exceptions.RayTaskError):
-        return False
-    if isinstance(error, WorkerLostError | ray.exceptions.RayError):
-        return True
-    # gloo reports a broken connection as a plain RuntimeError.
-    is_collective = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-    return is_collective and bool(_PEER_IS_GONE.search(str(error)))
-
-
-def _error_for_user(error: Exception, rank: int) -> Exception:
-    """The library's own errors as they are, and any other as a `TrainingError` with its place."""
-    if isinstance(error, UserError | TrainingError):
-        return error
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return TrainingError(
-        f"Learner {rank} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
-    )
+def _device() -> torch.device:
+    if not ray.get_gpu_ids():
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"Ray gave a learner a GPU on {ray.util.get_node_ip_address()}, but torch "
+            f"{torch.__version__} finds no CUDA device there. Install a CUDA build of torch that "
+            "fits the driver on every node, or use device 'cpu'."
+        )
+    return torch.device(ray.train.torch.get_device())

@@ -1,17 +1,22 @@
-"""Checks that the learners fit the cluster, before anything can wait for ever."""
+"""Settles what each learner asks of the cluster, and waits until the cluster has it."""
 
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import ray
+import torch
+import torch.distributed as dist
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
+from offline_rl.distributed import autoscaler
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.execution import ray_runtime
 
 Resources = Mapping[str, float]
+Tell = Callable[[str], None]
+_QUIET_SECONDS, _REMINDER_SECONDS = 2, 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,42 +29,73 @@ class ResourceRequest:
     scaling: Scaling
 
     @staticmethod
-    def of(learners: int, scaling: Scaling, use_gpus: bool | None) -> "ResourceRequest":
-        """Fills in the defaults from the cluster. Raises if it is too small and may not grow."""
+    def of(learners: int, scaling: Scaling, use_gpus: bool | None, tell: Tell) -> "ResourceRequest":
+        """Fills in the defaults from the cluster. Raises if it is too small and cannot grow."""
         ray_runtime.init_ray()
-        cluster = ray.cluster_resources()
-        cluster_cpus = cluster.get("CPU", 0)
-        cpus = scaling.cpus_per_learner or _default_cpus(cluster_cpus, learners)
-        gpus = scaling.gpus_per_learner
-        if gpus is None:
-            if use_gpus is None:
-                use_gpus = bool(cluster.get("GPU"))
-            gpus = 1 if use_gpus else 0
-        each = {"CPU": cpus}
-        if gpus:
-            each["GPU"] = gpus
-        request = ResourceRequest(learners, each, scaling)
-        if not scaling.wait_for_resources and not request._fits(_total_by_node()):
-            raise UserError(request._shortage("has", _total_by_node()))
+        gpus = _gpus_per_learner(scaling, use_gpus, tell)
+        cpus = scaling.cpus_per_learner or _cpus_per_learner(learners, scaling, gpus)
+        request = ResourceRequest(learners, _bundle(cpus, gpus), scaling)
+        may_grow = scaling.wait_for_resources or autoscaler.is_running()
+        if not may_grow and not request._fits(_total_by_node()):
+            raise UserError(request._shortage())
         return request
+
+    def __str__(self) -> str:
+        each = " and ".join(f"{amount:g} {name}" for name, amount in self.each.items())
+        return f"{self.learners} x {each}" + ("" if "GPU" in self.each else ", no GPU")
+
+    def fits_here(self) -> bool:
+        return self._fits([ray_runtime.resources_of_this_node()])
 
     def smallest(self, *names: str) -> float:
         """The least of these resources, together, that a node has on which a learner fits."""
         nodes = [node for node in _total_by_node() if self._capacity(node)]
         return min((sum(node.get(name, 0) for name in names) for node in nodes), default=math.inf)
 
-    def wait(self, seconds: float) -> str | None:
-        """Waits for the resources to be free, and says what is lacking if they are not."""
-        if self.scaling.wait_for_resources:
-            return None
-        deadline = time.monotonic() + seconds
-        while True:
-            free = [ray.available_resources()]
-            if self._capacity(free[0]) >= self.learners and self._fits(_total_by_node()):
-                return None
-            if time.monotonic() > deadline:
-                return self._shortage("has free", free)
-            time.sleep(0.2)
+    def wait(
+        self,
+        patience_seconds: float,
+        tell: Tell,
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> str | None:
+        """Waits until the learners can be placed, or else says what is lacking.
+
+        Only time in which nothing is on its way counts against the patience.
+        """
+        hopeful_at = began = told_at = time.monotonic()
+        told = None
+        with autoscaler.asking_for([self.each] * self.learners, self.scaling.placement) as group:
+            while not group.wait(0.5) and not is_interrupted():
+                now = time.monotonic()
+                answer = autoscaler.answer_for(group)
+                if self._is_worth_waiting(answer):
+                    hopeful_at = now
+                elif now > hopeful_at + patience_seconds:
+                    return self._shortage()
+                news = self._waiting_line(answer)
+                is_due = news != told or now > told_at + _REMINDER_SECONDS
+                if is_due and now > began + _QUIET_SECONDS:
+                    tell(news)
+                    told, told_at = news, now
+        return None
+
+    def _is_worth_waiting(self, answer: autoscaler.Answer | None) -> bool:
+        if answer is None:
+            return self.scaling.wait_for_resources
+        if not answer.is_refused:
+            return True
+        # An autoscaler also refuses while other jobs fill the cluster, and those will end.
+        free, total = ray.available_resources(), ray.cluster_resources()
+        is_busy = any(free.get(name, 0) < total.get(name, 0) for name in self.each)
+        return self.scaling.wait_for_resources and is_busy
+
+    def _waiting_line(self, answer: autoscaler.Answer | None) -> str:
+        line = f"Waiting for the learners' resources: {self}. Free now: {self._free()}."
+        if answer and answer.starting_nodes:
+            line += f" Nodes starting: {answer.starting_nodes}."
+        if answer and answer.launch_failure:
+            line += f" The autoscaler's last failure: {answer.launch_failure}"
+        return line
 
     def _fits(self, nodes: Sequence[Resources]) -> bool:
         capacities = [self._capacity(node) for node in nodes]
@@ -73,34 +109,75 @@ class ResourceRequest:
         """How many learners fit on one node."""
         return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in self.each.items())
 
-    def _shortage(self, verb: str, nodes: Sequence[Resources]) -> str:
-        """The message for a cluster that is too small. `verb` is `has` or `has free`."""
-        needed = []
-        available = []
-        for name, amount in self.each.items():
-            needed.append(f"{self.learners} x {amount:g} = {self.learners * amount:g} {name}s")
-            total = sum(node.get(name, 0) for node in nodes)
-            available.append(f"{total:g} {name}s")
-        need = " and ".join(needed)
-        have = " and ".join(available)
+    def _shortage(self) -> str:
+        need = " and ".join(
+            f"{self.learners} x {amount:g} = {self.learners * amount:g} {name}s"
+            for name, amount in self.each.items()
+        )
+        if autoscaler.is_running():
+            advice = "Its autoscaler cannot add them. Ask for less, or raise its max_workers."
+        else:
+            advice = (
+                "Ask for less, or wait for other jobs or new nodes with --wait-for-resources "
+                "(Scaling(wait_for_resources=True))."
+            )
         return (
             f"{self.learners} learners need {need} (placement {self.scaling.placement}), but the "
-            f"cluster {verb} {have} on {len(_total_by_node())} nodes. Ask for less, or let an "
-            "autoscaler add nodes with --wait-for-resources (Scaling(wait_for_resources=True))."
+            f"cluster has {self._amounts(ray.cluster_resources())} on {len(_total_by_node())} "
+            f"nodes, with {self._free()} free. {advice}"
         )
 
+    def _free(self) -> str:
+        return self._amounts(ray.available_resources())
 
-def _default_cpus(cluster_cpus: float, learners: int) -> float:
-    """One CPU for each learner, or less if that would leave under half for reading."""
-    share = _share(cluster_cpus, 2 * learners)
-    if share == 0:
+    def _amounts(self, resources: Resources) -> str:
+        return " and ".join(f"{resources.get(name, 0):g} {name}s" for name in self.each)
+
+
+def _gpus_per_learner(scaling: Scaling, use_gpus: bool | None, tell: Tell) -> float:
+    """Unless the user says, one wherever the cluster has GPUs or would add them."""
+    gpus = scaling.gpus_per_learner
+    if gpus is None and use_gpus is not None:
+        gpus = int(use_gpus)
+    if gpus == 0:
+        return 0
+    # Ray also counts Apple's GPU, and cards that this build of torch cannot use.
+    has_cuda = torch.version.cuda or torch.version.hip
+    if ray_runtime.resources_of_this_node().get("GPU") and not (
+        has_cuda and dist.is_nccl_available()
+    ):
+        problem = f"Ray counts GPUs here, but torch {torch.__version__} has no CUDA with NCCL"
+        if gpus:
+            raise UserError(f"{problem}. Install a CUDA build of torch, or use device 'cpu'.")
+        warn(f"{problem}, so the learners use CPUs. Say device 'cpu' to mean that.")
+        return 0
+    if gpus:
+        return gpus
+    if ray.cluster_resources().get("GPU"):
         return 1
-    return min(1, share)
+    if autoscaler.is_running():
+        tell("The cluster has no GPU now. Asking its autoscaler for one; device 'cpu' skips this.")
+        return int(autoscaler.would_provide([{"GPU": 1}]))
+    if scaling.wait_for_resources:
+        warn(
+            "The cluster has no GPU now, and does not say whether it can add one, so the learners "
+            "use CPUs. Say device 'cuda' to wait for GPUs, or 'cpu'."
+        )
+    return 0
 
 
-def _share(cpus: float, ways: int) -> float:
-    """`cpus / ways`, cut to two decimals."""
-    return int(100 * cpus / ways) / 100
+def _cpus_per_learner(learners: int, scaling: Scaling, gpus: float) -> float:
+    """One, or less if the cluster cannot grow and that would leave under half for reading."""
+    hundredths = int(100 * ray.cluster_resources().get("CPU", 0) / (2 * learners))
+    if not 0 < hundredths < 100:
+        return 1
+    if autoscaler.would_provide([_bundle(1, gpus)] * learners, scaling.placement):
+        return 1
+    return hundredths / 100
+
+
+def _bundle(cpus: float, gpus: float) -> dict[str, float]:
+    return {"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}
 
 
 def _total_by_node() -> list[Resources]:

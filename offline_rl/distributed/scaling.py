@@ -10,12 +10,12 @@ class Scaling:
     """Settings for learners on Ray. Giving one starts even a single learner there.
 
     Args:
-        gpus_per_learner: The default is 1 on a cluster with GPUs, and otherwise 0. A fraction
-            shares a GPU, over gloo.
+        gpus_per_learner: The default is 1 on a cluster that has GPUs or would add them, and
+            otherwise 0. A fraction shares a GPU, over gloo.
         cpus_per_learner: The default is 1, or less if that would leave under half for reading.
         placement: `PACK`, `SPREAD`, `STRICT_PACK` or `STRICT_SPREAD`.
         max_restarts: How often the learners may start again from the last checkpoint.
-        wait_for_resources: Waits for an autoscaler, instead of failing when the cluster is small.
+        wait_for_resources: Waits without limit, for other jobs to end or for nodes to be added.
     """
 
     gpus_per_learner: float | None = None

@@ -1,4 +1,4 @@
-"""Chooses the engine that reads a dataset."""
+"""Chooses the engine that reads a dataset. Ray is imported only when it is needed."""
 
 import importlib.util
 
@@ -22,6 +22,14 @@ def choose_engine(name: str, input_bytes: int, ray_options: RayOptions) -> Engin
     from offline_rl.execution.ray_engine import RayEngine
 
     return RayEngine(ray_options=ray_options)
+
+
+def init_ray() -> None:
+    """Uses the Ray that you started, also with `ray start`, or else starts a private one."""
+    import_ray()
+    from offline_rl.execution import ray_runtime
+
+    ray_runtime.init_ray()
 
 
 def check_ray_options(options: RayOptions) -> None:

@@ -149,7 +149,10 @@ def _fetch(node: NodeAffinitySchedulingStrategy, path: str) -> bytes:
     return bytes(ray.get(read.remote()))
 
 
-def cpus_of_this_node() -> int:
+def resources_of_this_node() -> dict[str, float]:
     here = this_node()
-    node = next(node for node in ray.nodes() if node["NodeID"] == here)
-    return max(1, min(usable_cpus(), int(node["Resources"].get("CPU", 1))))
+    return next(dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)
+
+
+def cpus_of_this_node() -> int:
+    return max(1, min(usable_cpus(), int(resources_of_this_node().get("CPU", 1))))

@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import math
+import os
 from typing import TYPE_CHECKING
+
+import torch
 
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
 from offline_rl.core.memory import budget_bytes
@@ -18,21 +21,33 @@ from offline_rl.training.setup import RunSetup
 from offline_rl.training.task import LearnerData
 
 if TYPE_CHECKING:
-    from offline_rl.distributed.resources import ResourceRequest
+    from offline_rl.distributed.resources import ResourceRequest, Tell
 
 _FIRST_WAIT_SECONDS, _REPLACEMENT_SECONDS = 10, 120
+_IN_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
-def resources_for(settings: Settings) -> "ResourceRequest | None":
-    """What to ask of Ray, or None for one learner in this process."""
-    if settings.num_learners == 1 and settings.scaling is None:
+def resources_for(settings: Settings, tell: "Tell") -> "ResourceRequest | None":
+    """What the learners get from Ray, once it is there. None for one learner in this process."""
+    is_plain = settings.num_learners == 1 and settings.scaling is None
+    # A submitted job starts on the head, which often has no GPU, or is not meant for work.
+    may_move = _IN_RAY_JOB in os.environ and not torch.cuda.is_available()
+    if is_plain and not may_move:
         return None
     devices.refuse_index(settings.device)
     import_ray()
     from offline_rl.distributed.resources import ResourceRequest
 
     use_gpus = None if settings.device == "auto" else settings.device != "cpu"
-    return ResourceRequest.of(settings.num_learners, settings.scaling or Scaling(), use_gpus)
+    scaling = settings.scaling or Scaling()
+    resources = ResourceRequest.of(settings.num_learners, scaling, use_gpus, tell)
+    if is_plain and "GPU" not in resources.each and resources.fits_here():
+        return None
+    # Before the data is read, since its plan depends on the memory of the learners' nodes.
+    if shortage := resources.wait(_FIRST_WAIT_SECONDS, tell):
+        raise UserError(shortage)
+    tell(f"Learners: {resources}")
+    return resources
 
 
 def room_for(
@@ -64,7 +79,9 @@ def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
                 return
 
 
-def run_on_ray(setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest") -> None:
+def run_on_ray(
+    setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest", tell: "Tell"
+) -> None:
     """The learners as Ray Train workers. After a death, all start again from the checkpoint."""
     from offline_rl.distributed import ray_train
 
@@ -73,12 +90,18 @@ def run_on_ray(setup: RunSetup, monitor: RunMonitor, resources: "ResourceRequest
     setup.arrays = None
     task = dataclasses.replace(setup.task, data=_reached_from_any_node(setup.task.data))
     restarts = resources.scaling.max_restarts
+
+    def is_interrupted() -> bool:
+        return monitor.signal is not None
+
     for attempt in range(restarts + 1):
-        if shortage := resources.wait(_REPLACEMENT_SECONDS if attempt else _FIRST_WAIT_SECONDS):
-            raise TrainingError(shortage) if attempt else UserError(shortage)
+        if shortage := resources.wait(_REPLACEMENT_SECONDS, tell, is_interrupted):
+            raise TrainingError(f"{shortage} --resume goes on from step {monitor.state.step}.")
+        if is_interrupted():
+            return
         work = functools.partial(learn, dataclasses.replace(task, start=monitor.state))
         try:
-            ray_train.launch(work, shared_arrays, resources, monitor)
+            ray_train.launch(work, shared_arrays, resources, monitor, is_interrupted)
             return
         except WorkerLostError as error:
             if not _prepare_restart(monitor, error, attempt, restarts):

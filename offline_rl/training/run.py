@@ -102,11 +102,12 @@ def train(
         if group:
             devices.refuse_index(request.settings.device)
             devices.local_device(request.settings.device)
-        resources = None if group else launching.resources_for(request.settings)
 
         def tell(message: str) -> None:
             if progress and is_first:
                 say(message, essential=False)
+
+        resources = None if group else launching.resources_for(request.settings, tell)
 
         def prepare() -> RunSetup:
             room = launching.room_for(request.settings, group, resources)
@@ -133,12 +134,13 @@ def train(
             elif group:
                 learn(setup.task, setup.arrays, group, monitor)
             elif resources:
-                launching.run_on_ray(setup, monitor, resources)
+                launching.run_on_ray(setup, monitor, resources, tell)
             else:
                 launching.run_here(setup, monitor)
             monitor.finish()
         interrupted = "Interrupted. " if monitor.signal else ""
-        tell(f"{interrupted}Step {monitor.state.step} is saved in {folder.name}")
+        if monitor.state.step:
+            tell(f"{interrupted}Step {monitor.state.step} is saved in {folder.name}")
     if monitor.signal == signal.SIGINT:
         raise KeyboardInterrupt
     if monitor.signal:

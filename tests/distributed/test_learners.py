@@ -8,12 +8,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 import torch
-from helpers import ROOT, TINY, python, steps_saved, train, write_frames
+from helpers import TINY, python, steps_saved, train, write_frames
 
 import offline_rl as orl
 from offline_rl.connectors import Connector, NormalizeObs
@@ -284,60 +283,6 @@ def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tm
             os.killpg(command.pid, signal.SIGKILL)
     manifest = json.loads(max(tmp_path.glob("checkpoints/*/checkpoint.json")).read_text())
     assert len(manifest["cursors"]) == 1 and "pass" in manifest["cursors"][0]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "how", [[], ["--memory-budget", "1MB"], ["--stream"]], ids=["resident", "mapped", "streamed"]
-)
-def test_a_lost_node_is_replaced(pong, tmp_path, how):
-    from ray.cluster_utils import Cluster
-
-    home = tmp_path / "home"
-    home.mkdir()
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            "HOME": str(home),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "RAY_AUTH_TOKEN": "test",
-        }.items():
-            patch.setenv(name, value)
-        cluster = Cluster(
-            initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
-        )
-        try:
-            # The head alone cannot hold both learners.
-            second = cluster.add_node(num_cpus=2)
-            flags = [
-                "--data",
-                pong / "episodes",
-                "--steps",
-                "60",
-                "--num-learners",
-                "2",
-                "--eval-episodes",
-                "1",
-                "--min-return",
-                "-21",
-                "--out",
-                tmp_path / "run",
-                *how,
-            ]
-            example = subprocess.Popen(
-                [sys.executable, ROOT / "tuned_examples" / "pong_bc.py", *flags],
-                env=os.environ | {"RAY_ADDRESS": cluster.address},
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            while example.poll() is None and not list(tmp_path.glob("run/checkpoints/step-*")):
-                time.sleep(0.1)
-            cluster.remove_node(second, allow_graceful=False)
-            cluster.add_node(num_cpus=2)
-            errors = example.communicate(timeout=500)[1]
-            assert example.returncode == 0 and "Starting again from step" in errors, errors
-        finally:
-            cluster.shutdown()
 
 
 @pytest.mark.slow

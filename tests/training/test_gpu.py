@@ -1,4 +1,4 @@
-"""These need neither Ray nor an emulator."""
+"""These need neither Ray nor an emulator. `test_gpu_rules.py` also runs them without a GPU."""
 
 import os
 
