@@ -14,9 +14,11 @@ HEAD_ID = "f" * 51 + "00000"
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 # `ray start` refuses to add a node while Ray is held to loopback.
 WORKER_NODE = """
-import signal, sys
+import os, signal, sys
 from ray._private import node, parameter
 options = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+# Each node unpacks a job's working folder anew, and must not do so over the head's.
+options["runtime_env_dir_name"] = f"resources-{os.getpid()}"
 settings = parameter.RayParams(gcs_address=sys.argv[1], num_cpus=int(sys.argv[2]), **options)
 kept = node.Node(settings, head=False)
 print("joined")

@@ -188,6 +188,7 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
     def listener(report: Any) -> bool:
         return bool(ray.get(inputs.relay.ask.remote(report)))
 
+    group = None
     try:
         device = _device()
         if device.type == "cuda":
@@ -200,7 +201,9 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
         work: Work = pickle.loads(ray.get(inputs.work))
         work(ray.get(inputs.shared), group, listener)
     except Exception as error:
-        if not ray_failures.is_lost_worker(error):
+        # Ray Train ends the learners of a drained node by destroying their process group.
+        is_torn_down = group is not None and not dist.is_initialized()
+        if not is_torn_down and not ray_failures.is_lost_worker(error):
             ray.get(inputs.relay.tell.remote(ray_failures.of_learner(error, rank)))
         raise
 

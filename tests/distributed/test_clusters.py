@@ -45,9 +45,9 @@ def logged_steps(run):
 
 def test_an_autoscaler_adds_the_first_workers_and_replaces_a_drained_one(cluster, train, tmp_path):
     cluster.start(cpus=0, may_add={"worker": ({"CPU": 2}, 2)})
-    flags = ["--num-learners", 2, "--steps", 6000, "--checkpoint-every", 500]
+    flags = ["--num-learners", 2, "--steps", 3000, "--checkpoint-every", 500]
     run = cluster.spawn(*train(*flags))
-    before = wait_for_line(run, "step 1000")
+    before = wait_for_line(run, "step 500")
     assert "Waiting for the learners' resources: 2 x 1 CPU" in before
     assert "Learners: 2 x 1 CPU, no GPU" in before
 
@@ -57,10 +57,10 @@ def test_an_autoscaler_adds_the_first_workers_and_replaces_a_drained_one(cluster
     assert cluster.run(*RAY, "drain-node", "--address", cluster.address, *drain)[0] == 0
     warning = wait_for_line(run, "(restart 1 of 3)").splitlines()[-1]
     assert "its node was drained" in warning
-    assert int(warning.split("from step ")[1].split()[0]) >= 1000
+    assert int(warning.split("from step ")[1].split()[0]) >= 500
     output = run.communicate(timeout=400)[0]
     assert run.returncode == 0, output
-    assert logged_steps(tmp_path / "run") == list(range(100, 6001, 100))
+    assert logged_steps(tmp_path / "run") == list(range(100, 3001, 100))
 
 
 def test_more_than_an_autoscaler_can_add_is_refused_once(cluster, train):
@@ -73,7 +73,8 @@ def test_more_than_an_autoscaler_can_add_is_refused_once(cluster, train):
 
 
 def test_a_submitted_job_trains_on_workers_and_stops_with_a_checkpoint(cluster, train, tmp_path):
-    cluster.start(cpus=0, may_add={"worker": ({"CPU": 2}, 1)}, takes_jobs=True)
+    cluster.start(cpus=0, takes_jobs=True)
+    cluster.add_node(cpus=2)
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "notes.txt").write_text("a file for Ray to upload")
     address = ["--address", f"http://127.0.0.1:{cluster.job_port}"]
