@@ -30,6 +30,7 @@ _HOMES = {
     "MARWIL": "algorithms.marwil",
     "IQL": "algorithms.iql",
     "CQL": "algorithms.cql",
+    "Flow": "algorithms.flow",
     "train": "training.run",
     "Scaling": "distributed.scaling",
     "Policy": "inference.policy",
@@ -46,15 +47,17 @@ _HOMES = {
 }
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
-    "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError", "UserError",
-    "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray", "init_ray",
-    "inspect", "load_policy", "make_env", "prepare", "read", "record", "register_format", "train",
+    "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError",
+    "UserError", "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray",
+    "init_ray", "inspect", "load_policy", "make_env", "prepare", "read", "record",
+    "register_format", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from offline_rl.algorithms.base import Algorithm
     from offline_rl.algorithms.bc import BC
     from offline_rl.algorithms.cql import CQL
+    from offline_rl.algorithms.flow import Flow
     from offline_rl.algorithms.iql import IQL
     from offline_rl.algorithms.marwil import MARWIL
     from offline_rl.core.episodes import Episode

@@ -153,7 +153,8 @@ def _check_rows_and_inverse(
         "random numbers",
     )
     if hasattr(stage.connector, "inverse"):
-        undone = stage.invert(one_by_one)
+        others = [chain.read(each, _reader(chain, arrays, steps)) for each in stage.inverse_inputs]
+        undone = stage.invert(one_by_one, *others)
         _require_same({"action": inputs[0]}, {"action": undone}, "after its inverse")
 
 
@@ -165,8 +166,9 @@ def _untrained_actor(chain: Chain) -> Actor:
     }
     model = Model(encoder="mlp", hidden=())
     factory = NetworkFactory(model, model_inputs(chain.output_specs), actions)
-    policy_spec = PolicySpec.of(chain, factory, squashed=False, env_spec=EnvSpec(actions), env=None)
-    weights = factory.policy().state_dict(prefix="networks.policy.")
+    network = factory.policy()
+    policy_spec = PolicySpec.of(chain, factory, network, EnvSpec(actions), env=None)
+    weights = network.state_dict(prefix="networks.policy.")
     return policy_spec.policy(weights | stats_to_tensors(chain.stats))._actor
 
 

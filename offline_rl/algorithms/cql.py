@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import UserError, require_positive
-from offline_rl.models.actions import Distribution
+from offline_rl.models.distributions import Distribution
 from offline_rl.models.networks import Batch, NetworkFactory, without_gradient
 
 _CRITICS = ("q1", "q2")

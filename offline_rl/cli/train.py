@@ -20,7 +20,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 
 
 @click.command()
-@click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql")
+@click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql|flow")
 @options.data("Files, folders, globs or URIs.")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
 @click.option("--env", metavar="ID", help="Evaluate in this environment.")
@@ -59,6 +59,9 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 )
 @click.option("--seq-len", type=int, help="Steps to train on in each sequence.")
 @click.option("--burn-in", type=int, help="Earlier steps that only warm the memory up.")
+@click.option("--chunk", type=int, help="Train on this many actions from each step on.")
+@click.option("--play", type=int, help="Play this many of them before looking again.")
+@click.option("--ema", type=float, help="Act with averaged weights, such as 0.999.")
 @click.option("--holdout", type=float, help="The share of episodes held out.  [default: 0.05]")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]))

@@ -1,7 +1,7 @@
 """Connectors turn stored columns into a model's input, in training and in acting alike."""
 
 from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted, Target
-from offline_rl.connectors.builtin.actions import ActionMask, ClipReward, ScaleActions
+from offline_rl.connectors.builtin.actions import ActionMask, ClipReward, RelativeActions
 from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
 from offline_rl.connectors.builtin.observations import (
     DecodePNG,
@@ -10,7 +10,9 @@ from offline_rl.connectors.builtin.observations import (
     OneHot,
     Resize,
 )
+from offline_rl.connectors.builtin.ranges import ScaleActions, ScaleObs
 from offline_rl.connectors.builtin.returns import ReturnsToGo
+from offline_rl.connectors.builtin.shifts import RandomShift
 
 __all__ = [
     "ActionMask",
@@ -24,9 +26,12 @@ __all__ = [
     "NormalizeObs",
     "OneHot",
     "PrevActionReward",
+    "RandomShift",
+    "RelativeActions",
     "Resize",
     "ReturnsToGo",
     "ScaleActions",
+    "ScaleObs",
     "StateColumns",
     "Target",
 ]

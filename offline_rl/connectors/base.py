@@ -63,6 +63,11 @@ class Connector(Configurable):
         """Optionally declares the shape of one output row, which is then checked."""
         return None
 
+    @property
+    def _repeats_first(self) -> bool:
+        """Whether the episode's first step stands in for earlier ones. Its offsets are a range."""
+        return False
+
     def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
         """A connector on a Dict or Tuple column becomes one for each part that it suits."""
         parts = column_names.under(self.column, specs)

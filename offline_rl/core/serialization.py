@@ -12,6 +12,9 @@ T = TypeVar("T")
 
 
 _OUR_PREFIX = "offline_rl."
+# Metadata for a field that a released class lacked. At its default it is not saved, so that older
+# runs describe the same thing in the same way.
+ADDED_LATER = {"added_later": True}
 
 
 def is_ours(cls: type) -> bool:
@@ -33,6 +36,9 @@ def describe(value: Any) -> dict[str, Any]:
             f"{cls.__name__} cannot be saved: {hidden} are not dataclass fields. "
             "Put @dataclass(frozen=True) on the class, and make every setting a field."
         )
+    for field in dataclasses.fields(value):
+        if field.metadata == ADDED_LATER and fields[field.name] == field.default:
+            del fields[field.name]
     description = {"name": name_of(cls), "fields": as_json(fields, cls.__name__)}
     if not is_ours(cls):
         description["origin"] = user_code.origin_of(cls)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.core.errors import require_within, warn
+from offline_rl.core.errors import UserError, require_within, warn
 from offline_rl.core.specs import Array
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
@@ -46,6 +46,12 @@ def evaluate_offline(
     require_within(0, 1, gamma=gamma)
     policy = as_policy(policy)
     actor = policy._actor
+    if actor.noise_spec or actor.chain.chunk:
+        kind = "gives samples, and has no density" if actor.noise_spec else "acts in chunks"
+        raise UserError(
+            "Evaluating on data needs the probability of each logged action, and this policy "
+            f"{kind}. Evaluate it in an environment, or see val_mse in its run's metrics."
+        )
     source = _coded_for(policy, views.as_logged(source_of(data)))
     discrete = all(component.space.discrete for component in actor.network.head.actions.components)
     if greedy is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offline_rl.connectors.builtin.observations import DecodePNG
 from offline_rl.connectors.graph.building import build
+from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
@@ -17,11 +18,11 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec, squeezed
 from offline_rl.data.source import Source
-from offline_rl.inference.actor import Actor
+from offline_rl.inference.actor import Actor, undoing_stages
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
-from offline_rl.models.actions import Distribution
+from offline_rl.models.distributions import Distribution
 
 _ROWS_AT_ONCE = 512
 
@@ -35,6 +36,8 @@ class Replayed:
     action: dict[str, Tensor]
     # A critic's input: the inputs that are vectors, and the network's features for the rest.
     features: Tensor
+    # Subtracting it turns a log-density over the model's actions into one over the data's.
+    log_jacobian: Tensor
 
 
 class Replay:
@@ -50,7 +53,11 @@ class Replay:
         if model_inputs(chain.output_specs).keys() != actor.network.trunk.encoder.specs.keys():
             observations = column_names.under("obs", specs)
             raise UserError(f"This data's observations, {observations}, are not the policy's.")
-        outputs = ["action", *map(column_names.root, actor.keys)]
+        # As outputs, the columns that an inverse takes are kept.
+        keys = [key for stage in undoing_stages(chain) for key, _ in stage.inverse_inputs]
+        for_inverses = {f"@undo/{key}": key for key in keys}
+        chain.outputs |= for_inverses
+        outputs = ["action", *map(column_names.root, [*actor.keys, *for_inverses])]
         self._batch_plan = BatchPlan(chain, outputs, SampleSpec())
         self._batch_plan.check(source.schema)
         if actor.network.trunk.memory and not source.schema.ordered:
@@ -71,6 +78,7 @@ class Replay:
             distribution=network.head(latent, values.get("action_mask")),
             action={name: values[name] for name in column_names.under("action", values)},
             features=self._critic_features(values, latent),
+            log_jacobian=values["@log_jacobian"],
         )
 
     def _prepared(self, block: Episodes) -> EpisodeArrays:
@@ -98,6 +106,7 @@ class Replay:
             }
             batch = {name: values[name] for name in values if not chain.output_specs[name].is_image}
             batch["@features"] = trunk.dense(trunk.encoder(values))
+            batch["@log_jacobian"] = _log_jacobian(chain, values, reader)
             yield batch
 
     def _critic_features(self, values: dict[str, Tensor], latent: Tensor) -> Tensor:
@@ -108,6 +117,18 @@ class Replay:
         if has_images or trunk.memory is not None:
             features.append(latent)
         return torch.cat(features, 1)
+
+
+def _log_jacobian(chain: Chain, values: dict[str, Tensor], reader: ArrayStepReader) -> Tensor:
+    """The log-determinant of the map from the model's actions to the data's."""
+    total = torch.zeros(len(reader.rows))
+    for name in column_names.under("action", values):
+        if values[name].is_floating_point() and chain.inverses(name):
+            above = chain.undone(name, values[name] + 0.01, reader)
+            below = chain.undone(name, values[name] - 0.01, reader)
+            slopes = (above - below).abs() / 0.02
+            total = total + slopes.log().reshape(len(total), -1).sum(1)
+    return total
 
 
 def _input_specs(actor: Actor, source: Source) -> dict[str, Spec]:

@@ -41,7 +41,7 @@ def score(
         for block in episodes.in_blocks(4096):
             replayed = replay(block)
             _check_finite(block, fills)
-            scores = _action_fit(actor, replayed, block) | _outcomes(block)
+            scores = _action_fit(replayed, block) | _outcomes(block)
             if with_ratios:
                 log_prob = scores["accuracy"].log() if greedy else -scores["nll"]
                 scores["log_ratio"] = log_prob.double() - _logged_log_prob(block, replayed.action)
@@ -71,11 +71,11 @@ def _check_finite(block: Episodes, fills: bool) -> None:
             )
 
 
-def _action_fit(actor: Actor, replayed: Replayed, block: Episodes) -> Scores:
+def _action_fit(replayed: Replayed, block: Episodes) -> Scores:
     """How well the policy predicts each logged action: `nll`, and `accuracy` or `mse`."""
     action = column_names.nest("action", replayed.action)
     model_log_prob = replayed.distribution.log_prob(action, clip=False)
-    log_prob = model_log_prob - _log_jacobian(actor, replayed.action)
+    log_prob = model_log_prob - replayed.log_jacobian
     per_observation = {"nll": -log_prob, **replayed.distribution.agreement(action)}
     rows = observation_rows(block.lengths, block.has_final_obs)
     return {name: values[rows] for name, values in per_observation.items()}
@@ -91,21 +91,6 @@ def _outcomes(block: Episodes) -> Scores:
     if "reward" in block.columns:
         outcomes["reward"] = torch.tensor(block.columns["reward"], dtype=torch.float64)
     return outcomes
-
-
-def _log_jacobian(actor: Actor, action: dict[str, Tensor]) -> Tensor:
-    """The log-determinant of the map from the model's actions to the data's.
-
-    Subtracting it turns a log-density over the former into one over the latter.
-    """
-    total = torch.zeros(())
-    for name, values in action.items():
-        if values.is_floating_point() and actor.chain.inverses(name):
-            above = actor.in_data_units(name, values + 0.01)
-            below = actor.in_data_units(name, values - 0.01)
-            slopes = (above - below).abs() / 0.02
-            total = total + slopes.log().reshape(len(values), -1).sum(1)
-    return total
 
 
 def _logged_log_prob(block: Episodes, action: dict[str, Tensor]) -> Tensor:

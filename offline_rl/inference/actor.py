@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.base import Augmentation
-from offline_rl.connectors.graph.chain import Chain, Steps
-from offline_rl.connectors.graph.stage import Stage
+from offline_rl.connectors.graph.chain import Chain, StepReader, Steps
+from offline_rl.connectors.graph.stage import Stage, as_tuple
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
-from offline_rl.models.actions import ActionComponent, Distribution
+from offline_rl.models.actions import ActionComponent
 from offline_rl.models.networks import PolicyNetwork
 
 Tensors = dict[str, Tensor]
@@ -42,11 +42,16 @@ def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str
     }
 
 
+def undoing_stages(chain: Chain) -> list[Stage]:
+    """The stages that are undone on a model's actions."""
+    names = column_names.under("action", chain.outputs)
+    return [stage for name in names for stage in chain.inverses(name)]
+
+
 def acting_stages(chain: Chain, model_inputs: Mapping[str, Spec]) -> list[Stage]:
     """The stages that acting runs: those for the model's inputs, and those undone on actions."""
     keys = list(acting_keys(chain, model_inputs).values())
-    for name in column_names.under("action", chain.outputs):
-        keys += [stage.output for stage in chain.inverses(name)]
+    keys += [stage.output for stage in undoing_stages(chain)]
     stages = chain.stages_for(keys)
     return [stage for stage in stages if not isinstance(stage.connector, Augmentation)]
 
@@ -55,19 +60,28 @@ class Actor(nn.Module):
     """A chain and a policy network as one function: `(inputs, state) -> (actions, next state)`.
 
     Its chain starts from decoded arrays. Every tensor has a row for each environment, and every
-    episode starts from a state of all zeros.
+    episode starts from a state of all zeros. Of a chunk of actions, it gives the first `play`, one
+    a call, before it asks the network again.
     """
 
-    def __init__(self, chain: Chain, network: PolicyNetwork, env_spec: EnvSpec) -> None:
+    def __init__(
+        self, chain: Chain, network: PolicyNetwork, env_spec: EnvSpec, play: int = 1
+    ) -> None:
         super().__init__()
         self.chain = chain
         self.network = network
         self.env_spec = env_spec
         self.keys = acting_keys(chain, network.trunk.encoder.specs)
+        self.play = play
         # For each input column that acting reads: how many steps back it looks.
         self.depths = {
             name: -offsets.earliest for name, offsets in chain.reach(self.keys.values()).items()
         }
+        for stage in undoing_stages(chain):
+            for key, offsets in stage.inverse_inputs:
+                for name, reach in chain.reach([key]).items():
+                    depth = -reach.earliest - min(as_tuple(offsets))
+                    self.depths[name] = max(depth, self.depths.get(name, 0))
         self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
         self.allowed: Tensor | None
         allowed = None if env_spec.allowed is None else torch.tensor(env_spec.allowed)
@@ -86,8 +100,9 @@ class Actor(nn.Module):
     def state_specs(self) -> dict[str, Spec]:
         """The state's tensors, of which each is there only if it is needed.
 
-        `history/NAME` is a column's recent steps, `steps` counts the episode's steps so far, and
-        `memory` is the recurrent state.
+        `history/NAME` is a column's recent steps, `steps` counts the episode's steps so far,
+        `memory` is the recurrent state, and `queue/NAME` has a chunk's next actions, of which
+        `queued` are still to be played.
         """
         specs = {}
         for name, spec in self.chain.inputs.items():
@@ -102,18 +117,53 @@ class Actor(nn.Module):
         memory = self.network.trunk.memory
         if memory is not None:
             specs["memory"] = Spec((memory.state_size,), "float32")
+        if self.play > 1:
+            for name in self.env_spec.actions:
+                spec = self.chain.inputs[name]
+                specs[f"queue/{name}"] = Spec((self.play - 1, *spec.shape), self._queue_type(name))
+            specs["queued"] = Spec((), "int64")
         return specs
+
+    @property
+    def noise_spec(self) -> Spec | None:
+        """For a policy that always samples: the standard normal noise that it takes."""
+        shape = self.network.head.noise_shape
+        return None if shape is None else Spec(shape, "float32")
 
     def forward(
         self, inputs: Tensors, state: Tensors, noise: Tensor | None = None
     ) -> tuple[Tensors, Tensors]:
         """The environment's action and the next state. With no `noise`, the action is greedy."""
-        distribution, state = self.observe(inputs, state)
+        if self._only_plays_queue(state):
+            _, state = self._with_inputs(inputs, state)
+            return self._commit(*self._pop(None, state))
+        distribution, reader, state = self.observe(inputs, state)
         chosen = distribution.mode() if noise is None else distribution.sample(noise)
-        return self.commit(chosen, state)
+        return self.take(chosen, reader, state)
 
     def model_inputs(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """Runs the chain. Returns its outputs, and the state with `inputs` in its history."""
+        reader, state = self._with_inputs(inputs, state)
+        return self._values(reader), state
+
+    def observe(self, inputs: Tensors, state: Tensors) -> tuple[Any, StepReader, Tensors]:
+        """Runs the chain and the network. Gives the distribution, the history and the new state."""
+        reader, state = self._with_inputs(inputs, state)
+        values = self._values(reader)
+        features, memory = self.network.trunk.step(values, state.get("memory"))
+        if memory is not None:
+            state["memory"] = memory
+        return self.network.head(features, values.get("action_mask", self.allowed)), reader, state
+
+    def take(self, chosen: Any, reader: StepReader, state: Tensors) -> tuple[Tensors, Tensors]:
+        """Turns the model's action or chunk into the environment's next action."""
+        parts = column_names.flatten("action", chosen)
+        actions = {name: self.chain.undone(name, parts[name], reader) for name in parts}
+        if self.chain.chunk:
+            actions, state = self._pop(actions, state)
+        return self._commit(actions, state)
+
+    def _with_inputs(self, inputs: Tensors, state: Tensors) -> tuple[StepReader, Tensors]:
         state = dict(state)
         windows = {}
         for name in self.depths:
@@ -129,34 +179,45 @@ class Actor(nn.Module):
         reader = _HistoryReader(windows, state.get("steps"))
         if "steps" in state:
             state["steps"] = state["steps"] + 1
-        values = {name: self.chain.value(key, reader) for name, key in self.keys.items()}
-        return values, state
+        return reader, state
 
-    def observe(self, inputs: Tensors, state: Tensors) -> tuple[Distribution, Tensors]:
-        """Runs the chain and the network. Returns the action distribution and the new state."""
-        values, state = self.model_inputs(inputs, state)
-        features, memory = self.network.trunk.step(values, state.get("memory"))
-        if memory is not None:
-            state["memory"] = memory
-        return self.network.head(features, values.get("action_mask", self.allowed)), state
+    def _values(self, reader: StepReader) -> Tensors:
+        return {name: self.chain.value(key, reader) for name, key in self.keys.items()}
 
-    def in_data_units(self, name: str, action: Tensor) -> Tensor:
-        """Undoes the chain's stages on the action column `name`."""
-        for stage in self.chain.inverses(name):
-            action = stage.invert(action)
-        return action
+    def _queue_type(self, name: str) -> str:
+        return "int64" if self.env_spec.actions[name].discrete else "float32"
 
-    def commit(self, chosen: Any, state: Tensors) -> tuple[Tensors, Tensors]:
-        """Turns the model's action into the environment's, and adds it to the state's history."""
-        data_actions = {
-            name: self.in_data_units(name, part)
-            for name, part in column_names.flatten("action", chosen).items()
-        }
+    def _only_plays_queue(self, state: Tensors) -> bool:
+        """Whether the network can be left out. An export has one graph for all steps."""
+        if self.play == 1 or "memory" in state or torch.compiler.is_exporting():
+            return False
+        return bool(state["queued"].all())
+
+    def _pop(self, chunks: Tensors | None, state: Tensors) -> tuple[Tensors, Tensors]:
+        """Each environment's next action: from its queue, or if that is empty from its chunk."""
+        if chunks is not None and self.play == 1:
+            return {name: chunk[:, 0] for name, chunk in chunks.items()}, state
+        state = dict(state)
+        is_empty = state["queued"] == 0
+        actions = {}
+        for name in self.env_spec.actions:
+            queue = state[f"queue/{name}"]
+            coming = torch.cat([queue, torch.zeros_like(queue[:, :1])], 1)
+            if chunks is not None:
+                new = chunks[name][:, : self.play].to(queue.dtype)
+                coming = torch.where(is_empty.reshape(-1, *[1] * (new.ndim - 1)), new, coming)
+            actions[name] = coming[:, 0]
+            state[f"queue/{name}"] = coming[:, 1:]
+        state["queued"] = torch.where(is_empty, self.play, state["queued"]) - 1
+        return actions, state
+
+    def _commit(self, actions: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+        """Turns actions in the data's units into the environment's, and remembers them."""
         env_actions = {}
         for name, component in zip(self.env_spec.actions, self.bounds, strict=True):
             assert isinstance(component, ActionComponent)
-            env_actions[name] = self._in_env_space(component, data_actions[name])
-        return env_actions, self.remember(data_actions, state)
+            env_actions[name] = self._in_env_space(component, actions[name])
+        return env_actions, self.remember(actions, state)
 
     def _in_env_space(self, component: ActionComponent, action: Tensor) -> Tensor:
         """Gives an action in the data's units the environment's shape, type and bounds."""

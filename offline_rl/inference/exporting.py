@@ -41,6 +41,7 @@ def export(
     the `next_state/NAME` output of the step before. The format defaults to the file's ending.
     `probabilities` adds an output for each discrete action, with an entry for each choice.
     ONNX takes and gives text as text. In `pt2` it is a position in the signature's `labels`.
+    A `Flow` policy also takes `noise`, standard normal numbers.
     """
     file = Path(path)
     if not format:
@@ -98,9 +99,12 @@ class _FlatActor(nn.Module):
         ]
         if probabilities and not discrete:
             raise UserError("Continuous actions have no probabilities. Leave out --probabilities.")
+        if probabilities and actor.chain.chunk:
+            raise UserError("A chunk of actions has no probabilities. Leave out --probabilities.")
         self.with_probabilities = discrete if probabilities else []
         state_inputs = {f"state/{name}": spec for name, spec in actor.state_specs.items()}
-        self.inputs = actor.input_specs | state_inputs
+        noise_input = {"noise": actor.noise_spec} if actor.noise_spec else {}
+        self.inputs = actor.input_specs | noise_input | state_inputs
         self.outputs = [
             *actor.env_spec.actions,
             *(f"next_state/{name}" for name in actor.state_specs),
@@ -110,8 +114,10 @@ class _FlatActor(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.inputs, tensors, strict=True))
         state = {name: inputs.pop(f"state/{name}") for name in self.actor.state_specs}
-        distribution, observed = self.actor.observe(inputs, state)
-        actions, next_state = self.actor.commit(distribution.mode(), observed)
+        noise = inputs.pop("noise") if self.actor.noise_spec else None
+        distribution, history, observed = self.actor.observe(inputs, state)
+        chosen = distribution.mode() if noise is None else distribution.sample(noise)
+        actions, next_state = self.actor.take(chosen, history, observed)
         for name, rows in self.stored_actions.items():
             actions[name] = rows[actions[name]]
         probabilities = distribution._probabilities() if self.with_probabilities else {}

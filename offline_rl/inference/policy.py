@@ -60,8 +60,10 @@ class Policy:
 
         If the data was a table, `obs` may be a dict or a DataFrame with its column names.
         `reward` is the last action's, for a chain with `PrevActionReward`. `extras` are other
-        columns that the chain reads, such as `action_mask`.
+        columns that the chain reads, such as `action_mask`. A `Flow` policy always samples: from
+        the seed of `reset`, or from `noise=`, which is what its export takes.
         """
+        given_noise = extras.pop("noise", None) if self._actor.noise_spec else None
         if unused := [name for name in extras if name not in self._extra_names]:
             warn(
                 f"act() ignores {unused[0]}=, since this policy reads no such column. Its options "
@@ -69,13 +71,25 @@ class Policy:
             )
         inputs, batched = self._tensors(obs, reward, extras)
         with torch.no_grad():
-            noise = None if greedy else self._noise(inputs)
+            noise = self._noise(_row_count(inputs), greedy, given_noise)
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
 
-    def _noise(self, inputs: Tensors) -> torch.Tensor:
-        """Uniform noise for sampling an action in each environment."""
-        shape = (_row_count(inputs), self._actor.network.head.actions.size)
+    def _noise(self, count: int, greedy: bool, given: Any) -> torch.Tensor | None:
+        """What the head samples from, for each of `count` environments. None is greedy."""
+        spec = self._actor.noise_spec
+        if spec is not None and given is None:
+            return torch.randn((count, *spec.shape), generator=self._generator)
+        if spec is not None:
+            noise = torch.tensor(np.asarray(given), dtype=torch.float32)
+            if squeezed(noise.shape) != squeezed((count, *spec.shape)):
+                raise UserError(f"noise needs shape {[count, *spec.shape]}, not {[*noise.shape]}.")
+            return noise.reshape(count, *spec.shape)
+        if greedy:
+            return None
+        chunk = self._actor.chain.chunk
+        size = self._actor.network.head.actions.size
+        shape = (count, chunk, size) if chunk else (count, size)
         return torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
 
     def _state_for(self, inputs: Tensors) -> Tensors:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl import algorithms  # noqa: F401  (saved policies name their heads)
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder, Stats
 from offline_rl.connectors.builtin import tabular  # noqa: F401  (saved chains name its classes)
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, is_model_input, model_inputs
-from offline_rl.core import column_names
+from offline_rl.core import column_names, serialization
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import (
     Spaces,
@@ -28,7 +29,8 @@ from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.config import Model
-from offline_rl.models.networks import NetworkFactory
+from offline_rl.models.heads import HeadSettings
+from offline_rl.models.networks import NetworkFactory, PolicyNetwork
 
 Tensors = Mapping[str, Tensor]
 
@@ -49,10 +51,19 @@ class PolicySpec:
     # The id of the run's environment.
     env: str | None
     features: Features = dataclasses.field(default_factory=Features)
+    # None is the usual head.
+    head: HeadSettings | None = None
+    # How many actions the network gives at once, and how many of them are played.
+    chunk: int | None = None
+    play: int = 1
 
     @staticmethod
     def of(
-        chain: Chain, factory: NetworkFactory, squashed: bool, env_spec: EnvSpec, env: str | None
+        chain: Chain,
+        factory: NetworkFactory,
+        network: PolicyNetwork,
+        env_spec: EnvSpec,
+        env: str | None,
     ) -> "PolicySpec":
         """The spec of a policy trained with this chain, keeping only what acting needs."""
         stages = acting_stages(chain, factory.inputs)
@@ -66,22 +77,25 @@ class PolicySpec:
             inputs=_acting_inputs(chain, stages),
             model=factory.model,
             actions=factory.actions,
-            squashed=squashed,
+            squashed=network.squashed,
+            head=network.head_settings,
+            chunk=chain.chunk,
             env_spec=env_spec,
             env=env,
         )
 
     def policy(self, tensors: Tensors) -> Policy:
         """Builds the policy from a checkpoint's weights and connector statistics."""
-        chain = build(self.connectors, self.inputs, stats_from(tensors))
+        chain = build(self.connectors, self.inputs, stats_from(tensors), chunk=self.chunk)
         for stage in chain.stages.values():
             if not stage.fitted:
                 raise UserError(
                     f"{stage} has no saved statistics. Use the code that the run was trained with."
                 )
         with torch.random.fork_rng([]):
-            factory = NetworkFactory(self.model, model_inputs(chain.output_specs), self.actions)
-            network = factory.policy(squashed=self.squashed)
+            inputs = model_inputs(chain.output_specs)
+            factory = NetworkFactory(self.model, inputs, self.actions, self.chunk)
+            network = factory.policy(squashed=self.squashed, head=self.head)
         try:
             network.load_state_dict(with_prefix_removed("networks.policy.", tensors))
         except RuntimeError as error:
@@ -90,7 +104,7 @@ class PolicySpec:
                 f"The saved weights do not fit the model: {on_one_line} "
                 "Use the code that the run was trained with."
             ) from error
-        return Policy(Actor(chain, network, self.env_spec), self.env, self.features)
+        return Policy(Actor(chain, network, self.env_spec, self.play), self.env, self.features)
 
     def to_json(self, factory: NetworkFactory) -> dict[str, Any]:
         return {
@@ -105,12 +119,16 @@ class PolicySpec:
             "normalized_actions": self.env_spec.normalized,
             "allowed_actions": self.env_spec.allowed,
             "features": self.features.to_json(),
+            "head": self.head and serialization.describe(self.head),
+            "chunk": self.chunk,
+            "play": self.play,
         }
 
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":
         """The inverse of `to_json`. `model` is a user's encoder, which replaces the saved one."""
         allowed = fields.get("allowed_actions")
+        head = fields.get("head")
         env_spec = EnvSpec(
             actions=spaces_from_json(fields["env_actions"]),
             observations=specs_from_json(fields["env_observations"]),
@@ -126,6 +144,9 @@ class PolicySpec:
             env_spec=env_spec,
             env=fields["env"],
             features=Features.from_json(fields.get("features", {})),
+            head=head and serialization.restore(HeadSettings, head, "policy head"),
+            chunk=fields.get("chunk"),
+            play=fields.get("play", 1),
         )
 
 

@@ -35,7 +35,7 @@ from offline_rl.loader.stores.stream_reader import StreamReader
 from offline_rl.loader.stores.streaming import StreamingStore
 
 # The collator makes these, so they are not looked for in the data.
-_COLLATED = ("next_obs", "discount", "mask")
+_COLLATED = ("next_obs", "discount", "mask", "chunk_mask")
 
 
 def batches(
@@ -52,6 +52,7 @@ def batches(
     seq_len: int | None = None,
     burn_in: int = 0,
     lookback: int = 0,
+    chunk: int | None = None,
     device: str | torch.device = "cpu",
     memory_budget: int | str | None = None,
     stream: bool = False,
@@ -71,11 +72,14 @@ def batches(
         seq_len: Gives `[B, lookback + burn_in + seq_len]` sequences, and their `mask`.
         burn_in: Up to this many earlier steps lead each sequence, outside the mask.
         lookback: Exactly this many steps come before those, as zeros before the episode's start.
+        chunk: Gives this many actions from each step on, `[B, chunk, ...]`. Past the episode's end
+            the last is repeated, and `chunk_mask` is false.
         memory_budget: Data beyond it is prepared on disk. The default is half of the memory.
         stream: Reads the files in each pass and keeps nothing, so the first batch comes sooner.
         rank: Which of `world_size` processes this is. Each gets its rows of the same batches.
     """
     require_positive(batch_size=batch_size, epochs=epochs, steps=steps, world_size=world_size)
+    require_positive(chunk=chunk)
     require_within(0, world_size - 1, rank=rank)
     if epochs is not None and steps is not None:
         raise UserError("Give epochs or steps, not both.")
@@ -91,7 +95,9 @@ def batches(
     memory = None
     vocabularies: labels.Labels = {}
     if isinstance(data, EpisodeBuffer):
-        plan = _plan_for_buffer(data, [] if connectors is None else connectors, columns, spec)
+        plan = _plan_for_buffer(
+            data, [] if connectors is None else connectors, columns, spec, chunk
+        )
         if steps and not plan.has_targets:
             store = LiveStore(data, spec, batch_size)
         else:
@@ -102,12 +108,13 @@ def batches(
         staging.allow(source, room.budget, stream)
         connectors = _connectors_for(source, connectors)
         # An unfitted chain shows a mistake before the data is read.
-        draft = _draft_plan(source, connectors, columns, spec)
+        draft = _draft_plan(source, connectors, columns, spec, chunk)
         source, is_streamed = staging.staged(source, draft, room, stream, sys.stderr.isatty())
         size = None if is_streamed else source.measure(draft.wanted)
         vocabularies = _fitted_labels(source)
         source = labels.coded(source, labels.LabelCoder(vocabularies))
-        plan = _plan(fitting.fitted_chain(connectors, source), source.schema, columns, spec)
+        chain = fitting.fitted_chain(connectors, source, chunk=chunk)
+        plan = _plan(chain, source.schema, columns, spec)
         memory = MemoryPlan.choose(plan, source, size, room, batch_size)
         store = _store(source, plan, memory, device)
         source.release()
@@ -153,20 +160,28 @@ def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) ->
 
 
 def _draft_plan(
-    source: Source, connectors: Sequence[Any], columns: list[str], spec: SampleSpec
+    source: Source,
+    connectors: Sequence[Any],
+    columns: list[str],
+    spec: SampleSpec,
+    chunk: int | None,
 ) -> BatchPlan:
     source = labels.coded(source, labels.draft_coder(source))
-    chain = build(connectors, source.schema.specs, samples=source.example.columns)
+    chain = build(connectors, source.schema.specs, samples=source.example.columns, chunk=chunk)
     return _plan(chain, source.schema, columns, spec)
 
 
 def _plan_for_buffer(
-    buffer: EpisodeBuffer, connectors: Sequence[Any], columns: list[str], spec: SampleSpec
+    buffer: EpisodeBuffer,
+    connectors: Sequence[Any],
+    columns: list[str],
+    spec: SampleSpec,
+    chunk: int | None,
 ) -> BatchPlan:
     if not len(buffer):
         raise UserError("The buffer is empty. Add an episode first.")
     specs = {name: cols.spec_of(column) for name, column in buffer._arrays.columns.items()}
-    chain = fitting.fitted_chain_on_arrays(connectors, specs, buffer._copy)
+    chain = fitting.fitted_chain_on_arrays(connectors, specs, buffer._copy, chunk)
     return _plan(chain, Schema(specs), columns, spec)
 
 

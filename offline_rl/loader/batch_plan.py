@@ -73,7 +73,12 @@ class BatchPlan:
         """The steps around a sample that it reads."""
         spans = self.chain.reach(self.outputs.values()).values()
         history = -min(earliest for earliest, _ in spans)
-        return self.sample_spec.context(history)
+        context = self.sample_spec.context(history)
+        return dataclasses.replace(context, after=max(context.after, self._later_actions))
+
+    @property
+    def _later_actions(self) -> int:
+        return (self.chain.chunk or 1) - 1
 
     def check(self, schema: Schema) -> None:
         """Refuses data that cannot give these batches."""
@@ -88,6 +93,11 @@ class BatchPlan:
         self.sample_spec.check_order(schema.ordered)
         if schema.ordered:
             return
+        if self._later_actions:
+            raise UserError(
+                "This data is single transitions with no time order, so it gives no chunks of "
+                "actions. Leave out --chunk (chunk=), or use data with whole episodes."
+            )
         self.chain.check_history(self.outputs.values(), schema.history)
         if self._targets:
             raise UserError(
@@ -138,7 +148,9 @@ class BatchPlan:
         if self.sample_spec.last_obs:
             copies += 1
         step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
-        return copies * self.sample_spec.slots * step_bytes
+        actions = column_names.under("action", self.outputs)
+        action_bytes = sum(self.chain.output_specs[name].nbytes for name in actions)
+        return self.sample_spec.slots * (copies * step_bytes + self._later_actions * action_bytes)
 
     def to_arrays(self, episodes: Episodes) -> EpisodeArrays:
         """Lays the needed columns out for sampling, and adds the targets. Images stay encoded."""
@@ -191,11 +203,15 @@ class BatchPlan:
         entries = np.repeat(arrays.entries, counts)
         t = cols.ranges(arrays.entries["first"], counts)
         step_bytes = sum(self.chain.spec(key).nbytes for key, _ in stage.inputs)
-        size = max(1, _SLICE_BYTES // step_bytes)
+        chunk = self.chain.chunk if stage.writes_action else None
+        size = max(1, _SLICE_BYTES // (step_bytes * (chunk or 1)))
         for start in range(0, len(t), size):
             steps = slice(start, start + size)
             reader = ArrayStepReader.at(self.chain, arrays, entries[steps], t[steps])
-            yield self.chain.stage_inputs(stage, reader)
+            if chunk:
+                yield self.chain.chunk_inputs(stage, reader)
+            else:
+                yield self.chain.stage_inputs(stage, reader)
 
     @property
     def _targets(self) -> list[Stage]:
@@ -227,7 +243,7 @@ class BatchPlan:
         sources = [key for key, _ in stage.inputs]
         if not stage.is_per_step or isinstance(stage.connector, Augmentation):
             return False
-        if not at_hand.issuperset(sources):
+        if not at_hand.issuperset(sources) or (self.chain.chunk and stage.writes_action):
             return False
         enlarges = stage.spec.nbytes > sum(self.chain.spec(key).nbytes for key in sources)
         return stage.cpu_only or not enlarges

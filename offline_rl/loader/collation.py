@@ -138,19 +138,23 @@ class Collator:
         prefix: str = "",
     ) -> FlatBatch:
         """The chain's values at steps `t`, which is `[B]` or `[B, T]`."""
-        start = entries["start"]
-        earliest = entries["earliest"]
-        if t.ndim == 2:
-            start = start[:, None]
-            earliest = earliest[:, None]
-            if noise_keys is not None:
-                noise_keys = np.repeat(noise_keys, t.shape[1])
+        per_step = entries if t.ndim == 1 else entries[:, None]
+        if noise_keys is not None and t.ndim == 2:
+            noise_keys = np.repeat(noise_keys, t.shape[1])
         if noise_keys is not None and prefix:
             noise_keys = noise_keys + _NOISE_OFFSETS[prefix]
-        rows = (start + t).ravel()
-        earlier_rows = (t - earliest).ravel()
+        rows = (per_step["start"] + t).ravel()
+        earlier_rows = (t - per_step["earliest"]).ravel()
         reader = ArrayStepReader(self._chain, arrays, rows, earlier_rows, self._device, noise_keys)
-        batch = {prefix + name: self._chain.value(key, reader) for name, key in keys.items()}
+        chunk = self._chain.chunk
+        chunked = column_names.under("action", keys) if chunk else []
+        batch = {}
+        if chunk and chunked:
+            reader.later_rows = (per_step["length"] - 1 - t).ravel()
+            batch["chunk_mask"] = self._tensor(np.arange(chunk) <= reader.later_rows[:, None])
+        for name, key in keys.items():
+            compute = self._chain.action_chunk if name in chunked else self._chain.value
+            batch[prefix + name] = compute(key, reader)
         if t.ndim == 1:
             return batch
         return {name: values.view(t.shape + values.shape[1:]) for name, values in batch.items()}

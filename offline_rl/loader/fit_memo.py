@@ -37,5 +37,5 @@ def _path(source: Source, chain: Chain, stage: Stage) -> Path | None:
     stages = chain.stages_for([stage.output])
     if not (source.key and source.prepared and all(each.is_built_in for each in stages)):
         return None
-    name = key_of(source.key, [each.signature for each in stages])
+    name = key_of(source.key, [each.signature for each in stages], chain.chunk)
     return source.prepared[0].node_entry().path / f"fitted-{name}"

@@ -1,5 +1,6 @@
 """Fits a chain's statistics, such as a normaliser's, where the data is read."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ def fitted_chain(
     connectors: Sequence[Any],
     source: Source,
     known_stats: Mapping[str, Stats] | None = None,
+    chunk: int | None = None,
 ) -> Chain:
     """The chain, with every stage fitted on the source but those in `known_stats`."""
 
@@ -42,19 +44,23 @@ def fitted_chain(
         return stats
 
     specs = source.schema.specs
-    rebuild = functools.partial(build, connectors, specs, samples=source.example.columns)
+    samples = source.example.columns
+    rebuild = functools.partial(build, connectors, specs, samples=samples, chunk=chunk)
     return _fit(rebuild, fit_on_source, known_stats or {})
 
 
 def fitted_chain_on_arrays(
-    connectors: Sequence[Any], specs: Mapping[str, Spec], get_arrays: Callable[[], EpisodeArrays]
+    connectors: Sequence[Any],
+    specs: Mapping[str, Spec],
+    get_arrays: Callable[[], EpisodeArrays],
+    chunk: int | None = None,
 ) -> Chain:
     """The same for episodes in memory, which are asked for only if there is a stage to fit."""
 
     def fit_on_arrays(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
         return _finished(stages, [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))])
 
-    return _fit(functools.partial(build, connectors, specs), fit_on_arrays, {})
+    return _fit(functools.partial(build, connectors, specs, chunk=chunk), fit_on_arrays, {})
 
 
 def _fit(
@@ -94,7 +100,7 @@ def _ready_to_fit(chain: Chain) -> list[Stage]:
 def _plan_of_inputs(chain: Chain, stages: list[Stage]) -> BatchPlan:
     """A plan whose batch is what these stages read."""
     outputs = {f"fit/{key}": key for stage in stages for key, _ in stage.inputs}
-    partial_chain = Chain(chain.connectors, chain.inputs, chain.stages, outputs)
+    partial_chain = dataclasses.replace(chain, outputs=outputs)
     return BatchPlan(partial_chain, ["fit"], SampleSpec())
 
 

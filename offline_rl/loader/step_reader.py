@@ -60,11 +60,15 @@ class ArrayStepReader:
     device: torch.device = CPU
     # A number for each step that decides its augmentations. None leaves them out.
     noise_keys: Array | None = None
+    # For each step, how many later steps its episode has. Only chunks of actions need it.
+    later_rows: Array | None = None
 
     @staticmethod
     def at(chain: Chain, arrays: EpisodeArrays, entries: Array, t: Array) -> "ArrayStepReader":
         """A reader of step `t[i]` of `entries[i]`, for each i."""
-        return ArrayStepReader(chain, arrays, entries["start"] + t, t - entries["earliest"])
+        rows = entries["start"] + t
+        later_rows = entries["length"] - 1 - t
+        return ArrayStepReader(chain, arrays, rows, t - entries["earliest"], later_rows=later_rows)
 
     def holds(self, key: str) -> bool:
         return key in self.arrays.columns or isinstance(self.chain.stages[key].connector, Decoder)
@@ -73,7 +77,12 @@ class ArrayStepReader:
         rows = self.rows
         if offsets != (0,):
             # A step before the episode's start reads its first row, and is then zeroed.
-            rows = (rows[:, None] + np.maximum(offsets, -self.earlier_rows[:, None])).ravel()
+            within = np.maximum(offsets, -self.earlier_rows[:, None])
+            if max(offsets) > 0:
+                # One past its end repeats the last.
+                assert self.later_rows is not None
+                within = np.minimum(within, self.later_rows[:, None])
+            rows = (rows[:, None] + within).ravel()
         values = self._gather(key, rows)
         values = values.view(-1, len(offsets), *values.shape[1:])
         before_start = self._before_start(offsets)

@@ -19,6 +19,25 @@ def dense(width: int, hidden: Sequence[int]) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
+class ResidualMLP(nn.Module):
+    """Blocks that each add two normalised layers to their input, and then a linear output."""
+
+    def __init__(self, width: int, blocks: int, outputs: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), Linear(width, width), nn.SiLU(), Linear(width, width)
+            )
+            for _ in range(blocks)
+        )
+        self.output = nn.Sequential(nn.LayerNorm(width), Linear(width, outputs))
+
+    def forward(self, features: Tensor) -> Any:
+        for block in self.blocks:
+            features = features + block(features)
+        return self.output(features)
+
+
 class Linear(nn.Linear):
     """`nn.Linear` that trains large fp32 products on a CPU with oneDNN, where that is faster."""
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.core.specs import Spaces, Spec
-from offline_rl.models.actions import ActionHead, Actions, Distribution
+from offline_rl.models.actions import Actions
 from offline_rl.models.config import Model
 from offline_rl.models.dense import dense
+from offline_rl.models.heads import ActionHead, HeadSettings
 from offline_rl.models.trunk import Trunk
 
 Batch = Mapping[str, Any]
@@ -24,10 +25,14 @@ class NetworkFactory:
     model: Model
     inputs: dict[str, Spec]
     actions: Spaces
+    # How many actions a policy gives at once. None is one, with no axis for it.
+    chunk: int | None = None
 
-    def policy(self, *, squashed: bool = False) -> "PolicyNetwork":
+    def policy(
+        self, *, squashed: bool = False, head: HeadSettings | None = None
+    ) -> "PolicyNetwork":
         """`net(batch)` is a distribution. `squashed` bounds continuous actions with tanh."""
-        return PolicyNetwork(self, squashed)
+        return PolicyNetwork(self, squashed, head)
 
     def value(self, *, outputs: int | None = None) -> "ValueNetwork":
         """`net(batch)` is a number for each step, or a vector of `outputs` numbers."""
@@ -50,14 +55,20 @@ class NetworkFactory:
 class PolicyNetwork(nn.Module):
     """Maps a batch to a distribution over actions. `at` is as in `Trunk.forward`."""
 
-    def __init__(self, factory: NetworkFactory, squashed: bool) -> None:
+    def __init__(self, factory: NetworkFactory, squashed: bool, head: HeadSettings | None) -> None:
         super().__init__()
+        self.squashed = squashed
+        self.head_settings = head
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
-        self.head = ActionHead(self.trunk.width, factory.actions, squashed)
+        self.head: Any
+        if head is None:
+            self.head = ActionHead(self.trunk.width, factory.actions, squashed, factory.chunk)
+        else:
+            self.head = head.build(self.trunk.width, factory.actions, factory.chunk)
 
-    def forward(self, batch: Batch, at: str = "") -> Distribution:
+    def forward(self, batch: Batch, at: str = "") -> Any:
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
-        return self.head(self.trunk(batch, at), mask)
+        return self.head(self.trunk(batch, at), mask, batch.get("chunk_mask"))
 
 
 class ValueNetwork(nn.Module):

@@ -11,12 +11,12 @@ from offline_rl.connectors.builtin.history import StateColumns
 from offline_rl.connectors.builtin.returns import DiscountToLastObs, ReturnsToLastObs
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
-from offline_rl.connectors.graph.stage import model_inputs
+from offline_rl.connectors.graph.stage import as_tuple, model_inputs
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
 from offline_rl.data.reading import NUMBER
 from offline_rl.data.stats import DatasetStats, ValueRange
-from offline_rl.inference.actor import acting_stages
+from offline_rl.inference.actor import acting_stages, undoing_stages
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
@@ -98,7 +98,8 @@ def draft_plan(request: RunRequest) -> BatchPlan:
     needs = _Needs.of(request.algorithm)
     source = request.source
     connectors = _with_returns(request, needs, connectors_for(request, None))
-    chain = build(connectors, source.schema.specs, samples=source.example.columns)
+    chunk = request.settings.chunk
+    chain = build(connectors, source.schema.specs, samples=source.example.columns, chunk=chunk)
     return _plan(request, needs, chain, _sample_spec(request, needs, None))
 
 
@@ -115,7 +116,7 @@ def fitted_plan(
     source = request.source
     if source.fill is not None:
         source = source.transformed(holdout.training_side)
-    chain = fitting.fitted_chain(connectors, source, known_stats)
+    chain = fitting.fitted_chain(connectors, source, known_stats, request.settings.chunk)
     spec = dataclasses.replace(_sample_spec(request, needs, stats), shift_windows=shift_windows)
     return _plan(request, needs, chain, spec)
 
@@ -153,8 +154,36 @@ def _plan(request: RunRequest, needs: _Needs, chain: Chain, spec: SampleSpec) ->
     plan.check(request.source.schema)
     # This refuses a stage on the actions that a policy could not undo.
     acting_stages(chain, model_inputs(chain.output_specs))
+    _check_inverses(chain)
     _check_recorded_state(chain, request.model._state_size)
+    if chain.chunk:
+        _check_chunks(request, needs, chain)
     return plan
+
+
+def _check_inverses(chain: Chain) -> None:
+    for stage in undoing_stages(chain):
+        for key, offsets in stage.inverse_inputs:
+            for name, reach in chain.reach([key]).items():
+                is_known = reach.latest + max(as_tuple(offsets)) < 0
+                if column_names.root(name) in ("action", "reward") and not is_known:
+                    raise UserError(
+                        f"The inverse of {stage} takes this step's '{name}', which is not yet "
+                        "known when acting."
+                    )
+
+
+def _check_chunks(request: RunRequest, needs: _Needs, chain: Chain) -> None:
+    if needs.n_step is not None:
+        raise UserError(
+            f"{type(request.algorithm).__name__} learns from single transitions, which do not go "
+            "with chunks of actions. Leave out --chunk (chunk=), or train BC or Flow."
+        )
+    if "action_mask" in chain.outputs:
+        raise UserError(
+            "An action mask holds for one step, so it does not go with chunks of actions. Leave "
+            "out --chunk (chunk=)."
+        )
 
 
 def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None) -> SampleSpec:

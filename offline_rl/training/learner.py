@@ -3,6 +3,7 @@
 import collections
 import copy
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from offline_rl.training.adam import Adam
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
+# In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
+_POLICY, _TRAINED = "networks.policy.", "trained.policy."
 
 
 class Learner:
@@ -31,11 +34,11 @@ class Learner:
         self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
         modules = self._networks.modules()
         self._targets = [module for module in modules if isinstance(module, TargetNetwork)]
-        with torch.no_grad():
-            for name, tensor in self._tensors().items():
-                tensor.copy_(task.start.tensors.get(name, tensor))
+        # With `ema`, this is the policy that is saved, evaluated and exported.
+        self._average = TargetNetwork(self._networks["policy"], 1) if task.settings.ema else None
+        self._load(task.start.tensors)
         # Under torchrun, each node has made the user's own encoder for itself.
-        group.copy_from_first(self._networks.state_dict().values())
+        group.copy_from_first(self._weights_and_buffers().values())
         self._weights = [weight for weight in self._networks.parameters() if weight.requires_grad]
         if group.device.type == "cpu":
             heap.keep_freed_memory()
@@ -64,6 +67,9 @@ class Learner:
             optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
         for network in self._targets:
             network.follow()
+        if self._average:
+            self._average.rate = 1 - self._ema_decay()
+            self._average.follow()
         for name, term in terms.items():
             self._term_totals[name] = term.detach() + self._term_totals.get(name, 0)
         self._term_counts.update(terms.keys())
@@ -114,10 +120,28 @@ class Learner:
         shape = (len(rows),) if mask is None else tuple(mask.shape)
         return UpdateContext(group, shape, mask, rows.start, batch_size, seed)
 
+    def _ema_decay(self) -> float:
+        """Lower at first, so that the random initial weights are soon forgotten."""
+        return min(self._task.settings.ema or 0, (1 + self.step) / (10 + self.step))
+
+    @torch.no_grad()
+    def _load(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._tensors().items():
+            # A run that was not averaged until now has one policy to start both from.
+            stand_in = saved.get(name.replace(_TRAINED, _POLICY), tensor)
+            tensor.copy_(saved.get(name, stand_in))
+
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = dict(self._networks.state_dict(prefix="networks."))
+        tensors = self._weights_and_buffers()
         for optimizer in self._optimizers.values():
             tensors |= optimizer.tensors
+        return tensors
+
+    def _weights_and_buffers(self) -> dict[str, Tensor]:
+        tensors = dict(self._networks.state_dict(prefix="networks."))
+        if self._average:
+            tensors |= self._networks["policy"].state_dict(prefix=_TRAINED)
+            tensors |= self._average.copy.state_dict(prefix=_POLICY)
         return tensors
 
 

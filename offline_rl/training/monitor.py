@@ -210,8 +210,8 @@ class RunMonitor:
 
 
 def _best_checkpoint(records: list[Record], saved_steps: set[int]) -> _Best | None:
-    """By return if there is one, and otherwise by held-out likelihood. A tie goes to the later."""
-    for metric, sign in (("return_mean", 1), ("val_nll", -1)):
+    """By return if there is one, and otherwise by the held-out fit. A tie goes to the later."""
+    for metric, sign in (("return_mean", 1), ("val_nll", -1), ("val_mse", -1)):
         scored = [
             _Best(int(record["step"]), metric, record[metric])
             for record in records

@@ -18,7 +18,7 @@ from offline_rl.training.task import LearnerState
 # A run's `policy`, `algorithm`, `connectors`, `settings` and `data`, as its checkpoints hold them.
 Description = Mapping[str, Any]
 
-_MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed")
+_MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed", "chunk")
 # What is saved beside a user's class or function, and may change without making it another.
 _NOT_COMPARED = ("origin", "frozen")
 _MOST_CLASHES_SHOWN = 8
@@ -108,7 +108,7 @@ def _weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
 
 
 def _fixed_parts(description: Description) -> dict[str, Any]:
-    parts = {name: description["policy"][name] for name in _MUST_STAY}
+    parts = {name: description["policy"].get(name) for name in _MUST_STAY}
     # Fitted statistics are saved under their stage's number.
     parts["connectors"] = {
         number: connector

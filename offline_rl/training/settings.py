@@ -14,7 +14,7 @@ _LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 _LR_BATCH_SIZE = 256
 _POSITIVE = (
     "max_seconds", "steps", "seq_len", "reuse", "num_learners", "log_every", "checkpoint_every",
-    "keep", "eval_every", "eval_episodes",
+    "keep", "eval_every", "eval_episodes", "chunk", "play",
 )  # fmt: skip
 
 
@@ -31,6 +31,9 @@ class Settings:
     action_space: str = "auto"
     seq_len: int | None = None
     burn_in: int | None = None
+    chunk: int | None = None
+    play: int | None = None
+    ema: float | None = None
     holdout: float = 0.05
     device: str = "auto"
     precision: str = "auto"
@@ -58,6 +61,10 @@ class Settings:
         require_choice("lr_scaling", self.lr_scaling, *_LR_POWERS)
         if not 0 <= self.holdout < 1 or self.seed < 0:
             raise UserError("holdout must be from 0 to below 1, and seed 0 or more.")
+        if self.played > (self.chunk or 1):
+            raise UserError(f"play is {self.play}, so chunk must be at least that. Add --chunk.")
+        if self.ema is not None and not 0 < self.ema < 1:
+            raise UserError(f"ema must be between 0 and 1, such as 0.999, but is {self.ema}.")
         if self.memory_budget is not None:
             parse_size(self.memory_budget)
         if self.env is None and (self.stop_return is not None or self.eval_every):
@@ -79,6 +86,11 @@ class Settings:
     def last_step(self) -> float:
         """A run with a time limit needs no other."""
         return self.steps or (float("inf") if self.max_seconds else USUAL_STEPS)
+
+    @property
+    def played(self) -> int:
+        """How many actions of a chunk are played. The default is all."""
+        return self.play or self.chunk or 1
 
     @property
     def evaluates_every(self) -> int | None:

@@ -132,17 +132,19 @@ def set_up(
     # Build the networks.
     data_actions = spaces.of_data(chain, stats, expected, normalized, settings.action_space)
     checks.refuse_masked_actions(source, plan, data_actions)
-    model_actions = spaces.of_model(chain, data_actions)
+    model_actions = spaces.of_model(chain, data_actions, source)
     env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
     if resumed:
         model_actions, env_spec = _keep_saved_actions(resumed, model_actions, env_spec, expected)
     allowed = None if expected else spaces.logged_choices(chain, stats, model_actions)
     env_spec = dataclasses.replace(env_spec, allowed=_with_saved_choices(allowed, resumed))
-    factory = NetworkFactory(request.model, model_inputs(chain.output_specs), model_actions)
+    inputs = model_inputs(chain.output_specs)
+    factory = NetworkFactory(request.model, inputs, model_actions, chain.chunk)
     networks, policy_network = _build_networks(request, factory)
     env_id = settings.env if isinstance(settings.env, str) else None
-    policy_spec = PolicySpec.of(chain, factory, policy_network.head.squashed, env_spec, env_id)
-    policy_spec = dataclasses.replace(policy_spec, features=labelling.features_of(request, resumed))
+    policy_spec = PolicySpec.of(chain, factory, policy_network, env_spec, env_id)
+    features = labelling.features_of(request, resumed)
+    policy_spec = dataclasses.replace(policy_spec, features=features, play=settings.played)
     if settings.env is not None:
         spaces.check_shapes(declared, policy_spec.inputs, "obs", labelled=request.labels)
 
@@ -246,6 +248,8 @@ def _summary(
     source = request.source
     described = {name: request.labels.get(name, space) for name, space in model_actions.items()}
     actions = "; ".join(f"{name}: {text}" for name, text in described.items())
+    if chain.chunk:
+        actions += f", {chain.chunk} at a time, of which {request.settings.played} are played"
     lines = [
         f"Data: {stats.episodes:,} episodes ({holdout.episodes} held out), {stats.steps:,} steps, "
         f"{source.format}; {memory}",

@@ -6,13 +6,17 @@ from collections.abc import Container, Mapping
 import numpy as np
 import torch
 
+from offline_rl.connectors.base import Stats
+from offline_rl.connectors.builtin.ranges import ScaleObs
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, UserError, warn
 from offline_rl.core.specs import Space, Spaces, Spec, squeezed
+from offline_rl.data.source import Source
 from offline_rl.data.stats import MOST_COUNTED, DatasetStats
 from offline_rl.evaluation.online import check_actions
 from offline_rl.inference.actor import EnvSpec
+from offline_rl.loader import fitting
 
 
 def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
@@ -109,12 +113,15 @@ def logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[
     return None if all(mask) else tuple(mask)
 
 
-def of_model(chain: Chain, data_spaces: Spaces) -> Spaces:
+def of_model(chain: Chain, data_spaces: Spaces, source: Source) -> Spaces:
     """The data's spaces, after the connectors that change actions."""
     spaces = dict(data_spaces)
     for name, space in data_spaces.items():
         stages = chain.inverses(name)[::-1]
         if not stages:
+            continue
+        if any(len(stage.inputs) > 1 for stage in stages):
+            spaces[name] = _measured(chain, name, source)
             continue
         bounds = np.reshape(space.bounds, (2, *space.shape))
         ends = torch.from_numpy(bounds.astype(chain.inputs[name].dtype))
@@ -125,6 +132,26 @@ def of_model(chain: Chain, data_spaces: Spaces) -> Spaces:
         high = ends.amax(0).numpy()
         spaces[name] = Space.of(not spec.is_float, spec.shape, spec.dtype, low, high)
     return spaces
+
+
+def _measured(chain: Chain, name: str, source: Source) -> Space:
+    """For an action that depends on other columns, whose range only the data can tell."""
+    connectors = [*chain.connectors, _Range(column=name)]
+    measuring = fitting.fitted_chain(connectors, source, chain.stats, chain.chunk)
+    stats = measuring.stages[measuring.outputs[name]].stats
+    spec = chain.output_specs[name]
+    return Space.of(not spec.is_float, spec.shape, spec.dtype, stats["low"], stats["high"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Range(ScaleObs):
+    """Changes nothing, and keeps the lowest and highest values as its statistics."""
+
+    def finish(self, summary: Stats) -> Stats:
+        return summary
+
+    def __call__(self, values: torch.Tensor, **stats: torch.Tensor) -> torch.Tensor:
+        return values
 
 
 def env_spec(

@@ -4,12 +4,16 @@ import collections
 import itertools
 
 import torch
+from torch import Tensor
 
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.inference.actor import Actor
 from offline_rl.inference.policy import Policy
 from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.collation import Batch
 from offline_rl.loader.loader import Loader
 from offline_rl.loader.stores.resident import ResidentStore
+from offline_rl.models.distributions import chunk_mean
 
 _STEPS_IN_BATCH, _BATCHES = 256, 16
 _LARGEST_BATCH_BYTES = 2**23
@@ -17,7 +21,10 @@ _LARGEST_BATCH_BYTES = 2**23
 
 @torch.no_grad()
 def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[str, float]:
-    """`val_nll`, and `val_accuracy` or `val_mse`: on the same steps every time, not augmented."""
+    """`val_nll`, and `val_accuracy` or `val_mse`: on the same steps every time, not augmented.
+
+    A policy with no density has only `val_mse`, of its samples.
+    """
     seq_len = plan.sample_spec.seq_len
     store = ResidentStore(held_out, plan.sample_spec)
     if not store.samples_per_pass():
@@ -28,11 +35,24 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
         batch_size //= 2
         batches *= 2
     loader = Loader(store, plan, batch_size, seed=0, passes=1, augment=False)
+    generator = torch.Generator().manual_seed(0)
     per_step = collections.defaultdict(list)
     for batch in itertools.islice(loader, batches):
-        distribution = policy._actor.network(batch)
-        terms = {"nll": -distribution.log_prob(batch["action"])}
-        terms |= distribution.agreement(batch["action"])
+        terms = _terms(policy._actor, batch, generator)
         for name, values in terms.items():
             per_step[f"val_{name}"].append(values[batch["mask"]] if seq_len else values)
     return {name: float(torch.cat(values).mean()) for name, values in per_step.items()}
+
+
+def _terms(actor: Actor, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
+    distribution = actor.network(batch)
+    logged = batch["action"]
+    if actor.noise_spec is None:
+        return {"nll": -distribution.log_prob(logged), **distribution.agreement(logged)}
+    noise = torch.randn(distribution.encode(logged).shape, generator=generator)
+    actions = actor.network.head.actions
+    sampled = actions.parts(distribution.sample(noise))
+    parts = zip(actions.components, sampled, actions.parts(logged), strict=True)
+    errors = torch.cat([component.flat(ours - theirs) for component, ours, theirs in parts], -1)
+    mse = errors.square().mean(-1)
+    return {"mse": chunk_mean(mse, batch["chunk_mask"]) if actor.chain.chunk else mse}

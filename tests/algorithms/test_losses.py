@@ -10,7 +10,7 @@ import offline_rl as orl
 from offline_rl.algorithms.base import RunningMean, UpdateContext
 from offline_rl.core.specs import Space, Spec
 from offline_rl.distributed.group import LearnerGroup
-from offline_rl.models.actions import ActionHead
+from offline_rl.models.heads import ActionHead
 from offline_rl.models.networks import NetworkFactory
 
 ALONE = LearnerGroup(torch.device("cpu"))

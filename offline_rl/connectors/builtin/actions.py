@@ -1,13 +1,13 @@
 """Built-in connectors for actions and rewards."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
 
-from offline_rl.connectors.base import Connector, Fitted, Stats
+from offline_rl.connectors.base import Connector
 from offline_rl.core.errors import UserError
-from offline_rl.core.specs import Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,34 +27,38 @@ class ClipReward(Connector):
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaleActions(Fitted):
-    """Maps the range of the data's actions to [-1, 1] for training, and back for acting."""
+class RelativeActions(Connector):
+    """Subtracts the observation's `indices` from the action, and adds them back for acting.
 
+    By default those are its first entries. An index of None leaves that entry, such as a gripper's,
+    as it is. A chunk is relative to the observation of its first step. Put this before any stage
+    that changes `to`.
+    """
+
+    to: str = "obs"
+    indices: tuple[int | None, ...] | None = None
     column: str = dataclasses.field(default="action", kw_only=True)
 
-    def summarise(self, action: Tensor) -> Stats:
-        if not action.is_floating_point():
-            raise ValueError("it needs continuous actions")
-        return {"low": action.amin(0), "high": action.amax(0)}
+    @property
+    def reads(self) -> dict[str, int]:
+        return {self.column: 0, self.to: 0}
 
-    def merge(self, left: Stats, right: Stats) -> Stats:
-        return {
-            "low": left["low"].minimum(right["low"]),
-            "high": left["high"].maximum(right["high"]),
-        }
+    def __call__(self, action: Tensor, obs: Tensor) -> Tensor:
+        return action - self._origin(action, obs)
 
-    def finish(self, summary: Stats) -> Stats:
-        radius = (summary["high"] - summary["low"]) / 2
-        return {"centre": summary["low"] + radius, "radius": torch.where(radius > 0, radius, 1)}
+    def inverse(self, action: Tensor, obs: Tensor) -> Tensor:
+        return action + self._origin(action, obs)
 
-    def __call__(self, action: Tensor, *, centre: Tensor, radius: Tensor) -> Tensor:
-        return (action - centre) / radius
-
-    def inverse(self, action: Tensor, *, centre: Tensor, radius: Tensor) -> Tensor:
-        return action * radius + centre
-
-    def _suits(self, name: str, spec: Spec) -> bool:
-        return spec.is_float
+    def _origin(self, action: Tensor, obs: Tensor) -> Tensor:
+        size = math.prod(action.shape[1:])
+        indices = range(size) if self.indices is None else self.indices
+        if obs.ndim > 2 or not action.is_floating_point():
+            raise ValueError("it needs continuous actions, and an observation that is a vector")
+        if len(indices) != size:
+            raise ValueError(f"it needs {size} indices, one for each entry of the action")
+        obs = obs.reshape(obs.shape[0], -1)
+        entries = [torch.zeros_like(obs[:, 0]) if at is None else obs[:, at] for at in indices]
+        return torch.stack(entries, 1).reshape(action.shape)
 
 
 @dataclasses.dataclass(frozen=True)

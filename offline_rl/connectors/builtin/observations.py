@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from offline_rl.connectors.base import Connector, Decoder, Fitted, Stats
 from offline_rl.core import images
-from offline_rl.core.errors import require_positive
+from offline_rl.core.errors import require_choice, require_positive
+from offline_rl.core.serialization import ADDED_LATER
 from offline_rl.core.specs import Array, Spec
 
 # Frames differ from their mean in few pixels, so a small divisor keeps those visible.
@@ -73,12 +74,21 @@ class ChannelsFirst(Connector):
 
 @dataclasses.dataclass(frozen=True)
 class FrameStack(Connector):
-    """Joins the last `frames` observations along their first axis, oldest first."""
+    """Joins the last `frames` observations along their first axis, oldest first.
+
+    Steps before the episode's start are `zeros`, or repeat its `first` observation.
+    """
 
     frames: int = 4
+    pad: str = dataclasses.field(default="zeros", kw_only=True, metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         require_positive(frames=self.frames)
+        require_choice("pad", self.pad, "zeros", "first")
+
+    @property
+    def _repeats_first(self) -> bool:
+        return self.pad == "first"
 
     @property
     def offsets(self) -> range:

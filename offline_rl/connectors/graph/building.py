@@ -43,6 +43,7 @@ def build(
     stats: Mapping[str, Stats] | None = None,
     samples: Columns | None = None,
     first_number: int = 1,
+    chunk: int | None = None,
 ) -> Chain:
     """Builds and checks the chain for data whose columns have these `specs`.
 
@@ -51,6 +52,7 @@ def build(
         stats: Fitted statistics by stage name. A stage that finds none is marked as not fitted.
         samples: Real rows of the encoded columns, to try decoders on.
         first_number: The stage number of the first connector.
+        chunk: How many actions a sample has.
     """
     if not isinstance(connectors, Sequence):
         raise UserError(f"connectors must be a list, but is {connectors!r}.")
@@ -58,7 +60,7 @@ def build(
         name: _input_spec(name, spec) for name, spec in specs.items() if spec.encoding != "text"
     }
     listed = [None if item is None else as_connector(item) for item in connectors]
-    builder = _Builder(Chain(listed, inputs), stats or {}, samples or {})
+    builder = _Builder(Chain(listed, inputs, chunk=chunk), stats or {}, samples or {})
     for name in inputs:
         builder.add_channels_first(name)
     for number, connector in enumerate(listed, first_number):
@@ -155,6 +157,16 @@ class _Builder:
         writes = stage.connector.writes
         if is_model_input(writes) or writes == "action_mask":
             self._check_known_when_acting(stage, earlier)
+        if self.chain.chunk and stage.writes_action:
+            self._check_suits_chunks(stage)
+
+    def _check_suits_chunks(self, stage: Stage) -> None:
+        for key, offsets in stage.inputs:
+            if column_names.root(key) == "action" and offsets != 0:
+                raise UserError(
+                    f"{stage} changes an action by earlier actions, which does not go with "
+                    "chunk=. Make it relative to the observation instead."
+                )
 
     def _check_known_when_acting(self, stage: Stage, earlier: list[Stage]) -> None:
         """Checks that a policy's input needs no Target, nor this step's action or reward."""

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.base import Augmentation, Connector, Decoder, Stats
-from offline_rl.connectors.graph.stage import Stage, as_tuple, column_of, is_model_input, narrowed
+from offline_rl.connectors.graph.stage import (
+    Stage,
+    StageInput,
+    as_tuple,
+    column_of,
+    is_model_input,
+    narrowed,
+)
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
@@ -56,6 +63,8 @@ class Chain:
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
     # The key of each column's last version.
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)
+    # How many actions a sample has, from its own step on. None is one, with no axis for it.
+    chunk: int | None = None
 
     def __post_init__(self) -> None:
         self.outputs = self.outputs or {name: name for name in self.inputs}
@@ -143,6 +152,17 @@ class Chain:
                 )
         return stages
 
+    def undone(self, name: str, action: Tensor, reader: StepReader) -> Tensor:
+        """A model's action, or its chunk, in the data's units."""
+        chunk = self.chunk
+        rows = action.flatten(0, 1) if chunk else action
+        for stage in self.inverses(name):
+            others = [self.read(source, reader) for source in stage.inverse_inputs]
+            if chunk:
+                others = [each.repeat_interleave(chunk, 0) for each in others]
+            rows = stage.invert(rows, *others)
+        return rows.unflatten(0, (-1, chunk)) if chunk else rows
+
     def to(self, device: torch.device) -> "Chain":
         """A copy whose statistics are on `device`."""
         stages = {key: copy.copy(stage) for key, stage in self.stages.items()}
@@ -154,29 +174,65 @@ class Chain:
         """Computes a key at each of the reader's N steps, as `[N, ...]`."""
         return self._values(key, (0,), reader)[:, 0]
 
-    def stage_inputs(self, stage: Stage, reader: StepReader, offsets: Steps = (0,)) -> list[Tensor]:
-        """The arguments for running a stage at each of `offsets`, with `N * len(offsets)` rows."""
+    def action_chunk(self, key: str, reader: StepReader) -> Tensor:
+        """Computes an action's key for the `chunk` steps from each one, as `[N, chunk, ...]`."""
+        assert self.chunk
+        if reader.holds(key):
+            return reader.stored(key, tuple(range(self.chunk)))
+        stage = self.stages[key]
+        result = self._run(stage, self.chunk_inputs(stage, reader), reader, self.chunk)
+        return result.unflatten(0, (-1, self.chunk))
+
+    def chunk_inputs(self, stage: Stage, reader: StepReader) -> list[Tensor]:
+        """The arguments of a stage on actions, with a row for each action of each chunk.
+
+        Other columns stay as they are at the chunk's first step, which is all that acting knows.
+        """
+        assert self.chunk
         inputs = []
         for source in stage.inputs:
-            input_offsets = as_tuple(source.offsets)
-            combined = tuple(outer + inner for outer in offsets for inner in input_offsets)
-            values = self._values(source.key, combined, reader)
-            inputs.append(values.reshape(-1, *source.steps_shape, *values.shape[2:]))
+            if column_names.root(source.key) == "action":
+                inputs.append(self.action_chunk(source.key, reader).flatten(0, 1))
+            else:
+                inputs.append(self.read(source, reader).repeat_interleave(self.chunk, 0))
         return inputs
+
+    def stage_inputs(self, stage: Stage, reader: StepReader, offsets: Steps = (0,)) -> list[Tensor]:
+        """The arguments for running a stage at each of `offsets`, with `N * len(offsets)` rows."""
+        repeats_first = stage.connector._repeats_first
+        return [self.read(source, reader, offsets, repeats_first) for source in stage.inputs]
+
+    def read(
+        self,
+        source: StageInput,
+        reader: StepReader,
+        offsets: Steps = (0,),
+        repeats_first: bool = False,
+    ) -> Tensor:
+        """One argument of a stage."""
+        combined = tuple(outer + inner for outer in offsets for inner in as_tuple(source.offsets))
+        values = self._values(source.key, combined, reader)
+        window = values.reshape(-1, *source.steps_shape, *values.shape[2:])
+        if not repeats_first:
+            return window
+        is_real = reader.padded(values.new_ones(values.shape[:2], dtype=torch.int64), combined)
+        return _with_first_repeated(window, is_real.reshape(window.shape[:2]))
 
     def _values(self, key: str, offsets: Steps, reader: StepReader) -> Tensor:
         """Reads or computes a key at these offsets, as `[N, len(offsets), ...]`."""
         if reader.holds(key):
             return reader.stored(key, offsets)
         stage = self.stages[key]
-        inputs = self.stage_inputs(stage, reader, offsets)
-        if isinstance(stage.connector, Augmentation):
-            draws = reader.draws(stage)
-            result = inputs[0] if draws is None else stage(*inputs, draws)
-        else:
-            result = stage(*inputs)
+        result = self._run(stage, self.stage_inputs(stage, reader, offsets), reader)
         values = result.reshape(-1, len(offsets), *result.shape[1:])
         return reader.padded(values, offsets)
+
+    def _run(self, stage: Stage, inputs: list[Tensor], reader: StepReader, rows: int = 1) -> Tensor:
+        """`inputs` have this many `rows` for each step, which are augmented alike."""
+        if not isinstance(stage.connector, Augmentation):
+            return stage(*inputs)
+        draws = reader.draws(stage)
+        return inputs[0] if draws is None else stage(*inputs, draws.repeat_interleave(rows, 0))
 
     def decode(self, stage: Stage, rows: pa.Array) -> Any:
         """Runs a `Decoder` stage on encoded rows, and returns a tensor."""
@@ -201,3 +257,12 @@ class Chain:
                     f"transitions with no time order, which store {stored} earlier steps of it. "
                     "Use less history, or data with whole episodes."
                 )
+
+
+def _with_first_repeated(window: Tensor, is_real: Tensor) -> Tensor:
+    """`window` is `[N, K, ...]`, and `is_real` is 0 for its steps before the episode's start."""
+    count, length = is_real.shape
+    first_real = (length - is_real.sum(1, keepdim=True)).clamp(max=length - 1)
+    slots = torch.arange(length, device=window.device).maximum(first_real)
+    rows = length * torch.arange(count, device=window.device)[:, None] + slots
+    return window.flatten(0, 1).index_select(0, rows.flatten()).reshape(window.shape)

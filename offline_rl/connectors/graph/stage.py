@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -69,6 +71,26 @@ class Stage:
         """Whether it reads only the present step."""
         return all(offsets == 0 for _, offsets in self.inputs)
 
+    @property
+    def writes_action(self) -> bool:
+        return column_names.root(self.output) == "action"
+
+    @functools.cached_property
+    def inverse_inputs(self) -> list[StageInput]:
+        """What `inverse` takes after the action: nothing, or the other columns that it reads."""
+        parameters = inspect.signature(self.connector.inverse).parameters.values()  # type: ignore[attr-defined]
+        required = [
+            each
+            for each in parameters
+            if each.kind == each.POSITIONAL_OR_KEYWORD
+            and each.default is each.empty
+            and each.name not in self.stats
+        ]
+        others = [
+            source for source in self.inputs if column_of(source.key) != self.connector.writes
+        ]
+        return others if len(required) > 1 else []
+
     def __str__(self) -> str:
         connector_name = self.label.partition("(")[0]
         return f"Stage {self.number} ({connector_name})"
@@ -76,8 +98,8 @@ class Stage:
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self._run(self.connector, inputs)
 
-    def invert(self, action: Tensor) -> Tensor:
-        return self._run(self.connector.inverse, (action,))  # type: ignore[attr-defined]
+    def invert(self, action: Tensor, *others: Tensor) -> Tensor:
+        return self._run(self.connector.inverse, (action, *others))  # type: ignore[attr-defined]
 
     def summarise(self, *inputs: Tensor) -> Stats:
         """A `Fitted` connector's summary of one block of rows."""

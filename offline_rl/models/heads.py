@@ -1,0 +1,76 @@
+"""The last part of a policy network, which turns features into a distribution."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.core.specs import Spaces
+from offline_rl.models.actions import Actions
+from offline_rl.models.distributions import Categorical, ChunkDistribution, Distribution, Gaussian
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSettings:
+    """The settings of another head than `ActionHead`. They are saved by class and field names."""
+
+    def build(self, features: int, spaces: Spaces, chunk: int | None) -> nn.Module:
+        """A module with the attributes and the `forward` of an `ActionHead`."""
+        raise NotImplementedError
+
+
+class ActionHead(nn.Module):
+    """Maps features to a `Distribution`, with one linear layer for all logits and means."""
+
+    # A head that always samples has the shape of one row of its standard normal noise here.
+    noise_shape: tuple[int, ...] | None = None
+
+    def __init__(
+        self, features: int, spaces: Spaces, squashed: bool, chunk: int | None = None
+    ) -> None:
+        super().__init__()
+        self.actions = Actions(spaces)
+        self.squashed = squashed
+        self.chunk = chunk
+        outputs = (chunk or 1) * self.actions.width
+        self.linear = nn.Linear(features, outputs)
+        # Only a squashed policy's spread depends on the state: such a spread would let a clone
+        # ignore the states it finds hard.
+        self.spread = nn.Linear(features, outputs) if squashed else None
+        has_continuous = not all(space.discrete for space in spaces.values())
+        self.log_std: nn.Parameter | None = None
+        if has_continuous and not squashed:
+            self.log_std = nn.Parameter(torch.full((outputs,), -1.0))
+
+    def forward(
+        self, features: Tensor, mask: Tensor | None, chunk_mask: Tensor | None = None
+    ) -> Distribution | ChunkDistribution:
+        """`mask` is nonzero for the allowed choices of the discrete components, end to end."""
+        outputs = self.linear(features).float()
+        log_std = self.spread(features).float() if self.spread else self.log_std
+        if not self.chunk:
+            return self._distribution(outputs, log_std, mask)
+        outputs = outputs.unflatten(-1, (self.chunk, -1))
+        log_std = None if log_std is None else log_std.unflatten(-1, (self.chunk, -1))
+        return ChunkDistribution(self._distribution(outputs, log_std, mask), chunk_mask)
+
+    def _distribution(
+        self, outputs: Tensor, log_std: Tensor | None, mask: Tensor | None
+    ) -> Distribution:
+        parts: list[Categorical | Gaussian] = []
+        output_start = 0
+        mask_start = 0
+        for component in self.actions.components:
+            output_slice = slice(output_start, output_start + component.width)
+            mask_slice = slice(mask_start, mask_start + component.mask_width)
+            part_outputs = outputs[..., output_slice]
+            if component.space.discrete:
+                part_mask = None if mask is None else mask[..., mask_slice]
+                parts.append(Categorical(component, part_outputs, part_mask))
+            else:
+                assert log_std is not None
+                part_log_std = log_std[..., output_slice]
+                parts.append(Gaussian(component, part_outputs, part_log_std, self.squashed))
+            output_start = output_slice.stop
+            mask_start = mask_slice.stop
+        return Distribution(self.actions, parts)
