@@ -10,7 +10,7 @@ from offline_rl.core import user_code
 from offline_rl.core.limits import format_size
 from offline_rl.core.terminal import say
 
-_FORMATS = "[parquet|json|tfrecord|YOURS]"
+_FORMATS = "[parquet|json|tfrecord|lerobot|YOURS]"
 _layout = click.option(
     "--layout", type=click.Choice(["episodes", "transitions"]), help="For Atari in tfrecord."
 )

@@ -80,9 +80,10 @@ class Dataset:
         layout: str | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Writes a new folder of `parquet` (our own layout), `json`, `tfrecord` or your format.
+        """Writes a new folder of `parquet` (our own layout), `json`, `tfrecord` or `lerobot`.
 
-        `layout` is `episodes` or `transitions`, for Atari TFRecord shards.
+        `format` may also be one of yours. `layout` is `episodes` or `transitions`, for Atari
+        TFRecord shards.
         """
         source = self._source
         writing.write(

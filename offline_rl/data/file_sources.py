@@ -18,6 +18,7 @@ from offline_rl.execution.engines import Engine
 
 # The engine for this many bytes of files.
 EngineChoice = Callable[[int], Engine]
+_WITH_NAMED_KEYS = {"rlds", "lerobot", "robomimic", "zarr", "imitation", "ogbench", "dreamer"}
 
 
 def open_files(
@@ -98,9 +99,9 @@ def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, descripti
     formats = {each.format for each in slices} - {""}
     tables = {each.format for each in slices if not each.whole_episodes}
     applies = {
-        "split": "rlds" in formats,
+        "split": formats & {"rlds", "lerobot", "robomimic", "ogbench"},
         "policy": tables,
-        "columns": tables or "rlds" in formats,
+        "columns": tables or formats & _WITH_NAMED_KEYS,
         "kinds": tables,
         "decimal": "csv" in formats,
         # Given to `prepare` and again here, it would shift twice.

@@ -55,7 +55,7 @@ def read(
         episode_ids: `global` or `per_file`, where `auto` cannot tell what an id covers.
         time_limit: Episodes that end at this step are truncated, and unmarked ones are cut there.
         policy: The one policy to read from multi-agent data.
-        split: The split of an RLDS folder. The default is `train`, or else all of them.
+        split: Of RLDS, LeRobot or OGBench data, or a robomimic mask.
         shards: For `rlu://`, how many shards to download, or which.
         shift_rewards: Moves rewards one step later, which corrects RL Unplugged's Atari episodes.
         skip_bad: Leaves bad records out and counts them, instead of stopping.

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import posixpath
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -66,18 +67,29 @@ def _write_shards(
     """Gives each file's final name, which may hold the number of shards."""
     storage.make_folder(folder)
     names = []
+
+    def open_file(name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        names.append(name)
+        storage.make_folder(posixpath.dirname(f"{folder}/{name}"))
+        return storage.writing(f"{folder}/{name}")
+
+    if writer._folder_files:
+        writer._write_folder(open_file, shards)
+        return {name: name for name in names}
     for number, shard in enumerate(shards):
-        names.append(Format.shard_name(writer, number, count=0))
-        with storage.writing(f"{folder}/{names[-1]}") as stream:
+        with open_file(Format.shard_name(writer, number, count=0)) as stream:
             writer.write(stream, shard)
     return {name: writer.shard_name(number, len(names)) for number, name in enumerate(names)}
 
 
-def _check_target(names: list[str], path: PathLike, overwrite: bool) -> None:
+def _check_target(names: Iterable[str], path: PathLike, overwrite: bool) -> None:
     """Only shards of ours may be replaced."""
-    if not all(map(registry.is_shard_name, names)):
-        raise UserError(f"{path} holds files that we did not write. Name a new folder.")
-    if names and not overwrite:
+    holds_data = False
+    for name in names:
+        if not registry.is_shard_name(name):
+            raise UserError(f"{path} holds files that we did not write. Name a new folder.")
+        holds_data = True
+    if holds_data and not overwrite:
         raise UserError(f"{path} already holds data. Name a new folder, or add --overwrite.")
 
 

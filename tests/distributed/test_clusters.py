@@ -81,13 +81,15 @@ def test_a_submitted_job_trains_on_workers_and_stops_with_a_checkpoint(cluster, 
     submit = [*RAY, "job", "submit", *address, "--working-dir", tmp_path / "work"]
     options = {"variables": {"RAY_ADDRESS": address[1]}}
 
-    flags = ["--resume", "--checkpoint-every", 200]
+    flags = ["--resume", "--checkpoint-every", 10**8]
     endless = train(*flags, "--steps", 10**8, "--num-learners", 2)
     job = cluster.spawn(*submit, "--submission-id", "first", "--", *endless, **options)
-    wait_for_line(job, "step 200")
+    metrics = tmp_path / "run" / "metrics.jsonl"
+    while job.poll() is None and not (metrics.exists() and metrics.read_text()):
+        time.sleep(0.2)
+    # Ray kills the job three seconds after it has asked it to stop.
     assert cluster.run(*RAY, "job", "stop", *address, "first", **options)[0] == 0
-    stopped_at = steps_saved(tmp_path / "run")[-1]
-    assert f"Interrupted. Step {stopped_at} is saved" in job.communicate(timeout=100)[0]
+    (stopped_at,) = steps_saved(tmp_path / "run")
 
     # The head has no CPU for work, so even one learner goes to a worker.
     one = train(*flags, "--steps", stopped_at + 5, "--num-learners", 1)

@@ -54,8 +54,10 @@ class Format:
     name: ClassVar[str]
     # Set this if `read` yields tables with one row a step, rather than `Episode`s.
     yields_steps: ClassVar[bool] = False
-    # For a format that is a whole folder: the name of a file that such a folder always holds.
+    # For a format that is a whole folder: the path of a file that such a folder always holds.
     folder_marker: ClassVar[str | None] = None
+    # For one that is written as a whole folder: the path of one file of each kind.
+    _folder_files: ClassVar[tuple[str, ...]] = ()
 
     def detect(self, file: File, head: bytes) -> bool:
         """Whether the file has this format. `head` is its first 16 KiB."""
@@ -91,6 +93,10 @@ class Format:
     def shard_name(self, number: int, count: int) -> str:
         """The name of one of the `count` files that a dataset is written as."""
         return f"part-{number:05d}.{self.name}"
+
+    def _write_folder(self, open_file: Any, shards: Iterable[Shard]) -> None:
+        """`open_file` gives a stream for a path within the folder."""
+        raise NotImplementedError
 
     def _read_blocks(self, file: File, options: ReadOptions) -> Iterator[Block]:
         """Turns what `read` yields into blocks. Our own formats yield blocks already."""

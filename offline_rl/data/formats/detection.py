@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -51,11 +50,11 @@ def _folder_slices(
     slices = []
     loose = {file.path: file for file in files}
     for marker in files:
-        folder, name = posixpath.split(marker.path)
         for format in formats:
-            if format.folder_marker != name or marker.path not in loose:
+            is_marker = format.folder_marker and marker.path.endswith(f"/{format.folder_marker}")
+            if not is_marker or marker.path not in loose:
                 continue
-            prefix = folder + "/"
+            prefix = marker.path.removesuffix(format.folder_marker or "")
             inside = {path: file for path, file in loose.items() if path.startswith(prefix)}
             by_name = {path.removeprefix(prefix): file for path, file in inside.items()}
             claimed = format.folder_slices(by_name, options)

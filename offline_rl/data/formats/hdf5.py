@@ -1,12 +1,13 @@
 """HDF5: D4RL's flat arrays, d3rlpy's buffers, TorchRL's rollouts, or a group for each episode."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.containers import hdf5
 from offline_rl.data.formats.base import Format
-from offline_rl.data.layouts import named_arrays
+from offline_rl.data.layouts import named_arrays, npz_families
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles
@@ -20,12 +21,22 @@ class HDF5(Format):
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         with hdf5.opened(file) as top:
+            # V-D4RL has Dreamer's rows.
+            arrays = hdf5.arrays(top) if "step_type" in top else {}
+            if family := npz_families.family_of(arrays, file.name):
+                return family.slices(file, _opened_arrays, arrays, options)
             if named_arrays.is_d3rlpy_2(top) or "episode_terminals" in top:
                 layout = "d3rlpy"
             else:
                 layout = "d4rl" if any(roles.role_named(key) for key in top) else "hdf5"
         read = functools.partial(_read, file)
         return [FileSlice(file.name, layout, file.size, read, self_contained=True)]
+
+
+@contextlib.contextmanager
+def _opened_arrays(file: File) -> Iterator[npz_families.Arrays]:
+    with hdf5.opened(file) as top:
+        yield hdf5.arrays(top)
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:

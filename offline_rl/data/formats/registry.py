@@ -5,7 +5,20 @@ import importlib.metadata
 import re
 
 from offline_rl.core.errors import UserError, require_choice, warn
-from offline_rl.data.formats import csv, hdf5, json, minari, npz, parquet, prepared, rlds, tfrecord
+from offline_rl.data.formats import (
+    csv,
+    hdf5,
+    json,
+    lerobot,
+    minari,
+    npz,
+    parquet,
+    prepared,
+    rlds,
+    robomimic,
+    tfrecord,
+    zarr,
+)
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINT_GROUP = "offline_rl.formats"
@@ -15,6 +28,9 @@ _BUILT_IN: tuple[Format, ...] = (
     prepared.Prepared(),
     rlds.RLDS(),
     minari.Minari(),
+    lerobot.LeRobot(),
+    zarr.Zarr(),
+    robomimic.Robomimic(),
     parquet.Parquet(),
     tfrecord.TFRecord(),
     hdf5.HDF5(),
@@ -52,19 +68,27 @@ def registered_names() -> list[str]:
 
 
 def writer(name: str) -> Format:
-    writers = {each.name: each for each in formats() if type(each).write is not Format.write}
+    writers = {each.name: each for each in _writers()}
     require_choice("format", name, *writers)
     return writers[name]
 
 
 def is_shard_name(name: str) -> bool:
-    """Whether some format gives a written file this name, or one that differs in its numbers."""
+    """Whether some format gives a written file this path, or one that differs in its numbers."""
 
-    def pattern(file_name: str) -> str:
-        return re.sub(r"\d{5,}", "#", file_name)
+    def pattern(path: str) -> str:
+        return re.sub(r"\d{5,}|(?<=chunk-)\d+|(?<=file-)\d+", "#", path)
 
-    writers = [each for each in formats() if type(each).write is not Format.write]
-    return pattern(name) in {pattern(each.shard_name(0, 1)) for each in writers}
+    written = [
+        path for each in _writers() for path in each._folder_files or [each.shard_name(0, 1)]
+    ]
+    return pattern(name) in set(map(pattern, written))
+
+
+def _writers() -> list[Format]:
+    return [
+        each for each in formats() if type(each).write is not Format.write or each._folder_files
+    ]
 
 
 @functools.cache

@@ -116,7 +116,9 @@ def check_unchanged(files: Sequence[File]) -> None:
 
 
 def is_data(relative_path: str) -> bool:
-    return not any(_NOT_DATA.fullmatch(part) for part in relative_path.split("/"))
+    # Zarr describes each array in a hidden file.
+    parts = [part for part in relative_path.split("/") if part != ".zarray"]
+    return not any(map(_NOT_DATA.fullmatch, parts))
 
 
 def cache_folder() -> Path:

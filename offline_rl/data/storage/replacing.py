@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from offline_rl.data.storage.listing import UNFINISHED
 from offline_rl.data.storage.store import Storage
@@ -28,9 +28,15 @@ class Replacement:
         self.state = "Nothing there was changed"
         self._keeps_staging = False
 
-    def old_names(self) -> list[str]:
-        """What the folder holds now, but for what an earlier attempt left."""
-        return [n for n in self._storage.entries(self._target) if not _LEFTOVER.fullmatch(n)]
+    def old_names(self, within: str = "") -> Iterator[str]:
+        """The paths in the folder now, but for what an earlier attempt left."""
+        for name, info in self._storage.entries(f"{self._target}/{within}".rstrip("/")).items():
+            if _LEFTOVER.fullmatch(name):
+                continue
+            if info["type"] == "directory" and not info.get("islink"):
+                yield from self.old_names(f"{within}{name}/")
+            else:
+                yield within + name
 
     def commit(self, names: Mapping[str, str]) -> None:
         """`names` gives each staged file its final name."""
@@ -46,7 +52,7 @@ class Replacement:
     def _rename(self, names: Mapping[str, str]) -> None:
         for staged, final in names.items():
             os.rename(f"{self.staging}/{staged}", f"{self.staging}/{final}")
-        if self.old_names():
+        if self._storage.entries(self._target):
             os.rename(self._target, self._retired)
             self.state = f"What was there is in {self._retired}"
         os.rename(self.staging, self._target)
@@ -61,6 +67,7 @@ class Replacement:
         self.state = f"All of the new data is in {self.staging}. Write it again with --overwrite"
         storage.put(marker, b"unfinished")
         for staged, final in names.items():
+            storage.make_folder(posixpath.dirname(f"{self._target}/{final}"))
             storage.copy(f"{self.staging}/{staged}", f"{self._target}/{final}")
         for name in outdated:
             storage.remove(f"{self._target}/{name}")

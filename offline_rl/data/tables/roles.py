@@ -53,7 +53,7 @@ LOOSE_NAMES = frozenset({
     "traj_ids", "collector.traj_ids", "agent", "policy",
 })  # fmt: skip
 # Connectors write these for the model, so a stored column of that name must not reach it unasked.
-_RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in")
+_RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in", "chunk_mask")
 # The roles whose value can have several columns.
 _NESTED = ("obs", "next_obs", "action")
 # A folder named `step=500` is mostly a checkpoint's, and one named `reward=dense` a variant's.
@@ -116,6 +116,12 @@ def holds_steps(found: Iterable[str], options: ReadOptions) -> bool:
 def has_role(name: str) -> bool:
     """Whether one of our names is a role's, and not an extra column's."""
     return column_names.root(name) in USUAL_NAMES
+
+
+def extra_name(name: str, sources: Sources) -> str:
+    """Our name for a column that has no role: its own, unless that means something to us."""
+    is_ours = has_role(name) or column_names.root(name) in _RESERVED or name[:1] == "@"
+    return f"extra_{name}" if is_ours or name in sources else name
 
 
 def names_of(source: str | list[str]) -> list[str]:
@@ -201,8 +207,7 @@ def _resolve(question: _Question) -> Sources:
     taken = set(used(sources, sources))
     for name in found:
         if name not in taken or (plain(name) in LOOSE_NAMES and name not in chosen):
-            is_ours = has_role(name) or column_names.root(name) in _RESERVED or name[:1] == "@"
-            sources[f"extra_{name}" if is_ours or name in sources else name] = name
+            sources[extra_name(name, sources)] = name
     return sources
 
 

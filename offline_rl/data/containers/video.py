@@ -1,0 +1,104 @@
+"""Frames of a video file by their number, decoded in order with PyAV."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core import limits
+from offline_rl.core.errors import MalformedError, import_extra
+from offline_rl.core.specs import Array
+from offline_rl.data.storage.files import File
+
+# Others, such as playlists, make FFmpeg open more files or addresses.
+_CONTAINERS = "mov,mp4,matroska,webm,avi"
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameIndex:
+    """A video's frames in the order that they are shown, which B-frames are not stored in."""
+
+    times: list[int]
+    key_frame_times: list[int]
+    seconds_a_tick: float
+    shape: tuple[int, int, int]
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def seconds_to(self, frame: int) -> float:
+        return (self.times[frame] - self.times[0]) * self.seconds_a_tick
+
+
+class VideoReader:
+    """Reading on from where the last read ended decodes no frame twice."""
+
+    def __init__(self, file: File, container: Any) -> None:
+        self._container = container
+        self._stream = container.streams.video[0]
+        self._converter = import_extra("av.video.reformatter", "robots").VideoReformatter()
+        self._frames: Iterator[Any] = iter(())
+        self._next_frame: int | None = None
+        self.index = _index_of(file)
+
+    def read(self, first: int, count: int) -> Array:
+        """`[count, H, W, 3]`, in RGB."""
+        if first != self._next_frame:
+            self._seek(first)
+        self._next_frame = None
+        pixels = np.empty((count, *self.index.shape), np.uint8)
+        for number in range(first, first + count):
+            frame = next(self._frames, None)
+            if frame is None or frame.pts != self.index.times[number] or frame.is_corrupt:
+                raise MalformedError(f"frame {number} of its video cannot be decoded")
+            rgb = self._converter.reformat(frame, format="rgb24", threads=1)
+            pixels[number - first] = rgb.to_ndarray()
+        self._next_frame = first + count
+        return pixels
+
+    def _seek(self, frame: int) -> None:
+        time = self.index.times[frame]
+        key_times = self.index.key_frame_times
+        key_time = key_times[max(0, bisect.bisect_right(key_times, time) - 1)]
+        self._container.seek(key_time, stream=self._stream)
+        decoded = self._container.decode(self._stream)
+        self._frames = (each for each in decoded if each.pts >= time)
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[VideoReader]:
+    with _container(file) as container:
+        # Files are read side by side, and more threads for one only cost CPU time.
+        container.streams.video[0].thread_count = 1
+        yield VideoReader(file, container)
+
+
+@contextlib.contextmanager
+def _container(file: File) -> Iterator[Any]:
+    av = import_extra("av", "robots")
+    options = {"format_whitelist": _CONTAINERS}
+    with file.open() as stream, av.open(stream, "r", container_options=options) as container:
+        yield container
+
+
+# Slices of one long video share its index.
+@functools.lru_cache(16)
+def _index_of(file: File) -> FrameIndex:
+    with _container(file) as container:
+        stream = container.streams.video[0]
+        if stream.width * stream.height > limits.IMAGE_PIXELS:
+            raise MalformedError(f"its frames are past the limit of {limits.IMAGE_PIXELS:,} pixels")
+        times = []
+        key_frame_times = []
+        for packet in container.demux(stream):
+            if packet.pts is not None and packet.is_keyframe:
+                key_frame_times.append(packet.pts)
+            # A video that was cut keeps earlier frames only to decode the first ones from.
+            if packet.pts is not None and not packet.is_discard:
+                times.append(packet.pts)
+        shape = (stream.height, stream.width, 3)
+        return FrameIndex(sorted(times), sorted(key_frame_times), float(stream.time_base), shape)

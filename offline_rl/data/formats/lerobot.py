@@ -1,0 +1,298 @@
+"""LeRobot datasets, in versions 2.0, 2.1 and 3.0."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import BadRowError, DataError, MalformedError, warn
+from offline_rl.core.specs import Array
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.containers import video
+from offline_rl.data.formats.base import Format, Shard
+from offline_rl.data.layouts import demonstrations, lerobot_meta, lerobot_writer
+from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.layouts.lerobot_meta import Clip, EpisodePlace, Metadata
+from offline_rl.data.layouts.lerobot_writer import OpenForWriting
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.storage.files import File
+from offline_rl.data.tables import roles, scalars, values
+
+# The text of each row's `task_index`.
+_TASK = "task"
+_BOOKKEEPING = ("episode_index", "frame_index", "index")
+# `next.done` mostly marks just the last row. These mean that the episode could not go on.
+_TERMINATIONS = ("next.success", "next.terminated")
+# Longer videos are read in several slices, side by side.
+_SLICE_STEPS = 2**13
+_TABLE_ROWS = 256
+
+
+class LeRobot(Format):
+    name = "lerobot"
+    folder_marker = lerobot_meta.INFO
+    _folder_files = lerobot_writer.FILE_NAMES
+
+    def folder_slices(
+        self, files: Mapping[str, File], options: ReadOptions
+    ) -> list[FileSlice] | None:
+        info = lerobot_meta.read_info(files[lerobot_meta.INFO])
+        if info is None:
+            return None
+        meta = lerobot_meta.read(info, files)
+        unusable = _unusable_cameras(meta, files)
+        choice = _choose_keys(meta, unusable, options)
+        used = choice.keys_for(options)
+        cameras = [key for key in meta.of_type("video") if key in used]
+        reading = choice.reading("after its rows", unusable)
+        episodes = _in_split(meta, options.split)
+        # Each slice gets only its own part of the list.
+        shared = dataclasses.replace(meta, episodes=[])
+        slices = []
+        for group in _neighbours(episodes, cameras):
+            paths = [path for path in _paths(group[0], cameras) if path in files]
+            own_files = {path: files[path] for path in paths}
+            read = functools.partial(_read, shared, choice, group, own_files)
+            size = sum(episode.length for episode in group) * _step_bytes(meta, used)
+            name = f"{meta.name}/{group[0].table_path}"
+            slices.append(FileSlice(name, self.name, size, read, True, reading=reading))
+        return slices
+
+    def _write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
+        blocks = ((block.episodes for block in shard.blocks) for shard in shards)
+        lerobot_writer.write(open_file, blocks)
+
+
+def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, str]:
+    """Each with the reason."""
+    unusable = {}
+    for key in meta.of_type("video"):
+        details = meta.features[key].get("info") or meta.features[key].get("video_info") or {}
+        if not any(key in each.clips and each.clips[key].path in files for each in meta.episodes):
+            unusable[key] = "it has no video files"
+        elif details.get("video.is_depth_map") or details.get("is_depth_map"):
+            unusable[key] = "depth video is not read"
+    return unusable
+
+
+def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptions) -> KeyChoice:
+    keys = [key for key in meta.features if key not in (*_BOOKKEEPING, *unusable)]
+    if meta.tasks and "task_index" in keys and _TASK not in keys:
+        keys.append(_TASK)
+    cameras = [key for key in meta.of_type("video", "image") if key in keys]
+    observed = [k for k in keys if k in cameras or k.partition(".")[0] in roles.USUAL_NAMES["obs"]]
+    usual = demonstrations.observation_names({demonstrations.short_name(k): k for k in observed})
+    actions = [key for key in keys if roles.role_named(key) == "action"][:1]
+    usual |= {"action": actions[0]} if actions else {}
+    if not actions:
+        usual |= {k.replace(".", "/", 1): k for k in keys if k.startswith("action.")}
+    rewards = [key for key in roles.USUAL_NAMES["reward"] if key in keys]
+    usual |= {"reward": rewards[0]} if rewards else {}
+
+    chosen = roles.chosen_names(options)
+    chooses_obs = any(ours.partition("/")[0] == "obs" for ours in options.columns)
+    for key, why in unusable.items():
+        if key in chosen or demonstrations.short_name(key) in chosen:
+            raise DataError(f"{meta.name}: the camera '{key}' cannot be used: {why}.")
+        if not chooses_obs:
+            warn(f"{meta.name}: the camera '{key}' is left out: {why}.")
+    return KeyChoice.of(keys, usual, cameras, options, meta.name)
+
+
+def _in_split(meta: Metadata, split: str | None) -> list[EpisodePlace]:
+    if meta.declared_episodes not in (None, len(meta.episodes)):
+        warn(
+            f"{meta.name} lists {len(meta.episodes)} episodes, but claims {meta.declared_episodes}."
+        )
+    if split is None:
+        return meta.episodes
+    if split not in meta.splits:
+        raise DataError(f"{meta.name} has no split {split!r}. Choose one of {list(meta.splits)}.")
+    with parsing(meta.name, "a split such as 0:50"):
+        start, stop = map(int, meta.splits[split].split(":"))
+    return [episode for episode in meta.episodes if start <= episode.number < stop]
+
+
+def _paths(episode: EpisodePlace, cameras: Sequence[str]) -> list[str]:
+    return [episode.table_path, *(episode.clips[key].path for key in cameras)]
+
+
+def _neighbours(episodes: list[EpisodePlace], cameras: list[str]) -> Iterator[list[EpisodePlace]]:
+    """Runs of episodes in the same files. The table and each camera change files on their own."""
+    for _, run in itertools.groupby(episodes, lambda episode: _paths(episode, cameras)):
+        group: list[EpisodePlace] = []
+        steps = 0
+        for episode in run:
+            if cameras and steps >= _SLICE_STEPS:
+                yield group
+                group, steps = [], 0
+            group.append(episode)
+            steps += episode.length
+        yield group
+
+
+def _step_bytes(meta: Metadata, keys: list[str]) -> int:
+    """A guess of what reading a step costs. A video's size on disk says little of that."""
+    sizes = [np.prod(meta.features.get(key, {}).get("shape") or 1) for key in keys]
+    return int(sum(sizes)) // 4 + 64
+
+
+def _read(
+    meta: Metadata,
+    choice: KeyChoice,
+    episodes: list[EpisodePlace],
+    files: Mapping[str, File],
+    options: ReadOptions,
+) -> Iterator[Block]:
+    with contextlib.ExitStack() as stack:
+        reader = _EpisodeReader(meta, choice, files, options, stack)
+        for episode in episodes:
+            yield from skipping(reader.read(episode), options)
+
+
+class _EpisodeReader:
+    """Reads neighbouring episodes, and keeps their files open from one to the next."""
+
+    def __init__(
+        self,
+        meta: Metadata,
+        choice: KeyChoice,
+        files: Mapping[str, File],
+        options: ReadOptions,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._meta = meta
+        self._choice = choice
+        self._files = files
+        self._options = options
+        self._stack = stack
+        self._table: _Table | None = None
+        self._videos: dict[str, video.VideoReader] = {}
+
+    def read(self, episode: EpisodePlace) -> Iterator[Block]:
+        label = f"{self._meta.name}, episode"
+        with parsing(f"{label} {episode.number}", "a whole table and videos"):
+            rows = self._rows(episode)
+            load = functools.partial(self._load, episode, rows)
+            columns = self._choice.columns(load, self._options)
+            flags = [key for key in _TERMINATIONS if key in rows.column_names]
+            last_flags = [values.to_columns(key, rows[key][-1:])[key] for key in flags]
+            terminated = any(scalars.to_flags(flag).any() for flag in last_flags)
+            whole = Episodes.single(columns, episode.number, terminated, truncated=True)
+        yield with_origin(whole, label, episode.number)
+
+    def _file(self, path: str) -> File:
+        if path not in self._files:
+            raise MalformedError(
+                f"its file {path} is missing, as after a download that was cut short"
+            )
+        return self._files[path]
+
+    def _rows(self, episode: EpisodePlace) -> pa.Table:
+        if self._table is None:
+            stream = self._stack.enter_context(self._file(episode.table_path).open())
+            keys = [*self._choice.keys_for(self._options), "task_index", *_TERMINATIONS]
+            self._table = _Table(pq.ParquetFile(stream), keys)
+        rows = self._table.rows_of(episode.number)
+        if len(rows) != episode.length or not len(rows):
+            raise MalformedError(
+                f"its length is given as {episode.length}, but {episode.table_path} has "
+                f"{len(rows)} rows of it"
+            )
+        if "frame_index" in rows.column_names:
+            gaps = np.flatnonzero(np.diff(np.ravel(rows["frame_index"].to_pylist())) != 1)
+            if len(gaps):
+                raise MalformedError(f"frame_index does not count on by 1 after step {gaps[0]}")
+        return rows
+
+    def _load(self, episode: EpisodePlace, rows: pa.Table, key: str, role: str) -> Any:
+        if key in episode.clips:
+            return self._frames(key, episode.clips[key], episode.length)
+        if key in rows.column_names:
+            feature = self._meta.features[key]
+            # A vector of one number is stored as that number.
+            is_vector = role in ("obs", "action") and feature["dtype"].startswith("float")
+            is_stored_bare = pa.types.is_floating(rows[key].type)
+            return rows[key].to_numpy()[:, None] if is_vector and is_stored_bare else rows[key]
+        if key == _TASK:
+            return self._tasks(np.ravel(rows["task_index"].to_pylist()).tolist())
+        raise BadRowError(0, f"expected this column in {episode.table_path}, but it has none")
+
+    def _tasks(self, indices: list[int]) -> pa.Array:
+        if unknown := set(indices) - self._meta.tasks.keys():
+            raise MalformedError(f"its task_index {min(unknown)} is not in the list of tasks")
+        return pa.array([self._meta.tasks[index] for index in indices], pa.large_string())
+
+    def _frames(self, key: str, clip: Clip, count: int) -> Array:
+        if key not in self._videos:
+            self._videos[key] = self._stack.enter_context(video.opened(self._file(clip.path)))
+        reader = self._videos[key]
+        first = _first_frame(clip, count, reader.index, self._meta.fps)
+        self._options.require_room(count * int(np.prod(reader.index.shape)), clip.path)
+        return reader.read(first, count)
+
+
+def _first_frame(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> int:
+    """Counts frames, since times in float32 are too coarse for a long video."""
+    if clip.start_seconds is None or clip.end_seconds is None:
+        if len(index) != rows:
+            raise MalformedError(f"it has {rows} rows, but {clip.path} has {len(index)} frames")
+        return 0
+    first = round(clip.start_seconds * fps)
+    frames = round(clip.end_seconds * fps) - first
+    # Some writers give the time of the last frame, and others that of the next.
+    if frames not in (rows, rows - 1):
+        raise MalformedError(f"it has {rows} rows, but {frames} frames of {clip.path}")
+    if not 0 <= first <= len(index) - rows:
+        raise MalformedError(
+            f"it needs frames {first} to {first + rows - 1} of {clip.path}, which has {len(index)}"
+        )
+    last = first + rows - 1
+    if max(abs(index.seconds_to(frame) * fps - frame) for frame in (first, last)) > 0.5:
+        raise MalformedError(
+            f"frame {last} of {clip.path} is at {index.seconds_to(last):.3f} s, and not at "
+            f"{last / fps:.3f} s: the video lacks frames, or does not have {fps:g} a second"
+        )
+    return first
+
+
+class _Table:
+    """A Parquet file of steps, read forwards. Pictures can make it too large to hold whole."""
+
+    def __init__(self, file: pq.ParquetFile, keys: list[str]) -> None:
+        self._file = file
+        self._columns = [n for n in file.schema_arrow.names if n in (*keys, "frame_index")]
+        self._episodes = np.ravel(file.read(["episode_index"])["episode_index"].to_pylist())
+        self._first_row: int
+        self._held: pa.Table
+        self._rewind()
+
+    def rows_of(self, episode: int) -> pa.Table:
+        rows = np.flatnonzero(self._episodes == episode)
+        if not len(rows):
+            return pa.table({})
+        if rows[0] < self._first_row:
+            self._rewind()
+        while True:
+            passed = min(len(self._held), rows[0] - self._first_row)
+            self._held = self._held.slice(passed)
+            self._first_row += passed
+            if rows[-1] < self._first_row + len(self._held):
+                return self._held.take(rows - self._first_row)
+            more = pa.Table.from_batches([next(self._batches)])
+            self._held = pa.concat_tables([self._held, more]) if len(self._held) else more
+
+    def _rewind(self) -> None:
+        self._batches = self._file.iter_batches(
+            _TABLE_ROWS, columns=self._columns, use_threads=False
+        )
+        self._held = pa.table({})
+        self._first_row = 0

@@ -1,0 +1,138 @@
+"""robomimic's HDF5 files, which MimicGen and LIBERO also write."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core import column_names
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import BadRowError, DataError, MalformedError, warn
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.containers import hdf5
+from offline_rl.data.formats.base import Format
+from offline_rl.data.layouts import demonstrations
+from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.storage.files import File
+from offline_rl.data.tables import roles
+
+_DEMO = re.compile(r"demo_(\d+)")
+# robomimic never writes these, so such a file is read as groups of any arrays.
+_OTHER_FLAGS = {name for role in roles.FLAGS for name in roles.USUAL_NAMES[role]} - {"dones"}
+_SLICE_BYTES = 2**26
+
+
+class Robomimic(Format):
+    """Each group `data/demo_N` is an episode, and each list in `mask` is a split."""
+
+    name = "robomimic"
+
+    def detect(self, file: File, head: bytes) -> bool:
+        if not head.startswith(hdf5.MAGIC):
+            return False
+        with hdf5.opened(file) as top:
+            demos = hdf5.members(top, "data")
+            if not demos or not all(map(_DEMO.fullmatch, demos)):
+                return False
+            members = set(hdf5.members(top["data"], demos[0]))
+            if "actions" not in members or members & _OTHER_FLAGS:
+                return False
+            is_raw = "states" in members and "env_args" in top["data"].attrs
+            return bool(hdf5.members(top["data"][demos[0]], "obs")) or is_raw
+
+    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
+        with hdf5.opened(file) as top:
+            demos = sorted(top["data"], key=column_names.natural_key)
+            choice = _choose_keys(hdf5.arrays(top["data"][demos[0]]), options, file)
+            demo_bytes = file.size // len(demos)
+            if options.split is not None:
+                demos = _in_mask(top, demos, options.split, file)
+        reading = choice.reading("with its group")
+        together = max(1, _SLICE_BYTES // demo_bytes)
+        slices = []
+        for start in range(0, len(demos), together):
+            own = demos[start : start + together]
+            read = functools.partial(_read, file, choice, own)
+            size = len(own) * demo_bytes
+            slices.append(FileSlice(file.name, self.name, size, read, True, reading=reading))
+        return slices
+
+
+def _choose_keys(arrays: Mapping[str, Any], options: ReadOptions, file: File) -> KeyChoice:
+    keys = [key for key in arrays if arrays[key].shape and column_names.root(key) != "next_obs"]
+    usual = {key: key for key in column_names.under("obs", keys)} | {"action": "actions"}
+    if "rewards" in keys:
+        usual["reward"] = "rewards"
+    if not column_names.under("obs", keys) and not options.columns:
+        raise DataError(
+            f"{file.name} has the simulator's states, but no observations. Extract those with "
+            "robomimic's dataset_states_to_obs.py, or train on the states with --column obs=states."
+        )
+    cameras = [key for key in keys if demonstrations.is_picture(arrays[key].shape[1:])]
+    return KeyChoice.of(keys, usual, cameras, options, file.name)
+
+
+def _in_mask(top: Any, demos: list[str], split: str, file: File) -> list[str]:
+    masks = hdf5.arrays(top["mask"]) if hdf5.members(top, "mask") else {}
+    if split not in masks:
+        raise DataError(f"{file.name} has no split {split!r}. Its masks are {list(masks)}.")
+    listed = set(hdf5.load(masks[split]))
+    present = [demo for demo in demos if demo in listed]
+    if not present:
+        raise DataError(f"{file.name} holds none of the demos of {split!r}. Choose another split.")
+    if len(present) < len(listed):
+        warn(f"{file.name} holds only {len(present)} of the {len(listed)} demos of {split!r}.")
+    return present
+
+
+def _read(file: File, choice: KeyChoice, demos: list[str], options: ReadOptions) -> Iterator[Block]:
+    with hdf5.opened(file) as top:
+        for demo in demos:
+            yield from skipping(_read_demo(file, top["data"], demo, choice, options), options)
+
+
+def _read_demo(
+    file: File, data: Any, demo: str, choice: KeyChoice, options: ReadOptions
+) -> Iterator[Block]:
+    place = f"{file.name}, {demo}"
+    with parsing(place, "a robomimic demo"):
+        if not hdf5.members(data, demo):
+            raise MalformedError("expected a group of arrays")
+        arrays = hdf5.arrays(data[demo])
+        steps = len(arrays["actions"])
+        declared = data[demo].attrs.get("num_samples", steps)
+        if declared != steps:
+            raise MalformedError(f"num_samples is {declared}, but it has {steps} actions")
+        keys = choice.keys_for(options)
+        options.require_room(sum(arrays[key].nbytes for key in keys if key in arrays), place)
+        observed = roles.used(choice.sources, column_names.under("obs", choice.sources))
+        has_final_obs = steps > 0 and all(f"next_{key}" in arrays for key in observed)
+
+        def load(key: str, role: str) -> Any:
+            if key not in arrays:
+                raise BadRowError(0, "expected this array, but the demo has none")
+            if len(arrays[key]) != steps:
+                raise BadRowError(0, f"expected {steps} rows, but found {len(arrays[key])}")
+            rows = hdf5.load(arrays[key])
+            if role == "obs" and has_final_obs:
+                return np.concatenate([rows, hdf5.load(arrays[f"next_{key}"], slice(-1, None))])
+            return rows
+
+        number = int(demo.removeprefix("demo_"))
+        columns = choice.columns(load, options)
+        episode = Episodes.single(columns, number, _has_succeeded(arrays), truncated=True)
+    yield with_origin(episode, f"{file.name}, demo", number)
+
+
+def _has_succeeded(arrays: Mapping[str, Any]) -> bool:
+    """`dones` is set at every successful step, or by another setting at every last one."""
+    last = {
+        key: hdf5.load(arrays[key], slice(-1, None))
+        for key in ("dones", "rewards")
+        if key in arrays
+    }
+    return "dones" in last and all(np.any(values > 0) for values in last.values())

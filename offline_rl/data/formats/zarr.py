@@ -1,0 +1,203 @@
+"""Diffusion Policy's replay buffers, which UMI also writes: a Zarr store as a folder or a zip."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from offline_rl.core import limits
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import DataError, MalformedError, warn
+from offline_rl.core.specs import Array
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.containers.zarr import Fetch, Header, ZarrArray
+from offline_rl.data.formats.base import Format
+from offline_rl.data.layouts import demonstrations
+from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.storage.files import ZIP, File
+from offline_rl.data.tables import roles
+
+_ENDS = "meta/episode_ends"
+_MARKER = f"{_ENDS}/.zarray"
+_SLICE_BYTES = 2**28
+# Opens the store, in whichever process reads it.
+Opener = Callable[[], contextlib.AbstractContextManager[Fetch]]
+
+
+class Zarr(Format):
+    """The arrays in `data` run over all steps, and `meta/episode_ends` cuts them into episodes."""
+
+    name = "zarr"
+    folder_marker = _MARKER
+
+    def detect(self, file: File, head: bytes) -> bool:
+        if file.path.endswith("zarr.json") and b"zarr_format" in head:
+            raise DataError(
+                f"{file.name} is Zarr 3, which is not read. Save it with zarr_format=2."
+            )
+        return head.startswith(ZIP) and any(name.endswith(_MARKER) for name in _zipped(file))
+
+    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
+        names = _zipped(file)
+        slices = []
+        for root in [name.removesuffix(_MARKER) for name in names if name.endswith(_MARKER)]:
+            paths = [name.removeprefix(root) for name in names if name.startswith(root)]
+            opener = functools.partial(_open_zip, file, root)
+            slices += _slices(f"{file.name}/{root}".rstrip("/"), paths, opener, file.size, options)
+        return slices
+
+    def folder_slices(self, files: Mapping[str, File], options: ReadOptions) -> list[FileSlice]:
+        name = files[_MARKER].name.removesuffix(f"/{_MARKER}")
+        size = sum(file.size for file in files.values())
+        return _slices(name, list(files), functools.partial(_open_folder, files), size, options)
+
+
+def _zipped(file: File) -> list[str]:
+    with parsing(file.name, "a whole zip archive"), file.open() as stream:
+        return list(dict.fromkeys(zipfile.ZipFile(stream).namelist()))
+
+
+@contextlib.contextmanager
+def _open_zip(file: File, root: str) -> Iterator[Fetch]:
+    def fetch(path: str) -> bytes | None:
+        with contextlib.suppress(KeyError), archive.open(root + path) as member:
+            return member.read(limits.DECOMPRESSED_BYTES)
+        return None
+
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        yield fetch
+
+
+@contextlib.contextmanager
+def _open_folder(files: Mapping[str, File]) -> Iterator[Fetch]:
+    yield lambda path: files[path].read(files[path].size) if path in files else None
+
+
+def _slices(
+    name: str, paths: list[str], opener: Opener, size: int, options: ReadOptions
+) -> list[FileSlice]:
+    with parsing(name, "a Zarr store of Diffusion Policy"), opener() as fetch:
+        folders = [path.removesuffix("/.zarray") for path in paths if path.endswith("/.zarray")]
+        headers = {path: Header.of(path, fetch(f"{path}/.zarray") or b"") for path in folders}
+        bounds = _episode_bounds(headers[_ENDS], fetch)
+    arrays = {
+        path.removeprefix("data/"): headers[path] for path in headers if path.startswith("data/")
+    }
+    left_out = {key: why for key, header in arrays.items() if (why := header.why_unreadable)}
+    choice = _choose_keys(
+        {k: arrays[k] for k in arrays if k not in left_out}, left_out, options, name
+    )
+    used = {key: arrays[key] for key in choice.keys_for(options)}
+    for key, header in used.items():
+        if header.shape[0] != bounds[-1]:
+            episode = min(len(bounds) - 2, np.searchsorted(bounds, header.shape[0], "right") - 1)
+            raise DataError(
+                f"{name}, episode {episode}: '{key}' ends at row {header.shape[0]}, but "
+                f"episode_ends goes to {bounds[-1]}. Repair the store."
+            )
+    with parsing(name, "whole chunks"), opener() as fetch:
+        stored = set(paths)
+        used = {key: _allowing_gaps(header, stored, fetch, name) for key, header in used.items()}
+    reading = choice.reading("at episode_ends", left_out)
+    slice_rows = max(1, _SLICE_BYTES // sum(header.row_bytes for header in used.values()))
+    slices = []
+    for _, group in itertools.groupby(range(len(bounds) - 1), lambda n: bounds[n] // slice_rows):
+        episodes = {number: (int(bounds[number]), int(bounds[number + 1])) for number in group}
+        read = functools.partial(_read, name, opener, used, choice, episodes)
+        share = size * len(episodes) // (len(bounds) - 1)
+        slices.append(FileSlice(name, Zarr.name, share, read, True, reading=reading))
+    return slices
+
+
+def _episode_bounds(header: Header, fetch: Fetch) -> Array:
+    is_list = len(header.shape) == 1 and header.shape[0] * 8 <= limits.RECORD_BYTES
+    if header.why_unreadable or not is_list:
+        raise MalformedError(f"expected '{_ENDS}' to be a list of rows")
+    bounds = np.r_[0, ZarrArray(header, fetch).rows(0, header.shape[0])].astype(np.int64)
+    backwards = np.flatnonzero(np.diff(bounds) < 0)
+    if len(backwards):
+        raise MalformedError(f"episode {backwards[0]} ends before it starts, by '{_ENDS}'")
+    return bounds
+
+
+def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) -> Header:
+    """Some writers leave out chunks of zeros. That is believed where stored rows are zeros too."""
+    is_small = header.shape[0] * header.row_bytes <= _SLICE_BYTES
+    if not is_small or len(header.shape) > 2 or header.chunks[1:] != header.shape[1:]:
+        return header
+    is_stored = np.array([path in stored for path in header.chunk_paths()])
+    if is_stored.all():
+        return header
+    lenient = dataclasses.replace(header, may_lack_chunks=True)
+    rows = ZarrArray(lenient, fetch).rows(0, header.shape[0])
+    stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
+    if not (stored_rows == (header.fill_value or 0)).all(tuple(range(1, rows.ndim))).any():
+        return header
+    warn(
+        f"{name}: {(~is_stored).sum()} chunks of '{header.path}' are missing, and read "
+        f"as {header.fill_value or 0}."
+    )
+    return lenient
+
+
+def _choose_keys(
+    arrays: Mapping[str, Header], left_out: Mapping[str, str], options: ReadOptions, name: str
+) -> KeyChoice:
+    """Only `action` has a fixed name, so whatever has no other role is observed."""
+    for key in left_out:
+        is_wanted = (
+            key in roles.chosen_names(options) if options.columns else "rows" not in left_out[key]
+        )
+        if is_wanted:
+            raise DataError(
+                f"{name}: '{key}' cannot be used: {left_out[key]}. Choose other keys with --column "
+                "obs=KEY,KEY (columns=)."
+            )
+    role_of = {key: roles.role_named(key) for key in arrays}
+    usual = demonstrations.observation_names({k: k for k in arrays if role_of[k] in (None, "obs")})
+    usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
+    cameras = [key for key in arrays if demonstrations.is_picture(arrays[key].shape[1:])]
+    return KeyChoice.of(arrays, usual, cameras, options, name)
+
+
+def _read(
+    name: str,
+    opener: Opener,
+    headers: Mapping[str, Header],
+    choice: KeyChoice,
+    episodes: Mapping[int, tuple[int, int]],
+    options: ReadOptions,
+) -> Iterator[Block]:
+    def read_episode(number: int, start: int, stop: int) -> Iterator[Block]:
+        place = f"{name}, episode {number}"
+        row_bytes = sum(headers[key].row_bytes for key in choice.keys_for(options))
+        options.require_room((stop - start) * row_bytes, place)
+        with parsing(place, "whole chunks"):
+            columns = choice.columns(lambda key, role: load(key, start, stop), options)
+            episode = Episodes.single(columns, number, terminated=False, truncated=True)
+        yield with_origin(episode, f"{name}, episode", number)
+
+    def load(key: str, start: int, stop: int) -> Any:
+        rows = arrays[key].rows(start, stop)
+        return _as_pixels(rows) if demonstrations.is_picture(rows.shape[1:]) else rows
+
+    with opener() as fetch:
+        arrays = {key: ZarrArray(header, fetch) for key, header in headers.items()}
+        for number, (start, stop) in episodes.items():
+            yield from skipping(read_episode(number, start, stop), options)
+
+
+def _as_pixels(pictures: Array) -> Array:
+    """PushT stores its colour pictures as floats, which are whole numbers from 0 to 255."""
+    if pictures.dtype.kind != "f" or pictures.shape[-1] != 3 or pictures.max(initial=0) <= 1:
+        return pictures
+    with np.errstate(invalid="ignore"):
+        pixels = pictures.astype(np.uint8)
+    return pixels if np.array_equal(pixels, pictures) else pictures

@@ -1,0 +1,156 @@
+"""The `meta` folder of a LeRobot dataset: its features, its tasks, and where each episode lies."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offline_rl.core import limits
+from offline_rl.core.errors import DataError, MalformedError
+from offline_rl.data.bad_records import parsing
+from offline_rl.data.storage.files import File
+
+INFO = "meta/info.json"
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
+_FIELD = re.compile(r"\{(\w+)(?::0?(\d{1,2})d)?\}")
+
+
+class Clip(NamedTuple):
+    """One camera's frames for one episode."""
+
+    path: str
+    # In version 3, where they lie in a longer video. In version 2 they are all of it.
+    start_seconds: float | None = None
+    end_seconds: float | None = None
+
+
+class EpisodePlace(NamedTuple):
+    number: int
+    length: int
+    table_path: str
+    clips: Mapping[str, Clip]
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    # The dataset's folder, for messages.
+    name: str
+    fps: float
+    features: Mapping[str, Mapping[str, Any]]
+    tasks: Mapping[int, str]
+    episodes: list[EpisodePlace]
+    splits: Mapping[str, str]
+    declared_episodes: int | None
+
+    def of_type(self, *dtypes: str) -> list[str]:
+        return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
+
+
+def read_info(file: File) -> dict[str, Any] | None:
+    """None for a file of that name which is not LeRobot's."""
+    content = file.read(limits.RECORD_BYTES)
+    if b"codebase_version" not in content:
+        return None
+    with parsing(file.name, "LeRobot's description of a dataset"):
+        info = dict(json.loads(content))
+    if info.get("storage_format", "parquet") != "parquet":
+        raise DataError(
+            f"{file.name}: the dataset is stored as {info['storage_format']!r}, which is not read. "
+            "Export it with LeRobot as Parquet and video."
+        )
+    if info.get("codebase_version") not in _VERSIONS:
+        raise DataError(
+            f"{file.name}: LeRobot's format {info.get('codebase_version')!r} is not read, only "
+            f"{', '.join(_VERSIONS)}. Convert the dataset with LeRobot's own scripts."
+        )
+    return info
+
+
+def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
+    name = files[INFO].name.removesuffix(f"/{INFO}")
+    with parsing(files[INFO].name, "LeRobot's description of a dataset"):
+        features = {key: {**each, "dtype": each["dtype"]} for key, each in info["features"].items()}
+        fps = float(info["fps"])
+    videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
+    is_v3 = info["codebase_version"] == "v3.0"
+    listing = "meta/episodes/" if is_v3 else "meta/episodes.jsonl"
+    episodes = []
+    for path in [path for path in files if path.startswith(listing)]:
+        with parsing(files[path].name, "LeRobot's list of episodes"):
+            place_of = _place_in_v3 if is_v3 else _place_in_v2
+            episodes += [place_of(row, info, videos) for row in _rows(files[path])]
+    if not episodes:
+        raise DataError(f"{name} has no episodes in {listing}. Copy all of its meta folder there.")
+    if len({episode.number for episode in episodes}) < len(episodes):
+        raise DataError(f"{name}: {listing} lists an episode twice. Repair the dataset.")
+    episodes.sort(key=lambda episode: episode.number)
+    splits = info.get("splits") or {}
+    return Metadata(
+        name, fps, features, _tasks(files), episodes, splits, info.get("total_episodes")
+    )
+
+
+def _place_in_v2(
+    row: Mapping[str, Any], info: Mapping[str, Any], videos: list[str]
+) -> EpisodePlace:
+    number = int(row["episode_index"])
+    fields = {"episode_index": number, "episode_chunk": number // info.get("chunks_size", 1000)}
+    clips = {key: Clip(_filled(info["video_path"], video_key=key, **fields)) for key in videos}
+    return EpisodePlace(number, int(row["length"]), _filled(info["data_path"], **fields), clips)
+
+
+def _place_in_v3(
+    row: Mapping[str, Any], info: Mapping[str, Any], videos: list[str]
+) -> EpisodePlace:
+    def path(template: str, prefix: str, **fields: str) -> str:
+        numbers = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
+        return _filled(info[template], **numbers, **fields)
+
+    clips = {
+        key: Clip(
+            path("video_path", f"videos/{key}", video_key=key),
+            float(row[f"videos/{key}/from_timestamp"]),
+            float(row[f"videos/{key}/to_timestamp"]),
+        )
+        for key in videos
+        if f"videos/{key}/file_index" in row
+    }
+    return EpisodePlace(
+        int(row["episode_index"]), int(row["length"]), path("data_path", "data"), clips
+    )
+
+
+def _filled(template: str, **fields: Any) -> str:
+    """`str.format` would let a file's template look into objects."""
+    return _FIELD.sub(lambda field: str(fields[field[1]]).zfill(int(field[2] or 0)), template)
+
+
+def _tasks(files: Mapping[str, File]) -> dict[int, str]:
+    file = files.get("meta/tasks.parquet") or files.get("meta/tasks.jsonl")
+    if file is None:
+        return {}
+    tasks = {}
+    with parsing(file.name, "LeRobot's list of tasks"):
+        for row in _rows(file):
+            # In Parquet, the text is a pandas index, under whatever name that had.
+            texts = [value for value in row.values() if isinstance(value, str)]
+            if not texts:
+                raise MalformedError(f"task {row['task_index']} has no text")
+            tasks[int(row["task_index"])] = row.get("task", texts[0])
+    return tasks
+
+
+def _rows(file: File) -> Iterator[dict[str, Any]]:
+    with file.open() as stream:
+        if file.path.endswith(".jsonl"):
+            yield from (json.loads(line) for line in stream if line.strip())
+            return
+        table = pq.ParquetFile(stream)
+        schema: pa.Schema = table.schema_arrow
+        # About a hundred columns are statistics, which are often wrong.
+        columns = [name for name in schema.names if not name.startswith("stats/")]
+        yield from table.read(columns).to_pylist()

@@ -1,0 +1,257 @@
+"""Writes version 3.0 of LeRobot's format. Pictures are PNGs in the tables, so no pixel changes."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offline_rl.core import column_names, images
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Column, Columns
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError, warn
+from offline_rl.core.specs import Array, Spec
+from offline_rl.data.layouts.lerobot_meta import INFO
+
+OpenForWriting = Callable[[str], AbstractContextManager[IO[bytes]]]
+
+_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_EPISODES, _TASKS, _STATS = (
+    "meta/episodes/chunk-000/file-000.parquet",
+    "meta/tasks.parquet",
+    "meta/stats.json",
+)
+# One of each kind, for telling our files from a user's.
+FILE_NAMES = (INFO, _EPISODES, _TASKS, _STATS, _DATA_PATH.format(chunk_index=0, file_index=0))
+_FILES_IN_CHUNK = 1000
+# LeRobot reads the tasks with pandas, and takes their text from the index.
+_TASKS_IN_PANDAS = {
+    "index_columns": ["task"],
+    "columns": [
+        {"name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
+    ],
+}
+# LeRobot's own default, for data that has no timestamps.
+_USUAL_FPS = 30
+_PICTURES_SAMPLED = 16
+_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+
+
+def write(open_file: OpenForWriting, shards: Iterable[Iterable[Episodes]]) -> None:
+    """Each shard becomes one table."""
+    dataset = _Dataset()
+    for number, blocks in enumerate(shards):
+        chunk, file = divmod(number, _FILES_IN_CHUNK)
+        table = pa.concat_tables(dataset.add(block, chunk, file) for block in blocks)
+        with open_file(_DATA_PATH.format(chunk_index=chunk, file_index=file)) as stream:
+            pq.write_table(table, stream, row_group_size=1024)
+    for path, content in dataset.metadata().items():
+        with open_file(path) as stream:
+            stream.write(content)
+
+
+@dataclasses.dataclass
+class _Dataset:
+    """What the `meta` folder will say, gathered as the tables are written."""
+
+    fps: float | None = None
+    steps: int = 0
+    features: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tasks: dict[str, int] = dataclasses.field(default_factory=dict)
+    episodes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    moments: dict[str, "_Moments"] = dataclasses.field(default_factory=dict)
+
+    def add(self, block: Episodes, chunk: int, file: int) -> pa.Table:
+        _check_fits(block, is_first=not self.episodes)
+        self.fps = self.fps or _fps_of(block)
+        texts = _task_texts(block)
+        tasks = np.array([self.tasks.setdefault(text, len(self.tasks)) for text in texts])
+        columns = _logged_columns(block) | self._bookkeeping(block, tasks)
+        for start, stop in zip(
+            block.offsets[:-1].tolist(), block.offsets[1:].tolist(), strict=True
+        ):
+            self.episodes.append({
+                "episode_index": len(self.episodes),
+                "tasks": list(dict.fromkeys(texts[start:stop])),
+                "length": stop - start,
+                "data/chunk_index": chunk,
+                "data/file_index": file,
+                "dataset_from_index": self.steps + start,
+                "dataset_to_index": self.steps + stop,
+                "meta/episodes/chunk_index": 0,
+                "meta/episodes/file_index": 0,
+            })  # fmt: skip
+        self.steps += block.steps
+        features = {key: _feature(cols.spec_of(column)) for key, column in columns.items()}
+        if self.features not in ({}, features):
+            raise UserError(
+                f"{block.place('action', 0)}: its columns differ from the first episode's, and "
+                "LeRobot needs the same in all. Write parquet."
+            )
+        self.features = features
+        for key, column in columns.items():
+            if features[key]["dtype"] != "string":
+                self.moments.setdefault(key, _Moments()).add(column)
+        return pa.table({key: _to_arrow(column) for key, column in columns.items()})
+
+    def _bookkeeping(self, block: Episodes, tasks: Array) -> Columns:
+        assert self.fps
+        frames = cols.ranges(np.zeros_like(block.lengths), block.lengths)
+        is_last = frames == np.repeat(block.lengths - 1, block.lengths)
+        return {
+            "next.done": is_last,
+            "next.terminated": is_last & np.repeat(block.terminated, block.lengths),
+            "timestamp": (frames / self.fps).astype(np.float32),
+            "frame_index": frames,
+            "episode_index": np.repeat(len(self.episodes) + np.arange(len(block)), block.lengths),
+            "index": self.steps + np.arange(block.steps),
+            "task_index": tasks,
+        }
+
+    def metadata(self) -> dict[str, bytes]:
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": None,
+            "total_episodes": len(self.episodes),
+            "total_frames": self.steps,
+            "total_tasks": len(self.tasks),
+            "chunks_size": _FILES_IN_CHUNK,
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "fps": self.fps,
+            "splits": {"train": f"0:{len(self.episodes)}"},
+            "data_path": _DATA_PATH,
+            "video_path": None,
+            "features": self.features,
+        }
+        tasks = pa.table({"task_index": list(self.tasks.values()), "task": list(self.tasks)})
+        stats = {key: moments.to_json() for key, moments in self.moments.items()}
+        return {
+            _EPISODES: _as_parquet(pa.Table.from_pylist(self.episodes)),
+            _TASKS: _as_parquet(
+                tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_IN_PANDAS)})
+            ),
+            _STATS: json.dumps(stats, indent=1).encode(),
+            INFO: json.dumps(info, indent=1).encode(),
+        }
+
+
+class _Moments:
+    """The statistics that LeRobot normalises by. A picture's are by channel, from 0 to 1."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[int, Array, Array, Array, Array]] = []
+
+    def add(self, column: Column) -> None:
+        if isinstance(column, np.ndarray):
+            rows = column.reshape(len(column), *column.shape[1:] or (1,)).astype(np.float64)
+        else:
+            sample = column.take(np.linspace(0, len(column) - 1, _PICTURES_SAMPLED).astype(int))
+            pictures = images.decode(sample, cols.spec_of(column))
+            rows = pictures.reshape(-1, *pictures.shape[3:] or (1,), 1, 1) / 255
+        self._blocks.append((len(column), rows.min(0), rows.max(0), rows.mean(0), rows.var(0)))
+
+    def to_json(self) -> dict[str, Any]:
+        counts, lows, highs, means, variances = map(np.array, zip(*self._blocks, strict=True))
+        mean = np.average(means, 0, counts)
+        std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        stats = {"min": lows.min(0), "max": highs.max(0), "mean": mean, "std": std}
+        return {name: values.tolist() for name, values in stats.items()} | {
+            "count": [int(counts.sum())]
+        }
+
+
+def _check_fits(block: Episodes, is_first: bool) -> None:
+    if not block.ordered:
+        raise UserError(
+            "LeRobot holds whole episodes, and these are single transitions. Write parquet."
+        )
+    if is_first and block.has_final_obs.any():
+        warn("LeRobot has no place for an episode's final observation, so that is left out.")
+
+
+def _fps_of(block: Episodes) -> float:
+    times = block.columns.get("timestamp")
+    if not isinstance(times, np.ndarray) or times.dtype.kind != "f" or block.lengths[0] < 2:
+        return _USUAL_FPS
+    seconds = float(np.ptp(times[: block.lengths[0]]))
+    fps = float(f"{(block.lengths[0] - 1) / seconds:.4g}") if seconds > 0 else _USUAL_FPS
+    return int(fps) if fps == int(fps) else fps
+
+
+def _task_texts(block: Episodes) -> list[str]:
+    for name in ("task", "obs/task", "language_instruction"):
+        if block.specs.get(name) == Spec((), "uint8", "text"):
+            return list(_by_step(block, name).to_pylist())
+    return [""] * block.steps
+
+
+def _by_step(block: Episodes, name: str) -> Column:
+    column = cols.unpacked(block.columns[name])
+    return cols.take(column, block.obs_rows) if column_names.root(name) == "obs" else column
+
+
+def _logged_columns(block: Episodes) -> Columns:
+    columns = {}
+    for name, spec in block.specs.items():
+        is_unfit = spec.encoding == "bytes" or (
+            spec.encoding and not _is_picture(spec) and spec.shape
+        )
+        if is_unfit and column_names.root(name) in ("obs", "action"):
+            raise UserError(f"LeRobot cannot hold '{name}', which is {spec}. Write parquet.")
+        if is_unfit or name == "task":
+            continue
+        column = _by_step(block, name)
+        is_raw_picture = _is_picture(spec) and not spec.encoding
+        columns[_key_of(name, spec)] = images.encode(column) if is_raw_picture else column
+    return columns
+
+
+def _is_picture(spec: Spec) -> bool:
+    is_frame = len(spec.shape) == 2 or (len(spec.shape) == 3 and spec.shape[2] in (1, 3, 4))
+    return spec.dtype == "uint8" and is_frame and min(spec.shape[:2]) >= 8
+
+
+def _key_of(name: str, spec: Spec) -> str:
+    """LeRobot allows no slash, and finds cameras by `observation.image`."""
+    if name == "obs":
+        return "observation.image" if _is_picture(spec) else "observation.state"
+    key = name.replace("/", ".")
+    if column_names.root(name) != "obs":
+        return "next.reward" if name == "reward" else key
+    is_named_as_camera = key.startswith("obs.image")
+    prefix = "observation.images" if _is_picture(spec) and not is_named_as_camera else "observation"
+    return prefix + key.removeprefix("obs")
+
+
+def _feature(spec: Spec) -> Mapping[str, Any]:
+    if spec.encoding == "image":
+        shape = [*spec.shape, 1][:3]
+        return {"dtype": "image", "shape": shape, "names": ["height", "width", "channel"]}
+    dtype = "string" if spec.encoding else spec.dtype
+    return {"dtype": dtype, "shape": list(spec.shape) or [1], "names": None}
+
+
+def _to_arrow(column: Column) -> pa.Array:
+    if not isinstance(column, np.ndarray):
+        if pa.types.is_large_string(column.type):
+            return column.cast(pa.string())
+        parts = [column.cast(pa.binary()), pa.nulls(len(column), pa.string())]
+        return pa.StructArray.from_arrays(parts, fields=list(_IMAGE))
+    array = pa.array(column.ravel())
+    # LeRobot stores a vector of one number as that number.
+    for size in () if column.shape[1:] == (1,) else column.shape[:0:-1]:
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return array
+
+
+def _as_parquet(table: pa.Table) -> bytes:
+    stream = io.BytesIO()
+    pq.write_table(table, stream)
+    return stream.getvalue()

@@ -1,0 +1,222 @@
+"""Archives of libraries that align their rows in ways of their own. The keys tell which it is."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import MalformedError
+from offline_rl.core.specs import Array
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import Block, FileSlice, with_origin
+from offline_rl.data.layouts import demonstrations
+from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.schema import CORE_COLUMNS
+from offline_rl.data.storage.files import File
+
+# By key. Each has a `shape` and a `dtype`, and reads rows when it is sliced.
+Arrays = Mapping[str, Any]
+Opener = Callable[[File], AbstractContextManager[Arrays]]
+
+_OGBENCH_KEYS = {"observations", "actions", "terminals"}
+_OGBENCH_NAME = re.compile(r".*-v\d+(-\d+)?(-val)?\.npz")
+_EPISODE_NAME = re.compile(r"(episode_\d+|\d{8}T\d{6}[-_]\w+)[-_]\d+\.npz")
+_DREAMER_FLAGS = ("is_first", "is_last", "is_terminal", "discount", "step_type")
+_FIRST_STEP, _LAST_STEP = 0, 2
+
+
+class Span(NamedTuple):
+    """An episode's rows: those of its observations with the final one, and those of its steps."""
+
+    observations: slice
+    steps: slice
+    terminated: bool = False
+    truncated: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    name: str
+    # Completes "An episode ends".
+    ends: str
+    # Our names for its keys.
+    usual: Mapping[str, str]
+    # The keys that `spans` uses up.
+    bookkeeping: tuple[str, ...]
+    spans: Callable[[Arrays], list[Span]]
+
+    def slices(
+        self, file: File, opener: Opener, arrays: Arrays, options: ReadOptions
+    ) -> list[FileSlice]:
+        """`arrays` are those that `opener` gives, whenever the file is read."""
+        choice = self._choose_keys(arrays, options, file.name)
+        read = functools.partial(self._read, file, opener, choice)
+        return [
+            FileSlice(
+                file.name, self.name, file.size, read, True, reading=choice.reading(self.ends)
+            )
+        ]
+
+    def _choose_keys(self, arrays: Arrays, options: ReadOptions, place: str) -> KeyChoice:
+        pickled = [key for key in arrays if arrays[key].dtype.hasobject]
+        keys = [k for k in arrays if arrays[k].shape and k not in (*self.bookkeeping, *pickled)]
+        cameras = [key for key in keys if demonstrations.is_picture(arrays[key].shape[1:])]
+        usual = {ours: key for ours, key in self.usual.items() if key in keys}
+        choice = KeyChoice.of(keys, usual, cameras, options, place)
+        left_out = {**choice.left_out, **dict.fromkeys(pickled, "pickled Python objects")}
+        return dataclasses.replace(choice, left_out=left_out)
+
+    def _read(
+        self, file: File, opener: Opener, choice: KeyChoice, options: ReadOptions
+    ) -> Iterator[Block]:
+        with opener(file) as arrays:
+            for number, span in enumerate(self.spans(arrays)):
+                episode = self._episode(arrays, choice, options, file.name, number, span)
+                yield from skipping(episode, options)
+
+    def _episode(
+        self,
+        arrays: Arrays,
+        choice: KeyChoice,
+        options: ReadOptions,
+        file: str,
+        number: int,
+        span: Span,
+    ) -> Iterator[Block]:
+        def load(key: str, role: str) -> Array:
+            rows = span.observations if role == "obs" else span.steps
+            if role not in CORE_COLUMNS and self.name == "dreamer":
+                # Such as `physics`, which describes the observation in its row.
+                rows = slice(rows.start - 1, rows.stop - 1)
+            options.require_room(
+                arrays[key].nbytes * (rows.stop - rows.start) // len(arrays[key]), place
+            )
+            return np.asarray(arrays[key][rows])
+
+        place = f"{file}, episode {number}"
+        with parsing(place, f"an episode of {self.name}"):
+            columns = choice.columns(load, options)
+            episode = Episodes.single(columns, number, span.terminated, span.truncated)
+        yield with_origin(episode, f"{file}, episode", number)
+
+
+def family_of(arrays: Arrays, file_name: str) -> Family | None:
+    """None for a plain table of steps, which Stable Baselines' archives are too."""
+    keys = set(arrays)
+    if {"obs", "acts", "indices"} <= keys:
+        usual = {"obs": "obs", "action": "acts", "reward": "rews"}
+        return Family("imitation", "at indices", usual, ("indices", "terminal"), _imitation_spans)
+    has_only_states = keys - {"qpos", "qvel", "button_states"} == _OGBENCH_KEYS
+    if has_only_states and ("qpos" in keys or _OGBENCH_NAME.fullmatch(file_name)):
+        usual = {"obs": "observations", "action": "actions"}
+        return Family(
+            "ogbench",
+            "at the final observation that terminals marks",
+            usual,
+            ("terminals",),
+            _ogbench_spans,
+        )
+    if _starts_with_a_reset(arrays, file_name):
+        others = ("action", "reward", "physics", "logprob", *_DREAMER_FLAGS)
+        observed = {
+            k: k for k in arrays if k not in others and not k.startswith("log_") and arrays[k].shape
+        }
+        usual = demonstrations.observation_names(observed) | {
+            "action": "action",
+            "reward": "reward",
+        }
+        return Family("dreamer", "before the next reset", usual, _DREAMER_FLAGS, _dreamer_spans)
+    return None
+
+
+def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
+    """Dreamer, ExORL and V-D4RL log each action with the observation that it led to.
+
+    RLDS has the same flags and the other alignment, so the first row must have no action.
+    """
+    is_of_dm_env = (
+        "physics" in arrays or "step_type" in arrays or _EPISODE_NAME.fullmatch(file_name)
+    )
+    has_flags = {"is_first", "is_terminal"} <= set(arrays) or (
+        "discount" in arrays and is_of_dm_env
+    )
+    if not has_flags or not {"action", "reward"} <= set(arrays):
+        return False
+    if any(key.startswith("next") or arrays[key].dtype.hasobject for key in arrays):
+        return False
+    if not all(arrays[key].shape and len(arrays[key]) > 1 for key in ("action", "reward")):
+        return False
+    # A discrete action 0 is no sign. Dreamer's are one-hot.
+    is_float = arrays["action"].dtype.kind == "f"
+    return is_float and not any(np.any(arrays[key][:1]) for key in ("action", "reward"))
+
+
+def _require_rows(arrays: Arrays, rows: int, *keys: str) -> None:
+    for key in keys:
+        if key in arrays and len(arrays[key]) != rows:
+            raise MalformedError(f"expected {rows} rows of '{key}', but found {len(arrays[key])}")
+
+
+def _imitation_spans(arrays: Arrays) -> list[Span]:
+    """`terminal` is also true at a time limit, so equal lengths are taken for one."""
+    steps = len(arrays["acts"])
+    bounds = np.r_[0, arrays["indices"][:], steps].astype(np.int64)
+    lengths = np.diff(bounds)
+    if (lengths < 0).any():
+        raise MalformedError(
+            f"episode {np.argmax(lengths < 0)} ends before it starts, by 'indices'"
+        )
+    _require_rows(arrays, steps + len(lengths), "obs")
+    _require_rows(arrays, steps, "rews")
+    _require_rows(arrays, len(lengths), "terminal")
+    has_ended = arrays["terminal"][:] if "terminal" in arrays else np.ones(len(lengths), bool)
+    is_longest = lengths == lengths.max()
+    at_limit = is_longest & (is_longest.sum() > 1)
+    return [
+        Span(
+            slice(start + n, stop + n + 1),
+            slice(start, stop),
+            bool(has_ended[n] and not at_limit[n]),
+        )
+        for n, (start, stop) in enumerate(
+            zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)
+        )
+    ]
+
+
+def _ogbench_spans(arrays: Arrays) -> list[Span]:
+    rows = len(arrays["terminals"])
+    _require_rows(arrays, rows, *arrays)
+    is_final = np.ravel(arrays["terminals"][:]) != 0
+    stops = (np.flatnonzero(is_final[:-1]) + 1).tolist()
+    return [
+        Span(slice(start, stop), slice(start, stop - 1), truncated=bool(is_final[stop - 1]))
+        for start, stop in zip([0, *stops], [*stops, rows], strict=True)
+    ]
+
+
+def _dreamer_spans(arrays: Arrays) -> list[Span]:
+    rows = len(arrays["action"])
+    _require_rows(arrays, rows, *(key for key in arrays if arrays[key].shape))
+    flags = {key: np.ravel(arrays[key][:]) for key in _DREAMER_FLAGS if key in arrays}
+    is_first = flags.get("is_first", np.zeros(rows))
+    is_last = flags.get("is_last", np.ones(rows))
+    if "step_type" in flags:
+        is_first, is_last = flags["step_type"] == _FIRST_STEP, flags["step_type"] == _LAST_STEP
+    is_terminal = flags["is_terminal"] if "is_terminal" in flags else flags["discount"] == 0
+    starts = (np.flatnonzero(is_first[1:]) + 1).tolist()
+    return [
+        Span(
+            slice(start, stop),
+            slice(start + 1, stop),
+            bool(is_terminal[stop - 1]),
+            bool(is_last[stop - 1]),
+        )
+        for start, stop in zip([0, *starts], [*starts, rows], strict=True)
+    ]
