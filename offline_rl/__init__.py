@@ -15,6 +15,7 @@ _HOMES = {
     "read": "data.opening",
     "from_arrays": "data.opening",
     "from_ray": "data.opening",
+    "mix": "data.mixing",
     "init_ray": "execution.choice",
     "Format": "data.formats.base",
     "register_format": "data.formats.registry",
@@ -49,7 +50,7 @@ __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
     "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError",
     "UserError", "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray",
-    "init_ray", "inspect", "load_policy", "make_env", "prepare", "read", "record",
+    "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare", "read", "record",
     "register_format", "train",
 ]  # fmt: skip
 
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from offline_rl.data.formats.base import Format
     from offline_rl.data.formats.registry import register_format
     from offline_rl.data.inspection import inspect
+    from offline_rl.data.mixing import mix
     from offline_rl.data.opening import from_arrays, from_ray, read
     from offline_rl.distributed.scaling import Scaling
     from offline_rl.envs.making import make_env

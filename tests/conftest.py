@@ -10,6 +10,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     OFFLINE_RL_RLU_URL="http://127.0.0.1:9",
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("RAY_ADDRESS", None)

@@ -9,6 +9,8 @@ import tomllib
 import pytest
 from helpers import ROOT, python
 
+TEST_TOOLS = ["pytest-xdist", "moto[server]", "zarr<3", "numcodecs<0.16"]
+
 
 def lowest_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -30,7 +32,7 @@ def test_the_tests_pass_on_the_lowest_versions_that_are_allowed(tmp_path):
     try:
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         install = ["install", "--quiet", "--constraint", tmp_path / "lowest.txt"]
-        install += ["--editable", f"{ROOT}[{','.join(extras)}]", "pytest-xdist", "moto[server]"]
+        install += ["--editable", f"{ROOT}[{','.join(extras)}]", *TEST_TOOLS]
         subprocess.run([venv / "bin" / "pip", *install], check=True)
         tests = ["-m", "pytest", "-q", "--numprocesses=2", "--dist=loadgroup"]
         assert subprocess.run([venv / "bin" / "python", *tests], cwd=ROOT).returncode == 0

@@ -213,7 +213,7 @@ def _dataset(
     """The data to train on. None leaves it to a resumed run to read its own again."""
     if paths:
         return recalling.read_as_run_did(paths, read, saved["data"]) if saved else read(paths)
-    if read.keywords and saved.get("data", {}).get("read"):
+    if read.keywords and "path" in (saved.get("data", {}).get("read") or ()):
         return orl.read(**(saved["data"]["read"] | read.keywords))
     return None
 

@@ -10,6 +10,8 @@ from offline_rl.core.errors import MalformedError
 # Where each step was read. Columns that start with "@" are ours, and users never see them.
 FILE = "@file"
 ROW = "@row"
+# Which dataset of a mixture each step is from.
+PART = "@part"
 
 
 def root(name: str) -> str:

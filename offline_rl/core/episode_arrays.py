@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,13 @@ class Context:
     ending: int = 0
 
 
+class Mixture(NamedTuple):
+    """The part that each entry is of, and each part's share of the samples."""
+
+    parts: Array
+    shares: tuple[float, ...]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpisodeArrays:
     """Columns of rows, and an `ENTRY` for each episode or chunk that says which rows are its own.
@@ -50,6 +57,7 @@ class EpisodeArrays:
     ordered: bool = True
     # Where an entry's rows are scattered, as in a live buffer: the column row for each of its own.
     row_map: Array | None = None
+    mixture: Mixture | None = None
 
     @staticmethod
     def of(episodes: Episodes) -> "EpisodeArrays":

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episode, Episodes
-from offline_rl.core.errors import UserError, import_ray
+from offline_rl.core.errors import UserError, import_ray, warn
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
 from offline_rl.data.layouts import native
@@ -86,6 +86,8 @@ class Dataset:
         TFRecord shards.
         """
         source = self._source
+        if source.shares:
+            warn("Files hold no weights, so each episode of the mix is written once.")
         writing.write(
             source.map(),
             path,

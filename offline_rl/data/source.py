@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.memory import Allowance, block_bytes, budget_bytes
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
@@ -87,6 +87,8 @@ class Source:
     # Stands for the files as they were listed, and the options. None where more than that counts.
     key: str | None = None
     is_in_memory: bool = False
+    # For a mixture: each part's share of the samples.
+    shares: tuple[float, ...] = ()
     # The folders, if all of the data is prepared shards with one schema.
     prepared: tuple[PreparedFolder, ...] = ()
     # Known without reading, as from the cache.
@@ -270,6 +272,8 @@ class Source:
 
     def join(self, other: "Source") -> "Source":
         """This source's episodes, and then the other's."""
+        if self.shares or other.shares:
+            raise UserError("Joining a mix would lose its weights. Give mix all of the datasets.")
 
         def release() -> None:
             self.release()

@@ -139,6 +139,11 @@ class MemoryPlan:
 
     @staticmethod
     def _streamed(plan: BatchPlan, source: Source, budget: int, batch_size: int) -> "MemoryPlan":
+        if source.shares:
+            raise UserError(
+                "A mix cannot be streamed, and this one fits neither the memory nor the cache. "
+                "Make room there, or raise --memory-budget (memory_budget=)."
+            )
         sizes = StreamSizes.of(plan, source, budget, batch_size)
         row_bytes = plan.row_bytes(source.baked)
         context = plan.context

@@ -12,6 +12,7 @@ from offline_rl.core import serialization
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.labels import Labels
+from offline_rl.data.mixing import mix
 from offline_rl.data.opening import read
 from offline_rl.data.source import Source
 from offline_rl.envs.making import saved_id
@@ -82,4 +83,6 @@ def _read_again(arguments: Mapping[str, Any] | None) -> Dataset:
         raise UserError(
             "This run's data did not come straight from files. Give it again, with --data (data=)."
         )
+    if "mix" in arguments:
+        return mix([_read_again(each) for each in arguments["mix"]], arguments["weights"])
     return read(**arguments)

@@ -122,12 +122,14 @@ def _fixed_parts(description: Description) -> dict[str, Any]:
 
 def _free_parts(description: Description) -> dict[str, Any]:
     data = description["data"]
-    place = ", ".join(data["read"]["path"][:3]) if data["read"] else data["description"]
+    read = data["read"] or {}
+    place = ", ".join(read["path"][:3]) if "path" in read else data["description"]
     connectors = [each.get("name") or each["function"] for each in description["connectors"]]
     return {
         **description["algorithm"]["fields"],
         **description["settings"],
         "connectors": connectors,
+        "weights": read.get("weights"),
         "data": f"{place} ({data['steps']:,} steps)",
     }
 

@@ -17,6 +17,8 @@ TORCH = "torch==2.13.0"
 PEERS = {
     "tensorflow": ["tensorflow==2.22.*"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
+    # Its video decoder needs FFmpeg's shared libraries on the system.
+    "lerobot": ["lerobot==0.4.4"],
     "torchrl": [TORCH, "torchrl==0.15.*"],
     "rllib": [
         TORCH,
@@ -33,6 +35,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",
 }
 

@@ -42,6 +42,9 @@ for name, algorithm, model, data in [
     ("cql", orl.CQL(batch_size=32), tiny, pendulum),
 ]:
     orl.train(algorithm, orl.read(data), model=model, steps=25, out=f"{out}/{name}", device="cpu")
+mixed = orl.mix(orl.read(pendulum).split(0.5), [3, 1])
+chunks = {"chunk": 4, "ema": 0.9, "steps": 25, "model": tiny, "device": "cpu"}
+orl.train(orl.Flow(batch_size=32, width=16, draws=2), mixed, out=f"{out}/flow", **chunks)
 
 def on_frames(out, **settings):
     cnn = orl.Model(convs=((4, 4, 4),), hidden=(8,))
@@ -78,6 +81,10 @@ def outputs(run):
     actor = orl.load_policy(run)._actor
     specs = actor.network.trunk.encoder.specs["obs"]
     obs = torch.randn(4, 9, *specs.shape, generator=torch.Generator().manual_seed(0))
+    if actor.noise_spec:
+        return (
+            actor.network({"obs": obs}).sample(torch.ones(4, 9, *actor.noise_spec.shape)).detach()
+        )
     (space,) = actor.env_spec.actions.values()
     return actor.network({"obs": obs}).log_prob(torch.zeros(4, 9, *space.shape)).detach()
 
@@ -124,7 +131,7 @@ def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
         torch.testing.assert_close(outputs(run), outputs(tmp_path / "1" / name), atol=1e-4, rtol=0)
 
     assert_close(tmp_path / "killed", "mapped")
-    for name in ("bc", "marwil", "delayed", "lstm", "iql", "cql", "mapped", "streamed"):
+    for name in ("bc", "marwil", "delayed", "lstm", "iql", "cql", "flow", "mapped", "streamed"):
         for world in "23":
             assert_close(tmp_path / world / name, name)
             expected = losses(tmp_path / "1" / name)

@@ -1,6 +1,8 @@
 """These need neither Ray nor an emulator. `test_gpu_rules.py` also runs them without a GPU."""
 
+import dataclasses
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,11 +10,25 @@ import torch
 from helpers import dataset, python, random_episodes, saved_tensors, train
 
 import offline_rl as orl
-from offline_rl.connectors import FrameStack, NormalizeObs, Resize
+from offline_rl.connectors import FrameStack, NormalizeObs, RandomShift, Resize
 from offline_rl.training.learner import Learner
 
 pytestmark = pytest.mark.gpu
 EPISODES = random_episodes(0, count=40, shape=(40, 40))
+
+
+def strict_updates():
+    """Makes it an error for the host to wait during an update."""
+    update = Learner.update
+
+    def strict(learner, batch):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            update(learner, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return mock.patch.object(Learner, "update", strict)
 
 
 @pytest.mark.parametrize(
@@ -38,19 +54,9 @@ def test_batches_equal_the_cpu_s(stream, sample):
 @pytest.mark.parametrize("model", ["cnn", "lstm"])
 @pytest.mark.parametrize("algorithm", [orl.BC, orl.MARWIL, orl.IQL, orl.CQL])
 def test_an_update_never_waits_for_the_device_and_its_checkpoint_goes_on_on_a_cpu(
-    tmp_path, monkeypatch, algorithm, model
+    tmp_path, algorithm, model
 ):
-    update = Learner.update
-
-    def strict(learner, batch):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            update(learner, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "update", strict)
+    with strict_updates():
         train(algorithm(batch_size=8), dataset(EPISODES), tmp_path, model=model, device="cuda")
     assert orl.load_policy(tmp_path).act(np.zeros((40, 40), np.uint8)) >= 0
     assert (
@@ -97,3 +103,18 @@ def test_ranks_on_one_gpu_match_a_plain_run(tmp_path, ranks):
     torch.testing.assert_close(
         saved_tensors(tmp_path / "ranks"), saved_tensors(tmp_path / "plain"), atol=1e-3, rtol=1e-3
     )
+
+
+def test_a_flow_on_shifted_pictures_never_waits_for_the_device(tmp_path):
+    episodes = [dataclasses.replace(e, actions=np.c_[e.actions, -e.actions] / 7) for e in EPISODES]
+    chain = [FrameStack(2, pad="first"), RandomShift(2)]
+    options = {"connectors": chain, "chunk": 4}
+    on_cpu, on_gpu = (
+        next(orl.batches(dataset(episodes), device=each, **options)) for each in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(on_gpu, on_cpu, check_device=False)
+    with strict_updates():
+        train(
+            orl.Flow(batch_size=8), dataset(episodes), tmp_path, ema=0.9, device="cuda", **options
+        )
+    assert orl.load_policy(tmp_path).act(np.zeros((40, 40), np.uint8)).shape == (2,)

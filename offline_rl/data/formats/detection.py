@@ -9,7 +9,7 @@ from typing import Any
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
-from offline_rl.data.formats import hive, registry, side_files
+from offline_rl.data.formats import hive, lerobot, registry, side_files
 from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
@@ -23,6 +23,7 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     """Those of the formats that are whole folders, and then those of the other files."""
     formats = registry.formats()
     slices, loose_files = _folder_slices(files, formats, options)
+    lerobot.warn_of_lost_cameras(loose_files)
     suspects = side_files.suspects(files)
     keys = hive.folder_keys(loose_files)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from offline_rl.data.layouts.demonstrations import KeyChoice
 from offline_rl.data.layouts.lerobot_meta import Clip, EpisodePlace, Metadata
 from offline_rl.data.layouts.lerobot_writer import OpenForWriting
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, scalars, values
 
@@ -34,6 +36,7 @@ _TERMINATIONS = ("next.success", "next.terminated")
 # Longer videos are read in several slices, side by side.
 _SLICE_STEPS = 2**13
 _TABLE_ROWS = 256
+_TABLE_PATH = re.compile(r"(.*)/data/chunk-\d+/(episode_|file-)\d+\.parquet")
 
 
 class LeRobot(Format):
@@ -69,6 +72,19 @@ class LeRobot(Format):
     def _write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
         blocks = ((block.episodes for block in shard.blocks) for shard in shards)
         lerobot_writer.write(open_file, blocks)
+
+
+def warn_of_lost_cameras(files: Sequence[File]) -> None:
+    """For a dataset's tables that are read alone, as any Parquet files."""
+    by_folder = {match[1]: file for file in files if (match := _TABLE_PATH.fullmatch(file.path))}
+    for folder, file in by_folder.items():
+        # A user may be allowed to see no more than the tables.
+        with contextlib.suppress(StorageError):
+            if file.storage.exists(f"{folder}/videos"):
+                warn(
+                    "These are the tables of a LeRobot dataset, without its cameras. "
+                    f"Read {folder} to get those."
+                )
 
 
 def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, str]:

@@ -24,6 +24,7 @@ def find(path: PathLike, filesystem: Any = None) -> list[File]:
     text = os.fspath(path)
     try:
         storage, inner = locate(path, filesystem)
+        inner = storage.at_one_commit(inner)
         if storage.exists(inner):
             found = list(_files_under(storage, inner))
         else:

@@ -13,7 +13,7 @@ from offline_rl.data.storage.store import Storage
 # What the file systems of fsspec call a version, or a time of writing.
 _VERSION_FIELDS = (
     "ETag", "etag", "generation", "Content-MD5", "Digest", "mtime", "LastModified",
-    "last_modified", "Last-Modified", "updated", "created",
+    "last_modified", "Last-Modified", "updated", "created", "blob_id",
 )  # fmt: skip
 REQUESTS_AT_ONCE = 16
 

@@ -19,7 +19,7 @@ import pyarrow.fs
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, import_extra
 from offline_rl.data.storage.block_stream import BLOCK_BYTES, BlockStream
 from offline_rl.data.storage.failures import StorageError, retried
 
@@ -60,7 +60,7 @@ class Storage:
 
     def info(self, path: str) -> Info | None:
         """None if there is no such file or folder."""
-        self.filesystem.invalidate_cache()
+        self._forget_listings()
 
         def look() -> Info | None:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -78,7 +78,7 @@ class Storage:
 
     def entries(self, folder: str) -> dict[str, Info]:
         """By name. Empty if there is no such folder."""
-        self.filesystem.invalidate_cache()
+        self._forget_listings()
 
         def look() -> list[Info]:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -88,6 +88,24 @@ class Storage:
         by_path = {info["name"].rstrip("/"): info for info in self.request("list", folder, look)}
         by_path.pop(folder.rstrip("/"), None)
         return {posixpath.basename(path): info for path, info in by_path.items()}
+
+    def _forget_listings(self) -> None:
+        # The Hub limits how often it may be asked, and we read it at one commit.
+        if self.kind != "hf":
+            self.filesystem.invalidate_cache()
+
+    def at_one_commit(self, path: str) -> str:
+        """On the Hugging Face Hub, the path in the commit that its branch is at now."""
+        if self.kind != "hf":
+            return path
+        hub: Any = self.filesystem
+        place = self.request("find", path, lambda: hub.resolve_path(path))
+        options = {"revision": place.revision, "repo_type": place.repo_type}
+        commit = self.request(
+            "find", path, lambda: hub._api.repo_info(place.repo_id, **options)
+        ).sha
+        prefix = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+        return f"{prefix}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/")
 
     def read(self, path: str) -> bytes:
         return bytes(self.request("read", path, lambda: self.filesystem.cat_file(path)))
@@ -195,6 +213,8 @@ def locate(path: PathLike, filesystem: Any = None) -> tuple[Storage, str]:
         from offline_rl.data.storage.web import WebFileSystem
 
         return Storage(WebFileSystem()), text if "?" in text else text.rstrip("/")
+    if scheme == "hf":
+        import_extra("huggingface_hub", "robots")
     try:
         filesystem, inner = fsspec.core.url_to_fs(text)
     except (ImportError, ValueError) as error:

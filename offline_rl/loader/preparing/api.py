@@ -46,6 +46,8 @@ def prepare(
         memory_budget: The most that preparing may take. The default is half of the memory.
     """
     source = source_of(data)
+    if source.shares:
+        raise UserError("Prepared data holds no weights. Prepare each dataset, and mix those.")
     staging.allow(source, memory.budget_bytes(memory_budget), stream=False)
     source.check_files()
     recipe = _recipe(views.as_logged(source), connectors)

@@ -81,6 +81,9 @@ def _packed(partition: Partition, request: ReadRequest) -> Iterator[Episodes | R
 
 
 def _streams_well(source: Source, plan: BatchPlan, room: Room) -> bool:
+    # A pool need not hold any of a mixture's smaller parts.
+    if source.shares:
+        return False
     if len(source.partitions) >= _FEWEST_PARTITIONS_TO_MIX:
         return True
     return source.size <= StreamSizes.of(plan, source, room.budget, batch_size=1).pool_bytes

@@ -3,10 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core import memory as budgeting
-from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.episode_arrays import EpisodeArrays, Mixture
 from offline_rl.core.episodes import Episodes
+from offline_rl.core.specs import Array
 from offline_rl.data.options import Packing
 from offline_rl.data.source import Source
 from offline_rl.loader import memory_plan
@@ -23,7 +27,9 @@ def load_resident(
 ) -> EpisodeArrays:
     """Every episode that is not held out, decoded."""
     builder = ArrayBuilder(memory.rows)
+    mixture = _MixtureBuilder(source)
     for block in source.map(holdout.training_side, source.request(plan.wanted)):
+        mixture.append(block)
         for part in _bounded(block, memory):
             arrays = plan.to_arrays(part)
             # A slice at a time, so that a long episode is not held twice.
@@ -32,7 +38,7 @@ def load_resident(
             for start in range(0, arrays.rows, size):
                 rows = cols.take_all(arrays.columns, slice(start, start + size))
                 builder.append_rows(plan.decode(arrays.replace(columns=rows)).columns)
-    return builder.build()
+    return builder.build().replace(mixture=mixture.build())
 
 
 def load_mapped(
@@ -45,11 +51,13 @@ def load_mapped(
     """The same entries, whose wide columns stay in the prepared shards."""
     builder = ArrayBuilder(memory.rows, memory.all_on_disk)
     request = dataclasses.replace(source.request(plan.wanted), packing=Packing(True, fetch=fetch))
+    mixture = _MixtureBuilder(source)
     for block in source.map(holdout.training_side, request):
+        mixture.append(block)
         # A target may read every frame of the episodes that it is given.
         for part in _bounded(block, memory) if plan.has_targets else filter(len, [block]):
             builder.append(plan.to_arrays(part))
-    return builder.build()
+    return builder.build().replace(mixture=mixture.build())
 
 
 def load_held_out(
@@ -70,6 +78,21 @@ def load_held_out(
                 if rows >= wanted_rows:
                     return EpisodeArrays.concat(chunks)
     return EpisodeArrays.concat(chunks) if chunks else None
+
+
+class _MixtureBuilder:
+    """Notes the part that each episode is of, if the source is a mixture."""
+
+    def __init__(self, source: Source) -> None:
+        self._shares = source.shares
+        self._parts: list[Array] = []
+
+    def append(self, block: Episodes) -> None:
+        if self._shares:
+            self._parts.append(block.columns[column_names.PART][block.offsets[:-1]])
+
+    def build(self) -> Mixture | None:
+        return Mixture(np.concatenate(self._parts), self._shares) if self._shares else None
 
 
 def _bounded(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:

@@ -11,8 +11,9 @@ import torch
 
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.randomness import mix
+from offline_rl.loader.mixture_sampler import MixtureSampler
 from offline_rl.loader.sample_spec import SampleSpec
-from offline_rl.loader.samplers import make_sampler
+from offline_rl.loader.samplers import Sampler, make_sampler
 from offline_rl.loader.step_reader import CPU
 from offline_rl.loader.stores.base import Cursor, Pool, no_samples
 
@@ -34,7 +35,7 @@ class ResidentStore:
         self._arrays = _on_device(arrays, device) if _fits(arrays, device, sharers) else arrays
 
     def pools(self, seed: int, passes: int | None, cursor: Cursor) -> Iterator[Pool]:
-        sampler = make_sampler(self._arrays.entries, self._spec, seed)
+        sampler = self._sampler(seed)
         if not len(sampler):
             raise no_samples()
         yield Pool(
@@ -48,7 +49,7 @@ class ResidentStore:
         )
 
     def samples_per_pass(self) -> int:
-        return len(make_sampler(self._arrays.entries, self._spec, seed=0))
+        return len(self._sampler(seed=0))
 
     def identity(self) -> dict[str, Any]:
         lengths = np.ascontiguousarray(self._arrays.entries["count"])
@@ -56,7 +57,13 @@ class ResidentStore:
             "store": "in memory",
             "steps": self._arrays.steps,
             "checksum of episode lengths": zlib.crc32(lengths.data),
+            "shares of the mix": self._arrays.mixture and self._arrays.mixture.shares,
         }
+
+    def _sampler(self, seed: int) -> Sampler:
+        if self._arrays.mixture:
+            return MixtureSampler(self._arrays.entries, self._arrays.mixture, self._spec, seed)
+        return make_sampler(self._arrays.entries, self._spec, seed)
 
 
 def _fits(arrays: EpisodeArrays, device: torch.device, sharers: int) -> bool:

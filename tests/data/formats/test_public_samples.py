@@ -1,6 +1,9 @@
 """Files that other projects wrote, against what their own readers find in them."""
 
+import functools
 import json
+import runpy
+import sys
 import warnings
 
 import numpy as np
@@ -136,3 +139,14 @@ def test_bc_learns_from_asterix(shared, tmp_path, name):
     }
     train(orl.BC(batch_size=32), orl.read(shared / name), tmp_path, **settings)
     assert losses[-1] < losses[0] - 0.05
+
+
+@pytest.mark.parametrize(
+    "engine", ["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])]
+)
+def test_the_robot_datasets(shared, engine, monkeypatch, capsys):
+    monkeypatch.setattr(orl, "read", functools.partial(orl.read, engine=engine))
+    monkeypatch.setattr(sys, "argv", ["check.py"])
+    with pytest.raises(SystemExit) as ending, warnings.catch_warnings():
+        runpy.run_path(str(shared / "robots" / "check.py"))
+    assert not ending.value.code, capsys.readouterr().out

@@ -1,0 +1,65 @@
+"""`mix`: several datasets that are sampled by weight."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from offline_rl.core import column_names
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError
+from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.prepared.manifest import key_of
+from offline_rl.data.source import Partition, ReadRequest, Source
+
+_MOST_PARTS = 1024
+
+
+def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> Dataset:
+    """A dataset whose batches come from each of these in proportion to its weight.
+
+    The default is equal shares, whatever their sizes. `a + b` samples by size instead.
+    """
+    if isinstance(datasets, Dataset) or not 1 <= len(datasets) <= _MOST_PARTS:
+        raise UserError(f"mix takes a list of 1 to {_MOST_PARTS} datasets, as in mix([a, b]).")
+    sources = [source_of(each) for each in datasets]
+    given = [1.0] * len(sources) if weights is None else [float(each) for each in weights]
+    is_sound = all(0 <= each < math.inf for each in given) and any(given)
+    if len(given) != len(sources) or not is_sound:
+        raise UserError(
+            f"mix needs {len(sources)} weights, of 0 or more and not all 0, but got {given}."
+        )
+    parts = []
+    shares: list[float] = []
+    for source, weight in zip(sources, given, strict=True):
+        if weight:
+            parts.append(_numbered(source, first=len(shares)))
+            shares += [weight / sum(given) * inner for inner in source.shares or [1]]
+    arguments = [source.arguments for source in sources]
+    mixed = dataclasses.replace(
+        functools.reduce(Source.join, parts),
+        description=f"a mix of {', '.join(source.description for source in sources)}",
+        shares=tuple(shares),
+        arguments={"mix": arguments, "weights": given} if all(arguments) else None,
+    )
+    return Dataset(mixed)
+
+
+def _numbered(source: Source, first: int) -> Source:
+    """Marks each step with its part of the mixture, which lasts through preparing."""
+    wrap = functools.partial(_with_part, first)
+    return source.wrapped(wrap, key=source.key and key_of(source.key, "part", first), shares=())
+
+
+def _with_part(
+    first: int, partition: Partition, request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
+    for block in partition(request):
+        if isinstance(block, Episodes):
+            # A mixture's own parts are already numbered from 0.
+            inner = block.columns.get(column_names.PART, np.zeros(block.steps, np.int32))
+            block = block.replace(columns=block.columns | {column_names.PART: first + inner})
+        yield block

@@ -1,0 +1,207 @@
+import dataclasses
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import robots
+from helpers import assert_same_episodes, dataset, random_episodes, read, train
+from robots import CAMERAS, LENGTHS, numbers_in, steps_of, write_lerobot, write_video
+
+import offline_rl as orl
+from offline_rl.data.containers import video
+
+TOP, WRIST = CAMERAS
+TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_lerobot(tmp_path / "v3")
+
+
+def assert_numbered(episodes, numbers=None):
+    assert [episode.id for episode in episodes] == list(numbers or range(len(LENGTHS)))
+    for episode in episodes:
+        steps = steps_of(episode.id)
+        assert episode.actions[:, 0].tolist() == episode.rewards.tolist() == steps
+        assert episode.obs["state"][:, 0].tolist() == steps
+        assert numbers_in(episode.obs["images.top"]) == steps
+        assert numbers_in(episode.obs["images.wrist"]) == [100 + step for step in steps]
+        assert set(episode.extras["task"]) == {("push", "pull")[episode.id % 2]}
+        assert (episode.terminated, episode.truncated) == (episode.id == 2, episode.id != 2)
+
+
+def edit_episode(folder, number, **changes):
+    path = folder / "meta/episodes/chunk-000/file-000.parquet"
+    rows = pq.read_table(path).to_pylist()
+    rows[number] |= changes
+    pq.write_table(pa.Table.from_pylist(rows), path)
+
+
+def edit_info(folder, edit):
+    info = json.loads((folder / "meta/info.json").read_text())
+    edit(info)
+    (folder / "meta/info.json").write_text(json.dumps(info))
+
+
+@pytest.mark.parametrize("codec", ["B_FRAMES", "OPEN_GOP", "AV1", "MPEG4"])
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_no_camera_is_off_by_a_frame(tmp_path, version, codec, monkeypatch):
+    folder = write_lerobot(tmp_path / "data", version, getattr(robots, codec))
+    assert_numbered(read(folder))
+    # Now every episode is sought in its video.
+    monkeypatch.setattr("offline_rl.data.formats.lerobot._SLICE_STEPS", 1)
+    assert_numbered(read(folder))
+
+
+def test_the_test_videos_store_frames_out_of_order(folder):
+    import av
+
+    with av.open(str(folder / TOP_VIDEO)) as container:
+        times = [packet.pts for packet in container.demux(video=0) if packet.size]
+    assert times != sorted(times)
+
+
+@pytest.mark.ray
+def test_ray_reads_the_same(folder):
+    assert_numbered(read(folder, engine="ray"))
+
+
+def test_keys_are_chosen_and_an_unused_camera_is_never_opened(folder):
+    for path in folder.glob(f"videos/{WRIST}/*/*.mp4"):
+        path.write_bytes(b"no video")
+    first = read(folder, columns={"obs": ["images.top", "observation.state"]})[0]
+    assert set(first.obs) == {"images.top", "state"}
+    first = read(folder, columns={"obs/pixels": TOP, "obs/goal": "task"})[0]
+    assert numbers_in(first.obs["pixels"]) == steps_of(0) and first.obs["goal"][0] == "push"
+    first = read(folder, columns={"obs": ["observation.state", "next.reward"]})[0]
+    assert first.obs[3].tolist() == [3, 0.5, 3]
+    with pytest.raises(orl.DataError, match=r"no key 'side'.*observation.images.top"):
+        read(folder, columns={"obs": "side"})
+
+
+@pytest.mark.parametrize("budget", [None, "700kB"], ids=["resident", "mapped"])
+def test_training_decodes_each_frame_once(folder, tmp_path, monkeypatch, budget, cache):
+    counts = []
+    usual = video.VideoReader.read
+
+    def counting(reader, first, count):
+        counts.append(count)
+        return usual(reader, first, count)
+
+    monkeypatch.setattr(video.VideoReader, "read", counting)
+    data = orl.read(folder, columns={"obs": [TOP, "state"]})
+    train(orl.BC(batch_size=2), data, tmp_path / "run", steps=60, memory_budget=budget)
+    # The first few episodes are also read to try the chain on.
+    assert sum(LENGTHS) <= sum(counts) <= sum(LENGTHS) + sum(LENGTHS[:3])
+
+
+def test_splits(folder):
+    assert_numbered(read(folder, split="test"), [4, 5])
+    with pytest.raises(orl.DataError, match=r"no split 'valid'.*\['train', 'test'\]"):
+        orl.read(folder, split="valid")
+
+
+def test_the_end_time_may_be_that_of_the_last_frame(folder):
+    edit_episode(folder, 0, **{f"videos/{TOP}/to_timestamp": 0.8})
+    assert_numbered(read(folder))
+
+
+DAMAGE = {
+    "episode 2: its length is given as 13, but .* has 14 rows": lambda f: edit_episode(
+        f, 2, length=13
+    ),
+    "episode 2: its length is given as 14, but .* has 0 rows": lambda f: edit_episode(
+        f, 2, **{"data/file_index": 1}
+    ),
+    "episode 2: it has 14 rows, but 17 frames": lambda f: edit_episode(
+        f, 2, **{f"videos/{TOP}/to_timestamp": 2.7}
+    ),
+    "episode 3: it needs frames 24 to 30 .* which has 29": lambda f: write_video(
+        f / TOP_VIDEO, range(29), robots.B_FRAMES
+    ),
+    "episode 2: frame 23 .* lacks frames": lambda f: write_video(
+        f / TOP_VIDEO, range(31), robots.B_FRAMES, [*range(12), *range(13, 32)]
+    ),
+    "episode 3: its file data/chunk-000/file-001.parquet is missing": lambda f: (
+        f / "data/chunk-000/file-001.parquet"
+    ).unlink(),
+    "episode 0: its file videos/.* is missing": lambda f: (f / TOP_VIDEO).unlink(),
+    "episode 0: expected a whole table and videos": lambda f: (f / TOP_VIDEO).write_text(
+        "#EXTM3U\n#EXTINF:1,\nother.ts"
+    ),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_mismatch_names_the_episode_and_can_be_skipped(folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(orl.DataError, match=message):
+        read(folder)
+    with pytest.warns(orl.OfflineRLWarning):
+        kept = read(folder, skip_bad=True)
+    assert 0 < len(kept) < len(LENGTHS)
+    assert_numbered(kept, [episode.id for episode in kept])
+
+
+@pytest.mark.parametrize("frames", [13, 15])
+def test_a_video_of_version_2_has_exactly_the_episode_s_frames(tmp_path, frames):
+    folder = write_lerobot(tmp_path / "data", "v2.0")
+    write_video(folder / f"videos/chunk-000/{TOP}/000002.mp4", range(frames), robots.MPEG4)
+    with pytest.raises(
+        orl.DataError, match=f"episode 2: it has 14 rows, but .* has {frames} frames"
+    ):
+        read(folder)
+
+
+def test_a_camera_with_no_files_is_left_out_with_a_warning(folder):
+    edit_info(
+        folder, lambda info: info["features"].update(side={"dtype": "video", "shape": [8, 8, 3]})
+    )
+    with pytest.warns(orl.OfflineRLWarning, match="'side' is left out: it has no video files"):
+        assert_numbered(read(folder))
+    with pytest.raises(orl.DataError, match="'side' cannot be used"):
+        orl.read(folder, columns={"obs": "side"})
+
+
+@pytest.mark.parametrize("change", [{"storage_format": "lance"}, {"codebase_version": "v1.6"}])
+def test_other_kinds_are_refused_by_name(folder, change):
+    edit_info(folder, lambda info: info.update(change))
+    with pytest.raises(orl.DataError, match=next(iter(change.values()))):
+        orl.read(folder)
+
+
+@pytest.mark.parametrize("part", ["data", "data/chunk-000/file-000.parquet"])
+def test_the_tables_alone_warn_that_the_cameras_are_missing(folder, part):
+    with pytest.warns(orl.OfflineRLWarning, match=f"without its cameras. Read {folder} "):
+        assert len(read(folder / part)[0]) == LENGTHS[0]
+
+
+def test_what_we_write_reads_back_the_same(folder, tmp_path, cli):
+    assert cli("convert", folder, "--out", tmp_path / "copy", "--format", "lerobot")[0] == 0
+    assert_numbered(read(tmp_path / "copy"))
+    assert_same_episodes(read(tmp_path / "copy"), read(folder))
+    stats = json.loads((tmp_path / "copy/meta/stats.json").read_text())
+    steps = np.arange(sum(LENGTHS))
+    assert stats["action"]["mean"] == pytest.approx([steps.mean(), -1])
+    assert stats["action"]["std"] == pytest.approx([steps.std(), 0])
+    assert np.shape(stats[TOP]["max"]) == (3, 1, 1)
+
+
+@pytest.mark.parametrize("shape", [(3,), (1,), (3, 2), (12, 12), (12, 12, 3)])
+def test_any_episodes_are_written_but_for_their_final_observations(tmp_path, shape):
+    episodes = random_episodes(0, shape=shape, final=True)
+    dataset(episodes[:2]).write(tmp_path / "copy", "json")
+    with pytest.warns(orl.OfflineRLWarning, match="final observation"):
+        dataset(episodes).write(tmp_path / "copy", "lerobot", overwrite=True)
+    cut = [dataclasses.replace(e, obs=e.obs[:-1], truncated=not e.terminated) for e in episodes]
+    assert_same_episodes(read(tmp_path / "copy"), cut)
+    dataset(episodes).write(tmp_path / "copy", overwrite=True)
+    assert [path.name for path in (tmp_path / "copy").iterdir()] == ["part-00000.parquet"]
+
+
+def test_a_dataset_with_videos_is_not_overwritten(folder):
+    with pytest.raises(orl.UserError, match="files that we did not write"):
+        dataset(random_episodes(0)).write(folder, "lerobot", overwrite=True)
