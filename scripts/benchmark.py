@@ -35,6 +35,8 @@ class Row:
     against: list[Entry]
     # Other settings of ours, which are shown and do not count.
     beside: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # What the target is for: `rate`, by wall time, or `cpu_rate`.
+    measure: str = "rate"
 
 
 def us(
@@ -76,6 +78,13 @@ TABLE = {
     "csv": Row(0.4, 2_000_000, us("episodes", CSV), [Entry("pyarrow", "csv", CSV)]),
     "json_lines": Row(
         0.4, 2_000_000, us("episodes", JSON_LINES), [Entry("pyarrow", "json_lines", JSON_LINES)]
+    ),
+    "lerobot": Row(
+        50,
+        25_650,
+        us("lerobot", data.pusht),
+        [Entry("lerobot", "lerobot", data.pusht)],
+        measure="cpu_rate",
     ),
     "pong_rllib": Row(
         3,
@@ -138,9 +147,9 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
             results.append(
                 peers.run(entry.library, entry.function, entry.files(steps), *entry.options)
             )
-            if "pixels" in results[-1] and not set(
-                results[-1].pop("pixels")
-            ) <= data.stack_checksums(steps):
+            pixels = set(results[-1].pop("pixels", ()))
+            checksums = data.pusht_checksums if entry.files is data.pusht else data.stack_checksums
+            if pixels and not pixels <= checksums(steps):
                 sys.exit(
                     f"{entry.library} gives other pixels than the data has, in {entry.function}."
                 )
@@ -153,7 +162,8 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
     return {name: {label: runs[key] for label, key in own.items()} for name, own in entries.items()}
 
 
-def ratio(name: str, row: dict[str, Any], measure: str = "rate") -> float:
+def ratio(name: str, row: dict[str, Any], measure: str | None = None) -> float:
+    measure = measure or TABLE[name].measure
     medians = {
         label: statistics.median(run[measure] for run in runs) for label, runs in row.items()
     }
@@ -183,7 +193,7 @@ def markdown(measured: dict[str, Any], shrink: int) -> str:
             f"{TABLE[name].steps // shrink:,}",
             ours,
             against,
-            f"{ratio(name, row):.3g}x",
+            f"{ratio(name, row, 'rate'):.3g}x",
             by_cpu,
             target,
         )

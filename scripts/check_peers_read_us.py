@@ -1,4 +1,4 @@
-"""Checks that RLlib reads our JSON, and TensorFlow our TFRecords. It installs both."""
+"""Checks that RLlib, TensorFlow and LeRobot read what we write for them. It installs them."""
 
 import json
 import sys
@@ -39,6 +39,15 @@ def with_tensorflow(folder: Path) -> list[float]:
     return sums.tolist()
 
 
+def with_lerobot(folder: Path) -> list[float]:
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    dataset = LeRobotDataset("local/ours", root=folder)
+    steps = [dataset[step] for step in range(len(dataset))]
+    pixels = sum(int((255 * step["observation.image"]).round().double().sum()) for step in steps)
+    return [pixels, *(sum(float(step[key]) for step in steps) for key in ("action", "next.reward"))]
+
+
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).with_name("benchmarks")))
     import peers
@@ -47,6 +56,7 @@ def main() -> None:
 
     cases = [
         ("rllib", "CartPole-v1", "json", None),
+        ("lerobot", "ALE/Pong-v5", "lerobot", None),
         *(
             ("tensorflow", "ALE/Pong-v5", "tfrecord", layout)
             for layout in ("episodes", "transitions")

@@ -1,8 +1,10 @@
 """Flow matching (Lipman et al. 2023), as a policy over actions or chunks of them."""
 
 import dataclasses
+import itertools
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,10 @@ from offline_rl.models.heads import HeadSettings
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TIME_FREQUENCIES = 8
+# Most actions use a small part of their range. Stretched by this, they are as wide as the noise.
+_ACTION_SCALE = 4
+# Near time 1, a small error in the guessed action would be a huge one in the velocity.
+_LATEST_TIME = 0.9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +31,7 @@ class Flow(Algorithm):
     Where people do one of several things, it does one of them, and not their average.
 
     Args:
-        width: Of the residual MLP that predicts the velocity.
+        width: Of the residual MLP that gives the flow.
         blocks: Its depth.
         euler_steps: How many steps turn noise into an action, when acting.
         draws: Noises to train on for each sample. More make better use of a costly encoder.
@@ -55,7 +61,7 @@ class Flow(Algorithm):
         action = field.encode(batch["action"])
         # The draws lead, so that they broadcast over the batch: `[draws, B, chunk, size]`.
         noise = torch.special.ndtri(step.uniform(self.draws, *action.shape[-2:])).movedim(-3, 0)
-        time = step.uniform(self.draws, 1, 1).movedim(-3, 0)
+        time = _LATEST_TIME * step.uniform(self.draws, 1, 1).movedim(-3, 0)
         velocity = field.velocity(noise + time * (action - noise), time)
         error = (velocity - (action - noise)).square().mean((0, -1))
         return {"loss": chunk_mean(error, batch.get("chunk_mask"))}
@@ -97,29 +103,32 @@ class FlowHead(nn.Module):
 
 @dataclasses.dataclass
 class VelocityField:
-    """The flow for some observations. Its points are `[..., chunk, size]`, scaled to [-1, 1]."""
+    """The flow for some observations. Its points are `[..., chunk, size]`."""
 
     head: Any
     condition: Tensor
     chunk_mask: Tensor | None
 
     def encode(self, action: Any) -> Tensor:
-        point: Tensor = self.head.actions.encode(action)
+        point: Tensor = _ACTION_SCALE * self.head.actions.encode(action)
         return point if self.head.chunk else point.unsqueeze(-2)
 
     def velocity(self, point: Tensor, time: Tensor) -> Tensor:
+        """The network guesses the action, which is far easier than carrying the noise through."""
         angles = time.squeeze(-1) * self.head.frequencies
         inputs = torch.cat([point.flatten(-2), angles.sin(), angles.cos()], -1)
-        velocity: Tensor = self.head.mlp(self.condition + self.head.from_point(inputs))
-        return velocity.float().reshape(point.shape)
+        guess: Tensor = self.head.mlp(self.condition + self.head.from_point(inputs))
+        return (guess.float().reshape(point.shape) - point) / (1 - time)
 
     def sample(self, noise: Tensor) -> Any:
         """Follows the flow from standard normal noise, at time 0, to an action, at time 1."""
-        point, steps = noise, self.head.euler_steps
-        for step in range(steps):
-            time = torch.full_like(point[..., :1, :1], step / steps)
-            point = point + self.velocity(point, time) / steps
-        return self.head.actions.decode(point if self.head.chunk else point.squeeze(-2))
+        point = noise
+        times = np.linspace(0, _LATEST_TIME, self.head.euler_steps).tolist()
+        for now, then in itertools.pairwise([*times, 1]):
+            time = torch.full_like(point[..., :1, :1], now)
+            point = point + (then - now) * self.velocity(point, time)
+        unit = point / _ACTION_SCALE
+        return self.head.actions.decode(unit if self.head.chunk else unit.squeeze(-2))
 
     def log_prob(self, action: Any, clip: bool = True) -> NoReturn:
         raise UserError("A Flow policy gives samples, and has no density to give log_prob from.")

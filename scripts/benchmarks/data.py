@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -176,3 +177,30 @@ def stack_checksums(steps: int) -> set[int]:
         padded = np.concatenate([np.zeros((3, 84, 84), np.uint8), frames])
         checksums |= {zlib.crc32(padded[t : t + 4]) for t in range(len(frames))}
     return checksums
+
+
+def pusht(steps: int) -> Path:
+    """The 206 demonstrations as a LeRobot folder. It is public data, and not made here."""
+    beside = Path(__file__).parents[3] / "shared" / "data" / "robots" / "pusht" / "lerobot_v30"
+    folder = Path(os.environ.get("PUSHT_LEROBOT", beside)).resolve()
+    if not folder.is_dir():
+        sys.exit("The lerobot row needs PushT in LeRobot's format 3.0. Name it in PUSHT_LEROBOT.")
+    return folder
+
+
+@functools.cache
+def pusht_checksums(steps: int) -> set[int]:
+    """Of each frame with the one before it, from plain PyAV."""
+    import av
+
+    frames = []
+    for path in sorted(pusht(steps).glob("videos/*/*/*.mp4")):
+        with av.open(str(path)) as video:
+            frames += [
+                frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in video.decode()
+            ]
+    numbers = pq.read_table(pusht(steps) / "data", columns=["frame_index"])[
+        "frame_index"
+    ].to_numpy()
+    earlier = np.arange(len(frames)) - (numbers > 0)
+    return {zlib.crc32(np.ascontiguousarray([frames[e], frames[t]])) for t, e in enumerate(earlier)}

@@ -53,7 +53,7 @@ def repeat(step: Callable[[], Any], samples: int, seconds: float = 3) -> Result:
 
 
 def pixels(stacks: Any) -> Result:
-    """Checksums of `[B, 4, 84, 84]` stacks, which must each be one of the data's."""
+    """Checksums of stacks of frames, which must each be one of the data's."""
     return {"pixels": [zlib.crc32(np.ascontiguousarray(stack)) for stack in np.asarray(stacks)]}
 
 

@@ -72,6 +72,19 @@ def prepared_stacks(folder: Path) -> Result:
         return timing.drain(lambda: (b["action"] for b in batches())) | pixels
 
 
+def lerobot(folder: Path) -> Result:
+    """Ten passes, from opening the folder."""
+
+    def batches() -> Any:
+        chain = [FrameStack(2, pad="first", column="obs/image")]
+        return orl.batches(
+            orl.read(folder), connectors=chain, chunk=16, batch_size=BATCH, epochs=10
+        )
+
+    pixels = timing.pixels(next(batches())["obs"]["image"])
+    return timing.drain(lambda: (b["action"] for b in batches())) | pixels
+
+
 def from_arrays(folder: Path) -> orl.Dataset:
     obs, action, episode = (
         np.load(folder / f"{n}.npy", mmap_mode="r") for n in ("obs", "action", "episode")

@@ -52,18 +52,20 @@ def test_the_steps_past_an_episode_s_end_count_for_nothing(algorithm):
 
 
 def test_the_loss_on_literal_numbers(monkeypatch):
-    """Noise of 0 and a velocity of 0.2 leave errors of 0.3 and 0.7 for the actions 0.5 and -0.5."""
+    """At time 0.45, a guess of 0.9 for the scaled actions 2 and -2 is off by 1.1 and 2.9."""
     spaces = {"action": Space.of(False, (2,), "float32", -1, 1)}
     nets = SMALL.networks(NetworkFactory(orl.Model(), {"obs": Spec((3,), "float32")}, spaces))
     last_layer = nets["policy"].head.mlp.output[-1]
     torch.nn.init.zeros_(last_layer.weight)
-    torch.nn.init.constant_(last_layer.bias, 0.2)
+    torch.nn.init.constant_(last_layer.bias, 0.9)
     step = UpdateContext(LearnerGroup(torch.device("cpu")), (1,))
     monkeypatch.setattr(step, "uniform", lambda *shape: torch.full((1, *shape), 0.5))
     batch = {"obs": torch.ones(1, 3), "action": torch.tensor([[0.5, -0.5]])}
-    assert SMALL.loss(nets, batch, step)["loss"].tolist() == pytest.approx([0.29])
+    assert SMALL.loss(nets, batch, step)["loss"].tolist() == pytest.approx(
+        [(1.1**2 + 2.9**2) / 2 / 0.55**2]
+    )
     assert nets["policy"](batch).sample(torch.full((1, 1, 2), 0.1))[0].tolist() == pytest.approx(
-        [0.3, 0.3]
+        [0.225, 0.225]
     )
 
 

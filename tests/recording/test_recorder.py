@@ -74,7 +74,7 @@ def test_reading_needs_no_torch_and_training_needs_no_ray(cartpole, tmp_path):
 
 
 def test_random_play_keeps_to_the_action_mask(tmp_path):
-    for episode in orl.record("Taxi-v4", tmp_path / "taxi", steps=300).episodes():
+    for episode in orl.record("Taxi", tmp_path / "taxi", steps=300).episodes():
         mask = episode.extras["action_mask"]
         assert mask[np.arange(len(episode)), episode.actions].all()
         np.testing.assert_allclose(np.exp(episode.extras["action_logp"]), 1 / mask.sum(1))

@@ -1,9 +1,9 @@
+import importlib.metadata
 import json
 import os
 import signal
 
 import pytest
-import torch
 from helpers import (
     Dropping,
     assert_same_weights,
@@ -75,7 +75,10 @@ def test_what_a_run_leaves_in_its_folder(cartpole, tmp_path):
         50,
     ]
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["data"]["steps"], config["versions"]["torch"]) == (3000, torch.__version__)
+    assert (config["data"]["steps"], config["versions"]["torch"]) == (
+        3000,
+        importlib.metadata.version("torch"),
+    )
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 

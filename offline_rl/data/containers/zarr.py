@@ -1,8 +1,6 @@
 """Arrays in version 2 of Zarr. Only the codecs listed here are run, whatever a file names."""
 
 import dataclasses
-import gzip
-import io
 import itertools
 import json
 import math
@@ -24,7 +22,7 @@ _BYTE_CODECS: dict[str, Any] = {
     "blosc": imagecodecs.blosc_decode,
     "zstd": imagecodecs.zstd_decode,
     "zlib": imagecodecs.zlib_decode,
-    "gzip": lambda content, out: gzip.open(io.BytesIO(content)).read(len(out)),
+    "gzip": imagecodecs.gzip_decode,
     "bz2": imagecodecs.bz2_decode,
     "lz4": lambda content, out: imagecodecs.lz4_decode(content, header=True, out=out),
 }

@@ -77,7 +77,7 @@ def _open_zip(file: File, root: str) -> Iterator[Fetch]:
 
 @contextlib.contextmanager
 def _open_folder(files: Mapping[str, File]) -> Iterator[Fetch]:
-    yield lambda path: files[path].read(files[path].size) if path in files else None
+    yield lambda path: files[path].read_as_stored() if path in files else None
 
 
 def _slices(

@@ -96,6 +96,11 @@ class File:
         with self.open() as stream:
             return stream.read(size)
 
+    def read_as_stored(self) -> bytes:
+        """All of a file that is not in an archive, even if it looks like gzip."""
+        with self._staying_the_same():
+            return self.storage.read(self.path)
+
     def members(self) -> list["File"]:
         with self.open() as stream:
             entries = zipfile.ZipFile(stream).infolist()
