@@ -6,10 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT
 
+import offline_rl as orl
+
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
+# It trains on public data, and records none.
+EXAMPLES.remove("pusht_flow")
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 
@@ -45,6 +50,30 @@ def test_on_a_small_budget_an_example_runs_and_says_that_it_missed_its_score(run
 )
 def test_an_example_reaches_its_score(run, name):
     assert "scores" in run(name)
+
+
+@pytest.mark.parametrize(
+    "flags", [["pusht_state.npz"], ["lerobot_v30"], ["lerobot_v30", "--pictures"]], ids=" ".join
+)
+def test_pusht_trains_on_either_file_and_acts_on_the_environment_s_observations(
+    run, shared, tmp_path, monkeypatch, flags
+):
+    monkeypatch.setitem(sys.modules, "gym_pusht", None)
+    data = shared / "robots" / "pusht" / flags[0]
+    assert "install" in run(
+        "pusht_flow", "--data", str(data), *flags[1:], "--episodes=2", "--steps=2"
+    )
+    policy = orl.load_policy(tmp_path / "run", code=ROOT / "tuned_examples" / "pusht_flow.py")
+    seen = {"pixels": np.zeros((96, 96, 3), np.uint8), "agent_pos": [200.0, 200.0]}
+    action = policy.act(seen if "--pictures" in flags else [200.0, 200, 250, 250, 1])
+    assert action.shape == (2,) and (action >= 0).all() and (action <= 512).all()
+
+
+@pytest.mark.slow
+def test_pusht_reaches_its_score(run, shared):
+    pytest.importorskip("gym_pusht")
+    data = shared / "robots" / "pusht" / "pusht_state.npz"
+    assert "Flow scores 0.9" in run("pusht_flow", "--data", str(data))
 
 
 @pytest.mark.slow
