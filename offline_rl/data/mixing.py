@@ -9,11 +9,12 @@ import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, warn
+from offline_rl.core.memory import Allowance
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.prepared.manifest import key_of
-from offline_rl.data.source import Partition, ReadRequest, Source
+from offline_rl.data.source import Contents, Partition, ReadRequest, Source
 
 _MOST_PARTS = 1024
 
@@ -23,10 +24,10 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
 
     The default is equal shares, whatever their sizes. `a + b` samples by size instead.
     """
-    if isinstance(datasets, Dataset) or not 1 <= len(datasets) <= _MOST_PARTS:
+    if not isinstance(datasets, Sequence) or not 1 <= len(datasets) <= _MOST_PARTS:
         raise UserError(f"mix takes a list of 1 to {_MOST_PARTS} datasets, as in mix([a, b]).")
     sources = [source_of(each) for each in datasets]
-    given = [1.0] * len(sources) if weights is None else [float(each) for each in weights]
+    given = [1.0] * len(sources) if weights is None else np.ravel(weights).astype(float).tolist()
     is_sound = all(0 <= each < math.inf for each in given) and any(given)
     if len(given) != len(sources) or not is_sound:
         raise UserError(
@@ -39,13 +40,45 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
             parts.append(_numbered(source, first=len(shares)))
             shares += [weight / sum(given) * inner for inner in source.shares or [1]]
     arguments = [source.arguments for source in sources]
+    joined = functools.reduce(Source.join, parts)
     mixed = dataclasses.replace(
-        functools.reduce(Source.join, parts),
+        joined,
+        index=functools.partial(_index_alike, joined, parts),
+        known_example=joined.known_example if joined.prepared else None,
         description=f"a mix of {', '.join(source.description for source in sources)}",
         shares=tuple(shares),
         arguments={"mix": arguments, "weights": given} if all(arguments) else None,
     )
     return Dataset(mixed)
+
+
+def _index_alike(joined: Source, parts: list[Source], allowance: Allowance) -> Contents:
+    """Evens out what only some parts have: rewards, and pictures that are still encoded."""
+    contents = joined.index(allowance)
+    specs = [part.schema.specs for part in parts]
+    drops_rewards = len({"reward" in each for each in specs}) > 1
+    if drops_rewards:
+        warn("Only some datasets of the mix have rewards, so the mix has none.")
+    unlike = [
+        name
+        for name in specs[0]
+        if {each[name].encoding for each in specs if name in each} == {"image", None}
+    ]
+    alike = functools.partial(_alike, drops_rewards, unlike)
+    return contents._replace(partitions=[functools.partial(alike, p) for p in contents.partitions])
+
+
+def _alike(
+    drops_rewards: bool, to_decode: list[str], partition: Partition, request: ReadRequest
+) -> Iterator[Episodes | ReadWarning]:
+    for block in partition(request):
+        if isinstance(block, Episodes):
+            decoded = {name: block.decoded(name) for name in to_decode if name in block.columns}
+            columns = block.columns | decoded
+            if drops_rewards:
+                columns.pop("reward", None)
+            block = block.replace(columns=columns)
+        yield block
 
 
 def _numbered(source: Source, first: int) -> Source:

@@ -86,7 +86,7 @@ def evaluate(
         "return_std": float(np.std(returns)),
         "returns": returns,
         "lengths": lengths,
-        "greedy": greedy,
+        "greedy": greedy and player._actor.noise_spec is None,
     }
 
 

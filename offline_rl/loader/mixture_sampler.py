@@ -26,7 +26,8 @@ class MixtureSampler:
             if not len(sampler):
                 raise UserError(
                     f"Dataset {number} of the mix gives no samples. If all its episodes are held "
-                    "out, train with --holdout 0 (holdout=0). Otherwise leave it out."
+                    "out, train with --holdout 0 (holdout=0). "
+                    "If filter, top or split left none of it, select before mixing."
                 )
         self._turns_a_period = np.maximum(1, np.round(np.multiply(mixture.shares, _PERIOD))).astype(
             int

@@ -98,3 +98,14 @@ def test_what_would_lose_the_weights_says_so(tmp_path):
     with pytest.warns(orl.OfflineRLWarning, match="no weights"):
         orl.mix([a, b]).write(tmp_path / "copy")
     assert len(list(orl.read(tmp_path / "copy").episodes())) == 33
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_parts_may_differ_in_rewards_and_in_how_pictures_are_stored(tmp_path, order):
+    frames = np.arange(6, dtype=np.uint8)[:, None, None] * np.ones((8, 8), np.uint8)
+    orl.from_arrays(frames, np.arange(6), np.ones(6)).write(tmp_path / "png", "lerobot")
+    both = [orl.read(tmp_path / "png"), orl.from_arrays(frames, 1000 + np.arange(6))][::order]
+    with pytest.warns(orl.OfflineRLWarning, match="the mix has none"):
+        batch = next(orl.batches(orl.mix(both), batch_size=12))
+    assert shares(batch["action"].numpy()) == [0.5, 0.5, 0]
+    assert batch["obs"][:, 0, 0, 0].tolist() == (batch["action"] % 1000).tolist()

@@ -16,6 +16,7 @@ from offline_rl.connectors.base import (
     Target,
     as_connector,
 )
+from offline_rl.connectors.builtin.actions import RelativeActions
 from offline_rl.connectors.builtin.observations import ChannelsFirst
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import (
@@ -130,9 +131,10 @@ class _Builder:
         """Checks that each input exists, is decoded, and is not read from the future."""
         for key, offsets in stage.inputs:
             if column_of(key) not in self.chain.outputs:
+                setting = "to" if getattr(stage.connector, "to", None) == key else "column"
                 raise UserError(
                     f"{stage} reads '{key}', which the data lacks. The columns here are: "
-                    f"{', '.join(self.chain.outputs)}. Name one of them with column=."
+                    f"{', '.join(self.chain.outputs)}. Name one of them with {setting}=."
                 )
             spec = self.chain.spec(key)
             if spec.encoding and not isinstance(stage.connector, Decoder):
@@ -154,6 +156,9 @@ class _Builder:
         reads_several_steps = not stage.is_per_step or isinstance(stage.connector, Target)
         if augmentations and reads_several_steps:
             raise UserError(f"{stage} reads several steps, so put it before {augmentations[0]}.")
+        scalers = [other for other in earlier if isinstance(other.connector, Fitted)]
+        if scalers and isinstance(stage.connector, RelativeActions):
+            raise UserError(f"{stage} needs the data's own units, so put it before {scalers[0]}.")
         writes = stage.connector.writes
         if is_model_input(writes) or writes == "action_mask":
             self._check_known_when_acting(stage, earlier)

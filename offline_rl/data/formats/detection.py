@@ -137,4 +137,6 @@ def _zip_members(file: File) -> list[File]:
             f"{file.name} is an Excel or PyTorch archive, which is not read. Load it yourself and "
             "give read the table, or from_arrays the arrays. Or save it as CSV or Parquet."
         )
+    if any(member.name.endswith(f"/{lerobot.LeRobot.folder_marker}") for member in members):
+        raise DataError(f"{file.name} is a zipped LeRobot dataset. Unzip it, and name its folder.")
     return members

@@ -20,19 +20,17 @@ from offline_rl.data.blocks import Block, FileSlice, with_origin
 from offline_rl.data.containers import video
 from offline_rl.data.formats.base import Format, Shard
 from offline_rl.data.layouts import demonstrations, lerobot_meta, lerobot_writer
-from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.layouts.demonstrations import TASK, KeyChoice
 from offline_rl.data.layouts.lerobot_meta import Clip, EpisodePlace, Metadata
-from offline_rl.data.layouts.lerobot_writer import OpenForWriting
+from offline_rl.data.layouts.lerobot_writer import EXTRA, OpenForWriting
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, scalars, values
 
-# The text of each row's `task_index`.
-_TASK = "task"
 _BOOKKEEPING = ("episode_index", "frame_index", "index")
 # `next.done` mostly marks just the last row. These mean that the episode could not go on.
-_TERMINATIONS = ("next.success", "next.terminated")
+_TERMINATIONS = ("next.success", "success", *roles.USUAL_NAMES["terminated"])
 # Longer videos are read in several slices, side by side.
 _SLICE_STEPS = 2**13
 _TABLE_ROWS = 256
@@ -101,10 +99,15 @@ def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, st
 
 def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptions) -> KeyChoice:
     keys = [key for key in meta.features if key not in (*_BOOKKEEPING, *unusable)]
-    if meta.tasks and "task_index" in keys and _TASK not in keys:
-        keys.append(_TASK)
+    if meta.tasks and "task_index" in keys and TASK not in keys:
+        keys.append(TASK)
     cameras = [key for key in meta.of_type("video", "image") if key in keys]
-    observed = [k for k in keys if k in cameras or k.partition(".")[0] in roles.USUAL_NAMES["obs"]]
+    observed = [key for key in keys if key.startswith("observation.")]
+    # Some datasets have no such prefix.
+    if set(observed) <= set(cameras):
+        observed += [key for key in keys if key not in observed and _is_named_as_obs(key)]
+    observed += [key for key in cameras if key not in observed and not key.startswith(EXTRA)]
+    observed.sort(key=keys.index)
     usual = demonstrations.observation_names({demonstrations.short_name(k): k for k in observed})
     actions = [key for key in keys if roles.role_named(key) == "action"][:1]
     usual |= {"action": actions[0]} if actions else {}
@@ -121,6 +124,10 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
         if not chooses_obs:
             warn(f"{meta.name}: the camera '{key}' is left out: {why}.")
     return KeyChoice.of(keys, usual, cameras, options, meta.name)
+
+
+def _is_named_as_obs(key: str) -> bool:
+    return key.partition(".")[0] in roles.USUAL_NAMES["obs"]
 
 
 def _in_split(meta: Metadata, split: str | None) -> list[EpisodePlace]:
@@ -238,7 +245,7 @@ class _EpisodeReader:
             is_vector = role in ("obs", "action") and feature["dtype"].startswith("float")
             is_stored_bare = pa.types.is_floating(rows[key].type)
             return rows[key].to_numpy()[:, None] if is_vector and is_stored_bare else rows[key]
-        if key == _TASK:
+        if key == TASK:
             return self._tasks(np.ravel(rows["task_index"].to_pylist()).tolist())
         raise BadRowError(0, f"expected this column in {episode.table_path}, but it has none")
 

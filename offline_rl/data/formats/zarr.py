@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -26,6 +27,8 @@ from offline_rl.data.tables import roles
 
 _ENDS = "meta/episode_ends"
 _MARKER = f"{_ENDS}/.zarray"
+# A robot is not given these when it acts.
+_NOT_OBSERVED = re.compile(r"timestamps?|stage|.*action.*|.*demo_end_pose")
 _SLICE_BYTES = 2**28
 # Opens the store, in whichever process reads it.
 Opener = Callable[[], contextlib.AbstractContextManager[Fetch]]
@@ -130,7 +133,13 @@ def _episode_bounds(header: Header, fetch: Fetch) -> Array:
 def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) -> Header:
     """Some writers leave out chunks of zeros. That is believed where stored rows are zeros too."""
     is_small = header.shape[0] * header.row_bytes <= _SLICE_BYTES
-    if not is_small or len(header.shape) > 2 or header.chunks[1:] != header.shape[1:]:
+    role = roles.role_named(header.path.removeprefix("data/"))
+    if (
+        role == "action"
+        or not is_small
+        or len(header.shape) > 2
+        or header.chunks[1:] != header.shape[1:]
+    ):
         return header
     is_stored = np.array([path in stored for path in header.chunk_paths()])
     if is_stored.all():
@@ -138,7 +147,8 @@ def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) ->
     lenient = dataclasses.replace(header, may_lack_chunks=True)
     rows = ZarrArray(lenient, fetch).rows(0, header.shape[0])
     stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
-    if not (stored_rows == (header.fill_value or 0)).all(tuple(range(1, rows.ndim))).any():
+    has_zeros = (stored_rows == (header.fill_value or 0)).all(tuple(range(1, rows.ndim))).any()
+    if not has_zeros and role != "reward":
         return header
     warn(
         f"{name}: {(~is_stored).sum()} chunks of '{header.path}' are missing, and read "
@@ -161,7 +171,8 @@ def _choose_keys(
                 "obs=KEY,KEY (columns=)."
             )
     role_of = {key: roles.role_named(key) for key in arrays}
-    usual = demonstrations.observation_names({k: k for k in arrays if role_of[k] in (None, "obs")})
+    observed = [k for k in arrays if role_of[k] in (None, "obs") and not _NOT_OBSERVED.fullmatch(k)]
+    usual = demonstrations.observation_names({key: key for key in observed})
     usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
     cameras = [key for key in arrays if demonstrations.is_picture(arrays[key].shape[1:])]
     return KeyChoice.of(arrays, usual, cameras, options, name)

@@ -14,6 +14,9 @@ from offline_rl.data.reading import Reading
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.tables import roles, scalars, values
 
+# The key of the text that says what to do.
+TASK = "task"
+
 
 @dataclasses.dataclass(frozen=True)
 class KeyChoice:
@@ -108,7 +111,7 @@ def is_picture(shape: tuple[int, ...]) -> bool:
 def _chosen(
     ours: str, theirs: Any, keys: Collection[str], cameras: Collection[str], place: str
 ) -> roles.Sources:
-    """Several keys make one vector, or a Dict if a camera is among them."""
+    """Several keys make one vector, or a Dict if a camera or the task is among them."""
     if roles.has_role(ours) and column_names.root(ours) not in CORE_COLUMNS:
         raise DataError(
             f"{place}: this format says itself what '{ours}' is. Leave that column out."
@@ -116,7 +119,7 @@ def _chosen(
     found = [_key_named(name, keys, ours, place) for name in roles.names_of(theirs)]
     if len(found) == 1:
         return {ours: found[0]}
-    if any(key in cameras for key in found):
+    if any(key in (*cameras, TASK) for key in found):
         return {f"{ours}/{short_name(key)}": key for key in found}
     return {ours: found}
 

@@ -79,12 +79,14 @@ def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
     is_v3 = info["codebase_version"] == "v3.0"
     listing = "meta/episodes/" if is_v3 else "meta/episodes.jsonl"
     episodes = []
-    for path in [path for path in files if path.startswith(listing)]:
+    for path in [
+        path for path in files if path.startswith(listing) and path.endswith((".parquet", ".jsonl"))
+    ]:
         with parsing(files[path].name, "LeRobot's list of episodes"):
             place_of = _place_in_v3 if is_v3 else _place_in_v2
             episodes += [place_of(row, info, videos) for row in _rows(files[path])]
     if not episodes:
-        raise DataError(f"{name} has no episodes in {listing}. Copy all of its meta folder there.")
+        raise DataError(f"{name} has no episodes in {listing}. Name the whole dataset's folder.")
     if len({episode.number for episode in episodes}) < len(episodes):
         raise DataError(f"{name}: {listing} lists an episode twice. Repair the dataset.")
     episodes.sort(key=lambda episode: episode.number)

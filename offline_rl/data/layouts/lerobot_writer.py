@@ -18,6 +18,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Array, Spec
 from offline_rl.data.layouts.lerobot_meta import INFO
+from offline_rl.data.tables import roles
 
 OpenForWriting = Callable[[str], AbstractContextManager[IO[bytes]]]
 
@@ -29,6 +30,8 @@ _EPISODES, _TASKS, _STATS = (
 )
 # One of each kind, for telling our files from a user's.
 FILE_NAMES = (INFO, _EPISODES, _TASKS, _STATS, _DATA_PATH.format(chunk_index=0, file_index=0))
+# Before an extra column whose name or kind would give it a role when it is read again.
+EXTRA = "extra_"
 _FILES_IN_CHUNK = 1000
 # LeRobot reads the tasks with pandas, and takes their text from the index.
 _TASKS_IN_PANDAS = {
@@ -186,7 +189,12 @@ def _fps_of(block: Episodes) -> float:
 
 
 def _task_texts(block: Episodes) -> list[str]:
-    for name in ("task", "obs/task", "language_instruction"):
+    for name in (
+        "task",
+        "language_instruction",
+        "obs/task",
+        *column_names.under("obs", block.specs),
+    ):
         if block.specs.get(name) == Spec((), "uint8", "text"):
             return list(_by_step(block, name).to_pylist())
     return [""] * block.steps
@@ -223,8 +231,13 @@ def _key_of(name: str, spec: Spec) -> str:
     if name == "obs":
         return "observation.image" if _is_picture(spec) else "observation.state"
     key = name.replace("/", ".")
-    if column_names.root(name) != "obs":
+    if column_names.root(name) in ("action", "reward"):
         return "next.reward" if name == "reward" else key
+    if column_names.root(name) != "obs":
+        would_be_read = (
+            _is_picture(spec) or roles.role_named(key.partition(".")[0]) or key == "success"
+        )
+        return EXTRA + key if would_be_read else key
     is_named_as_camera = key.startswith("obs.image")
     prefix = "observation.images" if _is_picture(spec) and not is_named_as_camera else "observation"
     return prefix + key.removeprefix("obs")

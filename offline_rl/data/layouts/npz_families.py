@@ -25,7 +25,7 @@ Arrays = Mapping[str, Any]
 Opener = Callable[[File], AbstractContextManager[Arrays]]
 
 _OGBENCH_KEYS = {"observations", "actions", "terminals"}
-_OGBENCH_NAME = re.compile(r".*-v\d+(-\d+)?(-val)?\.npz")
+_OGBENCH_NAME = re.compile(r".*-(navigate|stitch|explore|play|noisy)(-\w+)*-v\d+(-\w+)*\.npz")
 _EPISODE_NAME = re.compile(r"(episode_\d+|\d{8}T\d{6}[-_]\w+)[-_]\d+\.npz")
 _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal", "discount", "step_type")
 _FIRST_STEP, _LAST_STEP = 0, 2
@@ -109,7 +109,9 @@ class Family:
 def family_of(arrays: Arrays, file_name: str) -> Family | None:
     """None for a plain table of steps, which Stable Baselines' archives are too."""
     keys = set(arrays)
-    if {"obs", "acts", "indices"} <= keys:
+    if {"obs", "acts", "indices"} <= keys and arrays["indices"].shape[:1] != arrays["acts"].shape[
+        :1
+    ]:
         usual = {"obs": "obs", "action": "acts", "reward": "rews"}
         return Family("imitation", "at indices", usual, ("indices", "terminal"), _imitation_spans)
     has_only_states = keys - {"qpos", "qvel", "button_states"} == _OGBENCH_KEYS
@@ -138,7 +140,7 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
 def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
     """Dreamer, ExORL and V-D4RL log each action with the observation that it led to.
 
-    RLDS has the same flags and the other alignment, so the first row must have no action.
+    RLDS has the same flags and the other alignment, so no first row may have an action.
     """
     is_of_dm_env = (
         "physics" in arrays or "step_type" in arrays or _EPISODE_NAME.fullmatch(file_name)
@@ -152,9 +154,25 @@ def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
         return False
     if not all(arrays[key].shape and len(arrays[key]) > 1 for key in ("action", "reward")):
         return False
-    # A discrete action 0 is no sign. Dreamer's are one-hot.
-    is_float = arrays["action"].dtype.kind == "f"
-    return is_float and not any(np.any(arrays[key][:1]) for key in ("action", "reward"))
+    if _EPISODE_NAME.fullmatch(file_name):
+        return not np.any(arrays["action"][:1]) and not np.any(arrays["reward"][:1])
+    # A discrete action 0 is no sign of a reset, and a robot may well start at rest.
+    if arrays["action"].dtype.kind != "f" or not np.any(arrays["action"][-1:]):
+        return False
+    starts = np.flatnonzero(_is_first(arrays)).tolist()
+    return not any(
+        np.any(arrays[key][row : row + 1]) for key in ("action", "reward") for row in starts
+    )
+
+
+def _is_first(arrays: Arrays) -> Array:
+    is_first = np.zeros(len(arrays["action"]), bool)
+    if "step_type" in arrays:
+        is_first = np.ravel(arrays["step_type"][:]) == _FIRST_STEP
+    elif "is_first" in arrays:
+        is_first = np.ravel(arrays["is_first"][:]) != 0
+    is_first[0] = True
+    return is_first
 
 
 def _require_rows(arrays: Arrays, rows: int, *keys: str) -> None:
@@ -205,12 +223,11 @@ def _dreamer_spans(arrays: Arrays) -> list[Span]:
     rows = len(arrays["action"])
     _require_rows(arrays, rows, *(key for key in arrays if arrays[key].shape))
     flags = {key: np.ravel(arrays[key][:]) for key in _DREAMER_FLAGS if key in arrays}
-    is_first = flags.get("is_first", np.zeros(rows))
     is_last = flags.get("is_last", np.ones(rows))
     if "step_type" in flags:
-        is_first, is_last = flags["step_type"] == _FIRST_STEP, flags["step_type"] == _LAST_STEP
+        is_last = flags["step_type"] == _LAST_STEP
     is_terminal = flags["is_terminal"] if "is_terminal" in flags else flags["discount"] == 0
-    starts = (np.flatnonzero(is_first[1:]) + 1).tolist()
+    starts = np.flatnonzero(_is_first(arrays))[1:].tolist()
     return [
         Span(
             slice(start, stop),

@@ -14,7 +14,7 @@ from offline_rl.testing import check_connector
     ids=str,
 )
 def test_the_contract(connector):
-    check_connector(connector, before=[ScaleObs()])
+    check_connector(connector, before=[FrameStack(1)])
 
 
 def test_the_contract_on_pictures():
@@ -52,3 +52,9 @@ def test_relative_actions_are_learned_and_evaluated_in_the_data_s_units(tmp_path
     np.testing.assert_allclose(policy.act([100.0, 300.0]), [103, 303], atol=0.3)
     # Twice the entropy of a normal distribution with a deviation of 0.5.
     assert orl.evaluate_offline(policy, data)["nll"] == pytest.approx(1.45, abs=0.15)
+
+
+def test_relative_actions_come_before_scaling():
+    data = orl.from_arrays(np.ones((4, 2)), np.ones((4, 2)))
+    with pytest.raises(orl.UserError, match=r"put it before Stage 1 \(ScaleObs\)"):
+        orl.batches(data, connectors=[ScaleObs(), RelativeActions()])

@@ -205,3 +205,17 @@ def test_any_episodes_are_written_but_for_their_final_observations(tmp_path, sha
 def test_a_dataset_with_videos_is_not_overwritten(folder):
     with pytest.raises(orl.UserError, match="files that we did not write"):
         dataset(random_episodes(0)).write(folder, "lerobot", overwrite=True)
+
+
+def test_what_was_not_observed_is_not_observed_after_writing(tmp_path):
+    extras = {"states": np.ones((4, 5)), "observation.secret": np.ones(4)}
+    data = orl.from_arrays(
+        np.zeros((4, 2)), np.arange(4), extras={"depth": np.ones((4, 8, 8), "u1")}
+    )
+    data.write(tmp_path / "a", "lerobot")
+    (episode,) = read(tmp_path / "a")
+    assert episode.obs.shape == (4, 2)
+    np.savez(tmp_path / "b.npz", obs=np.zeros((4, 2)), action=np.arange(4), **extras)
+    orl.read(tmp_path / "b.npz").write(tmp_path / "b", "lerobot")
+    (episode,) = read(tmp_path / "b")
+    assert episode.obs.shape == (4, 2) and episode.extras["extra_states"].shape == (4, 5)

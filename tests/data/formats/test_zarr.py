@@ -106,3 +106,11 @@ def test_rows_are_compared_with_the_episodes_ends(tmp_path):
         orl.DataError, match="episode 2: 'state' ends at row 15, but episode_ends goes to 20"
     ):
         orl.read(tmp_path / "a.zarr")
+
+
+def test_clocks_and_other_forms_of_the_action_are_not_observed(tmp_path):
+    root = zarr.open_group(str(write(tmp_path / "a.zarr")))
+    for key in ("timestamp", "abs_action"):
+        root.array(f"data/{key}", np.arange(20.0))
+    first = read(tmp_path / "a.zarr")[0]
+    assert set(first.obs) == {"img", "state"} and set(first.extras) == {"timestamp", "abs_action"}

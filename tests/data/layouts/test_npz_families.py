@@ -43,7 +43,7 @@ def test_ogbench(tmp_path, name, more):
 
 
 def test_a_plain_table_with_ogbench_s_keys_keeps_all_its_steps(tmp_path):
-    file = saved(tmp_path / "a.npz", observations=T, actions=T, terminals=IS_LAST)
+    file = saved(tmp_path / "CartPole-v1.npz", observations=T, actions=T, terminals=IS_LAST)
     assert [len(episode) for episode in read(file)] == [4, 3]
 
 
@@ -105,3 +105,16 @@ def test_stable_baselines_marks_starts(tmp_path):
     arrays = {"obs": T[:, None], "actions": np.ones((7, 1), int), "rewards": T}
     file = saved(tmp_path / "a.npz", **arrays, episode_starts=IS_FIRST, episode_returns=[6.0, 33.0])
     assert [episode.rewards.sum() for episode in read(file)] == [6, 33]
+
+
+def test_rlds_s_flags_with_a_robot_at_rest_are_not_dreamer_s(tmp_path):
+    flags = {"is_first": IS_FIRST, "is_terminal": IS_LAST}
+    for episode in read(saved(tmp_path / "a.npz", obs=T, action=T, reward=T, **flags)):
+        assert episode.actions.tolist() == episode.obs[: len(episode)].tolist()
+
+
+def test_dreamer_s_own_file_name_tells_it_with_integer_actions_too(tmp_path):
+    arrays = {"obs": T[:4], "action": [0, 1, 2, 3], "reward": T[:4]}
+    flags = {"is_first": IS_FIRST[:4], "is_terminal": IS_LAST[:4]}
+    (episode,) = read(saved(tmp_path / "20220101T000000-abc-4.npz", **arrays, **flags))
+    assert episode.actions.tolist() == [1, 2, 3] and episode.terminated
