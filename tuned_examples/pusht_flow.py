@@ -86,8 +86,9 @@ ON_PICTURES = {
 def main(flags: argparse.Namespace) -> float:
     data = pusht.demonstrations(flags.data, flags.episodes, flags.pictures)
     steps = flags.steps or (20_000 if flags.pictures else 12_000)
-    batch = {"batch_size": 64, "draws": 4} if flags.pictures else {}
-    flow = orl.Flow(lr=2e-3, weight_decay=0.01, decay_steps=steps, **batch)
+    # At the higher rate, every ReLU of the CNN dies.
+    tuned = {"lr": 5e-4, "batch_size": 64, "draws": 4} if flags.pictures else {"lr": 2e-3}
+    flow = orl.Flow(weight_decay=0.01, decay_steps=steps, **tuned)
     settings = {"chunk": 16, "play": 8, "ema": 0.999, "holdout": 0, "checkpoint_every": 2000}
     settings |= ON_PICTURES if flags.pictures else ON_STATE
     policy = orl.train(flow, data, out=flags.out, steps=steps, seed=flags.seed, **settings).policy
