@@ -31,8 +31,11 @@ _HOMES = {
     "MARWIL": "algorithms.marwil",
     "IQL": "algorithms.iql",
     "CQL": "algorithms.cql",
+    "TD3BC": "algorithms.td3bc",
+    "ReBRAC": "algorithms.rebrac",
     "Flow": "algorithms.flow",
     "train": "training.run",
+    "sweep": "training.sweeping",
     "Scaling": "distributed.scaling",
     "Policy": "inference.policy",
     "load_policy": "inference.loading",
@@ -47,11 +50,11 @@ _HOMES = {
     "OfflineRLWarning": "core.errors",
 }
 __all__ = [
-    "BC", "CQL", "IQL", "MARWIL", "Algorithm", "DataError", "Dataset", "Episode", "EpisodeBuffer",
-    "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "Scaling", "TrainingError",
-    "UserError", "batches", "evaluate", "evaluate_offline", "export", "from_arrays", "from_ray",
-    "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare", "read", "record",
-    "register_format", "train",
+    "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "DataError", "Dataset", "Episode",
+    "EpisodeBuffer", "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC", "Scaling",
+    "TrainingError", "UserError", "batches", "evaluate", "evaluate_offline", "export",
+    "from_arrays", "from_ray", "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare",
+    "read", "record", "register_format", "sweep", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -61,6 +64,8 @@ if TYPE_CHECKING:
     from offline_rl.algorithms.flow import Flow
     from offline_rl.algorithms.iql import IQL
     from offline_rl.algorithms.marwil import MARWIL
+    from offline_rl.algorithms.rebrac import ReBRAC
+    from offline_rl.algorithms.td3bc import TD3BC
     from offline_rl.core.episodes import Episode
     from offline_rl.core.errors import DataError, OfflineRLWarning, TrainingError, UserError
     from offline_rl.data.dataset import Dataset
@@ -83,6 +88,7 @@ if TYPE_CHECKING:
     from offline_rl.models.config import Model
     from offline_rl.recording.recorder import record
     from offline_rl.training.run import train
+    from offline_rl.training.sweeping import sweep
 
 
 def __getattr__(name: str) -> Any:

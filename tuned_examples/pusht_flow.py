@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import common
-import pusht
+import pusht_task
 import torch
 from torch import Tensor
 
@@ -60,7 +60,7 @@ class AroundAgent(Connector):
     def __call__(self, pixels: Tensor, agent: Tensor) -> Tensor:
         ticks = torch.linspace(-1, 1, 64, device=agent.device)
         offsets = torch.stack(torch.meshgrid(2 * [0.6 * ticks + 0.8 * ticks**3], indexing="xy"), -1)
-        grid = (2 * agent / pusht.SIDE - 1)[:, None, None] + offsets
+        grid = (2 * agent / pusht_task.SIDE - 1)[:, None, None] + offsets
         view = torch.nn.functional.grid_sample(
             pixels.float(), grid, padding_mode="border", align_corners=False
         )
@@ -84,7 +84,7 @@ ON_PICTURES = {
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = pusht.demonstrations(flags.data, flags.episodes, flags.pictures)
+    data = pusht_task.demonstrations(flags.data, flags.episodes, flags.pictures)
     steps = flags.steps or (20_000 if flags.pictures else 12_000)
     # At the higher rate, every ReLU of the CNN dies.
     tuned = {"lr": 5e-4, "batch_size": 64, "draws": 4} if flags.pictures else {"lr": 2e-3}
@@ -92,11 +92,11 @@ def main(flags: argparse.Namespace) -> float:
     settings = {"chunk": 16, "play": 8, "ema": 0.999, "holdout": 0, "checkpoint_every": 2000}
     settings |= ON_PICTURES if flags.pictures else ON_STATE
     policy = orl.train(flow, data, out=flags.out, steps=steps, seed=flags.seed, **settings).policy
-    if not pusht.can_play():
-        print(f"To score the policy, install the environment: {pusht.INSTALL}")
+    if not pusht_task.can_play():
+        print(f"To score the policy, install the environment: {pusht_task.INSTALL}")
         return math.inf
     played = orl.evaluate(
-        policy, lambda: pusht.make_env(flags.pictures), episodes=flags.eval_episodes
+        policy, lambda: pusht_task.make_env(flags.pictures), episodes=flags.eval_episodes
     )
     print(f"Flow scores {played['return_mean']:.3f} over {flags.eval_episodes} episodes.")
     return played["return_mean"]

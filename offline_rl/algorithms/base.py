@@ -42,7 +42,7 @@ class Algorithm(Configurable):
     def needs(self) -> dict[str, Any]:
         """What its batches must hold.
 
-        The keys are `columns`, `n_step` and `gamma`, as in `batches`, and `returns`.
+        The keys are `columns`, `n_step` and `gamma`, as in `batches`, `returns` and `next_action`.
         """
         return {}
 
@@ -77,6 +77,8 @@ class UpdateContext:
     start: int = 0
     batch_size: int = 0
     seed: int = 0
+    # Which update this is. The first is 1.
+    number: int = 1
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or self.shape[0]

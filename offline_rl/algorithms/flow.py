@@ -49,11 +49,7 @@ class Flow(Algorithm):
         )
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
-        if any(make.discrete):
-            raise UserError(
-                "Flow needs continuous actions. Train BC, or if these numbers are no choices, add "
-                "--action-space continuous (action_space=)."
-            )
+        make.require_continuous("Flow", instead="BC")
         return {"policy": make.policy(head=FlowSettings(self.width, self.blocks, self.euler_steps))}
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
@@ -79,6 +75,8 @@ class FlowSettings(HeadSettings):
 
 class FlowHead(nn.Module):
     """Maps features to a `VelocityField`."""
+
+    has_density = False
 
     def __init__(
         self, settings: FlowSettings, features: int, spaces: Spaces, chunk: int | None

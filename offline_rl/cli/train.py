@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.cli import options, recalling
+from offline_rl.cli import config_file, options, recalling
 from offline_rl.core.errors import warn
 from offline_rl.core.terminal import say
 
@@ -20,9 +20,16 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 
 
 @click.command()
-@click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql|flow")
+@click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql|td3bc|rebrac|flow")
 @options.data("Files, folders, globs or URIs.")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
+@click.option(
+    "--config",
+    metavar="FILE",
+    is_eager=True,
+    callback=config_file.load,
+    help="A run's config.json, to repeat it; or JSON, TOML or YAML with any of these flags.",
+)
 @click.option("--env", metavar="ID", help="Evaluate in this environment.")
 @click.option("--steps", type=int, help="Updates, in total.  [default: 5000]")
 @click.option("--max-seconds", type=float, help="Stop after training this long.")
@@ -43,6 +50,13 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
     help="Any other field of the algorithm, such as beta=1.",
 )
 @click.option("--seed", type=int)
+@click.option("--seeds", type=int, help="Train with this many seeds, and sum them up.")
+@click.option(
+    "--sweep",
+    multiple=True,
+    metavar="NAME=A,B",
+    help="Try each of these values, with each seed.  [default seeds: 3]",
+)
 @click.option(
     "--action-scale",
     type=click.Choice(["raw", "normalized"]),
@@ -97,6 +111,8 @@ def train(
     read: options.Reader,
     code: tuple[str, ...],
     fields: tuple[str, ...],
+    sweep: tuple[str, ...],
+    config: config_file.Config,
     **arguments: Any,
 ) -> None:
     """Train a policy on logged data.
@@ -107,12 +123,15 @@ def train(
     from offline_rl.data.formats import registry
 
     from_code = _arguments_from_code(code)
-    arguments = from_code | options.given(arguments)
-    saved = _saved_config(arguments["out"]) if "resume" in arguments else {}
+    settings, changes = _split_others(config.others)
+    arguments = settings | from_code | options.given(arguments)
+    is_sweep = bool(sweep) or "seeds" in arguments
+    resumed = _saved_config(arguments["out"]) if "resume" in arguments else {}
+    saved = resumed or config.run
     if "resume" in arguments and not saved and not (algorithm and data):
         raise orl.UserError(f"{arguments['out']} holds no run to resume. Check the path.")
 
-    changes = options.take(arguments, "batch_size", "lr", "grad_clip", "advantage")
+    changes |= options.take(arguments, "batch_size", "lr", "grad_clip", "advantage")
     changes |= _parse_fields(fields)
     chosen = _with_fields(_base_algorithm(algorithm, saved), changes)
     is_built_in = type(chosen).__module__.startswith("offline_rl.")
@@ -129,8 +148,37 @@ def train(
         model = _base_model(arguments.get("model"), saved)
         arguments["model"] = dataclasses.replace(model, hidden=arguments.pop("hidden"))
 
-    result = orl.train(chosen, _dataset(data, read, saved), **arguments)
-    _show_metrics(result.metrics)
+    dataset = _dataset(data, read, saved)
+    if config.run and not resumed:
+        dataset, arguments = _repeated(config.run, dataset, arguments)
+    if not is_sweep:
+        _show_metrics(orl.train(chosen, dataset, **arguments).metrics)
+    elif dataset is None:
+        raise orl.UserError("There is no data to train on. Give it with --data.")
+    else:
+        orl.sweep(chosen, dataset, grid=_parse_grid(sweep), **arguments)
+
+
+def _split_others(others: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a file gives besides flags, as settings of `train` and fields of the algorithm."""
+    from offline_rl.training.settings import Settings
+
+    fields = {name: _literal(str(value)) for name, value in others.items()}
+    return options.take(fields, *(field.name for field in dataclasses.fields(Settings))), fields
+
+
+def _repeated(
+    run: dict[str, Any], dataset: "orl.Dataset | None", given: dict[str, Any]
+) -> tuple["orl.Dataset", dict[str, Any]]:
+    """The data and the arguments of `train` that repeat a run, but for what is given."""
+    from offline_rl.training import request
+
+    if dataset is None:
+        dataset = request.read_again(run["data"]["read"])
+    connectors, model = given.pop("connectors", None), given.pop("model", None)
+    connectors, model, arguments = request.as_saved(run, connectors, model, given)
+    warm_start = {"warm_start": run["warm_start"]} if "warm_start" in run else {}
+    return dataset, warm_start | arguments | {"connectors": connectors, "model": model}
 
 
 def _arguments_from_code(files: tuple[str, ...]) -> dict[str, Any]:
@@ -154,25 +202,41 @@ def _saved_config(out: str) -> dict[str, Any]:
 
 
 def _parse_fields(pairs: tuple[str, ...]) -> dict[str, Any]:
-    """Reads `--set NAME=VALUE`. A value that is not a Python literal is taken as text."""
+    """Reads `--set NAME=VALUE`."""
+    split = (pair.partition("=") for pair in pairs)
+    return {name.replace("-", "_"): _literal(text) for name, _, text in split}
+
+
+def _parse_grid(pairs: tuple[str, ...]) -> dict[str, list[Any]]:
+    """Reads `--sweep NAME=A,B`. A value with commas of its own stands in brackets."""
+    grid = {}
+    for name, parsed in _parse_fields(pairs).items():
+        if isinstance(parsed, str):
+            values = parsed.split(",")
+        else:
+            values = list(parsed) if isinstance(parsed, tuple) else [parsed]
+        grid[name] = [_literal(each) if isinstance(each, str) else each for each in values]
+    return grid
+
+
+def _literal(text: str) -> Any:
+    """A value that is not a Python literal is taken as text. Lists become tuples."""
     import ast
 
-    fields = {}
-    for pair in pairs:
-        name, _, text = pair.partition("=")
-        try:
-            value = ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            value = text
-        fields[name.replace("-", "_")] = value
-    return fields
+    from offline_rl.core.serialization import with_tuples
+
+    try:
+        return with_tuples(ast.literal_eval(text))
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _base_algorithm(name: str | None, saved: dict[str, Any]) -> "orl.Algorithm":
     """The saved run's algorithm, unless `name` asks for another, which starts from its defaults."""
     from offline_rl.core import serialization
 
-    known = {cls.__name__.lower(): cls for cls in serialization.family(orl.Algorithm)[1:]}
+    family = serialization.family(orl.Algorithm)
+    known = {cls.__name__.lower(): cls for cls in family if cls.loss is not orl.Algorithm.loss}
     described = saved.get("algorithm")
     if described and (name is None or _class_name(described).lower() == name.lower()):
         return serialization.restore(orl.Algorithm, described, "algorithm")

@@ -12,6 +12,7 @@ from offline_rl.connectors.builtin.observations import (
 )
 from offline_rl.connectors.builtin.ranges import ScaleActions, ScaleObs
 from offline_rl.connectors.builtin.returns import ReturnsToGo
+from offline_rl.connectors.builtin.rewards import ScaleRewards
 from offline_rl.connectors.builtin.shifts import RandomShift
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "ReturnsToGo",
     "ScaleActions",
     "ScaleObs",
+    "ScaleRewards",
     "StateColumns",
     "Target",
 ]

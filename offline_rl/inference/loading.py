@@ -1,5 +1,6 @@
 """Opens a saved policy."""
 
+import os
 from collections.abc import Sequence
 
 from torch import nn
@@ -67,3 +68,10 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
         if other_steps:
             message += f" Open {run.name}/checkpoints/step-{other_steps[-1]:08d} instead."
         raise DamagedError(message) from error
+
+
+def checkpoint_name(path: PathLike, checkpoint: Checkpoint) -> str:
+    """The absolute path or the URI of a checkpoint that was opened from `path`."""
+    run = RunFolder(path)
+    name = run.name if "://" in run.name else os.path.abspath(run.name)
+    return f"{name}/checkpoints/step-{checkpoint.step:08d}" if run.steps() else name

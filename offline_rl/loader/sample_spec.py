@@ -19,12 +19,16 @@ class SampleSpec:
     last_obs: bool = False
     # Lets a window start at any step. Otherwise it moves only within the last window's padding.
     shift_windows: bool = True
+    # Adds the action that was logged at `next_obs`.
+    next_action: bool = False
 
     def __post_init__(self) -> None:
         require_positive(seq_len=self.seq_len)
         if self.n_step is not None and not 1 <= self.min_n_step <= self.max_n_step:
             raise UserError(f"n_step must be 1 or more, or a range like (1, 5), not {self.n_step}.")
         require_within(0, 1, gamma=self.gamma)
+        if self.next_action and self.n_step is None:
+            raise UserError("next_action needs n_step, which says how far ahead that action is.")
         if self.seq_len and self.max_n_step > 1:
             raise UserError(
                 "n-step returns do not go with sequences. Set n_step=1, or drop seq_len."
@@ -60,4 +64,9 @@ class SampleSpec:
             raise UserError(
                 "This data is single transitions with no time order, so it gives neither sequences "
                 "nor n-step returns. Use a feed-forward model with n_step=1, or whole episodes."
+            )
+        if not ordered and self.next_action:
+            raise UserError(
+                "This data is single transitions with no time order, so it has no next actions. "
+                "For ReBRAC, add --set critic_penalty=0 (critic_penalty=0)."
             )

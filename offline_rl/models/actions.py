@@ -121,3 +121,12 @@ class Actions(nn.Module):
         parts = unit.split([component.width for component in self.components], -1)
         pairs = zip(self.components, parts, strict=True)
         return self.whole([component.from_unit(part) for component, part in pairs])
+
+    def squared_error(self, action: Any, logged: Any) -> Tensor:
+        """For continuous actions: the mean over their dimensions, in their own units."""
+        parts = zip(self.components, self.parts(action), self.parts(logged), strict=True)
+        errors = [
+            component.flat(ours) - component.flat(theirs).clamp(component.low, component.high)
+            for component, ours, theirs in parts
+        ]
+        return torch.cat(errors, -1).square().mean(-1)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 _LARGE_PRODUCT = 2**25
 
 
-def dense(width: int, hidden: Sequence[int]) -> nn.Sequential:
+def dense(width: int, hidden: Sequence[int], layer_norm: bool = False) -> nn.Sequential:
     """An MLP on `width` inputs, with a ReLU after each layer."""
     layers: list[nn.Module] = []
     for size in hidden:
         layers += [Linear(width, size), nn.ReLU(inplace=True)]
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
         width = size
     return nn.Sequential(*layers)
 

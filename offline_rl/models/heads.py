@@ -24,6 +24,7 @@ class ActionHead(nn.Module):
 
     # A head that always samples has the shape of one row of its standard normal noise here.
     noise_shape: tuple[int, ...] | None = None
+    has_density = True
 
     def __init__(
         self, features: int, spaces: Spaces, squashed: bool, chunk: int | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import Actions
 from offline_rl.models.config import Model
@@ -38,13 +39,20 @@ class NetworkFactory:
         """`net(batch)` is a number for each step, or a vector of `outputs` numbers."""
         return ValueNetwork(self, outputs)
 
-    def q(self) -> "QNetwork":
-        """`net(batch, action)` is a number for each step."""
-        return QNetwork(self)
+    def q(self, *, layer_norm: bool = False) -> "QNetwork":
+        """`net(batch, action)` is a number for each step. `layer_norm` follows each dense layer."""
+        return QNetwork(self, layer_norm)
 
-    def lagged(self, network: nn.Module, rate: float) -> "TargetNetwork":
-        """A target network, which moves this share of the way to `network` after each update."""
-        return TargetNetwork(network, rate)
+    def lagged(self, network: nn.Module, rate: float, *, every: int = 1) -> "TargetNetwork":
+        """A target network, which moves this share of the way to `network` in `every` updates."""
+        return TargetNetwork(network, rate, every)
+
+    def require_continuous(self, algorithm: str, instead: str) -> None:
+        if any(self.discrete):
+            raise UserError(
+                f"{algorithm} needs continuous actions. Train {instead}, or if these numbers are "
+                "no choices, add --action-space continuous (action_space=)."
+            )
 
     @property
     def discrete(self) -> list[bool]:
@@ -88,12 +96,12 @@ class ValueNetwork(nn.Module):
 class QNetwork(nn.Module):
     """Maps a batch and an action to Q(s, a). The action joins before the dense head."""
 
-    def __init__(self, factory: NetworkFactory) -> None:
+    def __init__(self, factory: NetworkFactory, layer_norm: bool = False) -> None:
         super().__init__()
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = dense(self.trunk.width + self.actions.width, hidden)
+        self.head = dense(self.trunk.width + self.actions.width, hidden, layer_norm)
         self.head.append(nn.Linear(hidden[-1], 1))
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
@@ -107,10 +115,11 @@ class QNetwork(nn.Module):
 class TargetNetwork(nn.Module):
     """A frozen copy of an online network, which follows it by Polyak averaging."""
 
-    def __init__(self, network: nn.Module, rate: float) -> None:
+    def __init__(self, network: nn.Module, rate: float, every: int = 1) -> None:
         super().__init__()
         self.copy = copy.deepcopy(network).requires_grad_(False).eval()
         self.rate = rate
+        self.every = every
         # In a tuple, so that its weights are not saved or trained as part of this module.
         self._leader = (network,)
 

@@ -37,6 +37,7 @@ class _Needs:
     n_step: int | tuple[int, int] | None = None
     gamma: float = 0.99
     returns: bool = False
+    next_action: bool = False
 
     @staticmethod
     def of(algorithm: Algorithm) -> "_Needs":
@@ -196,7 +197,7 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
             burn_in = seq_len // 2
     all_terminate = stats is None or bool(stats.table["terminated"].all())
     bootstraps = bool(needs.returns) and not all_terminate
-    return SampleSpec(needs.n_step, needs.gamma, seq_len, burn_in or 0, last_obs=bootstraps)
+    return SampleSpec(needs.n_step, needs.gamma, seq_len, burn_in or 0, last_obs=bootstraps, next_action=needs.next_action)
 
 
 def _check_recorded_state(chain: Chain, state_size: int) -> None:

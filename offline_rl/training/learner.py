@@ -66,7 +66,8 @@ class Learner:
             lr = algorithm.learning_rate(name) * self.lr_factor
             optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
         for network in self._targets:
-            network.follow()
+            if context.number % network.every == 0:
+                network.follow()
         if self._average:
             self._average.rate = 1 - self._ema_decay()
             self._average.follow()
@@ -118,7 +119,7 @@ class Learner:
         rows = rank_rows(batch_size, group.rank, group.world)
         mask = batch["mask"] if self._task.batch_plan.sample_spec.seq_len else None
         shape = (len(rows),) if mask is None else tuple(mask.shape)
-        return UpdateContext(group, shape, mask, rows.start, batch_size, seed)
+        return UpdateContext(group, shape, mask, rows.start, batch_size, seed, self.step + 1)
 
     def _ema_decay(self) -> float:
         """Lower at first, so that the random initial weights are soon forgotten."""

@@ -47,20 +47,29 @@ class RunRequest:
     ) -> "RunRequest":
         """What the user does not give is taken from `saved`, a resumed run's configuration."""
         if saved is not None:
-            if algorithm is None:
-                algorithm = serialization.restore(Algorithm, saved["algorithm"], "algorithm")
-            if connectors is None:
-                connectors = [base.restore(described) for described in saved["connectors"]]
-            model = _resumed_model(model, saved["policy"]["model"])
-            settings = _resumed_settings(settings, saved["settings"])
+            algorithm = algorithm or serialization.restore(Algorithm, saved["algorithm"], "algorithm")
+            connectors, model, settings = as_saved(saved, connectors, model, settings)
             if data is None:
-                data = _read_again(saved["data"]["read"])
+                data = read_again(saved["data"]["read"])
         if not isinstance(algorithm, Algorithm):
             raise UserError(f"Expected an algorithm, such as BC(), but found {algorithm!r}.")
         if data is None:
             raise UserError("There is no data to train on. Give it with --data (data=).")
         model = as_model("auto" if model is None else model)
         return RunRequest(algorithm, source_of(data), connectors, model, Settings.of(settings))
+
+
+def as_saved(
+    saved: Mapping[str, Any],
+    connectors: Sequence[Any] | None,
+    model: ModelLike | None,
+    settings: dict[str, Any],
+) -> tuple[Sequence[Any], ModelLike, dict[str, Any]]:
+    """The connectors, the model and the settings, with a run's own where none are given."""
+    if connectors is None:
+        connectors = [base.restore(described) for described in saved["connectors"]]
+    model = _resumed_model(model, saved["policy"]["model"])
+    return connectors, model, _resumed_settings(settings, saved["settings"])
 
 
 def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLike:
@@ -78,11 +87,11 @@ def _resumed_settings(given: dict[str, Any], saved: Mapping[str, Any]) -> dict[s
     return settings | given
 
 
-def _read_again(arguments: Mapping[str, Any] | None) -> Dataset:
+def read_again(arguments: Mapping[str, Any] | None) -> Dataset:
     if arguments is None:
         raise UserError(
             "This run's data did not come straight from files. Give it again, with --data (data=)."
         )
     if "mix" in arguments:
-        return mix([_read_again(each) for each in arguments["mix"]], arguments["weights"])
+        return mix([read_again(each) for each in arguments["mix"]], arguments["weights"])
     return read(**arguments)

@@ -21,7 +21,7 @@ from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.store import PathLike
 from offline_rl.distributed import node_sharing, torchrun
-from offline_rl.inference.loading import open_checkpoint
+from offline_rl.inference.loading import checkpoint_name, open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.models.config import Model
 from offline_rl.training import devices, labelling, launching, resuming
@@ -55,6 +55,8 @@ class _SavedRun(NamedTuple):
     checkpoint: Checkpoint | None = None
     # Another run's, if this one has none.
     warm_start: Checkpoint | None = None
+    # The folder of the checkpoint that the run began from, which repeating it needs.
+    warm_start_path: str | None = None
 
 
 def train(
@@ -113,6 +115,8 @@ def train(
             room = launching.room_for(request.settings, group, resources)
             setup = set_up(request, saved.checkpoint, room, progress and is_first)
             _choose_start(setup, saved)
+            if saved.warm_start_path:
+                setup.description["warm_start"] = saved.warm_start_path
             tell(setup.summary)
             setup.load_data()
             return setup
@@ -153,8 +157,9 @@ def _open_folder(
 ) -> _SavedRun:
     saved = _saved_run(folder, resume, has_data)
     if saved.checkpoint or warm_start is None:
-        return saved
-    return saved._replace(warm_start=open_checkpoint(warm_start, ("policy", "learner")))
+        return saved._replace(warm_start_path=(saved.config or {}).get("warm_start"))
+    checkpoint = open_checkpoint(warm_start, ("policy", "learner"))
+    return saved._replace(warm_start=checkpoint, warm_start_path=checkpoint_name(warm_start, checkpoint))
 
 
 def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:

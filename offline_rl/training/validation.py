@@ -23,7 +23,7 @@ _LARGEST_BATCH_BYTES = 2**23
 def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[str, float]:
     """`val_nll`, and `val_accuracy` or `val_mse`: on the same steps every time, not augmented.
 
-    A policy with no density has only `val_mse`, of its samples.
+    A policy with no density has only `val_mse`, of its actions.
     """
     seq_len = plan.sample_spec.seq_len
     store = ResidentStore(held_out, plan.sample_spec)
@@ -47,12 +47,11 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
 def _terms(actor: Actor, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
     distribution = actor.network(batch)
     logged = batch["action"]
-    if actor.noise_spec is None:
+    head = actor.network.head
+    if head.has_density:
         return {"nll": -distribution.log_prob(logged), **distribution.agreement(logged)}
+    if actor.noise_spec is None:
+        return dict(distribution.agreement(logged))
     noise = torch.randn(distribution.encode(logged).shape, generator=generator)
-    actions = actor.network.head.actions
-    sampled = actions.parts(distribution.sample(noise))
-    parts = zip(actions.components, sampled, actions.parts(logged), strict=True)
-    errors = torch.cat([component.flat(ours - theirs) for component, ours, theirs in parts], -1)
-    mse = errors.square().mean(-1)
+    mse = head.actions.squared_error(distribution.sample(noise), logged)
     return {"mse": chunk_mean(mse, batch["chunk_mask"]) if actor.chain.chunk else mse}

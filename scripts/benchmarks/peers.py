@@ -17,6 +17,7 @@ TORCH = "torch==2.13.0"
 PEERS = {
     "tensorflow": ["tensorflow==2.22.*"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
+    "jax": ["jax==0.10.*", "optax"],
     # Its video decoder needs FFmpeg's shared libraries on the system.
     "lerobot": ["lerobot==0.4.4"],
     "torchrl": [TORCH, "torchrl==0.15.*"],

@@ -1,0 +1,83 @@
+"""`--config FILE`: a run's own `config.json`, or a file of flags and their values."""
+
+import dataclasses
+import json
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+import offline_rl as orl
+
+# Flags that take NAME=VALUE, by the key under which a file gives them as a table.
+_TABLES = {"columns": "column", "kinds": "kind", "set": "fields", "sweep": "sweep"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """What a file holds besides flags."""
+
+    # All of it, if it is a run's own.
+    run: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Fields of the algorithm, and settings of `train` that have no flag.
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def load(context: click.Context, parameter: Any, path: str | None) -> Config:
+    """Makes the file's flags the command's defaults, so that those on the command line win."""
+    if path is None:
+        return Config()
+    content = _parsed(path)
+    if "versions" in content and "policy" in content:
+        return Config(run=content)
+    flags = {each.name: each for each in context.command.params if each.name != "config"}
+    defaults = {}
+    others = {}
+    for key, value in content.items():
+        name = str(key).replace("-", "_")
+        name = _TABLES.get(name, name)
+        if name in flags:
+            defaults[name] = _as_typed(value, flags[name])
+        else:
+            others[name] = value
+    context.default_map = defaults
+    return Config(others=others)
+
+
+def _parsed(path: str) -> dict[str, Any]:
+    import yaml
+
+    from offline_rl.data.storage.store import locate
+
+    parsers = {"json": json.loads, "toml": tomllib.loads, "yaml": yaml.safe_load}
+    storage, file = locate(path)
+    if not storage.is_file(file):
+        raise orl.UserError(f"{path} is no file. Give a run's config.json, or your own.")
+    ending = path.rpartition(".")[2].lower().replace("yml", "yaml")
+    if ending not in parsers:
+        raise orl.UserError(f"{path} must end in .json, .toml or .yaml, to say what it is.")
+    try:
+        content = parsers[ending](storage.read(file).decode("utf-8-sig"))  # type: ignore[operator]
+    except (ValueError, yaml.YAMLError) as error:
+        raise orl.UserError(f"{path} is not valid {ending.upper()}: {error}") from error
+    if not isinstance(content, dict):
+        raise orl.UserError(f"{path} must hold names with their values, such as steps and lr.")
+    return content
+
+
+def _as_typed(value: Any, flag: click.Parameter) -> Any:
+    """The value as it would stand on the command line."""
+    if isinstance(value, Mapping):
+        return [f"{name}={_table_entry(each, flag)}" for name, each in value.items()]
+    if flag.multiple:
+        return list(map(str, value)) if isinstance(value, list) else [str(value)]
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    # As text, 2.5 is refused where a whole number is needed. As a float, it would be cut.
+    return value if value is None or isinstance(value, bool) else str(value)
+
+
+def _table_entry(value: Any, flag: click.Parameter) -> str:
+    is_names = flag.name == "column" and isinstance(value, list)
+    return ",".join(map(str, value)) if is_names else str(value)
