@@ -13,8 +13,8 @@ from helpers import ROOT
 import offline_rl as orl
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
-# It trains on public data, and records none.
-EXAMPLES.remove("pusht_flow")
+# These use public data, and record none.
+EXAMPLES = [name for name in EXAMPLES if not name.startswith("pusht")]
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 

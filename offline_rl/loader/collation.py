@@ -128,7 +128,9 @@ class Collator:
         batch["discount"] = self._tensor(discount.astype(np.float32))
         if self._spec.next_action:
             last_step = per_step["length"] - 1
-            actions = {name: self._outputs[name] for name in column_names.under("action", self._outputs)}
+            actions = {
+                name: self._outputs[name] for name in column_names.under("action", self._outputs)
+            }
             t = np.minimum(arrival, last_step)
             batch |= self._read(arrays, entries, t, actions, noise_keys, "next_")
             batch["has_next_action"] = self._tensor(arrival <= last_step)

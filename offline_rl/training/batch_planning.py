@@ -197,7 +197,14 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
             burn_in = seq_len // 2
     all_terminate = stats is None or bool(stats.table["terminated"].all())
     bootstraps = bool(needs.returns) and not all_terminate
-    return SampleSpec(needs.n_step, needs.gamma, seq_len, burn_in or 0, last_obs=bootstraps, next_action=needs.next_action)
+    return SampleSpec(
+        needs.n_step,
+        needs.gamma,
+        seq_len,
+        burn_in or 0,
+        last_obs=bootstraps,
+        next_action=needs.next_action,
+    )
 
 
 def _check_recorded_state(chain: Chain, state_size: int) -> None:

@@ -47,7 +47,9 @@ class RunRequest:
     ) -> "RunRequest":
         """What the user does not give is taken from `saved`, a resumed run's configuration."""
         if saved is not None:
-            algorithm = algorithm or serialization.restore(Algorithm, saved["algorithm"], "algorithm")
+            algorithm = algorithm or serialization.restore(
+                Algorithm, saved["algorithm"], "algorithm"
+            )
             connectors, model, settings = as_saved(saved, connectors, model, settings)
             if data is None:
                 data = read_again(saved["data"]["read"])

@@ -159,7 +159,9 @@ def _open_folder(
     if saved.checkpoint or warm_start is None:
         return saved._replace(warm_start_path=(saved.config or {}).get("warm_start"))
     checkpoint = open_checkpoint(warm_start, ("policy", "learner"))
-    return saved._replace(warm_start=checkpoint, warm_start_path=checkpoint_name(warm_start, checkpoint))
+    return saved._replace(
+        warm_start=checkpoint, warm_start_path=checkpoint_name(warm_start, checkpoint)
+    )
 
 
 def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:

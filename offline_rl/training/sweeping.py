@@ -132,7 +132,9 @@ def _arguments_at(
 
 def _folder_name(point: dict[str, Any]) -> str:
     """Such as `lr=0.001,hidden=64_64/`. With no settings, it is empty."""
-    texts = {name: re.sub(r"[^\w.+-]+", "_", str(value)).strip("_") for name, value in point.items()}
+    texts = {
+        name: re.sub(r"[^\w.+-]+", "_", str(value)).strip("_") for name, value in point.items()
+    }
     name = ",".join(f"{name}={text[-_LONGEST_NAME:]}" for name, text in texts.items())
     return name and f"{name}/"
 

@@ -167,6 +167,16 @@ def cartpole_arrays(folder: Path, steps: int) -> None:
     np.save(folder / "episode.npy", table["eps_id"].to_numpy())
 
 
+@cached
+def control_arrays(folder: Path, steps: int) -> None:
+    """Random numbers in the shapes of HalfCheetah, in episodes of 1,000 steps."""
+    rng = np.random.default_rng(0)
+    np.save(folder / "obs.npy", rng.standard_normal((steps, 17), np.float32))
+    np.save(folder / "action.npy", rng.uniform(-1, 1, (steps, 6)).astype(np.float32))
+    np.save(folder / "reward.npy", rng.standard_normal(steps, np.float32))
+    np.save(folder / "episode.npy", np.arange(steps) // 1000)
+
+
 @functools.cache
 def stack_checksums(steps: int) -> set[int]:
     obs, episode = (

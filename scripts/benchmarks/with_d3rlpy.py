@@ -49,5 +49,16 @@ def cartpole(folder: Path) -> Result:
     return training(folder, 1024, 5)
 
 
+def iql(folder: Path) -> Result:
+    obs, action, reward, episode = (
+        np.load(folder / f"{name}.npy") for name in ("obs", "action", "reward", "episode")
+    )
+    ends = np.append(np.diff(episode) != 0, True)
+    data = d3rlpy.dataset.MDPDataset(obs, action, reward, np.zeros_like(ends), ends)
+    algorithm = d3rlpy.algos.IQLConfig(batch_size=BATCH).create()
+    algorithm.build_with_dataset(data)
+    return timing.repeat(lambda: algorithm.update(data.sample_transition_batch(BATCH)), BATCH, 6)
+
+
 if __name__ == "__main__":
     timing.main(globals())

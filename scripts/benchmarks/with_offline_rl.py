@@ -116,13 +116,13 @@ def episodes(folder: Path) -> Result:
 
 
 def training(
-    data: orl.Dataset, batch_size: int, updates: int, skipped: int, **settings: Any
+    algorithm: orl.Algorithm, data: orl.Dataset, updates: int, skipped: int, **settings: Any
 ) -> Result:
     """The wall time of `updates` updates, after the first few."""
     marks = {}
     with tempfile.TemporaryDirectory() as out:
         orl.train(
-            orl.BC(batch_size=batch_size),
+            algorithm,
             data,
             out=out,
             steps=skipped + updates + 1,
@@ -133,7 +133,7 @@ def training(
             callback=lambda record: marks.update({record["step"]: timing.now()}),
             **settings,
         )
-    return timing.result(updates * batch_size, marks[skipped], marks[skipped + updates])
+    return timing.result(updates * algorithm.batch_size, marks[skipped], marks[skipped + updates])
 
 
 def pong_streaming(folder: Path, precision: str = "auto") -> Result:
@@ -145,8 +145,8 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
     # A buffer holds under a tenth of the two passes, so little is decoded ahead of the clock.
     budget = min(BUDGET, updates * BATCH // PASSES * 7056)
     return training(
+        orl.BC(batch_size=BATCH),
         data,
-        BATCH,
         updates,
         1,
         connectors=chain,
@@ -158,7 +158,8 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
 
 
 def pong_resident(folder: Path, precision: str = "auto") -> Result:
-    return training(from_arrays(folder), BATCH, 160, 20, connectors=STACKS, precision=precision)
+    settings = {"connectors": STACKS, "precision": precision}
+    return training(orl.BC(batch_size=BATCH), from_arrays(folder), 160, 20, **settings)
 
 
 def learner_and_batch(
@@ -189,7 +190,7 @@ def _example() -> Any:
 def pong_example(folder: Path) -> Result:
     example = _example()
     settings = {"connectors": example.CHAIN, "model": example.MODEL}
-    return training(orl.read(folder), example.BATCH_SIZE, 1000, 100, **settings)
+    return training(orl.BC(batch_size=example.BATCH_SIZE), orl.read(folder), 1000, 100, **settings)
 
 
 def pong_example_bare(folder: Path) -> Result:
@@ -201,7 +202,16 @@ def pong_example_bare(folder: Path) -> Result:
 
 
 def cartpole(folder: Path, precision: str = "auto") -> Result:
-    return training(orl.read(folder), 1024, 1500, 100, precision=precision)
+    return training(orl.BC(batch_size=1024), orl.read(folder), 1500, 100, precision=precision)
+
+
+def iql(folder: Path) -> Result:
+    obs, action, reward, episode = (
+        np.load(folder / f"{name}.npy") for name in ("obs", "action", "reward", "episode")
+    )
+    data = orl.from_arrays(obs, action, reward, episode_id=episode)
+    algorithm = orl.IQL(batch_size=BATCH, lr=3e-4, expectile=0.7, target_rate=0.005)
+    return training(algorithm, data, 1000, 100)
 
 
 def _until_first_update(algorithm: Any, folder: Path, **settings: Any) -> Result:
