@@ -31,6 +31,10 @@ class Algorithm(Configurable):
     grad_clip: float | None = None
     decay_steps: int | None = None
 
+    # Set it in your own class if the loss follows from its tensors and `step.every` alone, with no
+    # counter or other state in Python. Its operations may then be captured once and replayed.
+    replayable = False
+
     def __post_init__(self) -> None:
         require_positive(
             lr=self.lr,
@@ -78,7 +82,7 @@ class UpdateContext:
     batch_size: int = 0
     seed: int = 0
     # Which update this is. The first is 1.
-    number: int = 1
+    _number: int = 1
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or self.shape[0]
@@ -86,6 +90,12 @@ class UpdateContext:
             self.batch_size if self.mask is None else self.group.sum(self.mask.sum())
         )
         self._generator: torch.Generator | None = None
+        self._periods_asked: set[int] = set()
+
+    def every(self, period: int) -> bool:
+        """Whether this is one of every `period` updates. It is for delayed updates."""
+        self._periods_asked.add(period)
+        return self._number % period == 0
 
     def share(self, values: Tensor) -> Tensor:
         """This learner's share of the global mean. A single number is taken as that mean."""
@@ -113,6 +123,14 @@ class UpdateContext:
         noise = torch.rand(global_shape, generator=self._generator, device=device)
         local_rows = slice(self.start, self.start + self.shape[0])
         return noise[local_rows].clamp(1e-6, 1 - 1e-6)
+
+    def _would_branch_alike(self, other: "UpdateContext") -> bool:
+        """Whether `every` would give the other update the answers that it gave this one."""
+        return all(self.every(period) == other.every(period) for period in self._periods_asked)
+
+    def _reseed(self, seed: int) -> None:
+        if self._generator is not None:
+            self._generator.manual_seed(seed)
 
 
 class RunningMean(nn.Module):

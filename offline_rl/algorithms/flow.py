@@ -42,6 +42,8 @@ class Flow(Algorithm):
     euler_steps: int = 10
     draws: int = 1
 
+    replayable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(
@@ -77,6 +79,7 @@ class FlowHead(nn.Module):
     """Maps features to a `VelocityField`."""
 
     has_density = False
+    only_layer = None
 
     def __init__(
         self, settings: FlowSettings, features: int, spaces: Spaces, chunk: int | None

@@ -30,6 +30,8 @@ class IQL(Algorithm):
     max_weight: float = 100.0
     reward_scale: float = 1.0
 
+    replayable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0.5, 0.9999, expectile=self.expectile)
@@ -47,9 +49,11 @@ class IQL(Algorithm):
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        action = batch["action"]
+        action = nets["q1"].actions.encode(batch["action"])
         with torch.no_grad():
-            q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
+            target_q1 = nets["q1_target"](batch, action, encoded=True)
+            target_q2 = nets["q2_target"](batch, action, encoded=True)
+            q = torch.minimum(target_q1, target_q2)
             next_value = nets["value"](batch, "next")
             td_target = self.reward_scale * batch["reward"] + batch["discount"] * next_value
 
@@ -57,13 +61,13 @@ class IQL(Algorithm):
         expectile_weight = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
         value_loss = expectile_weight * advantage**2
 
-        q1 = nets["q1"](batch, action)
-        q2 = nets["q2"](batch, action)
+        q1 = nets["q1"](batch, action, encoded=True)
+        q2 = nets["q2"](batch, action, encoded=True)
         q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
 
         log_weight = self.beta * advantage.detach()
         weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
-        policy_loss = -weight * nets["policy"](batch).log_prob(action)
+        policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
         return {
             "loss": value_loss + q_loss + policy_loss,
             "value_loss": value_loss,

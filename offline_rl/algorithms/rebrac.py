@@ -26,6 +26,8 @@ class ReBRAC(TD3Base):
     critic_penalty: float = 0.01
     _layer_norm: ClassVar[bool] = True
 
+    replayable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(
@@ -43,7 +45,7 @@ class ReBRAC(TD3Base):
                 next_distance = (next_action - encode(batch["next_action"])).square().sum(-1)
                 next_q = next_q - self.critic_penalty * batch["has_next_action"] * next_distance
         terms = self._critic_terms(nets, batch, next_q)
-        if not self._trains_policy(step):
+        if not step.every(self.policy_every):
             return terms
 
         action = nets["policy"](batch).encoded

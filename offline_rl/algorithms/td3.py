@@ -66,9 +66,6 @@ class TD3Base(Algorithm):
             return self.policy_lr
         return self.lr
 
-    def _trains_policy(self, step: UpdateContext) -> bool:
-        return step.number % self.policy_every == 0
-
     def _next_action_and_q(
         self, nets: Networks, batch: Batch, step: UpdateContext
     ) -> tuple[Tensor, Tensor]:

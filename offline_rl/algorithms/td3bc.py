@@ -21,6 +21,8 @@ class TD3BC(TD3Base):
 
     alpha: float = 2.5
 
+    replayable = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0, float("inf"), alpha=self.alpha)
@@ -29,7 +31,7 @@ class TD3BC(TD3Base):
         with torch.no_grad():
             _, next_q = self._next_action_and_q(nets, batch, step)
         terms = self._critic_terms(nets, batch, next_q)
-        if not self._trains_policy(step):
+        if not step.every(self.policy_every):
             return terms
 
         action = nets["policy"](batch).encoded

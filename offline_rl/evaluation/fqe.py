@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from offline_rl.core import columns as cols
 from offline_rl.core.specs import Array
 from offline_rl.evaluation.estimators import Estimate
-from offline_rl.models.dense import dense
+from offline_rl.models.dense import Dense
 
 _REPLICAS = 20
 _BATCH = 256
@@ -63,7 +63,7 @@ class FittedQ:
             self._counts = torch.poisson(torch.ones(len(data.lengths), 1 + _REPLICAS))
             self._counts[:, 0] = 1
             width = data.features.shape[1] + data.actions.shape[1]
-            self._network = dense(width, _HIDDEN).append(nn.Linear(_HIDDEN[-1], 1 + _REPLICAS))
+            self._network = Dense(width, _HIDDEN, 1 + _REPLICAS)
             target_rate = max(0.02, min(1, 8 * horizon / updates))
             self._fit(updates, target_rate)
 

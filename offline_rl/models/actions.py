@@ -60,6 +60,8 @@ class ActionComponent(nn.Module):
 
     def flat(self, action: Tensor) -> Tensor:
         """Reshapes `[..., *space.shape]` to `[..., size]`."""
+        if action.shape[-1:] == self.space.shape != ():
+            return action
         batch_shape = action.shape[: action.ndim - len(self.space.shape)]
         return action.reshape(*batch_shape, self.space.size)
 
@@ -114,7 +116,8 @@ class Actions(nn.Module):
     def encode(self, action: Any) -> Tensor:
         """The action as a network's input, `[..., width]`."""
         pairs = zip(self.components, self.parts(action), strict=True)
-        return torch.cat([component.encode(part) for component, part in pairs], -1)
+        encoded = [component.encode(part) for component, part in pairs]
+        return encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
 
     def decode(self, unit: Tensor) -> Any:
         """The inverse of `encode`, for continuous actions."""

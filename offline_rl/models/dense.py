@@ -7,18 +7,45 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.models import sparse
+
 _LARGE_PRODUCT = 2**25
 
 
-def dense(width: int, hidden: Sequence[int], layer_norm: bool = False) -> nn.Sequential:
-    """An MLP on `width` inputs, with a ReLU after each layer."""
-    layers: list[nn.Module] = []
-    for size in hidden:
-        layers += [Linear(width, size), nn.ReLU(inplace=True)]
-        if layer_norm:
-            layers.append(nn.LayerNorm(size))
-        width = size
-    return nn.Sequential(*layers)
+class Dense(nn.Sequential):
+    """An MLP on `width` inputs, with a ReLU after each `hidden` layer, and then any `outputs`."""
+
+    def __init__(
+        self, width: int, hidden: Sequence[int], outputs: int = 0, layer_norm: bool = False
+    ) -> None:
+        super().__init__()
+        for size in hidden:
+            self.extend([Linear(width, size), nn.ReLU(inplace=True)])
+            if layer_norm:
+                self.append(nn.LayerNorm(size))
+            width = size
+        if outputs:
+            self.append(nn.Linear(width, outputs))
+        self._is_wide = min(hidden, default=0) >= sparse.NARROWEST
+
+    def forward(self, features: Tensor, last: nn.Linear | None = None) -> Tensor:
+        """`last` is one more layer, which is faster here than on its own."""
+        layers = [*self] if last is None else [*self, last]
+        if not (self._is_wide and sparse.suits(features)):
+            for layer in layers:
+                features = layer(features)
+            return features
+        # The layers between two norms are one operation.
+        parameters: list[Tensor] = []
+        for layer in layers:
+            if isinstance(layer, nn.Linear):
+                parameters += [layer.weight, layer.bias]
+            elif isinstance(layer, nn.LayerNorm):
+                features = layer(sparse.mlp(features, parameters, ends_in_relu=True))
+                parameters = []
+        if not parameters:
+            return features
+        return sparse.mlp(features, parameters, ends_in_relu=isinstance(layers[-1], nn.ReLU))
 
 
 class ResidualMLP(nn.Module):

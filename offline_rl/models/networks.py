@@ -3,16 +3,16 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
-from offline_rl.models.actions import Actions
+from offline_rl.models.actions import ActionComponent, Actions
 from offline_rl.models.config import Model
-from offline_rl.models.dense import dense
+from offline_rl.models.dense import Dense
 from offline_rl.models.heads import ActionHead, HeadSettings
 from offline_rl.models.trunk import Trunk
 
@@ -76,7 +76,9 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, batch: Batch, at: str = "") -> Any:
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
-        return self.head(self.trunk(batch, at), mask, batch.get("chunk_mask"))
+        layer = self.head.only_layer
+        finish = self.head if layer is None else self.head.from_outputs
+        return finish(self.trunk(batch, at, layer), mask, batch.get("chunk_mask"))
 
 
 class ValueNetwork(nn.Module):
@@ -89,7 +91,7 @@ class ValueNetwork(nn.Module):
         self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
-        values: Tensor = self.head(self.trunk(batch, at)).float()
+        values: Tensor = self.trunk(batch, at, self.head).float()
         return values.squeeze(-1) if self.is_scalar else values
 
 
@@ -101,13 +103,14 @@ class QNetwork(nn.Module):
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = dense(self.trunk.width + self.actions.width, hidden, layer_norm)
-        self.head.append(nn.Linear(hidden[-1], 1))
+        self.head = Dense(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
         encoded_action = action if encoded else self.actions.encode(action)
-        features = self.trunk(batch, at).expand(*encoded_action.shape[:-1], -1)
+        features = self.trunk(batch, at)
+        if encoded_action.shape[:-1] != features.shape[:-1]:
+            features = features.expand(*encoded_action.shape[:-1], -1)
         q = self.head(torch.cat([features, encoded_action], -1))
         return q.float().squeeze(-1)
 
@@ -122,20 +125,49 @@ class TargetNetwork(nn.Module):
         self.every = every
         # In a tuple, so that its weights are not saved or trained as part of this module.
         self._leader = (network,)
+        self._pairs: _Pairs | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.copy(*args, **kwargs)
 
-    @torch.no_grad()
     def follow(self) -> None:
         """Moves the weights `rate` of the way to the online network's, and copies its buffers."""
-        (online,) = self._leader
-        torch._foreach_lerp_(list(self.copy.parameters()), list(online.parameters()), self.rate)
-        for target_buffer, online_buffer in zip(self.copy.buffers(), online.buffers(), strict=True):
-            target_buffer.copy_(online_buffer)
+        # Walking the modules takes longer than the averaging, so it is done once.
+        if self._pairs is None:
+            self._pairs = _Pairs.of(self.copy, *self._leader)
+        weights, online_weights, with_buffers = self._pairs
+        with torch.no_grad():
+            torch._foreach_lerp_(weights, online_weights, self.rate)
+            for module, online in with_buffers:
+                for name, buffer in module.named_buffers(recurse=False):
+                    buffer.copy_(online.get_buffer(name))
+
+
+class _Pairs(NamedTuple):
+    """What a target network takes from the online one."""
+
+    weights: list[Tensor]
+    online_weights: list[Tensor]
+    # The modules whose buffers may change, such as batch norms, each with the online one.
+    with_buffers: list[tuple[nn.Module, nn.Module]]
+
+    @staticmethod
+    def of(target: nn.Module, online: nn.Module) -> "_Pairs":
+        with_buffers = [
+            (module, leader)
+            for module, leader in zip(target.modules(), online.modules(), strict=True)
+            if list(module.buffers(recurse=False)) and not isinstance(module, ActionComponent)
+        ]
+        return _Pairs(list(target.parameters()), list(online.parameters()), with_buffers)
 
 
 def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Calls a network so that gradients reach its inputs, but not its weights."""
-    weights = {name: weight.detach() for name, weight in network.named_parameters()}
-    return torch.func.functional_call(network, weights, args, kwargs)
+    learning = [weight for weight in network.parameters() if weight.requires_grad]
+    try:
+        for weight in learning:
+            weight.requires_grad = False
+        return network(*args, **kwargs)
+    finally:
+        for weight in learning:
+            weight.requires_grad = True

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.config import Model
-from offline_rl.models.dense import dense
+from offline_rl.models.dense import Dense
 from offline_rl.models.encoders import Encoder
 
 
@@ -73,26 +73,33 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder(model, specs, actions)
+        self._specs = self.encoder.specs
+        self._roots = list(dict.fromkeys(map(column_names.root, specs)))
         self.hidden = _default_hidden(self.encoder) if model.hidden is None else model.hidden
         hidden = self.hidden if layers or model.memory else ()
-        self.dense = dense(self.encoder.width, hidden)
+        self.dense = Dense(self.encoder.width, hidden)
         dense_width = hidden[-1] if hidden else self.encoder.width
         self.memory = (
             RecurrentCore(model.memory, dense_width, model.memory_size) if model.memory else None
         )
         self.width = model.memory_size if model.memory else dense_width
 
-    def forward(self, batch: Mapping[str, Any], at: str = "") -> Tensor:
+    def forward(
+        self, batch: Mapping[str, Any], at: str = "", last: nn.Linear | None = None
+    ) -> Tensor:
         """Returns `[B, width]`, or `[B, T, width]` for a batch of sequences.
 
         `at` is "next" for `next_obs`, or "last" for `last_obs`. For sequences, "last" gives
-        `[B, 1, width]`.
+        `[B, 1, width]`. `last` is a layer to apply to the result.
         """
         prefix = f"{at}_" if at else ""
         inputs = self._inputs(batch, prefix)
         if not self._has_time_axis(inputs):
-            return self.dense(self.encoder(inputs))
+            return self.dense(self.encoder(inputs), last)
+        features = self._over_time(batch, inputs, at)
+        return features if last is None else last(features)
 
+    def _over_time(self, batch: Mapping[str, Any], inputs: dict[str, Tensor], at: str) -> Tensor:
         if at == "next" and self.memory is not None:
             # The memory has to have seen the first observation as well.
             current = self._inputs(batch, "")
@@ -102,7 +109,7 @@ class Trunk(nn.Module):
             }
             return self._sequence_features(from_first, batch.get("state_in"))[:, 1:]
 
-        features = self._sequence_features(inputs, batch.get(prefix + "state_in"))
+        features = self._sequence_features(inputs, batch.get(f"{at}_state_in" if at else "state_in"))
         if at == "last":
             return features.take_along_dim(batch["last_index"][:, None, None], 1)
         return features
@@ -118,14 +125,13 @@ class Trunk(nn.Module):
 
     def _inputs(self, batch: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         """The encoder's inputs by flat name, from the batch's entries that have this prefix."""
-        roots = dict.fromkeys(column_names.root(name) for name in self.encoder.specs)
         inputs: dict[str, Tensor] = {}
-        for root in roots:
+        for root in self._roots:
             inputs |= column_names.flatten(root, batch[prefix + root])
-        return {name: inputs[name] for name in self.encoder.specs}
+        return {name: inputs[name] for name in self._specs}
 
     def _has_time_axis(self, inputs: Mapping[str, Tensor]) -> bool:
-        name, spec = next(iter(self.encoder.specs.items()))
+        name, spec = next(iter(self._specs.items()))
         return inputs[name].ndim != len(spec.shape) + 1
 
     def _sequence_features(self, inputs: Mapping[str, Tensor], states: Tensor | None) -> Tensor:

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import UpdateContext
 from offline_rl.core import heap
-from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.batching import rank_rows
 from offline_rl.loader.collation import Batch
 from offline_rl.models.networks import TargetNetwork
 from offline_rl.training.adam import Adam
+from offline_rl.training.gradients import Gradients
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
+# A very short run would not repay loading our compiled kernels. As those round differently from
+# torch's, they begin at a fixed update, which keeps resuming exact.
+_PLAIN_UPDATES = 20
 # In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
 _POLICY, _TRAINED = "networks.policy.", "trained.policy."
 
@@ -39,10 +42,10 @@ class Learner:
         self._load(task.start.tensors)
         # Under torchrun, each node has made the user's own encoder for itself.
         group.copy_from_first(self._weights_and_buffers().values())
-        self._weights = [weight for weight in self._networks.parameters() if weight.requires_grad]
         if group.device.type == "cpu":
             heap.keep_freed_memory()
         self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
+        self._gradients = Gradients(task.algorithm, self._networks, self.bf16)
         # A loss may give a term on some updates only, so each has a count of its own.
         self._term_totals: dict[str, Tensor] = {}
         self._term_counts: collections.Counter[str] = collections.Counter()
@@ -56,23 +59,14 @@ class Learner:
         return decay * self._task.settings.lr_factor(algorithm.batch_size)
 
     def update(self, batch: Batch) -> None:
-        algorithm = self._task.algorithm
-        context = self._begin_update(batch)
-        with torch.autocast(self._group.device.type, torch.bfloat16, enabled=self.bf16):
-            terms = self._shares(batch, context)
-        terms["loss"].backward()
-        self._group.sum_gradients(self._weights)
-        for name, optimizer in self._optimizers.items():
-            lr = algorithm.learning_rate(name) * self.lr_factor
-            optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
-        for network in self._targets:
-            if context.number % network.every == 0:
-                network.follow()
-        if self._average:
-            self._average.rate = 1 - self._ema_decay()
-            self._average.follow()
+        compiled = self.step >= _PLAIN_UPDATES
+        terms = self._gradients(batch, self._begin_update(batch), compiled)
+        self._group.sum_gradients(self._gradients.weights)
+        self._move_weights(compiled)
         for name, term in terms.items():
-            self._term_totals[name] = term.detach() + self._term_totals.get(name, 0)
+            if name not in self._term_totals:
+                self._term_totals[name] = torch.zeros_like(term)
+            self._term_totals[name] += term
         self._term_counts.update(terms.keys())
         self.step += 1
 
@@ -96,15 +90,19 @@ class Learner:
         tensors = self._tensors().items()
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors}
 
-    def _shares(self, batch: Batch, context: UpdateContext) -> dict[str, Tensor]:
-        """This learner's share of the loss, and of each other term to log."""
+    @torch.no_grad()
+    def _move_weights(self, compiled: bool) -> None:
         algorithm = self._task.algorithm
-        terms = algorithm.loss(self._networks, batch, context)  # type: ignore[arg-type]
-        if not isinstance(terms, dict) or "loss" not in terms:
-            raise UserError(
-                f"{type(algorithm).__name__}.loss must return a dict with the key 'loss'."
-            )
-        return {name: context.share(term) for name, term in terms.items()}
+        lr_factor = self.lr_factor
+        for name, optimizer in self._optimizers.items():
+            lr = algorithm.learning_rate(name) * lr_factor
+            optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip, compiled)
+        for network in self._targets:
+            if (self.step + 1) % network.every == 0:
+                network.follow()
+        if self._average:
+            self._average.rate = 1 - self._ema_decay()
+            self._average.follow()
 
     def _begin_update(self, batch: Batch) -> UpdateContext:
         """Seeds torch from the step, so that a resumed run draws the same numbers."""
