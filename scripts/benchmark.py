@@ -47,7 +47,8 @@ def us(
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
 CSV, JSON_LINES = data.cartpole_csv, data.cartpole_json_lines
-FP32 = {"fp32": ("fp32",)}
+CONTROL = data.control_arrays
+BF16 = {"bf16": ("bf16",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
 TF_EPISODES = Entry("tensorflow", "episode_shards", data.episode_shards)
 TABLE = {
@@ -89,12 +90,12 @@ TABLE = {
     "pong_rllib": Row(
         3,
         PONG,
-        us("pong_streaming", data.pong_parquet),
+        us("pong_streaming", data.pong_parquet, "fp32"),
         [Entry("rllib", "pong", data.pong_parquet)],
-        FP32,
+        BF16,
     ),
     "pong_d3rlpy": Row(
-        2.5, PONG, us("pong_resident", ARRAYS), [Entry("d3rlpy", "pong", ARRAYS)], FP32
+        2.5, PONG, us("pong_resident", ARRAYS, "fp32"), [Entry("d3rlpy", "pong", ARRAYS)], BF16
     ),
     "pong_bare": Row(
         0.93, PONG, us("pong_resident", ARRAYS), [us("pong_bare", ARRAYS, label="bare step")]
@@ -110,6 +111,20 @@ TABLE = {
         200_000,
         us("cartpole", ROWS),
         [Entry("rllib", "cartpole", ROWS), Entry("d3rlpy", "cartpole", data.cartpole_arrays)],
+    ),
+    "iql_update": Row(1, 200_000, us("iql", CONTROL), [Entry("jax", "iql", CONTROL)]),
+    "iql_d3rlpy": Row(2.5, 200_000, us("iql", CONTROL), [Entry("d3rlpy", "iql", CONTROL)]),
+    "busy": Row(
+        0.9,
+        PONG,
+        us("busy", ARRAYS, "pong"),
+        [us("busy", ARRAYS, "pong", "one", label="one thread")],
+    ),
+    "busy_iql": Row(
+        0.9,
+        200_000,
+        us("busy", CONTROL, "iql"),
+        [us("busy", CONTROL, "iql", "one", label="one thread")],
     ),
     "first_update": Row(
         6, 200_000, us("first_update", ROWS), [Entry("rllib", "first_update", ROWS)]
@@ -135,7 +150,7 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
         beside = {
             label: dataclasses.replace(row.ours, options=options)
             for label, options in row.beside.items()
-            if bf16 or label not in FP32
+            if bf16 or label not in BF16
         }
         named = {"ours": row.ours, **beside, **{str(entry): entry for entry in row.against}}
         entries[name] = {label: (entry, row.steps // shrink) for label, entry in named.items()}

@@ -58,7 +58,7 @@ def _parsed(path: str) -> dict[str, Any]:
     if ending not in parsers:
         raise orl.UserError(f"{path} must end in .json, .toml or .yaml, to say what it is.")
     try:
-        content = parsers[ending](storage.read(file).decode("utf-8-sig"))  # type: ignore[operator]
+        content = parsers[ending](storage.read(file).decode("utf-8-sig"))
     except (ValueError, yaml.YAMLError) as error:
         raise orl.UserError(f"{path} is not valid {ending.upper()}: {error}") from error
     if not isinstance(content, dict):

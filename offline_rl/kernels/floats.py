@@ -151,7 +151,7 @@ def nonzero_bits(typing: Any, floats: Any, position: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.VectorType(_FLOAT, 64)
-        numbers = builder.load(_pointer(builder, *values, kind), align=4)
+        numbers = builder.load(_pointer(builder, values[0], values[1], kind), align=4)
         return builder.bitcast(builder.fcmp_unordered("!=", numbers, kind(None)), ir.IntType(64))
 
     return types.int64(_floats, types.intp), emit

@@ -4,12 +4,14 @@ Each number of the result is summed by one thread, always in the same order. So 
 depend on the number of threads.
 """
 
-from collections.abc import Callable, Sequence
+import ctypes
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_rl.kernels import callback, floats, kernel, summing_kernel, team
+from offline_rl.kernels import callback, floats, kernel, summing_kernel
 from offline_rl.kernels.floats import STRIP, floats_at
 from offline_rl.kernels.wide import trailing_zeros
 
@@ -20,6 +22,8 @@ _PANEL = _DEPTH * STRIP
 # The rows that share one copy of each panel.
 _MOST_ROWS, _FEWEST_ROWS = 256, 32
 _MASK_FLOATS = 2 * _MOST_ROWS
+# A job's first numbers: the parts that threads have taken, all parts, and the products that follow.
+_TAKEN, _PARTS, _COUNT, _PRODUCTS = range(4)
 
 
 class Product(NamedTuple):
@@ -48,12 +52,17 @@ class Product(NamedTuple):
 _FIELDS = len(Product._fields)
 
 
-def prepared(products: Sequence[Product], threads: int) -> Callable[[], None]:
-    """A function that computes them. An untransposed `left` may be an earlier one's `out`."""
+def job_for(products: Sequence[Product], threads: int) -> Any:
+    """What `take_parts` is called with. An untransposed `left` may be an earlier one's `out`."""
     rows = max(product.rows for product in products)
     rounds = -(-rows // (threads * _MOST_ROWS))
     parts = min(rounds * threads, -(-rows // _FEWEST_ROWS))
-    return team.job(_take_parts, products, parts, threads)
+    words = (0, parts, len(products), *itertools.chain(*products))
+    return (ctypes.c_int64 * len(words))(*words)
+
+
+def rewind(job: Any) -> None:
+    job[_TAKEN] = 0
 
 
 @kernel
@@ -71,7 +80,7 @@ def _find_terms(p: Product, first: int, rows: int, start: int, terms: int, masks
         if terms == _DEPTH:
             masks[row] = floats.nonzero_bits(left, (first + row) * p.terms + start)
             continue
-        mask = 0
+        mask = np.int64(0)
         for term in range(terms):
             mask |= np.int64(left[(first + row) * p.terms + start + term] != 0) << term
         masks[row] = mask
@@ -156,12 +165,13 @@ def _by_dots(p: Product, first: int, rows: int) -> None:
 
 
 @callback
-def _take_parts(job: Any) -> None:
-    parts = job[team.PARTS]
+def take_parts(job: Any) -> None:
+    """Every thread runs this. A part is the same share of each product's rows."""
+    parts = job[_PARTS]
     part = floats.claim(job)
     while part < parts:
-        for index in range(job[team.COUNT]):
-            p = floats.read_as(Product, job, team.TASKS + index * _FIELDS)
+        for index in range(job[_COUNT]):
+            p = floats.read_as(Product, job, _PRODUCTS + index * _FIELDS)
             first, stop = p.rows * part // parts, p.rows * (part + 1) // parts
             if p.columns < STRIP and p.right_is_transposed:
                 _by_dots(p, first, stop - first)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offline_rl.core import openmp
+
 # While `enabled`, the list that each call of the kernel is added to.
 _CALLS: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("calls", default=None)
 # Narrower layers do not fill the registers, and fewer rows do not repay copying the weights.
@@ -31,7 +33,8 @@ def enabled(calls: list[Any] | None = None) -> Iterator[None]:
 def suits(features: Tensor) -> bool:
     """Whether `mlp` may stand in for torch's layers."""
     return (
-        _CALLS.get() is not None
+        not torch.compiler.is_compiling()
+        and _CALLS.get() is not None
         and features.is_cpu
         and features.dtype == torch.float32
         and features.numel() >= _FEWEST_ROWS * features.shape[-1] > 0
@@ -47,7 +50,7 @@ def mlp(features: Tensor, parameters: Sequence[Tensor], ends_in_relu: bool) -> T
         return rows.unflatten(0, features.shape[:-1])
     if not torch.is_grad_enabled():
         return _activations(features, parameters, ends_in_relu)[-1]
-    outputs: Tensor = _MLP.apply(features, ends_in_relu, *parameters)  # type: ignore[no-untyped-call]
+    outputs: Tensor = _MLP.apply(features, ends_in_relu, *parameters)
     return outputs
 
 
@@ -108,7 +111,13 @@ def _to_layers(
         left = gradients[0]
         out = torch.empty_like(inputs[index])
         product = _kernel().Product(
-            *(*left.shape, out.shape[1], left.data_ptr(), weights[index].data_ptr(), out.data_ptr()),
+            *(
+                *left.shape,
+                out.shape[1],
+                left.data_ptr(),
+                weights[index].data_ptr(),
+                out.data_ptr(),
+            ),
             gate=inputs[index].data_ptr() if index else 0,
         )
         products.append(product)
@@ -142,10 +151,15 @@ def _to_parameters(to_layers: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 def _compute(products: Sequence[Any]) -> None:
     if not products:
         return
-    call = _kernel().prepared(products, torch.get_num_threads())
+    call = functools.partial(_run, _kernel().job_for(products, torch.get_num_threads()))
     call()
     if (calls := _CALLS.get()) is not None:
         calls.append(call)
+
+
+def _run(job: Any) -> None:
+    _kernel().rewind(job)
+    openmp.on_team(_kernel().take_parts, job, torch.get_num_threads())
 
 
 def _differentiable_gradients(

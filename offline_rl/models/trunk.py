@@ -109,7 +109,9 @@ class Trunk(nn.Module):
             }
             return self._sequence_features(from_first, batch.get("state_in"))[:, 1:]
 
-        features = self._sequence_features(inputs, batch.get(f"{at}_state_in" if at else "state_in"))
+        features = self._sequence_features(
+            inputs, batch.get(f"{at}_state_in" if at else "state_in")
+        )
         if at == "last":
             return features.take_along_dim(batch["last_index"][:, None, None], 1)
         return features

@@ -24,7 +24,7 @@ class Capture(TorchDispatchMode):
     """Within `with`, torch works as usual, and each of its operations is added to `calls`."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: list[Call] = []
         # False once a tensor's values have steered Python, as with `item()` or a boolean index.
         self.is_replayable = True

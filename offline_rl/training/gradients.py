@@ -14,6 +14,9 @@ from offline_rl.models import sparse
 from offline_rl.models.encoders import Encoder
 from offline_rl.training.capture import Capture
 
+# A very short run would not repay loading the sparse products. As those round differently from
+# torch's, they begin at a fixed update, which keeps resuming exact.
+_PLAIN_UPDATES = 20
 # A capture keeps every tensor of its update, and saves nothing that a large batch would notice.
 _LARGEST_CAPTURED_BATCH = 4096
 _MOST_CAPTURES = 4
@@ -31,7 +34,7 @@ class _CapturedUpdate:
 
 
 class Gradients:
-    """Called with a batch, it sets each weight's `grad`, and gives this learner's share of terms."""
+    """Given a batch, it sets each weight's `grad`, and returns this learner's share of terms."""
 
     def __init__(self, algorithm: Algorithm, networks: nn.ModuleDict, bf16: bool) -> None:
         self._algorithm = algorithm
@@ -41,8 +44,8 @@ class Gradients:
         self._captured: list[_CapturedUpdate] = []
         self._may_capture = not bf16 and _is_replayable(algorithm, networks)
 
-    def __call__(self, batch: Batch, context: UpdateContext, compiled: bool) -> Terms:
-        if not compiled:
+    def __call__(self, batch: Batch, context: UpdateContext) -> Terms:
+        if context._number <= _PLAIN_UPDATES:
             return self._compute(batch, context)
         for update in self._captured:
             if update.context._would_branch_alike(context):
@@ -68,7 +71,7 @@ class Gradients:
     def _capture(self, batch: Batch, context: UpdateContext) -> Terms:
         own = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
         with Capture() as capture, sparse.enabled(capture.calls):
-            terms = self._compute(nested(own), context)
+            terms = self._compute(nested(dict(own)), context)
         if capture.is_replayable:
             gradients = [weight.grad for weight in self.weights]
             self._captured.append(_CapturedUpdate(capture, own, context, terms, gradients))
@@ -87,7 +90,10 @@ class Gradients:
 
 def _is_replayable(algorithm: Algorithm, networks: nn.Module) -> bool:
     """A subclass may have changed anything, so it has to say so again."""
-    if not vars(type(algorithm)).get("replayable") or algorithm.batch_size > _LARGEST_CAPTURED_BATCH:
+    if (
+        not vars(type(algorithm)).get("replayable")
+        or algorithm.batch_size > _LARGEST_CAPTURED_BATCH
+    ):
         return False
     encoders = [module for module in networks.modules() if isinstance(module, Encoder)]
     return not any(encoder.own is not None or encoder.pictures for encoder in encoders)

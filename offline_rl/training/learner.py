@@ -19,9 +19,6 @@ from offline_rl.training.gradients import Gradients
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
-# A very short run would not repay loading our compiled kernels. As those round differently from
-# torch's, they begin at a fixed update, which keeps resuming exact.
-_PLAIN_UPDATES = 20
 # In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
 _POLICY, _TRAINED = "networks.policy.", "trained.policy."
 
@@ -59,10 +56,9 @@ class Learner:
         return decay * self._task.settings.lr_factor(algorithm.batch_size)
 
     def update(self, batch: Batch) -> None:
-        compiled = self.step >= _PLAIN_UPDATES
-        terms = self._gradients(batch, self._begin_update(batch), compiled)
+        terms = self._gradients(batch, self._begin_update(batch))
         self._group.sum_gradients(self._gradients.weights)
-        self._move_weights(compiled)
+        self._move_weights()
         for name, term in terms.items():
             if name not in self._term_totals:
                 self._term_totals[name] = torch.zeros_like(term)
@@ -91,12 +87,12 @@ class Learner:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors}
 
     @torch.no_grad()
-    def _move_weights(self, compiled: bool) -> None:
+    def _move_weights(self) -> None:
         algorithm = self._task.algorithm
         lr_factor = self.lr_factor
         for name, optimizer in self._optimizers.items():
             lr = algorithm.learning_rate(name) * lr_factor
-            optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip, compiled)
+            optimizer.step(lr, algorithm.weight_decay, algorithm.grad_clip)
         for network in self._targets:
             if (self.step + 1) % network.every == 0:
                 network.follow()

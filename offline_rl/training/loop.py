@@ -1,10 +1,14 @@
 """The training loop. Every learner runs it, whoever started them."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
 
+import torch
+
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.openmp import Courtesy
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training import devices
 from offline_rl.training.learner import Learner
@@ -48,23 +52,25 @@ def learn(
     def is_due(every: int | None) -> bool:
         return every is not None and learner.step % every == 0
 
-    while learner.step < settings.last_step:
-        began = time.perf_counter()
-        batch = next(loader)
-        timer.waiting += time.perf_counter() - began
-        learner.update(batch)
-        timer.last_step = time.perf_counter() - began
-        timer.busy += timer.last_step
-        timer.samples += task.algorithm.batch_size
+    with contextlib.closing(Courtesy(torch.get_num_threads())) as courtesy:
+        while learner.step < settings.last_step:
+            began = time.perf_counter()
+            batch = next(loader)
+            timer.waiting += time.perf_counter() - began
+            learner.update(batch)
+            courtesy.look()
+            timer.last_step = time.perf_counter() - began
+            timer.busy += timer.last_step
+            timer.samples += task.algorithm.batch_size
 
-        is_last = learner.step == settings.last_step
-        saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
-        logs = saves or is_due(settings.log_every)
-        reports = logs or not group.connected or learner.step >= ask_at
-        if reports and report(logs, saves):
-            if not saves:
-                report(with_metrics=True, with_state=True)
-            break
+            is_last = learner.step == settings.last_step
+            saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
+            logs = saves or is_due(settings.log_every)
+            reports = logs or not group.connected or learner.step >= ask_at
+            if reports and report(logs, saves):
+                if not saves:
+                    report(with_metrics=True, with_state=True)
+                break
     return state
 
 

@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -157,9 +158,9 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
     )
 
 
-def pong_resident(folder: Path, precision: str = "auto") -> Result:
+def pong_resident(folder: Path, precision: str = "auto", updates: int = 160) -> Result:
     settings = {"connectors": STACKS, "precision": precision}
-    return training(orl.BC(batch_size=BATCH), from_arrays(folder), 160, 20, **settings)
+    return training(orl.BC(batch_size=BATCH), from_arrays(folder), updates, 20, **settings)
 
 
 def learner_and_batch(
@@ -212,6 +213,19 @@ def iql(folder: Path) -> Result:
     data = orl.from_arrays(obs, action, reward, episode_id=episode)
     algorithm = orl.IQL(batch_size=BATCH, lr=3e-4, expectile=0.7, target_rate=0.005)
     return training(algorithm, data, 1000, 100)
+
+
+def busy(folder: Path, work: str, threads: str = "default") -> Result:
+    """Beside one process that spins."""
+    import torch
+
+    if threads == "one":
+        torch.set_num_threads(1)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+        try:
+            return iql(folder) if work == "iql" else pong_resident(folder, updates=60)
+        finally:
+            spinner.kill()
 
 
 def _until_first_update(algorithm: Any, folder: Path, **settings: Any) -> Result:

@@ -70,6 +70,9 @@ def test_rebrac():
     assert torch.equal(terms["loss"], terms["q_loss"] + terms["policy_loss"])
 
 
+QUICK = {"lr": 3e-3, "batch_size": 64, "decay_steps": 1500}
+
+
 def hill(steps=2000):
     """One-step episodes. The reward peaks at the action 3 + obs, and the log centres on 3."""
     rng = np.random.default_rng(0)
@@ -94,11 +97,13 @@ def test_the_policy_and_the_targets_move_every_second_update_and_resume(tmp_path
 
 @pytest.mark.parametrize(
     "algorithm",
-    [orl.TD3BC(lr=3e-3, alpha=20, batch_size=64), orl.ReBRAC(lr=3e-3, batch_size=64)],
+    [orl.TD3BC(alpha=20, **QUICK), orl.ReBRAC(**QUICK)],
     ids=["TD3BC", "ReBRAC"],
 )
 def test_it_finds_better_actions_than_the_log_s_and_exports_them(tmp_path, algorithm):
-    result = train(algorithm, hill(), tmp_path / "run", steps=500, model=orl.Model(hidden=(32, 32)))
+    result = train(
+        algorithm, hill(), tmp_path / "run", steps=1500, model=orl.Model(hidden=(32, 32))
+    )
     policy, obs = orl.load_policy(tmp_path / "run"), np.float32([[-1], [1]])
     np.testing.assert_allclose(policy.act(obs), [[2], [4]], atol=0.3)
     np.testing.assert_array_equal(policy.act(obs, greedy=False), policy.act(obs))
@@ -135,6 +140,6 @@ def test_the_next_action_is_the_one_logged_at_the_next_observation(tmp_path, set
 
 def test_what_they_cannot_do_is_said(log, tmp_path):
     with pytest.raises(orl.UserError, match="TD3BC needs continuous actions"):
-        train(orl.TD3BC(), orl.read(log), tmp_path)
+        train(orl.TD3BC(), orl.read(log), tmp_path / "run")
     with pytest.raises(orl.UserError, match="Leave out --chunk"):
-        train(orl.ReBRAC(), hill(10), tmp_path, chunk=2)
+        train(orl.ReBRAC(), hill(10), tmp_path / "run", chunk=2)

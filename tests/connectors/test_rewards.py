@@ -9,7 +9,7 @@ from offline_rl.connectors import ScaleRewards
 @pytest.mark.parametrize("store", ["resident", "mapped", "streamed", "buffer"])
 def test_the_best_and_the_worst_return_end_up_a_spread_apart(store):
     episodes = random_episodes(0, count=16)
-    data, options = held_as(store, episodes, "20kB")
+    data, options = held_as(store, episodes, "30kB")
     batch = joined(orl.batches(data, connectors=[ScaleRewards(50)], columns=["reward"], **options))
     returns = [episode.rewards.sum() for episode in episodes]
     rewards = np.concatenate([episode.rewards for episode in episodes])

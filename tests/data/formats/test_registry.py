@@ -130,7 +130,7 @@ def test_mistakes_in_a_format_are_named(tmp_path):
     orl.register_format(type("Mine", (Steps,), {"yields_steps": False})())
     with pytest.raises(orl.UserError, match="set yields_steps = True"):
         orl.inspect(orl.read(tmp_path))
-    with pytest.raises(orl.UserError, match="format must be one of .*'tfrecord', 'json'"):
+    with pytest.raises(orl.UserError, match=r"format must be one of .*'tfrecord', 'json'"):
         dataset(EPISODES).write(tmp_path / "out", "steps")
 
 

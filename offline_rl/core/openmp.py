@@ -1,0 +1,91 @@
+"""The OpenMP threads that torch computes on: running our kernels there, and how they wait.
+
+Between operations they spin, which is fastest while each has a core. Beside another busy process,
+they spend their turns spinning, and the others wait for them. Nothing here changes any result.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+_LOOK_EVERY_SECONDS = 0.25
+# In cores: how many may be missing before the threads stop spinning, and how few leave one.
+_TOLERATED_SHORTAGE, _ABOUT_ONE = 0.3, 1.5
+
+_works_alone = False
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    """The runtime that torch has loaded. On macOS it is private to torch."""
+    process = ctypes.CDLL(None)
+    return process if hasattr(process, "GOMP_parallel") else None
+
+
+def on_team(function: Callable[[Any], None], argument: Any, threads: int) -> None:
+    """Calls a C function on each thread. A team of our own would compete with these."""
+    library = _library()
+    if library and threads > 1 and not _works_alone:
+        library.GOMP_parallel(function, argument, threads, 0)
+    else:
+        function(argument)
+
+
+class Courtesy:
+    """Has the threads sleep between operations, for as long as other processes want their cores."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._applies = threads > 1 and _library() is not None and hasattr(os, "sched_getaffinity")
+        self._cpus = os.sched_getaffinity(0) if self._applies else set()
+        self._looked_at, self._available = time.monotonic(), self._available_seconds()
+        # While the threads sleep: setting this makes them spin again.
+        self._resume_spinning: threading.Event | None = None
+
+    def look(self) -> None:
+        """Call it often. It takes time only now and then."""
+        now = time.monotonic()
+        if not self._applies or now < self._looked_at + _LOOK_EVERY_SECONDS:
+            return
+        available = self._available_seconds()
+        self._adapt(cores=(available - self._available) / (now - self._looked_at))
+        self._looked_at, self._available = now, available
+
+    def close(self) -> None:
+        self._adapt(cores=float("inf"))
+
+    def _available_seconds(self) -> float:
+        """The CPU time so far that was ours, or that nobody wanted."""
+        times = psutil.cpu_times(percpu=True) if self._applies else []
+        idle = sum(each.idle + each.iowait for cpu, each in enumerate(times) if cpu in self._cpus)
+        return time.process_time() + float(idle)
+
+    def _adapt(self, cores: float) -> None:
+        global _works_alone
+        _works_alone = cores < _ABOUT_ONE
+        is_crowded = cores < self._threads - _TOLERATED_SHORTAGE
+        if is_crowded and not self._resume_spinning:
+            self._resume_spinning = threading.Event()
+            size = max(2, len(self._cpus) - self._threads + 2)
+            arguments = size, self._resume_spinning
+            threading.Thread(target=_hold_idle_team, args=arguments, daemon=True).start()
+        elif not is_crowded and self._resume_spinning:
+            self._resume_spinning.set()
+            self._resume_spinning = None
+
+
+def _hold_idle_team(size: int, release: threading.Event) -> None:
+    """GNU OpenMP hardly spins while it has more threads than CPUs (see its `GOMP_SPINCOUNT`).
+
+    Its own settings are read only as torch is imported. This team lasts as long as its leader.
+    """
+    library = _library()
+    assert library is not None
+    library.GOMP_parallel(library.getpid, None, size, 0)
+    release.wait()

@@ -1,0 +1,46 @@
+"""How torch's threads wait, by the cores that other processes leave them."""
+
+import os
+import threading
+import types
+
+import pytest
+import torch  # noqa: F401  (it loads OpenMP)
+
+from offline_rl.core import openmp
+
+pytestmark = pytest.mark.skipif(openmp._library() is None, reason="needs GNU OpenMP")
+
+
+def test_threads_stop_spinning_only_while_cores_are_short(monkeypatch):
+    machine = types.SimpleNamespace(now=0.0, ours=0.0, idle=0.0)
+    clocks = types.SimpleNamespace(monotonic=lambda: machine.now, process_time=lambda: machine.ours)
+    monkeypatch.setattr(openmp, "time", clocks)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(
+        openmp.psutil,
+        "cpu_times",
+        lambda percpu: [types.SimpleNamespace(idle=machine.idle, iowait=0)],
+    )
+    others = set(threading.enumerate())
+    courtesy = openmp.Courtesy(threads=4)
+
+    def after_a_second(ours, idle):
+        machine.now, machine.ours, machine.idle = (
+            machine.now + 1,
+            machine.ours + ours,
+            machine.idle + idle,
+        )
+        courtesy.look()
+        return courtesy._resume_spinning is not None, openmp._works_alone
+
+    assert after_a_second(ours=3.9, idle=0) == (False, False)
+    assert after_a_second(ours=3, idle=0) == (True, False)
+    assert after_a_second(ours=1, idle=0) == (True, True)
+    assert after_a_second(ours=1, idle=3) == (False, False)
+    assert after_a_second(ours=1, idle=0) == (True, True)
+    courtesy.close()
+    assert not openmp._works_alone
+    for holder in set(threading.enumerate()) - others:
+        holder.join(10)
+        assert not holder.is_alive()
