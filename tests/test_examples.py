@@ -14,7 +14,7 @@ import offline_rl as orl
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
 # These use public data, and record none.
-EXAMPLES = [name for name in EXAMPLES if not name.startswith("pusht")]
+EXAMPLES = [name for name in EXAMPLES if not name.startswith(("pusht", "d4rl"))]
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 

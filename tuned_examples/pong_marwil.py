@@ -6,16 +6,9 @@ MARWIL is required to score 0. It does with seed 0; docs/benchmarks.md shows how
 import argparse
 
 import common
-from pong_bc import ENV, MODEL
-from torch import Tensor
+from pong_bc import CHAIN, ENV, MODEL
 
 import offline_rl as orl
-from offline_rl.connectors import DecodePNG, FrameStack, NormalizeObs
-
-
-def without_scoreboard(obs: Tensor) -> Tensor:
-    """The score tells the value network who is playing, and good play then has no advantage."""
-    return obs[..., 12:80, :]
 
 
 def main(flags: argparse.Namespace) -> float:
@@ -25,8 +18,7 @@ def main(flags: argparse.Namespace) -> float:
 
     data = common.read(flags, recordings)
     shared = {"batch_size": 64, "weight_decay": 0.1, "decay_steps": flags.steps}
-    chain = [DecodePNG(), without_scoreboard, FrameStack(4), NormalizeObs()]
-    settings = {"connectors": chain, "model": MODEL, "env": ENV}
+    settings = {"connectors": CHAIN, "model": MODEL, "env": ENV}
     common.train(flags, orl.BC(**shared), data, out=f"{flags.out}/bc", **settings)
     return common.train(flags, orl.MARWIL(**shared), data, out=f"{flags.out}/marwil", **settings)
 

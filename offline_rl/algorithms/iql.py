@@ -49,11 +49,9 @@ class IQL(Algorithm):
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        action = nets["q1"].actions.encode(batch["action"])
+        action = batch["action"]
         with torch.no_grad():
-            target_q1 = nets["q1_target"](batch, action, encoded=True)
-            target_q2 = nets["q2_target"](batch, action, encoded=True)
-            q = torch.minimum(target_q1, target_q2)
+            q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
             next_value = nets["value"](batch, "next")
             td_target = self.reward_scale * batch["reward"] + batch["discount"] * next_value
 
@@ -61,13 +59,13 @@ class IQL(Algorithm):
         expectile_weight = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
         value_loss = expectile_weight * advantage**2
 
-        q1 = nets["q1"](batch, action, encoded=True)
-        q2 = nets["q2"](batch, action, encoded=True)
+        q1 = nets["q1"](batch, action)
+        q2 = nets["q2"](batch, action)
         q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
 
         log_weight = self.beta * advantage.detach()
         weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
-        policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
+        policy_loss = -weight * nets["policy"](batch).log_prob(action)
         return {
             "loss": value_loss + q_loss + policy_loss,
             "value_loss": value_loss,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
 from offline_rl.core.errors import require_choice, require_positive
+from offline_rl.core.serialization import IN_OLDER_RUNS
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TINY = 1e-30
@@ -20,12 +21,16 @@ class MARWIL(Algorithm):
 
     Args:
         advantage: `returns` uses whole episodes. `td` uses one step, for data with no time order.
+        episode_weight: With `returns`, how much the whole episode's standing adds to a step's
+            advantage. The value network may tell who is playing, and good play then has no
+            advantage of its own. 0 is the paper's method.
         scale_rate: How fast the running scales follow the batches.
     """
 
     beta: float = 2.0
     gamma: float = 0.99
     advantage: str = "returns"
+    episode_weight: float = dataclasses.field(default=1.0, metadata={IN_OLDER_RUNS: 0.0})
     max_weight: float = 20.0
     scale_rate: float = 0.01
 
@@ -62,6 +67,8 @@ class MARWIL(Algorithm):
         advantage_square = nets["advantage_square"](step.mean(advantage**2))
         advantage_scale = (advantage_square + _TINY).sqrt()
         log_weight = self.beta * advantage / advantage_scale
+        if self.episode_weight and "mean_return" in batch:
+            log_weight = log_weight + self.beta * self.episode_weight * _standing(batch, step)
         weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
 
         policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
@@ -71,7 +78,10 @@ class MARWIL(Algorithm):
             "loss": policy_loss + value_loss,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
+            "advantage": advantage,
             "advantage_scale": advantage_scale,
+            "weight": weight,
+            "clipped_share": (log_weight > math.log(self.max_weight)).float(),
             "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
             "explained_variance": 1 - unexplained,
         }
@@ -92,6 +102,16 @@ def _value(nets: Networks, batch: Batch, at: str) -> Tensor:
     return_mean = nets["return_mean"]()
     return_std = nets["return_variance"]().sqrt()
     return return_mean + return_std * nets["value"](batch, at)
+
+
+def _standing(batch: Batch, step: UpdateContext) -> Tensor:
+    """How much better than others each step's episode is. Near 0 where all are played alike."""
+    gain = batch["mean_return"] - step.mean(batch["mean_return"])
+    # A short episode's returns are mostly its steps' own luck, which the advantage already has.
+    gain = gain * batch["beyond_horizon"]
+    size = step.mean(batch["returns"].abs())
+    # Where all returns are equal, this keeps rounding errors from passing for a difference.
+    return gain / (_variance(batch["returns"], step).sqrt() + 1e-3 * size + _TINY)
 
 
 def _variance(values: Tensor, step: UpdateContext) -> Tensor:

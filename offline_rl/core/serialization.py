@@ -15,6 +15,8 @@ _OUR_PREFIX = "offline_rl."
 # Metadata for a field that a released class lacked. At its default it is not saved, so that older
 # runs describe the same thing in the same way.
 ADDED_LATER = {"added_later": True}
+# A key of metadata, for such a field whose default changes a result: what older runs go on with.
+IN_OLDER_RUNS = "in_older_runs"
 
 
 def is_ours(cls: type) -> bool:
@@ -71,8 +73,10 @@ def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     )
     if cls is None:
         raise user_code.missing(kind, name)
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    older = {f.name: f.metadata[IN_OLDER_RUNS] for f in fields if IN_OLDER_RUNS in f.metadata}
     try:
-        return cls(**with_tuples(description["fields"]))
+        return cls(**older | with_tuples(description["fields"]))
     except TypeError as error:
         raise UserError(
             f"The {kind} {name!r} does not take its saved settings, {description['fields']} "

@@ -8,7 +8,12 @@ from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Stats
 from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
-from offline_rl.connectors.builtin.returns import DiscountToLastObs, ReturnsToLastObs
+from offline_rl.connectors.builtin.returns import (
+    DiscountToLastObs,
+    EpisodeMeanReturn,
+    ReturnsToLastObs,
+    ShareBeyondHorizon,
+)
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import as_tuple, model_inputs
@@ -142,7 +147,8 @@ def _with_returns(
             "with no time order. Train on one-step advantages with --advantage td "
             "(advantage='td')."
         )
-    return [*connectors, ReturnsToLastObs(needs.gamma), DiscountToLastObs(needs.gamma)]
+    stages = (ReturnsToLastObs, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
+    return [*connectors, *(stage(needs.gamma) for stage in stages)]
 
 
 def _plan(request: RunRequest, needs: _Needs, chain: Chain, spec: SampleSpec) -> BatchPlan:
@@ -150,7 +156,7 @@ def _plan(request: RunRequest, needs: _Needs, chain: Chain, spec: SampleSpec) ->
     columns = [name for name in _USUAL_COLUMNS if name in present]
     columns += needs.columns
     if needs.returns:
-        columns += ["returns", "last_discount"]
+        columns += ["returns", "last_discount", "mean_return", "beyond_horizon"]
     plan = BatchPlan(chain, columns, spec)
     plan.check(request.source.schema)
     # This refuses a stage on the actions that a policy could not undo.

@@ -8,6 +8,7 @@ from helpers import dataset, random_episodes
 
 import offline_rl as orl
 from offline_rl.algorithms.base import RunningMean, UpdateContext
+from offline_rl.core import serialization
 from offline_rl.core.specs import Space, Spec
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.heads import ActionHead
@@ -67,6 +68,23 @@ def test_marwil():
     assert terms["explained_variance"] == pytest.approx(1 - 2.25 / 4)
     clipped = loss(orl.MARWIL(beta=1, max_weight=1.5), marwil_networks([0.5, 0]), batch)
     assert clipped["policy_loss"][0] == pytest.approx(1.5 * 1.3863, abs=1e-3)
+
+
+def test_marwil_adds_each_episode_s_standing_to_the_advantage():
+    # Mean returns of 2 and 0 are half a spread of the returns above and below their mean.
+    # The second episode is too short for that to count.
+    batch = BATCH | {"returns": t(3, -1), "mean_return": t(2, 0), "beyond_horizon": t(1, 0)}
+    terms = loss(orl.MARWIL(beta=1), marwil_networks([0.5, 0]), batch)
+    assert terms["weight"] == pytest.approx([1.8822 * 1.6487, 0.2823], rel=2e-3)
+    paper = loss(orl.MARWIL(beta=1, episode_weight=0), marwil_networks([0.5, 0]), batch)
+    assert paper["weight"] == pytest.approx([1.8822, 0.2823], rel=1e-3)
+
+
+def test_a_marwil_run_from_before_episode_weight_goes_on_without_it():
+    saved = {"name": "offline_rl.MARWIL", "fields": {"beta": 1.0}}
+    assert serialization.restore(orl.Algorithm, saved, "algorithm").episode_weight == 0
+    saved = serialization.describe(orl.MARWIL())
+    assert serialization.restore(orl.Algorithm, saved, "algorithm") == orl.MARWIL()
 
 
 def test_marwil_at_beta_zero_is_bc():

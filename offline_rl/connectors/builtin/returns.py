@@ -64,6 +64,33 @@ class DiscountToLastObs(ReturnsToLastObs):
         return np.where(bootstraps, self.gamma**steps_left, 0)
 
 
+@dataclasses.dataclass(frozen=True)
+class EpisodeMeanReturn(ReturnsToLastObs):
+    """Adds `mean_return`: the mean of `returns` over the step's whole episode."""
+
+    @property
+    def writes(self) -> str:
+        return "mean_return"
+
+    def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
+        lengths = entries["length"]
+        returns = super()._per_step(rewards, steps_left, entries)
+        return np.repeat(np.add.reduceat(returns, cols.offsets_of(lengths)[:-1]) / lengths, lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareBeyondHorizon(ReturnsToLastObs):
+    """Adds `beyond_horizon`: the share of the episode that lies past 1 / (1 - gamma) steps."""
+
+    @property
+    def writes(self) -> str:
+        return "beyond_horizon"
+
+    def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
+        horizons = entries["length"] * (1 - self.gamma)
+        return np.repeat(1 - 1 / np.maximum(horizons, 1), entries["length"])
+
+
 def discounted_sums(values: Array, steps_left: Array, gamma: float) -> Array:
     """For each step, the discounted sum of `steps_left` values, starting with its own.
 
