@@ -42,6 +42,7 @@ _HOMES = {
     "export": "inference.exporting",
     "evaluate": "evaluation.online",
     "evaluate_offline": "evaluation.offline",
+    "compare": "evaluation.comparing",
     "make_env": "envs.making",
     "record": "recording.recorder",
     "UserError": "core.errors",
@@ -52,7 +53,7 @@ _HOMES = {
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "DataError", "Dataset", "Episode",
     "EpisodeBuffer", "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC", "Scaling",
-    "TrainingError", "UserError", "batches", "evaluate", "evaluate_offline", "export",
+    "TrainingError", "UserError", "batches", "compare", "evaluate", "evaluate_offline", "export",
     "from_arrays", "from_ray", "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare",
     "read", "record", "register_format", "sweep", "train",
 ]  # fmt: skip
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from offline_rl.data.opening import from_arrays, from_ray, read
     from offline_rl.distributed.scaling import Scaling
     from offline_rl.envs.making import make_env
+    from offline_rl.evaluation.comparing import compare
     from offline_rl.evaluation.offline import evaluate_offline
     from offline_rl.evaluation.online import evaluate
     from offline_rl.execution.choice import init_ray

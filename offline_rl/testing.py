@@ -21,9 +21,8 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Space
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import from_arrays
-from offline_rl.inference.actor import Actor, EnvSpec
+from offline_rl.inference.actor import Actor, EnvSpec, zeros
 from offline_rl.inference.exporting import is_exportable
-from offline_rl.inference.policy import zeros
 from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan

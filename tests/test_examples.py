@@ -52,6 +52,14 @@ def test_an_example_reaches_its_score(run, name):
     assert "scores" in run(name)
 
 
+@pytest.mark.parametrize("algorithm", ["bc", "marwil", "iql", "td3bc", "cql", "rebrac"])
+def test_d4rl_trains_each_algorithm_on_a_real_file(run, shared, tmp_path, algorithm):
+    data = shared / "d4rl_medium" / "hopper_medium-v2.hdf5"
+    assert "made 2 updates" in run("d4rl", algorithm, "hopper", "--data", str(data), "--steps=2")
+    action = orl.load_policy(tmp_path / "run").act(np.zeros(11))
+    assert action.shape == (3,) and np.abs(action).max() <= 1
+
+
 @pytest.mark.parametrize(
     "flags", [["pusht_state.npz"], ["lerobot_v30"], ["lerobot_v30", "--pictures"]], ids=" ".join
 )

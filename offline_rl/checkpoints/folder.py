@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from offline_rl.core.errors import TrainingError, UserError, warn
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.store import PathLike, locate
 
+METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 
 
@@ -89,6 +91,20 @@ class RunFolder:
             return json.loads(text)
         except ValueError as error:
             raise UserError(f"{self.name}/{name} is damaged ({error}). Remove it.") from error
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """The run's records, in the order that they were logged."""
+        path = f"{self.path}/{METRICS}"
+        lines = self.storage.read(path).splitlines() if self.storage.exists(path) else []
+        records = []
+        for line in lines:
+            # A kill may have cut the last line short.
+            with contextlib.suppress(ValueError):
+                stored = json.loads(line).items()
+                records.append(
+                    {name: math.nan if value is None else value for name, value in stored}
+                )
+        return records
 
     def write_json(self, name: str, value: Any) -> None:
         with self.writing():

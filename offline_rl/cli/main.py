@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import offline_rl
-from offline_rl.cli import cache, data, policy, train
+from offline_rl.cli import cache, data, deciding, policy, train
 from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError
 from offline_rl.core.signals import exit_on_termination
 from offline_rl.core.terminal import say
@@ -21,6 +21,8 @@ from offline_rl.core.terminal import say
         data.record,
         train.train,
         policy.evaluate,
+        deciding.compare,
+        deciding.predict,
         policy.export,
         cache.cache,
     ]

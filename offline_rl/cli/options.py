@@ -21,6 +21,7 @@ code = click.option(
     metavar="FILE",
     help="A Python file with your own connectors, model, algorithm or format.",
 )
+best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is there.")
 _READING = {
     "--column": {

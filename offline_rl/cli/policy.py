@@ -7,7 +7,6 @@ import click
 import offline_rl as orl
 from offline_rl.cli import options, recalling
 
-_best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
 _ESTIMATORS = {
     "is": "Importance sampling",
     "wis": "Weighted IS",
@@ -28,11 +27,15 @@ _ESTIMATORS = {
     "--fqe-updates", type=int, help="With --data: 0 leaves fitted Q out.  [default: 5000]"
 )
 @click.option(
+    "--fit-behaviour", is_flag=True, help="With --data: learn action probabilities that it lacks."
+)
+@click.option("--memory-budget", metavar="SIZE", help="With --data: such as 2GB.")
+@click.option(
     "--greedy/--sampled",
     default=None,
     help="The default is greedy, but for continuous actions on --data.",
 )
-@_best
+@options.best
 @options.code
 @options.as_json
 @options.reading
@@ -47,10 +50,10 @@ def evaluate(
     **arguments: Any,
 ) -> None:
     """Evaluate a policy in an environment, or on logged data."""
-    from offline_rl.inference.loading import open_checkpoint
-
     online_options = options.given(arguments)
-    offline_options = options.take(online_options, "gamma", "fqe_updates")
+    offline_options = options.take(
+        online_options, "gamma", "fqe_updates", "fit_behaviour", "memory_budget"
+    )
     if data and online_options:
         raise orl.UserError(f"{_first_flag(online_options)} does not go with --data.")
     if not data and offline_options:
@@ -58,8 +61,7 @@ def evaluate(
 
     policy = orl.load_policy(run, best=best, code=code)
     if data:
-        saved = open_checkpoint(run, (), best).manifest["data"]
-        dataset = recalling.read_as_run_did(data, read, saved)
+        dataset = recalling.read_as_run_did(data, read, policy._provenance.data)
         result = orl.evaluate_offline(policy, dataset, greedy=greedy, **offline_options)
     else:
         result = orl.evaluate(policy, greedy=greedy is not False, **online_options)
@@ -97,18 +99,21 @@ def _offline_table(result: dict[str, Any]) -> dict[str, str]:
         table["The data's own"] = _with_interval(result["data_return"])
     for key, label in _ESTIMATORS.items():
         if key in result["estimates"]:
-            table[label] = _with_interval(result["estimates"][key])
+            table[label] = _with_interval(result["estimates"][key], is_fitted=key == "fqe")
         else:
             table[label] = f"left out: {result['left_out'][key]}"
     if "effective_sample_size" in result:
         table["Effective samples"] = (
             f"{result['effective_sample_size']:.1f} of {result['episodes']} episodes"
         )
+    if result["notes"]:
+        table["Note"] = "\n".join(result["notes"])
     return table
 
 
-def _with_interval(estimate: dict[str, float]) -> str:
-    return "{value:.4g}  (95% interval {low:.4g} to {high:.4g})".format(**estimate)
+def _with_interval(estimate: dict[str, float], is_fitted: bool = False) -> str:
+    kind = "refits vary from" if is_fitted else "95% interval"
+    return "{value:.4g}  ({kind} {low:.4g} to {high:.4g})".format(**estimate, kind=kind)
 
 
 @click.command()
@@ -118,7 +123,7 @@ def _with_interval(estimate: dict[str, float]) -> str:
     "--format", type=click.Choice(["onnx", "pt2"]), help="The default follows the file's ending."
 )
 @click.option("--probabilities", is_flag=True, help="Also give each discrete choice's probability.")
-@_best
+@options.best
 @options.overwrite
 @options.code
 def export(run: str, out: str, best: bool, code: tuple[str, ...], **arguments: Any) -> None:

@@ -197,6 +197,16 @@ class Episodes:
             column = np.where(np.isnan(column), 0, column)
         return cols.not_finite(column)
 
+    def require_finite(self, roots: Sequence[str], fills: bool) -> None:
+        for name, column in self.columns.items():
+            if column_names.root(name) in roots and isinstance(column, np.ndarray):
+                bad = self.not_finite(name, fills)
+                if bad.any():
+                    raise DataError(
+                        f"{self.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair "
+                        "it, or use --skip-bad."
+                    )
+
     def place(self, name: str, row: int) -> str:
         """Where a row of a column was read, for messages."""
         offsets = self.offsets_for(name)

@@ -43,7 +43,7 @@ def open_files(
 
 
 def _key(files: Sequence[File], options: ReadOptions) -> str | None:
-    if options.to_steps or not all(file.stamp.version for file in files):
+    if options.to_steps or options.acting or not all(file.stamp.version for file in files):
         return None
     listed = [(file.storage.kind, file.path, file.is_in_folder, file.stamp) for file in files]
     return key_of(listed, options.saved(), registry.added_names())

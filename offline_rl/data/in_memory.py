@@ -12,7 +12,7 @@ from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import steps
+from offline_rl.data.tables import parts, steps
 
 _TABLE = "the table"
 
@@ -30,6 +30,13 @@ def table_slice(frame: Any, options: ReadOptions) -> FileSlice:
     layout = arrow_tables.layout_of(table.schema, _TABLE, options)
     read = functools.partial(_read_table, table)
     return FileSlice(_TABLE, "table", table.nbytes, read, layout.has_whole_episodes)
+
+
+def named_columns(table: pa.Table, options: ReadOptions) -> Mapping[str, Any]:
+    """Under the names that reading knows them by."""
+    return parts.with_named_parts(
+        dict(zip(table.column_names, table.columns, strict=True)), options
+    )
 
 
 def _read_table(table: pa.Table, options: ReadOptions) -> Iterator[Block]:

@@ -8,7 +8,7 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, import_ray, require_choice, require_positive
 from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
-from offline_rl.data.options import ColumnChoices, ReadOptions, StepsHook
+from offline_rl.data.options import Acting, ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
 from offline_rl.data.storage import download, files, listing
 from offline_rl.data.storage.store import PathLike
@@ -77,6 +77,34 @@ def read(
         skip_bad=skip_bad,
         to_steps=to_steps,
     )
+    return Dataset(_open(path, options, engine, shards, filesystem, ray_options))
+
+
+def open_for_acting(
+    path: Any,
+    acting: Acting,
+    *,
+    columns: ColumnChoices | None = None,
+    kinds: Mapping[str, str] | None = None,
+    engine: str = "auto",
+    shards: Any = None,
+    filesystem: Any = None,
+    ray_options: Any = None,
+    **others: Any,
+) -> tuple[Source, ReadOptions]:
+    """As `read`, for rows that need no action."""
+    if unknown := others.keys() - ReadOptions().saved().keys():
+        raise UserError(f"There is no option {min(unknown)!r} for reading these rows.")
+    options = _options(columns, kinds, acting=acting, **others)
+    source = _open(path, options, engine, shards, filesystem, ray_options)
+    if source.prepared:
+        raise UserError("Prepared data has lost its rows. Give the files that it was made from.")
+    return source, options
+
+
+def _open(
+    path: Any, options: ReadOptions, engine: str, shards: Any, filesystem: Any, ray_options: Any
+) -> Source:
     choice.check_ray_options(ray_options or {})
     if not isinstance(shards, int | None):
         shards = list(shards)
@@ -102,12 +130,12 @@ def read(
         chosen = choice.choose_engine(engine, 0, ray_options)
         source = Source.of_slices(slices, options, chosen, description)
         source.is_in_memory = True
-    if to_steps is None:
+    if options.to_steps is None:
         source.options = options.saved()
-    if paths and to_steps is None and filesystem is None:
+    if paths and options.to_steps is None and filesystem is None:
         place = {"path": list(map(_absolute, paths)), "engine": engine, "shards": shards}
         source.arguments = place | source.options
-    return Dataset(source)
+    return source
 
 
 def _as_list(path: Any) -> list[PathLike]:

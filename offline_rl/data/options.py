@@ -30,6 +30,17 @@ class Packing(NamedTuple):
     fetch: Callable[[str], bytes] | None = None
 
 
+class Acting(NamedTuple):
+    """Asks for rows that a policy is to act on."""
+
+    # The top-level columns that the policy reads.
+    reads: frozenset[str]
+    # Otherwise each row stands alone, and nothing is asked of their order.
+    has_history: bool
+    # Gives each row's other columns, as they are stored, in the place of steps.
+    gives_keys: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
     """The user's options, as `read` documents them, and what the pass at hand needs."""
@@ -55,6 +66,7 @@ class ReadOptions:
     budget: int | None = None
     # How prepared shards are read. None unpacks them, as users see them.
     packing: Packing | None = None
+    acting: Acting | None = None
     # Whether this is the first pass, which gathers evidence on the reading.
     is_indexing: bool = False
     # Columns whose name suggests a role that their values do not fit.

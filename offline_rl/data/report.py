@@ -1,21 +1,17 @@
 """Shows a dataset's inspection as text, and as one self-contained HTML page."""
 
-import base64
 import collections
-import html
-import io
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import imagecodecs
 import numpy as np
 
-from offline_rl.core import column_names, images
+from offline_rl.core import column_names, images, page
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size
+from offline_rl.core.page import Html, tag
 from offline_rl.core.specs import Array, Spec
 from offline_rl.core.terminal import printable
 from offline_rl.data import labels
@@ -33,11 +29,7 @@ _ACTION_PANELS = 4
 _LABEL_BARS = 10
 _LABEL_LENGTH = 20
 _PANELS_IN_A_ROW = 3
-_STYLE = """
-body{font:15px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em;color:#222}
-th{text-align:left;padding-right:2em;vertical-align:top;font-weight:600}td{white-space:pre-line}
-img{max-width:100%}.frames img{width:11.5%;margin-right:1%;image-rendering:pixelated}
-h1{font-size:1.4em}h1,li,td{overflow-wrap:anywhere}li{color:#8a4b00}"""
+_STYLE = ".frames img{width:11.5%;margin-right:1%;image-rendering:pixelated}"
 
 
 def facts(summary: Mapping[str, Any]) -> dict[str, str]:
@@ -75,28 +67,17 @@ def write_report(
     path: PathLike, source: Source, stats: DatasetStats, summary: Mapping[str, Any]
 ) -> None:
     """Writes an HTML page with the facts, the warnings, histograms and sample frames."""
-    title = html.escape(source.description)
-    rows = "".join(
-        f"<tr><th>{label}</th><td>{html.escape(text)}</td></tr>"
-        for label, text in facts(summary).items()
-    )
-    warnings = "".join(f"<li>{html.escape(warning)}</li>" for warning in summary["warnings"])
-    warning_list = f"<ul>{warnings}</ul>" if warnings else "<p>None.</p>"
-    histograms = _png_of(_histograms(source, stats))
-    page = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        f"<title>{title}</title><style>{_STYLE}</style>",
-        f"<h1>{title}</h1><table>{rows}</table>",
-        "<h2>Warnings</h2>" + warning_list,
-        "<h2>Distributions</h2>"
-        + _img_tag(histograms, "Histograms of returns, lengths and actions"),
+    messages = summary["warnings"]
+    body = [
+        tag("h1", source.description),
+        page.facts(facts(summary)),
+        tag("h2", "Warnings"),
+        page.warnings(messages) if messages else tag("p", "None."),
+        tag("h2", "Distributions"),
+        page.figure(_histograms(source, stats), "Histograms of returns, lengths and actions"),
         *_frame_sections(source),
     ]
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text("\n".join(page), "utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error}.") from error
+    page.write(path, source.description, body, _STYLE)
 
 
 def _histograms(source: Source, stats: DatasetStats) -> "Figure":
@@ -162,7 +143,7 @@ def _are_few_integers(values: Array) -> bool:
     return bool(np.ptp(values) < 30 and np.abs(values).max() < 2**40)
 
 
-def _frame_sections(source: Source) -> Iterator[str]:
+def _frame_sections(source: Source) -> Iterator[Html]:
     """HTML that shows evenly spaced frames of each image observation in the first episode."""
     episode = source.sample.select(slice(0, 1))
     for name in column_names.under("obs", episode.specs):
@@ -177,9 +158,9 @@ def _frame_sections(source: Source) -> Iterator[str]:
             frames = column.take(rows, axis=0)
         tags = []
         for frame in _grey_or_rgb(frames):
-            tags.append(_img_tag(imagecodecs.png_encode(np.ascontiguousarray(frame)), name))
-        yield f"<h2>{html.escape(name)} through the first episode</h2>"
-        yield f'<div class="frames">{"".join(tags)}</div>'
+            tags.append(page.image(imagecodecs.png_encode(np.ascontiguousarray(frame)), name))
+        yield tag("h2", f"{name} through the first episode")
+        yield tag("div", *tags, class_="frames")
 
 
 def _looks_like_image(spec: Spec) -> bool:
@@ -195,14 +176,3 @@ def _grey_or_rgb(frames: Array) -> Array:
     if channels_first:
         frames = frames.transpose(0, 2, 3, 1)
     return frames if frames.shape[3] == 3 else frames[..., -1]
-
-
-def _png_of(figure: "Figure") -> bytes:
-    stream = io.BytesIO()
-    figure.savefig(stream, dpi=100, metadata={"Software": None})
-    return stream.getvalue()
-
-
-def _img_tag(png: bytes | bytearray, alt_text: str) -> str:
-    content = base64.b64encode(png).decode()
-    return f'<img alt="{html.escape(alt_text)}" src="data:image/png;base64,{content}">'

@@ -8,12 +8,11 @@ import numpy as np
 
 from offline_rl.core import columns as cols
 from offline_rl.core.specs import Array
+from offline_rl.evaluation.intervals import Estimate
 
 _RESAMPLES = 500
 # Keeps the products finite. An estimate with such weights is flagged by its sample size.
 _LARGEST_LOG_RATIO = 200
-# `value`, and the `low` and `high` ends of its 95% interval.
-Estimate = dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +63,18 @@ class Logged:
             return 0.0
         return float(weights.sum() ** 2 / squares.sum())
 
+    @property
+    def returns(self) -> Array:
+        """Each episode's discounted return."""
+        return self._discounted_sums(self.rewards)
+
     def data_return(self) -> Estimate:
         """The discounted return of the policy that logged the data."""
-        return self._mean_discounted_sum(self.rewards)
+        return self._mean(self.returns)
 
     def importance_sampling(self) -> Estimate:
         """Per-decision importance sampling, from Precup et al. 2000."""
-        return self._mean_discounted_sum(self.weights * self.rewards)
+        return self._mean(self._discounted_sums(self.weights * self.rewards))
 
     def weighted_importance_sampling(self) -> Estimate:
         """Weights are normalised at each time. An episode that has ended keeps its last one."""
@@ -90,20 +94,25 @@ class Logged:
         return self._bootstrap(estimate)
 
     def doubly_robust(self, q: Array, v: Array) -> Estimate:
-        """The estimator of Jiang and Li 2016.
+        return self._mean(self.doubly_robust_returns(q, v))
+
+    def doubly_robust_returns(self, q: Array, v: Array) -> Array:
+        """The estimator of Jiang and Li 2016, from each episode alone.
 
         `q` and `v` are a model's value of each logged action and of each state, both `[steps]`.
         """
         previous_weights = np.where(self.t == 0, 1, np.roll(self.weights, 1))
-        return self._mean_discounted_sum(self.weights * (self.rewards - q) + previous_weights * v)
+        return self._discounted_sums(self.weights * (self.rewards - q) + previous_weights * v)
 
     def _cumsum_by_episode(self, values: Array) -> Array:
         totals = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
         episode_starts = np.arange(len(values)) - self.t
         return np.asarray(totals[1:] - totals[episode_starts])
 
-    def _mean_discounted_sum(self, per_step: Array) -> Estimate:
-        sums = np.bincount(self.episode, self.gamma**self.t * per_step)
+    def _discounted_sums(self, per_step: Array) -> Array:
+        return np.bincount(self.episode, self.gamma**self.t * per_step)
+
+    def _mean(self, sums: Array) -> Estimate:
         return self._bootstrap(lambda counts: counts @ sums / counts.sum())
 
     def _bootstrap(self, estimate: Callable[[Array], float]) -> Estimate:

@@ -1,144 +1,109 @@
-"""Fitted Q evaluation (Le et al. 2019), with bootstrap replicas as extra outputs of one network."""
+"""Fitted Q evaluation (Le et al. 2019), over the horizon that the log covers."""
 
 import copy
-import dataclasses
 import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offline_rl.core import columns as cols
+from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
-from offline_rl.evaluation.estimators import Estimate
-from offline_rl.models.dense import Dense
+from offline_rl.evaluation.ensemble import BATCH, Ensemble, in_batches
+from offline_rl.evaluation.intervals import Sample
+from offline_rl.evaluation.transitions import Choices, Transitions
 
-_REPLICAS = 20
-_BATCH = 256
-_HIDDEN = (128, 128)
-_ROWS_AT_ONCE = 4096
+# Makes the time that is left about as prominent as the standardised features.
+_TIME_SCALE = 3
 
 
-@dataclasses.dataclass(frozen=True)
-class Transitions:
-    """Logged episodes laid end to end, as the critic sees them."""
+def updates_needed(data: Transitions) -> int:
+    """Each update carries the rewards back by a fraction of a step."""
+    return math.ceil(20 * data.horizon.steps)
 
-    # `[observations, F]`.
-    features: Tensor
-    # `[observations, K, A]`: encoded actions drawn from the policy.
-    candidates: Tensor
-    # `[steps]`: the index of each step's observation.
-    rows: Tensor
-    # `[steps, A]`: the logged actions, encoded.
-    actions: Tensor
-    # `[steps]`.
-    rewards: Tensor
-    # `[steps]`: zero after a termination, and NaN where the next observation is unknown.
-    discounts: Tensor
-    # `[episodes]`.
-    lengths: Array
+
+def usual_updates(data: Transitions) -> int:
+    """Enough for the horizon, and for a few passes over all but the largest data."""
+    for_the_data = min(10_000, 5 * len(data.rows) // BATCH)
+    return max(200, for_the_data, min(20_000, 2 * updates_needed(data)))
 
 
 class FittedQ:
-    """A critic of the policy that drew `data.candidates`. It is fitted on construction."""
+    """An ensemble of critics for the policy that made these choices. It is fitted when made."""
 
-    def __init__(self, data: Transitions, gamma: float, updates: int) -> None:
+    def __init__(self, data: Transitions, choices: Choices, updates: int, bar: Progress) -> None:
         self._data = data
-        self._features = _standardised(data.features)
-        horizon = _horizon(data, gamma)
-        # Each update carries the rewards back by a fraction of a step.
-        self.updates_needed = math.ceil(20 * horizon)
+        self._choices = choices
+        self._time = torch.from_numpy(
+            _TIME_SCALE * data.horizon.share_lost()[data.obs_times]
+        ).float()
+        self._rewards = torch.from_numpy(data.rewards).float()
+        self._discounts = torch.from_numpy(data.discounts).float()
 
-        # The network gives values in units of `_scale`, and so do the bounds on them.
-        reward_rms = float(data.rewards.square().mean().sqrt().clamp(min=1e-9))
-        self._scale = reward_rms * math.sqrt(horizon)
-        lowest_reward = float(data.rewards.min().clamp(max=0))
-        highest_reward = float(data.rewards.max().clamp(min=0))
-        self._low = lowest_reward / max(1 - gamma, 1e-4) / self._scale
-        self._high = highest_reward / max(1 - gamma, 1e-4) / self._scale
+        # The networks give values in units of `_scale`, and so do the bounds on them.
+        reward_rms = max(1e-9, float(np.sqrt(np.mean(data.rewards**2))))
+        self._scale = reward_rms * math.sqrt(data.horizon.steps)
+        self._low = min(0, data.rewards.min()) * data.horizon.most_steps / self._scale
+        self._high = max(0, data.rewards.max()) * data.horizon.most_steps / self._scale
 
-        with torch.random.fork_rng([]), torch.enable_grad():
-            torch.manual_seed(0)
-            # Output 0 counts every episode once. The others count them by Poisson draws.
-            self._counts = torch.poisson(torch.ones(len(data.lengths), 1 + _REPLICAS))
-            self._counts[:, 0] = 1
-            width = data.features.shape[1] + data.actions.shape[1]
-            self._network = Dense(width, _HIDDEN, 1 + _REPLICAS)
-            target_rate = max(0.02, min(1, 8 * horizon / updates))
-            self._fit(updates, target_rate)
+        inputs = data.features.shape[1] + 1 + choices.logged.shape[1]
+        logged_value = data.logged().returns.mean() / self._scale
+        self._networks = Ensemble(inputs, 1, start_at=float(logged_value))
+        with torch.enable_grad():
+            self._fit(updates, bar)
+
+    def sample(self) -> Sample:
+        """Each member's mean value of the first states."""
+        first_steps = torch.from_numpy(cols.offsets_of(self._data.lengths)[:-1])
+        values = in_batches(self._state_values, first_steps)
+        return Sample(self._data.halves.means(values), are_refits=True)
 
     def per_step(self) -> tuple[Array, Array]:
-        """The value of each logged action, and of its state under the policy."""
-        q = self._action_values(self._data.rows, self._data.actions)
-        v = self._state_values(self._data.rows)
-        return q[:, 0].double().numpy(), v[:, 0].double().numpy()
+        """The value of each logged action and of its state, by critics that did not fit them."""
+        held_out_mean = self._data.halves.held_out_mean
 
-    def estimate(self) -> Estimate:
-        """The mean value of the first states, with an interval from the replicas' spread."""
-        first_steps = cols.offsets_of(self._data.lengths)[:-1]
-        first_values = self._state_values(self._data.rows[first_steps])
-        episodes_counted = self._counts.sum(0)
-        means = (first_values * self._counts).sum(0) / episodes_counted
-        means = means[episodes_counted > 0]
-        value = float(means[0])
-        margin = 1.96 * float(means[1:].std())
-        return {"value": value, "low": value - margin, "high": value + margin}
+        def both(steps: Tensor) -> Tensor:
+            q = self._bounded_q(self._networks, self._data.rows[steps], self._choices.logged[steps])
+            v = self._state_values(steps)
+            return torch.stack([held_out_mean(q * self._scale, steps), held_out_mean(v, steps)])
 
-    def _fit(self, updates: int, target_rate: float) -> None:
+        q, v = in_batches(both, torch.arange(len(self._data.rows)))
+        return q, v
+
+    def _fit(self, updates: int, bar: Progress) -> None:
         data = self._data
-        target_network = copy.deepcopy(self._network)
-        episode_of_step = torch.from_numpy(np.repeat(np.arange(len(data.lengths)), data.lengths))
-        usable_steps = (~data.discounts.isnan()).nonzero()[:, 0]
-        optimizer = torch.optim.Adam(self._network.parameters(), fused=True)
+        targets = copy.deepcopy(self._networks)
+        target_weights: list[Tensor] = list(targets.parameters())
+        weights: list[Tensor] = list(self._networks.parameters())
+        target_rate = max(0.02, min(1, 8 * data.horizon.steps / updates))
+        draw = data.halves.sampler(usable=~np.isnan(data.discounts))
         for update in range(updates):
-            optimizer.param_groups[0]["lr"] = 2e-3 * min(1, 2 * (1 - update / updates))
-            steps = usable_steps[torch.randint(len(usable_steps), (_BATCH,))]
+            steps = draw()
             with torch.no_grad():
-                targets = self._td_targets(target_network, steps)
-                torch._foreach_lerp_(
-                    list(target_network.parameters()), list(self._network.parameters()), target_rate
-                )
-            errors = self._q(self._network, data.rows[steps], data.actions[steps]) - targets
-            loss = (self._counts[episode_of_step[steps]] * errors**2).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+                td_targets = self._td_targets(targets, steps, update)
+                torch._foreach_lerp_(target_weights, weights, target_rate)
+            q = self._q(self._networks, data.rows[steps], self._choices.logged[steps])
+            self._networks.learn((q - td_targets).square().mean(), update / updates)
+            bar.advance(1)
 
-    def _td_targets(self, target_network: nn.Module, steps: Tensor) -> Tensor:
-        data = self._data
-        next_rows = (data.rows[steps] + 1).clamp(max=len(data.features) - 1)
-        drawn = torch.randint(data.candidates.shape[1], (len(steps),))
-        next_actions = data.candidates[next_rows, drawn]
-        next_q = self._q(target_network, next_rows, next_actions).clamp(self._low, self._high)
-        rewards = data.rewards[steps, None] / self._scale
-        return rewards + data.discounts[steps, None] * next_q
+    def _td_targets(self, targets: Ensemble, steps: Tensor, update: int) -> Tensor:
+        drawn = self._choices.drawn
+        next_rows = (self._data.rows[steps] + 1).clamp(max=len(drawn) - 1)
+        next_q = self._bounded_q(targets, next_rows, drawn[next_rows, update % drawn.shape[1]])
+        return self._rewards[steps] / self._scale + self._discounts[steps] * next_q
 
-    def _q(self, network: nn.Module, rows: Tensor, actions: Tensor) -> Tensor:
-        return network(torch.cat([self._features[rows], actions], 1))
+    def _q(self, networks: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
+        inputs = [self._data.features[rows], self._time[rows, None], actions]
+        q: Tensor = networks(torch.cat(inputs, -1))
+        return q[..., 0]
 
-    @torch.no_grad()
-    def _action_values(self, rows: Tensor, actions: Tensor) -> Tensor:
-        """`[rows, 1 + replicas]`, in the rewards' units."""
-        batches = zip(rows.split(_ROWS_AT_ONCE), actions.split(_ROWS_AT_ONCE), strict=True)
-        values = torch.cat([self._q(self._network, *batch) for batch in batches])
-        return values.clamp(self._low, self._high) * self._scale
+    def _bounded_q(self, networks: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
+        return self._q(networks, rows, actions).clamp(self._low, self._high)
 
-    def _state_values(self, rows: Tensor) -> Tensor:
-        """The mean of `_action_values` over the actions drawn from the policy."""
-        candidates = self._data.candidates[rows].unbind(1)
-        total = torch.zeros(())
-        for actions in candidates:
-            total = total + self._action_values(rows, actions)
-        return total / len(candidates)
-
-
-def _standardised(features: Tensor) -> Tensor:
-    std = features.std(0, correction=0)
-    return (features - features.mean(0)) / torch.where(std > 1e-6, std, 1)
-
-
-def _horizon(data: Transitions, gamma: float) -> float:
-    """About how many steps of reward make up a value."""
-    all_terminate = data.discounts.eq(0).sum() == len(data.lengths)
-    longest_episode = float(data.lengths.max()) if all_terminate else 1e4
-    return min(1 / max(1 - gamma, 1e-9), longest_episode)
+    def _state_values(self, steps: Tensor) -> Tensor:
+        """`[members, steps]`, in the rewards' units: the mean over the policy's actions."""
+        rows = self._data.rows[steps]
+        drawn = self._choices.drawn[rows].unbind(1)
+        values = [self._bounded_q(self._networks, rows, actions) for actions in drawn]
+        return torch.stack(values).mean(0) * self._scale

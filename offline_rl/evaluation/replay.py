@@ -1,7 +1,9 @@
 """Runs a policy's network over every observation of logged episodes."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,22 +18,22 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
-from offline_rl.core.specs import Spec, squeezed
+from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.data.source import Source
 from offline_rl.inference.actor import Actor, undoing_stages
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
-from offline_rl.models.distributions import Distribution
+from offline_rl.models.trunk import RecurrentCore
 
 _ROWS_AT_ONCE = 512
 
 
 @dataclasses.dataclass
 class Replayed:
-    """The policy's outputs and the logged actions, with a row for each observation."""
+    """The policy's outputs and the logged actions, with a row for each of some observations."""
 
-    distribution: Distribution
+    distribution: Any
     # By column name. A final observation's row repeats the last action.
     action: dict[str, Tensor]
     # A critic's input: the inputs that are vectors, and the network's features for the rest.
@@ -66,20 +68,21 @@ class Replay:
             )
 
     @torch.no_grad()
-    def __call__(self, block: Episodes) -> Replayed:
+    def __call__(self, block: Episodes) -> Iterator[Replayed]:
+        """A few observations at a time, so that a long episode takes no more memory."""
         network = self._actor.network
-        batches = list(self._encoded_batches(self._prepared(block)))
-        values = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-        latent = values.pop("@features")
-        if network.trunk.memory is not None:
-            episodes = latent.split((block.lengths + block.has_final_obs).tolist())
-            latent = torch.cat([network.trunk.memory(rows[None], None)[0] for rows in episodes])
-        return Replayed(
-            distribution=network.head(latent, values.get("action_mask")),
-            action={name: values[name] for name in column_names.under("action", values)},
-            features=self._critic_features(values, latent),
-            log_jacobian=values["@log_jacobian"],
-        )
+        state = None
+        for t, values in self._encoded_batches(self._prepared(block)):
+            latent = values.pop("@features")
+            if network.trunk.memory is not None:
+                latent, state = _remembered(network.trunk.memory, latent, t, state)
+            mask = values.get("action_mask", self._actor.allowed)
+            yield Replayed(
+                distribution=network.head(latent, mask),
+                action={name: values[name] for name in column_names.under("action", values)},
+                features=self._critic_features(values, latent),
+                log_jacobian=values["@log_jacobian"],
+            )
 
     def _prepared(self, block: Episodes) -> EpisodeArrays:
         """The block laid out for sampling, with rows in the shapes that the policy expects."""
@@ -91,23 +94,23 @@ class Replay:
         started = self._batch_plan.to_arrays(block.replace(columns=columns))
         return self._batch_plan.decode(started)
 
-    def _encoded_batches(self, arrays: EpisodeArrays) -> Iterator[dict[str, Tensor]]:
-        """The connectors' outputs other than images, and the encoder's as `@features`."""
+    def _encoded_batches(self, arrays: EpisodeArrays) -> Iterator[tuple[Array, dict[str, Tensor]]]:
+        """Each row's time step, and the chain's outputs, with `@features` in place of images."""
         trunk = self._actor.network.trunk
         chain = self._batch_plan.chain
         counts = arrays.entries["length"] + arrays.entries["has_final"]
-        entries = np.repeat(arrays.entries, counts)
+        episode = np.repeat(np.arange(len(counts)), counts)
         t = cols.ranges(np.zeros_like(counts), counts)
         for start in range(0, len(t), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            reader = ArrayStepReader.at(chain, arrays, entries[rows], t[rows])
+            reader = ArrayStepReader.at(chain, arrays, arrays.entries[episode[rows]], t[rows])
             values = {
                 name: chain.value(key, reader) for name, key in self._batch_plan.outputs.items()
             }
             batch = {name: values[name] for name in values if not chain.output_specs[name].is_image}
             batch["@features"] = trunk.dense(trunk.encoder(values))
             batch["@log_jacobian"] = _log_jacobian(chain, values, reader)
-            yield batch
+            yield t[rows], batch
 
     def _critic_features(self, values: dict[str, Tensor], latent: Tensor) -> Tensor:
         trunk = self._actor.network.trunk
@@ -117,6 +120,17 @@ class Replay:
         if has_images or trunk.memory is not None:
             features.append(latent)
         return torch.cat(features, 1)
+
+
+def _remembered(
+    core: RecurrentCore, features: Tensor, t: Array, state: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The core's outputs, and its last state. That goes on from `state`, and restarts at t = 0."""
+    outputs = []
+    for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(t == 0), len(t)})):
+        output, state = core.run(features[None, start:stop], state if t[start] else None)
+        outputs.append(output[0])
+    return torch.cat(outputs), state
 
 
 def _log_jacobian(chain: Chain, values: dict[str, Tensor], reader: ArrayStepReader) -> Tensor:

@@ -1,105 +1,250 @@
-"""Scores logged steps under a policy, giving the columns that offline estimates are made from."""
+"""Scores logged steps under policies, giving the columns that offline estimates are made from."""
 
 import collections
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from offline_rl.connectors.builtin.tabular import FillMissing
-from offline_rl.core import column_names
+from offline_rl.core import column_names, memory
 from offline_rl.core import columns as cols
+from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.core.progress import Progress
+from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
+from offline_rl.data import labels
+from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
+from offline_rl.data.stats import content_hashes
 from offline_rl.evaluation.replay import Replay, Replayed
-from offline_rl.inference.actor import Actor
+from offline_rl.inference.policy import Policy
 
 # The columns that can give the logging policy's probability of each action.
 PROBABILITY_COLUMNS = ("action_logp", "action_prob")
+_FIT_METRICS = ("nll", "accuracy", "mse")
 _SAMPLED_ACTIONS = 8
-Scores = dict[str, Tensor]
+_BLOCK_ROWS = 2**14
+# The scores are held as parts, joined and standardised, and the estimators have arrays too.
+_COPIES, _ESTIMATOR_BYTES_A_STEP = 3, 150
 
 
-def score(
-    actor: Actor, source: Source, *, greedy: bool, with_ratios: bool, with_critic_inputs: bool
-) -> Scores:
-    """Runs the policy over all the data.
+@dataclasses.dataclass
+class Scores:
+    """Columns of whole episodes, end to end."""
 
-    Returns:
-        For each episode, `lengths`, `terminated` and `has_final_obs`. For each step, `nll`, and
-        `accuracy`, `mse` and `reward` where they apply. `with_ratios` adds each step's
-        `log_ratio`. `with_critic_inputs` adds each step's encoded `action`, and each
-        observation's `features` and `candidates`.
+    # `length`, `terminated`, `has_final_obs`, and a random `draw` by which to sample them.
+    episodes: Columns
+    # `reward`, the policy's `log_prob`, the logger's `logged_log_prob`, and the encoded `action`.
+    steps: Columns
+    # With the final ones: a critic's `features`, and encoded actions `drawn` from the policy.
+    observations: Columns
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(cols.nbytes, vars(self).values()))
+
+    def sampled(self, share: float) -> "Scores":
+        kept = self.episodes["draw"] < share
+        lengths = self.episodes["length"]
+        counts = (1, lengths, lengths + self.episodes["has_final_obs"])
+        rows = [np.flatnonzero(np.repeat(kept, count)) for count in counts]
+        return Scores(*map(cols.take_all, vars(self).values(), rows))
+
+    @staticmethod
+    def concat(parts: Sequence["Scores"]) -> "Scores":
+        return Scores(
+            *(cols.concat_all([vars(part)[name] for part in parts]) for name in vars(parts[0]))
+        )
+
+
+@dataclasses.dataclass
+class Scored:
+    """The outcome of one pass over the data."""
+
+    # For each policy, of the same episodes.
+    scores: list[Scores]
+    # Of all episodes, as `EpisodeSketch` takes it, and with each one's `return`.
+    table: Columns
+
+    @property
+    def warnings(self) -> list[str]:
+        used, count = len(self.scores[0].episodes["length"]), len(self.table["length"])
+        if used == count:
+            return []
+        return [
+            f"To keep within the memory budget, the estimates use a random {used:,} of the "
+            f"{count:,} episodes. For more, raise --memory-budget (memory_budget=)."
+        ]
+
+
+class Scorer:
+    """Runs one policy on blocks of a source, and keeps the mean of how well it fits them.
+
+    Args:
+        for_models: Also gives what fitting a critic or a behaviour model needs.
+        may_lack_actions: A logged label that the policy does not have is then no error.
     """
-    replay = Replay(actor, source)
-    fills = any(isinstance(connector, FillMissing) for connector in actor.chain.connectors)
-    generator = torch.Generator().manual_seed(0)
-    collected: dict[str, list[Tensor]] = collections.defaultdict(list)
-    for episodes in source.map():
-        for block in episodes.in_blocks(4096):
-            replayed = replay(block)
-            _check_finite(block, fills)
-            scores = _action_fit(replayed, block) | _outcomes(block)
-            if with_ratios:
-                log_prob = scores["accuracy"].log() if greedy else -scores["nll"]
-                scores["log_ratio"] = log_prob.double() - _logged_log_prob(block, replayed.action)
-            if with_critic_inputs:
-                scores |= _critic_inputs(actor, replayed, block, greedy, generator)
-            for name, values in scores.items():
-                collected[name].append(values)
-    return {name: torch.cat(parts) for name, parts in collected.items()}
 
-
-def observation_rows(lengths: Array, has_final_obs: Array) -> Tensor:
-    """The index of each step's observation, among observations that include the final ones."""
-    starts = cols.offsets_of(lengths + has_final_obs)[:-1]
-    return torch.from_numpy(cols.ranges(starts, lengths))
-
-
-def _check_finite(block: Episodes, fills: bool) -> None:
-    for name, column in block.columns.items():
-        is_used = column_names.root(name) in ("obs", "action", "reward")
-        if not is_used or not isinstance(column, np.ndarray):
-            continue
-        bad = block.not_finite(name, fills)
-        if bad.any():
-            raise DataError(
-                f"{block.place(name, int(bad.argmax()))}: '{name}' is not finite. Repair it, or "
-                "use --skip-bad."
+    def __init__(
+        self,
+        policy: Policy,
+        source: Source,
+        *,
+        greedy: bool,
+        for_models: bool,
+        may_lack_actions: bool = False,
+    ) -> None:
+        actor = policy._actor
+        if actor.noise_spec or actor.chain.chunk:
+            kind = "gives samples, and has no density" if actor.noise_spec else "acts in chunks"
+            raise UserError(
+                "Evaluating on data needs the probability of each logged action, and this policy "
+                f"{kind}. Evaluate it in an environment, or see val_mse in its run's metrics."
             )
+        check_same_order(policy._features.reading, source.reading)
+        coder = labels.LabelCoder.for_policy(
+            policy._features.labels, actor.chain.inputs, source.schema.specs
+        )
+        self._coder = dataclasses.replace(coder, checks_actions=not may_lack_actions)
+        self._replay = Replay(actor, labels.coded(source, self._coder))
+        self._fills = policy._features.fills
+        self._head = actor.network.head
+        self._greedy = greedy or not self._head.has_density
+        self._for_models = for_models
+        self._generator = torch.Generator().manual_seed(0)
+        self._totals: dict[str, float] = collections.defaultdict(float)
+        self.steps = 0
+
+    @property
+    def fit(self) -> dict[str, float]:
+        """`nll`, and `accuracy` or `mse`, over all steps so far."""
+        return {name: total / self.steps for name, total in self._totals.items()}
+
+    @property
+    def has_probabilities(self) -> bool:
+        """A greedy continuous action has no density."""
+        return is_discrete(self._head) or not self._greedy
+
+    def __call__(self, block: Episodes, draws: Array) -> Scores:
+        block = self._coder(block) if self._coder.labels or self._coder.as_numbers else block
+        block.require_finite(("obs", "action", "reward"), self._fills)
+        values = cols.concat_all([self._of_batch(batch) for batch in self._replay(block)])
+        observations: Columns = {
+            name: values.pop(name) for name in ("features", "drawn") if name in values
+        }
+        steps = cols.take_all(values, observation_rows(block.lengths, block.has_final_obs))
+        for name in _FIT_METRICS:
+            if name in steps:
+                self._totals[name] += float(steps.pop(name).sum(dtype=np.float64))
+        self.steps += block.steps
+
+        if "reward" in block.columns:
+            steps["reward"] = block.columns["reward"].astype(np.float64)
+        if self.has_probabilities and "reward" in steps:
+            steps |= _logged_log_prob(block, is_density=not is_discrete(self._head))
+        episodes = {
+            "length": block.lengths,
+            "terminated": block.terminated,
+            "has_final_obs": block.has_final_obs,
+            "draw": draws,
+        }
+        return Scores(episodes, steps, observations)
+
+    def _of_batch(self, batch: Replayed) -> Columns:
+        """A row for each observation."""
+        action = column_names.nest("action", batch.action)
+        is_possible = self._head.actions.contains(action)
+        values = dict(batch.distribution.agreement(action))
+        if self._head.has_density:
+            log_prob = batch.distribution.log_prob(action, clip=False) - batch.log_jacobian
+            values["nll"] = torch.where(is_possible, -log_prob, torch.inf)
+        if self.has_probabilities:
+            values["log_prob"] = values["accuracy"].log() if self._greedy else -values["nll"]
+        if self._for_models:
+            values["action"] = self._head.actions.encode(action) * is_possible[:, None]
+            values["features"] = batch.features
+            values["drawn"] = self._drawn(batch)
+        return {name: tensor.numpy() for name, tensor in values.items()}
+
+    def _drawn(self, batch: Replayed) -> Tensor:
+        actions = self._head.actions
+        drawn = [batch.distribution.mode()] if self._greedy else []
+        if not self._greedy:
+            # Evenly spaced draws from a random start cover the distribution well.
+            start = torch.rand(len(batch.features), actions.size, generator=self._generator)
+            for draw in range(_SAMPLED_ACTIONS):
+                noise = (start + draw / _SAMPLED_ACTIONS) % 1
+                drawn.append(batch.distribution.sample(noise.clamp(1e-6, 1 - 1e-6)))
+        return torch.stack([actions.encode(action) for action in drawn], 1)
 
 
-def _action_fit(replayed: Replayed, block: Episodes) -> Scores:
-    """How well the policy predicts each logged action: `nll`, and `accuracy` or `mse`."""
-    action = column_names.nest("action", replayed.action)
-    model_log_prob = replayed.distribution.log_prob(action, clip=False)
-    log_prob = model_log_prob - replayed.log_jacobian
-    per_observation = {"nll": -log_prob, **replayed.distribution.agreement(action)}
-    rows = observation_rows(block.lengths, block.has_final_obs)
-    return {name: values[rows] for name, values in per_observation.items()}
+def score(scorers: Sequence[Scorer], source: Source, shows_progress: bool) -> Scored:
+    """Reads the data once. Whenever the scores outgrow the budget, half of the episodes go."""
+    budget = source.allowance.budget
+    # For each block, each policy's.
+    kept: list[list[Scores]] = []
+    tables = []
+    share = 1.0
+    episodes = 0
+    needed = 0
+    with Progress("Scoring", "episode", None, shows_progress) as bar:
+        for block in (part for read in source.map() for part in read.in_blocks(_BLOCK_ROWS)):
+            draws = uniform(np.arange(episodes, episodes + len(block)))
+            episodes += len(block)
+            tables.append(_table_of(block))
+            parts = [scorer(block, draws) for scorer in scorers]
+            longest = int(block.lengths.max())
+            for_longest = _bytes_needed(parts) * longest / block.steps
+            memory.require(for_longest, budget, f"Evaluating an episode of {longest:,} steps")
+            kept.append([part.sampled(share) for part in parts])
+            needed += _bytes_needed(kept[-1])
+            while needed > memory.workspace(budget):
+                share /= 2
+                kept = [[part.sampled(share) for part in each] for each in kept]
+                needed = sum(map(_bytes_needed, kept))
+            bar.advance(len(block), block.steps)
+    scores = [Scores.concat(parts) for parts in zip(*kept, strict=True)]
+    if not len(scores[0].episodes["length"]):
+        memory.require(2 * memory.workspace(budget), budget, "Evaluating these long episodes")
+    return Scored(scores, cols.concat_all(tables))
 
 
-def _outcomes(block: Episodes) -> Scores:
-    """The logged rewards, and how each episode ended."""
-    outcomes = {
-        "lengths": torch.tensor(block.lengths),
-        "terminated": torch.tensor(block.terminated),
-        "has_final_obs": torch.tensor(block.has_final_obs),
+def is_discrete(head: torch.nn.Module) -> bool:
+    return all(component.space.discrete for component in head.actions.components)  # type: ignore[union-attr]
+
+
+def observation_rows(lengths: Array, has_final_obs: Array) -> Array:
+    """The index of each step's observation, among observations that include the final ones."""
+    return cols.ranges(cols.offsets_of(lengths + has_final_obs)[:-1], lengths)
+
+
+def _bytes_needed(parts: Sequence[Scores]) -> int:
+    steps = int(parts[0].episodes["length"].sum())
+    return _COPIES * sum(part.nbytes for part in parts) + _ESTIMATOR_BYTES_A_STEP * steps
+
+
+def _table_of(block: Episodes) -> Columns:
+    return {
+        "id": block.ids,
+        "length": block.lengths,
+        "terminated": block.terminated,
+        "content": content_hashes(block),
+        "return": block.returns if "reward" in block.columns else np.zeros(len(block)),
     }
-    if "reward" in block.columns:
-        outcomes["reward"] = torch.tensor(block.columns["reward"], dtype=torch.float64)
-    return outcomes
 
 
-def _logged_log_prob(block: Episodes, action: dict[str, Tensor]) -> Tensor:
-    """The logging policy's log-probability of each action, `[steps]`."""
-    name = next(name for name in PROBABILITY_COLUMNS if name in block.columns)
+def _logged_log_prob(block: Episodes, is_density: bool) -> Columns:
+    """The logging policy's log-probability of each action, if the data has it."""
+    name = next((name for name in PROBABILITY_COLUMNS if name in block.columns), None)
+    if name is None:
+        return {}
     log_prob = torch.tensor(block.columns[name], dtype=torch.float64)
     if name == "action_prob":
         log_prob = log_prob.log()
-    is_density = any(component.is_floating_point() for component in action.values())
     valid = log_prob.isfinite()
     if not is_density:
         valid &= log_prob < 1e-3
@@ -110,26 +255,4 @@ def _logged_log_prob(block: Episodes, action: dict[str, Tensor]) -> Tensor:
             f"{place}: '{name}' must give the logged action a probability {allowed}. Repair the "
             "column, or remove it."
         )
-    return log_prob
-
-
-def _critic_inputs(
-    actor: Actor, replayed: Replayed, block: Episodes, greedy: bool, generator: torch.Generator
-) -> Scores:
-    """What fitted Q evaluation reads. `fqe.Transitions` gives the shapes."""
-    actions = actor.network.head.actions
-    if greedy:
-        candidates = [replayed.distribution.mode()]
-    else:
-        # Evenly spaced draws from a random start cover the distribution well.
-        start = torch.rand(len(replayed.features), actions.size, generator=generator)
-        candidates = []
-        for draw in range(_SAMPLED_ACTIONS):
-            noise = (start + draw / _SAMPLED_ACTIONS) % 1
-            candidates.append(replayed.distribution.sample(noise.clamp(1e-6, 1 - 1e-6)))
-    logged_actions = actions.encode(column_names.nest("action", replayed.action))
-    return {
-        "features": replayed.features,
-        "candidates": torch.stack([actions.encode(action) for action in candidates], 1),
-        "action": logged_actions[observation_rows(block.lengths, block.has_final_obs)],
-    }
+    return {"logged_log_prob": log_prob.numpy()}

@@ -33,6 +33,14 @@ class EnvSpec:
     allowed: tuple[bool, ...] | None = None
 
 
+def zeros(specs: Mapping[str, Spec], count: int) -> Tensors:
+    """For each spec, `count` rows of zeros."""
+    return {
+        name: torch.zeros((count, *spec.shape), dtype=getattr(torch, spec.dtype))
+        for name, spec in specs.items()
+    }
+
+
 def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str]:
     """The chain's key for each column that acting needs: the model's inputs and the action mask."""
     return {

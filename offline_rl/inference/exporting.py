@@ -18,10 +18,10 @@ from offline_rl.core.specs import Spec, specs_to_json
 from offline_rl.data.labels import TEXT, Labels
 from offline_rl.data.storage.store import PathLike
 from offline_rl.inference import onnx_labels
-from offline_rl.inference.actor import Actor, acting_stages
+from offline_rl.inference.actor import Actor, acting_stages, zeros
 from offline_rl.inference.features import Features
 from offline_rl.inference.loading import as_policy
-from offline_rl.inference.policy import Policy, zeros
+from offline_rl.inference.policy import Policy
 
 FORMATS = ("onnx", "pt2")
 _EXAMPLE_ROWS = 3

@@ -13,6 +13,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.data.storage.store import PathLike
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import PolicySpec
+from offline_rl.inference.provenance import Provenance
 
 BEST = "best.json"
 
@@ -34,7 +35,10 @@ def load_policy(
     user_code.load_all(code)
     checkpoint = open_checkpoint(path, ("policy",), best)
     policy_spec = PolicySpec.from_json(checkpoint.manifest["policy"], model)
-    return policy_spec.policy(checkpoint.tensors["policy"])
+    policy = policy_spec.policy(checkpoint.tensors["policy"])
+    run = checkpoint_name(path, checkpoint).rpartition("/checkpoints/step-")[0]
+    policy._provenance = Provenance.of(checkpoint.manifest, run or None)
+    return policy
 
 
 def as_policy(policy: Policy | PathLike) -> Policy:

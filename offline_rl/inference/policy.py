@@ -8,11 +8,13 @@ import torch
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
+from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import printable
 from offline_rl.data.labels import UNKNOWN
-from offline_rl.inference.actor import Actor, Tensors
+from offline_rl.inference.actor import Actor, Tensors, zeros
 from offline_rl.inference.features import Features
+from offline_rl.inference.provenance import Provenance
 
 
 class Policy:
@@ -24,6 +26,7 @@ class Policy:
         self._actor = actor.eval()
         self._env = env
         self._features = features or Features()
+        self._provenance = Provenance()
         self._inputs = actor.input_specs
         # The keywords of `act` that it needs.
         self._extra_names = {column_names.root(name) for name in self._inputs} - {"obs", "reward"}
@@ -74,6 +77,27 @@ class Policy:
             noise = self._noise(_row_count(inputs), greedy, given_noise)
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
+
+    def predict(
+        self,
+        table: Any,
+        *,
+        memory_budget: int | str | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Each row's greedy `action`, and its `probability_CHOICE`s, beside the row's own keys.
+
+        `table` is a pandas, Polars or Arrow table, which gives one of its kind, or files, which
+        give an Arrow table. The rows keep their order, and any order gives the same history. They
+        are read as the run read its own, unless `options` has other keywords of `read`.
+        """
+        from offline_rl.inference.predicting import predict
+
+        budget = budget_bytes(memory_budget)
+        return predict(
+            self._actor, self._features, self._provenance, table, options, budget, progress
+        )
 
     def _noise(self, count: int, greedy: bool, given: Any) -> torch.Tensor | None:
         """What the head samples from, for each of `count` environments. None is greedy."""
@@ -217,11 +241,3 @@ def _check_values(name: str, array: Array, spec: Spec, may_be_missing: bool) -> 
         raise UserError(f"'{name}' holds NaN or infinity, which the policy cannot act on.")
     if spec.dtype == "uint8" and (array % 1).any():
         raise UserError(f"The policy expects '{name}' as whole numbers from 0 to 255.")
-
-
-def zeros(specs: Mapping[str, Spec], count: int) -> Tensors:
-    """For each spec, `count` rows of zeros."""
-    return {
-        name: torch.zeros((count, *spec.shape), dtype=getattr(torch, spec.dtype))
-        for name, spec in specs.items()
-    }

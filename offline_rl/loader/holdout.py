@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from offline_rl.core import columns as cols
+from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
@@ -41,6 +42,13 @@ class Holdout:
         if not self.threshold or not len(block):
             return block
         return _selected(block, ~self.is_held_out(block))
+
+    def training_rows(self, table: Columns) -> Columns:
+        """Those of a `DatasetStats` table of whole episodes."""
+        hashes = _id_hashes(table["id"], table["length"], ordered=True)
+        if self.by_content:
+            hashes = mix(hashes, table["content"])
+        return cols.take_all(table, np.flatnonzero(hashes >= np.uint64(self.threshold)))
 
     def held_out_side(self, block: Episodes) -> Episodes:
         return _selected(block, self.is_held_out(block))

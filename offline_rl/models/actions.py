@@ -119,6 +119,15 @@ class Actions(nn.Module):
         encoded = [component.encode(part) for component, part in pairs]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
 
+    def contains(self, action: Any) -> Tensor:
+        """Whether each discrete part of the action is one of its choices."""
+        checks = []
+        for component, part in zip(self.components, self.parts(action), strict=True):
+            flat = component.flat(part)
+            is_within = (flat >= component.low) & (flat <= component.high)
+            checks.append(is_within | (not component.space.discrete))
+        return torch.cat(checks, -1).all(-1)
+
     def decode(self, unit: Tensor) -> Any:
         """The inverse of `encode`, for continuous actions."""
         parts = unit.split([component.width for component in self.components], -1)

@@ -30,13 +30,18 @@ class RecurrentCore(nn.Module):
 
     def forward(self, features: Tensor, state: Tensor | None) -> Tensor:
         """Maps `[B, T, F]` to `[B, T, size]`, from a `[B, state_size]` state or from zeros."""
+        outputs, _ = self.run(features, state)
+        return outputs
+
+    def run(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As `forward`, with the state after the last step."""
         initial: Any = None
         if state is not None:
             parts = tuple(part[None].contiguous() for part in state.split(self.size, -1))
             initial = parts if self.is_lstm else parts[0]
         with torch.autocast(features.device.type, enabled=False):
-            outputs: Tensor = self.rnn(features.float(), initial)[0]
-        return outputs
+            outputs, last = self.rnn(features.float(), initial)
+        return outputs, (torch.cat(last, -1) if self.is_lstm else last)[0]
 
     def step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns one step's output and the next state.

@@ -13,8 +13,8 @@ from offline_rl.core import heap
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.batching import rank_rows
 from offline_rl.loader.collation import Batch
+from offline_rl.models.adam import Adam
 from offline_rl.models.networks import TargetNetwork
-from offline_rl.training.adam import Adam
 from offline_rl.training.gradients import Gradients
 from offline_rl.training.task import LearnerTask
 

@@ -1,6 +1,5 @@
 """`Logs`: a run's `metrics.jsonl`, its TensorBoard events, and its plot."""
 
-import contextlib
 import json
 import math
 import posixpath
@@ -9,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import METRICS, RunFolder
 from offline_rl.data.containers import tfrecord
 from offline_rl.data.storage.store import LOCAL
 
-METRICS, PLOT = "metrics.jsonl", "curves.png"
+PLOT = "curves.png"
 # Metrics by name, with their `step`.
 Record = dict[str, float]
 
@@ -27,7 +26,7 @@ class Logs:
         self._local = Path(self._staging.name if self._staging else folder.path)
         self._events = self._local / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self._rewound_to: int | None = None
-        self.records = _read_records(folder)
+        self.records = folder.read_metrics()
 
     def rewind(self, step: int) -> None:
         """Forgets what came after this step, since it is about to be done again."""
@@ -85,16 +84,3 @@ def _json_line(record: Record) -> str:
     """JSON has no NaN or infinity, so those are null."""
     strict = {name: value if math.isfinite(value) else None for name, value in record.items()}
     return json.dumps(strict) + "\n"
-
-
-def _read_records(folder: RunFolder) -> list[Record]:
-    path = f"{folder.path}/{METRICS}"
-    if not folder.storage.exists(path):
-        return []
-    records = []
-    for line in folder.storage.read(path).splitlines():
-        # A kill may have cut the last line short.
-        with contextlib.suppress(ValueError):
-            stored = json.loads(line).items()
-            records.append({name: math.nan if value is None else value for name, value in stored})
-    return records

@@ -164,6 +164,8 @@ class RunMonitor:
         policy = self._setup.policy_tensors(state)
         learner = {name: tensor for name, tensor in state.tensors.items() if name not in policy}
         manifest = {"step": state.step, "cursors": state.cursors, **self._setup.description}
+        if self._setup.trained_on:
+            manifest["trained_on"] = self._setup.trained_on.to_json()
         self._folder.save(Checkpoint(manifest, {"policy": policy, "learner": learner}))
         self.state = state
 

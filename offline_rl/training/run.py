@@ -23,6 +23,7 @@ from offline_rl.data.storage.store import PathLike
 from offline_rl.distributed import node_sharing, torchrun
 from offline_rl.inference.loading import checkpoint_name, open_checkpoint
 from offline_rl.inference.policy import Policy
+from offline_rl.inference.provenance import Provenance
 from offline_rl.models.config import Model
 from offline_rl.training import devices, labelling, launching, resuming
 from offline_rl.training.loop import learn
@@ -202,7 +203,9 @@ def _result(
 ) -> Result:
     data = setup.description["data"]
     counts = {name: data[name] for name in ("episodes", "steps", "reward_sum")}
-    return Result(folder.name, state.step, metrics, counts, setup.policy(state))
+    policy = setup.policy(state)
+    policy._provenance = Provenance(data, setup.trained_on, folder.name, state.step)
+    return Result(folder.name, state.step, metrics, counts, policy)
 
 
 @contextlib.contextmanager

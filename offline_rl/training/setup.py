@@ -17,6 +17,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Spaces, spaces_from_json
 from offline_rl.data import labels
+from offline_rl.data.sketch import EpisodeSketch
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.envs import making
@@ -47,6 +48,8 @@ class RunSetup:
     description: dict[str, Any]
     # For the terminal.
     summary: str
+    # None for single transitions, which are not episodes to know again.
+    trained_on: EpisodeSketch | None
     # Set by `load_data`. Only resident data has `arrays`.
     arrays: EpisodeArrays | None = None
     held_out: EpisodeArrays | None = None
@@ -106,6 +109,7 @@ def set_up(
     # Check it.
     stats = checks.checked_stats(as_read, draft_plan, expected)
     holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
+    trained_on = EpisodeSketch.of(holdout.training_rows(stats.table)) if stats.ordered else None
 
     # Replace labels with their codes.
     request = labelling.fitted(request, resumed, stats, holdout, declared)
@@ -168,7 +172,7 @@ def set_up(
         "sampling": sampling_version,
     }
     summary = _summary(request, stats, holdout, memory, chain, model_actions)
-    return RunSetup(task, policy_spec, description, summary)
+    return RunSetup(task, policy_spec, description, summary, trained_on)
 
 
 def _declared_spaces(request: RunRequest) -> Spaces:

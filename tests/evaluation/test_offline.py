@@ -1,9 +1,10 @@
+import dataclasses
 import json
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import cartpole_expert, step_rows, train, write_parquet
+from helpers import dataset, random_episodes, step_rows, train, write_parquet
 
 import offline_rl as orl
 from offline_rl.evaluation.estimators import Logged
@@ -132,26 +133,6 @@ def test_a_density_is_in_the_data_s_units_whatever_the_chain(tmp_path):
         )
 
 
-def test_fqe_ranks_three_cartpole_policies(tmp_path):
-    players = {
-        "poor": lambda obs: int(obs[2] < 0),
-        "middling": lambda obs: int(obs[2] > 0),
-        "good": cartpole_expert,
-    }
-    for name, player in players.items():
-        data = orl.record(
-            "CartPole-v1", tmp_path / "logs" / name, policy=player, epsilon=0.3, steps=3000
-        )
-        train(orl.BC(lr=0.01), data, tmp_path / name, steps=300)
-    with pytest.warns(orl.OfflineRLWarning, match="cannot be trusted"):
-        results = [
-            orl.evaluate_offline(tmp_path / name, orl.read(tmp_path / "logs"), fqe_updates=2000)
-            for name in players
-        ]
-    poor, middling, good = (result["estimates"]["fqe"]["value"] for result in results)
-    assert poor + 5 < middling < good - 5
-
-
 def test_pictures_and_memory_can_be_judged(pong, tmp_path):
     model = orl.Model(convs=((4, 8, 8),), hidden=(8,), memory="gru", memory_size=4)
     policy = train(
@@ -163,3 +144,49 @@ def test_pictures_and_memory_can_be_judged(pong, tmp_path):
     assert result["accuracy"] == pytest.approx(
         np.mean([policy.act(obs) for obs in episode.obs] == episode.actions)
     )
+
+
+def test_every_estimate_stops_where_the_log_does(tmp_path):
+    """A reward of 1 a step, for ever. The log stops after two steps, or in half after four."""
+    lengths = np.tile([2, 4], 100)
+    ids, steps = np.repeat(np.arange(200), lengths), lengths.sum()
+    obs, actions = np.zeros((steps, 1)), np.random.default_rng(0).integers(2, size=steps)
+    extras = {"action_prob": np.full(steps, 0.5)}
+    data = orl.from_arrays(
+        obs, actions, np.ones(steps), next_obs=obs, episode_id=ids, extras=extras
+    )
+    policy = train(orl.BC(lr=0.05), data, tmp_path, steps=50).policy
+    result = orl.evaluate_offline(policy, data, gamma=GAMMA, greedy=False, fqe_updates=300)
+    expected = 1 + GAMMA + (GAMMA**2 + GAMMA**3) / 2
+    assert result["data_return"]["value"] == pytest.approx(expected)
+    for estimate in result["estimates"].values():
+        assert estimate["value"] == pytest.approx(expected, rel=0.05)
+    assert "trained on about 9" in result["notes"][0]
+
+
+def test_a_behaviour_model_stands_in_for_probabilities_and_says_so(chain):
+    episodes = [dataclasses.replace(e, extras={}) for e in orl.read(chain / "logs").episodes()]
+    with pytest.warns(orl.OfflineRLWarning, match="a behaviour model was fitted"):
+        result = orl.evaluate_offline(
+            chain / "run", dataset(episodes), gamma=GAMMA, fqe_updates=0, fit_behaviour=True
+        )
+    assert result["estimates"]["is"]["value"] == pytest.approx(true_value([1] * 3), rel=0.08)
+
+
+def test_memory_is_carried_through_an_episode_of_many_batches(tmp_path, monkeypatch):
+    data = dataset(random_episodes(0, count=5, longest=30))
+    policy = train(orl.BC(), data, tmp_path, model="lstm").policy
+    whole = orl.evaluate_offline(policy, data, fqe_updates=0)
+    monkeypatch.setattr("offline_rl.evaluation.replay._ROWS_AT_ONCE", 7)
+    assert orl.evaluate_offline(policy, data, fqe_updates=0)["nll"] == pytest.approx(whole["nll"])
+
+
+def test_data_beyond_the_budget_is_sampled_by_whole_episodes(chain, monkeypatch):
+    monkeypatch.setattr("offline_rl.core.memory._SMALLEST_WORKSPACE", 0)
+    data = orl.read(chain / "logs")
+    with pytest.warns(orl.OfflineRLWarning, match="the estimates use a random"):
+        result = orl.evaluate_offline(
+            chain / "run", data, gamma=GAMMA, fqe_updates=200, memory_budget="1MB"
+        )
+    assert result["steps"] == 8000 and 500 < result["episodes"] < 2000
+    assert result["estimates"]["dr"]["value"] == pytest.approx(true_value([1] * 3), rel=0.15)

@@ -73,6 +73,8 @@ class _Reader:
             sources = roles.resolve(header.named, options, place)
             self._ids = set(roles.used(sources, sources.keys() & roles.IDS))
             self._labels = _label_columns(sources, options)
+        if options.acting and options.acting.gives_keys:
+            self._labels = set(header.named)
 
     def blocks(self) -> Iterator[Block]:
         header = self._header

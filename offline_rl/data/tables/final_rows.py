@@ -24,17 +24,17 @@ def have(ours: str) -> bool:
 def find(table: Mapping[str, Any], sources: roles.Sources, count: int) -> Array:
     """The rows with no action, and no reward that an action could have earned."""
     actions = [table[name] for name in roles.used(sources, column_names.under("action", sources))]
-    no_action = _is_missing(actions[0], count)
+    no_action = is_missing(actions[0], count)
     if not no_action.any():
         return no_action
     for action in actions[1:]:
-        no_action &= _is_missing(action, count)
+        no_action &= is_missing(action, count)
     # A NaN may as well be a policy's fault, unless the reward is missing too.
     is_nan = values.present_rows(actions[0]) is None
     if "reward" not in sources:
         return np.zeros(count, bool) if is_nan else no_action
     rewards = table[roles.names_of(sources["reward"])[0]]
-    no_reward = _is_missing(rewards, count)
+    no_reward = is_missing(rewards, count)
     if not is_nan:
         for row in np.flatnonzero(no_action & ~no_reward):
             no_reward[row] = _is_zero(rewards[row])
@@ -45,7 +45,7 @@ def _is_zero(value: Any) -> bool:
     return bool(np.all((value.as_py() if isinstance(value, pa.Scalar) else value) == 0))
 
 
-def _is_missing(raw: Any, count: int) -> Array:
+def is_missing(raw: Any, count: int) -> Array:
     """Which rows are null, or all NaN."""
     if isinstance(raw, pa.Array | pa.ChunkedArray):
         return np.array(pc.is_null(raw, nan_is_null=True))

@@ -80,6 +80,8 @@ class _Question(NamedTuple):
     roleless: frozenset[str]
     folder_keys: tuple[str, ...]
     chooses_policy: bool
+    # The roles that the table has to have, if not those of training and all that are chosen.
+    required: frozenset[str] | None
 
 
 def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
@@ -90,7 +92,9 @@ def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
         for ours, theirs in options.columns.items()
     )
     keys = tuple(key for key in options.folder_keys if key not in own)
-    question = _Question(own, chosen, options.roleless, keys, options.policy is not None)
+    acting = options.acting
+    required = acting and acting.reads | ({"episode_id", "t"} if acting.has_history else set())
+    question = _Question(own, chosen, options.roleless, keys, options.policy is not None, required)
     try:
         return dict(_resolve(question))
     except DataError as error:
@@ -190,13 +194,18 @@ def _resolve(question: _Question) -> Sources:
     found = [*question.found, *question.folder_keys]
     sources: Sources = {}
     for ours, theirs in question.chosen:
-        sources |= _chosen(ours, theirs, found)
+        try:
+            sources |= _chosen(ours, theirs, found)
+        except MissingColumnError:
+            if question.required is None or column_names.root(ours) in question.required:
+                raise
     chosen = set(used(sources, sources))
 
     for role in USUAL_NAMES:
         if not column_names.under(role, sources):
             sources |= _by_name(role, sources, question)
-    absent = [role for role in ("obs", "action") if not column_names.under(role, sources)]
+    needed = [role for role in ("obs", "action") if role in (question.required or (role,))]
+    absent = [role for role in needed if not column_names.under(role, sources)]
     if absent:
         role = absent[0]
         error = MissingColumnError(
@@ -204,7 +213,7 @@ def _resolve(question: _Question) -> Sources:
             f"The columns are: {listing(found)}. Name it with --column {role}=SOURCE "
             f"(columns={{'{role}': SOURCE}})."
         )
-        error.lacks_both = len(absent) == 2
+        error.lacks_both = absent == needed
         raise error
 
     taken = set(used(sources, sources))

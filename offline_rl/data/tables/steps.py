@@ -16,7 +16,7 @@ from offline_rl.data.bad_records import BadRecordError, skip_or_raise
 from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import NUMBER, Reading
-from offline_rl.data.tables import parts, roles, times
+from offline_rl.data.tables import acting, parts, roles, times
 from offline_rl.data.tables.converter import Converter, UnfitColumnError
 from offline_rl.data.tables.fragments import fragments
 
@@ -32,6 +32,14 @@ def to_steps(
         opens: The table is the start of a group or a list that holds an episode.
     """
     table = parts.with_named_parts(table, options)
+    if options.acting and options.acting.gives_keys:
+        folder_keys = {
+            key: pa.repeat(value, len(rows)) for key, value in options.folder_keys.items()
+        }
+        yield origin(label, rows) | acting.keys({**folder_keys, **table}, options, place_of(label))
+        return
+    if options.acting:
+        table, options = acting.as_steps(table, len(rows), options, place_of(label))
     # A bad row splits its span in two. This is a stack, so the next to be read is the last.
     pending: list[range | ReadWarning] = [range(len(rows))]
     while pending:

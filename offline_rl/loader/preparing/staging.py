@@ -13,6 +13,7 @@ from offline_rl.core import column_names, heap
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import warn
 from offline_rl.core.memory import Allowance
+from offline_rl.core.progress import Progress
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import Packing
 from offline_rl.data.packing import Item, PartBlock
@@ -26,7 +27,6 @@ from offline_rl.execution.engines import Engine
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.memory_plan import Room, StreamSizes, resident_bytes
 from offline_rl.loader.preparing import baking, storing
-from offline_rl.loader.preparing.progress import PreparingProgress
 from offline_rl.loader.preparing.recipe import Recipe
 
 # With fewer, a stream's pools would each be a stretch of the same few files.
@@ -116,11 +116,11 @@ def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool
     held: collections.deque[Item] = collections.deque()
     size = DataSize(0, 0, 0)
     with contextlib.closing(recipe.items(range(count))) as items:
-        with contextlib.closing(PreparingProgress(count, 0, shows_progress)) as progress:
+        with Progress("Preparing", "part", count, shows_progress) as progress:
             for item in items:
                 held.append(item)
                 if not isinstance(item, PartBlock):
-                    progress.advance(parts=1)
+                    progress.advance(1)
                     continue
                 progress.advance(steps=item.block.steps)
                 size = size.plus(DataSize.of(item.block))

@@ -6,11 +6,11 @@ import dataclasses
 import statistics
 from collections.abc import Iterable
 
+from offline_rl.core.progress import Progress
 from offline_rl.data.packing import Item, PartEnd
 from offline_rl.data.prepared.folder import PreparedFolder
 from offline_rl.data.prepared.manifest import Manifest, Part, ShardInfo
 from offline_rl.data.prepared.writer import FolderWriter
-from offline_rl.loader.preparing.progress import PreparingProgress
 from offline_rl.loader.preparing.recipe import Recipe
 
 # After this many parts, their size tells the size of the rest.
@@ -35,8 +35,8 @@ def store(
         parts = writer.begin(manifest, count, repairs)
         missing = [number for number in range(count) if number not in parts]
         writer.make_room(recipe.least_bytes * len(missing) / count)
-        progress = PreparingProgress(count, len(parts), shows_progress)
-        with contextlib.closing(progress), contextlib.closing(recipe.items(missing)) as items:
+        progress = Progress("Preparing", "part", count, shows_progress, len(parts))
+        with progress, contextlib.closing(recipe.items(missing)) as items:
             _write(begun or items, writer, parts, count, progress)
         return writer.finish(dataclasses.replace(manifest, parts=[parts[n] for n in range(count)]))
 
@@ -66,7 +66,7 @@ def _write(
     writer: FolderWriter,
     parts: dict[int, Part],
     count: int,
-    progress: PreparingProgress,
+    progress: Progress,
 ) -> None:
     """Adds each part to `parts`, once all its blocks have come."""
     written: dict[int, dict[int, ShardInfo]] = collections.defaultdict(dict)
@@ -85,7 +85,7 @@ def _write(
             shards = [shard for _, shard in sorted(written.pop(number).items())]
             parts[number] = Part(shards, ends.pop(number).warnings)
             writer.finish_part(number, count, parts[number])
-            progress.advance(parts=1)
+            progress.advance(1)
             if len(parts) == _PARTS_TO_JUDGE_BY:
                 # Half, since parts may be uneven and some are under way.
                 writer.make_room(_usual_bytes(parts.values()) * (count - len(parts)) / 2)

@@ -7,7 +7,7 @@ from helpers import dataset, joined, random_episodes, train
 
 import offline_rl as orl
 from offline_rl import connectors as c
-from offline_rl.inference.policy import zeros
+from offline_rl.inference.actor import zeros
 
 
 def halve(obs):

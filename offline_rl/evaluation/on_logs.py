@@ -1,0 +1,152 @@
+"""Judges several policies on the same logged episodes, by the one estimator that suits them all."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from offline_rl.core.errors import UserError
+from offline_rl.core.progress import Progress
+from offline_rl.data.source import Source
+from offline_rl.evaluation import behaviour, cautions, departures, fqe
+from offline_rl.evaluation.behaviour import BehaviourModel
+from offline_rl.evaluation.estimators import Logged
+from offline_rl.evaluation.intervals import Sample
+from offline_rl.evaluation.offline import has_returns
+from offline_rl.evaluation.ranking import Contest
+from offline_rl.evaluation.scoring import Scorer, Scores, is_discrete, score
+from offline_rl.evaluation.transitions import Choices, Transitions
+from offline_rl.inference.policy import Policy
+
+# Below this, a few episodes carry an estimate, and its interval is too narrow.
+_FEWEST_EFFECTIVE_EPISODES = 30
+# The weights' mean should be 1. It is far less where the log lacks what the policy would do.
+_LEAST_MEAN_WEIGHT = 0.5
+_MOST_RARE_SHARE = 0.1
+
+
+def contest(
+    names: Sequence[str],
+    policies: Sequence[Policy],
+    source: Source,
+    *,
+    gamma: float,
+    greedy: bool,
+    fqe_updates: int | None,
+    progress: bool,
+) -> Contest:
+    """Doubly robust where the log's weights allow that, and otherwise fitted Q."""
+    if "reward" not in source.schema.specs:
+        raise UserError(
+            "Comparing on data needs its rewards. Name their column with --column reward=SOURCE, "
+            "or compare in an environment with --env (env=)."
+        )
+    scorers = []
+    for name, policy in zip(names, policies, strict=True):
+        try:
+            scorers.append(
+                Scorer(policy, source, greedy=greedy, for_models=True, may_lack_actions=True)
+            )
+        except UserError as error:
+            raise type(error)(f"{name}: {error}") from error
+    scored = score(scorers, source, progress)
+    if not has_returns(source, scored):
+        raise UserError(
+            "Comparing on data needs whole episodes, and these are single transitions with no time "
+            "order. Compare in an environment with --env (env=)."
+        )
+    data = Transitions(scored.scores, gamma)
+    choices = [Choices.of(scores) for scores in scored.scores]
+    models = _behaviour_models(data, policies, choices, progress)
+    weighted = [
+        _weighted(data, scores, model, is_discrete(policy._actor.network.head))
+        for policy, scores, model in zip(policies, scored.scores, models, strict=True)
+    ]
+    usable = [each for each in weighted if each is not None and _has_enough_weight(each)]
+
+    updates = fqe_updates or fqe.usual_updates(data)
+    result = _estimated(
+        data, choices, usable if len(usable) == len(policies) else None, updates, progress
+    )
+    result.can_tell = result.episodes >= cautions.FEWEST_EPISODES
+    result.warnings = [
+        *scored.warnings,
+        *cautions.few_episodes(result.episodes),
+        *cautions.short_fit(data, updates),
+    ]
+    if result.method == "doubly robust" and "logged_log_prob" not in scored.scores[0].steps:
+        result.warnings.append(cautions.FITTED_BEHAVIOUR)
+    result.departures = []
+    for name, policy, (logged, drawn), model in zip(names, policies, choices, models, strict=True):
+        own = drawn[data.rows, 0]
+        is_rare = model.is_rare(own)
+        result.departures.append(departures.describe(policy, logged.numpy(), own.numpy(), is_rare))
+        result.warnings += cautions.trained_on(name, policy, scored.table)
+        if is_rare.mean() > _MOST_RARE_SHARE:
+            result.warnings.append(
+                f"In {is_rare.mean():.0%} of the steps, {name} takes an action that the data "
+                "seldom shows there. Its estimate rests on guesses, which its interval leaves out."
+            )
+    return result
+
+
+def _behaviour_models(
+    data: Transitions, policies: Sequence[Policy], choices: Sequence[Choices], progress: bool
+) -> list[BehaviourModel]:
+    """One for each policy. Those that encode actions alike share theirs."""
+    models: list[BehaviourModel] = []
+    for policy, (logged, _) in zip(policies, choices, strict=True):
+        model = next((each for each in models if torch.equal(each.logged, logged)), None)
+        if model is None:
+            updates = behaviour.usual_updates(data)
+            with Progress("Fitting the behaviour", "update", updates, progress) as bar:
+                model = BehaviourModel(data, logged, policy._actor.network.head.actions, bar)
+        models.append(model)
+    return models
+
+
+def _weighted(
+    data: Transitions, scores: Scores, model: BehaviourModel, may_use_model: bool
+) -> Logged | None:
+    """The episodes with a policy's importance ratios, if it has any."""
+    logged = scores.steps.get("logged_log_prob", model.logged_log_probs if may_use_model else None)
+    if logged is None or "log_prob" not in scores.steps:
+        return None
+    return data.logged(scores.steps["log_prob"] - logged)
+
+
+def _has_enough_weight(logged: Logged) -> bool:
+    is_spread = logged.effective_episodes >= _FEWEST_EFFECTIVE_EPISODES
+    return is_spread and bool(np.mean(logged.final_weights) >= _LEAST_MEAN_WEIGHT)
+
+
+def _estimated(
+    data: Transitions,
+    choices: Sequence[Choices],
+    weighted: Sequence[Logged] | None,
+    updates: int,
+    progress: bool,
+) -> Contest:
+    samples = []
+    with Progress("Fitting Q", "update", updates * len(choices), progress) as bar:
+        for index, own in enumerate(choices):
+            critic = fqe.FittedQ(data, own, updates, bar)
+            if weighted:
+                samples.append(Sample(weighted[index].doubly_robust_returns(*critic.per_step())))
+            else:
+                samples.append(critic.sample())
+    returns = data.logged().returns
+    what = f"The return at a discount of {data.gamma:g}, for as long as the log follows an episode"
+    if data.horizon.longest == 1:
+        what = "The reward of one decision"
+    if weighted:
+        how = f"a doubly robust estimate from {len(returns):,} episodes, with 95% intervals"
+        return Contest("doubly robust", f"{what}: {how}.", len(returns), samples, Sample(returns))
+    how = (
+        f"a fitted Q estimate from {len(returns):,} episodes, too few of which act as each policy "
+        "would to weigh them instead. Its intervals show how refits on other episodes vary, and "
+        "not an error that all refits share"
+    )
+    by_member = data.halves.means(returns)
+    logged = Sample(by_member - by_member.mean() + returns.mean(), are_refits=True)
+    return Contest("fitted Q", f"{what}: {how}.", len(returns), samples, logged)

@@ -1,0 +1,252 @@
+"""Gives each row of a table, or of files, the policy's action and its probabilities."""
+
+import collections
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.core import column_names, memory
+from offline_rl.core.column_names import FILE, ROW
+from offline_rl.core.errors import DataError, UserError, warn
+from offline_rl.core.progress import Progress
+from offline_rl.data import in_memory, opening
+from offline_rl.data.blocks import FileSlice
+from offline_rl.data.formats import detection
+from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.options import Acting, ReadOptions
+from offline_rl.data.reading import check_same_order
+from offline_rl.data.source import Source
+from offline_rl.data.tables import acting
+from offline_rl.data.tables.roles import MissingColumnError
+from offline_rl.inference.actor import Actor
+from offline_rl.inference.features import Features
+from offline_rl.inference.provenance import OF_COLUMNS, Provenance
+from offline_rl.inference.stepping import Stepper
+
+# The result is held in blocks, joined, and put in order.
+_COPIES = 3
+_ROW_BITS = 40
+
+
+def predict(
+    actor: Actor,
+    features: Features,
+    provenance: Provenance,
+    data: Any,
+    given: Mapping[str, Any],
+    budget: int,
+    progress: bool,
+) -> Any:
+    """`given` are keywords of `read`, which win over the run's own."""
+    if isinstance(data, Mapping):
+        data = arrow_tables.as_table(data)
+    elif isinstance(data, list) and data and isinstance(data[0], Mapping):
+        data = pa.Table.from_struct_array(pa.array(data))
+    reads = frozenset(map(column_names.root, actor.depths))
+    wanted = Acting(reads, has_history=bool(actor.state_specs))
+    source, options = _opened(data, _attempts(features, provenance, given), wanted, budget)
+    check_same_order(features.reading, source.reading)
+    predicted = _predicted(Stepper(actor, features, source.schema), source, features, progress)
+
+    slices = [] if source.is_in_memory else detection.slices_of(source.files, options)
+    if not _has_a_row_a_step(predicted) or any(each.whole_episodes for each in slices):
+        keys = {name: predicted[f"@{name}"] for name in ("episode_id", "t")}
+        return _like(data, _beside(pa.table(keys), _outputs(predicted)))
+    if source.is_in_memory:
+        return _beside_own_rows(data, predicted, options)
+    keys = _keys_in_files(slices, source, options)
+    return _beside(keys.drop_columns([FILE, ROW]), _outputs(_in_order_of(keys, predicted)))
+
+
+def _attempts(
+    features: Features, provenance: Provenance, given: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """The run's reading, and then plainer ones, for data whose columns have other names."""
+    recalled: dict[str, Any] = provenance.read_options() | {"suspect_rows": "keep"}
+    roles = {**provenance.data.get("reading", {}).get("roles", {}), **features.reading.roles}
+    found = {
+        ours: sources[0] if len(sources) == 1 else list(sources)
+        for ours, sources in roles.items()
+        if column_names.root(ours) in ("obs", "action", "reward", "episode_id", "t")
+    }
+    plain = {name: value for name, value in recalled.items() if name not in OF_COLUMNS}
+    readings = [_overruled(recalled, {"columns": found}), recalled, plain]
+    return [_overruled(reading, given) for reading in readings]
+
+
+def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """A newer choice for `obs` also replaces older ones for `obs/arm`, and the other way round."""
+    columns = newer.get("columns") or {}
+    roles = set(map(column_names.root, columns))
+    older = options.get("columns", {})
+    kept = {ours: older[ours] for ours in older if column_names.root(ours) not in roles}
+    kinds = options.get("kinds", {}) | (newer.get("kinds") or {})
+    return {**options, **newer, "columns": kept | columns, "kinds": kinds}
+
+
+def _opened(
+    data: Any, attempts: list[dict[str, Any]], wanted: Acting, budget: int
+) -> tuple[Source, ReadOptions]:
+    errors: list[UserError] = []
+    for keywords in attempts:
+        try:
+            source, options = opening.open_for_acting(data, wanted, **keywords)
+            source.allowance = memory.Allowance(budget)
+            source.schema  # noqa: B018  (this reads the data)
+            return source, options.replace(budget=budget)
+        except UserError as error:
+            if isinstance(error, DataError) and not isinstance(error, MissingColumnError):
+                raise
+            errors.append(error)
+    raise errors[0]
+
+
+def _predicted(stepper: Stepper, source: Source, features: Features, progress: bool) -> pa.Table:
+    tables = []
+    nbytes = 0
+    unknown: collections.Counter[str] = collections.Counter()
+    with Progress("Predicting", "row", None, progress) as bar:
+        for table, counts in source.map(stepper):
+            tables.append(table)
+            nbytes += table.nbytes
+            _require_room(nbytes, source)
+            unknown.update(counts)
+            bar.advance(table.num_rows)
+    for name, count in (+unknown).items():
+        warn(
+            f"In {count:,} rows, '{features.sources_of(name)[0]}' is a label that the policy never "
+            f"saw in training. It knows {features.labels[name]}, and acts as if it were none of "
+            "them."
+        )
+    return _joined(tables)
+
+
+def _require_room(nbytes: int, source: Source) -> None:
+    advice = ", or predict a few files at a time"
+    memory.require(_COPIES * nbytes, source.allowance.budget, "The table of predictions", advice)
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """A column whose type differs from block to block becomes text."""
+    types = collections.defaultdict(set)
+    for field in (field for table in tables for field in table.schema):
+        if not pa.types.is_null(field.type):
+            is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+            types[field.name].add("number" if is_number else field.type)
+    mixed = {name for name in types if len(types[name]) > 1}
+    alike = [
+        pa.table(
+            {
+                name: table[name].cast(pa.large_string()) if name in mixed else table[name]
+                for name in table.column_names
+            }
+        )
+        for table in tables
+    ]
+    return pa.concat_tables(alike, promote_options="permissive").unify_dictionaries()
+
+
+def _places(table: pa.Table, labels: pa.Array) -> np.ndarray:
+    """One number for each row's file and its position there."""
+    files = table[FILE].combine_chunks()
+    numbers = pc.index_in(files.dictionary, labels).fill_null(len(labels)).to_numpy()
+    return np.asarray(
+        numbers.astype(np.int64)[files.indices.to_numpy()] << _ROW_BITS | table[ROW].to_numpy()
+    )
+
+
+def _labels(table: pa.Table) -> pa.Array:
+    return table[FILE].combine_chunks().dictionary
+
+
+def _has_a_row_a_step(predicted: pa.Table) -> bool:
+    return bool(len(np.unique(_places(predicted, _labels(predicted)))) == predicted.num_rows)
+
+
+def _in_order_of(keys: pa.Table, predicted: pa.Table) -> pa.Table:
+    """A row that was skipped as bad gets nulls."""
+    labels = _labels(keys)
+    return predicted.take(pc.index_in(_places(keys, labels), pa.array(_places(predicted, labels))))
+
+
+def _outputs(predicted: pa.Table) -> pa.Table:
+    return predicted.select([name for name in predicted.column_names if not name.startswith("@")])
+
+
+def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions) -> pa.Table:
+    """A second pass, which leaves the keys as the files have them."""
+    assert options.acting is not None
+    options = options.replace(acting=options.acting._replace(gives_keys=True))
+    tables = []
+    nbytes = 0
+    for table in source.reading_engine.run(
+        [functools.partial(_keys, each, options) for each in slices]
+    ):
+        tables.append(table)
+        nbytes += table.nbytes
+        _require_room(nbytes, source)
+    keys = _joined(tables)
+    if "csv" not in source.format:
+        return keys
+    return pa.table({name: _typed(keys[name]) for name in keys.column_names})
+
+
+def _keys(file_slice: FileSlice, options: ReadOptions) -> Iterator[pa.Table]:
+    return (pa.table(block) for block in file_slice.read(options) if isinstance(block, dict))
+
+
+def _typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text as numbers, if those are written the same. So `007` stays as it is."""
+    if "string" not in str(column.type):
+        return column
+    for kind in (pa.int64(), pa.float64()):
+        try:
+            numbers = column.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        written = pc.replace_substring_regex(column, r"^(-?\d+)\.0$", r"\1")
+        if numbers.cast(column.type).equals(written):
+            return numbers
+    return column
+
+
+def _free_names(own: list[Any], outputs: pa.Table) -> dict[Any, str]:
+    """New names for those of the rows' own columns that an output is named like."""
+    renamed = {}
+    for name in set(own) & set(outputs.column_names):
+        renamed[name] = f"logged_{name}"
+        while renamed[name] in own:
+            renamed[name] = f"logged_{renamed[name]}"
+    return renamed
+
+
+def _beside(keys: pa.Table, outputs: pa.Table) -> pa.Table:
+    keys = keys.rename_columns(_free_names(keys.column_names, outputs))
+    return pa.table([*keys.columns, *outputs.columns], [*keys.column_names, *outputs.column_names])
+
+
+def _beside_own_rows(data: Any, predicted: pa.Table, options: ReadOptions) -> Any:
+    table = arrow_tables.as_table(data)
+    outputs = _outputs(predicted).take(
+        pc.index_in(np.arange(table.num_rows), predicted[ROW].combine_chunks())
+    )
+    observed = acting.observation_columns(
+        in_memory.named_columns(table, options), options, "the table"
+    )
+    if not hasattr(data, "iloc") or data.columns.nlevels > 1:
+        return _like(data, _beside(table.drop_columns(observed & set(table.column_names)), outputs))
+    # A DataFrame keeps its index and its own types.
+    keys = data.drop(columns=[name for name in data.columns if str(name) in observed])
+    keys = keys.rename(columns=_free_names(list(keys.columns), outputs))
+    return keys.assign(**{name: outputs[name].to_numpy() for name in outputs.column_names})
+
+
+def _like(data: Any, table: pa.Table) -> Any:
+    """As a table of the same library."""
+    if hasattr(data, "iloc"):
+        return table.to_pandas()
+    return type(data)(table) if type(data).__module__.startswith("polars") else table

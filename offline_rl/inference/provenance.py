@@ -1,0 +1,48 @@
+"""`Provenance`: what a policy knows of the run and the data that it came from."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from offline_rl.data.reading import CATEGORY
+from offline_rl.data.sketch import EpisodeSketch
+
+# These describe a table's own columns, and are dropped for data that lacks those.
+OF_COLUMNS = ("columns", "kinds", "decimal", "policy")
+_RECALLED = (*OF_COLUMNS, "fill", "suspect_rows", "episode_ids", "time_limit", "shift_rewards")
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """Nothing here is needed to act."""
+
+    # What the run's configuration says under `data`.
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    trained_on: EpisodeSketch | None = None
+    # The run's folder, and the checkpoint's step in it.
+    run: str | None = None
+    step: int = 0
+
+    @staticmethod
+    def of(manifest: Mapping[str, Any], run: str | None) -> "Provenance":
+        sketch = manifest.get("trained_on")
+        trained_on = EpisodeSketch.from_json(sketch) if sketch else None
+        return Provenance(manifest["data"], trained_on, run, manifest["step"])
+
+    def read_options(self) -> dict[str, Any]:
+        """The keywords of `read` with which new data is read as the run's own was."""
+        options = dict(self.data.get("options") or self.data.get("read") or {})
+        # In less data, a column of labels may hold only digits, and a date may be ambiguous.
+        reading = self.data.get("reading", {})
+        with_role = {source for sources in reading.get("roles", {}).values() for source in sources}
+        found = {
+            name: kind
+            for name, kind in reading.get("kinds", {}).items()
+            if name in with_role and (kind == CATEGORY or "%" in kind)
+        }
+        options["kinds"] = found | options.get("kinds", {})
+        return {
+            name: options[name]
+            for name in _RECALLED
+            if options.get(name) not in (None, False, {}, "auto")
+        }
