@@ -37,7 +37,8 @@ class EpisodeSketch:
         """About what share of these episodes are the sketched ones. 0 if chance may explain it."""
         share, count = self._matches(table)
         if not self.by_id or not count:
-            return share
+            # Other data may match about twice as often as the sketched episodes match each other.
+            return share if share > 3 * _RARE_COPIES else 0.0
         by_chance, _ = self._matches({**table, "id": np.roll(table["id"], 1)})
         return share if share > by_chance + 2.5 / np.sqrt(count) else 0.0
 

@@ -36,7 +36,7 @@ def trained_on(name: str, policy: Policy, table: Columns) -> list[str]:
     sketch, data = policy._provenance.trained_on, policy._provenance.data
     if sketch is not None:
         share = sketch.share_of(table)
-        episodes = f"about {max(share, 0.01):.0%} of these episodes" if share else None
+        episodes = f"about {share:.0%} of these episodes" if share else None
     else:
         # An older run knows only its data's totals.
         is_same = data.get("steps") == table["length"].sum() and math.isclose(

@@ -143,9 +143,8 @@ def _estimated(
         how = f"a doubly robust estimate from {len(returns):,} episodes, with 95% intervals"
         return Contest("doubly robust", f"{what}: {how}.", len(returns), samples, Sample(returns))
     how = (
-        f"a fitted Q estimate from {len(returns):,} episodes, too few of which act as each policy "
-        "would to weigh them instead. Its intervals show how refits on other episodes vary, and "
-        "not an error that all refits share"
+        f"a fitted Q estimate from {len(returns):,} episodes. Its intervals show how refits on "
+        "other episodes vary, and not an error that all refits share"
     )
     by_member = data.halves.means(returns)
     logged = Sample(by_member - by_member.mean() + returns.mean(), are_refits=True)

@@ -38,7 +38,7 @@ _MOST_POLICIES_IN_PAIRS = 6
 _STYLE = """
 .verdict{font-size:1.25em;background:#f2f6fa;border-left:5px solid #0072b2;padding:.7em 1em}
 .note{color:#555}
-.cards{display:grid;gap:0 2em;grid-template-columns:repeat(auto-fill,minmax(17em,1fr))}
+.cards{display:grid;gap:1em 2em;grid-template-columns:repeat(auto-fill,minmax(17em,1fr))}
 .key{display:inline-block;width:.8em;height:.8em;border-radius:50%;margin-right:.4em}
 .legend>span{margin-right:1.4em}.row{display:grid;grid-template-columns:3fr 4fr;gap:0 2em;
 align-items:center;padding:.35em 0;border-bottom:1px solid #eee;overflow-wrap:anywhere}
