@@ -8,31 +8,37 @@ import offline_rl as orl
 from offline_rl.cli.options import Reader
 from offline_rl.core.terminal import say
 
+# These describe a table's own columns, and are dropped for data that lacks those.
+_OF_COLUMNS = ("columns", "kinds", "decimal", "policy")
+
 
 def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]) -> "orl.Dataset":
     """`saved` is what the run says of its data. Flags that are given now win."""
     from offline_rl.data.dataset import source_of
     from offline_rl.data.tables.roles import MissingColumnError
-    from offline_rl.inference.provenance import OF_COLUMNS, Provenance
+    from offline_rl.inference.provenance import Provenance
 
-    recalled = Provenance(saved).read_options()
+    all_recalled = Provenance(saved).read_options()
     given = read.keywords
-    options = recalled | given
-    for name in recalled.keys() & given.keys() & {"columns", "kinds"}:
-        options[name] = recalled[name] | given[name]
-    try:
-        data = orl.read(paths, **options)
-        source_of(data).partitions  # noqa: B018  (this reads the data)
-    except orl.UserError as error:
-        is_damage = isinstance(error, orl.DataError) and not isinstance(error, MissingColumnError)
-        if is_damage or not recalled.keys() & OF_COLUMNS:
-            raise
-        recalled = {name: value for name, value in recalled.items() if name not in OF_COLUMNS}
+    errors: list[Exception] = []
+    for dropped in ((), ("decimal",), _OF_COLUMNS):
+        recalled = {name: value for name, value in all_recalled.items() if name not in dropped}
+        options = recalled | given
+        for name in recalled.keys() & given.keys() & {"columns", "kinds"}:
+            options[name] = recalled[name] | given[name]
         try:
-            data = orl.read(paths, **(recalled | given))
-            source_of(data).partitions  # noqa: B018
-        except orl.UserError:
-            raise error from None
+            data = orl.read(paths, **options)
+            source_of(data).partitions  # noqa: B018  (this reads the data)
+            break
+        except orl.UserError as error:
+            is_damage = isinstance(error, orl.DataError) and not isinstance(
+                error, MissingColumnError
+            )
+            if not errors and (is_damage or not recalled.keys() & _OF_COLUMNS):
+                raise
+            errors.append(error)
+    else:
+        raise errors[0]
     flags = _as_flags({name: value for name, value in recalled.items() if name not in given})
     if flags:
         say(f"Reading as the run did: {flags}", to_stderr=True, essential=False)

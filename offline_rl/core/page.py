@@ -6,6 +6,7 @@ Functions that take text escape it. Those that take `Html` put it in as it is.
 import base64
 import html
 import io
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,13 @@ def figure(drawn: "Figure", description: str, dpi: int = 100) -> Html:
     stream = io.BytesIO()
     drawn.savefig(stream, dpi=dpi, metadata={"Software": None})
     return image(stream.getvalue(), description)
+
+
+def check_target(path: Any) -> None:
+    """For a page that takes long to make."""
+    folder = next(each for each in Path(path).absolute().parents if each.exists())
+    if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")
 
 
 def write(path: Any, title: str, body: Iterable[Html], style: str = "") -> None:

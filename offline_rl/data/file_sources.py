@@ -96,6 +96,9 @@ def _as_prepared(
 
 def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
     """An option that changed nothing would pass for one that had worked."""
+    if options.acting:
+        # These are a run's options, which may be for another kind of file.
+        return
     formats = {each.format for each in slices} - {""}
     tables = {each.format for each in slices if not each.whole_episodes}
     applies = {

@@ -37,6 +37,8 @@ class Acting(NamedTuple):
     reads: frozenset[str]
     # Otherwise each row stands alone, and nothing is asked of their order.
     has_history: bool
+    # For each action or reward column that it reads: one row, for where a whole block has none.
+    stand_ins: Mapping[str, Any]
     # Gives each row's other columns, as they are stored, in the place of steps.
     gives_keys: bool = False
 

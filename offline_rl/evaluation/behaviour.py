@@ -51,7 +51,7 @@ class BehaviourModel:
 
     def _fit(self, updates: int, bar: Progress) -> None:
         """Keeps the weights that were best on held-out steps, as overconfidence ruins a ratio."""
-        draw = self._data.halves.sampler(usable=np.ones(len(self.logged), bool))
+        draw = self._data.halves.sampler()
         checked = self._all_steps[:: math.ceil(len(self.logged) / _CHECKED_STEPS)]
         best_fit, best_weights = -math.inf, self._networks.state_dict()
         for update in range(updates):

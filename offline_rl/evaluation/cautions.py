@@ -14,10 +14,12 @@ FITTED_BEHAVIOUR = (
 )
 
 
-def few_episodes(count: int) -> list[str]:
+def few_episodes(count: int, steps: int) -> list[str]:
     if count >= FEWEST_EPISODES:
         return []
-    advice = " If each row is a decision of its own, add --time-limit 1." if count == 1 else ""
+    advice = (
+        " If each row is a decision of its own, add --time-limit 1." if count == 1 < steps else ""
+    )
     return [f"With {count} episodes, no estimate or interval can be trusted.{advice}"]
 
 

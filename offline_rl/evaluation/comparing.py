@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.core import page
 from offline_rl.core.errors import UserError, require_positive, require_within, warn
 from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
@@ -57,6 +58,8 @@ def compare(
     """
     require_positive(episodes=episodes, fqe_updates=fqe_updates)
     require_within(0, 1, gamma=gamma)
+    if report is not None:
+        page.check_target(report)
     names, given = zip(*_named(policies, checkpoints), strict=True)
     loaded = [as_policy(each) for each in given]
     source = None if data is None else within_budget(data, memory_budget)

@@ -42,13 +42,10 @@ class Halves:
         counts = ~learns if self._is_halved else learns
         return (values * counts).sum(0) / counts.sum(0)
 
-    def sampler(self, usable: Array) -> Callable[[], Tensor]:
-        """Gives `[MEMBERS, BATCH]` of the usable steps, for each member from its own episodes."""
+    def sampler(self) -> Callable[[], Tensor]:
+        """Gives `[MEMBERS, BATCH]` steps, for each member from its own episodes."""
         generator = torch.Generator().manual_seed(0)
-        pools = []
-        for learns in self.learns:
-            own = usable & learns[self._episode_of_step]
-            pools.append(np.flatnonzero(own if own.any() else usable))
+        pools = [np.flatnonzero(learns[self._episode_of_step]) for learns in self.learns]
         steps = torch.from_numpy(np.concatenate(pools))
         sizes = torch.tensor([len(pool) for pool in pools])[:, None]
         starts = sizes.cumsum(0) - sizes

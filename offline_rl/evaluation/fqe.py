@@ -77,7 +77,7 @@ class FittedQ:
         target_weights: list[Tensor] = list(targets.parameters())
         weights: list[Tensor] = list(self._networks.parameters())
         target_rate = max(0.02, min(1, 8 * data.horizon.steps / updates))
-        draw = data.halves.sampler(usable=~np.isnan(data.discounts))
+        draw = data.halves.sampler()
         for update in range(updates):
             steps = draw()
             with torch.no_grad():

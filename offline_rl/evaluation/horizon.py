@@ -16,8 +16,6 @@ class Horizon:
         cut = np.bincount(lengths[~terminated] - 1, minlength=self.longest)
         longer = len(lengths) - np.cumsum(np.bincount(lengths - 1))
         self.cut_chance: Array = cut / np.maximum(1, cut + longer)
-        # What the next state's value is multiplied by, at each time step.
-        self.discounts: Array = gamma * (1 - self.cut_chance)
         # About how many steps of reward make up a value.
         self.steps = min(1 / max(1 - gamma, 1e-9), self.longest)
         has_limit = self.cut_chance[-1] == 1

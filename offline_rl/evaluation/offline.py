@@ -56,7 +56,7 @@ def evaluate_offline(
     fit_behaviour = fit_behaviour and is_discrete(head)
     for_models = "reward" in source.schema.specs and (fqe_updates > 0 or fit_behaviour)
     scorer = Scorer(policy, source, greedy=greedy, for_models=for_models)
-    scored = score([scorer], source, progress)
+    scored = score(scorer, source, progress)
 
     result: dict[str, Any] = scorer.fit | {
         "steps": scorer.steps,
@@ -67,7 +67,7 @@ def evaluate_offline(
         "warnings": [],
     }
     if has_returns(source, scored):
-        (scores,) = scored.scores
+        scores = scored.scores
         transitions = Transitions([scores], gamma)
         result |= {"left_out": {}, "warnings": scored.warnings}
         log_ratios = _log_ratios(result, policy, scores, transitions, fit_behaviour, progress)
@@ -152,7 +152,7 @@ def _add_estimates(
 
 def _warnings(result: dict[str, Any]) -> list[str]:
     """The ways in which this data makes the estimates in `result` unreliable."""
-    warnings = cautions.few_episodes(result["episodes"])
+    warnings = cautions.few_episodes(result["episodes"], result["steps"])
     effective = result.get("effective_sample_size", np.inf)
     if not warnings and effective < cautions.FEWEST_EPISODES:
         warnings.append(

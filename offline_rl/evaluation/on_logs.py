@@ -1,18 +1,21 @@
 """Judges several policies on the same logged episodes, by the one estimator that suits them all."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from offline_rl.core.column_names import root
 from offline_rl.core.errors import UserError
 from offline_rl.core.progress import Progress
+from offline_rl.data.opening import read
 from offline_rl.data.source import Source
 from offline_rl.evaluation import behaviour, cautions, departures, fqe
 from offline_rl.evaluation.behaviour import BehaviourModel
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.intervals import Sample
-from offline_rl.evaluation.offline import has_returns
+from offline_rl.evaluation.offline import has_returns, within_budget
 from offline_rl.evaluation.ranking import Contest
 from offline_rl.evaluation.scoring import Scorer, Scores, is_discrete, score
 from offline_rl.evaluation.transitions import Choices, Transitions
@@ -41,26 +44,33 @@ def contest(
             "Comparing on data needs its rewards. Name their column with --column reward=SOURCE, "
             "or compare in an environment with --env (env=)."
         )
-    scorers = []
+    passes = []
     for name, policy in zip(names, policies, strict=True):
+        own = _with_columns_of(policy, name, source)
         try:
-            scorers.append(
-                Scorer(policy, source, greedy=greedy, for_models=True, may_lack_actions=True)
-            )
+            scorer = Scorer(policy, own, greedy=greedy, for_models=True, may_lack_actions=True)
         except UserError as error:
             raise type(error)(f"{name}: {error}") from error
-    scored = score(scorers, source, progress)
+        passes.append(score(scorer, own, progress, len(policies)))
+    passes = [each.sampled(min(other.share for other in passes)) for each in passes]
+    scored = passes[0]
+    by_policy = [each.scores for each in passes]
+    if not all(np.array_equal(each.table["length"], scored.table["length"]) for each in passes):
+        raise UserError(
+            "The policies read other columns, and find other episodes in them. Repair the bad "
+            "records that are skipped, or compare in an environment with --env (env=)."
+        )
     if not has_returns(source, scored):
         raise UserError(
             "Comparing on data needs whole episodes, and these are single transitions with no time "
             "order. Compare in an environment with --env (env=)."
         )
-    data = Transitions(scored.scores, gamma)
-    choices = [Choices.of(scores) for scores in scored.scores]
+    data = Transitions(by_policy, gamma)
+    choices = [Choices.of(scores) for scores in by_policy]
     models = _behaviour_models(data, policies, choices, progress)
     weighted = [
         _weighted(data, scores, model, is_discrete(policy._actor.network.head))
-        for policy, scores, model in zip(policies, scored.scores, models, strict=True)
+        for policy, scores, model in zip(policies, by_policy, models, strict=True)
     ]
     usable = [each for each in weighted if each is not None and _has_enough_weight(each)]
 
@@ -71,23 +81,52 @@ def contest(
     result.can_tell = result.episodes >= cautions.FEWEST_EPISODES
     result.warnings = [
         *scored.warnings,
-        *cautions.few_episodes(result.episodes),
+        *cautions.few_episodes(result.episodes, len(data.rows)),
         *cautions.short_fit(data, updates),
     ]
-    if result.method == "doubly robust" and "logged_log_prob" not in scored.scores[0].steps:
+    if result.method == "doubly robust" and "logged_log_prob" not in by_policy[0].steps:
         result.warnings.append(cautions.FITTED_BEHAVIOUR)
     result.departures = []
-    for name, policy, (logged, drawn), model in zip(names, policies, choices, models, strict=True):
-        own = drawn[data.rows, 0]
-        is_rare = model.is_rare(own)
-        result.departures.append(departures.describe(policy, logged.numpy(), own.numpy(), is_rare))
-        result.warnings += cautions.trained_on(name, policy, scored.table)
+    for index, (name, policy) in enumerate(zip(names, policies, strict=True)):
+        logged, drawn = choices[index]
+        chosen = drawn[data.rows, 0]
+        is_rare = models[index].is_rare(chosen)
+        result.departures.append(
+            departures.describe(policy, logged.numpy(), chosen.numpy(), is_rare)
+        )
+        result.warnings += cautions.trained_on(name, policy, passes[index].table)
         if is_rare.mean() > _MOST_RARE_SHARE:
             result.warnings.append(
                 f"In {is_rare.mean():.0%} of the steps, {name} takes an action that the data "
                 "seldom shows there. Its estimate rests on guesses, which its interval leaves out."
             )
     return result
+
+
+def _with_columns_of(policy: Policy, name: str, source: Source) -> Source:
+    """The data, read again if the policy observes other columns of it than it was read with."""
+    wanted = policy._features.reading.roles
+    reading = source.reading
+    has = {*reading.extras, *(column for columns in reading.roles.values() for column in columns)}
+    has_all = all(has.issuperset(columns) for columns in wanted.values())
+    if not wanted or not has_all or wanted == reading.of_observations().roles:
+        return source
+    if source.arguments is None or "path" not in source.arguments:
+        raise UserError(
+            f"{name} observes {dict(wanted)}, and this data was read with other columns. To have "
+            "it read for each policy, give a Dataset that comes straight from files."
+        )
+    own = policy._provenance.read_options()
+    columns = {
+        ours: theirs for ours, theirs in source.arguments["columns"].items() if root(ours) != "obs"
+    }
+    columns |= {ours: list(theirs) if theirs[1:] else theirs[0] for ours, theirs in wanted.items()}
+    observed = {column for theirs in wanted.values() for column in theirs}
+    dropped = {each for theirs in reading.of_observations().roles.values() for each in theirs}
+    kinds = {column: kind for column, kind in source.kinds.items() if column not in dropped}
+    kinds |= {column: kind for column, kind in own.get("kinds", {}).items() if column in observed}
+    changes: dict[str, Any] = {"columns": columns, "kinds": kinds, "fill": own.get("fill")}
+    return within_budget(read(**source.arguments | changes), source.allowance.budget)
 
 
 def _behaviour_models(

@@ -63,16 +63,22 @@ class Scores:
 
 @dataclasses.dataclass
 class Scored:
-    """The outcome of one pass over the data."""
+    """The outcome of a policy's pass over the data."""
 
-    # For each policy, of the same episodes.
-    scores: list[Scores]
+    # Of the episodes whose draw is below `share`.
+    scores: Scores
+    share: float
     # Of all episodes, as `EpisodeSketch` takes it, and with each one's `return`.
     table: Columns
 
+    def sampled(self, share: float) -> "Scored":
+        return (
+            self if share == self.share else Scored(self.scores.sampled(share), share, self.table)
+        )
+
     @property
     def warnings(self) -> list[str]:
-        used, count = len(self.scores[0].episodes["length"]), len(self.table["length"])
+        used, count = len(self.scores.episodes["length"]), len(self.table["length"])
         if used == count:
             return []
         return [
@@ -165,7 +171,8 @@ class Scorer:
         if self.has_probabilities:
             values["log_prob"] = values["accuracy"].log() if self._greedy else -values["nll"]
         if self._for_models:
-            values["action"] = self._head.actions.encode(action) * is_possible[:, None]
+            # The log may range wider than the policy does.
+            values["action"] = self._head.actions.encode(action, clip=False) * is_possible[:, None]
             values["features"] = batch.features
             values["drawn"] = self._drawn(batch)
         return {name: tensor.numpy() for name, tensor in values.items()}
@@ -182,35 +189,32 @@ class Scorer:
         return torch.stack([actions.encode(action) for action in drawn], 1)
 
 
-def score(scorers: Sequence[Scorer], source: Source, shows_progress: bool) -> Scored:
-    """Reads the data once. Whenever the scores outgrow the budget, half of the episodes go."""
+def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 1) -> Scored:
+    """Whenever the scores of so many policies would outgrow the budget, half of the episodes go."""
     budget = source.allowance.budget
-    # For each block, each policy's.
-    kept: list[list[Scores]] = []
+    kept: list[Scores] = []
     tables = []
     share = 1.0
     episodes = 0
     needed = 0
     with Progress("Scoring", "episode", None, shows_progress) as bar:
         for block in (part for read in source.map() for part in read.in_blocks(_BLOCK_ROWS)):
-            draws = uniform(np.arange(episodes, episodes + len(block)))
+            scores = scorer(block, draws=uniform(np.arange(episodes, episodes + len(block))))
             episodes += len(block)
             tables.append(_table_of(block))
-            parts = [scorer(block, draws) for scorer in scorers]
             longest = int(block.lengths.max())
-            for_longest = _bytes_needed(parts) * longest / block.steps
+            for_longest = _bytes_needed(scores, policies) * longest / block.steps
             memory.require(for_longest, budget, f"Evaluating an episode of {longest:,} steps")
-            kept.append([part.sampled(share) for part in parts])
-            needed += _bytes_needed(kept[-1])
+            kept.append(scores.sampled(share))
+            needed += _bytes_needed(kept[-1], policies)
             while needed > memory.workspace(budget):
                 share /= 2
-                kept = [[part.sampled(share) for part in each] for each in kept]
-                needed = sum(map(_bytes_needed, kept))
+                kept = [each.sampled(share) for each in kept]
+                needed = sum(_bytes_needed(each, policies) for each in kept)
             bar.advance(len(block), block.steps)
-    scores = [Scores.concat(parts) for parts in zip(*kept, strict=True)]
-    if not len(scores[0].episodes["length"]):
+    if not needed:
         memory.require(2 * memory.workspace(budget), budget, "Evaluating these long episodes")
-    return Scored(scores, cols.concat_all(tables))
+    return Scored(Scores.concat(kept), share, cols.concat_all(tables))
 
 
 def is_discrete(head: torch.nn.Module) -> bool:
@@ -222,9 +226,9 @@ def observation_rows(lengths: Array, has_final_obs: Array) -> Array:
     return cols.ranges(cols.offsets_of(lengths + has_final_obs)[:-1], lengths)
 
 
-def _bytes_needed(parts: Sequence[Scores]) -> int:
-    steps = int(parts[0].episodes["length"].sum())
-    return _COPIES * sum(part.nbytes for part in parts) + _ESTIMATOR_BYTES_A_STEP * steps
+def _bytes_needed(scores: Scores, policies: int) -> int:
+    steps = int(scores.episodes["length"].sum())
+    return _COPIES * policies * scores.nbytes + _ESTIMATOR_BYTES_A_STEP * steps
 
 
 def _table_of(block: Episodes) -> Columns:

@@ -15,6 +15,8 @@ from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.horizon import Horizon
 from offline_rl.evaluation.scoring import Scores, observation_rows
 
+_COMPARED_ROWS = 2048
+
 
 class Choices(NamedTuple):
     """Actions as one policy's networks encode them."""
@@ -51,9 +53,9 @@ class Transitions:
 
     @functools.cached_property
     def features(self) -> Tensor:
-        """`[observations, F]`, from the policy that sees the most."""
-        seen = [scores.observations["features"] for scores in self._by_policy]
-        return standardised(torch.from_numpy(max(seen, key=lambda features: features.shape[1])))
+        """`[observations, F]`: all that any of the policies sees."""
+        seen = [torch.from_numpy(scores.observations["features"]) for scores in self._by_policy]
+        return _without_copies(standardised(torch.cat(seen, 1)))
 
     @property
     def obs_times(self) -> Array:
@@ -61,13 +63,18 @@ class Transitions:
         counts = self.lengths + self._episodes["has_final_obs"]
         return cols.ranges(np.zeros_like(counts), counts)
 
-    @functools.cached_property
+    @property
     def discounts(self) -> Array:
-        """`[steps]`: zero after a termination, and NaN where a next observation is lacking."""
-        discounts = self.horizon.discounts[self.obs_times[self.rows.numpy()]]
-        last_steps = np.cumsum(self.lengths) - 1
-        at_end = np.where(self._episodes["terminated"], 0, discounts[last_steps])
-        discounts[last_steps] = np.where(
-            self._episodes["has_final_obs"] | (at_end == 0), at_end, np.nan
-        )
-        return np.asarray(discounts)
+        """`[steps]`: zero at each episode's last, so that values stop where the log does."""
+        discounts = np.full(len(self.rows), self.gamma, np.float64)
+        discounts[np.cumsum(self.lengths) - 1] = 0
+        return discounts
+
+
+def _without_copies(features: Tensor) -> Tensor:
+    """Of standardised columns that are alike, the first."""
+    sample = features[:: -(-len(features) // _COMPARED_ROWS)]
+    distances = torch.cdist(sample.T.double(), sample.T.double())
+    # A rare label may be absent from the sample, and is then no copy of another.
+    is_copy = (distances < 1e-2).tril(-1).any(1) & (sample.amax(0) > sample.amin(0))
+    return features[:, ~is_copy]

@@ -24,7 +24,7 @@ from offline_rl.data.tables import acting
 from offline_rl.data.tables.roles import MissingColumnError
 from offline_rl.inference.actor import Actor
 from offline_rl.inference.features import Features
-from offline_rl.inference.provenance import OF_COLUMNS, Provenance
+from offline_rl.inference.provenance import Provenance
 from offline_rl.inference.stepping import Stepper
 
 # The result is held in blocks, joined, and put in order.
@@ -47,13 +47,16 @@ def predict(
     elif isinstance(data, list) and data and isinstance(data[0], Mapping):
         data = pa.Table.from_struct_array(pa.array(data))
     reads = frozenset(map(column_names.root, actor.depths))
-    wanted = Acting(reads, has_history=bool(actor.state_specs))
+    wanted = Acting(reads, bool(actor.state_specs), _stand_ins(actor, features))
     source, options = _opened(data, _attempts(features, provenance, given), wanted, budget)
     check_same_order(features.reading, source.reading)
+    slices = [] if source.is_in_memory else detection.slices_of(source.files, options)
+    has_whole_episodes = any(each.whole_episodes for each in slices)
+    if wanted.has_history and not has_whole_episodes:
+        _check_order_is_known(provenance, source)
     predicted = _predicted(Stepper(actor, features, source.schema), source, features, progress)
 
-    slices = [] if source.is_in_memory else detection.slices_of(source.files, options)
-    if not _has_a_row_a_step(predicted) or any(each.whole_episodes for each in slices):
+    if has_whole_episodes or not _has_a_row_a_step(predicted):
         keys = {name: predicted[f"@{name}"] for name in ("episode_id", "t")}
         return _like(data, _beside(pa.table(keys), _outputs(predicted)))
     if source.is_in_memory:
@@ -62,19 +65,56 @@ def predict(
     return _beside(keys.drop_columns([FILE, ROW]), _outputs(_in_order_of(keys, predicted)))
 
 
+def _stand_ins(actor: Actor, features: Features) -> dict[str, Any]:
+    rows = {}
+    for name in [*column_names.under("action", actor.depths), *{"reward"} & actor.depths.keys()]:
+        spec, vocabulary = actor.chain.inputs[name], features.labels.get(name)
+        rows[name] = (
+            vocabulary.rows[0] if vocabulary else np.zeros(spec.shape, spec.dtype)
+        ).tolist()
+    return rows
+
+
+def _check_order_is_known(provenance: Provenance, source: Source) -> None:
+    """By the columns that the run's own data had for that."""
+    trained = provenance.data.get("reading", {}).get("roles", {})
+    found = source.reading.roles
+    has_ends = found.keys() & {"episode_id", "terminated", "truncated", "done", "episode_start"}
+    if "episode_id" in trained and not has_ends:
+        raise DataError(
+            f"The policy remembers an episode's steps, and there is no column "
+            f"'{trained['episode_id'][0]}' to tell episodes apart. Add it, or name another with "
+            "--column episode_id=SOURCE (columns=)."
+        )
+    if "t" in trained and "t" not in found and not source.reading.clock:
+        warn(
+            f"There is no column '{trained['t'][0]}', so each episode's rows are taken in the "
+            "order that they come. If another gives their order, add --column t=SOURCE (columns=)."
+        )
+
+
 def _attempts(
     features: Features, provenance: Provenance, given: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     """The run's reading, and then plainer ones, for data whose columns have other names."""
     recalled: dict[str, Any] = provenance.read_options() | {"suspect_rows": "keep"}
-    roles = {**provenance.data.get("reading", {}).get("roles", {}), **features.reading.roles}
+    saved = provenance.data.get("reading", {})
+    roles = {**saved.get("roles", {}), **features.reading.roles}
     found = {
         ours: sources[0] if len(sources) == 1 else list(sources)
         for ours, sources in roles.items()
         if column_names.root(ours) in ("obs", "action", "reward", "episode_id", "t")
     }
-    plain = {name: value for name, value in recalled.items() if name not in OF_COLUMNS}
-    readings = [_overruled(recalled, {"columns": found}), recalled, plain]
+    # A column of dates may give the order of the rows without having a role.
+    formats = {name: kind for name, kind in saved.get("kinds", {}).items() if "%" in kind}
+    # `act` takes a Dict observation's parts without `obs/` before them.
+    bare = {
+        ours: ours.removeprefix("obs/") if theirs == ours else theirs
+        for ours, theirs in found.items()
+    }
+    readings = [_overruled(recalled, {"columns": each, "kinds": formats}) for each in (found, bare)]
+    others = {ours: theirs for ours, theirs in found.items() if column_names.root(ours) != "obs"}
+    readings += [recalled, recalled | {"columns": others}]
     return [_overruled(reading, given) for reading in readings]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from offline_rl.data.reading import CATEGORY
 from offline_rl.data.sketch import EpisodeSketch
 
-# These describe a table's own columns, and are dropped for data that lacks those.
-OF_COLUMNS = ("columns", "kinds", "decimal", "policy")
-_RECALLED = (*OF_COLUMNS, "fill", "suspect_rows", "episode_ids", "time_limit", "shift_rewards")
+_RECALLED = (
+    "columns", "kinds", "decimal", "policy", "fill", "suspect_rows", "episode_ids", "time_limit",
+    "shift_rewards",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,10 +83,10 @@ class ActionComponent(nn.Module):
         """The inverse of `to_unit`, clipped to the bounds."""
         return self.shaped((unit * self.radius + self.centre).clamp(self.low, self.high))
 
-    def encode(self, action: Tensor) -> Tensor:
+    def encode(self, action: Tensor, clip: bool = True) -> Tensor:
         """The action as a network's input, `[..., width]`."""
         if not self.space.discrete:
-            return self.to_unit(action)
+            return self.to_unit(action, clip)
         choices = torch.arange(self.choices, device=action.device)
         one_hot = self.index(action)[..., None] == choices
         return one_hot.flatten(-2).float()
@@ -113,10 +113,10 @@ class Actions(nn.Module):
         """The inverse of `parts`."""
         return column_names.nest("action", dict(zip(self.names, parts, strict=True)))
 
-    def encode(self, action: Any) -> Tensor:
+    def encode(self, action: Any, clip: bool = True) -> Tensor:
         """The action as a network's input, `[..., width]`."""
         pairs = zip(self.components, self.parts(action), strict=True)
-        encoded = [component.encode(part) for component, part in pairs]
+        encoded = [component.encode(part, clip) for component, part in pairs]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1)
 
     def contains(self, action: Any) -> Tensor:

@@ -12,40 +12,59 @@ from offline_rl.models import sparse
 _LARGE_PRODUCT = 2**25
 
 
-class Dense(nn.Sequential):
+def dense(width: int, hidden: Sequence[int], outputs: int = 0, layer_norm: bool = False) -> "Dense":
     """An MLP on `width` inputs, with a ReLU after each `hidden` layer, and then any `outputs`."""
+    layers: list[nn.Module] = []
+    for size in hidden:
+        layers += [Linear(width, size), nn.ReLU(inplace=True)]
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
+        width = size
+    if outputs:
+        layers.append(nn.Linear(width, outputs))
+    return Dense(*layers)
 
-    def __init__(
-        self, width: int, hidden: Sequence[int], outputs: int = 0, layer_norm: bool = False
-    ) -> None:
-        super().__init__()
-        for size in hidden:
-            self.extend([Linear(width, size), nn.ReLU(inplace=True)])
-            if layer_norm:
-                self.append(nn.LayerNorm(size))
-            width = size
-        if outputs:
-            self.append(nn.Linear(width, outputs))
-        self._is_wide = min(hidden, default=0) >= sparse.NARROWEST
 
-    def forward(self, features: Tensor, last: nn.Linear | None = None) -> Tensor:
+class Dense(nn.Sequential):
+    """Takes each run of plain linear layers and ReLUs as one operation, where that is faster."""
+
+    def forward(self, features: Tensor, last: nn.Module | None = None) -> Tensor:
         """`last` is one more layer, which is faster here than on its own."""
         layers = [*self] if last is None else [*self, last]
-        if not (self._is_wide and sparse.suits(features)):
-            for layer in layers:
-                features = layer(features)
-            return features
-        # The layers between two norms are one operation.
-        parameters: list[Tensor] = []
-        for layer in layers:
-            if isinstance(layer, nn.Linear):
-                parameters += [layer.weight, layer.bias]
-            elif isinstance(layer, nn.LayerNorm):
-                features = layer(sparse.mlp(features, parameters, ends_in_relu=True))
-                parameters = []
-        if not parameters:
-            return features
-        return sparse.mlp(features, parameters, ends_in_relu=isinstance(layers[-1], nn.ReLU))
+        while layers:
+            run = _fusable_start(layers) if sparse.suits(features) else []
+            if run:
+                parameters = [each for layer in run[::2] for each in (layer.weight, layer.bias)]
+                features = sparse.mlp(features, parameters, ends_in_relu=len(run) % 2 == 0)
+            else:
+                features = layers[0](features)
+            del layers[: len(run) or 1]
+        return features
+
+
+def _fusable_start(layers: list[nn.Module]) -> list[Any]:
+    """Wide linear layers with their ReLUs, and then any one linear layer.
+
+    An algorithm may have changed the layers of a network that it was given.
+    """
+    count = 0
+    for first, second in zip(layers[::2], layers[1::2], strict=False):
+        is_wide = _is_plain_linear(first) and first.weight.shape[0] >= sparse.NARROWEST  # type: ignore[index]
+        if not (is_wide and type(second) is nn.ReLU and not _has_hooks(second)):
+            break
+        count += 2
+    if 0 < count < len(layers) and _is_plain_linear(layers[count]):
+        count += 1
+    return layers[:count]
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) in (Linear, nn.Linear) and layer.bias is not None and not _has_hooks(layer)
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    forward = layer._forward_pre_hooks or layer._forward_hooks
+    return bool(forward or layer._backward_pre_hooks or layer._backward_hooks)
 
 
 class ResidualMLP(nn.Module):

@@ -12,7 +12,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import ActionComponent, Actions
 from offline_rl.models.config import Model
-from offline_rl.models.dense import Dense
+from offline_rl.models.dense import dense
 from offline_rl.models.heads import ActionHead, HeadSettings
 from offline_rl.models.trunk import Trunk
 
@@ -103,7 +103,7 @@ class QNetwork(nn.Module):
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = Dense(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
+        self.head = dense(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""

@@ -44,7 +44,10 @@ def suits(features: Tensor) -> bool:
 
 
 def mlp(features: Tensor, parameters: Sequence[Tensor], ends_in_relu: bool) -> Tensor:
-    """`parameters` has each layer's weight and bias in turn. A ReLU follows all but the last."""
+    """`parameters` has each layer's weight and bias in turn. A ReLU follows all but the last.
+
+    Every layer with a ReLU must have `NARROWEST` outputs or more.
+    """
     if features.ndim != 2:
         rows = mlp(features.flatten(0, -2), parameters, ends_in_relu)
         return rows.unflatten(0, features.shape[:-1])
@@ -66,7 +69,8 @@ class _MLP(torch.autograd.Function):
         rows, rectified, *parameters = context.saved_tensors
         if rectified is not None:
             gradient = gradient * rectified.detach().sign()
-        if torch.is_grad_enabled():
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(gradient)
+        if torch.is_grad_enabled() or is_batched or torch._C._are_functorch_transforms_active():
             return _differentiable_gradients(gradient, rows, parameters)
         for_rows, _, *for_parameters = context.needs_input_grad
         inputs = [rows.contiguous(), *context.hidden]
@@ -85,9 +89,9 @@ def _activations(rows: Tensor, parameters: Sequence[Tensor], ends_in_relu: bool)
         left = activations[-1]
         count, terms = left.shape
         columns = weight.shape[0]
-        _require_layer(weight, bias, terms)
-        out = left.new_empty((count, columns))
         has_relu = ends_in_relu or index + 2 < len(parameters)
+        _require_layer(weight, bias, terms, fewest_outputs=NARROWEST if has_relu else 1)
+        out = left.new_empty((count, columns))
         product = _kernel().Product(
             *(count, terms, columns, left.data_ptr(), weight.data_ptr(), out.data_ptr()),
             right_is_transposed=True,
@@ -165,7 +169,7 @@ def _run(job: Any) -> None:
 def _differentiable_gradients(
     gradient: Tensor, rows: Tensor, parameters: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
-    """The same in torch's own operations, for a loss that differentiates a gradient."""
+    """The same in torch's own operations, for a loss that differentiates or batches gradients."""
     weights, biases = parameters[::2], parameters[1::2]
     inputs = [rows]
     for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
@@ -179,10 +183,13 @@ def _differentiable_gradients(
     return gradient, None, *to_parameters
 
 
-def _require_layer(weight: Tensor, bias: Tensor, inputs: int) -> None:
+def _require_layer(weight: Tensor, bias: Tensor, inputs: int, fewest_outputs: int) -> None:
     """The kernel trusts the addresses that it is given."""
-    is_plain = weight.is_cpu and weight.is_contiguous() and bias.is_contiguous()
-    if weight.shape[1] != inputs or weight.dtype != torch.float32 or not is_plain:
+    is_plain = all(
+        each.is_cpu and each.is_contiguous() and each.dtype == torch.float32
+        for each in (weight, bias)
+    )
+    if not is_plain or weight.shape != (len(bias), inputs) or len(bias) < fewest_outputs:
         raise RuntimeError(
             f"A layer of {weight.dtype} {list(weight.shape)} cannot take {inputs} float32 inputs."
         )

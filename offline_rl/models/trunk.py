@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.config import Model
-from offline_rl.models.dense import Dense
+from offline_rl.models.dense import dense
 from offline_rl.models.encoders import Encoder
 
 
@@ -82,7 +82,7 @@ class Trunk(nn.Module):
         self._roots = list(dict.fromkeys(map(column_names.root, specs)))
         self.hidden = _default_hidden(self.encoder) if model.hidden is None else model.hidden
         hidden = self.hidden if layers or model.memory else ()
-        self.dense = Dense(self.encoder.width, hidden)
+        self.dense = dense(self.encoder.width, hidden)
         dense_width = hidden[-1] if hidden else self.encoder.width
         self.memory = (
             RecurrentCore(model.memory, dense_width, model.memory_size) if model.memory else None

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,6 +18,7 @@ Call = Callable[[], object]
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _CONSTANTS = ("lift_fresh", "scalar_tensor", "ones_like", "zeros_like", "full_like", "arange")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "exp", "pow", "minimum", "clamp", "where", "cat")
+_ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data.__set__)  # type: ignore[attr-defined]
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -53,6 +55,21 @@ class Capture(TorchDispatchMode):
         if call := _call_for(op, inputs, keywords, outputs):
             self.calls.append(call)
         return result
+
+
+class Escapes(TorchFunctionMode):
+    """Tells a capture of the ways to a tensor's memory that it would not see."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self._capture = capture
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _ESCAPES:
+            self._capture.is_replayable = False
+        return function(*args, **kwargs or {})
 
 
 def _call_for(op: Any, args: Any, kwargs: Any, outputs: list[Any]) -> Call | None:

@@ -12,7 +12,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.loader.collation import Batch, nested
 from offline_rl.models import sparse
 from offline_rl.models.encoders import Encoder
-from offline_rl.training.capture import Capture
+from offline_rl.training.capture import Capture, Escapes
 
 # A very short run would not repay loading the sparse products. As those round differently from
 # torch's, they begin at a fixed update, which keeps resuming exact.
@@ -70,7 +70,7 @@ class Gradients:
 
     def _capture(self, batch: Batch, context: UpdateContext) -> Terms:
         own = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
-        with Capture() as capture, sparse.enabled(capture.calls):
+        with Capture() as capture, Escapes(capture), sparse.enabled(capture.calls):
             terms = self._compute(nested(dict(own)), context)
         if capture.is_replayable:
             gradients = [weight.grad for weight in self.weights]

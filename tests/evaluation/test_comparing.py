@@ -5,6 +5,7 @@ import re
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import ROOT, cartpole_expert, train
 
@@ -159,6 +160,43 @@ def test_a_logged_action_that_a_policy_lacks_is_one_that_it_never_takes(tmp_path
         (entry,) = orl.compare([policy], data)["policies"]
     assert entry["name"] == "policy 1" and entry["value"] == pytest.approx(1, abs=0.1)
     assert entry["over_logged"]["verdict"] == "worse"
+
+
+def test_a_cut_episode_s_last_reward_counts(policies):
+    rng = np.random.default_rng(0)
+    ids = np.repeat(np.arange(300), rng.integers(4, 12, 300))
+    is_last = np.append(np.diff(ids), 1)
+    obs, actions = rng.normal(size=(len(ids), 2)), rng.integers(2, size=len(ids))
+    result = orl.compare([policies["one"]], orl.from_arrays(obs, actions, is_last, episode_id=ids))
+    assert result["method"] == "fitted Q"
+    assert result["policies"][0]["value"] == pytest.approx(result["logged"]["value"], rel=0.1)
+
+
+def test_the_log_may_range_wider_than_a_policy(tmp_path):
+    rng = np.random.default_rng(0)
+    obs, actions = rng.uniform(-1, 1, (2, 1000, 1))
+    narrow = orl.from_arrays(obs[:200] + 1, 0.5 + rng.random((200, 1)) ** 8 / 2)
+    policy = train(orl.BC(lr=0.03), narrow, tmp_path, steps=60).policy
+    data = orl.from_arrays(obs, actions, actions[:, 0], episode_id=np.arange(1000))
+    (entry,) = orl.compare([policy], data)["policies"]
+    assert entry["value"] == pytest.approx(policy.act(obs).mean(), abs=0.05)
+
+
+def test_policies_that_observe_other_columns_each_get_their_own(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(1500, 3)), columns=["age", "noise", "spend"])
+    table = table.assign(episode=table.index, action=(table["spend"] > 0).astype(int))
+    for name in ("noise", "spend"):
+        data = orl.read(table[:500], columns={"obs": ["age", name]})
+        train(orl.BC(lr=0.03), data, tmp_path / name, steps=60)
+    logged = table[500:].assign(action=rng.integers(2, size=1000), action_prob=0.5)
+    logged.assign(reward=1.0 * (logged["action"] == (logged["spend"] > 0))).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    data = orl.read(tmp_path / "a.csv", columns={"obs": ["age", "noise"]})
+    best, other = orl.compare([tmp_path / "noise", tmp_path / "spend"], data)["policies"]
+    assert best["name"].endswith("spend")
+    assert (best["value"], other["value"]) == pytest.approx((1, 0.5), abs=0.07)
 
 
 def test_deterministic_policies_of_continuous_actions(tmp_path):

@@ -79,7 +79,7 @@ def test_a_policy_that_reads_the_last_action_gets_the_logged_one(tmp_path):
     nll = orl.evaluate_offline(policy, data, fqe_updates=0)["nll"]
     assert -np.log(likelihoods).mean() == pytest.approx(nll, abs=1e-5)
 
-    with pytest.raises(orl.DataError, match=r"no column 'action'|expected a column for 'action'"):
+    with pytest.raises(orl.DataError, match="reads it at the next step"):
         policy.predict(pd.DataFrame(without(rows, "action")))
     rows[0]["action"] = None
     with pytest.raises(orl.DataError, match=r"row 0 .* reads it at the next step"):
@@ -157,7 +157,7 @@ def test_a_business_table_through_the_command(tmp_path, cli, model):
 
     nameless = pd.DataFrame(without(new, "customer"))
     if model.memory:
-        with pytest.raises(orl.DataError, match="no column 'customer'"):
+        with pytest.raises(orl.DataError, match="--column episode_id=SOURCE"):
             policy.predict(nameless)
     else:
         assert list(policy.predict(nameless)["action"]) == [expected[key] for key in keys]
@@ -184,6 +184,44 @@ def test_a_bad_row_is_named_or_left_without_an_action(tmp_path, policy):
         result = policy.predict(tmp_path / "a.csv", skip_bad=True).to_pydict()
     assert result["id"] == [1, 2, 3]
     assert [action is None for action in result["action"]] == [False, True, False]
+
+
+def test_history_with_today_s_rows_in_a_file_of_their_own(tmp_path):
+    episodes = continuous(random_episodes(0, count=6))
+    policy = train(
+        orl.BC(), dataset(episodes), tmp_path / "run", connectors=[PrevActionReward()]
+    ).policy
+    rows = without(step_rows(episodes), "next_obs")
+    today = [row for row in rows if row["t"] == len(episodes[row["episode_id"]]) - 1]
+    earlier = [row for row in rows if row not in today]
+    write_parquet(tmp_path / "rows" / "a.parquet", earlier)
+    write_parquet(tmp_path / "rows" / "b.parquet", without(today, "action", "reward"))
+    expected = policy.predict(pa.Table.from_pylist(earlier + today))["action_1"]
+    np.testing.assert_allclose(policy.predict(tmp_path / "rows")["action_1"], expected, atol=1e-6)
+
+
+def test_the_run_s_reading_serves_other_kinds_of_file_and_says_what_it_misses(tmp_path):
+    lines = [f"c{n // 4};{14 + n % 4}/01/2024;{n % 4};{n % 7},5;{n % 2}" for n in range(40)]
+    (tmp_path / "a.csv").write_text("\n".join(["who;date;month;spend;offer", *lines]))
+    columns = {"episode_id": "who", "obs": "spend", "action": "offer"}
+    rows = pd.DataFrame(
+        {"who": "x", "date": [f"0{n}/02/2024" for n in (3, 2, 1)], "spend": [1.0, 5, 2]}
+    )
+    for name, order in {"by_date": {}, "by_month": {"t": "month"}}.items():
+        data = orl.read(tmp_path / "a.csv", columns=columns | order, decimal=",")
+        policy = train(orl.BC(), data, tmp_path / name, connectors=[FrameStack(2)]).policy
+        found = policy.predict(rows.assign(month=[2, 1, 0]) if order else rows)["probability_1"]
+        in_order = policy.predict(rows[::-1].assign(month=[0, 1, 2]))["probability_1"]
+        np.testing.assert_allclose(found, in_order[::-1], atol=1e-6)
+    with pytest.warns(orl.OfflineRLWarning, match="no column 'month'"):
+        policy.predict(rows.drop(columns="date"))
+
+
+def test_rows_in_the_form_that_act_takes(tmp_path):
+    obs = {"arm": np.random.default_rng(0).normal(size=(20, 2)), "grip": np.arange(20.0)}
+    policy = train(orl.BC(), orl.from_arrays(obs, np.arange(20) % 3), tmp_path).policy
+    row = {"arm": [0.5, 1.0], "grip": 2.0}
+    assert policy.predict([row])["action"].to_pylist() == [policy.act(row)]
 
 
 @pytest.mark.ray

@@ -18,7 +18,7 @@ def always_onednn(monkeypatch):
 @pytest.mark.parametrize("rows", [(1,), (37,), (3, 5), (2, 3, 4)])
 @pytest.mark.parametrize("layout", ["plain", "strided", "expanded"])
 def test_values_and_two_orders_of_gradient_match(rows, layout):
-    net, wide = dense.Dense(7, (19, 1, 5)), torch.randn(*rows, 14, requires_grad=True)
+    net, wide = dense.dense(7, (19, 1, 5)), torch.randn(*rows, 14, requires_grad=True)
     net[2].bias.data += 1
 
     def results():

@@ -78,16 +78,22 @@ def test_resuming_on_either_side_of_the_first_replay_is_exact(tmp_path):
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.parametrize("promises", [False, True])
-def test_a_loss_that_may_depend_on_python_runs_every_time(tmp_path, promises):
+def set_data(tensor):
+    tensor.clone().data = tensor
+
+
+@pytest.mark.parametrize(
+    "look", [None, torch.Tensor.item, torch.Tensor.tolist, np.asarray, set_data]
+)
+def test_a_loss_that_may_depend_on_python_runs_every_time(tmp_path, look):
     seen = []
 
     class Counting(orl.BC):
         def loss(self, nets, batch, step):
-            seen.append(float(batch["action"].sum()) if promises else None)
+            seen.append(look and look(batch["action"].sum()))
             return super().loss(nets, batch, step)
 
-    if promises:
+    if look:
         Counting.replayable = True
     train(Counting(batch_size=32), logs(), tmp_path, steps=STEPS)
     assert len(seen) == STEPS

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core.columns import Columns
+from offline_rl.core.specs import Array
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import final_rows, roles, values
 
@@ -24,35 +25,50 @@ def as_steps(
     acting = options.acting
     assert acting is not None
     sources = roles.resolve(table, options, place)
-    is_read = {ours: column_names.root(ours) in acting.reads for ours in sources}
+    reads = acting.reads | ({"policy"} if options.policy else set())
+    is_read = {ours: column_names.root(ours) in reads for ours in sources}
     if acting.has_history:
         # All other columns stay, since any of them may show the order of the rows.
         dropped = [ours for ours in sources if _is_outcome(ours) and not is_read[ours]]
-        chosen = {
-            ours: sources[ours] for ours in sources if ours in options.columns or is_read[ours]
-        }
     else:
         dropped = [ours for ours in sources if not is_read[ours]]
-        chosen = dict(sources)
-    chosen = {ours: theirs for ours, theirs in chosen.items() if ours not in dropped}
+    gaps = {
+        ours: _gaps(table, sources[ours], count)
+        for ours in filter(_is_outcome, sources)
+        if is_read[ours]
+    }
+    dropped += [ours for ours in gaps if gaps[ours].all()]
+    chosen = {
+        ours: theirs
+        for ours, theirs in sources.items()
+        if ours not in dropped and (is_read[ours] or ours in options.columns)
+    }
     unused = set(roles.used(sources, dropped)) - set(roles.used(chosen, chosen))
     kept = {name: column for name, column in table.items() if name not in unused}
+    for ours in gaps.keys() & chosen.keys():
+        for name in kept.keys() & roles.names_of(chosen[ours]):
+            kept[name] = values.with_stand_ins(kept[name], ~gaps[ours])
 
-    lacks_outcome = np.zeros(count, bool)
-    for name in roles.used(chosen, filter(_is_outcome, chosen)):
-        is_missing = final_rows.is_missing(kept[name], count)
-        lacks_outcome |= is_missing
-        kept[name] = (
-            np.ones(count) if is_missing.all() else values.with_stand_ins(kept[name], ~is_missing)
-        )
-    added = {LACKS_OUTCOME: lacks_outcome}
-    if not column_names.under("action", chosen):
+    present = set(map(column_names.root, chosen))
+    added: dict[str, Any] = {
+        ours: [row] * count
+        for ours, row in acting.stand_ins.items()
+        if column_names.root(ours) not in present
+    }
+    added[LACKS_OUTCOME] = np.any([np.full(count, bool(added)), *gaps.values()], axis=0)
+    if "action" not in reads:
         added["action"] = np.ones(count)
     if not acting.has_history:
         added["terminated"] = np.ones(count, bool)
     kept |= {f"@{ours}": column for ours, column in added.items()}
     chosen |= {ours: f"@{ours}" for ours in added}
     return kept, options.replace(columns=chosen)
+
+
+def _gaps(table: Table, source: str | list[str], count: int) -> Array:
+    """A folder's key is not in the table, and is never missing."""
+    missing = [final_rows.is_missing(table.get(name), count) for name in roles.names_of(source)]
+    return np.asarray(np.any(missing, axis=0))
 
 
 def keys(table: Table, options: ReadOptions, place: str) -> Columns:

@@ -93,7 +93,7 @@ def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
     )
     keys = tuple(key for key in options.folder_keys if key not in own)
     acting = options.acting
-    required = acting and acting.reads | ({"episode_id", "t"} if acting.has_history else set())
+    required = acting and acting.reads - {"action", "reward"}
     question = _Question(own, chosen, options.roleless, keys, options.policy is not None, required)
     try:
         return dict(_resolve(question))
