@@ -1,6 +1,5 @@
 import os
 import sys
-from pathlib import Path
 
 # Before anything imports Ray or a cloud client: no test talks to an outside address.
 os.environ.update(
@@ -17,12 +16,10 @@ os.environ.update(
 os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
-from helpers import TINY
+from helpers import SHARED, TINY
 
 import offline_rl as orl
 from offline_rl.cli.main import main
-
-SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,7 @@ from offline_rl.core import column_names
 from offline_rl.data.containers import tf_example, tfrecord
 
 ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
 TINY = orl.Model(hidden=(16,))
 
 

@@ -8,8 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from conftest import SHARED
-from helpers import assert_same_episodes, train
+from helpers import SHARED, assert_same_episodes, train
 
 import offline_rl as orl
 from offline_rl.core import column_names
