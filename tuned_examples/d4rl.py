@@ -20,9 +20,9 @@ TASKS = ("halfcheetah", "hopper", "walker2d")
 SETTINGS: dict[str, tuple[type[orl.Algorithm], int, dict[str, Any]]] = {
     "bc": (orl.BC, 30_000, {}),
     "marwil": (orl.MARWIL, 40_000, {"advantage": "td"}),
-    "iql": (orl.IQL, 40_000, {"expectile": 0.7, "beta": 10, "target_rate": 0.02}),
+    "iql": (orl.IQL, 80_000, {"gamma": 0.97, "beta": 20, "target_rate": 0.02}),
     "td3bc": (orl.TD3BC, 40_000, {"lr": 1e-3, "alpha": 5, "target_rate": 0.04}),
-    "cql": (orl.CQL, 30_000, {"alpha": 2, "samples": 1, "target_rate": 0.02}),
+    "cql": (orl.CQL, 30_000, {"alpha": 1.5, "samples": 1, "target_rate": 0.02}),
     "rebrac": (orl.ReBRAC, 60_000, {"target_rate": 0.04}),
 }
 BY_TASK: dict[tuple[str, str], dict[str, Any]] = {

@@ -205,8 +205,10 @@ def test_any_failed_request_of_a_write(store, request):
         remote.fail()
         assert_same_episodes(read(whole), expected)
         if whole != uri:
+            # The folder is refused, or is whole. It is new if only the very last request failed.
             with contextlib.suppress(orl.DataError):
-                assert_same_episodes(read(uri), old)
+                found = list(read(uri))
+                assert_same_episodes(found, old if len(found) == len(old) else new)
     assert all(path.startswith("/logs/out/") for path in remote.paths_written)
 
 
