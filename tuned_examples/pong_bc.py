@@ -1,4 +1,4 @@
-"""BC on Pong, from RL Unplugged shards read by ray.data. Scores at least +12.
+"""BC on Pong, from RL Unplugged shards read by ray.data. Scores about +18.
 
 With no --data, it records the built-in expert. To try the real data:
 --data rlu://atari/Pong/run_1 --shards 2
@@ -34,9 +34,9 @@ def main(flags: argparse.Namespace) -> float:
 
 
 if __name__ == "__main__":
-    parser = common.parser(__doc__, steps=6000, record_steps=60_000)
-    parser.add_argument("--full", action="store_true", help="more data and updates; requires +17")
+    parser = common.parser(__doc__, steps=20_000, record_steps=200_000)
+    parser.add_argument("--full", action="store_true", help="judge by 30 games, and require +17")
     parser.set_defaults(engine="ray")
     if full := parser.parse_args().full:
-        parser.set_defaults(steps=20_000, record_steps=200_000, eval_episodes=30)
-    common.run(main, parser.parse_args(), score=17 if full else 12)
+        parser.set_defaults(eval_episodes=30)
+    common.run(main, parser.parse_args(), score=17 if full else 15)

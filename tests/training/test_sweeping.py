@@ -37,13 +37,13 @@ def test_the_command_sweeps_a_table_with_text_and_resumes_without_reading_it_aga
     rows = (f"{n // 5},{'ab'[n % 2]},{['off', 'on'][n % 2]}" for n in range(60))
     (log := tmp_path / "log.csv").write_text("\n".join(["episode,obs.site,action", *rows]))
     out = tmp_path / "sweep"
-    flags = ("--data", log, "--out", out, "--seeds", 1, "--sweep", "hidden=(8,),(8,4)")
+    flags = ("--data", log, "--out", out, "--seeds", 1, "--sweep", "hidden=(8,),(8,8)")
     assert cli("train", "bc", *flags, "--steps", 1, "--lr", 0.05)[0] == 0
     shards = {file: file.stat().st_mtime_ns for file in (out / "data").glob("*.arrow")}
     assert "is not empty" in cli("train", "bc", *flags)[2]
     assert cli("train", "bc", *flags, "--steps", 60, "--lr", 0.05, "--resume")[0] == 0
     assert shards and shards == {file: file.stat().st_mtime_ns for file in shards}
-    policy = orl.load_policy(out / "hidden=8_4" / "seed-0")
+    policy = orl.load_policy(out / "hidden=8_8" / "seed-0")
     assert [policy.act({"site": site}) for site in "ab"] == ["off", "on"]
 
 
