@@ -20,7 +20,8 @@ def main(flags: argparse.Namespace) -> float:
     shared = {"batch_size": 64, "weight_decay": 0.1, "decay_steps": flags.steps}
     settings = {"connectors": CHAIN, "model": MODEL, "env": ENV}
     common.train(flags, orl.BC(**shared), data, out=f"{flags.out}/bc", **settings)
-    return common.train(flags, orl.MARWIL(**shared), data, out=f"{flags.out}/marwil", **settings)
+    marwil = orl.MARWIL(episode_weight=2, **shared)
+    return common.train(flags, marwil, data, out=f"{flags.out}/marwil", **settings)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import offline_rl as orl
 DATA = orl.from_arrays(np.random.default_rng(0).normal(size=(40, 2)), np.arange(40) % 2)
 
 
-class Net(torch.nn.Module):
+class PartlyFrozen(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.backbone = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
@@ -30,7 +30,7 @@ class Net(torch.nn.Module):
     ],
 )
 def test_a_frozen_batch_norm_does_not_learn_even_after_resuming(tmp_path, freeze, learning):
-    net = Net()
+    net = PartlyFrozen()
     freeze(net)
     train(orl.BC(), DATA, tmp_path, model=net, steps=2)
     orl.train(data=DATA, out=tmp_path, resume=True, steps=4, progress=False)
