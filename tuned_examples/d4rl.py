@@ -23,11 +23,10 @@ SETTINGS: dict[str, tuple[type[orl.Algorithm], int, dict[str, Any]]] = {
     "iql": (orl.IQL, 80_000, {"gamma": 0.97, "beta": 20, "target_rate": 0.02}),
     "td3bc": (orl.TD3BC, 80_000, {"lr": 1e-3, "target_rate": 0.02}),
     "cql": (orl.CQL, 30_000, {"alpha": 1.5, "samples": 1, "target_rate": 0.02}),
-    "rebrac": (orl.ReBRAC, 60_000, {"target_rate": 0.04}),
+    "rebrac": (orl.ReBRAC, 40_000, {"target_rate": 0.04}),
 }
 BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
     ("td3bc", "halfcheetah"): {"alpha": 15},
-    ("marwil", "hopper"): {"beta": 0.5},
     ("rebrac", "halfcheetah"): {"policy_penalty": 0.001, "critic_penalty": 0.01},
     ("rebrac", "hopper"): {"policy_penalty": 0.01, "critic_penalty": 0.01},
     ("rebrac", "walker2d"): {"policy_penalty": 0.05, "critic_penalty": 0.1},
