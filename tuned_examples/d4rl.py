@@ -25,6 +25,7 @@ SETTINGS: dict[str, tuple[type[orl.Algorithm], int, dict[str, Any]]] = {
     "cql": (orl.CQL, 30_000, {"alpha": 1.5, "samples": 1, "target_rate": 0.02}),
     "rebrac": (orl.ReBRAC, 40_000, {"target_rate": 0.04}),
 }
+# ReBRAC's penalties are its paper's.
 BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
     ("td3bc", "halfcheetah"): {"alpha": 15},
     ("rebrac", "halfcheetah"): {"policy_penalty": 0.001, "critic_penalty": 0.01},
