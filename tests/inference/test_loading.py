@@ -13,12 +13,13 @@ import offline_rl as orl
 
 
 def test_own_code_is_asked_for_by_name_and_never_imported(cartpole, tmp_path):
+    # No other test may define these names, since a namesake in this process would stand in.
     (tmp_path / "mine.py").write_text(
         "import torch\n"
-        "def doubled(obs): return 2 * obs\n"
-        "class Net(torch.nn.Linear):\n"
+        "def only_mine(obs): return 2 * obs\n"
+        "class OnlyMine(torch.nn.Linear):\n"
         "    def __init__(self, width): super().__init__(4, width); self.width = width\n"
-        "CONNECTORS, MODEL = [doubled], Net(6)\n"
+        "CONNECTORS, MODEL = [only_mine], OnlyMine(6)\n"
     )
     trained = python(
         "from offline_rl.cli.main import main; main()",
@@ -35,7 +36,7 @@ def test_own_code_is_asked_for_by_name_and_never_imported(cartpole, tmp_path):
         cwd=tmp_path,
     )
     assert trained.returncode == 0, trained.stderr
-    with pytest.raises(orl.UserError, match=r"connector function 'doubled'.*--code FILE"):
+    with pytest.raises(orl.UserError, match=r"connector function 'only_mine'.*--code FILE"):
         orl.load_policy(tmp_path / "run")
     assert orl.load_policy(tmp_path / "run", code=tmp_path / "mine.py").act(np.zeros(4)) in (0, 1)
 
