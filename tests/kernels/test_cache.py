@@ -14,5 +14,7 @@ def test_a_cache_that_cannot_be_written_changes_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         print(sum(int(episode.obs.sum()) for episode in orl.read("data").episodes()))
     """
-    result = python(code, cwd=tmp_path, env=os.environ | {"NUMBA_CACHE_DIR": "cache"})
+    # Python would leave bytecode that the limit has cut short, and fail on it the next time.
+    variables = {"NUMBA_CACHE_DIR": "cache", "PYTHONDONTWRITEBYTECODE": "1"}
+    result = python(code, cwd=tmp_path, env=os.environ | variables)
     assert result.stdout == f"{frames.sum()}\n", result.stderr
