@@ -50,7 +50,7 @@ def _fusable_start(layers: list[nn.Module]) -> list[Any]:
     count = 0
     for first, second in zip(layers[::2], layers[1::2], strict=False):
         is_wide = _is_plain_linear(first) and first.weight.shape[0] >= sparse.NARROWEST  # type: ignore[index]
-        if not (is_wide and type(second) is nn.ReLU and not _has_hooks(second)):
+        if not (is_wide and type(second) is nn.ReLU and not has_hooks(second)):
             break
         count += 2
     if 0 < count < len(layers) and _is_plain_linear(layers[count]):
@@ -59,10 +59,10 @@ def _fusable_start(layers: list[nn.Module]) -> list[Any]:
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    return type(layer) in (Linear, nn.Linear) and layer.bias is not None and not _has_hooks(layer)
+    return type(layer) in (Linear, nn.Linear) and layer.bias is not None and not has_hooks(layer)
 
 
-def _has_hooks(layer: nn.Module) -> bool:
+def has_hooks(layer: nn.Module) -> bool:
     forward = layer._forward_pre_hooks or layer._forward_hooks
     return bool(forward or layer._backward_pre_hooks or layer._backward_hooks)
 

@@ -2,61 +2,25 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
 
-from offline_rl.connectors.builtin.observations import channels_last
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import ActionComponent
+from offline_rl.models.cnn import CNN
 from offline_rl.models.config import Model
 from offline_rl.models.freezing import frozen_modules
-
-# Each layer is (channels, kernel, stride), with an optional padding.
-_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-_SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
-_SMALLEST_SIDE_FOR_NATURE = 36
 
 
 def as_float(values: Tensor) -> Tensor:
     """Converts to floats. Pictures of uint8 are scaled to [0, 1]."""
     is_pixels = values.dtype == torch.uint8 and values.ndim == 4
     return values / 255 if is_pixels else values.float()
-
-
-class CNN(nn.Module):
-    """Convolutions with ReLUs, from `[N, C, H, W]` pictures to `[N, F]` features."""
-
-    def __init__(self, spec: Spec, convs: Sequence[Sequence[int]] | None) -> None:
-        super().__init__()
-        channels, *sides = spec.shape
-        default_convs = _NATURE if min(sides) >= _SMALLEST_SIDE_FOR_NATURE else _SMALL
-        self.layers = nn.Sequential()
-        for out_channels, kernel, stride, *optional in convs or default_convs:
-            padding = optional[0] if optional else 0
-            self.layers.append(nn.Conv2d(channels, out_channels, kernel, stride, padding))
-            self.layers.append(nn.ReLU(inplace=True))
-            channels = out_channels
-            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
-            if min(sides) < 1:
-                raise UserError(f"Pictures of {spec} are too small for the convs {convs}.")
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, pictures: Tensor) -> Tensor:
-        first: Any = self.layers[0]
-        # Scaling the first weights is the same as scaling the pixels, and they are far fewer.
-        weight = first.weight / 255 if pictures.dtype == torch.uint8 else first.weight
-        is_bf16 = torch.is_autocast_enabled(pictures.device.type)
-        features = channels_last(pictures).to(torch.bfloat16 if is_bf16 else torch.float32)
-        features = conv2d(features, weight, first.bias, first.stride, first.padding)
-        for layer in list(self.layers)[1:]:
-            features = layer(features)
-        return features.permute(0, 2, 3, 1).flatten(1)
 
 
 class Encoder(nn.Module):

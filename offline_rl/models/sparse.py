@@ -30,16 +30,23 @@ def enabled(calls: list[Any] | None = None) -> Iterator[None]:
         _CALLS.reset(token)
 
 
-def suits(features: Tensor) -> bool:
-    """Whether `mlp` may stand in for torch's layers."""
+def is_enabled_for(inputs: Tensor) -> bool:
+    """Whether our kernels may read this tensor's memory."""
     return (
         not torch.compiler.is_compiling()
         and _CALLS.get() is not None
-        and features.is_cpu
+        and inputs.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def suits(features: Tensor) -> bool:
+    """Whether `mlp` may stand in for torch's layers."""
+    return (
+        is_enabled_for(features)
         and features.dtype == torch.float32
         and features.numel() >= _FEWEST_ROWS * features.shape[-1] > 0
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
     )
 
 
