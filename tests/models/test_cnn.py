@@ -53,8 +53,9 @@ def test_values_and_gradients_are_torch_s(seed, shared):
     pictures = sprites(rng, rng.integers(16, 40), rng.choice([3, 4]), *rng.integers(30, 45, 2))
     if seed % 2:
         pictures = (pictures - 40.0) / 32
-    convs = [(5, int(rng.integers(3, 6)), int(rng.integers(1, 3)), int(rng.integers(3)))]
-    convs += [(7, int(rng.integers(1, 4)), int(rng.integers(1, 3)), int(rng.integers(2)))] * 2
+    convs = [(8, int(rng.integers(3, 6)), int(rng.integers(1, 3)), int(rng.integers(3)))]
+    # With under 8 channels, oneDNN's own 1x1 convolution with a stride overruns its memory.
+    convs += [(9, int(rng.integers(1, 4)), int(rng.integers(1, 3)), int(rng.integers(2)))] * 2
     network = CNN(Spec(tuple(pictures.shape[1:]), "float32"), convs)
     with sparse.enabled():
         ours = results(network, pictures)
