@@ -30,6 +30,11 @@ class RunFolder:
         self.is_local = self.storage.is_local
         self._lease = Lease(self.storage, f"{self.path}/{_LOCK}", self.name)
 
+    @property
+    def absolute_name(self) -> str:
+        """The path or the URI, as another process would have to give it."""
+        return self.name if "://" in self.name else os.path.abspath(self.name)
+
     def checkpoint_path(self, step: int) -> str:
         return f"{self.path}/checkpoints/step-{step:08d}"
 

@@ -7,7 +7,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options, recalling
-from offline_rl.core.terminal import say
+from offline_rl.core.terminal import aligned, say
 
 _memory_budget = click.option("--memory-budget", metavar="SIZE", help="Such as 2GB.")
 
@@ -83,9 +83,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         )
     if result["logged"]:
         rows.append([LOGGED, interval(result["logged"]), "", ""])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [result["verdict"], "", *table, "", result["measure"]]
+    return [result["verdict"], "", aligned(rows), "", result["measure"]]
 
 
 @click.command()

@@ -21,7 +21,8 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
     all_recalled = Provenance(saved).read_options()
     given = read.keywords
     errors: list[Exception] = []
-    for dropped in ((), ("decimal",), _OF_COLUMNS):
+    attempts = [(), ("decimal",), _OF_COLUMNS] if "decimal" in all_recalled else [(), _OF_COLUMNS]
+    for dropped in attempts:
         recalled = {name: value for name, value in all_recalled.items() if name not in dropped}
         options = recalled | given
         for name in recalled.keys() & given.keys() & {"columns", "kinds"}:

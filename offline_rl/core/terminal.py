@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
@@ -30,6 +31,12 @@ def say(message: object, *, to_stderr: bool = False, essential: bool = True) -> 
         # Python flushes the stream again at exit, which would fail too.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose columns are padded to their widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _escaped(character: str) -> str:

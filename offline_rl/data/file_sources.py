@@ -96,9 +96,6 @@ def _as_prepared(
 
 def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
     """An option that changed nothing would pass for one that had worked."""
-    if options.acting:
-        # These are a run's options, which may be for another kind of file.
-        return
     formats = {each.format for each in slices} - {""}
     tables = {each.format for each in slices if not each.whole_episodes}
     applies = {
@@ -112,7 +109,7 @@ def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, descripti
         "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
     }
     for name, does_apply in applies.items():
-        if formats and not does_apply and getattr(options, name):
+        if formats and not does_apply and getattr(options, name) and name not in options.recalled:
             raise UserError(
                 f"The option '{name}' does not apply to {description}, whose format is "
                 f"{' and '.join(sorted(formats))}. Leave it out."

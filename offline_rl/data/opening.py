@@ -83,6 +83,8 @@ def read(
 def open_for_acting(
     path: Any,
     acting: Acting,
+    given: Mapping[str, Any],
+    /,
     *,
     columns: ColumnChoices | None = None,
     kinds: Mapping[str, str] | None = None,
@@ -92,10 +94,14 @@ def open_for_acting(
     ray_options: Any = None,
     **others: Any,
 ) -> tuple[Source, ReadOptions]:
-    """As `read`, for rows that need no action."""
+    """As `read`, for rows that need no action. `given` are the user's own among the options."""
     if unknown := others.keys() - ReadOptions().saved().keys():
         raise UserError(f"There is no option {min(unknown)!r} for reading these rows.")
     options = _options(columns, kinds, acting=acting, **others)
+    options = options.replace(
+        recalled=frozenset(options.saved().keys() - given.keys()),
+        recalled_kinds=frozenset(options.kinds.keys() - (given.get("kinds") or {}).keys()),
+    )
     source = _open(path, options, engine, shards, filesystem, ray_options)
     if source.prepared:
         raise UserError("Prepared data has lost its rows. Give the files that it was made from.")

@@ -69,6 +69,10 @@ class ReadOptions:
     # How prepared shards are read. None unpacks them, as users see them.
     packing: Packing | None = None
     acting: Acting | None = None
+    # The options, and the columns in `kinds`, that come from a run and not from the user. Those may
+    # be for another kind of file, and are no mistake where they change nothing.
+    recalled: frozenset[str] = frozenset()
+    recalled_kinds: frozenset[str] = frozenset()
     # Whether this is the first pass, which gathers evidence on the reading.
     is_indexing: bool = False
     # Columns whose name suggests a role that their values do not fit.

@@ -22,14 +22,10 @@ _RARE = 0.02
 _RARE_QUANTILE = 0.01
 
 
-def usual_updates(data: Transitions) -> int:
-    return int(np.clip(5 * len(data.rows) // BATCH, 100, 3000))
-
-
 class BehaviourModel:
     """It is fitted when made. Each step is judged by members that did not learn from it."""
 
-    def __init__(self, data: Transitions, logged: Tensor, actions: Actions, bar: Progress) -> None:
+    def __init__(self, data: Transitions, logged: Tensor, actions: Actions, progress: bool) -> None:
         self._data = data
         self.logged = logged
         self._components = actions.components
@@ -37,8 +33,12 @@ class BehaviourModel:
         self._widths = [each.space.size * (each.choices + 1) for each in self._components]
         self._networks = Ensemble(data.features.shape[1], sum(self._widths))
         self._all_steps = torch.arange(len(logged))
-        with torch.enable_grad():
-            self._fit(usual_updates(data), bar)
+        updates = int(np.clip(5 * data.steps // BATCH, 100, 3000))
+        with (
+            torch.enable_grad(),
+            Progress("Fitting the behaviour", "update", updates, progress) as bar,
+        ):
+            self._fit(updates, bar)
         self.logged_log_probs = self._held_out_log_probs(logged, self._all_steps)
 
     def is_rare(self, encoded: Tensor) -> Array:
@@ -73,7 +73,7 @@ class BehaviourModel:
 
     def _log_probs(self, encoded: Tensor, steps: Tensor) -> Tensor:
         """Each member's log-probability of these steps' encoded actions."""
-        outputs = self._networks(self._data.features[self._data.rows[steps]])
+        outputs = self._networks(self._data.features[steps])
         parts = encoded[steps].split([each.width for each in self._components], -1)
         total = torch.zeros(())
         for component, part, own in zip(

@@ -1,11 +1,10 @@
 """Fitted Q evaluation (Le et al. 2019), over the horizon that the log covers."""
 
-import copy
 import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offline_rl.core import columns as cols
 from offline_rl.core.progress import Progress
@@ -13,6 +12,7 @@ from offline_rl.core.specs import Array
 from offline_rl.evaluation.ensemble import BATCH, Ensemble, in_batches
 from offline_rl.evaluation.intervals import Sample
 from offline_rl.evaluation.transitions import Choices, Transitions
+from offline_rl.models.networks import TargetNetwork
 
 # Makes the time that is left about as prominent as the standardised features.
 _TIME_SCALE = 3
@@ -25,7 +25,7 @@ def updates_needed(data: Transitions) -> int:
 
 def usual_updates(data: Transitions) -> int:
     """Enough for the horizon, and for a few passes over all but the largest data."""
-    for_the_data = min(10_000, 5 * len(data.rows) // BATCH)
+    for_the_data = min(10_000, 5 * data.steps // BATCH)
     return max(200, for_the_data, min(20_000, 2 * updates_needed(data)))
 
 
@@ -35,9 +35,7 @@ class FittedQ:
     def __init__(self, data: Transitions, choices: Choices, updates: int, bar: Progress) -> None:
         self._data = data
         self._choices = choices
-        self._time = torch.from_numpy(
-            _TIME_SCALE * data.horizon.share_lost()[data.obs_times]
-        ).float()
+        self._time = torch.from_numpy(_TIME_SCALE * data.horizon.share_lost()[data.t]).float()
         self._rewards = torch.from_numpy(data.rewards).float()
         self._discounts = torch.from_numpy(data.discounts).float()
 
@@ -64,46 +62,43 @@ class FittedQ:
         held_out_mean = self._data.halves.held_out_mean
 
         def both(steps: Tensor) -> Tensor:
-            q = self._bounded_q(self._networks, self._data.rows[steps], self._choices.logged[steps])
+            q = self._bounded_q(self._networks, steps, self._choices.logged[steps])
             v = self._state_values(steps)
             return torch.stack([held_out_mean(q * self._scale, steps), held_out_mean(v, steps)])
 
-        q, v = in_batches(both, torch.arange(len(self._data.rows)))
+        q, v = in_batches(both, torch.arange(self._data.steps))
         return q, v
 
     def _fit(self, updates: int, bar: Progress) -> None:
         data = self._data
-        targets = copy.deepcopy(self._networks)
-        target_weights: list[Tensor] = list(targets.parameters())
-        weights: list[Tensor] = list(self._networks.parameters())
-        target_rate = max(0.02, min(1, 8 * data.horizon.steps / updates))
+        targets = TargetNetwork(self._networks, max(0.02, min(1, 8 * data.horizon.steps / updates)))
         draw = data.halves.sampler()
         for update in range(updates):
             steps = draw()
             with torch.no_grad():
                 td_targets = self._td_targets(targets, steps, update)
-                torch._foreach_lerp_(target_weights, weights, target_rate)
-            q = self._q(self._networks, data.rows[steps], self._choices.logged[steps])
+            targets.follow()
+            q = self._q(self._networks, steps, self._choices.logged[steps])
             self._networks.learn((q - td_targets).square().mean(), update / updates)
             bar.advance(1)
 
-    def _td_targets(self, targets: Ensemble, steps: Tensor, update: int) -> Tensor:
+    def _td_targets(self, targets: nn.Module, steps: Tensor, update: int) -> Tensor:
         drawn = self._choices.drawn
-        next_rows = (self._data.rows[steps] + 1).clamp(max=len(drawn) - 1)
-        next_q = self._bounded_q(targets, next_rows, drawn[next_rows, update % drawn.shape[1]])
+        # An episode's last step has a discount of 0, so any step may stand for its next.
+        next_steps = (steps + 1).clamp(max=len(drawn) - 1)
+        next_q = self._bounded_q(targets, next_steps, drawn[next_steps, update % drawn.shape[1]])
         return self._rewards[steps] / self._scale + self._discounts[steps] * next_q
 
-    def _q(self, networks: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
-        inputs = [self._data.features[rows], self._time[rows, None], actions]
+    def _q(self, networks: nn.Module, steps: Tensor, actions: Tensor) -> Tensor:
+        inputs = [self._data.features[steps], self._time[steps, None], actions]
         q: Tensor = networks(torch.cat(inputs, -1))
         return q[..., 0]
 
-    def _bounded_q(self, networks: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
-        return self._q(networks, rows, actions).clamp(self._low, self._high)
+    def _bounded_q(self, networks: nn.Module, steps: Tensor, actions: Tensor) -> Tensor:
+        return self._q(networks, steps, actions).clamp(self._low, self._high)
 
     def _state_values(self, steps: Tensor) -> Tensor:
         """`[members, steps]`, in the rewards' units: the mean over the policy's actions."""
-        rows = self._data.rows[steps]
-        drawn = self._choices.drawn[rows].unbind(1)
-        values = [self._bounded_q(self._networks, rows, actions) for actions in drawn]
+        drawn = self._choices.drawn[steps].unbind(1)
+        values = [self._bounded_q(self._networks, steps, actions) for actions in drawn]
         return torch.stack(values).mean(0) * self._scale

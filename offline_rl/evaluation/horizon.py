@@ -22,7 +22,7 @@ class Horizon:
         self.most_steps = self.steps if has_limit else 1 / max(1 - gamma, 1e-4)
 
     def share_lost(self) -> Array:
-        """For each time step and one more: the share of the future that lies beyond the cuts.
+        """For each time step: the share of the future that lies beyond the cuts.
 
         A critic needs it to tell the last steps before a time limit. Elsewhere it is near 0.
         """
@@ -30,4 +30,4 @@ class Horizon:
         lost = np.zeros(self.longest + 1)
         for t in reversed(range(self.longest)):
             lost[t] = self.cut_chance[t] + (1 - self.cut_chance[t]) * decay * lost[t + 1]
-        return lost
+        return lost[:-1]

@@ -11,7 +11,8 @@ from offline_rl.core.specs import Array
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike
-from offline_rl.evaluation import behaviour, cautions
+from offline_rl.evaluation import cautions
+from offline_rl.evaluation.behaviour import BehaviourModel
 from offline_rl.evaluation.fqe import FittedQ
 from offline_rl.evaluation.scoring import Scored, Scorer, Scores, is_discrete, score
 from offline_rl.evaluation.transitions import Choices, Transitions
@@ -112,11 +113,7 @@ def _log_ratios(
         if logged is None:
             result["warnings"].append(cautions.FITTED_BEHAVIOUR)
             actions = policy._actor.network.head.actions
-            updates = behaviour.usual_updates(transitions)
-            with Progress("Fitting the behaviour", "update", updates, progress) as bar:
-                model = behaviour.BehaviourModel(
-                    transitions, Choices.of(scores).logged, actions, bar
-                )
+            model = BehaviourModel(transitions, Choices.of(scores).logged, actions, progress)
             logged = model.logged_log_probs
         return np.asarray(scores.steps["log_prob"] - logged)
     result["left_out"] |= dict.fromkeys(_NEED_RATIOS, reason)

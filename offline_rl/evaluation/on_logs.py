@@ -11,7 +11,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.progress import Progress
 from offline_rl.data.opening import read
 from offline_rl.data.source import Source
-from offline_rl.evaluation import behaviour, cautions, departures, fqe
+from offline_rl.evaluation import cautions, departures, fqe
 from offline_rl.evaluation.behaviour import BehaviourModel
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.intervals import Sample
@@ -81,7 +81,7 @@ def contest(
     result.can_tell = result.episodes >= cautions.FEWEST_EPISODES
     result.warnings = [
         *scored.warnings,
-        *cautions.few_episodes(result.episodes, len(data.rows)),
+        *cautions.few_episodes(result.episodes, data.steps),
         *cautions.short_fit(data, updates),
     ]
     if result.method == "doubly robust" and "logged_log_prob" not in by_policy[0].steps:
@@ -89,7 +89,7 @@ def contest(
     result.departures = []
     for index, (name, policy) in enumerate(zip(names, policies, strict=True)):
         logged, drawn = choices[index]
-        chosen = drawn[data.rows, 0]
+        chosen = drawn[:, 0]
         is_rare = models[index].is_rare(chosen)
         result.departures.append(
             departures.describe(policy, logged.numpy(), chosen.numpy(), is_rare)
@@ -137,9 +137,7 @@ def _behaviour_models(
     for policy, (logged, _) in zip(policies, choices, strict=True):
         model = next((each for each in models if torch.equal(each.logged, logged)), None)
         if model is None:
-            updates = behaviour.usual_updates(data)
-            with Progress("Fitting the behaviour", "update", updates, progress) as bar:
-                model = BehaviourModel(data, logged, policy._actor.network.head.actions, bar)
+            model = BehaviourModel(data, logged, policy._actor.network.head.actions, progress)
         models.append(model)
     return models
 

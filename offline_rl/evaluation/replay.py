@@ -1,4 +1,4 @@
-"""Runs a policy's network over every observation of logged episodes."""
+"""Runs a policy's network over every step of logged episodes."""
 
 import dataclasses
 import itertools
@@ -31,10 +31,9 @@ _ROWS_AT_ONCE = 512
 
 @dataclasses.dataclass
 class Replayed:
-    """The policy's outputs and the logged actions, with a row for each of some observations."""
+    """The policy's outputs and the logged actions, with a row for each of some steps."""
 
     distribution: Any
-    # By column name. A final observation's row repeats the last action.
     action: dict[str, Tensor]
     # A critic's input: the inputs that are vectors, and the network's features for the rest.
     features: Tensor
@@ -69,7 +68,7 @@ class Replay:
 
     @torch.no_grad()
     def __call__(self, block: Episodes) -> Iterator[Replayed]:
-        """A few observations at a time, so that a long episode takes no more memory."""
+        """A few steps at a time, so that a long episode takes no more memory."""
         network = self._actor.network
         state = None
         for t, values in self._encoded_batches(self._prepared(block)):
@@ -98,7 +97,7 @@ class Replay:
         """Each row's time step, and the chain's outputs, with `@features` in place of images."""
         trunk = self._actor.network.trunk
         chain = self._batch_plan.chain
-        counts = arrays.entries["length"] + arrays.entries["has_final"]
+        counts = arrays.entries["length"]
         episode = np.repeat(np.arange(len(counts)), counts)
         t = cols.ranges(np.zeros_like(counts), counts)
         for start in range(0, len(t), _ROWS_AT_ONCE):

@@ -36,29 +36,26 @@ _COPIES, _ESTIMATOR_BYTES_A_STEP = 3, 150
 class Scores:
     """Columns of whole episodes, end to end."""
 
-    # `length`, `terminated`, `has_final_obs`, and a random `draw` by which to sample them.
+    # `length`, `terminated`, and a random `draw` by which to sample them.
     episodes: Columns
-    # `reward`, the policy's `log_prob`, the logger's `logged_log_prob`, and the encoded `action`.
+    # `reward`, the policy's `log_prob` and the logger's `logged_log_prob`. For a critic, also its
+    # `features`, the encoded `action`, and encoded actions `drawn` from the policy.
     steps: Columns
-    # With the final ones: a critic's `features`, and encoded actions `drawn` from the policy.
-    observations: Columns
 
     @property
     def nbytes(self) -> int:
-        return sum(map(cols.nbytes, vars(self).values()))
+        return cols.nbytes(self.episodes) + cols.nbytes(self.steps)
 
     def sampled(self, share: float) -> "Scores":
-        kept = self.episodes["draw"] < share
-        lengths = self.episodes["length"]
-        counts = (1, lengths, lengths + self.episodes["has_final_obs"])
-        rows = [np.flatnonzero(np.repeat(kept, count)) for count in counts]
-        return Scores(*map(cols.take_all, vars(self).values(), rows))
+        is_kept = self.episodes["draw"] < share
+        episodes = np.flatnonzero(is_kept)
+        steps = np.flatnonzero(np.repeat(is_kept, self.episodes["length"]))
+        return Scores(cols.take_all(self.episodes, episodes), cols.take_all(self.steps, steps))
 
     @staticmethod
     def concat(parts: Sequence["Scores"]) -> "Scores":
-        return Scores(
-            *(cols.concat_all([vars(part)[name] for part in parts]) for name in vars(parts[0]))
-        )
+        episodes = cols.concat_all([part.episodes for part in parts])
+        return Scores(episodes, cols.concat_all([part.steps for part in parts]))
 
 
 @dataclasses.dataclass
@@ -138,11 +135,7 @@ class Scorer:
     def __call__(self, block: Episodes, draws: Array) -> Scores:
         block = self._coder(block) if self._coder.labels or self._coder.as_numbers else block
         block.require_finite(("obs", "action", "reward"), self._fills)
-        values = cols.concat_all([self._of_batch(batch) for batch in self._replay(block)])
-        observations: Columns = {
-            name: values.pop(name) for name in ("features", "drawn") if name in values
-        }
-        steps = cols.take_all(values, observation_rows(block.lengths, block.has_final_obs))
+        steps = cols.concat_all([self._of_batch(batch) for batch in self._replay(block)])
         for name in _FIT_METRICS:
             if name in steps:
                 self._totals[name] += float(steps.pop(name).sum(dtype=np.float64))
@@ -152,16 +145,10 @@ class Scorer:
             steps["reward"] = block.columns["reward"].astype(np.float64)
         if self.has_probabilities and "reward" in steps:
             steps |= _logged_log_prob(block, is_density=not is_discrete(self._head))
-        episodes = {
-            "length": block.lengths,
-            "terminated": block.terminated,
-            "has_final_obs": block.has_final_obs,
-            "draw": draws,
-        }
-        return Scores(episodes, steps, observations)
+        episodes = {"length": block.lengths, "terminated": block.terminated, "draw": draws}
+        return Scores(episodes, steps)
 
     def _of_batch(self, batch: Replayed) -> Columns:
-        """A row for each observation."""
         action = column_names.nest("action", batch.action)
         is_possible = self._head.actions.contains(action)
         values = dict(batch.distribution.agreement(action))
@@ -219,11 +206,6 @@ def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 
 
 def is_discrete(head: torch.nn.Module) -> bool:
     return all(component.space.discrete for component in head.actions.components)  # type: ignore[union-attr]
-
-
-def observation_rows(lengths: Array, has_final_obs: Array) -> Array:
-    """The index of each step's observation, among observations that include the final ones."""
-    return cols.ranges(cols.offsets_of(lengths + has_final_obs)[:-1], lengths)
 
 
 def _bytes_needed(scores: Scores, policies: int) -> int:

@@ -13,7 +13,7 @@ from offline_rl.core.specs import Array
 from offline_rl.evaluation.ensemble import Halves, standardised
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.horizon import Horizon
-from offline_rl.evaluation.scoring import Scores, observation_rows
+from offline_rl.evaluation.scoring import Scores
 
 _COMPARED_ROWS = 2048
 
@@ -23,12 +23,12 @@ class Choices(NamedTuple):
 
     # `[steps, width]`. An action that the policy does not have is all zeros.
     logged: Tensor
-    # `[observations, draws, width]`: the policy's own.
+    # `[steps, draws, width]`: the policy's own.
     drawn: Tensor
 
     @staticmethod
     def of(scores: Scores) -> "Choices":
-        logged, drawn = scores.steps["action"], scores.observations["drawn"]
+        logged, drawn = scores.steps["action"], scores.steps["drawn"]
         return Choices(torch.from_numpy(logged), torch.from_numpy(drawn))
 
 
@@ -41,10 +41,7 @@ class Transitions:
         self.gamma = gamma
         self.lengths: Array = self._episodes["length"]
         self.rewards: Array = by_policy[0].steps["reward"]
-        # `[steps]`: the index of each step's observation.
-        self.rows = torch.from_numpy(
-            observation_rows(self.lengths, self._episodes["has_final_obs"])
-        )
+        self.steps = len(self.rewards)
         self.horizon = Horizon(self.lengths, self._episodes["terminated"], gamma)
         self.halves = Halves(self.lengths)
 
@@ -53,28 +50,31 @@ class Transitions:
 
     @functools.cached_property
     def features(self) -> Tensor:
-        """`[observations, F]`: all that any of the policies sees."""
-        seen = [torch.from_numpy(scores.observations["features"]) for scores in self._by_policy]
+        """`[steps, F]`: all that any of the policies sees."""
+        seen = [torch.from_numpy(scores.steps["features"]) for scores in self._by_policy]
         return _without_copies(standardised(torch.cat(seen, 1)))
 
     @property
-    def obs_times(self) -> Array:
-        """The position of each observation in its episode."""
-        counts = self.lengths + self._episodes["has_final_obs"]
-        return cols.ranges(np.zeros_like(counts), counts)
+    def t(self) -> Array:
+        """The position of each step in its episode."""
+        return cols.ranges(np.zeros_like(self.lengths), self.lengths)
 
     @property
     def discounts(self) -> Array:
         """`[steps]`: zero at each episode's last, so that values stop where the log does."""
-        discounts = np.full(len(self.rows), self.gamma, np.float64)
+        discounts = np.full(self.steps, self.gamma, np.float64)
         discounts[np.cumsum(self.lengths) - 1] = 0
         return discounts
 
 
 def _without_copies(features: Tensor) -> Tensor:
-    """Of standardised columns that are alike, the first."""
-    sample = features[:: -(-len(features) // _COMPARED_ROWS)]
-    distances = torch.cdist(sample.T.double(), sample.T.double())
+    """Of standardised columns that are alike, one."""
+    columns = features[:: -(-len(features) // _COMPARED_ROWS)].T.double()
+    # In the order of a random projection, copies are neighbours.
+    direction = torch.from_numpy(np.random.default_rng(0).normal(size=columns.shape[1]))
+    order = (columns @ direction).argsort(stable=True)
+    is_copy = torch.zeros(len(columns), dtype=torch.bool)
+    is_copy[order[1:]] = columns[order].diff(dim=0).norm(dim=1) < 1e-2
     # A rare label may be absent from the sample, and is then no copy of another.
-    is_copy = (distances < 1e-2).tril(-1).any(1) & (sample.amax(0) > sample.amin(0))
+    is_copy &= columns.amax(1) > columns.amin(1)
     return features[:, ~is_copy]

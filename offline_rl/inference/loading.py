@@ -1,6 +1,5 @@
 """Opens a saved policy."""
 
-import os
 from collections.abc import Sequence
 
 from torch import nn
@@ -48,7 +47,7 @@ def as_policy(policy: Policy | PathLike) -> Policy:
 def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) -> Checkpoint:
     """Reads `parts` of the checkpoint at `path`, or of a run's latest or best checkpoint."""
     run = RunFolder(path)
-    if run.storage.exists(f"{run.path}/{checkpoint_files.MANIFEST}"):
+    if _is_one_checkpoint(run):
         return checkpoint_files.read(run.storage, run.path, parts)
     steps = run.steps()
     if not steps:
@@ -77,5 +76,10 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
 def checkpoint_name(path: PathLike, checkpoint: Checkpoint) -> str:
     """The absolute path or the URI of a checkpoint that was opened from `path`."""
     run = RunFolder(path)
-    name = run.name if "://" in run.name else os.path.abspath(run.name)
-    return f"{name}/checkpoints/step-{checkpoint.step:08d}" if run.steps() else name
+    if _is_one_checkpoint(run):
+        return run.absolute_name
+    return f"{run.absolute_name}/checkpoints/step-{checkpoint.step:08d}"
+
+
+def _is_one_checkpoint(folder: RunFolder) -> bool:
+    return folder.storage.exists(f"{folder.path}/{checkpoint_files.MANIFEST}")

@@ -48,7 +48,7 @@ def predict(
         data = pa.Table.from_struct_array(pa.array(data))
     reads = frozenset(map(column_names.root, actor.depths))
     wanted = Acting(reads, bool(actor.state_specs), _stand_ins(actor, features))
-    source, options = _opened(data, _attempts(features, provenance, given), wanted, budget)
+    source, options = _opened(data, _attempts(features, provenance), given, wanted, budget)
     check_same_order(features.reading, source.reading)
     slices = [] if source.is_in_memory else detection.slices_of(source.files, options)
     has_whole_episodes = any(each.whole_episodes for each in slices)
@@ -93,9 +93,7 @@ def _check_order_is_known(provenance: Provenance, source: Source) -> None:
         )
 
 
-def _attempts(
-    features: Features, provenance: Provenance, given: Mapping[str, Any]
-) -> list[dict[str, Any]]:
+def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]]:
     """The run's reading, and then plainer ones, for data whose columns have other names."""
     recalled: dict[str, Any] = provenance.read_options() | {"suspect_rows": "keep"}
     saved = provenance.data.get("reading", {})
@@ -114,8 +112,7 @@ def _attempts(
     }
     readings = [_overruled(recalled, {"columns": each, "kinds": formats}) for each in (found, bare)]
     others = {ours: theirs for ours, theirs in found.items() if column_names.root(ours) != "obs"}
-    readings += [recalled, recalled | {"columns": others}]
-    return [_overruled(reading, given) for reading in readings]
+    return [*readings, recalled, recalled | {"columns": others}]
 
 
 def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,12 +126,13 @@ def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str
 
 
 def _opened(
-    data: Any, attempts: list[dict[str, Any]], wanted: Acting, budget: int
+    data: Any, attempts: list[dict[str, Any]], given: Mapping[str, Any], wanted: Acting, budget: int
 ) -> tuple[Source, ReadOptions]:
     errors: list[UserError] = []
-    for keywords in attempts:
+    for attempt in attempts:
+        keywords = _overruled(attempt, given)
         try:
-            source, options = opening.open_for_acting(data, wanted, **keywords)
+            source, options = opening.open_for_acting(data, wanted, given, **keywords)
             source.allowance = memory.Allowance(budget)
             source.schema  # noqa: B018  (this reads the data)
             return source, options.replace(budget=budget)

@@ -1,6 +1,7 @@
 """`Holdout`: which episodes are kept out of training. Any worker can tell from a block alone."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -45,18 +46,23 @@ class Holdout:
 
     def training_rows(self, table: Columns) -> Columns:
         """Those of a `DatasetStats` table of whole episodes."""
-        hashes = _id_hashes(table["id"], table["length"], ordered=True)
-        if self.by_content:
-            hashes = mix(hashes, table["content"])
-        return cols.take_all(table, np.flatnonzero(hashes >= np.uint64(self.threshold)))
+        is_held_out = self._is_below(table["id"], table["length"], True, lambda: table["content"])
+        return cols.take_all(table, np.flatnonzero(~is_held_out))
 
     def held_out_side(self, block: Episodes) -> Episodes:
         return _selected(block, self.is_held_out(block))
 
     def is_held_out(self, block: Episodes) -> Array:
-        hashes = _id_hashes(block.ids, block.lengths, block.ordered)
+        return self._is_below(
+            block.ids, block.lengths, block.ordered, lambda: content_hashes(block)
+        )
+
+    def _is_below(
+        self, ids: Array, lengths: Array, ordered: bool, contents: Callable[[], Array]
+    ) -> Array:
+        hashes = _id_hashes(ids, lengths, ordered)
         if self.by_content:
-            hashes = mix(hashes, content_hashes(block))
+            hashes = mix(hashes, contents())
         return hashes < np.uint64(self.threshold)
 
 

@@ -16,7 +16,7 @@ from offline_rl.data.storage.failures import StorageError
 from offline_rl.inference.loading import BEST
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
-from offline_rl.training.progress import Progress
+from offline_rl.training.progress import RunProgress
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
 from offline_rl.training.task import LearnerReport, LearnerState
@@ -53,7 +53,7 @@ class RunMonitor:
         self._should_stop = False
         self._logs = Logs(folder)
         self._evaluator = Evaluator(settings)
-        self._progress = Progress(settings, self.state.step, progress)
+        self._progress = RunProgress(settings, self.state.step, progress)
         self._plotted_at = time.monotonic()
         self.rewind()
 

@@ -1,4 +1,4 @@
-"""`Progress`: a run's progress bar, or a line now and then where there is no terminal."""
+"""`RunProgress`: a run's progress bar, or a line now and then where there is no terminal."""
 
 import math
 
@@ -18,7 +18,7 @@ _FORMATS = {
 }
 
 
-class Progress:
+class RunProgress:
     """Shows the latest value of the main metrics."""
 
     def __init__(self, settings: Settings, first_step: int, shown: bool) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import serialization
 from offline_rl.core.errors import TrainingError, UserError, import_ray, require_positive, warn
-from offline_rl.core.terminal import say
+from offline_rl.core.terminal import aligned, say
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.storage.store import PathLike
 from offline_rl.loader.preparing.api import prepare
@@ -66,7 +65,7 @@ def sweep(
     from offline_rl.distributed.ray_tune import run_trials
 
     # Workers have another working folder.
-    root = folder.name if "://" in folder.name else os.path.abspath(folder.name)
+    root = folder.absolute_name
     reading = _prepared_once(data, f"{root}/data", settings.get("memory_budget"))
     runs = [[f"{root}/{_folder_name(point)}seed-{seed}" for seed in seeds] for point in points]
     trials = [
@@ -188,8 +187,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
         counted = f"{seeds} of {len(row['runs'])}" if row["errors"] else str(seeds)
         cells = [_mean_and_spread(row["metrics"].get(name)) for name in shown]
         lines.append([*map(str, row["settings"].values()), counted, *cells])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned(lines)
 
 
 def _mean_and_spread(metric: dict[str, float] | None) -> str:

@@ -233,3 +233,15 @@ def test_ray_gives_the_same(tmp_path):
         write_parquet(tmp_path / "rows" / f"{part}.parquet", rows[part::3])
     local, on_ray = (policy.predict(tmp_path / "rows", engine=each) for each in ("local", "ray"))
     pd.testing.assert_frame_equal(local.to_pandas(), on_ray.to_pandas(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [({"kinds": {"tpyo": "number"}}, "names 'tpyo'"), ({"decimal": ","}, "does not apply")],
+)
+def test_an_option_that_changes_nothing_is_refused(tmp_path, option, message):
+    episodes = random_episodes(0, count=12)
+    policy = train(orl.BC(), dataset(episodes), tmp_path / "run").policy
+    rows = write_parquet(tmp_path / "rows.parquet", step_rows(episodes))
+    with pytest.raises(orl.UserError, match=message):
+        policy.predict(rows, **option)

@@ -110,9 +110,8 @@ def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -
 def check_chosen_kinds(options: ReadOptions, reading: Reading) -> None:
     """An option that changed nothing would pass for one that had worked."""
     known = {roles.plain(name) for name in [*reading.kinds, *reading.roles]}
-    # Rows to act on are read with a run's kinds, and need not have all its columns.
-    for name in () if options.acting else options.kinds:
-        if roles.plain(name) not in known:
+    for name in options.kinds:
+        if roles.plain(name) not in known and name not in options.recalled_kinds:
             raise UserError(
                 f"--kind (kinds=) names '{name}', which is no column of the observation, the "
                 f"action or the step index. Those are: {roles.listing(list(reading.kinds))}."
