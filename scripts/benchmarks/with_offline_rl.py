@@ -23,6 +23,8 @@ FOUR_LAYERS = orl.Model(
     convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,)
 )
 BUDGET = 500_000_000
+# Updates that are not timed. The first twenty take a plainer path than all later ones.
+WARM_UP = 40
 STREAMING = {"stream": True, "memory_budget": BUDGET}
 
 
@@ -160,7 +162,7 @@ def pong_streaming(folder: Path, precision: str = "auto") -> Result:
 
 def pong_resident(folder: Path, precision: str = "auto", updates: int = 160) -> Result:
     settings = {"connectors": STACKS, "precision": precision}
-    return training(orl.BC(batch_size=BATCH), from_arrays(folder), updates, 20, **settings)
+    return training(orl.BC(batch_size=BATCH), from_arrays(folder), updates, WARM_UP, **settings)
 
 
 def learner_and_batch(
@@ -178,9 +180,15 @@ def learner_and_batch(
     return Learner(set_up(request).task, group), batch
 
 
+def bare_updates(data: orl.Dataset, batch_size: int, **settings: Any) -> Result:
+    learner, batch = learner_and_batch(data, "cpu", batch_size, **settings)
+    for _ in range(WARM_UP):
+        learner.update(batch)
+    return timing.repeat(lambda: learner.update(batch), batch_size, seconds=8)
+
+
 def pong_bare(folder: Path) -> Result:
-    learner, batch = learner_and_batch(from_arrays(folder), "cpu", BATCH)
-    return timing.repeat(lambda: learner.update(batch), BATCH, seconds=8)
+    return bare_updates(from_arrays(folder), BATCH)
 
 
 def _example() -> Any:
@@ -196,10 +204,9 @@ def pong_example(folder: Path) -> Result:
 
 def pong_example_bare(folder: Path) -> Result:
     example = _example()
-    data = orl.read(min(folder.iterdir()))
-    size = example.BATCH_SIZE
-    learner, batch = learner_and_batch(data, "cpu", size, example.CHAIN, example.MODEL)
-    return timing.repeat(lambda: learner.update(batch), size, seconds=8)
+    return bare_updates(
+        orl.read(folder), example.BATCH_SIZE, chain=example.CHAIN, model=example.MODEL
+    )
 
 
 def cartpole(folder: Path, precision: str = "auto") -> Result:
