@@ -11,7 +11,7 @@ from offline_rl.core.version import VERSION
 __version__ = VERSION
 
 # Imported on first use, so that reading data never waits for torch.
-_HOMES = {
+_MODULE_OF = {
     "read": "data.opening",
     "from_arrays": "data.opening",
     "from_ray": "data.opening",
@@ -96,9 +96,9 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name in ("connectors", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -18,7 +18,7 @@ from offline_rl.core.specs import Array, Spec
 Column = Any
 Columns = dict[str, Column]
 _FLOAT32_MAX = np.finfo(np.float32).max
-_UNPACKED_AT_ONCE = 2**22
+_UNPACK_SLICE_BYTES = 2**22
 
 
 def take(column: Column, rows: Array | slice) -> Column:
@@ -59,6 +59,7 @@ def origin_of(columns: Mapping[str, Column], row: int) -> str:
 
 
 def offsets_of(lengths: Array) -> Array:
+    """Where each of these lengths starts when laid end to end, followed by their total."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
@@ -86,13 +87,14 @@ def comparable(column: Array) -> Array:
     if flat.dtype == np.uint8 and flat.shape[1] > 64:
         return flat
     with np.errstate(over="ignore", invalid="ignore"):
+        # Adding zero turns -0.0 into 0.0.
         return (flat.astype(np.float32) + np.float32(0)).view(np.uint32)
 
 
 def fingerprint(column: Column) -> Array:
     """A hash of each row."""
     if isinstance(column, PackedRows):
-        size = max(1, _UNPACKED_AT_ONCE // column.spec.nbytes)
+        size = max(1, _UNPACK_SLICE_BYTES // column.spec.nbytes)
         starts = range(0, max(1, len(column)), size)
         return np.concatenate([fingerprint(column[at : at + size].unpack()) for at in starts])
     if isinstance(column, np.ndarray) and column.dtype.kind != "U":
@@ -102,7 +104,9 @@ def fingerprint(column: Column) -> Array:
     distinct = images.frames(pa.array(column)).dictionary_encode()
     texts = distinct.dictionary.cast(pa.large_binary()).to_pylist()
     sums = np.array([zlib.crc32(text) << 32 | zlib.crc32(text[::-1]) for text in texts], np.uint64)
-    per_frame = sums[distinct.indices.to_numpy()].reshape(len(column), -1 if len(column) else 1)
+    # NumPy cannot infer an axis of an empty array.
+    frames_per_row = -1 if len(column) else 1
+    per_frame = sums[distinct.indices.to_numpy()].reshape(len(column), frames_per_row)
     return mix(*per_frame.T)[: len(column)]
 
 

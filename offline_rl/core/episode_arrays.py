@@ -38,7 +38,7 @@ class Context:
 
 
 class Mixture(NamedTuple):
-    """The part that each entry is of, and each part's share of the samples."""
+    """For a mix of datasets: the dataset that each entry is from, and their sampling shares."""
 
     parts: Array
     shares: tuple[float, ...]
@@ -55,7 +55,7 @@ class EpisodeArrays:
     entries: Array
     history: int = 0
     ordered: bool = True
-    # Where an entry's rows are scattered, as in a live buffer: the column row for each of its own.
+    # Maps the entries' rows to the columns' rows, if those are scattered, as in a live buffer.
     row_map: Array | None = None
     mixture: Mixture | None = None
 

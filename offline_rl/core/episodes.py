@@ -17,10 +17,10 @@ from offline_rl.core.specs import Array, Spec
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
 # The columns that are fields of an `Episode`, and not its extras.
 _OWN_FIELDS = ("obs", "action", "reward")
-_DECODED_AT_ONCE = 1024
-_CHECKED_BYTES = 2**22
+_DECODE_BLOCK_ROWS = 1024
+_CHECK_SLICE_BYTES = 2**22
 # Of the arrays in `PER_EPISODE`: three integers and three flags.
-_BYTES_AN_EPISODE = 27
+_BYTES_PER_EPISODE = 27
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,15 +83,16 @@ class Episodes:
 
     @property
     def nbytes(self) -> int:
-        return cols.nbytes(self.columns) + _BYTES_AN_EPISODE * len(self)
+        return cols.nbytes(self.columns) + _BYTES_PER_EPISODE * len(self)
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
         specs = {}
         for name, column in self.columns.items():
+            if name.startswith("@"):
+                continue
             try:
-                if not name.startswith("@"):
-                    specs[name] = cols.spec_of(column)
+                specs[name] = cols.spec_of(column)
             except BadRowError as error:
                 raise self.error_at(name, error) from error
         return specs
@@ -187,8 +188,13 @@ class Episodes:
         columns = {name: np.asarray(leaf) for name, leaf in leaves.items() if leaf is not None}
         if not len(episode):
             raise UserError("An episode needs at least one step.")
-        ends = bool(episode.terminated), bool(episode.truncated)
-        return Episodes.single(columns, episode.id, *ends, episode.first_step)
+        return Episodes.single(
+            columns,
+            episode.id,
+            bool(episode.terminated),
+            bool(episode.truncated),
+            episode.first_step,
+        )
 
     def not_finite(self, name: str, fills: bool = False) -> Array:
         """The rows with no usable number. If missing observations are filled, NaN is usable."""
@@ -211,8 +217,12 @@ class Episodes:
         """Where a row of a column was read, for messages."""
         offsets = self.offsets_for(name)
         episode = int(np.searchsorted(offsets, row, "right")) - 1
-        step = row - offsets[episode] - (self.history if column_names.root(name) == "obs" else 0)
-        within = f"episode {self.ids[episode]}" + (f", step {step}" if self.ordered else "")
+        step = row - offsets[episode]
+        if column_names.root(name) == "obs":
+            step -= self.history
+        within = f"episode {self.ids[episode]}"
+        if self.ordered:
+            within += f", step {step}"
         if column_names.FILE not in self.columns:
             return within
         row = self.offsets[episode] + np.clip(step, 0, self.lengths[episode] - 1)
@@ -232,9 +242,9 @@ class Episodes:
             raise self.error_at(name, error) from error
 
     def check_images(self, name: str) -> None:
-        """Decodes a few at a time, so that a long episode of large pictures takes no memory."""
+        """Raises if an image is broken. It decodes a slice at a time, to keep memory small."""
         column = self.columns[name]
-        size = max(1, _CHECKED_BYTES // self.specs[name].nbytes)
+        size = max(1, _CHECK_SLICE_BYTES // self.specs[name].nbytes)
         for start in range(0, len(column), size):
             try:
                 images.decode(cols.unpacked(column[start : start + size]), self.specs[name])
@@ -243,7 +253,8 @@ class Episodes:
 
     def __iter__(self) -> Iterator[Episode]:
         has_images = any(spec.encoding == "image" for spec in self.specs.values())
-        for block in self.in_blocks(_DECODED_AT_ONCE) if has_images else [self]:
+        blocks = self.in_blocks(_DECODE_BLOCK_ROWS) if has_images else [self]
+        for block in blocks:
             yield from block._each_episode()
 
     def _each_episode(self) -> Iterator[Episode]:
@@ -265,7 +276,7 @@ class Episodes:
             )
 
     def _rows_by_episode(self, name: str) -> Iterator[Array]:
-        """Copies, which the user may keep and change."""
+        """Yields each episode's rows of a column, as copies that the user may keep and change."""
         array = _to_numpy(self.decoded(name))
         is_stacked = self.history and column_names.root(name) == "obs"
         for start, stop in itertools.pairwise(self.offsets_for(name).tolist()):

@@ -24,7 +24,7 @@ class DataError(UserError):
 
 
 class MalformedError(DataError):
-    """Half a message, from code that does not know the place. Its caller adds place and advice."""
+    """A fault found by code that does not know the place. Its caller adds place and advice."""
 
 
 class BadRowError(MalformedError):

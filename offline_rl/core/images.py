@@ -22,8 +22,8 @@ _JPEG_END = b"\xff\xd9"
 _PNG_HEADER_BYTES = 33
 # Frames are decoded in groups, and an unusual one sends the rest of its group to libpng.
 _GROUP_FRAMES = 4096
-# Fewer are not worth loading Numba for.
-_FEWEST_FOR_KERNEL = 16
+# Fewer frames than this are not worth loading Numba for.
+_MIN_FRAMES_FOR_KERNEL = 16
 
 # libpng logs this for every interlaced frame, and decodes it correctly.
 logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace" not in record.getMessage())
@@ -52,7 +52,7 @@ def image_spec(column: pa.Array) -> Spec:
 
 
 def decode_one(frame: bytes) -> Array:
-    """Grey images are `[H, W]`, others `[H, W, C]`."""
+    """Decodes one PNG or JPEG: to `[H, W]` if it is grey, and else to `[H, W, C]`."""
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         width, height = Image.open(io.BytesIO(frame), formats=["PNG", "JPEG"]).size
     if width * height > limits.IMAGE_PIXELS:
@@ -82,7 +82,7 @@ def _decode_group(encoded: pa.Array, pixels: Array) -> None:
     # This checks the first frame's size and type, and so those of every frame with its header.
     _decode_each(encoded[:1], pixels, 0)
     done = 1
-    if len(encoded) >= _FEWEST_FOR_KERNEL and encoded[0].as_py().startswith(PNG):
+    if len(encoded) >= _MIN_FRAMES_FOR_KERNEL and encoded[0].as_py().startswith(PNG):
         from offline_rl.kernels import png
 
         done = png.decode_into(encoded, pixels)
@@ -112,6 +112,7 @@ def encode(pixels: Array) -> pa.Array:
 
 
 def _broken(row: int, error: Exception) -> Exception:
+    """The error to raise for a row that failed to decode. A fault of the system stays as it is."""
     if is_system_fault(error):
         return error
     cause = "no valid header" if isinstance(error, Image.UnidentifiedImageError) else error

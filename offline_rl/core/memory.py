@@ -23,7 +23,7 @@ class Allowance(NamedTuple):
 
 
 def budget_bytes(budget: int | str | None) -> int:
-    """The default is half of this machine's memory, or of its container's."""
+    """The budget in bytes. The default is half of this machine's memory, or its container's."""
     if budget is not None:
         return parse_size(budget)
     return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) // 2
@@ -49,7 +49,7 @@ def require(needed: float, budget: int | None, what: str, advice: str = "") -> N
 
 
 def _cgroup_limits() -> list[int]:
-    """Those of this process's control groups and of their parents, in versions 1 and 2."""
+    """The memory limits of this process's cgroups and of their parents, in versions 1 and 2."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     limits = []
     for line in lines:

@@ -14,9 +14,11 @@ from typing import Any
 
 import psutil
 
-_LOOK_EVERY_SECONDS = 0.25
-# In cores: how many may be missing before the threads stop spinning, and how few leave one.
-_TOLERATED_SHORTAGE, _ABOUT_ONE = 0.3, 1.5
+_CHECK_EVERY_SECONDS = 0.25
+# The threads stop spinning once they are short of more than this many cores.
+_TOLERATED_SHORTAGE = 0.3
+# With fewer cores available than this, our kernels run on one thread.
+_MIN_CORES_FOR_TEAM = 1.5
 
 _works_alone = False
 
@@ -29,7 +31,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def on_team(function: Callable[[Any], None], argument: Any, threads: int) -> None:
-    """Calls a C function on each thread. A team of our own would compete with these."""
+    """Calls a C function on each of torch's threads. Our own would compete with those."""
     library = _library()
     if library and threads > 1 and not _works_alone:
         library.GOMP_parallel(function, argument, threads, 0)
@@ -44,18 +46,19 @@ class Courtesy:
         self._threads = threads
         self._applies = threads > 1 and _library() is not None and hasattr(os, "sched_getaffinity")
         self._cpus = os.sched_getaffinity(0) if self._applies else set()
-        self._looked_at, self._available = time.monotonic(), self._available_seconds()
+        self._checked_at = time.monotonic()
+        self._available = self._available_seconds()
         # While the threads sleep: setting this makes them spin again.
         self._resume_spinning: threading.Event | None = None
 
     def look(self) -> None:
-        """Call it often. It takes time only now and then."""
+        """Adapts the threads to the cores that are free. Most calls return at once."""
         now = time.monotonic()
-        if not self._applies or now < self._looked_at + _LOOK_EVERY_SECONDS:
+        if not self._applies or now < self._checked_at + _CHECK_EVERY_SECONDS:
             return
         available = self._available_seconds()
-        self._adapt(cores=(available - self._available) / (now - self._looked_at))
-        self._looked_at, self._available = now, available
+        self._adapt(cores=(available - self._available) / (now - self._checked_at))
+        self._checked_at, self._available = now, available
 
     def close(self) -> None:
         self._adapt(cores=float("inf"))
@@ -68,7 +71,7 @@ class Courtesy:
 
     def _adapt(self, cores: float) -> None:
         global _works_alone
-        _works_alone = cores < _ABOUT_ONE
+        _works_alone = cores < _MIN_CORES_FOR_TEAM
         is_crowded = cores < self._threads - _TOLERATED_SHORTAGE
         if is_crowded and not self._resume_spinning:
             self._resume_spinning = threading.Event()
@@ -81,9 +84,10 @@ class Courtesy:
 
 
 def _hold_idle_team(size: int, release: threading.Event) -> None:
-    """GNU OpenMP hardly spins while it has more threads than CPUs (see its `GOMP_SPINCOUNT`).
+    """Keeps `size` idle OpenMP threads alive until `release` is set.
 
-    Its own settings are read only as torch is imported. This team lasts as long as its leader.
+    GNU OpenMP hardly spins while it has more threads than CPUs (see its `GOMP_SPINCOUNT`), and
+    its settings cannot be changed once torch is imported. A team lasts as long as its leader.
     """
     library = _library()
     assert library is not None

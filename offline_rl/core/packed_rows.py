@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ import pyarrow as pa
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array, Spec
 
-# Where one row's bytes are.
+# Where one row's bytes are: a range in one of the column's `Holders`, a buffer or a file.
 CELL = np.dtype([("start", "i8"), ("size", "u4"), ("holder", "i4")])
-_FEWEST_BYTES_PACKED = 1024
+_MIN_PACKED_ROW_BYTES = 1024
 # Less is not worth waking a thread for.
-_BYTES_A_THREAD = 2**20
+_MIN_BYTES_PER_THREAD = 2**20
 
 
 class OpenFile:
@@ -96,7 +97,7 @@ class PackedRows:
     @staticmethod
     def suits(spec: Spec) -> bool:
         """Whether such rows are worth compressing: frames are, and floats are not."""
-        is_large = spec.nbytes >= _FEWEST_BYTES_PACKED
+        is_large = spec.nbytes >= _MIN_PACKED_ROW_BYTES
         return is_large and spec.dtype == "uint8" and len(spec.shape) > 1 and not spec.encoding
 
     @staticmethod
@@ -122,9 +123,10 @@ class PackedRows:
         return dataclasses.replace(parts[0], holders=Holders(holders), cells=cells)
 
     def cells_after(self, holders: list[pa.Buffer | OpenFile]) -> Array:
-        """Adds this column's holders to the list, and gives its cells as numbered there."""
+        """Appends this column's holders to the list, and returns its cells renumbered to match."""
         own = self.holders.items
-        if not (len(own) == 1 and holders and holders[-1] is own[0]):
+        is_listed = len(own) == 1 and bool(holders) and holders[-1] is own[0]
+        if not is_listed:
             holders.extend(own)
         cells: Array = self.cells.copy()
         cells["holder"] += len(holders) - len(own)
@@ -144,7 +146,7 @@ class PackedRows:
 
     @property
     def nbytes(self) -> int:
-        """As stored."""
+        """The size as stored, not as unpacked."""
         return int(self.cells["size"].sum(dtype=np.int64) + self.cells.nbytes)
 
     def to_arrow(self) -> pa.Array:
@@ -170,9 +172,9 @@ class PackedRows:
         shape = (len(self), *self.spec.shape)
         rows = np.empty(shape, self.spec.dtype) if out is None or self.cast else out
         as_bytes = rows.reshape(-1).view(np.uint8).reshape(len(self), self.spec.nbytes)
-        shares = max(1, min(threads, rows.nbytes // _BYTES_A_THREAD))
+        shares = max(1, min(threads, rows.nbytes // _MIN_BYTES_PER_THREAD))
         bounds = [len(self) * share // shares for share in range(shares + 1)]
-        own, *others = map(slice, bounds, bounds[1:])
+        own, *others = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
         pending = [
             _unpacking_pool(os.getpid()).submit(self._unpack, self.cells[part], as_bytes[part])
             for part in others
@@ -197,5 +199,5 @@ class PackedRows:
 
 @functools.cache
 def _unpacking_pool(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads, and so gets its own."""
+    """One pool for each process id, since a forked process has none of its parent's threads."""
     return ThreadPoolExecutor(thread_name_prefix="offline-rl-unpack")

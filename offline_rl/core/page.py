@@ -68,7 +68,7 @@ def figure(drawn: "Figure", description: str, dpi: int = 100) -> Html:
 
 
 def check_target(path: Any) -> None:
-    """For a page that takes long to make."""
+    """Raises if `path` cannot be written. Call it before making a page that takes long."""
     folder = next(each for each in Path(path).absolute().parents if each.exists())
     if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")

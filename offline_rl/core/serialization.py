@@ -15,7 +15,8 @@ _OUR_PREFIX = "offline_rl."
 # Metadata for a field that a released class lacked. At its default it is not saved, so that older
 # runs describe the same thing in the same way.
 ADDED_LATER = {"added_later": True}
-# A key of metadata, for such a field whose default changes a result: what older runs go on with.
+# A metadata key for a later field whose default changes results. Its value is what the field is
+# set to for a run that did not save it.
 IN_OLDER_RUNS = "in_older_runs"
 
 
@@ -24,7 +25,7 @@ def is_ours(cls: type) -> bool:
 
 
 def name_of(cls: type) -> str:
-    """Ours have a prefix, so that a user's class may share a name with one."""
+    """The name that a class is saved under. Ours have a prefix, so that no user's class clashes."""
     prefix = _OUR_PREFIX if is_ours(cls) else ""
     return prefix + cls.__name__
 
@@ -59,6 +60,7 @@ def as_json(fields: Mapping[str, Any], owner: str) -> dict[str, Any]:
 def family(base: type[T]) -> list[type[T]]:
     """The class and all its subclasses, at any depth."""
     classes = [base]
+    # The list grows as it is walked.
     for cls in classes:
         classes += cls.__subclasses__()
     return classes
@@ -67,16 +69,17 @@ def family(base: type[T]) -> list[type[T]]:
 def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     """The inverse of `describe`, for a subclass of `base`."""
     name = description["name"]
-    namesakes = [cls for cls in family(base) if name_of(cls) == name]
+    candidates = [cls for cls in family(base) if name_of(cls) == name]
     cls: type[T] | None = user_code.find(
-        name, description.get("origin"), namesakes.__contains__, also=namesakes
+        name, description.get("origin"), lambda found: found in candidates, also=candidates
     )
     if cls is None:
         raise user_code.missing(kind, name)
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     older = {f.name: f.metadata[IN_OLDER_RUNS] for f in fields if IN_OLDER_RUNS in f.metadata}
     try:
-        return cls(**older | with_tuples(description["fields"]))
+        settings = older | with_tuples(description["fields"])
+        return cls(**settings)
     except TypeError as error:
         raise UserError(
             f"The {kind} {name!r} does not take its saved settings, {description['fields']} "

@@ -13,7 +13,7 @@ TERMINATION_SIGNALS = (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else
 
 @contextlib.contextmanager
 def exit_on_termination() -> Iterator[None]:
-    """Turns these signals into `SystemExit`, so that `finally` blocks remove what is unfinished.
+    """Turns SIGTERM and SIGHUP into `SystemExit`, so that `finally` blocks can clean up.
 
     A handler that the program has set itself, or `nohup`, is left as it is.
     """

@@ -16,8 +16,8 @@ def printable(message: object) -> str:
 def say(message: object, *, to_stderr: bool = False, essential: bool = True) -> None:
     """Prints a line, above any progress bar.
 
-    That the reader has gone, as after `| head`, is no fault. For a line that is not `essential`,
-    nor is any other failure to write: a run must not be lost for its progress line.
+    A closed pipe, as after `| head`, is ignored. So is any other failure to write a line that is
+    not `essential`: a progress line must not end a run.
     """
     stream = sys.stderr if to_stderr else sys.stdout
     if stream is None:

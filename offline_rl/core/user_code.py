@@ -58,7 +58,9 @@ def load(path: str | os.PathLike[str]) -> ModuleType:
 
 
 def load_all(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[ModuleType]:
-    return [load(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    if isinstance(files, str | os.PathLike):
+        return [load(files)]
+    return [load(file) for file in files]
 
 
 # The functions and classes that this process has trained with, oldest first.
@@ -106,7 +108,7 @@ def find(
             f"The one from {_module_stem(chosen)} is used, but its code differs. If it is another "
             "thing of the same name, import the right module, or name it with --code FILE (code=)."
         )
-    elif not origin and _are_namesakes(candidates):
+    elif not origin and _are_ambiguous(candidates):
         warn(
             f"Several modules define {name!r}, and the run does not say which it used. The one "
             f"from {_module_stem(chosen)} is taken. If that is wrong, import only the right one."
@@ -114,8 +116,8 @@ def find(
     return chosen
 
 
-def _are_namesakes(definitions: Sequence[Any]) -> bool:
-    """Whether they are unlike things in several modules, not versions of one."""
+def _are_ambiguous(definitions: Sequence[Any]) -> bool:
+    """Whether they come from several modules and differ in their code."""
     in_modules = {each.__module__ for each in definitions}
     return len(in_modules) > 1 and len(set(map(_code_checksum, definitions))) > 1
 
@@ -127,13 +129,16 @@ def _module_stem(definition: Any) -> str:
 
 
 def _code_checksum(definition: Any) -> int:
-    """Of a function's bytecode, or that of a class's methods. Layout and comments do not count."""
+    """A checksum of a function's bytecode, or a class's methods'. Comments do not count."""
     functions = [definition]
     if isinstance(definition, type):
         members = vars(definition).items()
-        functions = [each for name, each in members if name == "__call__" or name[:2] != "__"]
+        functions = [
+            each for name, each in members if name == "__call__" or not name.startswith("__")
+        ]
     parts = []
-    for code in (each.__code__ for each in functions if inspect.isfunction(each)):
+    for function in filter(inspect.isfunction, functions):
+        code = function.__code__
         constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
         parts.append((code.co_code, code.co_names, constants))
     return zlib.crc32(repr(parts).encode())

@@ -56,7 +56,7 @@ def _split_sticky(id: str) -> tuple[str, dict[str, Any]]:
 
 
 def _atari_spec(id: str) -> registration.EnvSpec | None:
-    """For any way of naming a game that Gymnasium takes: also `module:Id`, and with no version."""
+    """The spec of an Atari game, or None. Also takes `module:Id`, and an id with no version."""
     module, _, name = id.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -120,7 +120,7 @@ def leaves(name: str, space: gym.Space[Any]) -> Spaces:
 def spaces_of(env: Env | gym.vector.VectorEnv) -> Spaces:
     """The observation and action spaces of one environment, by column name."""
     if isinstance(env, gym.vector.VectorEnv):
-        return leaves("obs", env.single_observation_space) | leaves(
-            "action", env.single_action_space
-        )
-    return leaves("obs", env.observation_space) | leaves("action", env.action_space)
+        obs_space, action_space = env.single_observation_space, env.single_action_space
+    else:
+        obs_space, action_space = env.observation_space, env.action_space
+    return leaves("obs", obs_space) | leaves("action", action_space)

@@ -15,7 +15,7 @@ Transform = Callable[[Any], Any]
 # `read_kwargs`, `map_batches_kwargs` and `iter_batches_kwargs`, as the user gives them.
 RayOptions = Mapping[str, Mapping[str, Any]]
 
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def usable_cpus() -> int:
@@ -54,7 +54,7 @@ def results_in_order(
 class Engine:
     """Runs tasks one after another, and transforms their items on threads."""
 
-    most_threads: int = _MOST_THREADS
+    most_threads: int = _MAX_THREADS
     # The most that finished work may occupy while it waits to be taken.
     queue_bytes: int = 2**28
     ray_options: RayOptions = dataclasses.field(default_factory=dict)
@@ -66,15 +66,15 @@ class Engine:
     @property
     def threads(self) -> int:
         """How many items this machine would transform at once."""
-        return max(1, min(_MOST_THREADS, self.most_threads, usable_cpus()))
+        return max(1, min(_MAX_THREADS, self.most_threads, usable_cpus()))
 
     @property
     def transforms_elsewhere(self) -> bool:
-        """Whether other processes have CPUs for it that this one's threads lack, or were asked."""
+        """Whether to transform in other processes: there are other nodes, or the user asked."""
         return False
 
     def start(self) -> None:
-        """Call it before `run` is used on a thread that will end."""
+        """Starts any worker processes. Call it first if `run` is used on a thread that will end."""
 
     def replace(self, **changes: Any) -> "Engine":
         return dataclasses.replace(self, **changes)

@@ -22,7 +22,8 @@ from offline_rl.execution.ray_transport import pack_item, unpack_items
 
 _TASK_RETRIES = 3
 # Enough that workers finish together, and few enough that small files share a task's cost.
-_TASKS_A_WORKER = 16
+_TASKS_PER_WORKER = 16
+# Blocks are sized so that this many fit the queue.
 _BLOCKS_HELD = 24
 _LARGEST_BLOCK = 2**22
 # Ray says this whenever the data is smaller than the pool, which is no fault.
@@ -41,10 +42,10 @@ class TaskSource(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *unused: Any, **also_unused: Any) -> list[Any]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
-        return [ray.data.ReadTask(_loading(task), unknown) for task in self._tasks]
+        return [ray.data.ReadTask(_read_function(task), unknown) for task in self._tasks]
 
 
-def _loading(task: bytes) -> Callable[[], Iterator[pa.Table]]:
+def _read_function(task: bytes) -> Callable[[], Iterator[pa.Table]]:
     def read() -> Iterator[pa.Table]:
         yield from pickle.loads(task)()
 
@@ -52,7 +53,7 @@ def _loading(task: bytes) -> Callable[[], Iterator[pa.Table]]:
 
 
 def _pack_all(tasks: Sequence[Task], transform: Transform | None) -> Iterator[pa.Table]:
-    """A user's error travels as an item, so that it arrives as one message."""
+    """Packs the tasks' items. A `UserError` is sent as an item, so Ray cannot wrap it."""
     try:
         for task in tasks:
             for item in task():
@@ -63,7 +64,7 @@ def _pack_all(tasks: Sequence[Task], transform: Transform | None) -> Iterator[pa
 
 
 def _transform_items(table: pa.Table, transform: bytes) -> Iterator[pa.Table]:
-    function = _loaded(transform)
+    function = _load_transform(transform)
     for item in unpack_items(table):
         try:
             yield pack_item(item if isinstance(item, UserError) else function(item))
@@ -71,7 +72,8 @@ def _transform_items(table: pa.Table, transform: bytes) -> Iterator[pa.Table]:
             yield pack_item(error)
 
 
-_loaded = functools.lru_cache(maxsize=2)(pickle.loads)
+# A worker unpickles a transform once, not for each block.
+_load_transform = functools.lru_cache(maxsize=2)(pickle.loads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +123,7 @@ class RayEngine(Engine):
         options: dict[str, Any] = {"batch_size": None, "prefetch_batches": 0}
         options |= self.ray_options.get("iter_batches_kwargs", {})
         ray_runtime.init_ray()
-        with ray_runtime.quiet("ray.data"), _naming_lost_workers():
+        with ray_runtime.quiet("ray.data"), _reporting_lost_workers():
             dataset = self._pipeline(tasks, transform, ordered)
             for table in dataset.iter_batches(**options, batch_format="pyarrow"):
                 for item in unpack_items(table):
@@ -132,31 +134,34 @@ class RayEngine(Engine):
     def _pipeline(
         self, tasks: Sequence[Task], transform: Transform | None, ordered: bool
     ) -> ray.data.Dataset:
-        """A task transforms what it reads, unless too few could read to keep the CPUs busy."""
+        """The ray.data pipeline that runs the tasks and transforms their items.
+
+        A read task also transforms, unless that would leave CPUs idle or the user gave
+        `map_batches_kwargs`. The transform is then a `map_batches` step of its own.
+        """
         workers = self.workers
-        is_apart = transform is not None and (
+        transforms_separately = transform is not None and (
             len(tasks) < workers or self.reads_here or "map_batches_kwargs" in self.ray_options
         )
-        groups = np.array_split(np.arange(len(tasks)), min(len(tasks), _TASKS_A_WORKER * workers))
+        groups = np.array_split(np.arange(len(tasks)), min(len(tasks), _TASKS_PER_WORKER * workers))
+        fused_transform = None if transforms_separately else transform
         reads = [
-            functools.partial(_pack_all, [tasks[i] for i in group], None if is_apart else transform)
+            functools.partial(_pack_all, [tasks[i] for i in group], fused_transform)
             for group in groups
         ]
         # Tasks that reserve no CPU are limited by their number instead.
         unreserved = {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=workers)}
         reserved = unreserved if self.beside_learners else {"num_cpus": 1}
-        if is_apart:
-            # A reader waits for its consumer, and must not hold a CPU meanwhile. Its other
-            # `memory` keeps Ray from fusing it with the transform.
-            readers = min(
-                len(reads), ray_runtime.cpus_of_this_node() if self.reads_here else workers
-            )
-            pool = ray.data.TaskPoolStrategy(size=readers)
+        if transforms_separately:
+            # A reader waits for its consumer, and must not hold a CPU meanwhile. Asking for a
+            # different `memory` than the transform keeps Ray from fusing the two.
+            cpus = ray_runtime.cpus_of_this_node() if self.reads_here else workers
+            pool = ray.data.TaskPoolStrategy(size=min(len(reads), cpus))
             dataset = self.dataset(reads, num_cpus=0, compute=pool, memory=1)
         else:
             dataset = self.dataset(reads, **(unreserved if self.reads_here else reserved))
         self._configure(dataset.context, ordered)
-        if not is_apart:
+        if not transforms_separately:
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
         options |= self.ray_options.get("map_batches_kwargs", {})
@@ -183,7 +188,7 @@ class RayEngine(Engine):
 
 
 @contextlib.contextmanager
-def _naming_lost_workers() -> Iterator[None]:
+def _reporting_lost_workers() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayTaskError:
@@ -217,7 +222,8 @@ def materialize(dataset: ray.data.Dataset) -> list[StoredBlock]:
         options.preserve_order = was_ordered
     measure = ray.remote(_rows_and_bytes)
     sizes = ray.get([measure.remote(ref) for ref in refs])
-    return [StoredBlock(ref, *size) for ref, size in zip(refs, sizes, strict=True) if size[0]]
+    blocks = [StoredBlock(ref, *size) for ref, size in zip(refs, sizes, strict=True)]
+    return [block for block in blocks if block.rows]
 
 
 def _rows_and_bytes(table: pa.Table) -> tuple[int, int]:

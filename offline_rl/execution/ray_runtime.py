@@ -24,7 +24,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.execution.engines import usable_cpus
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE = {
+_PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -48,7 +48,7 @@ _usual_levels: dict[str, int] = {}
 
 
 def is_private() -> bool:
-    return ray.is_initialized() and ray.get_runtime_context().get_node_id() == _private_node
+    return ray.is_initialized() and this_node() == _private_node
 
 
 def init_ray() -> None:
@@ -70,7 +70,9 @@ def init_ray() -> None:
     worker_variables = {"HOME": str(Path.home())}
     # Ray read this variable when it was imported, which may have been before us.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with mock.patch.dict(os.environ, _PRIVATE, HOME=str(home), PYTHONUSERBASE=user_base):
+    with mock.patch.dict(
+        os.environ, _PRIVATE_ENVIRONMENT, HOME=str(home), PYTHONUSERBASE=user_base
+    ):
         ray.init(
             address="local",
             num_cpus=min(usable_cpus(), max(1, int(ray._private.utils.get_num_cpus()))),
@@ -79,21 +81,21 @@ def init_ray() -> None:
             runtime_env={"env_vars": worker_variables},
             _system_config=_SYSTEM_CONFIG,
         )
-    _private_node = ray.get_runtime_context().get_node_id()
+    _private_node = this_node()
 
 
 def _cluster_address() -> str | None:
-    """That of `RAY_ADDRESS`, or of a cluster that `ray start` joined this machine to."""
+    """The address in `RAY_ADDRESS`, or that of a live cluster that `ray start` joined here."""
     address = os.environ.get("RAY_ADDRESS")
     if address and "://" in address:
         raise _not_a_driver(f"RAY_ADDRESS={address}")
     if address:
         return None if address == "local" else address
-    usual = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
-    noted = Path(os.environ.get("RAY_TMPDIR", usual), "ray", "ray_current_cluster")
+    temp_dir = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    address_file = Path(os.environ.get("RAY_TMPDIR", temp_dir), "ray", "ray_current_cluster")
     # A cluster that was killed leaves its file behind.
     with contextlib.suppress(OSError, ValueError):
-        address = noted.read_text().strip()
+        address = address_file.read_text().strip()
         host, _, port = address.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
         return address
@@ -131,7 +133,7 @@ def this_node() -> str:
 
 
 def on_node(node: str | None = None) -> NodeAffinitySchedulingStrategy:
-    """The default is this node."""
+    """A strategy that pins a task to a node, by default this one."""
     return NodeAffinitySchedulingStrategy(node or this_node(), soft=False)
 
 

@@ -25,16 +25,16 @@ def pack_item(item: Any) -> pa.Table:
     """Pickles the item into one row. Its first large array, such as its frames, is not copied."""
     large: list[memoryview] = []
 
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
         size = buffer.raw().nbytes
-        # With a whole number of words, it stays aligned where Ray joins rows.
+        # Only a multiple of 8 bytes stays aligned when Ray joins rows.
         if large or size < _LARGE_BYTES or size % 8:
             return True
         large.append(buffer.raw())
         return False
 
     rest = io.BytesIO()
-    CompactPickler(rest, 5, buffer_callback=stays_inside).dump(item)
+    CompactPickler(rest, 5, buffer_callback=stays_in_band).dump(item)
     cells = {"rest": _cell(rest.getbuffer()), "large": _cell(large[0] if large else b"")}
     return pa.table(cells)
 

@@ -19,7 +19,7 @@ LONGEST_EPISODE = 100_000
 
 
 class RecordedEpisode:
-    """Collects copies, with pictures encoded as PNG."""
+    """Collects copies of an episode's values step by step, with pictures encoded as PNG."""
 
     def __init__(self, observation_spaces: Spaces, first_obs: Any) -> None:
         self.steps = 0
@@ -28,7 +28,7 @@ class RecordedEpisode:
         self._add_observation(first_obs)
 
     def add_decision(self, decision: Decision, info: Mapping[str, Any]) -> None:
-        """Comes before the environment's step, which may change its mask in place."""
+        """Call it before the environment's step, which may change the action mask in place."""
         extras = {"action_logp": decision.log_prob, "action_mask": info.get("action_mask")}
         for name, value in (decision.action | extras).items():
             if value is not None:
@@ -56,9 +56,8 @@ class RecordedEpisode:
                 self._rows[name].append(value)
             elif name in self._spaces:
                 array = np.array(value, self._spaces[name].dtype)
-                self._rows[name].append(
-                    imagecodecs.png_encode(array) if _is_picture(array) else array
-                )
+                row = imagecodecs.png_encode(array) if _is_picture(array) else array
+                self._rows[name].append(row)
 
 
 def _is_picture(array: Array) -> bool:

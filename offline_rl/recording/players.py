@@ -45,11 +45,11 @@ class Player:
             self._actor.reset()
 
     def any_action(self) -> Any:
-        """For an environment that ignores the action, since it is resetting."""
-        lowest = {
+        """A valid action, for an environment that ignores it because it is resetting."""
+        near_zero = {
             name: np.zeros(space.size).clip(*space.bounds) for name, space in self._spaces.items()
         }
-        return Decision(self._as_columns(column_names.nest("action", lowest)), None).for_env()
+        return Decision(self._as_columns(column_names.nest("action", near_zero)), None).for_env()
 
     def __call__(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Decision:
         greedy = None

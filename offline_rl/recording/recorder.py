@@ -62,8 +62,10 @@ def record(
     if policy == "random":
         epsilon = 1.0
     session = _Session(env, policy, epsilon, seed)
-    # An environment that the user made is theirs to close.
-    with contextlib.nullcontext() if session.env is env else contextlib.closing(session.env):
+    with contextlib.ExitStack() as cleanup:
+        # An environment that the user made is theirs to close.
+        if session.env is not env:
+            cleanup.enter_context(contextlib.closing(session.env))
         is_atari = hasattr(session.env.unwrapped, "ale")
         default_format = "tfrecord" if is_atari or layout else "parquet"
         writing.write(
@@ -122,8 +124,8 @@ class _Session:
             episode.add_outcome(obs, reward)
         return episode.finished(number, bool(terminated))
 
-    def player_of_one_lane(self) -> Player:
-        """For one environment of a vector, with a copy of any actor that remembers its episode."""
+    def sub_env_player(self) -> Player:
+        """A player for one environment of a vector. An actor that keeps state is copied."""
         actor = copy.deepcopy(self.actor) if hasattr(self.actor, "reset") else self.actor
         return Player(copy.deepcopy(self.env.single_action_space), actor, self.epsilon)
 
@@ -139,7 +141,7 @@ def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]
     if isinstance(session.env, VectorEnv):
         if workers > 1:
             raise UserError("A vector environment has its own workers. Leave out workers=.")
-        played = vector.play(session.env, session.player_of_one_lane, steps, session.seed)
+        played = vector.play(session.env, session.sub_env_player, steps, session.seed)
     elif workers == 1:
         played = (session.play(number, max_steps()) for number in itertools.count())
     else:

@@ -16,8 +16,8 @@ from offline_rl.recording.players import Player
 
 
 @dataclasses.dataclass
-class _Lane:
-    """One of the environments. Between two episodes it has none."""
+class _SubEnv:
+    """The state of one environment of the vector. `episode` is None between two episodes."""
 
     player: Player
     episode: RecordedEpisode | None = None
@@ -27,10 +27,10 @@ class _Lane:
 def play(
     envs: VectorEnv, new_player: Callable[[], Player], steps: int, seed: int
 ) -> Iterator[Episodes]:
-    """Episodes as they end, with exactly `steps` steps in all. A step across a reset is none."""
+    """Yields episodes as they end, `steps` steps in all. Steps that only reset do not count."""
     mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
     spaces = making.leaves("obs", envs.single_observation_space)
-    lanes = [_Lane(new_player()) for _ in range(envs.num_envs)]
+    sub_envs = [_SubEnv(new_player()) for _ in range(envs.num_envs)]
     started = itertools.count(1)
     ended = itertools.count()
     batch, infos = envs.reset(seed=int(below(2**31 - 2 - envs.num_envs, seed, 0)[0]))
@@ -41,31 +41,31 @@ def play(
     while steps:
         playing = np.flatnonzero(~is_resetting)[:steps]
         steps -= len(playing)
-        actions = [lane.player.any_action() for lane in lanes]
+        actions = [sub_env.player.any_action() for sub_env in sub_envs]
         for index in playing:
-            lane = lanes[index]
-            if lane.episode is None:
-                lane.episode = RecordedEpisode(spaces, observations[index])
-                lane.player.reset(int(below(2**31 - 2, seed, next(started))[0]))
-                lane.last_reward = 0.0
+            sub_env = sub_envs[index]
+            if sub_env.episode is None:
+                sub_env.episode = RecordedEpisode(spaces, observations[index])
+                sub_env.player.reset(int(below(2**31 - 2, seed, next(started))[0]))
+                sub_env.last_reward = 0.0
             info = _info_of(infos, index)
-            decision = lane.player(observations[index], lane.last_reward, info)
-            lane.episode.add_decision(decision, info)
+            decision = sub_env.player(observations[index], sub_env.last_reward, info)
+            sub_env.episode.add_decision(decision, info)
             actions[index] = decision.for_env()
 
         batch, rewards, terminated, truncated, infos = envs.step(_batched(envs, actions))
         observations = list(utils.iterate(envs.observation_space, batch))
         is_over = np.logical_or(terminated, truncated)
         for index in playing:
-            lane = lanes[index]
-            assert lane.episode is not None
+            sub_env = sub_envs[index]
+            assert sub_env.episode is not None
             was_reset = is_over[index] and mode is AutoresetMode.SAME_STEP
             obs = infos["final_obs"][index] if was_reset else observations[index]
-            lane.last_reward = float(rewards[index])
-            lane.episode.add_outcome(obs, lane.last_reward)
-            if is_over[index] or lane.episode.steps == LONGEST_EPISODE:
-                yield lane.episode.finished(next(ended), bool(terminated[index]))
-                lane.episode = None
+            sub_env.last_reward = float(rewards[index])
+            sub_env.episode.add_outcome(obs, sub_env.last_reward)
+            if is_over[index] or sub_env.episode.steps == LONGEST_EPISODE:
+                yield sub_env.episode.finished(next(ended), bool(terminated[index]))
+                sub_env.episode = None
         if mode is AutoresetMode.NEXT_STEP:
             is_resetting = is_over
         elif mode is AutoresetMode.DISABLED and is_over.any():
@@ -73,9 +73,9 @@ def play(
             observations = list(utils.iterate(envs.observation_space, batch))
             infos = _merged(infos, reset_infos, is_over)
 
-    for lane in lanes:
-        if lane.episode is not None:
-            yield lane.episode.finished(next(ended), terminated=False)
+    for sub_env in sub_envs:
+        if sub_env.episode is not None:
+            yield sub_env.episode.finished(next(ended), terminated=False)
 
 
 def _batched(envs: VectorEnv, actions: list[Any]) -> Any:
