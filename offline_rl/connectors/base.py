@@ -5,6 +5,7 @@ A subclass is a frozen dataclass with a `__call__`.
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -110,6 +111,11 @@ class Fitted(Connector):
         return summary
 
 
+def merge_ranges(left: Stats, right: Stats) -> Stats:
+    """Joins two summaries that each hold a `low` and a `high`."""
+    return {"low": left["low"].minimum(right["low"]), "high": left["high"].maximum(right["high"])}
+
+
 @dataclasses.dataclass(frozen=True)
 class Decoder(Connector):
     """Turns a list of stored byte strings into an array like the environment's observations."""
@@ -149,7 +155,7 @@ class Target(Connector):
         bounds = cols.offsets_of(entries["length"] + entries["has_final"]).tolist()
         are_obs = [column_names.root(name) == "obs" for name in self.reads]
         results = []
-        for start, stop, entry in zip(bounds, bounds[1:], entries, strict=False):
+        for (start, stop), entry in zip(itertools.pairwise(bounds), entries, strict=True):
             steps = int(entry["length"])
             episode = []
             for column, is_obs in zip(inputs, are_obs, strict=True):

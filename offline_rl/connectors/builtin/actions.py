@@ -50,6 +50,7 @@ class RelativeActions(Connector):
         return action + self._origin(action, obs)
 
     def _origin(self, action: Tensor, obs: Tensor) -> Tensor:
+        """The observation's entries that the action is relative to, in the action's shape."""
         size = math.prod(action.shape[1:])
         indices = range(size) if self.indices is None else self.indices
         if obs.ndim > 2 or not action.is_floating_point():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offline_rl.connectors.base import Connector, Decoder, Fitted, Stats
+from offline_rl.connectors.base import Connector, Decoder, Fitted, Stats, merge_ranges
 from offline_rl.core import images
 from offline_rl.core.errors import require_choice, require_positive
 from offline_rl.core.serialization import ADDED_LATER
@@ -164,6 +164,7 @@ class NormalizeObs(Fitted):
         return {"mean": mean.float(), "std": torch.where(varies, std, 1).float()}
 
     def __call__(self, obs: Tensor, *, mean: Tensor, std: Tensor) -> Tensor:
+        # The kernel takes the usual Atari input: four stacked grey frames, and a scalar `std`.
         if _suits_kernels(obs) and obs.shape[1] == 4 and obs.stride(1) > 1 and not std.ndim:
             from offline_rl.kernels import normalize
 
@@ -184,10 +185,7 @@ class OneHot(Fitted):
         return {"low": obs.min().long(), "high": obs.max().long()}
 
     def merge(self, left: Stats, right: Stats) -> Stats:
-        return {
-            "low": left["low"].minimum(right["low"]),
-            "high": left["high"].maximum(right["high"]),
-        }
+        return merge_ranges(left, right)
 
     def finish(self, summary: Stats) -> Stats:
         low = int(summary["low"])
@@ -203,5 +201,5 @@ class OneHot(Fitted):
         return not spec.is_float and not spec.is_image and super()._suits(name, spec)
 
 
-# Their work on frames releases the GIL, and follows from their settings alone.
+# The frame stages that release the GIL, and whose results depend only on their settings.
 COMPILED = (DecodePNG, ChannelsFirst, Resize)

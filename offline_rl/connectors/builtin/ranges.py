@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from offline_rl.connectors.base import Fitted, Stats
+from offline_rl.connectors.base import Fitted, Stats, merge_ranges
 from offline_rl.core.specs import Spec
 
 
@@ -17,10 +17,7 @@ class ScaleObs(Fitted):
         return {"low": values.amin(0).float(), "high": values.amax(0).float()}
 
     def merge(self, left: Stats, right: Stats) -> Stats:
-        return {
-            "low": left["low"].minimum(right["low"]),
-            "high": left["high"].maximum(right["high"]),
-        }
+        return merge_ranges(left, right)
 
     def finish(self, summary: Stats) -> Stats:
         radius = (summary["high"] - summary["low"]) / 2

@@ -75,7 +75,8 @@ class EpisodeMeanReturn(ReturnsToLastObs):
     def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
         lengths = entries["length"]
         returns = super()._per_step(rewards, steps_left, entries)
-        return np.repeat(np.add.reduceat(returns, cols.offsets_of(lengths)[:-1]) / lengths, lengths)
+        totals = np.add.reduceat(returns, cols.offsets_of(lengths)[:-1])
+        return np.repeat(totals / lengths, lengths)
 
 
 @dataclasses.dataclass(frozen=True)

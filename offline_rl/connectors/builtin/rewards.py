@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from offline_rl.connectors.base import Connector, Fitted, Stats, Target
+from offline_rl.connectors.base import Connector, Fitted, Stats, Target, merge_ranges
 from offline_rl.core.errors import require_positive
 from offline_rl.core.specs import Spec
 
@@ -44,6 +44,8 @@ class _EpisodeReturn(Target):
 
 @dataclasses.dataclass(frozen=True)
 class _ByRangeOfReturns(Fitted):
+    """Multiplies rewards by `spread` over the range of the episode returns."""
+
     spread: float
 
     @property
@@ -54,10 +56,7 @@ class _ByRangeOfReturns(Fitted):
         return {"low": episode_return.min(), "high": episode_return.max()}
 
     def merge(self, left: Stats, right: Stats) -> Stats:
-        return {
-            "low": left["low"].minimum(right["low"]),
-            "high": left["high"].maximum(right["high"]),
-        }
+        return merge_ranges(left, right)
 
     def finish(self, summary: Stats) -> Stats:
         # Equal returns give no scale, and the rewards then stay as they are.

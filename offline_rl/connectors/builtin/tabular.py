@@ -1,4 +1,4 @@
-"""The connectors that a table's kinds call for. They are put first in the chain, unasked."""
+"""Connectors for a table's labels and missing values. They are added first in the chain."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -78,5 +78,5 @@ def with_one_hot_labels(chain: Sequence[Connector], counts: Mapping[str, int]) -
 
 
 def _has(chain: Sequence[Connector], connector_class: type) -> bool:
-    """A resumed run's chain has them already."""
+    """Whether the chain has such a connector already, as a resumed run's does."""
     return any(isinstance(connector, connector_class) for connector in chain)

@@ -151,7 +151,7 @@ class _Builder:
 
     def _check_order(self, stage: Stage) -> None:
         """Checks that the stage can follow those whose results it reads."""
-        earlier = self.chain.stages_for(key for key, _ in stage.inputs)
+        earlier = self.chain.stages_for(stage.input_keys)
         augmentations = [other for other in earlier if isinstance(other.connector, Augmentation)]
         reads_several_steps = not stage.is_per_step or isinstance(stage.connector, Target)
         if augmentations and reads_several_steps:
@@ -191,7 +191,7 @@ class _Builder:
 
     def _check_declared_shape(self, stage: Stage) -> None:
         """Checks the output against `output_shape`. An augmentation must keep its input's."""
-        input_shapes = [self.chain.spec(key).shape for key, _ in stage.inputs]
+        input_shapes = [self.chain.spec(key).shape for key in stage.input_keys]
         declared = stage.connector.output_shape(*input_shapes)
         expected = input_shapes[0] if isinstance(stage.connector, Augmentation) else declared
         if expected is not None and tuple(expected) != stage.spec.shape:

@@ -71,7 +71,7 @@ class Chain:
 
     def __str__(self) -> str:
         """A table with a line for each input that is used, and for each stage."""
-        read = {column_of(key) for stage in self.stages.values() for key, _ in stage.inputs}
+        read = {column_of(key) for stage in self.stages.values() for key in stage.input_keys}
         rows = []
         for name, spec in self.inputs.items():
             if name in read or is_model_input(name):
@@ -98,7 +98,7 @@ class Chain:
         return {stage.name: stage.stats for stage in fitted}
 
     def readers_of(self, key: str) -> list[Stage]:
-        return [s for s in self.stages.values() if any(read == key for read, _ in s.inputs)]
+        return [stage for stage in self.stages.values() if key in stage.input_keys]
 
     def key_after(self, name: str, signatures: Sequence[str]) -> str:
         """The key that a prepared column stands for, which has been through these stages."""
@@ -123,7 +123,7 @@ class Chain:
         for key, stage in reversed(self.stages.items()):
             if key in needed and key not in held:
                 stages.append(stage)
-                needed |= {source for source, _ in stage.inputs}
+                needed.update(stage.input_keys)
         return stages[::-1]
 
     def reach(self, keys: Iterable[str]) -> dict[str, OffsetRange]:
@@ -153,7 +153,7 @@ class Chain:
         return stages
 
     def undone(self, name: str, action: Tensor, reader: StepReader) -> Tensor:
-        """A model's action, or its chunk, in the data's units."""
+        """Turns a model's action, or chunk of actions, back into the data's units."""
         chunk = self.chunk
         rows = action.flatten(0, 1) if chunk else action
         for stage in self.inverses(name):
@@ -209,7 +209,7 @@ class Chain:
         offsets: Steps = (0,),
         repeats_first: bool = False,
     ) -> Tensor:
-        """One argument of a stage."""
+        """One argument of a stage: `source` at its own offsets, around each of `offsets`."""
         combined = tuple(outer + inner for outer in offsets for inner in as_tuple(source.offsets))
         values = self._values(source.key, combined, reader)
         window = values.reshape(-1, *source.steps_shape, *values.shape[2:])
@@ -228,7 +228,7 @@ class Chain:
         return reader.padded(values, offsets)
 
     def _run(self, stage: Stage, inputs: list[Tensor], reader: StepReader, rows: int = 1) -> Tensor:
-        """`inputs` have this many `rows` for each step, which are augmented alike."""
+        """Runs a stage. `inputs` have `rows` rows for each step, which are augmented alike."""
         if not isinstance(stage.connector, Augmentation):
             return stage(*inputs)
         draws = reader.draws(stage)
@@ -260,7 +260,10 @@ class Chain:
 
 
 def _with_first_repeated(window: Tensor, is_real: Tensor) -> Tensor:
-    """`window` is `[N, K, ...]`, and `is_real` is 0 for its steps before the episode's start."""
+    """Replaces the steps before an episode's start with its first step.
+
+    `window` is `[N, K, ...]`. `is_real` is `[N, K]`, and 0 for those steps.
+    """
     count, length = is_real.shape
     first_real = (length - is_real.sum(1, keepdim=True)).clamp(max=length - 1)
     slots = torch.arange(length, device=window.device).maximum(first_real)

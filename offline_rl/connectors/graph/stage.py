@@ -62,6 +62,10 @@ class Stage:
         return self.connector._label()
 
     @property
+    def input_keys(self) -> list[str]:
+        return [source.key for source in self.inputs]
+
+    @property
     def is_built_in(self) -> bool:
         wraps_function = hasattr(self.connector, "function")
         return serialization.is_ours(type(self.connector)) and not wraps_function
@@ -127,7 +131,7 @@ class Stage:
         except UserError:
             raise
         except Exception as error:
-            columns = ", ".join(f"'{column_of(key)}'" for key, _ in self.inputs)
+            columns = ", ".join(f"'{column_of(key)}'" for key in self.input_keys)
             hint = ""
             if isinstance(error, TypeError | AttributeError) and not self.cpu_only:
                 hint = " It gets torch tensors; for NumPy arrays, set cpu_only = True on its class."
