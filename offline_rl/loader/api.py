@@ -123,7 +123,7 @@ def batches(
         plan,
         batch_size,
         seed,
-        passes=None if steps else epochs or 1,
+        passes=None if steps else (epochs or 1),
         steps=steps,
         rank=rank,
         world_size=world_size,
@@ -134,6 +134,7 @@ def batches(
 
 
 def _connectors_for(source: Source, given: Sequence[Any] | None) -> Sequence[Any]:
+    """The given or default connectors, less those baked in, after any `FillMissing`."""
     if given is None:
         given = [DecodePNG(), *(views.later_connectors(source) or ())]
     if not isinstance(given, Sequence):
@@ -142,7 +143,7 @@ def _connectors_for(source: Source, given: Sequence[Any] | None) -> Sequence[Any
 
 
 def _fitted_labels(source: Source) -> labels.Labels:
-    """Of the text in observations and actions. Numbers stay as they are."""
+    """The vocabularies of the text columns in observations and actions."""
     names = labels.text_columns(source.schema.specs)
     if not names:
         return {}

@@ -24,7 +24,7 @@ from offline_rl.loader import row_stages
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
 
-# As `Episodes.baked` has it.
+# By column: the signatures of the stages that preparing has already run, as in `Episodes.baked`.
 Baked = Mapping[str, tuple[str, ...]]
 
 # Kept beside encoded images, so that a broken one can be reported with its place.
@@ -35,7 +35,7 @@ _SLICE_BYTES = 2**23
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchPlan:
-    """A chain's stages run at one of three times.
+    """Schedules a chain's stages for a kind of batch. Each runs at one of three times.
 
     Targets run on whole episodes, in `to_arrays`. Decoders, and stages that do not enlarge a row,
     run once for each row, in `decode`. The rest run for each batch, in the `Collator`. Mapped
@@ -130,14 +130,15 @@ class BatchPlan:
 
     def row_bytes(self, baked: Baked) -> int:
         """The size of one row after `decode`."""
-        at_hand = self._keys_laid_out(baked)
-        at_hand += [stage.output for stage in self._row_stages(at_hand)]
-        return sum(self.chain.spec(key).nbytes for key in self._keys_kept(at_hand))
+        available = self._keys_laid_out(baked)
+        available += [stage.output for stage in self._row_stages(available)]
+        return sum(self.chain.spec(key).nbytes for key in self._keys_kept(available))
 
     def mapped_row_bytes(self, baked: Baked) -> int:
         """The most that one row takes in memory, if its wide columns stay in their shards."""
         specs = [self.chain.spec(key) for key in self._keys_laid_out(baked)]
-        return sum(s.nbytes if s.nbytes < WIDE_ROW_BYTES else CELL.itemsize for s in specs)
+        sizes = [spec.nbytes for spec in specs]
+        return sum(size if size < WIDE_ROW_BYTES else CELL.itemsize for size in sizes)
 
     @property
     def sample_bytes(self) -> int:
@@ -167,7 +168,7 @@ class BatchPlan:
         return self.add_targets(EpisodeArrays.of(episodes.replace(columns=columns)))
 
     def add_targets(self, arrays: EpisodeArrays) -> EpisodeArrays:
-        """For arrays of whole episodes. It drops the columns that only the targets read."""
+        """Adds the targets to whole episodes, and drops the columns that only targets read."""
         columns = dict(arrays.columns)
         for name, spec in self.chain.inputs.items():
             if name in columns and not spec.encoding:
@@ -192,17 +193,16 @@ class BatchPlan:
             return error.at(cols.origin_of(given, error.row), column)
 
         made = row_stages.computed(self.chain, stages, given, kept, place, pack)
-        as_held = row_stages.repacked if pack else cols.unpacked
-        return arrays.replace(
-            columns={key: made[key] if key in made else as_held(given[key]) for key in kept}
-        )
+        convert = row_stages.repacked if pack else cols.unpacked
+        columns = {key: made[key] if key in made else convert(given[key]) for key in kept}
+        return arrays.replace(columns=columns)
 
     def stage_inputs(self, stage: Stage, arrays: EpisodeArrays) -> Iterator[list[Tensor]]:
         """What a stage gets at every step of the arrays, a slice at a time."""
         counts = arrays.entries["count"]
         entries = np.repeat(arrays.entries, counts)
         t = cols.ranges(arrays.entries["first"], counts)
-        step_bytes = sum(self.chain.spec(key).nbytes for key, _ in stage.inputs)
+        step_bytes = sum(self.chain.spec(key).nbytes for key in stage.input_keys)
         chunk = self.chain.chunk if stage.writes_action else None
         size = max(1, _SLICE_BYTES // (step_bytes * (chunk or 1)))
         for start in range(0, len(t), size):
@@ -225,35 +225,35 @@ class BatchPlan:
         return any(self.chain.spec(key).encoding for key in keys)
 
     def _keys_laid_out(self, baked: Baked) -> list[str]:
-        """Those of the columns that `to_arrays` gives."""
+        """The keys of the columns that `to_arrays` returns."""
         stored = [self.chain.key_after(name, baked.get(name, ())) for name in self._stored_names]
         return self._keys_kept([*stored, *(stage.output for stage in self._targets)])
 
     def _row_stages(self, keys: Sequence[str]) -> list[Stage]:
         """The stages that `decode` runs on arrays with these columns."""
-        at_hand = set(keys)
+        available = set(keys)
         stages = []
-        for stage in self.chain.stages_for(self.outputs.values(), at_hand):
-            if isinstance(stage.connector, Decoder) or self._runs_once_a_row(stage, at_hand):
-                at_hand.add(stage.output)
+        for stage in self.chain.stages_for(self.outputs.values(), available):
+            if isinstance(stage.connector, Decoder) or self._runs_once_per_row(stage, available):
+                available.add(stage.output)
                 stages.append(stage)
         return stages
 
-    def _runs_once_a_row(self, stage: Stage, at_hand: set[str]) -> bool:
-        sources = [key for key, _ in stage.inputs]
+    def _runs_once_per_row(self, stage: Stage, available: set[str]) -> bool:
+        sources = stage.input_keys
         if not stage.is_per_step or isinstance(stage.connector, Augmentation):
             return False
-        if not at_hand.issuperset(sources) or (self.chain.chunk and stage.writes_action):
+        if not available.issuperset(sources) or (self.chain.chunk and stage.writes_action):
             return False
         enlarges = stage.spec.nbytes > sum(self.chain.spec(key).nbytes for key in sources)
         return stage.cpu_only or not enlarges
 
-    def _keys_kept(self, at_hand: Sequence[str]) -> list[str]:
-        """Those of these columns that a batch still needs, given all of them."""
+    def _keys_kept(self, available: Sequence[str]) -> list[str]:
+        """The `available` keys that a batch reads, itself or through a stage still to run."""
         needed = set(self.outputs.values())
-        for stage in self.chain.stages_for(self.outputs.values(), at_hand):
-            needed.update(key for key, _ in stage.inputs)
-        return [key for key in at_hand if key in needed]
+        for stage in self.chain.stages_for(self.outputs.values(), available):
+            needed.update(stage.input_keys)
+        return [key for key in available if key in needed]
 
     def _run_target(self, stage: Stage, arrays: EpisodeArrays) -> Array:
         assert isinstance(stage.connector, Target)

@@ -15,7 +15,7 @@ from offline_rl.loader.collation import Collator, FlatBatch
 from offline_rl.loader.stores.base import Cursor, Pool
 
 # Small batches are built several at a time, since each call costs more than its copying.
-_GROUP_BYTES, _MOST_IN_GROUP = 2**19, 16
+_GROUP_BYTES, _MAX_GROUP_SIZE = 2**19, 16
 # Large ones are built on threads if their frames have to be unpacked, which releases the GIL.
 _THREADED_BYTES = 2**21
 
@@ -33,7 +33,10 @@ def rank_rows(batch_size: int, rank: int, world_size: int) -> range:
 
 
 class BatchBuilder:
-    """Every batch is full but the very last: one that a pool cannot fill goes on in the next."""
+    """Builds one rank's batches from a series of pools.
+
+    Every batch is full but the very last: one that a pool cannot fill goes on in the next pool.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class BatchBuilder:
         self._world_size = world_size
         self._augment = augment and plan.augments
         fitting_in_group = _GROUP_BYTES // (plan.sample_bytes * batch_size)
-        self._group_size = max(1, min(_MOST_IN_GROUP, fitting_in_group))
+        self._group_size = max(1, min(_MAX_GROUP_SIZE, fitting_in_group))
         is_large = plan.sample_bytes * batch_size // world_size >= _THREADED_BYTES
         # A user's stage may draw from torch's global generator, which the learner seeds.
         self._may_use_threads = is_large and plan.is_built_in and device.type == "cpu"
@@ -87,9 +90,8 @@ class BatchBuilder:
         if self._uses_threads(pool):
             starts = itertools.count(position, size)
             whole = itertools.takewhile(lambda start: start + size <= pool.stop, starts)
-            yield from prefetch.on_threads(
-                self._job(pool, s + rows.start, len(rows)) for s in whole
-            )
+            jobs = (self._job(pool, start + rows.start, len(rows)) for start in whole)
+            yield from prefetch.on_threads(jobs)
             return
         if self._world_size > 1 or self._group_size == 1 or not pool.builds_ahead:
             yield self._job(pool, position + rows.start, len(rows))()
@@ -118,6 +120,7 @@ class BatchBuilder:
         return functools.partial(self._collate, pool.arrays, indices, noise_keys)
 
     def _own_rows(self, parts: list[FlatBatch]) -> FlatBatch:
+        """Joins the parts of a global batch, and returns this rank's rows."""
         batch = {name: _concat([part[name] for part in parts]) for name in parts[0]}
         size = len(next(iter(batch.values())))
         rows = rank_rows(size, self._rank, self._world_size)

@@ -16,7 +16,7 @@ _ROW_NUMBER = np.uint32
 
 
 @dataclasses.dataclass
-class _Held:
+class _EpisodeInfo:
     """What the buffer knows of an episode, besides its entry."""
 
     id: int | str
@@ -60,7 +60,7 @@ class EpisodeBuffer:
         # An episode keeps one slot of `_entries` while it is held. `_held` has the oldest first.
         self._entries = np.zeros(0, ENTRY)
         self._free_slots: list[int] = []
-        self._held: collections.OrderedDict[int, _Held] = collections.OrderedDict()
+        self._held: collections.OrderedDict[int, _EpisodeInfo] = collections.OrderedDict()
         self._unfinished_slots: dict[int | str, int] = {}
         self._row_map = np.zeros(0, _ROW_NUMBER)
         self._row_map_end = 0
@@ -108,7 +108,7 @@ class EpisodeBuffer:
         return self._view
 
     def _copy(self) -> EpisodeArrays:
-        """What is held, oldest first and end to end."""
+        """A copy of the episodes, oldest first and end to end."""
         entries = self._entries.take(np.fromiter(self._held, np.int64))
         sizes = _rows_of(entries)
         rows = self._row_map[cols.ranges(entries["start"], sizes)]
@@ -151,7 +151,7 @@ class EpisodeBuffer:
             self._entries = np.concatenate([self._entries, np.zeros(count + 1, ENTRY)])
             self._free_slots = list(reversed(range(count, len(self._entries))))
         slot = self._free_slots.pop()
-        self._held[slot] = _Held(episode.id, episode.first_step)
+        self._held[slot] = _EpisodeInfo(episode.id, episode.first_step)
         return slot
 
     def _reopen(self, slot: int) -> None:

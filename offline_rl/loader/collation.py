@@ -48,7 +48,7 @@ class Collator:
     def __call__(
         self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None = None
     ) -> FlatBatch:
-        """`noise_keys` has a number for each sample. Without it, nothing is augmented."""
+        """Builds a batch. `noise_keys` seeds each sample's augmentations. None leaves them out."""
         if self._spec.seq_len:
             return self._sequences(arrays, indices, noise_keys)
         return self._transitions(arrays, indices, noise_keys)
@@ -82,7 +82,7 @@ class Collator:
     def _sequences(
         self, arrays: EpisodeArrays, indices: SampleIndices, noise_keys: Array | None
     ) -> FlatBatch:
-        """The slots are, in order: lookback, burn-in, the steps to train on, and padding."""
+        """A batch of sequences. Each has lookback, burn-in, the steps to train on, then padding."""
         entries, first_trained, span = indices
         first_slot = np.maximum(first_trained - self._spec.burn_in, 0) - self._spec.lookback
         t = first_slot[:, None] + np.arange(self._spec.slots)

@@ -15,6 +15,7 @@ from offline_rl.data.source import Source
 
 
 def recall(source: Source, chain: Chain, stage: Stage) -> Stats | None:
+    """The saved statistics of this stage, or None if they are missing or damaged."""
     with contextlib.suppress(OSError, cache.NoRoomError):
         path = _path(source, chain, stage)
         content = path.read_bytes() if path else b""
@@ -33,7 +34,7 @@ def remember(source: Source, chain: Chain, stage: Stage, stats: Stats) -> None:
 
 
 def _path(source: Source, chain: Chain, stage: Stage) -> Path | None:
-    """None where the statistics follow from more than we can name, such as a user's code."""
+    """The statistics' file, or None if they cannot be cached, as when a user's code made them."""
     stages = chain.stages_for([stage.output])
     if not (source.key and source.prepared and all(each.is_built_in for each in stages)):
         return None

@@ -22,7 +22,7 @@ Summaries = dict[str, Stats]
 # One pass over the data, which gives the statistics of these stages.
 Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 
-_CHUNK_BYTES, _FEWEST_CHUNK_ROWS = 2**23, 8
+_CHUNK_BYTES, _MIN_CHUNK_ROWS = 2**23, 8
 
 
 def fitted_chain(
@@ -34,10 +34,10 @@ def fitted_chain(
     """The chain, with every stage fitted on the source but those in `known_stats`."""
 
     def fit_on_source(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
-        summarise_block = functools.partial(_summarise_episodes, plan, stages)
         known = {stage.name: fit_memo.recall(source, plan.chain, stage) for stage in stages}
         if all(known.values()):
             return {name: stats for name, stats in known.items() if stats}
+        summarise_block = functools.partial(_summarise_episodes, plan, stages)
         stats = _finished(stages, source.map(summarise_block, source.request(plan.wanted)))
         for stage in stages:
             fit_memo.remember(source, plan.chain, stage, stats[stage.name])
@@ -55,7 +55,7 @@ def fitted_chain_on_arrays(
     get_arrays: Callable[[], EpisodeArrays],
     chunk: int | None = None,
 ) -> Chain:
-    """The same for episodes in memory, which are asked for only if there is a stage to fit."""
+    """`fitted_chain` for episodes in memory. `get_arrays` is called only to fit a stage."""
 
     def fit_on_arrays(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
         return _finished(stages, [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))])
@@ -68,7 +68,7 @@ def _fit(
     fit: Fitter,
     known_stats: Mapping[str, Stats],
 ) -> Chain:
-    """One pass fits every stage, but for those that read what another fitted stage writes."""
+    """Fits all stages in one pass, and in more where one reads another fitted stage's output."""
     stats = dict(known_stats)
     chain = rebuild(stats)
     while stages := _ready_to_fit(chain):
@@ -78,6 +78,7 @@ def _fit(
 
 
 def _finished(stages: list[Stage], summaries: Iterable[Summaries]) -> dict[str, Stats]:
+    """Merges the blocks' summaries, and turns them into each stage's statistics."""
     total = functools.reduce(functools.partial(_merge, stages), summaries)
     stats = {}
     for stage in stages:
@@ -91,7 +92,7 @@ def _ready_to_fit(chain: Chain) -> list[Stage]:
     """The unfitted stages whose inputs depend on no other unfitted one."""
     ready = []
     for stage in chain.stages.values():
-        upstream = chain.stages_for(key for key, _ in stage.inputs)
+        upstream = chain.stages_for(stage.input_keys)
         if not stage.fitted and all(earlier.fitted for earlier in upstream):
             ready.append(stage)
     return ready
@@ -99,7 +100,7 @@ def _ready_to_fit(chain: Chain) -> list[Stage]:
 
 def _plan_of_inputs(chain: Chain, stages: list[Stage]) -> BatchPlan:
     """A plan whose batch is what these stages read."""
-    outputs = {f"fit/{key}": key for stage in stages for key, _ in stage.inputs}
+    outputs = {f"fit/{key}": key for stage in stages for key in stage.input_keys}
     partial_chain = dataclasses.replace(chain, outputs=outputs)
     return BatchPlan(partial_chain, ["fit"], SampleSpec())
 
@@ -120,7 +121,7 @@ def _summarise_episodes(plan: BatchPlan, stages: list[Stage], block: Episodes) -
 
 def _summarise_arrays(plan: BatchPlan, stages: list[Stage], arrays: EpisodeArrays) -> Summaries:
     total: Summaries = {}
-    chunk_rows = max(_FEWEST_CHUNK_ROWS, _CHUNK_BYTES // plan.row_bytes({}))
+    chunk_rows = max(_MIN_CHUNK_ROWS, _CHUNK_BYTES // plan.row_bytes({}))
     for chunk in arrays.cut(chunk_rows, plan.context):
         decoded = plan.decode(chunk)
         for stage in stages:

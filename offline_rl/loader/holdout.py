@@ -12,7 +12,7 @@ from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
 from offline_rl.data.stats import DatasetStats, content_hashes
 
-_FEWEST_EPISODES = 5
+_MIN_EPISODES = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Holdout:
     threshold: int = 0
     # Whether the hash takes in the episode's steps, since its id and length are not unique.
     by_content: bool = False
-    # How many that makes.
+    # How many episodes are held out.
     episodes: int = 0
 
     @staticmethod
@@ -33,7 +33,7 @@ class Holdout:
         if by_content:
             hashes = mix(hashes, stats.table["content"])
         distinct = np.unique(hashes)
-        if not fraction or len(distinct) < _FEWEST_EPISODES:
+        if not fraction or len(distinct) < _MIN_EPISODES:
             return NO_HOLDOUT
         count = min(len(distinct) - 1, max(1, round(fraction * len(distinct))))
         threshold = distinct[count]
@@ -45,7 +45,7 @@ class Holdout:
         return _selected(block, ~self.is_held_out(block))
 
     def training_rows(self, table: Columns) -> Columns:
-        """Those of a `DatasetStats` table of whole episodes."""
+        """The rows of a `DatasetStats` table of whole episodes that are not held out."""
         is_held_out = self._is_below(table["id"], table["length"], True, lambda: table["content"])
         return cols.take_all(table, np.flatnonzero(~is_held_out))
 
@@ -70,7 +70,7 @@ NO_HOLDOUT = Holdout()
 
 
 def _id_hashes(ids: Array, lengths: Array, ordered: bool) -> Array:
-    """Single transitions go by their episode's id alone, so that an episode stays on one side."""
+    """Hashes ids and lengths. Single transitions use the id alone, to keep episodes together."""
     numbers = cols.fingerprint(ids) if ids.dtype.kind == "U" else ids
     return mix(numbers, lengths if ordered else 0)
 

@@ -182,7 +182,7 @@ class Loader(IterableDataset[Batch]):
             yield batch
 
     def _check_process(self) -> None:
-        """On the first use after a fork: refuses what would hang or repeat, and moves on."""
+        """Restarts the loader on its first use after a fork, unless it would hang or repeat."""
         if self._process == os.getpid():
             return
         worker = get_worker_info()

@@ -17,9 +17,9 @@ _RESIDENT_SHARE, _INDEX_SHARE, HELD_OUT_SHARE = 0.85, 0.6, 0.05
 # When streaming, shares of what open files and batches leave of it. There are two pools.
 _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
-_FEWEST_POOL_ROWS, _FEWEST_ITEM_ROWS = 64, 8
+_MIN_POOL_ROWS, _MIN_ITEM_ROWS = 64, 8
 _ITEMS_IN_FLIGHT = 16
-# The one in use, those built ahead, and a freed one.
+# The batches in memory at once: the one in use, those built ahead, and one just freed.
 _BATCHES_HELD = JOBS_AHEAD + 2
 # Blocks of uneven sizes come and go, and the allocators keep about as much again as is in use.
 _ALLOCATOR_SLACK = 2
@@ -28,10 +28,10 @@ MOST_OPEN_PARTITIONS = 32
 # The buffers of an open file and of its gzip stream.
 _FILE_BUFFER_BYTES = 2**19 + 2**17
 # A block costs Python work for each column, which few rows would not repay.
-_FEWEST_BLOCK_ROWS = 256
+_MIN_BLOCK_ROWS = 256
 # An entry, and the sampler's offset for it.
 _ENTRY_BYTES = ENTRY.itemsize + 8
-_MOST_LEARNERS_ON_A_NODE = 8
+_MAX_LEARNERS_PER_NODE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Room:
 
     budget: int
     learners: int = 1
-    # Where resident data is moved to memory that the learners share: the size of that.
+    # The size of the learners' shared memory, if resident data is to be copied there.
     shared_bytes: float | None = None
 
     def holds(self, resident_bytes: int, beside: int = 0) -> bool:
@@ -64,7 +64,7 @@ class StreamSizes:
     block_bytes: int
     # What the open files and the batches take.
     fixed_bytes: int
-    # With its frames decoded, also where they are in fact compressed.
+    # One pool, counting its frames as decoded even if they are held compressed.
     pool_bytes: int
     # What may be on its way from the files to a pool, and how many rows are decoded at once.
     in_flight_bytes: int
@@ -75,7 +75,8 @@ class StreamSizes:
         row_bytes = plan.row_bytes(source.baked) + ENTRY.itemsize
         wanted_open = min(MOST_OPEN_PARTITIONS, len(source.partitions))
         sample = source.sample
-        useful_block = min(budget // 16, _FEWEST_BLOCK_ROWS * sample.nbytes // sample.steps)
+        useful_block = min(budget // 16, _MIN_BLOCK_ROWS * sample.nbytes // sample.steps)
+        # `memory.block_bytes` takes a fortieth of what it is given, within its bounds.
         block_bytes = memory.block_bytes(40 * max(budget // (16 * wanted_open), useful_block))
         # A block has at least one whole episode, and is held as read, as parsed and as joined.
         block = max(block_bytes, sample.nbytes // len(sample))
@@ -93,7 +94,7 @@ class StreamSizes:
             fixed_bytes,
             pool_bytes=min(_LARGEST_POOL_BYTES, int(_POOL_SHARE * for_steps)),
             in_flight_bytes=in_flight_bytes,
-            item_rows=max(_FEWEST_ITEM_ROWS, item_bytes // row_bytes),
+            item_rows=max(_MIN_ITEM_ROWS, item_bytes // row_bytes),
         )
 
 
@@ -104,9 +105,9 @@ class MemoryPlan:
     mode: Literal["resident", "mapped", "streamed"]
     budget: int
     predicted: int
-    # Of one row, decoded.
+    # The size of one decoded row.
     row_bytes: int
-    # Unknown for a stream.
+    # 0 for a stream, whose length is unknown.
     rows: int = 0
     # For mapped data: whether even its narrow columns are read from the disk.
     all_on_disk: bool = False
@@ -126,7 +127,7 @@ class MemoryPlan:
             return MemoryPlan("resident", room.budget, resident, row_bytes, size.rows)
 
         # Each learner has an index of its own. The shards are in the system's file cache.
-        learners = min(room.learners, _MOST_LEARNERS_ON_A_NODE)
+        learners = min(room.learners, _MAX_LEARNERS_PER_NODE)
         entry_bytes = learners * size.entries * _ENTRY_BYTES
         if 2 * entry_bytes > memory.workspace(room.budget):
             return MemoryPlan._streamed(plan, source, room.budget, batch_size)
@@ -147,7 +148,7 @@ class MemoryPlan:
         sizes = StreamSizes.of(plan, source, budget, batch_size)
         row_bytes = plan.row_bytes(source.baked)
         context = plan.context
-        pool_rows = _FEWEST_POOL_ROWS + 4 * (context.before + context.after + context.ending)
+        pool_rows = _MIN_POOL_ROWS + 4 * (context.before + context.after + context.ending)
         smallest_pool = pool_rows * (row_bytes + ENTRY.itemsize)
         if sizes.pool_bytes < smallest_pool:
             # Half may go to the fixed costs, and the figure is rounded when it is shown.

@@ -14,7 +14,7 @@ _PERIOD = 2**16
 
 
 class MixtureSampler:
-    """Each part goes through its own shuffled passes. Turns are spread evenly, and not drawn."""
+    """Interleaves the parts by share, in a fixed pattern. Each has its own shuffled passes."""
 
     def __init__(self, entries: Array, mixture: Mixture, spec: SampleSpec, seed: int) -> None:
         self._dtype = entries.dtype
@@ -29,11 +29,11 @@ class MixtureSampler:
                     "out, train with --holdout 0 (holdout=0). "
                     "If filter, top or split left none of it, select before mixing."
                 )
-        self._turns_a_period = np.maximum(1, np.round(np.multiply(mixture.shares, _PERIOD))).astype(
-            int
-        )
-        turns = self._turns_a_period
-        order = np.argsort(np.concatenate([(np.arange(n) + 0.5) / n for n in turns]), kind="stable")
+        turns = np.round(np.multiply(mixture.shares, _PERIOD)).clip(min=1).astype(int)
+        self._turns_per_period = turns
+        # Each part's turns are spaced evenly from 0 to 1, and then all are merged by time.
+        times = np.concatenate([(np.arange(n) + 0.5) / n for n in turns])
+        order = np.argsort(times, kind="stable")
         # For each place in a period: whose turn it is, and how many that part has had before.
         self._part = np.repeat(np.arange(len(turns)), turns)[order]
         self._turn = np.concatenate([np.arange(n) for n in turns])[order]
@@ -50,7 +50,7 @@ class MixtureSampler:
         )
         for part in np.unique(parts):
             rows = np.flatnonzero(parts == part)
-            first = periods[rows[0]] * self._turns_a_period[part] + self._turn[places[rows[0]]]
+            first = periods[rows[0]] * self._turns_per_period[part] + self._turn[places[rows[0]]]
             own = self._samplers[part].indices(int(first), len(rows))
             for field, values in zip(mixed, own, strict=True):
                 field[rows] = values

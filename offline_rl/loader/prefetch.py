@@ -21,32 +21,32 @@ JOBS_AHEAD = THREADS + 1
 
 
 def on_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-    """Each job's result, in order."""
+    """Runs the jobs ahead on threads, and yields their results in order."""
     return results_in_order(_job_pool(os.getpid()), jobs, JOBS_AHEAD)
 
 
 @functools.cache
 def _job_pool(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads, and so gets its own."""
+    """One pool for each process id, since a forked process has none of its parent's threads."""
     pool = ThreadPoolExecutor(THREADS, "offline-rl-batches")
     all_started = threading.Barrier(THREADS)
-    usual = torch.get_num_threads()
+    torch_threads = torch.get_num_threads()
 
-    def work_alone(_: int) -> None:
+    def use_one_torch_thread(_: int) -> None:
         # A second team of OpenMP threads would halve the speed of the learner's. The first call
         # gives this thread its own setting.
         torch.get_num_threads()
         torch.set_num_threads(1)
         all_started.wait()
 
-    list(pool.map(work_alone, range(THREADS)))
-    torch.set_num_threads(usual)
+    list(pool.map(use_one_torch_thread, range(THREADS)))
+    torch.set_num_threads(torch_threads)
     heap.keep_freed_memory()
     return pool
 
 
 def in_background(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """The next item is begun only when the consumer asks for this one, so two exist at most."""
+    """Runs a generator on a thread, one item ahead, so that at most two items exist at once."""
     pool = ThreadPoolExecutor(1, "offline-rl-feed")
     try:
         coming = pool.submit(next, items, _END)

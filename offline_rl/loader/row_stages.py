@@ -15,7 +15,7 @@ from offline_rl.core.errors import BadRowError, DataError
 from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Array
 
-# Gives a fault in a row of a column its place.
+# Turns a column's name and its bad row into an error that says where the row was read.
 Placer = Callable[[str, BadRowError], DataError]
 
 _SLICE_BYTES = 2**22
@@ -31,11 +31,11 @@ def computed(
     place: Placer,
     pack: bool = False,
 ) -> Columns:
-    """Those `keys` that `stages` make from `columns`. With `pack`, frames come compressed."""
+    """Runs `stages` on `columns`, and returns their outputs in `keys`. `pack` compresses frames."""
     if not stages:
         return {}
     written = {stage.output for stage in stages}
-    read = {key for stage in stages for key, _ in stage.inputs} - written
+    read = {key for stage in stages for key in stage.input_keys} - written
     count = len(columns[min(read)])
     row_bytes = max(1, *(chain.spec(key).nbytes for key in written | read))
     is_small = not pack and count * row_bytes <= _UNSLICED_BYTES
@@ -54,7 +54,7 @@ def computed(
         values = {key: cols.unpacked(columns[key][rows]) for key in read}
         for stage in stages:
             try:
-                values[stage.output] = _run(chain, stage, [values[key] for key, _ in stage.inputs])
+                values[stage.output] = _run(chain, stage, [values[key] for key in stage.input_keys])
             except BadRowError as error:
                 fault = BadRowError(start + error.row, error.problem)
                 raise place(column_of(stage.inputs[0].key), fault) from error
@@ -69,7 +69,7 @@ def computed(
 
 
 def repacked(column: Column) -> Column:
-    """Frames compressed, in a buffer of their own. Other columns come as arrays."""
+    """Compresses a column of frames into a buffer of its own. Other columns are unpacked."""
     if not PackedRows.suits(cols.spec_of(column)):
         return cols.unpacked(column)
     return column.compacted() if isinstance(column, PackedRows) else PackedRows.compress(column)

@@ -95,7 +95,7 @@ class _ShufflingSampler:
         return _Draws(positions, pass_number, entry_index, self._entries.take(entry_index), number)
 
     def _usable_steps(self, entries: Array) -> Array:
-        """A transition needs to know where it arrives, so an episode's last step may not serve."""
+        """How many steps can be sampled. A transition needs to know where it arrives."""
         if self._spec.n_step is None:
             return entries["count"]
         return np.asarray(np.minimum(entries["count"], _last_arrival(entries) - entries["first"]))

@@ -30,7 +30,7 @@ def to_device(array: Array, device: torch.device) -> Tensor:
 
 
 def zero_where(tensors: Iterable[Tensor], mask: Array) -> None:
-    """In place. `mask` covers the first two axes of each tensor."""
+    """Zeroes the tensors in place where `mask`, which covers their first two axes, is true."""
     rows = np.flatnonzero(mask)
     indices = np.divmod(rows, mask.shape[1])
     for values in tensors:
@@ -113,9 +113,8 @@ class ArrayStepReader:
             rows = self.arrays.row_map[rows]
         column = self.arrays.columns.get(key)
         if column is None:
-            return _decode_rows(self.chain, self.chain.stages[key], self.arrays, rows).to(
-                self.device
-            )
+            decoded = _decode_rows(self.chain, self.chain.stages[key], self.arrays, rows)
+            return decoded.to(self.device)
         if isinstance(column, Tensor):
             return column.index_select(0, to_device(rows, self.device))
         if self.device.type != "cuda":

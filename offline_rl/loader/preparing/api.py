@@ -65,8 +65,8 @@ def prepare(
 def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
     specs = source.schema.specs
     if given is None:
-        images = [n for n in column_names.under("obs", specs) if specs[n].encoding == "image"]
-        given = [DecodePNG(column=name) for name in images]
+        names = column_names.under("obs", specs)
+        given = [DecodePNG(column=name) for name in names if specs[name].encoding == "image"]
         given += views.later_connectors(source) or []
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")
@@ -96,10 +96,10 @@ def _bakeable_count(chain: Chain, source: Source) -> int:
 
 
 def _key(recipe: Recipe) -> str:
-    """The same only for the same files, options and code, so that two runs can share the work."""
+    """A hash of the files, options and code, by which two runs can share their work."""
     stages = [stage for lineage in recipe.baker.lineages.values() for stage in lineage]
     code = [_source_code(stage.connector) for stage in stages]
-    # This shows most changes to what the users' own stages call.
+    # The baked example reveals most changes in the code that a user's stages call.
     result = zlib.crc32(shards.to_bytes(recipe.example))
     described = [*recipe.connectors, *recipe.later_connectors]
     settings = [(each.get("name"), each.get("fields"), each.get("function")) for each in described]

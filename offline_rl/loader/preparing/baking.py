@@ -16,15 +16,15 @@ from offline_rl.loader import row_stages
 # By column: the stages that it goes through, in order.
 Lineages = dict[str, list[Stage]]
 
-# A camera's frames stay as the file has them if LZ4 would take this much, and this many times more.
-_LARGE_FRAME_BYTES, _MOST_GROWTH = 2**16, 4
+# Frames stay PNG or JPEG if, as LZ4, each would pass this size and grow by more than this factor.
+_LARGE_FRAME_BYTES, _MAX_GROWTH = 2**16, 4
 
 
 def can_be_baked(stage: Stage) -> bool:
     """Whether it turns each row of an observation into a new one, the same way every time."""
     name = stage.connector.writes
     is_plain = not isinstance(stage.connector, Fitted | Augmentation | Target)
-    reads_itself = [column_of(key) for key, _ in stage.inputs] == [name]
+    reads_itself = [column_of(key) for key in stage.input_keys] == [name]
     # Checks, selections and estimates need the other columns as they were logged.
     return is_plain and reads_itself and stage.is_per_step and column_names.root(name) == "obs"
 
@@ -43,7 +43,7 @@ def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:
 
 
 def built_in_lineages(chain: Chain) -> Lineages:
-    """What the cache may hold: our own work on frames, whose result follows from its settings."""
+    """The stages to bake into the cache: built-in work on frames that does not enlarge them."""
 
     def accepts(stage: Stage) -> bool:
         is_ours = type(stage.connector) in COMPILED
@@ -55,12 +55,14 @@ def built_in_lineages(chain: Chain) -> Lineages:
 
 @dataclasses.dataclass(frozen=True)
 class Baker:
+    """Runs each column's stages on a block, but for those that it has already been through."""
+
     inputs: Mapping[str, Spec]
     lineages: Lineages
 
     @property
     def signatures(self) -> dict[str, tuple[str, ...]]:
-        """As `Episodes.baked` has them."""
+        """By column, the signatures of its stages, as in `Episodes.baked`."""
         return {name: tuple(s.signature for s in stages) for name, stages in self.lineages.items()}
 
     def without_growth(self, example: Episodes) -> "Baker":
@@ -71,7 +73,7 @@ class Baker:
             only_decodes = {type(s.connector) for s in stages} == {DecodePNG, ChannelsFirst}
             nbytes = baked.columns[name].nbytes
             is_large = nbytes > _LARGE_FRAME_BYTES * len(baked.columns[name])
-            if only_decodes and is_large and nbytes > _MOST_GROWTH * example.columns[name].nbytes:
+            if only_decodes and is_large and nbytes > _MAX_GROWTH * example.columns[name].nbytes:
                 del kept[name]
         return Baker(self.inputs, kept)
 
@@ -83,19 +85,20 @@ class Baker:
             if name not in columns:
                 continue
             baked[name] = self.signatures[name]
-            if left := stages[len(block.baked.get(name, ())) :]:
-                chain = Chain([], dict(self.inputs), {stage.output: stage for stage in stages})
-                given = {left[0].inputs[0].key: self._as_input(block, name)}
-                key = left[-1].output
-                made = row_stages.computed(chain, left, given, [key], block.error_at, pack=True)
-                columns[name] = made[key]
+            already_baked = len(block.baked.get(name, ()))
+            remaining = stages[already_baked:]
+            if not remaining:
+                continue
+            chain = Chain([], dict(self.inputs), {stage.output: stage for stage in stages})
+            given = {remaining[0].inputs[0].key: self._as_input(block, name)}
+            key = remaining[-1].output
+            made = row_stages.computed(chain, remaining, given, [key], block.error_at, pack=True)
+            columns[name] = made[key]
         return block.replace(columns=columns, baked=baked)
 
     def _as_input(self, block: Episodes, name: str) -> object:
         column = block.columns[name]
         spec = self.inputs[name]
-        return (
-            column
-            if spec.encoding or name in block.baked
-            else column.astype(spec.dtype, copy=False)
-        )
+        if spec.encoding or name in block.baked:
+            return column
+        return column.astype(spec.dtype, copy=False)

@@ -14,7 +14,7 @@ from offline_rl.data.source import ReadRequest, Source
 from offline_rl.loader.preparing.baking import Baker
 
 # Blocks on their way: read, waiting for a worker, in its hands, and waiting to be written.
-_BLOCKS_A_WORKER = 16
+_BLOCKS_PER_WORKER = 16
 _SMALLEST_SHARD_BYTES, _USUAL_SHARD_BYTES, _LARGEST_SHARD_BYTES = 2**16, 2**22, 2**25
 # Larger data gets larger shards, since each takes milliseconds to open, at every start.
 _USUAL_SHARDS = 32
@@ -22,6 +22,8 @@ _USUAL_SHARDS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """A source, the columns to keep of it, and the stages to bake into them."""
+
     source: Source
     baker: Baker
     # The top-level columns to keep. None is all.
@@ -32,10 +34,11 @@ class Recipe:
 
     @functools.cached_property
     def packer(self) -> Packer:
+        baker = self.baker
+        if baker.lineages:
+            baker = baker.without_growth(self.source.example)
         # With nothing to bake, Ray's workers need not import torch.
-        baker = self.baker.without_growth(self.source.example) if self.baker.lineages else None
-        bake = baker if baker and baker.lineages else None
-        return Packer(self.source.schema, bake)
+        return Packer(self.source.schema, baker if baker.lineages else None)
 
     @functools.cached_property
     def example(self) -> Episodes:
@@ -43,7 +46,10 @@ class Recipe:
 
     @property
     def turned(self) -> dict[str, tuple[str, int]]:
-        """As the manifest has it."""
+        """The pictures that are stored channels first, for the manifest.
+
+        Each has its `ChannelsFirst` stage's signature, and its number of axes as users see it.
+        """
         turned = {}
         for name in self.example.baked:
             spec = self.example.specs[name]
@@ -67,7 +73,7 @@ class Recipe:
         budget = source.allowance.budget
         engine = source.reading_engine.replace(queue_bytes=budget // 4)
         usual = min(_LARGEST_SHARD_BYTES, max(_USUAL_SHARD_BYTES, source.size // _USUAL_SHARDS))
-        affordable = budget // (_BLOCKS_A_WORKER * engine.threads)
+        affordable = budget // (_BLOCKS_PER_WORKER * engine.threads)
         shard_bytes = max(_SMALLEST_SHARD_BYTES, min(usual, affordable))
         row_bytes = -(-self.example.nbytes // int(self.example.obs_offsets[-1]))
         request = ReadRequest(self.wanted, shard_bytes, budget)

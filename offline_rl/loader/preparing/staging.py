@@ -30,7 +30,7 @@ from offline_rl.loader.preparing import baking, storing
 from offline_rl.loader.preparing.recipe import Recipe
 
 # With fewer, a stream's pools would each be a stretch of the same few files.
-_FEWEST_PARTITIONS_TO_MIX = 8
+_MIN_PARTITIONS_TO_STREAM = 8
 
 
 class Staged(NamedTuple):
@@ -48,7 +48,7 @@ def allow(source: Source, budget: int, stream: bool) -> None:
 def staged(
     source: Source, plan: BatchPlan, room: Room, stream: bool, shows_progress: bool
 ) -> Staged:
-    """`plan` need not be fitted."""
+    """Makes a source cheap to read again, or marks it for streaming. `plan` need not be fitted."""
     source.check_files()
     try:
         if source.prepared:
@@ -84,13 +84,13 @@ def _streams_well(source: Source, plan: BatchPlan, room: Room) -> bool:
     # A pool need not hold any of a mixture's smaller parts.
     if source.shares:
         return False
-    if len(source.partitions) >= _FEWEST_PARTITIONS_TO_MIX:
+    if len(source.partitions) >= _MIN_PARTITIONS_TO_STREAM:
         return True
     return source.size <= StreamSizes.of(plan, source, room.budget, batch_size=1).pool_bytes
 
 
 def _fits_as_it_is(source: Source, plan: BatchPlan, room: Room) -> bool:
-    """For arrays and tables, which are cheap to read again unless they have to be decoded."""
+    """Whether arrays or tables can be used as they are: they fit, and need no decoding."""
     if plan.is_encoded or not room.holds(source.size):
         return False
     return room.holds(resident_bytes(plan, source, source.measure(plan.wanted)))
@@ -106,6 +106,7 @@ def _recipe(source: Source, plan: BatchPlan) -> Recipe:
 
 
 def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool) -> Source:
+    """Reads the source into memory, and moves on to the cache if it turns out not to fit."""
     source = recipe.source
     settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
     key = source.key and f"{source.key}-{settings}"
@@ -128,13 +129,16 @@ def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool
                     break
             else:
                 return _in_memory(source, held, size)
+        # Each held block is freed as it is written.
         emptying = (held.popleft() for _ in range(len(held)))
         return _cached(recipe, key, shows_progress, itertools.chain(emptying, items))
 
 
 def _in_memory(source: Source, items: collections.deque[Item], size: DataSize) -> Source:
-    blocks = sorted((i for i in items if isinstance(i, PartBlock)), key=lambda item: item[:2])
-    for end in sorted(item for item in items if not isinstance(item, PartBlock)):
+    blocks = [item for item in items if isinstance(item, PartBlock)]
+    blocks.sort(key=lambda item: (item.part, item.number))
+    ends = [item for item in items if not isinstance(item, PartBlock)]
+    for end in sorted(ends):
         for warning in end.warnings:
             source.warnings.record(warning)
     partitions: list[Partition] = [functools.partial(_held_block, item.block) for item in blocks]
@@ -148,6 +152,7 @@ def _held_block(block: Episodes, request: ReadRequest) -> Iterator[Episodes]:
 def _cached(
     recipe: Recipe, key: str | None, shows_progress: bool, begun: Iterator[Item] | None = None
 ) -> Source:
+    """Prepares the source into the cache, and returns a source that reads those shards."""
     source = recipe.source
     entry = cache.entry(key, source.description)
     writer = FolderWriter.in_cache(entry, key or key_of(entry.path))

@@ -24,7 +24,12 @@ def store(
     begun: Iterable[Item] | None = None,
     repairs: bool = True,
 ) -> PreparedFolder:
-    """`begun` is a pass over all partitions that is under way. `repairs`: see `writer.begin`."""
+    """Writes the parts that the folder lacks, and then its manifest.
+
+    Args:
+        begun: A pass over all partitions that is already under way, to take the blocks from.
+        repairs: Keeps the sound parts of a complete folder, and not only of an unfinished one.
+    """
     with writer.exclusively():
         # Another run may have done it all while we waited.
         present = writer.present() if repairs else None
@@ -88,8 +93,8 @@ def _write(
             progress.advance(1)
             if len(parts) == _PARTS_TO_JUDGE_BY:
                 # Half, since parts may be uneven and some are under way.
-                writer.make_room(_usual_bytes(parts.values()) * (count - len(parts)) / 2)
+                writer.make_room(_median_bytes(parts.values()) * (count - len(parts)) / 2)
 
 
-def _usual_bytes(parts: Iterable[Part]) -> float:
+def _median_bytes(parts: Iterable[Part]) -> float:
     return statistics.median(sum(shard.nbytes for shard in part.shards) for part in parts)

@@ -1,4 +1,4 @@
-"""How the connectors that were baked into prepared data meet those of a run or a loader."""
+"""Reconciles the connectors baked into prepared data with those given to a run or a loader."""
 
 import dataclasses
 import functools
@@ -24,11 +24,11 @@ def as_logged(source: Source) -> Source:
         return source
     folder = source.prepared[0]
     baked = folder.example().baked
-    wrap = functools.partial(_with_baked, baked)
+    wrap = functools.partial(_marked_as_baked, baked)
     return source.wrapped(wrap, known_example=folder.source_example(), baked=baked)
 
 
-def _with_baked(
+def _marked_as_baked(
     baked: Mapping[str, tuple[str, ...]], partition: Partition, request: ReadRequest
 ) -> Iterator[Episodes | ReadWarning]:
     for block in partition(dataclasses.replace(request, packing=request.packing or Packing())):
@@ -36,40 +36,43 @@ def _with_baked(
 
 
 def later_connectors(source: Source) -> list[Connector] | None:
-    """Those that `prepare` was given and could not bake. They stand in for the usual chain."""
+    """The connectors that `prepare` was given but could not bake. They are the default chain."""
     described = source.prepared[0].manifest.later_connectors if source.prepared else []
     return [base.restore(each) for each in described] or None
 
 
 def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connector]:
     """For `as_logged` data: the list with the baked connectors first, unless it has them."""
-    described = _baked(source)
-    places = _places(connectors, described)
-    if None not in places:
+    described = _baked_descriptions(source)
+    positions = _positions(connectors, described)
+    if None not in positions:
         return list(connectors)
     first = [
-        base.restore(each) if place is None else connectors[place]
-        for each, place in zip(described, places, strict=True)
+        base.restore(each) if position is None else connectors[position]
+        for each, position in zip(described, positions, strict=True)
     ]
-    return first + [each for index, each in enumerate(connectors) if index not in places]
+    return first + [each for index, each in enumerate(connectors) if index not in positions]
 
 
 def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
-    """For data as it is presented. The others keep their numbers, and decoders do no harm."""
-    places = _places(connectors, _baked(source))
-    _check_order(connectors, [place for place in places if place is not None])
+    """The list with None for each baked connector, so that the others keep their numbers.
+
+    Decoders stay, since they skip a column that is already decoded.
+    """
+    positions = _positions(connectors, _baked_descriptions(source))
+    _check_order(connectors, [position for position in positions if position is not None])
     return [
-        None if index in places and not isinstance(each, Decoder) else each
+        None if index in positions and not isinstance(each, Decoder) else each
         for index, each in enumerate(connectors)
     ]
 
 
-def _check_order(connectors: Sequence[Any], places: list[int]) -> None:
-    """What is baked has run first, so the list must not ask for something else before it."""
-    for number, place in enumerate(places):
-        baked = base.as_connector(connectors[place])
-        for index, item in enumerate(connectors[:place]):
-            if item is None or index in places[:number]:
+def _check_order(connectors: Sequence[Any], positions: list[int]) -> None:
+    """Raises if the list changes a column before a baked stage, which has already run on it."""
+    for number, position in enumerate(positions):
+        baked = base.as_connector(connectors[position])
+        for index, item in enumerate(connectors[:position]):
+            if item is None or index in positions[:number]:
                 continue
             earlier = base.as_connector(item)
             roots = {column_names.root(each.writes) for each in (earlier, baked)}
@@ -81,18 +84,20 @@ def _check_order(connectors: Sequence[Any], places: list[int]) -> None:
                 )
 
 
-def _baked(source: Source) -> list[dict[str, Any]]:
+def _baked_descriptions(source: Source) -> list[dict[str, Any]]:
     return source.prepared[0].manifest.connectors if source.prepared else []
 
 
-def _places(connectors: Sequence[Any], described: list[dict[str, Any]]) -> list[int | None]:
-    """Where the list has each of the described connectors."""
+def _positions(connectors: Sequence[Any], described: list[dict[str, Any]]) -> list[int | None]:
+    """The index in `connectors` of each described connector, or None if it is not there."""
     given = [_identity(_described(each)) for each in connectors] if described else []
-    places: list[int | None] = []
+    positions: list[int | None] = []
     for wanted in map(_identity, described):
-        free = (index for index, each in enumerate(given) if each == wanted and index not in places)
-        places.append(next(free, None))
-    return places
+        free = (
+            index for index, each in enumerate(given) if each == wanted and index not in positions
+        )
+        positions.append(next(free, None))
+    return positions
 
 
 def _described(item: Any) -> dict[str, Any]:
@@ -104,5 +109,5 @@ def _described(item: Any) -> dict[str, Any]:
 
 
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The same code may be in another file by now."""
+    """The description without its `origin`, since the same code may be in another file by now."""
     return {key: value for key, value in description.items() if key != "origin"}

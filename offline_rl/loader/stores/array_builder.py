@@ -28,7 +28,7 @@ class ArrayBuilder:
         self.rows = 0
 
     def cleared(self) -> "ArrayBuilder":
-        """Empty again, with the same arrays. This overwrites what `build` gave."""
+        """Empties the builder but keeps its arrays, so appending overwrites what `build` gave."""
         for column in self._columns.values():
             column.clear()
         self._entries = []
@@ -36,12 +36,12 @@ class ArrayBuilder:
         return self
 
     def append(self, block: EpisodeArrays) -> None:
-        """The block's entries must lie end to end from its first row."""
+        """Adds a block, whose entries must lie end to end from its first row."""
         self.append_entries(block)
         self.append_rows(block.columns)
 
     def append_entries(self, block: EpisodeArrays) -> None:
-        """For a block whose rows follow, in one piece or several."""
+        """Adds only a block's entries. Its rows must follow, in one or more `append_rows`."""
         self._history = block.history
         self._ordered = block.ordered
         entries = block.entries.copy()
@@ -62,7 +62,7 @@ class ArrayBuilder:
     def _start(self, columns: Columns) -> None:
         for name, column in columns.items():
             rows = _RowsOnDisk() if self._on_disk else _RowsInMemory(self._capacity_rows)
-            self._columns[name] = _ColumnBuilder(_form_of(column), rows)
+            self._columns[name] = _ColumnBuilder(_row_type_of(column), rows)
 
 
 class _RowsInMemory:
@@ -88,7 +88,7 @@ class _RowsInMemory:
 
 
 class _RowsOnDisk:
-    """A file with no name, which goes when it is closed."""
+    """Rows in an unnamed scratch file, which is deleted when it is closed."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -98,21 +98,21 @@ class _RowsOnDisk:
                 self._file = OpenFile(os.dup(stream.fileno()), "A scratch file")
 
     def append(self, rows: Array) -> None:
-        self._form = rows.dtype, rows.shape[1:]
+        self._dtype = rows.dtype
+        self._row_shape = rows.shape[1:]
         with cache.writing(), open(self._file.descriptor, "ab", closefd=False) as stream:
             stream.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         self.count += len(rows)
 
     def build(self) -> FileArray:
-        dtype, shape = self._form
-        return FileArray(Holders([self._file]), dtype, (self.count, *shape))
+        return FileArray(Holders([self._file]), self._dtype, (self.count, *self._row_shape))
 
 
 @dataclasses.dataclass
 class _ColumnBuilder:
-    """Of packed rows, only the cells are copied. Arrow arrays are joined at the end."""
+    """Builds one column. Of packed rows it copies only cells, and it joins Arrow arrays last."""
 
-    form: Any
+    row_type: Any
     rows: _RowsInMemory | _RowsOnDisk
     holders: list[pa.Buffer | OpenFile] = dataclasses.field(default_factory=list)
     arrow_parts: list[pa.Array] = dataclasses.field(default_factory=list)
@@ -124,7 +124,7 @@ class _ColumnBuilder:
         self.arrow_parts = []
 
     def append(self, column: Column, name: str) -> None:
-        if _form_of(column) != self.form:
+        if _row_type_of(column) != self.row_type:
             raise DataError(f"The shards do not all store '{name}' alike. Prepare the data again.")
         if isinstance(column, PackedRows):
             self.rows.append(column.cells_after(self.holders))
@@ -138,11 +138,12 @@ class _ColumnBuilder:
         if self.arrow_parts:
             return cols.concat(self.arrow_parts)
         if self.holders:
-            return PackedRows(Holders(self.holders), self.rows.build(), *self.form)
+            return PackedRows(Holders(self.holders), self.rows.build(), *self.row_type)
         return self.rows.build()
 
 
-def _form_of(column: Column) -> Any:
+def _row_type_of(column: Column) -> Any:
+    """How a column stores its rows, which must be the same in every block."""
     if isinstance(column, PackedRows):
         return column.spec, column.cast
     return (column.dtype, column.shape[1:]) if isinstance(column, np.ndarray) else column.type

@@ -19,7 +19,7 @@ from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
 from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.stores.array_builder import ArrayBuilder
 
-_FEWEST_HELD_OUT_ROWS, _MOST_HELD_OUT_ROWS = 64, 20_000
+_MIN_HELD_OUT_ROWS, _MAX_HELD_OUT_ROWS = 64, 20_000
 
 
 def load_resident(
@@ -30,7 +30,7 @@ def load_resident(
     mixture = _MixtureBuilder(source)
     for block in source.map(holdout.training_side, source.request(plan.wanted)):
         mixture.append(block)
-        for part in _bounded(block, memory):
+        for part in _small_blocks(block, memory):
             arrays = plan.to_arrays(part)
             # A slice at a time, so that a long episode is not held twice.
             size = max(1, budgeting.block_bytes(memory.budget) // memory.row_bytes)
@@ -48,15 +48,19 @@ def load_mapped(
     holdout: Holdout = NO_HOLDOUT,
     fetch: Callable[[str], bytes] | None = None,
 ) -> EpisodeArrays:
-    """The same entries, whose wide columns stay in the prepared shards."""
+    """Like `load_resident`, but wide columns stay in the prepared shards."""
     builder = ArrayBuilder(memory.rows, memory.all_on_disk)
-    request = dataclasses.replace(source.request(plan.wanted), packing=Packing(True, fetch=fetch))
+    packing = Packing(mapped=True, fetch=fetch)
+    request = dataclasses.replace(source.request(plan.wanted), packing=packing)
     mixture = _MixtureBuilder(source)
     for block in source.map(holdout.training_side, request):
         mixture.append(block)
-        # A target may read every frame of the episodes that it is given.
-        for part in _bounded(block, memory) if plan.has_targets else filter(len, [block]):
-            builder.append(plan.to_arrays(part))
+        if plan.has_targets:
+            # A target may read every frame of the episodes that it is given.
+            for part in _small_blocks(block, memory):
+                builder.append(plan.to_arrays(part))
+        elif len(block):
+            builder.append(plan.to_arrays(block))
     return builder.build().replace(mixture=mixture.build())
 
 
@@ -67,11 +71,11 @@ def load_held_out(
     if not holdout.threshold:
         return None
     affordable_rows = int(memory_plan.HELD_OUT_SHARE * memory.budget) // memory.row_bytes
-    wanted_rows = max(_FEWEST_HELD_OUT_ROWS, min(_MOST_HELD_OUT_ROWS, affordable_rows))
+    wanted_rows = max(_MIN_HELD_OUT_ROWS, min(_MAX_HELD_OUT_ROWS, affordable_rows))
     chunks = []
     rows = 0
     for block in source.map(holdout.held_out_side, source.request(plan.wanted)):
-        for part in _bounded(block, memory):
+        for part in _small_blocks(block, memory):
             for chunk in plan.to_arrays(part).cut(wanted_rows, plan.context):
                 chunks.append(plan.decode(chunk, pack=True))
                 rows += chunk.rows
@@ -95,6 +99,6 @@ class _MixtureBuilder:
         return Mixture(np.concatenate(self._parts), self._shares) if self._shares else None
 
 
-def _bounded(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:
-    """Parts that are small once they are decoded, but for an episode that is not."""
+def _small_blocks(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:
+    """Splits a block into parts that are small when decoded. An episode is never split."""
     return block.in_blocks(budgeting.block_bytes(memory.budget) // memory.row_bytes)

@@ -38,11 +38,12 @@ class ResidentStore:
         sampler = self._sampler(seed)
         if not len(sampler):
             raise no_samples()
+        # A run that was streamed until now has no position, and goes on at its next pass.
+        next_pass = cursor.get("pass", -1) + 1
         yield Pool(
             self._arrays,
             sampler,
-            # A run that was streamed until now goes on at its next pass.
-            start=cursor.get("position", (cursor.get("pass", -1) + 1) * len(sampler)),
+            start=cursor.get("position", next_pass * len(sampler)),
             stop=math.inf if passes is None else passes * len(sampler),
             noise_seed=int(mix(seed)[0]),
             cursor_at=lambda position: {"position": position},
@@ -52,12 +53,13 @@ class ResidentStore:
         return len(self._sampler(seed=0))
 
     def identity(self) -> dict[str, Any]:
+        mixture = self._arrays.mixture
         lengths = np.ascontiguousarray(self._arrays.entries["count"])
         return {
             "store": "in memory",
             "steps": self._arrays.steps,
             "checksum of episode lengths": zlib.crc32(lengths.data),
-            "shares of the mix": self._arrays.mixture and self._arrays.mixture.shares,
+            "shares of the mix": mixture.shares if mixture else None,
         }
 
     def _sampler(self, seed: int) -> Sampler:

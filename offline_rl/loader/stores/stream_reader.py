@@ -19,10 +19,10 @@ from offline_rl.loader.memory_plan import MOST_OPEN_PARTITIONS, MemoryPlan, Stre
 from offline_rl.loader.samplers import make_sampler
 
 _CHUNKS_PER_POOL = 2 * MOST_OPEN_PARTITIONS
-_FEWEST_CHUNK_ROWS = 8
+_MIN_CHUNK_ROWS = 8
 _LARGEST_WHOLE_PARTITION = 2**22
 # Each decoding thread has an item in hand, and two waiting.
-_ITEMS_A_WORKER = 3
+_ITEMS_PER_WORKER = 3
 
 
 class Progress(NamedTuple):
@@ -57,11 +57,11 @@ class StreamReader:
         self.sizes: StreamSizes = memory.stream
         self.pool_rows = pool_rows = self.sizes.pool_bytes // (memory.row_bytes + ENTRY.itemsize)
         item_rows = self.sizes.item_rows
-        chunk_rows = max(_FEWEST_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
+        chunk_rows = max(_MIN_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
         request = ReadRequest(plan.wanted, self.sizes.block_bytes, memory.budget)
         self._chunker = _Chunker(plan, holdout, source.schema, request, chunk_rows, item_rows)
         item_bytes = item_rows * memory.row_bytes
-        workers = self.sizes.in_flight_bytes // (_ITEMS_A_WORKER * item_bytes)
+        workers = self.sizes.in_flight_bytes // (_ITEMS_PER_WORKER * item_bytes)
         engine = source.reading_engine
         engine.start()
         self.engine = engine.replace(queue_bytes=self.sizes.in_flight_bytes, most_threads=workers)
@@ -73,13 +73,13 @@ class StreamReader:
 
     @property
     def group_size(self) -> int:
-        """Partitions so small that a pool holds many are read whole, and so in parallel."""
+        """How many partitions a task interleaves. Small ones get a task each, run in parallel."""
         largest = min(_LARGEST_WHOLE_PARTITION, self.sizes.pool_bytes // _CHUNKS_PER_POOL)
         are_small = self.source.size / len(self.source.partitions) <= largest
         return 1 if are_small else self.sizes.open_partitions
 
     def layout(self, seed: int) -> list[int]:
-        """A saved position within a pass holds as long as these stay the same."""
+        """The settings that must stay the same for a saved position within a pass to hold."""
         return [len(self.source.partitions), self.group_size, seed]
 
     def read(
@@ -111,7 +111,7 @@ class StreamReader:
 
 @dataclasses.dataclass(frozen=True)
 class _Chunker:
-    """The part of a reader that is sent along with each task."""
+    """Cuts partitions into chunks. This is the part of a reader that each task carries."""
 
     plan: BatchPlan
     holdout: Holdout

@@ -103,7 +103,7 @@ class StreamingStore:
         progress = start.progress
         numbers = itertools.count() if passes is None else range(passes)
         for pass_number in itertools.islice(numbers, start.pass_number, None):
-            # The rest of a pass may well have none.
+            # A pass that is resumed part way may have no samples left, which is no error.
             has_samples = progress != Progress()
             # Reading is the slowest thread, so it does not also copy into the pool.
             for item in in_background(reader.read(seed, pass_number, progress)):
