@@ -21,6 +21,11 @@ METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 
 
+def checkpoint_in(run: str, step: int) -> str:
+    """The folder of a step's checkpoint, given the run's path or URI."""
+    return f"{run}/checkpoints/step-{step:08d}"
+
+
 class RunFolder:
     """Reads and writes a run's checkpoints and JSON files, and keeps other runs out."""
 
@@ -36,7 +41,7 @@ class RunFolder:
         return self.name if "://" in self.name else os.path.abspath(self.name)
 
     def checkpoint_path(self, step: int) -> str:
-        return f"{self.path}/checkpoints/step-{step:08d}"
+        return checkpoint_in(self.path, step)
 
     def steps(self) -> list[int]:
         """The steps of the checkpoints that were written to the end, in rising order."""

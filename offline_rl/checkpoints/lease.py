@@ -16,7 +16,7 @@ _LASTS_SECONDS, _RENEWED_EVERY_SECONDS = 30.0, 5.0
 
 
 class Lease:
-    """A file with an owner and an end, which a thread moves on for as long as the run lives."""
+    """A file with an owner and an expiry time, which a thread renews while the run lives."""
 
     def __init__(self, storage: Storage, path: str, folder_name: str) -> None:
         self._storage = storage
@@ -25,9 +25,9 @@ class Lease:
         self._owner = uuid.uuid4().hex
 
     def is_free(self) -> bool:
-        """A killed run's lease is waited out. A live one shows itself by being renewed."""
+        """Whether no live run holds the lease. Waits until it either expires or is renewed."""
         first = self._read()
-        # The two machines' clocks may differ.
+        # The wait is capped, since the two machines' clocks may differ.
         remaining = min(first.get("until", 0) - time.time(), 4 * _LASTS_SECONDS)
         if remaining > 0:
             warn(f"Waiting up to {remaining:.0f} s to see if another run uses {self._folder_name}.")
@@ -52,6 +52,7 @@ class Lease:
             self._extend(0)
 
     def check(self) -> None:
+        """Raises if another run has taken the lease."""
         if self._read().get("owner") != self._owner:
             raise TrainingError(
                 f"Another run has taken over {self._folder_name}, so this one stops."

@@ -23,7 +23,10 @@ _RARE_QUANTILE = 0.01
 
 
 class BehaviourModel:
-    """It is fitted when made. Each step is judged by members that did not learn from it."""
+    """An ensemble that predicts the logged actions. It is fitted when made.
+
+    Each step is judged by members that did not learn from it.
+    """
 
     def __init__(self, data: Transitions, logged: Tensor, actions: Actions, progress: bool) -> None:
         self._data = data
@@ -74,11 +77,10 @@ class BehaviourModel:
     def _log_probs(self, encoded: Tensor, steps: Tensor) -> Tensor:
         """Each member's log-probability of these steps' encoded actions."""
         outputs = self._networks(self._data.features[steps])
+        by_component = outputs.split(self._widths, -1)
         parts = encoded[steps].split([each.width for each in self._components], -1)
         total = torch.zeros(())
-        for component, part, own in zip(
-            self._components, parts, outputs.split(self._widths, -1), strict=True
-        ):
+        for component, part, own in zip(self._components, parts, by_component, strict=True):
             own = own.unflatten(-1, (component.space.size, -1))
             if component.space.discrete:
                 one_hot = part.unflatten(-1, (component.space.size, -1))

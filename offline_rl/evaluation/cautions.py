@@ -17,9 +17,9 @@ FITTED_BEHAVIOUR = (
 def few_episodes(count: int, steps: int) -> list[str]:
     if count >= FEWEST_EPISODES:
         return []
-    advice = (
-        " If each row is a decision of its own, add --time-limit 1." if count == 1 < steps else ""
-    )
+    advice = ""
+    if count == 1 and steps > 1:
+        advice = " If each row is a decision of its own, add --time-limit 1."
     return [f"With {count} episodes, no estimate or interval can be trusted.{advice}"]
 
 
@@ -34,8 +34,9 @@ def short_fit(data: Transitions, updates: int) -> list[str]:
 
 
 def trained_on(name: str, policy: Policy, table: Columns) -> list[str]:
-    """`table` describes the episodes that the policy is judged on."""
-    sketch, data = policy._provenance.trained_on, policy._provenance.data
+    """A warning if the policy trained on episodes in `table`, which it is now judged on."""
+    sketch = policy._provenance.trained_on
+    data = policy._provenance.data
     if sketch is not None:
         share = sketch.share_of(table)
         episodes = f"about {share:.0%} of these episodes" if share else None

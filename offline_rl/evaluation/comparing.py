@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
 from offline_rl.core import page
 from offline_rl.core.errors import UserError, require_positive, require_within, warn
 from offline_rl.core.progress import Progress
@@ -110,11 +110,11 @@ def _named(policies: Any, checkpoints: bool) -> list[tuple[str, PolicyLike]]:
 
 
 def _checkpoints(name: str, run: PolicyLike) -> list[tuple[str, PolicyLike]]:
-    """Each is named by its path, which `load_policy` takes."""
+    """The checkpoints of a run, each named by its path, which `load_policy` takes."""
     if isinstance(run, Policy):
         return [(name, run)]
     folder = RunFolder(run)
-    paths = [f"{folder.name}/checkpoints/step-{step:08d}" for step in folder.steps()]
+    paths = [checkpoint_in(folder.name, step) for step in folder.steps()]
     return [(path, path) for path in paths] or [(name, run)]
 
 
@@ -143,7 +143,7 @@ def _played(
 
 
 def _logged_returns(source: Source) -> Sample | None:
-    """Of the episodes that were logged to their end, if any were."""
+    """The returns of the episodes that were logged to their end, or of all if none was."""
     if "reward" not in source.schema.specs or not source.schema.ordered:
         warn("The data has no whole episodes with rewards, so there is no logged baseline.")
         return None

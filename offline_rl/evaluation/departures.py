@@ -11,7 +11,7 @@ _MOST_SWITCHES = 8
 
 
 def describe(policy: Policy, logged: Array, own: Array, is_rare: Array) -> dict[str, Any]:
-    """`logged` and `own` are encoded actions, `[steps, width]`.
+    """Sums up how the policy's `own` actions differ from the `logged`, both `[steps, width]`.
 
     `switches` are the commonest changes of a discrete choice, each as a share of all steps.
     `shifts` have the mean and the typical size of the change in a continuous one, each as a share

@@ -28,8 +28,8 @@ class Halves:
         halved = np.tile(np.arange(MEMBERS) % 2 == 0, (len(lengths), 1))
         shuffled = np.random.default_rng(0).permuted(halved, axis=1)
         self._is_halved = len(lengths) >= _FEWEST_TO_HALVE and shuffled.any(0).all()
-        # `[MEMBERS, episodes]`.
-        self.learns: Array = shuffled.T | (not self._is_halved)
+        # `[MEMBERS, episodes]`. With too few episodes to halve, every member learns from all.
+        self.learns: Array = shuffled.T if self._is_halved else np.ones_like(shuffled.T)
         self._episode_of_step = np.repeat(np.arange(len(lengths)), lengths)
 
     def means(self, values: Array) -> Array:
@@ -37,13 +37,13 @@ class Halves:
         return np.asarray((values * self.learns).sum(1) / self.learns.sum(1))
 
     def held_out_mean(self, values: Tensor, steps: Tensor) -> Tensor:
-        """Of `[MEMBERS, steps]`: the mean over the members that did not learn from each step."""
+        """Averages `[MEMBERS, steps]` over the members that did not learn from each step."""
         learns = torch.from_numpy(self.learns[:, self._episode_of_step[steps.numpy()]])
         counts = ~learns if self._is_halved else learns
         return (values * counts).sum(0) / counts.sum(0)
 
     def sampler(self) -> Callable[[], Tensor]:
-        """Gives `[MEMBERS, BATCH]` steps, for each member from its own episodes."""
+        """A function that draws `[MEMBERS, BATCH]` steps, for each member from its own episodes."""
         generator = torch.Generator().manual_seed(0)
         pools = [np.flatnonzero(learns[self._episode_of_step]) for learns in self.learns]
         steps = torch.from_numpy(np.concatenate(pools))
@@ -51,9 +51,8 @@ class Halves:
         starts = sizes.cumsum(0) - sizes
 
         def draw() -> Tensor:
-            return steps[
-                starts + torch.randint(2**62, (MEMBERS, BATCH), generator=generator) % sizes
-            ]
+            offsets = torch.randint(2**62, (MEMBERS, BATCH), generator=generator) % sizes
+            return steps[starts + offsets]
 
         return draw
 

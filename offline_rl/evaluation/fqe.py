@@ -19,7 +19,7 @@ _TIME_SCALE = 3
 
 
 def updates_needed(data: Transitions) -> int:
-    """Each update carries the rewards back by a fraction of a step."""
+    """The fewest updates for this horizon. Each carries rewards back by a fraction of a step."""
     return math.ceil(20 * data.horizon.steps)
 
 
@@ -71,7 +71,9 @@ class FittedQ:
 
     def _fit(self, updates: int, bar: Progress) -> None:
         data = self._data
-        targets = TargetNetwork(self._networks, max(0.02, min(1, 8 * data.horizon.steps / updates)))
+        # A short fit needs faster targets, to carry rewards back over the whole horizon.
+        target_rate = max(0.02, min(1, 8 * data.horizon.steps / updates))
+        targets = TargetNetwork(self._networks, target_rate)
         draw = data.halves.sampler()
         for update in range(updates):
             steps = draw()

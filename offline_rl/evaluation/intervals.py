@@ -19,8 +19,8 @@ class Sample:
     """Numbers whose mean is an estimate. Two samples of one kind pair up by position."""
 
     values: Array
-    # Each is itself an estimate, from a random half of the episodes. Their spread is then the
-    # standard error, and does not shrink with their number.
+    # Whether each value is itself an estimate, from a random half of the episodes. Their spread is
+    # then the standard error, and does not shrink with their number.
     are_refits: bool = False
 
     @property
@@ -40,7 +40,7 @@ class Sample:
         return _around(self.mean, self.margin)
 
     def minus(self, other: "Sample", paired: bool = True) -> Estimate:
-        """Luck that a pair shares cancels out, which makes the interval narrower."""
+        """The difference of the means. Pairing cancels shared noise, which narrows the interval."""
         if paired:
             return Sample(self.values - other.values, self.are_refits).estimate()
         return _around(self.mean - other.mean, math.hypot(self.margin, other.margin))
@@ -51,7 +51,7 @@ def _around(value: float, margin: float) -> Estimate:
 
 
 def _t_quantile(degrees: int) -> float:
-    """At 97.5%, by the expansion in Abramowitz and Stegun, 26.7.5."""
+    """The 97.5% quantile of Student's t, by the expansion in Abramowitz and Stegun, 26.7.5."""
     if degrees <= len(_FIRST_T_QUANTILES):
         return _FIRST_T_QUANTILES[degrees - 1]
     terms = (

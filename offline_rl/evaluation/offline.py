@@ -88,7 +88,7 @@ def within_budget(data: Dataset, memory_budget: int | str | None) -> Source:
 
 
 def has_returns(source: Source, scored: Scored) -> bool:
-    """Transitions with no time order have them only if each is a whole episode."""
+    """Whether the data has rewards and whole episodes. Unordered steps must all be terminal."""
     are_whole = source.schema.ordered or bool(scored.table["terminated"].all())
     return are_whole and "reward" in source.schema.specs
 
@@ -101,7 +101,7 @@ def _log_ratios(
     fit_behaviour: bool,
     progress: bool,
 ) -> Array | None:
-    """Of the policy's probabilities to the logger's. Where there are none, `result` says why."""
+    """Each step's log importance ratio. If there are none, the reason is put in `result`."""
     logged = scores.steps.get("logged_log_prob")
     if "log_prob" not in scores.steps:
         reason = "a greedy continuous action has no density to weigh by"

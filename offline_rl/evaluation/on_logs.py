@@ -38,7 +38,7 @@ def contest(
     fqe_updates: int | None,
     progress: bool,
 ) -> Contest:
-    """Doubly robust where the log's weights allow that, and otherwise fitted Q."""
+    """Estimates each return: doubly robust if the weights allow that, and otherwise by fitted Q."""
     if "reward" not in source.schema.specs:
         raise UserError(
             "Comparing on data needs its rewards. Name their column with --column reward=SOURCE, "
@@ -52,7 +52,9 @@ def contest(
         except UserError as error:
             raise type(error)(f"{name}: {error}") from error
         passes.append(score(scorer, own, progress, len(policies)))
-    passes = [each.sampled(min(other.share for other in passes)) for each in passes]
+    # The memory budget may have left each policy another share of the episodes.
+    share = min(each.share for each in passes)
+    passes = [each.sampled(share) for each in passes]
     scored = passes[0]
     by_policy = [each.scores for each in passes]
     if not all(np.array_equal(each.table["length"], scored.table["length"]) for each in passes):
@@ -75,9 +77,8 @@ def contest(
     usable = [each for each in weighted if each is not None and _has_enough_weight(each)]
 
     updates = fqe_updates or fqe.usual_updates(data)
-    result = _estimated(
-        data, choices, usable if len(usable) == len(policies) else None, updates, progress
-    )
+    all_usable = len(usable) == len(policies)
+    result = _estimated(data, choices, usable if all_usable else None, updates, progress)
     result.can_tell = result.episodes >= cautions.FEWEST_EPISODES
     result.warnings = [
         *scored.warnings,
@@ -120,7 +121,8 @@ def _with_columns_of(policy: Policy, name: str, source: Source) -> Source:
     columns = {
         ours: theirs for ours, theirs in source.arguments["columns"].items() if root(ours) != "obs"
     }
-    columns |= {ours: list(theirs) if theirs[1:] else theirs[0] for ours, theirs in wanted.items()}
+    for ours, theirs in wanted.items():
+        columns[ours] = list(theirs) if len(theirs) > 1 else theirs[0]
     observed = {column for theirs in wanted.values() for column in theirs}
     dropped = {each for theirs in reading.of_observations().roles.values() for each in theirs}
     kinds = {column: kind for column, kind in source.kinds.items() if column not in dropped}
@@ -132,7 +134,7 @@ def _with_columns_of(policy: Policy, name: str, source: Source) -> Source:
 def _behaviour_models(
     data: Transitions, policies: Sequence[Policy], choices: Sequence[Choices], progress: bool
 ) -> list[BehaviourModel]:
-    """One for each policy. Those that encode actions alike share theirs."""
+    """A behaviour model for each policy. Policies that encode actions alike share one."""
     models: list[BehaviourModel] = []
     for policy, (logged, _) in zip(policies, choices, strict=True):
         model = next((each for each in models if torch.equal(each.logged, logged)), None)

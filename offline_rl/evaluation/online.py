@@ -191,7 +191,7 @@ def _policy_inputs(
 
 def _extras_from_info(policy: Policy, info: Mapping[str, Any]) -> dict[str, Any]:
     """The columns that the policy reads besides the observation and the reward."""
-    needed = {column_names.root(name) for name in policy._inputs} - {"obs", "reward"}
+    needed = policy._extra_names
     if absent := needed - set(info):
         raise UserError(
             f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it there."

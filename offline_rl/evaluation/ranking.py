@@ -37,7 +37,7 @@ class Contest:
 
 
 def ranked(contest: Contest, names: list[str]) -> dict[str, Any]:
-    """What `compare` gives."""
+    """Ranks the policies, and builds the result that `compare` gives."""
     policies = []
     for index in contest.order:
         sample = contest.samples[index]
@@ -89,7 +89,8 @@ def _verdict(policies: list[dict[str, Any]], leads: list[dict[str, Any]]) -> str
         sentences.append(f"We cannot tell whether {subject} is better than {LOGGED}.")
     elif gain:
         by = number(abs(gain["value"]))
-        sentences.append(f"{'It' if leads else first} is {gain['verdict']} than {LOGGED}, by {by}.")
+        opening = "It" if leads else first
+        sentences.append(f"{opening} is {gain['verdict']} than {LOGGED}, by {by}.")
     return " ".join(sentences) or f"{first} scores {number(policies[0]['value'])}."
 
 

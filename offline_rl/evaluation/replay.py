@@ -68,13 +68,13 @@ class Replay:
 
     @torch.no_grad()
     def __call__(self, block: Episodes) -> Iterator[Replayed]:
-        """A few steps at a time, so that a long episode takes no more memory."""
+        """Yields the outputs for a few steps at a time, so that long episodes fit in memory."""
         network = self._actor.network
         state = None
         for t, values in self._encoded_batches(self._prepared(block)):
             latent = values.pop("@features")
             if network.trunk.memory is not None:
-                latent, state = _remembered(network.trunk.memory, latent, t, state)
+                latent, state = _unroll(network.trunk.memory, latent, t, state)
             mask = values.get("action_mask", self._actor.allowed)
             yield Replayed(
                 distribution=network.head(latent, mask),
@@ -121,12 +121,13 @@ class Replay:
         return torch.cat(features, 1)
 
 
-def _remembered(
+def _unroll(
     core: RecurrentCore, features: Tensor, t: Array, state: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The core's outputs, and its last state. That goes on from `state`, and restarts at t = 0."""
+    """Runs the core from `state`, and afresh wherever t is 0. Gives its outputs and last state."""
+    boundaries = sorted({0, *np.flatnonzero(t == 0), len(t)})
     outputs = []
-    for start, stop in itertools.pairwise(sorted({0, *np.flatnonzero(t == 0), len(t)})):
+    for start, stop in itertools.pairwise(boundaries):
         output, state = core.run(features[None, start:stop], state if t[start] else None)
         outputs.append(output[0])
     return torch.cat(outputs), state

@@ -55,7 +55,7 @@ def write_report(
     source: Source | None,
     env: EnvLike | None,
 ) -> None:
-    """`policies` are in the order of the result's."""
+    """Writes the page for a result of `compare`. `policies` are in its order, best first."""
     names = [entry["name"] for entry in result["policies"]]
     title = names[0] if len(names) == 1 else f"{len(names)} policies compared"
     body = [tag("h1", title), tag("p", result["verdict"], class_="verdict")]
@@ -81,7 +81,8 @@ def _keyed(name: str, colour: str) -> Html:
 def _curves(names: Sequence[str], policies: Sequence[Policy]) -> Iterator[Html]:
     """Each run up to the checkpoint that was judged, which has a dot."""
     by_rank = {}
-    for rank, origin in enumerate(policy._provenance for policy in policies):
+    for rank, policy in enumerate(policies):
+        origin = policy._provenance
         records = RunFolder(origin.run).read_metrics() if origin.run else []
         by_rank[rank] = [record for record in records if record["step"] <= origin.step]
     logged = {name for records in by_rank.values() for record in records for name in record}
@@ -125,8 +126,9 @@ def _estimates(result: Result) -> Iterator[Html]:
         (f"{each['first']} against {each['second']}", each, _colour(rank_of[each["first"]]))
         for each in pairs
     ]
-    for rank, each in enumerate(policies if logged else ()):
-        rows.append((f"{each['name']} against {LOGGED}", each["over_logged"], _colour(rank)))
+    if logged:
+        for rank, each in enumerate(policies):
+            rows.append((f"{each['name']} against {LOGGED}", each["over_logged"], _colour(rank)))
     if rows:
         yield tag("h3", "Differences")
         yield tag(

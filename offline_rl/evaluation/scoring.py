@@ -62,20 +62,21 @@ class Scores:
 class Scored:
     """The outcome of a policy's pass over the data."""
 
-    # Of the episodes whose draw is below `share`.
+    # The scores of the episodes whose draw is below `share`.
     scores: Scores
     share: float
-    # Of all episodes, as `EpisodeSketch` takes it, and with each one's `return`.
+    # A row for every episode, with the columns that `EpisodeSketch` takes, and its `return`.
     table: Columns
 
     def sampled(self, share: float) -> "Scored":
-        return (
-            self if share == self.share else Scored(self.scores.sampled(share), share, self.table)
-        )
+        if share == self.share:
+            return self
+        return Scored(self.scores.sampled(share), share, self.table)
 
     @property
     def warnings(self) -> list[str]:
-        used, count = len(self.scores.episodes["length"]), len(self.table["length"])
+        used = len(self.scores.episodes["length"])
+        count = len(self.table["length"])
         if used == count:
             return []
         return [
@@ -129,11 +130,12 @@ class Scorer:
 
     @property
     def has_probabilities(self) -> bool:
-        """A greedy continuous action has no density."""
+        """Whether the policy gives its actions a probability. A greedy continuous one does not."""
         return is_discrete(self._head) or not self._greedy
 
     def __call__(self, block: Episodes, draws: Array) -> Scores:
-        block = self._coder(block) if self._coder.labels or self._coder.as_numbers else block
+        if self._coder.labels or self._coder.as_numbers:
+            block = self._coder(block)
         block.require_finite(("obs", "action", "reward"), self._fills)
         steps = cols.concat_all([self._of_batch(batch) for batch in self._replay(block)])
         for name in _FIT_METRICS:
@@ -165,9 +167,12 @@ class Scorer:
         return {name: tensor.numpy() for name, tensor in values.items()}
 
     def _drawn(self, batch: Replayed) -> Tensor:
+        """`[steps, draws, width]`: the policy's own actions, encoded."""
         actions = self._head.actions
-        drawn = [batch.distribution.mode()] if self._greedy else []
-        if not self._greedy:
+        drawn = []
+        if self._greedy:
+            drawn.append(batch.distribution.mode())
+        else:
             # Evenly spaced draws from a random start cover the distribution well.
             start = torch.rand(len(batch.features), actions.size, generator=self._generator)
             for draw in range(_SAMPLED_ACTIONS):
@@ -177,7 +182,11 @@ class Scorer:
 
 
 def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 1) -> Scored:
-    """Whenever the scores of so many policies would outgrow the budget, half of the episodes go."""
+    """Scores the source's episodes in one pass.
+
+    Whenever the scores of this many `policies` would outgrow the budget, it drops a random half of
+    the episodes.
+    """
     budget = source.allowance.budget
     kept: list[Scores] = []
     tables = []

@@ -1,6 +1,7 @@
 """Scored episodes, laid end to end for the estimators and for the models that they fit."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,8 +69,9 @@ class Transitions:
 
 
 def _without_copies(features: Tensor) -> Tensor:
-    """Of standardised columns that are alike, one."""
-    columns = features[:: -(-len(features) // _COMPARED_ROWS)].T.double()
+    """Drops each standardised column that repeats another, judging by a sample of the rows."""
+    stride = math.ceil(len(features) / _COMPARED_ROWS)
+    columns = features[::stride].T.double()
     # In the order of a random projection, copies are neighbours.
     direction = torch.from_numpy(np.random.default_rng(0).normal(size=columns.shape[1]))
     order = (columns @ direction).argsort(stable=True)

@@ -172,6 +172,7 @@ class Actor(nn.Module):
         return self._commit(actions, state)
 
     def _with_inputs(self, inputs: Tensors, state: Tensors) -> tuple[StepReader, Tensors]:
+        """A reader over the history and this step's inputs, and the state that includes them."""
         state = dict(state)
         windows = {}
         for name in self.depths:
@@ -213,7 +214,8 @@ class Actor(nn.Module):
             coming = torch.cat([queue, torch.zeros_like(queue[:, :1])], 1)
             if chunks is not None:
                 new = chunks[name][:, : self.play].to(queue.dtype)
-                coming = torch.where(is_empty.reshape(-1, *[1] * (new.ndim - 1)), new, coming)
+                other_axes = [1] * (new.ndim - 1)
+                coming = torch.where(is_empty.reshape(-1, *other_axes), new, coming)
             actions[name] = coming[:, 0]
             state[f"queue/{name}"] = coming[:, 1:]
         state["queued"] = torch.where(is_empty, self.play, state["queued"]) - 1

@@ -125,7 +125,10 @@ class _FlatActor(nn.Module):
 
 
 def _signature(module: _FlatActor, features: Features, format: str) -> dict[str, Any]:
-    """`columns` names the entries of each vector, and `labels` each column's choices, in order."""
+    """Describes the exported file's `inputs` and `outputs`.
+
+    `columns` names the entries of each vector, and `labels` each column's choices, in order.
+    """
     signature: dict[str, Any] = {"inputs": specs_to_json(module.inputs), "outputs": module.outputs}
     columns = {name: list(features.sources_of(name)) for name in module.inputs}
     columns = {name: sources for name, sources in columns.items() if len(sources) > 1}
@@ -138,8 +141,9 @@ def _signature(module: _FlatActor, features: Features, format: str) -> dict[str,
     }
     if labels:
         signature["labels"] = {name: list(each.labels) for name, each in labels.items()}
-    for name in labels.keys() & module.inputs.keys() if format == "onnx" else ():
-        signature["inputs"][name]["dtype"] = "string"
+    if format == "onnx":
+        for name in labels.keys() & module.inputs.keys():
+            signature["inputs"][name]["dtype"] = "string"
     return signature
 
 
@@ -196,9 +200,8 @@ def _serialize(
         model = onnx.model_proto
         if signature:
             labels = signature.get("labels", {})
-            onnx_labels.with_text(
-                model, {name: each for name, each in labels.items() if isinstance(each[0], str)}
-            )
+            texts = {name: each for name, each in labels.items() if isinstance(each[0], str)}
+            onnx_labels.with_text(model, texts)
             model.metadata_props.add(key="signature", value=json.dumps(signature))
         return bytes(model.SerializeToString())
 

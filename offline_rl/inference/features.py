@@ -46,7 +46,7 @@ class Features:
         return obs
 
     def by_name(self, obs: Any, specs: Mapping[str, Spec]) -> dict[str, Any]:
-        """Those of these inputs that a dict or a table has the source columns of."""
+        """Builds each input in `specs` whose source columns are in `obs`, a dict or a table."""
         names = column_names.under("obs", specs)
         named = _as_named_values(obs) if names else None
         if named is None:
@@ -57,7 +57,8 @@ class Features:
             parts = {source: _value_of(source, named) for source in sources}
             lacking = [source for source in sources if parts[source] is _ABSENT]
             if len(sources) == 1:
-                found |= {} if lacking else {name: parts[sources[0]]}
+                if not lacking:
+                    found[name] = parts[sources[0]]
             elif not lacking:
                 found[name] = self._vector(sources, parts, specs[name])
             elif len(lacking) < len(sources) or isinstance(obs, Mapping):
@@ -119,7 +120,7 @@ class Features:
 
 
 def _as_named_values(obs: Any) -> dict[str, Any] | None:
-    """By plain name. None for an observation whose values have no names."""
+    """The observation's values by their normalised names, or None if they have no names."""
     if isinstance(obs, np.ndarray):
         return None
     if in_memory.is_table(obs):
@@ -136,7 +137,7 @@ def _as_named_values(obs: Any) -> dict[str, Any] | None:
 
 
 def _value_of(source: str, named: Mapping[str, Any]) -> Any:
-    """The source `obs.cash` is also found as `cash`."""
+    """A source column's value, or `_ABSENT`. The source `obs.cash` is also found as `cash`."""
     name = roles.plain(source)
     return named.get(name, named.get(name.partition(".")[2], _ABSENT))
 

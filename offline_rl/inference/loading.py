@@ -6,7 +6,7 @@ from torch import nn
 
 from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
 from offline_rl.core import user_code
 from offline_rl.core.errors import UserError
 from offline_rl.data.storage.store import PathLike
@@ -69,7 +69,7 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
         message = str(error)
         other_steps = [other for other in steps if other != step]
         if other_steps:
-            message += f" Open {run.name}/checkpoints/step-{other_steps[-1]:08d} instead."
+            message += f" Open {checkpoint_in(run.name, other_steps[-1])} instead."
         raise DamagedError(message) from error
 
 
@@ -78,7 +78,7 @@ def checkpoint_name(path: PathLike, checkpoint: Checkpoint) -> str:
     run = RunFolder(path)
     if _is_one_checkpoint(run):
         return run.absolute_name
-    return f"{run.absolute_name}/checkpoints/step-{checkpoint.step:08d}"
+    return checkpoint_in(run.absolute_name, checkpoint.step)
 
 
 def _is_one_checkpoint(folder: RunFolder) -> bool:

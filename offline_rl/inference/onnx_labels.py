@@ -23,14 +23,12 @@ def with_text(model: Any, labels: Mapping[str, Sequence[str]]) -> None:
         table: dict[str, Any]
         if name in inputs:
             table = {"keys_strings": texts, "values_int64s": codes, "default_int64": UNKNOWN}
-            graph.node.insert(
-                0, helper.make_node("LabelEncoder", [name], [coded], domain=_DOMAIN, **table)
-            )
+            encoder = helper.make_node("LabelEncoder", [name], [coded], domain=_DOMAIN, **table)
+            graph.node.insert(0, encoder)
         else:
             table = {"keys_int64s": codes, "values_strings": texts}
-            graph.node.append(
-                helper.make_node("LabelEncoder", [coded], [name], domain=_DOMAIN, **table)
-            )
+            decoder = helper.make_node("LabelEncoder", [coded], [name], domain=_DOMAIN, **table)
+            graph.node.append(decoder)
         (inputs | outputs)[name].type.tensor_type.elem_type = TensorProto.STRING
     if labels:
         model.opset_import.append(helper.make_opsetid(_DOMAIN, _DOMAIN_VERSION))

@@ -29,6 +29,7 @@ from offline_rl.inference.stepping import Stepper
 
 # The result is held in blocks, joined, and put in order.
 _COPIES = 3
+# A row's id has its position in these low bits, and its file's number above them.
 _ROW_BITS = 40
 
 
@@ -41,7 +42,7 @@ def predict(
     budget: int,
     progress: bool,
 ) -> Any:
-    """`given` are keywords of `read`, which win over the run's own."""
+    """Does the work of `Policy.predict`. `given` are keywords of `read` that win over the run's."""
     if isinstance(data, Mapping):
         data = arrow_tables.as_table(data)
     elif isinstance(data, list) and data and isinstance(data[0], Mapping):
@@ -66,17 +67,21 @@ def predict(
 
 
 def _stand_ins(actor: Actor, features: Features) -> dict[str, Any]:
+    """A placeholder for each action or reward that the policy reads, for data that has none."""
+    names = column_names.under("action", actor.depths)
+    if "reward" in actor.depths:
+        names.append("reward")
     rows = {}
-    for name in [*column_names.under("action", actor.depths), *{"reward"} & actor.depths.keys()]:
-        spec, vocabulary = actor.chain.inputs[name], features.labels.get(name)
-        rows[name] = (
-            vocabulary.rows[0] if vocabulary else np.zeros(spec.shape, spec.dtype)
-        ).tolist()
+    for name in names:
+        spec = actor.chain.inputs[name]
+        vocabulary = features.labels.get(name)
+        row = vocabulary.rows[0] if vocabulary else np.zeros(spec.shape, spec.dtype)
+        rows[name] = row.tolist()
     return rows
 
 
 def _check_order_is_known(provenance: Provenance, source: Source) -> None:
-    """By the columns that the run's own data had for that."""
+    """Checks that the data has episode and step columns, if the run's own data had them."""
     trained = provenance.data.get("reading", {}).get("roles", {})
     found = source.reading.roles
     has_ends = found.keys() & {"episode_id", "terminated", "truncated", "done", "episode_start"}
@@ -94,7 +99,7 @@ def _check_order_is_known(provenance: Provenance, source: Source) -> None:
 
 
 def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]]:
-    """The run's reading, and then plainer ones, for data whose columns have other names."""
+    """Keywords of `read` to try: the run's own, then looser ones for other column names."""
     recalled: dict[str, Any] = provenance.read_options() | {"suspect_rows": "keep"}
     saved = provenance.data.get("reading", {})
     roles = {**saved.get("roles", {}), **features.reading.roles}
@@ -116,7 +121,10 @@ def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]
 
 
 def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
-    """A newer choice for `obs` also replaces older ones for `obs/arm`, and the other way round."""
+    """Merges two sets of keywords of `read`, of which `newer` wins.
+
+    A newer choice for `obs` also replaces older ones for `obs/arm`, and the other way round.
+    """
     columns = newer.get("columns") or {}
     roles = set(map(column_names.root, columns))
     older = options.get("columns", {})
@@ -128,6 +136,7 @@ def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str
 def _opened(
     data: Any, attempts: list[dict[str, Any]], given: Mapping[str, Any], wanted: Acting, budget: int
 ) -> tuple[Source, ReadOptions]:
+    """Opens the data with the first attempt that works, or raises the first one's error."""
     errors: list[UserError] = []
     for attempt in attempts:
         keywords = _overruled(attempt, given)
@@ -154,7 +163,9 @@ def _predicted(stepper: Stepper, source: Source, features: Features, progress: b
             _require_room(nbytes, source)
             unknown.update(counts)
             bar.advance(table.num_rows)
-    for name, count in (+unknown).items():
+    for name, count in unknown.items():
+        if not count:
+            continue
         warn(
             f"In {count:,} rows, '{features.sources_of(name)[0]}' is a label that the policy never "
             f"saw in training. It knows {features.labels[name]}, and acts as if it were none of "
@@ -169,46 +180,50 @@ def _require_room(nbytes: int, source: Source) -> None:
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
-    """A column whose type differs from block to block becomes text."""
+    """Concatenates tables. A column whose type differs between them becomes text."""
     types = collections.defaultdict(set)
-    for field in (field for table in tables for field in table.schema):
-        if not pa.types.is_null(field.type):
+    for table in tables:
+        for field in table.schema:
+            if pa.types.is_null(field.type):
+                continue
             is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
             types[field.name].add("number" if is_number else field.type)
     mixed = {name for name in types if len(types[name]) > 1}
-    alike = [
-        pa.table(
-            {
-                name: table[name].cast(pa.large_string()) if name in mixed else table[name]
-                for name in table.column_names
-            }
-        )
-        for table in tables
-    ]
+    alike = [_with_text_columns(table, mixed) for table in tables]
     return pa.concat_tables(alike, promote_options="permissive").unify_dictionaries()
 
 
-def _places(table: pa.Table, labels: pa.Array) -> np.ndarray:
-    """One number for each row's file and its position there."""
+def _with_text_columns(table: pa.Table, names: set[str]) -> pa.Table:
+    columns = {}
+    for name in table.column_names:
+        columns[name] = table[name].cast(pa.large_string()) if name in names else table[name]
+    return pa.table(columns)
+
+
+def _row_ids(table: pa.Table, file_names: pa.Array) -> np.ndarray:
+    """An id for each row, from its file's index in `file_names` and its position in that file."""
     files = table[FILE].combine_chunks()
-    numbers = pc.index_in(files.dictionary, labels).fill_null(len(labels)).to_numpy()
-    return np.asarray(
-        numbers.astype(np.int64)[files.indices.to_numpy()] << _ROW_BITS | table[ROW].to_numpy()
-    )
+    numbers = pc.index_in(files.dictionary, file_names).fill_null(len(file_names)).to_numpy()
+    file_of_row = numbers.astype(np.int64)[files.indices.to_numpy()]
+    return np.asarray((file_of_row << _ROW_BITS) | table[ROW].to_numpy())
 
 
-def _labels(table: pa.Table) -> pa.Array:
+def _file_names(table: pa.Table) -> pa.Array:
     return table[FILE].combine_chunks().dictionary
 
 
 def _has_a_row_a_step(predicted: pa.Table) -> bool:
-    return bool(len(np.unique(_places(predicted, _labels(predicted)))) == predicted.num_rows)
+    """Whether each step came from a row of its own."""
+    ids = _row_ids(predicted, _file_names(predicted))
+    return len(np.unique(ids)) == len(ids)
 
 
 def _in_order_of(keys: pa.Table, predicted: pa.Table) -> pa.Table:
-    """A row that was skipped as bad gets nulls."""
-    labels = _labels(keys)
-    return predicted.take(pc.index_in(_places(keys, labels), pa.array(_places(predicted, labels))))
+    """The prediction for each row of `keys`. A row that was skipped as bad gets nulls."""
+    file_names = _file_names(keys)
+    wanted = _row_ids(keys, file_names)
+    found = _row_ids(predicted, file_names)
+    return predicted.take(pc.index_in(wanted, pa.array(found)))
 
 
 def _outputs(predicted: pa.Table) -> pa.Table:
@@ -216,14 +231,13 @@ def _outputs(predicted: pa.Table) -> pa.Table:
 
 
 def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions) -> pa.Table:
-    """A second pass, which leaves the keys as the files have them."""
+    """Reads the rows' other columns in a second pass, which leaves them as the files have them."""
     assert options.acting is not None
     options = options.replace(acting=options.acting._replace(gives_keys=True))
     tables = []
     nbytes = 0
-    for table in source.reading_engine.run(
-        [functools.partial(_keys, each, options) for each in slices]
-    ):
+    tasks = [functools.partial(_keys, each, options) for each in slices]
+    for table in source.reading_engine.run(tasks):
         tables.append(table)
         nbytes += table.nbytes
         _require_room(nbytes, source)
@@ -238,7 +252,7 @@ def _keys(file_slice: FileSlice, options: ReadOptions) -> Iterator[pa.Table]:
 
 
 def _typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text as numbers, if those are written the same. So `007` stays as it is."""
+    """Turns text into numbers, if those print as the same text. So `007` stays as it is."""
     if "string" not in str(column.type):
         return column
     for kind in (pa.int64(), pa.float64()):
@@ -253,7 +267,7 @@ def _typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _free_names(own: list[Any], outputs: pa.Table) -> dict[Any, str]:
-    """New names for those of the rows' own columns that an output is named like."""
+    """A `logged_` name for each of the rows' own columns whose name an output has too."""
     renamed = {}
     for name in set(own) & set(outputs.column_names):
         renamed[name] = f"logged_{name}"
@@ -268,13 +282,12 @@ def _beside(keys: pa.Table, outputs: pa.Table) -> pa.Table:
 
 
 def _beside_own_rows(data: Any, predicted: pa.Table, options: ReadOptions) -> Any:
+    """The user's table, with the outputs in place of the observation's columns."""
     table = arrow_tables.as_table(data)
-    outputs = _outputs(predicted).take(
-        pc.index_in(np.arange(table.num_rows), predicted[ROW].combine_chunks())
-    )
-    observed = acting.observation_columns(
-        in_memory.named_columns(table, options), options, "the table"
-    )
+    order = pc.index_in(np.arange(table.num_rows), predicted[ROW].combine_chunks())
+    outputs = _outputs(predicted).take(order)
+    columns = in_memory.named_columns(table, options)
+    observed = acting.observation_columns(columns, options, "the table")
     if not hasattr(data, "iloc") or data.columns.nlevels > 1:
         return _like(data, _beside(table.drop_columns(observed & set(table.column_names)), outputs))
     # A DataFrame keeps its index and its own types.
@@ -284,7 +297,7 @@ def _beside_own_rows(data: Any, predicted: pa.Table, options: ReadOptions) -> An
 
 
 def _like(data: Any, table: pa.Table) -> Any:
-    """As a table of the same library."""
+    """Converts `table` to the library of `data`: pandas, Polars, or else Arrow."""
     if hasattr(data, "iloc"):
         return table.to_pandas()
     return type(data)(table) if type(data).__module__.startswith("polars") else table

@@ -7,6 +7,7 @@ from typing import Any
 from offline_rl.data.reading import CATEGORY
 from offline_rl.data.sketch import EpisodeSketch
 
+# The keywords of `read` that carry over from a run's data to new data.
 _RECALLED = (
     "columns", "kinds", "decimal", "policy", "fill", "suspect_rows", "episode_ids", "time_limit",
     "shift_rewards",
@@ -15,7 +16,7 @@ _RECALLED = (
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Nothing here is needed to act."""
+    """The run and the data that a policy came from. Acting needs none of it."""
 
     # What the run's configuration says under `data`.
     data: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -48,7 +48,7 @@ class Stepper:
             )
 
     def __call__(self, block: Episodes) -> tuple[pa.Table, dict[str, int]]:
-        """Each step's place, keys and outputs. And for each input, its count of unknown labels."""
+        """A table of each step's file, row, keys and outputs, and counts of the unknown labels."""
         block = self._coder(block)
         block.require_finite(list(map(column_names.root, self._read)), self._features.fills)
         self._check_outcomes(block)
@@ -64,7 +64,8 @@ class Stepper:
         return pa.table(place | keys | self._outputs(block)), unknown
 
     def _check_column(self, name: str, schema: Schema) -> None:
-        found, needed = schema.specs.get(name), self._actor.chain.inputs[name]
+        found = schema.specs.get(name)
+        needed = self._actor.chain.inputs[name]
         if found is None:
             raise DataError(
                 f"The policy reads '{name}', which this data lacks. Name its column with --column "
@@ -72,9 +73,9 @@ class Stepper:
             )
         is_coded = name in self._coder.labels or name in self._coder.as_numbers
         is_checked_later = is_coded or name in self._logged_actions
-        if not is_checked_later and (
-            found.encoding == "bytes" or squeezed(found.shape) != squeezed(needed.shape)
-        ):
+        if is_checked_later:
+            return
+        if found.encoding == "bytes" or squeezed(found.shape) != squeezed(needed.shape):
             raise DataError(
                 f"The policy needs '{name}' as {needed}, but in this data it is {found}."
             )
@@ -107,24 +108,26 @@ class Stepper:
             group = longest_first[first : first + size]
             state = zeros(self._actor.state_specs, len(group))
             for t in range(lengths[group[0]]):
-                steps = starts[group[lengths[group] > t]] + t
+                running = group[lengths[group] > t]
+                steps = starts[running] + t
+                # The longest come first, so the episodes that have ended are the last rows.
                 state = {name: values[: len(steps)] for name, values in state.items()}
                 inputs = self._inputs_at(block, steps, obs_rows[steps], t)
                 columns, state = self._act(block, steps, inputs, state, generator)
                 done.append(steps)
                 outputs.append(columns)
-        return cols.take_all(cols.concat_all(outputs), np.argsort(np.concatenate(done)))
+        step_order = np.argsort(np.concatenate(done))
+        return cols.take_all(cols.concat_all(outputs), step_order)
 
     def _inputs_at(self, block: Episodes, steps: Array, obs_rows: Array, t: int) -> Tensors:
         inputs = {}
         for name in self._inputs:
             if name == "reward":
-                # It is that of the step before.
+                # The policy is given the reward of the step before.
                 inputs[name] = self._rows(block, name, steps - 1) if t else torch.zeros(len(steps))
             else:
-                inputs[name] = self._rows(
-                    block, name, obs_rows if column_names.root(name) == "obs" else steps
-                )
+                rows = obs_rows if column_names.root(name) == "obs" else steps
+                inputs[name] = self._rows(block, name, rows)
         return inputs
 
     def _rows(self, block: Episodes, name: str, rows: Array) -> Tensor:
