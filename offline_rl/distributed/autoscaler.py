@@ -16,7 +16,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
 Bundles = Sequence[Mapping[str, float]]
-# It looks at the cluster every five seconds.
+# The autoscaler looks at the cluster every five seconds.
 _ANSWER_SECONDS = 60
 
 
@@ -35,7 +35,7 @@ def is_running() -> bool:
 
 @contextlib.contextmanager
 def asking_for(bundles: Bundles, placement: str) -> Iterator[PlacementGroup]:
-    """Any autoscaler sees this as demand. Leaving withdraws it, and frees what it got."""
+    """Holds a placement group, which any autoscaler sees as demand, and removes it on exit."""
     group = ray.util.placement_group([dict(bundle) for bundle in bundles], placement)
     try:
         yield group
@@ -44,7 +44,7 @@ def asking_for(bundles: Bundles, placement: str) -> Iterator[PlacementGroup]:
 
 
 def answer_for(group: PlacementGroup) -> Answer | None:
-    """None where no autoscaler answers."""
+    """The autoscaler's latest answer about the group, or None if no autoscaler is running."""
     if not is_running():
         return None
     state = _status().autoscaling_state
@@ -66,7 +66,8 @@ def would_provide(bundles: Bundles, placement: str = "PACK") -> bool:
     with asking_for(bundles, placement) as group:
         while not group.wait(0.5):
             status = _status()
-            cluster, autoscaler = status.cluster_resource_state, status.autoscaling_state
+            cluster = status.cluster_resource_state
+            autoscaler = status.autoscaling_state
             is_listed = _is_among(group, cluster.pending_gang_resource_requests)
             if is_listed and asked_in_version is None:
                 asked_in_version = cluster.cluster_resource_state_version

@@ -37,7 +37,7 @@ class LearnerGroup:
 
     @staticmethod
     def joined(device: torch.device, on_node: int, local_rank: int) -> "LearnerGroup":
-        """For a process whose default process group is up. Every learner has to call it."""
+        """Makes the group, once the default process group is up. Every learner has to call it."""
         group = LearnerGroup(
             device,
             dist.get_rank(),
@@ -48,7 +48,8 @@ class LearnerGroup:
             host_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
             feeding_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
         )
-        place = group.rank - local_rank, str(device)
+        # A node is known by the rank of its first learner.
+        place = (group.rank - local_rank, str(device))
         return dataclasses.replace(group, on_device=group.gather(place).count(place))
 
     def for_feeding(self) -> "LearnerGroup":
@@ -61,7 +62,10 @@ class LearnerGroup:
         return values
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        """Unlike DDP, this lets each update use other weights. An unused one keeps no gradient."""
+        """Sums the gradients over the learners. A weight that none of them used keeps no gradient.
+
+        Unlike DDP, this lets each update use other weights.
+        """
         if not self.connected:
             return
         is_used = self.largest([weight.grad is not None for weight in weights])
@@ -77,13 +81,15 @@ class LearnerGroup:
 
     @torch.no_grad()
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.connected else ():
+        if not self.connected:
+            return
+        for tensor in tensors:
             first = tensor.contiguous()
             dist.broadcast(first, 0)
             tensor.copy_(first)
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
-        """Of each number, over the learners. It does not wait for the device."""
+        """The maximum of each number over the learners. It does not wait for the device."""
         if not self.connected:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int32)

@@ -28,6 +28,8 @@ class _Dump(NamedTuple):
 
 
 def once_per_node(make: Callable[[], T], group: LearnerGroup) -> T:
+    """Only the node's first learner calls `make`. All get its result, or its error."""
+
     def made() -> Generator[T, None, None]:
         yield make()
 
@@ -56,17 +58,17 @@ def _shared(
                 except (UserError, TrainingError) as error:
                     # So every learner ends with this message, and not with a broken connection.
                     own = error
-            news = group.gather(own)
-            for each in news:
+            gathered = group.gather(own)
+            for each in gathered:
                 if isinstance(each, Exception):
                     raise each
-            if news[leader] is None:
+            if gathered[leader] is None:
                 return
-            value: T = _load(news[leader])
+            value: T = _load(gathered[leader])
             # The file must last until every learner has mapped it.
             group.gather(None)
             if group.rank == leader:
-                news[leader].file.unlink()
+                gathered[leader].file.unlink()
             yield value
 
 

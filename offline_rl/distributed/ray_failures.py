@@ -45,7 +45,7 @@ def of_learner(error: Exception, rank: int) -> Exception:
 
 
 def of_launch(error: BaseException) -> TrainingError:
-    """For what `Trainer.fit` raised: a `WorkerLostError`, or else the cause."""
+    """Turns what `Trainer.fit` raised into a `WorkerLostError`, or else a `TrainingError`."""
     causes: list[BaseException] = [error]
     if isinstance(error, ray.train.ControllerError):
         causes = [error.controller_failure]
@@ -63,7 +63,7 @@ def of_launch(error: BaseException) -> TrainingError:
 
 
 def _described(error: BaseException) -> str:
-    """Without the traceback that Ray puts in the message of a task's error."""
+    """The error's type and message, without the traceback that Ray adds for a task."""
     if isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
     return f"{type(error).__name__}: {str(error).strip()}"

@@ -48,9 +48,10 @@ class ResourceRequest:
         return self._fits([ray_runtime.resources_of_this_node()])
 
     def smallest(self, *names: str) -> float:
-        """The least of these resources, together, that a node has on which a learner fits."""
+        """The smallest sum of these resources on any node that a learner fits on."""
         nodes = [node for node in _total_by_node() if self._capacity(node)]
-        return min((sum(node.get(name, 0) for name in names) for node in nodes), default=math.inf)
+        totals = [sum(node.get(name, 0) for name in names) for node in nodes]
+        return min(totals, default=math.inf)
 
     def wait(
         self,
@@ -72,11 +73,11 @@ class ResourceRequest:
                     hopeful_at = now
                 elif now > hopeful_at + patience_seconds:
                     return self._shortage()
-                news = self._waiting_line(answer)
-                is_due = news != told or now > told_at + _REMINDER_SECONDS
+                line = self._waiting_line(answer)
+                is_due = line != told or now > told_at + _REMINDER_SECONDS
                 if is_due and now > began + _QUIET_SECONDS:
-                    tell(news)
-                    told, told_at = news, now
+                    tell(line)
+                    told, told_at = line, now
         return None
 
     def _is_worth_waiting(self, answer: autoscaler.Answer | None) -> bool:
@@ -143,9 +144,8 @@ def _gpus_per_learner(scaling: Scaling, use_gpus: bool | None, tell: Tell) -> fl
         return 0
     # Ray also counts Apple's GPU, and cards that this build of torch cannot use.
     has_cuda = torch.version.cuda or torch.version.hip
-    if ray_runtime.resources_of_this_node().get("GPU") and not (
-        has_cuda and dist.is_nccl_available()
-    ):
+    can_use_gpus = has_cuda and dist.is_nccl_available()
+    if ray_runtime.resources_of_this_node().get("GPU") and not can_use_gpus:
         problem = f"Ray counts GPUs here, but torch {torch.__version__} has no CUDA with NCCL"
         if gpus:
             raise UserError(f"{problem}. Install a CUDA build of torch, or use device 'cpu'.")

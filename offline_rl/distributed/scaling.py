@@ -14,7 +14,7 @@ class Scaling:
             otherwise 0. A fraction shares a GPU, over gloo.
         cpus_per_learner: The default is 1, or less if that would leave under half for reading.
         placement: `PACK`, `SPREAD`, `STRICT_PACK` or `STRICT_SPREAD`.
-        max_restarts: How often the learners may start again from the last checkpoint.
+        max_restarts: How many times the learners may start again from the last checkpoint.
         wait_for_resources: Waits without limit, for other jobs to end or for nodes to be added.
     """
 

@@ -89,12 +89,14 @@ def _usual_chain(request: RunRequest, stats: DatasetStats | None) -> list[Connec
 
 
 def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[str, ValueRange]:
-    """Of the columns that may be one-hot encoded: not those that the user called numbers."""
+    """The value ranges of the columns that may be one-hot encoded, unless declared as numbers."""
+    if stats is None:
+        return {}
     source = request.source
     numbers = {name for name, kind in source.kinds.items() if kind == NUMBER}
     return {
         name: values
-        for name, values in (stats.ranges if stats else {}).items()
+        for name, values in stats.ranges.items()
         if numbers.isdisjoint([name, *source.reading.roles.get(name, ())])
     }
 
@@ -117,6 +119,7 @@ def fitted_plan(
     known_stats: dict[str, Stats],
     shift_windows: bool,
 ) -> BatchPlan:
+    """The plan to train with. Stages that have no `known_stats` are fitted on the data."""
     needs = _Needs.of(request.algorithm)
     connectors = _with_returns(request, needs, connectors)
     source = request.source

@@ -27,8 +27,9 @@ def checked_stats(source: Source, plan: BatchPlan, spaces: Spaces) -> DatasetSta
     stats = stats_of(source, plan, spaces)
     for name, finding in stats.not_finite.items():
         if column_names.root(name) in plan.wanted:
-            can_fill = column_names.root(name) == "obs" and source.fill is None
-            fill = "fill in missing values with --fill mean (fill='mean'), " if can_fill else ""
+            fill = ""
+            if column_names.root(name) == "obs" and source.fill is None:
+                fill = "fill in missing values with --fill mean (fill='mean'), "
             raise DataError(
                 f"{finding} Repair the data, {fill}or leave such episodes out with --skip-bad "
                 "(skip_bad=True)."

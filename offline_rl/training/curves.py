@@ -34,6 +34,7 @@ def draw(records: Sequence[Mapping[str, float]], file: Path) -> None:
         axes.grid(alpha=0.3)
         if len(metrics) > 1:
             axes.legend()
+    # The last panel is the throughput, whose axis starts at 0.
     row[-1].set_ylim(0, 1.1 * row[-1].dataLim.y1)
     figure.savefig(file, dpi=100)
 

@@ -1,4 +1,4 @@
-"""Chooses the device of a learner in this process, and holds torch to it."""
+"""Chooses the device of a learner in this process, and sets torch up for it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def local_device(name: str) -> torch.device:
 
 
 def refuse_index(name: str) -> None:
-    """For learners that a launcher places."""
+    """Refuses a name such as `cuda:1`, where Ray or torchrun chooses each learner's GPU."""
     if ":" in name:
         raise UserError(
             f"device is '{name}', but each learner is given its own GPU. Use 'cuda', and choose "
@@ -32,7 +32,7 @@ def refuse_index(name: str) -> None:
 
 @contextlib.contextmanager
 def using(device: torch.device) -> Iterator[None]:
-    """Makes it the current GPU, which is the one that gets seeded. The generators are restored."""
+    """Makes `device` current, so that seeding reaches it. Restores the random state on exit."""
     if device.type != "cuda":
         with torch.random.fork_rng([]):
             yield
@@ -43,7 +43,7 @@ def using(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def true_fp32() -> Iterator[None]:
-    """By default, cuDNN would multiply float32 as TF32, which has 10 bits of mantissa."""
+    """Stops cuDNN from multiplying float32 as TF32, which has only 10 bits of mantissa."""
     cudnn: Any = torch.backends.cudnn
     usual = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"

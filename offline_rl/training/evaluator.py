@@ -19,7 +19,7 @@ _MOST_PENDING = 2
 
 
 class Evaluator:
-    """Plays episodes at once, or in another process while training goes on."""
+    """Plays episodes while training waits, or in another process while it goes on."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

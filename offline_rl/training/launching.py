@@ -28,7 +28,7 @@ _IN_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def resources_for(settings: Settings, tell: "Tell") -> "ResourceRequest | None":
-    """What the learners get from Ray, once it is there. None for one learner in this process."""
+    """Waits for the learners' resources on Ray. Gives None for one learner in this process."""
     is_plain = settings.num_learners == 1 and settings.scaling is None
     # A submitted job starts on the head, which often has no GPU, or is not meant for work.
     may_move = _IN_RAY_JOB in os.environ and not torch.cuda.is_available()
@@ -43,7 +43,7 @@ def resources_for(settings: Settings, tell: "Tell") -> "ResourceRequest | None":
     resources = ResourceRequest.of(settings.num_learners, scaling, use_gpus, tell)
     if is_plain and "GPU" not in resources.each and resources.fits_here():
         return None
-    # Before the data is read, since its plan depends on the memory of the learners' nodes.
+    # Wait before reading the data, since its plan depends on the memory of the learners' nodes.
     if shortage := resources.wait(_FIRST_WAIT_SECONDS, tell):
         raise UserError(shortage)
     tell(f"Learners: {resources}")
@@ -88,7 +88,7 @@ def run_on_ray(
     shared_arrays = ray_train.share(setup.arrays)
     # The object store has a copy now.
     setup.arrays = None
-    task = dataclasses.replace(setup.task, data=_reached_from_any_node(setup.task.data))
+    task = dataclasses.replace(setup.task, data=_for_any_node(setup.task.data))
     restarts = resources.scaling.max_restarts
 
     def is_interrupted() -> bool:
@@ -124,8 +124,8 @@ def _prepare_restart(
     return True
 
 
-def _reached_from_any_node(data: LearnerData) -> LearnerData:
-    """Learners may be on nodes that lack the driver's cache and its downloads."""
+def _for_any_node(data: LearnerData) -> LearnerData:
+    """Makes the data readable on nodes that lack the driver's cache and its downloads."""
     from offline_rl.execution import ray_runtime
     from offline_rl.execution.ray_engine import RayEngine
 

@@ -18,7 +18,7 @@ Record = dict[str, float]
 
 
 class Logs:
-    """For a folder at a URI, the files grow on the local disk and are copied at each checkpoint."""
+    """Writes a run's logs. For a folder at a URI, they grow locally until `publish` copies them."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -48,6 +48,7 @@ class Logs:
                     tfrecord.write(stream, event.SerializeToString())
 
     def publish(self, plot: bool) -> None:
+        """Draws the curves if `plot` is set, and uploads the files if the folder is remote."""
         with self._folder.writing():
             if plot and self.records:
                 from offline_rl.training.curves import draw

@@ -47,7 +47,7 @@ class RunMonitor:
         self._settings = settings
         self._folder = folder
         self._callback = callback
-        # That of the last checkpoint.
+        # The learners' state at the last checkpoint.
         self.state = setup.task.start
         self.signal: int | None = None
         self._should_stop = False
@@ -59,7 +59,7 @@ class RunMonitor:
 
     @property
     def metrics(self) -> Record:
-        """The latest value of each."""
+        """The latest value of each metric."""
         latest: Record = {}
         for record in sorted(self._logs.records, key=lambda record: record["step"]):
             latest |= record
@@ -187,11 +187,11 @@ class RunMonitor:
 
     def _update_folder(self, plot: bool) -> None:
         """Names the best checkpoint, removes old ones, and publishes the logs."""
-        with self._only_warning():
+        with self._warning_on_storage_errors():
             self._logs.publish(plot)
         if plot:
             self._plotted_at = time.monotonic()
-        with self._only_warning():
+        with self._warning_on_storage_errors():
             kept = list(self._evaluator.pending)
             best = _best_checkpoint(self._logs.records, set(self._folder.steps()))
             if best is not None:
@@ -200,8 +200,8 @@ class RunMonitor:
             self._folder.prune(self.state.step, self._settings.keep, kept)
 
     @contextlib.contextmanager
-    def _only_warning(self) -> Iterator[None]:
-        """For uploads that are made again after the next checkpoint."""
+    def _warning_on_storage_errors(self) -> Iterator[None]:
+        """Turns a storage failure into a warning, for uploads that the next checkpoint repeats."""
         try:
             yield
         except (StorageError, TrainingError) as error:

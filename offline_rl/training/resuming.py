@@ -55,6 +55,7 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
             "instead, with --warm-start RUN (warm_start=) and another --out."
         )
     if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
+        # A position in other data means nothing, so sampling starts afresh.
         state = dataclasses.replace(state, cursors=[{}])
     notes = [f"Resuming from step {state.step}."]
     for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
@@ -83,7 +84,7 @@ def warm_start(checkpoint: Checkpoint, networks: nn.ModuleDict) -> Start:
 def kept_stats(
     checkpoint: Checkpoint, specs: Mapping[str, Spec], connectors: list[Connector]
 ) -> dict[str, Stats]:
-    """The fitted statistics. None if the chain or its input has changed, as `resume` reports."""
+    """The saved statistics. Empty if the chain or its input has changed, which `resume` reports."""
     policy = checkpoint.manifest["policy"]
     for name, saved_spec in policy["inputs"].items():
         spec = specs.get(name)
@@ -108,6 +109,7 @@ def _weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
 
 
 def _fixed_parts(description: Description) -> dict[str, Any]:
+    """The parts of a run that cannot change when it is resumed."""
     parts = {name: description["policy"].get(name) for name in _MUST_STAY}
     # Fitted statistics are saved under their stage's number.
     parts["connectors"] = {
@@ -121,6 +123,7 @@ def _fixed_parts(description: Description) -> dict[str, Any]:
 
 
 def _free_parts(description: Description) -> dict[str, Any]:
+    """The parts of a run that may change when it is resumed."""
     data = description["data"]
     read = data["read"] or {}
     place = ", ".join(read["path"][:3]) if "path" in read else data["description"]

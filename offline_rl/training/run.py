@@ -54,7 +54,7 @@ class _SavedRun(NamedTuple):
 
     config: dict[str, Any] | None = None
     checkpoint: Checkpoint | None = None
-    # Another run's, if this one has none.
+    # Another run's checkpoint to take weights from, if this run has none yet.
     warm_start: Checkpoint | None = None
     # The folder of the checkpoint that the run began from, which repeating it needs.
     warm_start_path: str | None = None
@@ -158,7 +158,8 @@ def _open_folder(
 ) -> _SavedRun:
     saved = _saved_run(folder, resume, has_data)
     if saved.checkpoint or warm_start is None:
-        return saved._replace(warm_start_path=(saved.config or {}).get("warm_start"))
+        config = saved.config or {}
+        return saved._replace(warm_start_path=config.get("warm_start"))
     checkpoint = open_checkpoint(warm_start, ("policy", "learner"))
     return saved._replace(
         warm_start=checkpoint, warm_start_path=checkpoint_name(warm_start, checkpoint)
@@ -183,7 +184,7 @@ def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
 
 
 def _holds_failed_start(folder: RunFolder) -> bool:
-    """A run of ours that never reached a checkpoint has nothing to lose."""
+    """Whether the folder holds a run that never reached a checkpoint, which may be replaced."""
     config = folder.read_json(CONFIG)
     is_ours = isinstance(config, dict) and "offline-rl" in config.get("versions", ())
     return is_ours and not folder.storage.exists(f"{folder.path}/checkpoints")
@@ -210,7 +211,7 @@ def _result(
 
 @contextlib.contextmanager
 def _signals_ignored() -> Iterator[None]:
-    """The first learner gets the same signal, and stops them all after a checkpoint."""
+    """Leaves signals to the first learner, which stops all the others after a checkpoint."""
     numbers = (signal.SIGINT, *TERMINATION_SIGNALS)
     previous = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
     try:

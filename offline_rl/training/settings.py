@@ -1,6 +1,7 @@
 """The settings of a run that are not the algorithm's."""
 
 import dataclasses
+import math
 from typing import Any
 
 from offline_rl.core import serialization
@@ -84,8 +85,10 @@ class Settings:
 
     @property
     def last_step(self) -> float:
-        """A run with a time limit needs no other."""
-        return self.steps or (float("inf") if self.max_seconds else USUAL_STEPS)
+        """The step at which the run ends. It is infinite if there is only a time limit."""
+        if self.steps:
+            return self.steps
+        return math.inf if self.max_seconds else USUAL_STEPS
 
     @property
     def played(self) -> int:
@@ -102,7 +105,7 @@ class Settings:
         return float((batch_size / _LR_BATCH_SIZE) ** _LR_POWERS[self.lr_scaling])
 
     def for_learners(self) -> "Settings":
-        """Learners do not evaluate, so an environment's factory need not be pickled for them."""
+        """A copy with `""` for any environment, since a factory may not be picklable."""
         return dataclasses.replace(self, env=None if self.env is None else "")
 
     def to_json(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class RunSetup:
     description: dict[str, Any]
     # For the terminal.
     summary: str
-    # None for single transitions, which are not episodes to know again.
+    # Recognises the training episodes in other data. None for transitions with no time order.
     trained_on: EpisodeSketch | None
     # Set by `load_data`. Only resident data has `arrays`.
     arrays: EpisodeArrays | None = None
@@ -86,7 +86,10 @@ def set_up(
     room: Room | None = None,
     shows_progress: bool = False,
 ) -> RunSetup:
-    """A resumed run keeps its fitted statistics and its action space, even on new data."""
+    """Reads and checks the data, fits the chain and builds the networks.
+
+    A resumed run keeps its fitted statistics and its action space, even on new data.
+    """
     settings = request.settings
     batch_size = request.algorithm.batch_size
     room = room or Room(budget_bytes(settings.memory_budget))
@@ -207,11 +210,9 @@ def _with_saved_choices(
     if resumed is None or allowed is None:
         return allowed
     saved = resumed.manifest["policy"].get("allowed_actions")
-    return (
-        tuple(np.logical_or(saved, allowed).tolist())
-        if saved and len(saved) == len(allowed)
-        else None
-    )
+    if not saved or len(saved) != len(allowed):
+        return None
+    return tuple(np.logical_or(saved, allowed).tolist())
 
 
 def _build_networks(

@@ -38,7 +38,10 @@ def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
 def check_shapes(
     declared: Spaces, specs: Mapping[str, Spec], group: str, labelled: Container[str] = ()
 ) -> None:
-    """For `obs` or `action`. The data may lack parts of the observation; all else has to agree."""
+    """Raises unless the data's `group`, `obs` or `action`, has the environment's shapes.
+
+    The data may lack parts of the observation.
+    """
     # An environment's text has no shape to compare.
     in_data = [name for name in column_names.under(group, specs) if name not in labelled]
     in_env = column_names.under(group, declared)
@@ -60,7 +63,10 @@ def check_shapes(
 def of_data(
     chain: Chain, stats: DatasetStats, expected: Spaces, normalized: bool, action_space: str
 ) -> Spaces:
-    """Discrete parts are as declared. Continuous ones span the data, within what is declared."""
+    """The spaces of the logged actions.
+
+    Discrete parts are as declared. Continuous ones span the data, within what is declared.
+    """
     spaces = {}
     for name in sorted(column_names.under("action", chain.inputs), key=column_names.natural_key):
         spec = chain.inputs[name]
@@ -100,16 +106,20 @@ def _inferred(name: str, spec: Spec, stats: DatasetStats, action_space: str) -> 
 
 
 def logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[bool, ...] | None:
-    """An action mask that allows only what the data did, if some number in its range is not."""
+    """An action mask that allows only the choices in the data. None if no mask is called for."""
     if "action_mask" in chain.outputs or any(map(chain.inverses, actions)):
         return None
     mask: list[bool] = []
     for name, space in actions.items():
+        if not space.discrete:
+            continue
         counts = stats.counts.get(name)
-        is_counted = counts is not None and len(counts) <= MOST_COUNTED
-        for low, high in zip(*space.bounds, strict=True) if space.discrete else ():
+        for low, high in zip(*space.bounds, strict=True):
             choices = range(int(low), int(high) + 1)
-            mask += [choice in stats.counts[name] if is_counted else True for choice in choices]
+            if counts is not None and len(counts) <= MOST_COUNTED:
+                mask += [choice in counts for choice in choices]
+            else:
+                mask += [True] * len(choices)
     return None if all(mask) else tuple(mask)
 
 
@@ -135,7 +145,7 @@ def of_model(chain: Chain, data_spaces: Spaces, source: Source) -> Spaces:
 
 
 def _measured(chain: Chain, name: str, source: Source) -> Space:
-    """For an action that depends on other columns, whose range only the data can tell."""
+    """Measures the range of an action that depends on other columns, in a pass over the data."""
     connectors = [*chain.connectors, _Range(column=name)]
     measuring = fitting.fitted_chain(connectors, source, chain.stats, chain.chunk)
     stats = measuring.stages[measuring.outputs[name]].stats
@@ -187,20 +197,15 @@ def _warn_if_normalized(used: Space, declared: Space) -> None:
 
 
 def _fitted_to_mask(spaces: Spaces, mask: Spec, is_declared: bool) -> Spaces:
+    """Widens a single inferred action to the mask's length. Any other mismatch is an error."""
     choices = 0
     for space in spaces.values():
         if space.discrete:
             low, high = space.bounds
             choices += int((high - low + 1).sum())
     only = spaces.get("action")
-    is_one_choice = only is not None and only.discrete and only.size == 1
-    if (
-        only
-        and is_one_choice
-        and not is_declared
-        and len(mask.shape) == 1
-        and choices <= mask.shape[0]
-    ):
+    may_widen = not is_declared and len(mask.shape) == 1 and choices <= mask.shape[0]
+    if may_widen and only and only.discrete and only.size == 1:
         # The data need not take every action, but the mask counts them all.
         return {"action": dataclasses.replace(only, high=(only.low[0] + mask.shape[0] - 1,))}
     if mask.shape != (choices,):

@@ -76,12 +76,12 @@ def sweep(
     all_runs = list(itertools.chain(*runs))
     outcomes: dict[str, _Outcome] = {}
 
-    def note(index: int, outcome: _Outcome) -> None:
+    def on_result(index: int, outcome: _Outcome) -> None:
         outcomes[all_runs[index]] = outcome
         if progress:
             say(f"{len(outcomes)} of {len(trials)}: {all_runs[index]}", to_stderr=True)
 
-    run_trials(trials, settings.get("device") != "cpu", note)
+    run_trials(trials, settings.get("device") != "cpu", on_result)
     if len(outcomes) < len(trials):
         # Tune takes Ctrl-C for itself, and returns early.
         raise KeyboardInterrupt
@@ -94,7 +94,9 @@ def sweep(
 
 
 def _seed_list(seeds: int | Sequence[int], first: int) -> list[int]:
-    listed = list(range(first, first + seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
+    if isinstance(seeds, int):
+        seeds = range(first, first + seeds)
+    listed = list(dict.fromkeys(seeds))
     require_positive(seeds=len(listed))
     return listed
 
@@ -118,6 +120,7 @@ def _arguments_at(
     rest = serialization.with_tuples(point)
 
     def changed(base: Algorithm | Model) -> Any:
+        """Moves the values that are fields of `base` from `rest` into a copy of it."""
         names = {field.name for field in dataclasses.fields(base)} & rest.keys()
         return dataclasses.replace(base, **{name: rest.pop(name) for name in names})
 
@@ -135,7 +138,7 @@ def _folder_name(point: dict[str, Any]) -> str:
         name: re.sub(r"[^\w.+-]+", "_", str(value)).strip("_") for name, value in point.items()
     }
     name = ",".join(f"{name}={text[-_LONGEST_NAME:]}" for name, text in texts.items())
-    return name and f"{name}/"
+    return f"{name}/" if name else ""
 
 
 def _prepared_once(data: Dataset, out: str, memory_budget: Any) -> Mapping[str, Any]:

@@ -38,7 +38,7 @@ class LearnerState:
 
 @dataclasses.dataclass(frozen=True)
 class LearnerReport:
-    """The first learner's news: its step, and metrics and a state when they are due."""
+    """What the first learner reports: its step, and its metrics and state when they are due."""
 
     step: int
     metrics: dict[str, float] | None = None
@@ -88,8 +88,9 @@ class LearnerTask:
             assert source is not None
             if memory.mode == "streamed":
                 reader = StreamReader(source, plan, memory, holdout, is_shared=group.world > 1)
-                shared = functools.partial(node_sharing.each_once_per_node, group.for_feeding())
-                feed: Feeder = shared if group.world > 1 else in_background
+                feed: Feeder = in_background
+                if group.world > 1:
+                    feed = functools.partial(node_sharing.each_once_per_node, group.for_feeding())
                 return StreamingStore(reader, self.settings.reuse, feed)
             arrays = load_mapped(source, plan, memory, holdout, fetch)
         return ResidentStore(arrays, plan.sample_spec, group.device, group.on_device)
