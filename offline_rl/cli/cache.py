@@ -24,12 +24,12 @@ def list_entries(as_json: bool) -> None:
     if as_json:
         listed = [
             {
-                "path": str(e.path),
-                "data": e.description,
-                "bytes": e.nbytes,
-                "used": _when(e.last_used),
+                "path": str(entry.path),
+                "data": entry.description,
+                "bytes": entry.nbytes,
+                "used": _when(entry.last_used),
             }
-            for e in entries
+            for entry in entries
         ]
         options.show_json({"folder": str(cache.root()), "limit": cache.limit(), "entries": listed})
         return
@@ -49,8 +49,8 @@ def clear() -> None:
     from offline_rl.data.prepared import cache
 
     entries = cache.entries()
-    removed = [info for info in entries if cache.remove(info.path)]
-    say(f"Removed {format_size(sum(info.nbytes for info in removed))} from {cache.root()}")
-    for info in entries:
-        if info not in removed:
-            say(f"Kept, since it is in use: {info.description}")
+    removed = [entry for entry in entries if cache.remove(entry.path)]
+    say(f"Removed {format_size(sum(entry.nbytes for entry in removed))} from {cache.root()}")
+    for entry in entries:
+        if entry not in removed:
+            say(f"Kept, since it is in use: {entry.description}")

@@ -96,9 +96,11 @@ def prepare(
     connectors = None
     if resize is not None:
         connectors = [orl.connectors.DecodePNG(), orl.connectors.Resize(resize)]
-    (folder,) = orl.prepare(read(paths), out, connectors=connectors, **arguments)._source.prepared
+    prepared = orl.prepare(read(paths), out, connectors=connectors, **arguments)
+    (folder,) = prepared._source.prepared
     count = len(folder.manifest.shards)
-    say(f"Prepared {out}: {format_size(folder.nbytes)} in {count:,} shard{'s' * (count > 1)}")
+    shards = "shards" if count > 1 else "shard"
+    say(f"Prepared {out}: {format_size(folder.nbytes)} in {count:,} {shards}")
 
 
 @click.command()

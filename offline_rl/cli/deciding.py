@@ -1,5 +1,6 @@
 """The `compare` and `predict` commands."""
 
+import itertools
 import os
 from typing import Any
 
@@ -46,10 +47,10 @@ def compare(
     further = tuple(filter(os.path.isfile, runs)) if data else ()
     runs = tuple(run for run in runs if run not in further)
     given = options.given(arguments)
-    idle = ("gamma", "fqe_updates") if "env" in given or not data else ("episodes", "seed")
-    if unused := [name for name in idle if name in given]:
-        where = "on --data, with no --env" if "gamma" in idle else "in an environment"
-        raise orl.UserError(f"--{unused[0].replace('_', '-')} is for comparing {where}.")
+    if data and "env" not in given:
+        _refuse_options(given, ("episodes", "seed"), "in an environment")
+    else:
+        _refuse_options(given, ("gamma", "fqe_updates"), "on --data, with no --env")
     dataset = None
     if data and runs:
         provenance = orl.load_policy(runs[0])._provenance
@@ -63,6 +64,12 @@ def compare(
         say(f"Wrote {given['report']}")
 
 
+def _refuse_options(given: dict[str, Any], names: tuple[str, ...], where: str) -> None:
+    for name in names:
+        if name in given:
+            raise orl.UserError(f"{options.flag_of(name)} is for comparing {where}.")
+
+
 def _lines(result: dict[str, Any]) -> list[str]:
     from offline_rl.evaluation.ranking import LOGGED, interval
 
@@ -71,13 +78,13 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
     policies = result["policies"]
     count = len(policies)
-    # Each one's difference from the next comes first among its own.
-    positions = [rank * count - rank * (rank + 1) // 2 for rank in range(count - 1)]
-    leads = [*(result["differences"][position] for position in positions), None]
-    rows = [
-        ["", "Value", "Against the next" * (count > 1), "Against the log" * bool(result["logged"])]
-    ]
-    for policy, lead in zip(policies, leads, strict=True):
+    pairs_of_ranks = itertools.combinations(range(count), 2)
+    differences = dict(zip(pairs_of_ranks, result["differences"], strict=True))
+    next_heading = "Against the next" if count > 1 else ""
+    log_heading = "Against the log" if result["logged"] else ""
+    rows = [["", "Value", next_heading, log_heading]]
+    for rank, policy in enumerate(policies):
+        lead = differences.get((rank, rank + 1))
         rows.append(
             [policy["name"], interval(policy), judged(lead), judged(policy.get("over_logged"))]
         )

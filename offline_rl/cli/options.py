@@ -134,6 +134,11 @@ def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
+def flag_of(name: str) -> str:
+    """The flag for a keyword, such as `--time-limit` for `time_limit`."""
+    return "--" + name.replace("_", "-")
+
+
 def show_json(result: Any) -> None:
     """Prints strict JSON, in which NaN and the infinities are null."""
     strict = json.loads(json.dumps(result), parse_constant=lambda _: None)

@@ -75,7 +75,7 @@ def evaluate(
 
 
 def _first_flag(arguments: dict[str, Any]) -> str:
-    return "--" + next(iter(arguments)).replace("_", "-")
+    return options.flag_of(next(iter(arguments)))
 
 
 def _online_table(result: dict[str, Any]) -> dict[str, str]:
@@ -113,7 +113,7 @@ def _offline_table(result: dict[str, Any]) -> dict[str, str]:
 
 def _with_interval(estimate: dict[str, float], is_fitted: bool = False) -> str:
     kind = "refits vary from" if is_fitted else "95% interval"
-    return "{value:.4g}  ({kind} {low:.4g} to {high:.4g})".format(**estimate, kind=kind)
+    return f"{estimate['value']:.4g}  ({kind} {estimate['low']:.4g} to {estimate['high']:.4g})"
 
 
 @click.command()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import offline_rl as orl
-from offline_rl.cli.options import Reader
+from offline_rl.cli.options import Reader, flag_of
 from offline_rl.core.terminal import say
 
 # These describe a table's own columns, and are dropped for data that lacks those.
@@ -13,7 +13,7 @@ _OF_COLUMNS = ("columns", "kinds", "decimal", "policy")
 
 
 def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]) -> "orl.Dataset":
-    """`saved` is what the run says of its data. Flags that are given now win."""
+    """Reads `paths` with the options in `saved`, the run's record of its data. New flags win."""
     from offline_rl.data.dataset import source_of
     from offline_rl.data.tables.roles import MissingColumnError
     from offline_rl.inference.provenance import Provenance
@@ -21,7 +21,11 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
     all_recalled = Provenance(saved).read_options()
     given = read.keywords
     errors: list[Exception] = []
-    attempts = [(), ("decimal",), _OF_COLUMNS] if "decimal" in all_recalled else [(), _OF_COLUMNS]
+    # Each attempt leaves out more of the run's options.
+    attempts: list[tuple[str, ...]] = [()]
+    if "decimal" in all_recalled:
+        attempts.append(("decimal",))
+    attempts.append(_OF_COLUMNS)
     for dropped in attempts:
         recalled = {name: value for name, value in all_recalled.items() if name not in dropped}
         options = recalled | given
@@ -32,9 +36,8 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
             source_of(data).partitions  # noqa: B018  (this reads the data)
             break
         except orl.UserError as error:
-            is_damage = isinstance(error, orl.DataError) and not isinstance(
-                error, MissingColumnError
-            )
+            lacks_column = isinstance(error, MissingColumnError)
+            is_damage = isinstance(error, orl.DataError) and not lacks_column
             if not errors and (is_damage or not recalled.keys() & _OF_COLUMNS):
                 raise
             errors.append(error)
@@ -49,11 +52,13 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
 def _as_flags(options: Mapping[str, Any]) -> str:
     words = []
     for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         if isinstance(value, Mapping):
             for key, item in value.items():
                 text = item if isinstance(item, str) else ",".join(item)
                 words += [flag.removesuffix("s"), f"{key}={text}"]
+        elif value is True:
+            words.append(flag)
         else:
-            words += [flag] if value is True else [flag, str(value)]
+            words += [flag, str(value)]
     return shlex.join(words)

@@ -1,5 +1,6 @@
 """The `train` command."""
 
+import ast
 import dataclasses
 from typing import Any
 
@@ -164,7 +165,9 @@ def _split_others(others: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     from offline_rl.training.settings import Settings
 
     fields = {name: _literal(str(value)) for name, value in others.items()}
-    return options.take(fields, *(field.name for field in dataclasses.fields(Settings))), fields
+    setting_names = [field.name for field in dataclasses.fields(Settings)]
+    settings = options.take(fields, *setting_names)
+    return settings, fields
 
 
 def _repeated(
@@ -175,7 +178,8 @@ def _repeated(
 
     if dataset is None:
         dataset = request.read_again(run["data"]["read"])
-    connectors, model = given.pop("connectors", None), given.pop("model", None)
+    connectors = given.pop("connectors", None)
+    model = given.pop("model", None)
     connectors, model, arguments = request.as_saved(run, connectors, model, given)
     warm_start = {"warm_start": run["warm_start"]} if "warm_start" in run else {}
     return dataset, warm_start | arguments | {"connectors": connectors, "model": model}
@@ -213,16 +217,16 @@ def _parse_grid(pairs: tuple[str, ...]) -> dict[str, list[Any]]:
     for name, parsed in _parse_fields(pairs).items():
         if isinstance(parsed, str):
             values = parsed.split(",")
+        elif isinstance(parsed, tuple):
+            values = list(parsed)
         else:
-            values = list(parsed) if isinstance(parsed, tuple) else [parsed]
+            values = [parsed]
         grid[name] = [_literal(each) if isinstance(each, str) else each for each in values]
     return grid
 
 
 def _literal(text: str) -> Any:
     """A value that is not a Python literal is taken as text. Lists become tuples."""
-    import ast
-
     from offline_rl.core.serialization import with_tuples
 
     try:
@@ -277,8 +281,9 @@ def _dataset(
     """The data to train on. None leaves it to a resumed run to read its own again."""
     if paths:
         return recalling.read_as_run_did(paths, read, saved["data"]) if saved else read(paths)
-    if read.keywords and "path" in (saved.get("data", {}).get("read") or ()):
-        return orl.read(**(saved["data"]["read"] | read.keywords))
+    saved_keywords = saved.get("data", {}).get("read") or {}
+    if read.keywords and "path" in saved_keywords:
+        return orl.read(**(saved_keywords | read.keywords))
     return None
 
 
