@@ -95,7 +95,7 @@ class Format:
         return f"part-{number:05d}.{self.name}"
 
     def _write_folder(self, open_file: Any, shards: Iterable[Shard]) -> None:
-        """`open_file` gives a stream for a path within the folder."""
+        """Writes a whole folder. `open_file` gives a stream for a path within it."""
         raise NotImplementedError
 
     def _read_blocks(self, file: File, options: ReadOptions) -> Iterator[Block]:

@@ -26,12 +26,13 @@ _FIRST_BYTES = 2**18
 
 
 class CSV(Format):
-    """Any text that is not JSON."""
+    """Claims any text file, so it is asked last."""
 
     name = "csv"
     yields_steps = True
 
     def detect(self, file: File, head: bytes) -> bool:
+        # A pickle starts with 0x80.
         return b"\0" not in head and not head.startswith((b"\x80", ZIP))
 
     def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
@@ -114,7 +115,7 @@ class _Reader:
 
     @functools.cached_property
     def _decimal_mark(self) -> str | None:
-        """From the first cells that prove one, however far into the file. None if none does."""
+        """The mark of the first unambiguous cells, however far into the file, or None."""
         if self._options.decimal is not None:
             return self._options.decimal
         parser = RowParser(self._file, self._header, as_text=set(self._header.named))
@@ -129,15 +130,16 @@ class _Reader:
 
 
 def _label_columns(sources: roles.Sources, options: ReadOptions) -> set[str]:
-    """Those whose settled kind keeps them text, even where they hold only digits."""
+    """The columns known to be categories or formatted times. They stay text, even if digits."""
     settled_kind = FeatureReader(options).settled_kind
     labels = set()
     for ours in sources:
         names = roles.names_of(sources[ours])
         # The next observation's columns have the kinds of the observation's.
         role = ours.removeprefix("next_") if ours.startswith("next_obs") else ours
-        for name, namesake in zip(names, roles.names_of(sources.get(role, names)), strict=False):
-            kind = settled_kind(namesake, role) or ""
+        counterparts = roles.names_of(sources.get(role, names))
+        for name, counterpart in zip(names, counterparts, strict=False):
+            kind = settled_kind(counterpart, role) or ""
             if kind == CATEGORY or "%" in kind:
                 labels.add(name)
     return labels

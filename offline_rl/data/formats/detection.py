@@ -20,7 +20,7 @@ _TRIAL_BYTES = 2**16
 
 
 def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
-    """Those of the formats that are whole folders, and then those of the other files."""
+    """Cuts the files into slices: first the folder formats, then each remaining file."""
     formats = registry.formats()
     slices, loose_files = _folder_slices(files, formats, options)
     lerobot.warn_of_lost_cameras(loose_files)
@@ -31,12 +31,11 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
         own_options = options.replace(folder_keys=keys[file.path])
         if file in suspects and _is_side_file(file, formats, own_options):
             return [_side_file_slice(file)]
-        return [
-            dataclasses.replace(
-                each, read=functools.partial(_read_with_keys, each.read, keys[file.path])
-            )
-            for each in _slices_or_warning(file, formats, own_options)
-        ]
+        with_keys = []
+        for each in _slices_or_warning(file, formats, own_options):
+            read = functools.partial(_read_with_keys, each.read, keys[file.path])
+            with_keys.append(dataclasses.replace(each, read=read))
+        return with_keys
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         for file_slices in pool.map(of_file, loose_files):
@@ -47,7 +46,7 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
 def _folder_slices(
     files: Sequence[File], formats: Sequence[Format], options: ReadOptions
 ) -> tuple[list[FileSlice], list[File]]:
-    """Also gives the files that are in no such folder."""
+    """The slices of the folders that a format claims, and the files that are in none of them."""
     slices = []
     loose = {file.path: file for file in files}
     for marker in files:
@@ -72,6 +71,7 @@ def _read_with_keys(
 
 
 def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -> bool:
+    """Tries to read the file's first block, and judges by the error, if there is one."""
     trial = options.replace(skip_bad=False, block_bytes=_TRIAL_BYTES)
     try:
         for each in _file_slices(file, formats, trial)[:1]:
@@ -84,7 +84,8 @@ def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -
 def _side_file_slice(file: File) -> FileSlice:
     warning = ReadWarning(f"{file.name} is left out: it holds no observations and actions.")
     reading = Reading(left_out={file.name: "no steps"})
-    return FileSlice(file.name, "", 0, functools.partial(_only, warning), True, reading=reading)
+    read = functools.partial(_yield_warning, warning)
+    return FileSlice(file.name, "", 0, read, whole_episodes=True, reading=reading)
 
 
 def _slices_or_warning(
@@ -93,11 +94,11 @@ def _slices_or_warning(
     try:
         return _file_slices(file, formats, options)
     except BadRecordError as error:
-        read = functools.partial(_only, skip_or_raise(error, options))
+        read = functools.partial(_yield_warning, skip_or_raise(error, options))
         return [FileSlice(file.name, "", 0, read, whole_episodes=True)]
 
 
-def _only(warning: ReadWarning, options: ReadOptions) -> Iterator[Block]:
+def _yield_warning(warning: ReadWarning, options: ReadOptions) -> Iterator[Block]:
     yield warning
 
 

@@ -21,14 +21,16 @@ class HDF5(Format):
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         with hdf5.opened(file) as top:
-            # V-D4RL has Dreamer's rows.
+            # V-D4RL aligns its rows as Dreamer does.
             arrays = hdf5.arrays(top) if "step_type" in top else {}
             if family := npz_families.family_of(arrays, file.name):
                 return family.slices(file, _opened_arrays, arrays, options)
             if named_arrays.is_d3rlpy_2(top) or "episode_terminals" in top:
                 layout = "d3rlpy"
+            elif any(roles.role_named(key) for key in top):
+                layout = "d4rl"
             else:
-                layout = "d4rl" if any(roles.role_named(key) for key in top) else "hdf5"
+                layout = "hdf5"
         read = functools.partial(_read, file)
         return [FileSlice(file.name, layout, file.size, read, self_contained=True)]
 

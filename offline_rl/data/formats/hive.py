@@ -14,7 +14,7 @@ _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
 def folder_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
-    """By each file's path. A key's values are integers if they all can be."""
+    """Each file's partition keys, by its path. A key's values are integers if they all can be."""
     written = {file.path: dict(_FOLDER.findall(file.path)) for file in files}
     text_keys = {
         key

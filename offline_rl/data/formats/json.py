@@ -23,13 +23,13 @@ from offline_rl.data.tables import records
 
 # Python's objects take about this many times the bytes of the text that they are parsed from.
 _PARSING_GROWTH = 4
-# The first lines show the types of the columns.
+# The first chunk is small: Python parses it, to learn the column types for Arrow.
 _FIRST_BYTES = 2**16
 _ARROW_THREAD_BYTES = 2**19
 
 
 class JSON(Format):
-    """Any records are read. RLlib's SampleBatches are written."""
+    """Reads records of any layout, and writes RLlib's SampleBatches."""
 
     name = "json"
 
@@ -67,25 +67,27 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
 
 
 def _is_document(stream: IO[bytes], check: lines.LengthCheck) -> bool:
-    """Judged from the first two whole lines, either of which may be a damaged record."""
+    """Whether it is one document, judged by the first two lines, which may be damaged records."""
     first = _next_line(stream, check).removeprefix(codecs.BOM_UTF8).strip()
     second = _next_line(stream, check)
     if first.startswith(b"["):
-        return not second or not _is_whole(first)
-    if first == b"{" or not second:
-        return first == b"{"
-    return not _is_whole(first) and not (second.startswith(b"{") and _is_whole(second))
+        return not second or not _is_valid_json(first)
+    if first == b"{":
+        return True
+    if not second:
+        return False
+    return not _is_valid_json(first) and not (second.startswith(b"{") and _is_valid_json(second))
 
 
 def _next_line(stream: IO[bytes], check: lines.LengthCheck) -> bytes:
-    """The next one that is not blank."""
+    """The next line that is not blank."""
     while line := lines.whole_lines(stream, 1, check):
         if line.removeprefix(codecs.BOM_UTF8).strip():
             break
     return line
 
 
-def _is_whole(line: bytes) -> bool:
+def _is_valid_json(line: bytes) -> bool:
     try:
         jiter.from_json(line)
     except ValueError:
@@ -146,7 +148,7 @@ class _LineReader:
             self._schema = self._schema_of([record for _, record in numbered])
 
     def _schema_of(self, rows: list[Any]) -> pa.Schema | None:
-        """None unless each row is a step, and Arrow has a type for each of its values."""
+        """The schema for later chunks, or None unless each row is a step that Arrow can type."""
         classify = records.Classifier(self._options)
         if self._options.to_steps or any(classify(row) is not records.Content.STEP for row in rows):
             return None

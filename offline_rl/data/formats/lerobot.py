@@ -64,7 +64,9 @@ class LeRobot(Format):
             read = functools.partial(_read, shared, choice, group, own_files)
             size = sum(episode.length for episode in group) * _step_bytes(meta, used)
             name = f"{meta.name}/{group[0].table_path}"
-            slices.append(FileSlice(name, self.name, size, read, True, reading=reading))
+            slices.append(
+                FileSlice(name, self.name, size, read, whole_episodes=True, reading=reading)
+            )
         return slices
 
     def _write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
@@ -73,7 +75,7 @@ class LeRobot(Format):
 
 
 def warn_of_lost_cameras(files: Sequence[File]) -> None:
-    """For a dataset's tables that are read alone, as any Parquet files."""
+    """Warns if a dataset's tables are being read as plain Parquet files, without its videos."""
     by_folder = {match[1]: file for file in files if (match := _TABLE_PATH.fullmatch(file.path))}
     for folder, file in by_folder.items():
         # A user may be allowed to see no more than the tables.
@@ -86,7 +88,7 @@ def warn_of_lost_cameras(files: Sequence[File]) -> None:
 
 
 def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, str]:
-    """Each with the reason."""
+    """The cameras that cannot be read, each with the reason."""
     unusable = {}
     for key in meta.of_type("video"):
         details = meta.features[key].get("info") or meta.features[key].get("video_info") or {}
@@ -109,12 +111,14 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
     observed += [key for key in cameras if key not in observed and not key.startswith(EXTRA)]
     observed.sort(key=keys.index)
     usual = demonstrations.observation_names({demonstrations.short_name(k): k for k in observed})
-    actions = [key for key in keys if roles.role_named(key) == "action"][:1]
-    usual |= {"action": actions[0]} if actions else {}
-    if not actions:
-        usual |= {k.replace(".", "/", 1): k for k in keys if k.startswith("action.")}
+    actions = [key for key in keys if roles.role_named(key) == "action"]
+    if actions:
+        usual["action"] = actions[0]
+    else:
+        usual |= {key.replace(".", "/", 1): key for key in keys if key.startswith("action.")}
     rewards = [key for key in roles.USUAL_NAMES["reward"] if key in keys]
-    usual |= {"reward": rewards[0]} if rewards else {}
+    if rewards:
+        usual["reward"] = rewards[0]
 
     chosen = roles.chosen_names(options)
     chooses_obs = any(ours.partition("/")[0] == "obs" for ours in options.columns)
@@ -264,7 +268,7 @@ class _EpisodeReader:
 
 
 def _first_frame(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> int:
-    """Counts frames, since times in float32 are too coarse for a long video."""
+    """Where the clip starts, as a frame number: float32 times are too coarse for a long video."""
     if clip.start_seconds is None or clip.end_seconds is None:
         if len(index) != rows:
             raise MalformedError(f"it has {rows} rows, but {clip.path} has {len(index)} frames")

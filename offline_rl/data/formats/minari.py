@@ -54,9 +54,8 @@ class Minari(Format):
         slices = []
         for match in matches:
             file = files[match[0]]
-            slices.append(
-                _slice(file, functools.partial(_read_table, file, int(match[1]), spaces), spaces)
-            )
+            read = functools.partial(_read_table, file, int(match[1]), spaces)
+            slices.append(_slice(file, read, spaces))
         return slices
 
     def detect(self, file: File, head: bytes) -> bool:
@@ -88,15 +87,16 @@ def _declared_spaces(metadata_file: File) -> Spaces:
 
 
 def _leaf_spaces(name: str, space: Any) -> Spaces:
-    """A Text space gives none: its labels come from the data."""
+    """A stored space's leaves, by column. Text gives none: its labels come from the data."""
     column_names.check_nesting(name)
     if isinstance(space, str):
         space = json.loads(space)
     match space["type"]:
         case "Dict" | "Tuple":
             parts = space["subspaces"]
+            keyed_parts = parts.items() if isinstance(parts, dict) else enumerate(parts)
             leaves: Spaces = {}
-            for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            for key, part in keyed_parts:
                 leaves |= _leaf_spaces(f"{name}/{key}", part)
             return leaves
         case "Box":

@@ -32,7 +32,11 @@ class NPZ(Format):
             family = npz_families.family_of(arrays, posixpath.basename(file.name))
             if family and family.name == "ogbench" and not _is_in_split(file, options.split):
                 reading = Reading(left_out={file.name: "another split"})
-                return [FileSlice(file.name, family.name, 0, _nothing, True, reading=reading)]
+                return [
+                    FileSlice(
+                        file.name, family.name, 0, _nothing, whole_episodes=True, reading=reading
+                    )
+                ]
             if family:
                 return family.slices(file, npz.opened, arrays, options)
         read = functools.partial(_read, file)

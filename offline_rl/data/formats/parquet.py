@@ -78,8 +78,9 @@ class Parquet(Format):
         header = native.Header(episodes.spaces, episodes.reading)
         tables = (native.to_table(block.episodes, header) for block in episodes.blocks)
         first = next(tables)
-        settings = {"compression": "zstd", "write_page_checksum": True}
-        with pq.ParquetWriter(stream, first.schema, **settings) as writer:
+        with pq.ParquetWriter(
+            stream, first.schema, compression="zstd", write_page_checksum=True
+        ) as writer:
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
 
@@ -129,13 +130,15 @@ def _read_groups(
 
 
 def _safe_rows(parquet: pq.ParquetFile, budget: int | None) -> int:
-    """A long text that repeats takes no room in the file, so nothing announces it."""
+    """How many rows to decode at once. A long text that repeats is small in the file's sizes."""
     has_text = any(column.physical_type == "BYTE_ARRAY" for column in parquet.schema)
-    return memory.workspace(budget) // _LONG_TEXT_BYTES if budget and has_text else sys.maxsize
+    if budget and has_text:
+        return memory.workspace(budget) // _LONG_TEXT_BYTES
+    return sys.maxsize
 
 
 def _joined(batches: Iterator[pa.RecordBatch], rows: int, nbytes: int) -> Iterator[pa.Table]:
-    """Tables that end once they have this many rows or bytes."""
+    """Joins the batches into tables, each of which ends once it has `rows` or `nbytes`."""
     pending = []
     pending_rows = pending_bytes = 0
     for batch in batches:

@@ -52,7 +52,7 @@ class Prepared(Format):
 class ShardReader:
     folder: PreparedFolder
     shard: ShardInfo
-    # What reading the source found.
+    # From reading the source. The first shard repeats them.
     warnings: Sequence[ReadWarning]
 
     def __call__(self, options: ReadOptions) -> Iterator[Block]:
@@ -61,7 +61,7 @@ class ShardReader:
 
 
 def folders_of(slices: Sequence[FileSlice]) -> tuple[PreparedFolder, ...]:
-    """None of them, unless every slice is a prepared shard, and all are alike."""
+    """The slices' prepared folders. Empty unless every slice is a shard, and all are alike."""
     readers = [each.read for each in slices if isinstance(each.read, ShardReader)]
     folders = tuple(dict.fromkeys(reader.folder for reader in readers))
     return as_one(folders, has_other_data=len(readers) < len(slices))

@@ -52,18 +52,18 @@ def register_format(format: Format) -> None:
 
 
 def formats() -> list[Format]:
-    """All of them, in the order of detection."""
+    """Every format, in the order of detection."""
     added = _installed() | _registered
     return [*reversed(added.values()), *_BUILT_IN]
 
 
 def added_names() -> list[str]:
-    """Of the formats that are not built in."""
+    """The names of the formats that are not built in."""
     return list(_installed() | _registered)
 
 
 def registered_names() -> list[str]:
-    """Of the formats that `register_format` was given."""
+    """The names of the formats that `register_format` was given."""
     return list(_registered)
 
 
@@ -79,9 +79,9 @@ def is_shard_name(name: str) -> bool:
     def pattern(path: str) -> str:
         return re.sub(r"\d{5,}|(?<=chunk-)\d+|(?<=file-)\d+", "#", path)
 
-    written = [
-        path for each in _writers() for path in each._folder_files or [each.shard_name(0, 1)]
-    ]
+    written: list[str] = []
+    for format in _writers():
+        written += format._folder_files or [format.shard_name(0, 1)]
     return pattern(name) in set(map(pattern, written))
 
 
@@ -93,7 +93,7 @@ def _writers() -> list[Format]:
 
 @functools.cache
 def _installed() -> dict[str, Format]:
-    """An entry point names a `Format`, or a subclass that takes no arguments."""
+    """The formats of entry points. Each names a `Format`, or a subclass with no arguments."""
     found = {}
     for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:

@@ -54,7 +54,11 @@ class RLDS(Format):
         slices = []
         for file, container in _shards(files, options.split):
             read = functools.partial(_read, file, container, parser)
-            slices.append(FileSlice(file.name, self.name, file.size, read, True, reading=reading))
+            slices.append(
+                FileSlice(
+                    file.name, self.name, file.size, read, whole_episodes=True, reading=reading
+                )
+            )
         return slices
 
 
@@ -78,7 +82,12 @@ def _shards(files: Mapping[str, File], split: str | None) -> list[tuple[File, st
         splits = {each["name"]: each for each in info["splits"]}
         if split not in (None, *splits):
             raise DataError(f"{folder} has no split {split!r}. Choose one of {list(splits)}.")
-        chosen = [split] if split else ["train"] if "train" in splits else list(splits)
+        if split:
+            chosen = [split]
+        elif "train" in splits:
+            chosen = ["train"]
+        else:
+            chosen = list(splits)
         patterns = [_shard_pattern(splits[name]) for name in chosen]
         expected = sum(len(splits[name].get("shardLengths", [])) for name in chosen)
     shards = []
@@ -137,7 +146,7 @@ def _array_records(file: File) -> Iterator[bytes]:
     with parsing(file.name, "a whole ArrayRecord file"), file.on_disk() as path:
         reader = module.ArrayRecordReader(path)
         if not reader.ok():
-            # It raises the cause.
+            # Closing a reader that failed to open raises the cause.
             reader.close()
         for index in range(reader.num_records()):
             yield reader.read([index])[0]

@@ -52,13 +52,15 @@ class Robomimic(Format):
             if options.split is not None:
                 demos = _in_mask(top, demos, options.split, file)
         reading = choice.reading("with its group")
-        together = max(1, _SLICE_BYTES // demo_bytes)
+        demos_per_slice = max(1, _SLICE_BYTES // demo_bytes)
         slices = []
-        for start in range(0, len(demos), together):
-            own = demos[start : start + together]
+        for start in range(0, len(demos), demos_per_slice):
+            own = demos[start : start + demos_per_slice]
             read = functools.partial(_read, file, choice, own)
             size = len(own) * demo_bytes
-            slices.append(FileSlice(file.name, self.name, size, read, True, reading=reading))
+            slices.append(
+                FileSlice(file.name, self.name, size, read, whole_episodes=True, reading=reading)
+            )
         return slices
 
 
@@ -129,7 +131,10 @@ def _read_demo(
 
 
 def _has_succeeded(arrays: Mapping[str, Any]) -> bool:
-    """`dones` is set at every successful step, or by another setting at every last one."""
+    """Whether the demo ends in success.
+
+    `dones` alone cannot tell: robomimic may set it at every last step. So the reward counts too.
+    """
     last = {
         key: hdf5.load(arrays[key], slice(-1, None))
         for key in ("dones", "rewards")

@@ -23,7 +23,7 @@ _OTHER_ENDINGS = frozenset({
 
 
 def suspects(files: Sequence[File]) -> set[File]:
-    """Those found in a folder that are named unlike the bulk of the data."""
+    """The files that may be side files: found in a folder, and named unlike most of the data."""
     sizes: collections.Counter[str] = collections.Counter()
     for file in files:
         if not _is_named_as_side_file(file):
@@ -39,7 +39,7 @@ def suspects(files: Sequence[File]) -> set[File]:
 
 
 def is_side_file(file: File, error: DataError) -> bool:
-    """For a suspect that cannot be read. A damaged file of steps is none, and stops the read."""
+    """Whether a suspect that raised this error is a side file, rather than damaged data."""
     has_no_steps = isinstance(error, MissingColumnError) and error.lacks_both
     return has_no_steps or _ending(file) in _OTHER_ENDINGS
 

@@ -94,8 +94,9 @@ class TFRecord(Format):
 def _first_features(file: File, options: ReadOptions) -> tf_example.Features:
     for record in tfrecord.payloads(file, options):
         if not isinstance(record, ReadWarning):
-            with parsing(f"{file.name}, record {record[0]}", "a tf.train.Example"):
-                return tf_example.parse(record[1])
+            number, payload = record
+            with parsing(f"{file.name}, record {number}", "a tf.train.Example"):
+                return tf_example.parse(payload)
     return {}
 
 

@@ -45,10 +45,10 @@ class Zarr(Format):
             raise DataError(
                 f"{file.name} is Zarr 3, which is not read. Save it with zarr_format=2."
             )
-        return head.startswith(ZIP) and any(name.endswith(_MARKER) for name in _zipped(file))
+        return head.startswith(ZIP) and any(name.endswith(_MARKER) for name in _names_in_zip(file))
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        names = _zipped(file)
+        names = _names_in_zip(file)
         slices = []
         for root in [name.removesuffix(_MARKER) for name in names if name.endswith(_MARKER)]:
             paths = [name.removeprefix(root) for name in names if name.startswith(root)]
@@ -62,7 +62,7 @@ class Zarr(Format):
         return _slices(name, list(files), functools.partial(_open_folder, files), size, options)
 
 
-def _zipped(file: File) -> list[str]:
+def _names_in_zip(file: File) -> list[str]:
     with parsing(file.name, "a whole zip archive"), file.open() as stream:
         return list(dict.fromkeys(zipfile.ZipFile(stream).namelist()))
 
@@ -94,9 +94,8 @@ def _slices(
         path.removeprefix("data/"): headers[path] for path in headers if path.startswith("data/")
     }
     left_out = {key: why for key, header in arrays.items() if (why := header.why_unreadable)}
-    choice = _choose_keys(
-        {k: arrays[k] for k in arrays if k not in left_out}, left_out, options, name
-    )
+    readable = {key: header for key, header in arrays.items() if key not in left_out}
+    choice = _choose_keys(readable, left_out, options, name)
     used = {key: arrays[key] for key in choice.keys_for(options)}
     for key, header in used.items():
         if header.shape[0] != bounds[-1]:
@@ -115,7 +114,7 @@ def _slices(
         episodes = {number: (int(bounds[number]), int(bounds[number + 1])) for number in group}
         read = functools.partial(_read, name, opener, used, choice, episodes)
         share = size * len(episodes) // (len(bounds) - 1)
-        slices.append(FileSlice(name, Zarr.name, share, read, True, reading=reading))
+        slices.append(FileSlice(name, Zarr.name, share, read, whole_episodes=True, reading=reading))
     return slices
 
 
@@ -131,15 +130,14 @@ def _episode_bounds(header: Header, fetch: Fetch) -> Array:
 
 
 def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) -> Header:
-    """Some writers leave out chunks of zeros. That is believed where stored rows are zeros too."""
+    """The header, with `may_lack_chunks` set if its missing chunks seem to be left-out zeros.
+
+    Some writers leave those out. That is believed of rewards, and where a stored row is zeros too.
+    """
     is_small = header.shape[0] * header.row_bytes <= _SLICE_BYTES
     role = roles.role_named(header.path.removeprefix("data/"))
-    if (
-        role == "action"
-        or not is_small
-        or len(header.shape) > 2
-        or header.chunks[1:] != header.shape[1:]
-    ):
+    has_plain_rows = len(header.shape) <= 2 and header.chunks[1:] == header.shape[1:]
+    if role == "action" or not is_small or not has_plain_rows:
         return header
     is_stored = np.array([path in stored for path in header.chunk_paths()])
     if is_stored.all():
@@ -147,12 +145,13 @@ def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) ->
     lenient = dataclasses.replace(header, may_lack_chunks=True)
     rows = ZarrArray(lenient, fetch).rows(0, header.shape[0])
     stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
-    has_zeros = (stored_rows == (header.fill_value or 0)).all(tuple(range(1, rows.ndim))).any()
-    if not has_zeros and role != "reward":
+    fill_value = header.fill_value or 0
+    is_blank_row = (stored_rows == fill_value).all(axis=tuple(range(1, rows.ndim)))
+    if not is_blank_row.any() and role != "reward":
         return header
     warn(
         f"{name}: {(~is_stored).sum()} chunks of '{header.path}' are missing, and read "
-        f"as {header.fill_value or 0}."
+        f"as {fill_value}."
     )
     return lenient
 
@@ -161,13 +160,12 @@ def _choose_keys(
     arrays: Mapping[str, Header], left_out: Mapping[str, str], options: ReadOptions, name: str
 ) -> KeyChoice:
     """Only `action` has a fixed name, so whatever has no other role is observed."""
-    for key in left_out:
-        is_wanted = (
-            key in roles.chosen_names(options) if options.columns else "rows" not in left_out[key]
-        )
+    for key, why in left_out.items():
+        # By default, every array that holds rows of numbers is wanted.
+        is_wanted = key in roles.chosen_names(options) if options.columns else "rows" not in why
         if is_wanted:
             raise DataError(
-                f"{name}: '{key}' cannot be used: {left_out[key]}. Choose other keys with --column "
+                f"{name}: '{key}' cannot be used: {why}. Choose other keys with --column "
                 "obs=KEY,KEY (columns=)."
             )
     role_of = {key: roles.role_named(key) for key in arrays}
