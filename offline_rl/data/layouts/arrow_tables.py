@@ -47,9 +47,8 @@ def layout_of(schema: pa.Schema, place: str, options: ReadOptions) -> Layout:
     if schema.names == ["value"] or "policy_batches" in schema.names:
         return Layout.RLLIB_BATCHES
     names = _column_names(schema, options)
-    if not roles.holds_steps(names, options) and any(
-        _has_steps(each, options) for each in schema.types
-    ):
+    is_flat = roles.holds_steps(names, options)
+    if not is_flat and any(_has_steps(each, options) for each in schema.types):
         return Layout.NESTED
     sources = roles.resolve(names, options, place)
     if steps.is_transition_table(sources) and "binary" in str(schema.field("o_t").type):
@@ -87,7 +86,7 @@ def needed_columns(
 def read_table(
     table: pa.Table, label: str, first_row: int, options: ReadOptions
 ) -> Iterator[Block]:
-    """`label` says what the rows are counted as, such as `a.parquet, row`."""
+    """Reads a table of any layout. In messages, `label` precedes a row number: `a.parquet, row`."""
     if not table.num_rows:
         return
     rows = np.arange(first_row, first_row + table.num_rows)
@@ -98,9 +97,7 @@ def read_table(
         yield native.from_table(table, label, rows)
     elif layout is Layout.RLLIB_EPISODES:
         yield from rllib_episodes.read(table["item"].to_pylist(), label, rows, options)
-    elif layout in (Layout.RLLIB_BATCHES, Layout.NESTED) or _rows_hold_several_steps(
-        table, options
-    ):
+    elif _rows_hold_several_steps(table, layout, options):
         yield from records.read_records(zip(rows, table.to_pylist(), strict=True), label, options)
     else:
         yield from read_steps(table, label, first_row, options)
@@ -109,7 +106,7 @@ def read_table(
 def read_steps(
     table: pa.Table, label: str, first_row: int, options: ReadOptions
 ) -> Iterator[Block]:
-    """For a table that is known to have one row a step."""
+    """Reads a table that is known to have one row a step."""
     pairs = zip(table.columns, table.schema, strict=True)
     columns = {field.name: values.tensor_column(column, field) for column, field in pairs}
     rows = np.arange(first_row, first_row + table.num_rows)
@@ -117,7 +114,7 @@ def read_steps(
 
 
 def as_table(table: Any) -> pa.Table:
-    """From a dict of columns, or from a pandas, Polars or Arrow table."""
+    """An Arrow table from a dict of columns, or from a pandas, Polars or Arrow table."""
     if isinstance(table, Mapping):
         return pa.table({str(name): _as_arrow(column) for name, column in table.items()})
     if hasattr(table, "iloc"):
@@ -130,9 +127,8 @@ def _from_pandas(frame: Any) -> pa.Table:
     if frame.index.name is None and frame.index.dtype.kind == "M" and "time" not in frame:
         frame = frame.rename_axis("time")
     if frame.columns.nlevels > 1:
-        frame = frame.set_axis(
-            [".".join(filter(None, map(str, levels))) for levels in frame], axis=1
-        )
+        dotted = [".".join(filter(None, map(str, levels))) for levels in frame]
+        frame = frame.set_axis(dotted, axis=1)
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if named:
         frame = frame.reset_index(named)
@@ -167,9 +163,10 @@ def _as_arrow(column: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _column_names(schema: pa.Schema, options: ReadOptions) -> list[str]:
-    """With the nested parts that can have a role. A map's keys are known only from its rows."""
+    """The names of the columns, and of their nested parts that can have a role."""
     empty = {field.name: pa.nulls(0, field.type) for field in schema}
     names = list(parts.with_named_parts(empty, options))
+    # A map's keys are not in the schema, so the ones that the user named are taken on trust.
     maps = tuple(f"{field.name}." for field in schema if pa.types.is_map(field.type))
     return names + [name for name in roles.chosen_names(options) if name.startswith(maps)]
 
@@ -184,10 +181,12 @@ def _has_steps(arrow_type: pa.DataType, options: ReadOptions) -> bool:
     return any(_has_steps(field.type, options) for field in arrow_type)
 
 
-def _rows_hold_several_steps(table: pa.Table, options: ReadOptions) -> bool:
+def _rows_hold_several_steps(table: pa.Table, layout: Layout, options: ReadOptions) -> bool:
+    if layout in (Layout.RLLIB_BATCHES, Layout.NESTED):
+        return True
     nested = [name for name in table.column_names if pa.types.is_nested(table[name].type)]
     # The other columns count only by their names, and may hold times that Python has no type for.
-    first = dict.fromkeys(table.column_names, 0) | next(
-        iter(table.select(nested).slice(0, 1).to_pylist()), {}
-    )
+    first = dict.fromkeys(table.column_names, 0)
+    if nested:
+        first |= table.select(nested).slice(0, 1).to_pylist()[0]
     return records.Classifier(options)(first) is not records.Content.STEP

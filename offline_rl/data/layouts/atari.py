@@ -37,7 +37,7 @@ def holds_transition(features: tf_example.Features) -> bool:
 
 
 def holds_episode(features: tf_example.Features) -> bool:
-    """A table of steps may have the same names, but Atari's rewards are called otherwise."""
+    """A table of steps may have the same names, but its reward is not `clipped_rewards`."""
     if not all(name in features for name in ("observations", "actions", "discounts")):
         return False
     has_frames = features["observations"].WhichOneof("kind") == "bytes_list"
@@ -109,7 +109,9 @@ def can_hold(episodes: Episodes) -> bool:
 
 def _png_frames(episode: Episodes) -> list[bytes]:
     frames = episode.columns["obs"]
-    return list((images.encode(frames) if isinstance(frames, np.ndarray) else frames).to_pylist())
+    if isinstance(frames, np.ndarray):
+        frames = images.encode(frames)
+    return list(frames.to_pylist())
 
 
 def _series(episode: Episodes) -> tuple[Array, Array, dict[str, Array]]:
@@ -117,7 +119,9 @@ def _series(episode: Episodes) -> tuple[Array, Array, dict[str, Array]]:
     rewards = episode.columns.get("reward", np.zeros(episode.steps)).astype(np.float32)
     discounts = np.ones(episode.steps, np.float32)
     discounts[-1] = not episode.terminated[0]
-    logged = {name: episode.columns[name] for name in {"action_logp"} & set(episode.columns)}
+    logged = {}
+    if "action_logp" in episode.columns:
+        logged["action_logp"] = episode.columns["action_logp"]
     return rewards, discounts, logged
 
 

@@ -14,7 +14,8 @@ from offline_rl.core.specs import Array
 from offline_rl.data.containers import tf_example
 from offline_rl.data.reading import Reading
 
-_LAST_STEP = 2
+# dm_env's step types.
+_FIRST_STEP, _MID_STEP, _LAST_STEP = 0, 1, 2
 READING = Reading.of_episodes(
     "with its record", obs="observation", action="action", reward="reward"
 )
@@ -66,7 +67,7 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
 
 
 def _rows(features: tf_example.Features, name: str, rows: int) -> Array:
-    """Shapes are not stored. A camera is raw bytes of square RGB frames."""
+    """A feature cut into rows. No shape is stored, and a camera is raw square RGB frames."""
     flat = tf_example.column(features, name)
     shape: tuple[int, ...] = (len(flat) // rows,)
     if not isinstance(flat, np.ndarray):
@@ -79,17 +80,19 @@ def _rows(features: tf_example.Features, name: str, rows: int) -> Array:
 
 
 def records(episode: Episodes, id_: int) -> Iterator[bytes]:
-    """The first row has no reward, and the last no action."""
+    """The episode as one record, whose first row has no reward and whose last has no action."""
     features: dict[str, Any] = _observation_features(episode)
     for name in ("action", "action_logp"):
         if name in episode.columns:
             column = episode.columns[name]
             features[name] = np.concatenate([column, np.zeros_like(column[:1])])
-    between = [1] * (episode.steps - 1)
-    last_type = _LAST_STEP if episode.terminated[0] or episode.truncated[0] else 1
+    middle_rows = episode.steps - 1
+    last_type = _LAST_STEP if episode.terminated[0] or episode.truncated[0] else _MID_STEP
+    step_types = [_FIRST_STEP] + [_MID_STEP] * middle_rows + [last_type]
+    last_discount = 0.0 if episode.terminated[0] else 1.0
     features["reward"] = np.append(np.nan, episode.columns.get("reward", np.zeros(episode.steps)))
-    features["discount"] = np.array([np.nan, *between, not episode.terminated[0]])
-    features["step_type"] = np.array([0, *between, last_type], np.float32)
+    features["discount"] = np.array([np.nan] + [1.0] * middle_rows + [last_discount])
+    features["step_type"] = np.array(step_types, np.float32)
     features["episode_id"] = id_
     features["timestamp"] = 0
     if not episode.has_final_obs[0]:
@@ -107,7 +110,6 @@ def _observation_features(episode: Episodes) -> dict[str, Any]:
             values = episode.decoded(name)[rows]
             is_square_rgb = len(spec.shape) == 3 and spec.shape[1:] == (spec.shape[0], 3)
             is_camera = is_square_rgb and spec.dtype == "uint8"
-            features["observation" + name.removeprefix("obs")] = (
-                [values.tobytes()] if is_camera else values
-            )
+            key = "observation" + name.removeprefix("obs")
+            features[key] = [values.tobytes()] if is_camera else values
     return features

@@ -57,7 +57,7 @@ class KeyChoice:
         return KeyChoice(sources, {key: "not chosen" for key in unused if key in cameras})
 
     def keys_for(self, options: ReadOptions) -> list[str]:
-        """Those that this pass needs."""
+        """The dataset's keys that this pass has to read."""
         return list(dict.fromkeys(roles.used(self.sources, self._needed(options))))
 
     def reading(self, ends: str, left_out: Mapping[str, str] | None = None) -> Reading:
@@ -85,7 +85,7 @@ class KeyChoice:
                 if ours == "reward":
                     columns[ours] = scalars.to_scalars(columns[ours])
             except BadRowError as error:
-                # Nothing depends on an extra column, so one that is no table's is left out.
+                # Nothing depends on an extra column, so one that cannot be read is left out.
                 if role in CORE_COLUMNS:
                     raise MalformedError(
                         f"step {error.row} of {roles.listing(keys)}: {error}"
@@ -93,19 +93,26 @@ class KeyChoice:
         return columns
 
     def _needed(self, options: ReadOptions) -> list[str]:
-        return [o for o in self.sources if column_names.root(o) in CORE_COLUMNS or options.wants(o)]
+        return [
+            ours
+            for ours in self.sources
+            if column_names.root(ours) in CORE_COLUMNS or options.wants(ours)
+        ]
 
 
 def observation_names(keys: Mapping[str, str]) -> dict[str, str]:
-    """Our names, from each key's short one. A single key is the whole observation."""
+    """Renames `{short name: key}` to `{our name: key}`. A single key is the whole observation."""
     if len(keys) == 1:
         return {"obs": next(iter(keys.values()))}
     return {f"obs/{name}": key for name, key in keys.items()}
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:
-    """For one row of an array."""
-    return len(shape) == 3 and sorted(shape)[0] <= 4 and sorted(shape)[1] >= 8
+    """Whether one row of this shape looks like a picture, with its channels on any axis."""
+    if len(shape) != 3:
+        return False
+    channels, shorter_side, _ = sorted(shape)
+    return channels <= 4 and shorter_side >= 8
 
 
 def _chosen(

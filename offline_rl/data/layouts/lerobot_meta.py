@@ -29,6 +29,8 @@ class Clip(NamedTuple):
 
 
 class EpisodePlace(NamedTuple):
+    """The files that hold one episode's rows and frames."""
+
     number: int
     length: int
     table_path: str
@@ -51,7 +53,7 @@ class Metadata:
 
 
 def read_info(file: File) -> dict[str, Any] | None:
-    """None for a file of that name which is not LeRobot's."""
+    """The content of `info.json`, or None if the file is not LeRobot's."""
     content = file.read(limits.RECORD_BYTES)
     if b"codebase_version" not in content:
         return None
@@ -73,18 +75,18 @@ def read_info(file: File) -> dict[str, Any] | None:
 def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
     name = files[INFO].name.removesuffix(f"/{INFO}")
     with parsing(files[INFO].name, "LeRobot's description of a dataset"):
+        # Looking `dtype` up here makes its absence an error about this file.
         features = {key: {**each, "dtype": each["dtype"]} for key, each in info["features"].items()}
         fps = float(info["fps"])
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     is_v3 = info["codebase_version"] == "v3.0"
     listing = "meta/episodes/" if is_v3 else "meta/episodes.jsonl"
+    place_of = _place_in_v3 if is_v3 else _place_in_v2
     episodes = []
-    for path in [
-        path for path in files if path.startswith(listing) and path.endswith((".parquet", ".jsonl"))
-    ]:
-        with parsing(files[path].name, "LeRobot's list of episodes"):
-            place_of = _place_in_v3 if is_v3 else _place_in_v2
-            episodes += [place_of(row, info, videos) for row in _rows(files[path])]
+    for path, file in files.items():
+        if path.startswith(listing) and path.endswith((".parquet", ".jsonl")):
+            with parsing(file.name, "LeRobot's list of episodes"):
+                episodes += [place_of(row, info, videos) for row in _rows(file)]
     if not episodes:
         raise DataError(f"{name} has no episodes in {listing}. Name the whole dataset's folder.")
     if len({episode.number for episode in episodes}) < len(episodes):
@@ -127,7 +129,7 @@ def _place_in_v3(
 
 
 def _filled(template: str, **fields: Any) -> str:
-    """`str.format` would let a file's template look into objects."""
+    """Fills in a path template. `str.format` would let the template look into objects."""
     return _FIELD.sub(lambda field: str(fields[field[1]]).zfill(int(field[2] or 0)), template)
 
 

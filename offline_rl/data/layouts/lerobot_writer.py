@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -23,14 +24,12 @@ from offline_rl.data.tables import roles
 OpenForWriting = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_EPISODES, _TASKS, _STATS = (
-    "meta/episodes/chunk-000/file-000.parquet",
-    "meta/tasks.parquet",
-    "meta/stats.json",
-)
+_EPISODES = "meta/episodes/chunk-000/file-000.parquet"
+_TASKS = "meta/tasks.parquet"
+_STATS = "meta/stats.json"
 # One of each kind, for telling our files from a user's.
 FILE_NAMES = (INFO, _EPISODES, _TASKS, _STATS, _DATA_PATH.format(chunk_index=0, file_index=0))
-# Before an extra column whose name or kind would give it a role when it is read again.
+# The prefix for an extra column whose name or kind would give it a role when it is read again.
 EXTRA = "extra_"
 _FILES_IN_CHUNK = 1000
 # LeRobot reads the tasks with pandas, and takes their text from the index.
@@ -68,7 +67,7 @@ class _Dataset:
     features: dict[str, Any] = dataclasses.field(default_factory=dict)
     tasks: dict[str, int] = dataclasses.field(default_factory=dict)
     episodes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    moments: dict[str, "_Moments"] = dataclasses.field(default_factory=dict)
+    stats: dict[str, "_Statistics"] = dataclasses.field(default_factory=dict)
 
     def add(self, block: Episodes, chunk: int, file: int) -> pa.Table:
         _check_fits(block, is_first=not self.episodes)
@@ -76,9 +75,7 @@ class _Dataset:
         texts = _task_texts(block)
         tasks = np.array([self.tasks.setdefault(text, len(self.tasks)) for text in texts])
         columns = _logged_columns(block) | self._bookkeeping(block, tasks)
-        for start, stop in zip(
-            block.offsets[:-1].tolist(), block.offsets[1:].tolist(), strict=True
-        ):
+        for start, stop in itertools.pairwise(block.offsets.tolist()):
             self.episodes.append({
                 "episode_index": len(self.episodes),
                 "tasks": list(dict.fromkeys(texts[start:stop])),
@@ -100,7 +97,7 @@ class _Dataset:
         self.features = features
         for key, column in columns.items():
             if features[key]["dtype"] != "string":
-                self.moments.setdefault(key, _Moments()).add(column)
+                self.stats.setdefault(key, _Statistics()).add(column)
         return pa.table({key: _to_arrow(column) for key, column in columns.items()})
 
     def _bookkeeping(self, block: Episodes, tasks: Array) -> Columns:
@@ -134,7 +131,7 @@ class _Dataset:
             "features": self.features,
         }
         tasks = pa.table({"task_index": list(self.tasks.values()), "task": list(self.tasks)})
-        stats = {key: moments.to_json() for key, moments in self.moments.items()}
+        stats = {key: each.to_json() for key, each in self.stats.items()}
         return {
             _EPISODES: _as_parquet(pa.Table.from_pylist(self.episodes)),
             _TASKS: _as_parquet(
@@ -145,7 +142,7 @@ class _Dataset:
         }
 
 
-class _Moments:
+class _Statistics:
     """The statistics that LeRobot normalises by. A picture's are by channel, from 0 to 1."""
 
     def __init__(self) -> None:
@@ -153,20 +150,25 @@ class _Moments:
 
     def add(self, column: Column) -> None:
         if isinstance(column, np.ndarray):
-            rows = column.reshape(len(column), *column.shape[1:] or (1,)).astype(np.float64)
+            row_shape = column.shape[1:] or (1,)
+            rows = column.reshape(len(column), *row_shape).astype(np.float64)
         else:
             sample = column.take(np.linspace(0, len(column) - 1, _PICTURES_SAMPLED).astype(int))
             pictures = images.decode(sample, cols.spec_of(column))
-            rows = pictures.reshape(-1, *pictures.shape[3:] or (1,), 1, 1) / 255
+            channels = pictures.shape[3:] or (1,)
+            rows = pictures.reshape(-1, *channels, 1, 1) / 255
         self._blocks.append((len(column), rows.min(0), rows.max(0), rows.mean(0), rows.var(0)))
 
     def to_json(self) -> dict[str, Any]:
         counts, lows, highs, means, variances = map(np.array, zip(*self._blocks, strict=True))
         mean = np.average(means, 0, counts)
         std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
-        stats = {"min": lows.min(0), "max": highs.max(0), "mean": mean, "std": std}
-        return {name: values.tolist() for name, values in stats.items()} | {
-            "count": [int(counts.sum())]
+        return {
+            "min": lows.min(0).tolist(),
+            "max": highs.max(0).tolist(),
+            "mean": mean.tolist(),
+            "std": std.tolist(),
+            "count": [int(counts.sum())],
         }
 
 
@@ -189,12 +191,9 @@ def _fps_of(block: Episodes) -> float:
 
 
 def _task_texts(block: Episodes) -> list[str]:
-    for name in (
-        "task",
-        "language_instruction",
-        "obs/task",
-        *column_names.under("obs", block.specs),
-    ):
+    """Each step's task, from the first likely column that is text."""
+    observed = column_names.under("obs", block.specs)
+    for name in ("task", "language_instruction", "obs/task", *observed):
         if block.specs.get(name) == Spec((), "uint8", "text"):
             return list(_by_step(block, name).to_pylist())
     return [""] * block.steps
@@ -208,9 +207,8 @@ def _by_step(block: Episodes, name: str) -> Column:
 def _logged_columns(block: Episodes) -> Columns:
     columns = {}
     for name, spec in block.specs.items():
-        is_unfit = spec.encoding == "bytes" or (
-            spec.encoding and not _is_picture(spec) and spec.shape
-        )
+        is_encoded_array = spec.encoding and spec.shape and not _is_picture(spec)
+        is_unfit = spec.encoding == "bytes" or is_encoded_array
         if is_unfit and column_names.root(name) in ("obs", "action"):
             raise UserError(f"LeRobot cannot hold '{name}', which is {spec}. Write parquet.")
         if is_unfit or name == "task":
@@ -227,7 +225,7 @@ def _is_picture(spec: Spec) -> bool:
 
 
 def _key_of(name: str, spec: Spec) -> str:
-    """LeRobot allows no slash, and finds cameras by `observation.image`."""
+    """A column's key in LeRobot, which allows no slash and finds cameras by `observation.image`."""
     if name == "obs":
         return "observation.image" if _is_picture(spec) else "observation.state"
     key = name.replace("/", ".")
@@ -259,7 +257,9 @@ def _to_arrow(column: Column) -> pa.Array:
         return pa.StructArray.from_arrays(parts, fields=list(_IMAGE))
     array = pa.array(column.ravel())
     # LeRobot stores a vector of one number as that number.
-    for size in () if column.shape[1:] == (1,) else column.shape[:0:-1]:
+    if column.shape[1:] == (1,):
+        return array
+    for size in reversed(column.shape[1:]):
         array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
     return array
 

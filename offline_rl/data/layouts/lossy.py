@@ -6,7 +6,7 @@ from offline_rl.core.errors import UserError, warn
 
 
 def check_text_can_go(block: Episodes, layout: str) -> None:
-    """Refuses text that the data cannot do without, and warns of a part of the observation."""
+    """Refuses a text observation or action, and warns if a part of the observation is text."""
     for name, spec in block.specs.items():
         if spec.encoding not in ("text", "bytes"):
             continue

@@ -19,7 +19,7 @@ from offline_rl.data.tables import roles, steps
 
 # By path. Each has a `shape` and `nbytes`, and is not read yet.
 Arrays = Mapping[str, Any]
-# Reads some rows of one, or with `()` its single value.
+# Reads some rows of such an array, or with `()` its single value.
 Load = Callable[[Any, Any], Any]
 
 _EPISODE_GROUP = re.compile(
@@ -45,7 +45,7 @@ def read(file: File, arrays: Arrays, load: Load, options: ReadOptions) -> Iterat
         yield Reading(left_out=dict.fromkeys(outside, "outside the groups of steps"))
     for path, members in groups.items():
         table = _Table(file, path, members, load, options)
-        yield from skipping(table.blocks(opens=len(groups) > 1), options)
+        yield from skipping(table.blocks(starts_episode=len(groups) > 1), options)
 
 
 def _groups(arrays: Arrays, options: ReadOptions) -> dict[str, Arrays]:
@@ -62,13 +62,18 @@ def _groups(arrays: Arrays, options: ReadOptions) -> dict[str, Arrays]:
     for path, members in by_group.items():
         if not _is_in(path, found) and roles.holds_steps(members, options):
             found[path] = members
-    # A group that is named as those are is damaged if it holds no steps, and reading it says so.
+    # Groups that are named like these are kept too, so that a damaged one is reported.
     patterns = {_without_numbers(path) for path in found}
     alike: dict[str, Arrays] = {
         path: by_group[path] for path in by_group if _without_numbers(path) in patterns
     }
-    first_episode = next((path for path in by_group if _EPISODE_GROUP.fullmatch(path)), None)
-    return alike or ({first_episode: by_group[first_episode]} if first_episode else {"": top})
+    if alike:
+        return alike
+    # Nothing holds steps. Reading the likeliest group says what it lacks.
+    for path, members in by_group.items():
+        if _EPISODE_GROUP.fullmatch(path):
+            return {path: members}
+    return {"": top}
 
 
 def _is_in(name: str, groups: Mapping[str, Arrays]) -> bool:
@@ -81,7 +86,10 @@ def _without_numbers(path: str) -> str:
 
 
 def _has_numbered_episodes(arrays: Arrays) -> bool:
-    """In a table, `obs_0` would be one column of the observation, and rewards have no number."""
+    """Whether `obs_0`, `actions_0` and `rewards_0` are the arrays of episode 0.
+
+    In a table, `obs_0` would be one column of the observation, and rewards have no number.
+    """
     first = {
         roles.role_named(name.removesuffix("_0")): arrays[name]
         for name in arrays
@@ -126,7 +134,7 @@ class _Table:
         self._load = load
         self._options = options
 
-    def blocks(self, opens: bool) -> Iterator[Block]:
+    def blocks(self, starts_episode: bool) -> Iterator[Block]:
         with parsing(self._place, "arrays with one row a step"):
             sources = roles.resolve(self._arrays, self._options, self._place)
             role_of = roles.roles_by_source(sources)
@@ -135,7 +143,7 @@ class _Table:
             arrays: dict[str, Any] = {}
             left_out = {}
             for name in self._arrays:
-                why_not = self._misfit(name, role_of, count)
+                why_not = self._why_left_out(name, role_of, count)
                 if why_not is None:
                     arrays[name] = self._arrays[name]
                 else:
@@ -145,19 +153,20 @@ class _Table:
             yield Reading(left_out=left_out)
             for name in [name for name in arrays if role_of.get(name) in roles.FLAGS]:
                 arrays[name] = yield from self._end_flags(name, count)
-            yield from self._read_rows(arrays, count, opens)
+            yield from self._read_rows(arrays, count, starts_episode)
 
-    def _misfit(self, name: str, role_of: Mapping[str, str], count: int) -> str | None:
+    def _why_left_out(self, name: str, role_of: Mapping[str, str], count: int) -> str | None:
         """Why an extra array is left out, or None. One that has a role must fit."""
         array = self._arrays[name]
         role = role_of.get(name)
-        has_final_obs = role == "obs" and "next_obs" not in role_of.values()
+        may_have_final_obs = role == "obs" and "next_obs" not in role_of.values()
+        lengths = (count, count + 1) if may_have_final_obs else (count,)
         problem = None
         if isinstance(array, npz.StoredArray) and array.dtype.hasobject:
             problem = "pickled Python objects, which could run code; save plain arrays"
         elif not array.shape:
             problem = None if role in (*roles.FLAGS, *roles.IDS) else "a single value"
-        elif len(array) not in (count, count + has_final_obs):
+        elif len(array) not in lengths:
             problem = f"{len(array)} rows"
         elif array.nbytes > max(limits.DECOMPRESSED_BYTES, _BEST_COMPRESSION * self._file.size):
             # HDF5 reads chunks that were never written as zeros, however many the shape claims.
@@ -184,7 +193,7 @@ class _Table:
         return {}
 
     def _end_flags(self, name: str, count: int) -> Generator[ReadWarning, None, Any]:
-        """In a group that is an episode, only the last step ends it."""
+        """An end flag for each step. In a group that is an episode, only the last can be set."""
         array = self._arrays[name]
         if array.shape and (not self._is_one_episode or roles.is_chosen(name, self._options)):
             return array
@@ -201,7 +210,7 @@ class _Table:
         )
         return flags.reshape(count) * is_last
 
-    def _read_rows(self, arrays: Arrays, count: int, opens: bool) -> Iterator[Block]:
+    def _read_rows(self, arrays: Arrays, count: int, starts_episode: bool) -> Iterator[Block]:
         nbytes = sum(array.nbytes for array in arrays.values())
         block_rows = max(1, self._options.block_bytes * count // max(1, nbytes))
         for start in range(0, count, block_rows):
@@ -218,7 +227,8 @@ class _Table:
                     table[f"next.{name}"] = with_final[1:]
             rows = np.arange(start, stop) + 1
             label = f"{self._place}, row"
-            yield from steps.to_steps(table, label, rows, self._options, opens and not start)
+            is_episode_start = starts_episode and start == 0
+            yield from steps.to_steps(table, label, rows, self._options, is_episode_start)
 
     def _rows(self, array: Any, rows: Any) -> Any:
         return array[rows] if isinstance(array, np.ndarray) else self._load(array, rows)

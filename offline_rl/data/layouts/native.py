@@ -37,7 +37,7 @@ class Header(NamedTuple):
     """What the schema's metadata says of the data."""
 
     spaces: Spaces
-    # Of which the names and kinds of the observation's source columns are stored.
+    # Only the names and kinds of the observation's source columns are stored.
     reading: Reading
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -42,25 +43,26 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """One library's archives: what its keys are, and how its rows are cut into episodes."""
+
     name: str
     # Completes "An episode ends".
     ends: str
     # Our names for its keys.
     usual: Mapping[str, str]
-    # The keys that `spans` uses up.
+    # The keys that only `spans` reads. They do not become columns.
     bookkeeping: tuple[str, ...]
     spans: Callable[[Arrays], list[Span]]
 
     def slices(
         self, file: File, opener: Opener, arrays: Arrays, options: ReadOptions
     ) -> list[FileSlice]:
-        """`arrays` are those that `opener` gives, whenever the file is read."""
+        """The file as one slice. `arrays` is its content, which `opener` gives again later."""
         choice = self._choose_keys(arrays, options, file.name)
         read = functools.partial(self._read, file, opener, choice)
+        reading = choice.reading(self.ends)
         return [
-            FileSlice(
-                file.name, self.name, file.size, read, True, reading=choice.reading(self.ends)
-            )
+            FileSlice(file.name, self.name, file.size, read, whole_episodes=True, reading=reading)
         ]
 
     def _choose_keys(self, arrays: Arrays, options: ReadOptions, place: str) -> KeyChoice:
@@ -94,9 +96,8 @@ class Family:
             if role not in CORE_COLUMNS and self.name == "dreamer":
                 # Such as `physics`, which describes the observation in its row.
                 rows = slice(rows.start - 1, rows.stop - 1)
-            options.require_room(
-                arrays[key].nbytes * (rows.stop - rows.start) // len(arrays[key]), place
-            )
+            nbytes = arrays[key].nbytes * (rows.stop - rows.start) // len(arrays[key])
+            options.require_room(nbytes, place)
             return np.asarray(arrays[key][rows])
 
         place = f"{file}, episode {number}"
@@ -107,11 +108,10 @@ class Family:
 
 
 def family_of(arrays: Arrays, file_name: str) -> Family | None:
-    """None for a plain table of steps, which Stable Baselines' archives are too."""
+    """The archive's family, or None for a plain table of steps, such as Stable Baselines'."""
     keys = set(arrays)
-    if {"obs", "acts", "indices"} <= keys and arrays["indices"].shape[:1] != arrays["acts"].shape[
-        :1
-    ]:
+    has_imitation_keys = {"obs", "acts", "indices"} <= keys
+    if has_imitation_keys and arrays["indices"].shape[:1] != arrays["acts"].shape[:1]:
         usual = {"obs": "obs", "action": "acts", "reward": "rews"}
         return Family("imitation", "at indices", usual, ("indices", "terminal"), _imitation_spans)
     has_only_states = keys - {"qpos", "qvel", "button_states"} == _OGBENCH_KEYS
@@ -126,13 +126,10 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
         )
     if _starts_with_a_reset(arrays, file_name):
         others = ("action", "reward", "physics", "logprob", *_DREAMER_FLAGS)
-        observed = {
-            k: k for k in arrays if k not in others and not k.startswith("log_") and arrays[k].shape
-        }
-        usual = demonstrations.observation_names(observed) | {
-            "action": "action",
-            "reward": "reward",
-        }
+        series = [key for key in arrays if arrays[key].shape]
+        observed = [key for key in series if key not in others and not key.startswith("log_")]
+        usual = demonstrations.observation_names({key: key for key in observed})
+        usual |= {"action": "action", "reward": "reward"}
         return Family("dreamer", "before the next reset", usual, _DREAMER_FLAGS, _dreamer_spans)
     return None
 
@@ -142,19 +139,17 @@ def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
 
     RLDS has the same flags and the other alignment, so no first row may have an action.
     """
-    is_of_dm_env = (
-        "physics" in arrays or "step_type" in arrays or _EPISODE_NAME.fullmatch(file_name)
-    )
-    has_flags = {"is_first", "is_terminal"} <= set(arrays) or (
-        "discount" in arrays and is_of_dm_env
-    )
+    is_named_as_episode = _EPISODE_NAME.fullmatch(file_name)
+    is_of_dm_env = "physics" in arrays or "step_type" in arrays or is_named_as_episode
+    has_dreamer_flags = {"is_first", "is_terminal"} <= set(arrays)
+    has_flags = has_dreamer_flags or ("discount" in arrays and is_of_dm_env)
     if not has_flags or not {"action", "reward"} <= set(arrays):
         return False
     if any(key.startswith("next") or arrays[key].dtype.hasobject for key in arrays):
         return False
     if not all(arrays[key].shape and len(arrays[key]) > 1 for key in ("action", "reward")):
         return False
-    if _EPISODE_NAME.fullmatch(file_name):
+    if is_named_as_episode:
         return not np.any(arrays["action"][:1]) and not np.any(arrays["reward"][:1])
     # A discrete action 0 is no sign of a reset, and a robot may well start at rest.
     if arrays["action"].dtype.kind != "f" or not np.any(arrays["action"][-1:]):
@@ -182,7 +177,7 @@ def _require_rows(arrays: Arrays, rows: int, *keys: str) -> None:
 
 
 def _imitation_spans(arrays: Arrays) -> list[Span]:
-    """`terminal` is also true at a time limit, so equal lengths are taken for one."""
+    """`terminal` is also true at a time limit, so a tie for the longest counts as truncated."""
     steps = len(arrays["acts"])
     bounds = np.r_[0, arrays["indices"][:], steps].astype(np.int64)
     lengths = np.diff(bounds)
@@ -196,16 +191,13 @@ def _imitation_spans(arrays: Arrays) -> list[Span]:
     has_ended = arrays["terminal"][:] if "terminal" in arrays else np.ones(len(lengths), bool)
     is_longest = lengths == lengths.max()
     at_limit = is_longest & (is_longest.sum() > 1)
-    return [
-        Span(
-            slice(start + n, stop + n + 1),
-            slice(start, stop),
-            bool(has_ended[n] and not at_limit[n]),
-        )
-        for n, (start, stop) in enumerate(
-            zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)
-        )
-    ]
+    spans = []
+    for number, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
+        # Each earlier episode has one more observation than it has steps.
+        observations = slice(start + number, stop + number + 1)
+        terminated = bool(has_ended[number] and not at_limit[number])
+        spans.append(Span(observations, slice(start, stop), terminated))
+    return spans
 
 
 def _ogbench_spans(arrays: Arrays) -> list[Span]:
@@ -215,7 +207,7 @@ def _ogbench_spans(arrays: Arrays) -> list[Span]:
     stops = (np.flatnonzero(is_final[:-1]) + 1).tolist()
     return [
         Span(slice(start, stop), slice(start, stop - 1), truncated=bool(is_final[stop - 1]))
-        for start, stop in zip([0, *stops], [*stops, rows], strict=True)
+        for start, stop in itertools.pairwise([0, *stops, rows])
     ]
 
 
@@ -235,5 +227,5 @@ def _dreamer_spans(arrays: Arrays) -> list[Span]:
             bool(is_terminal[stop - 1]),
             bool(is_last[stop - 1]),
         )
-        for start, stop in zip([0, *starts], [*starts, rows], strict=True)
+        for start, stop in itertools.pairwise([0, *starts, rows])
     ]

@@ -19,7 +19,7 @@ from offline_rl.data.containers import packed, tf_example
 from offline_rl.data.tables import roles, scalars
 
 MARKS = ("is_first", "is_last", "is_terminal")
-# Ours, until the reader has reported it: the reward of the row that is not a step.
+# A temporary column: the reward of the final row, which is no step. The reader warns of it.
 LAST_REWARD = "@last_reward"
 
 
@@ -61,9 +61,8 @@ def _leaves(name: str, feature: Any) -> dict[str, Leaf]:
                 for path, leaf in _leaves(name, feature.sequence.feature).items()
             }
         case "image":
-            return {
-                name: Leaf(dtype="float image" if feature.image.dtype == "float32" else "image")
-            }
+            dtype = "float image" if feature.image.dtype == "float32" else "image"
+            return {name: Leaf(dtype=dtype)}
         case "text":
             return {name: Leaf(dtype="string")}
         case "class_label":
@@ -74,6 +73,8 @@ def _leaves(name: str, feature: Any) -> dict[str, Leaf]:
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeParser:
+    """Turns a record's features into one episode."""
+
     leaves: dict[str, Leaf]
     sources: roles.Sources
     # By the standard, the last row gives only the final observation. Some builders make it a step.
@@ -96,12 +97,10 @@ class EpisodeParser:
         kept = {}
         for name, column in columns.items():
             is_empty = isinstance(column, np.ndarray) and not math.prod(column.shape[1:])
-            if name not in MARKS and not is_empty:
-                kept[name] = (
-                    column
-                    if column_names.root(name) == "obs"
-                    else cols.take(column, slice(0, steps))
-                )
+            if name in MARKS or is_empty:
+                continue
+            is_obs = column_names.root(name) == "obs"
+            kept[name] = column if is_obs else cols.take(column, slice(0, steps))
         return Episodes.single(kept, number - 1, terminated, truncated=not terminated)
 
 
@@ -145,7 +144,7 @@ def _check_size(name: str, nbytes: int) -> None:
 
 
 def _is_text(column: pa.Array) -> bool:
-    """TensorFlow's strings are any bytes."""
+    """Whether it is valid UTF-8. TensorFlow's strings may be any bytes."""
     try:
         column.cast(pa.large_string())
     except pa.ArrowInvalid:

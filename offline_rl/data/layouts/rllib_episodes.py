@@ -57,6 +57,7 @@ def _series(name: str, series: dict[str, Any]) -> dict[str, Any]:
 
 
 def _array(fields: dict[Any, Any]) -> Any:
+    """Decodes the maps in which msgpack-numpy stores arrays and scalars."""
     if b"nd" not in fields:
         return fields
     flat = np.frombuffer(fields[b"data"], packed.plain_dtype(fields[b"type"]))
