@@ -45,13 +45,13 @@ def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None
     delimiters = stated[1].decode() if stated else DELIMITERS + " "
     candidates = []
     for number in range(1 if stated else 0, len(lines)):
-        readings = list(_readings(lines, number, delimiters))
-        for header in readings:
+        headers = list(_as_headers(lines, number, delimiters))
+        for header in headers:
             if fits(header.named):
                 return header
-        candidates += readings[:1]
+        candidates += headers[:1]
         # Data must never be passed over as a title.
-        if readings and readings[0].is_data:
+        if headers and headers[0].is_data:
             break
     # A title's words are no columns.
     delimited = [header for header in candidates if header.delimiter != " "]
@@ -64,7 +64,7 @@ def reader(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
-def _readings(lines: list[bytes], number: int, delimiters: str) -> Iterator[Header]:
+def _as_headers(lines: list[bytes], number: int, delimiters: str) -> Iterator[Header]:
     """The line as a header, with each delimiter that it has, the most frequent first."""
     line = lines[number].decode("utf-8-sig")
     if not line.strip(DELIMITERS + " \r\n"):

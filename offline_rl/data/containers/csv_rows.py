@@ -36,7 +36,7 @@ class RowParser:
 
     file: File
     header: Header
-    # The columns to leave as text. It gains those that Arrow gives a type that loses something.
+    # The columns to leave as text. Any that Arrow gives a lossy type are added while parsing.
     as_text: set[str]
     # These must not become floats.
     ids: set[str] = dataclasses.field(default_factory=set)
@@ -53,7 +53,7 @@ class RowParser:
                     yield from _filled_rows(table, first_line)
 
     def _parse_with_arrow(self, chunk: lines.Chunk) -> pa.Table | None:
-        """None if the chunk is irregular."""
+        """The chunk as a table, or None if it is irregular."""
         header = self.header
         if b'"' in chunk.text:
             is_unclosed = chunk.text.count(b'"') % 2
@@ -127,7 +127,7 @@ def _may_repeat_header(table: pa.Table) -> bool:
 
 
 def _filled_rows(table: pa.Table, first_line: int) -> Iterator[Rows]:
-    """A spreadsheet writes an empty row as its delimiters."""
+    """The rows that have a value. A spreadsheet writes an empty row as its delimiters."""
     line_numbers = first_line + np.arange(table.num_rows)
     if all(column.null_count for column in table.columns):
         is_filled = functools.reduce(pc.or_, map(pc.is_valid, table.columns))

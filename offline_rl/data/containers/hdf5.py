@@ -55,8 +55,11 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
 
 def load(array: Any, rows: Any = slice(None)) -> Any:
     """Some rows, or with `()` a single value. Text comes as `str`, and images as `bytes`."""
-    count = len(range(*rows.indices(len(array)))) if array.shape else 1
-    if array.nbytes * count > limits.DECOMPRESSED_BYTES * max((1, *array.shape[:1])):
+    count = total = 1
+    if array.shape:
+        count = len(range(*rows.indices(len(array))))
+        total = max(1, len(array))
+    if array.nbytes * count > limits.DECOMPRESSED_BYTES * total:
         raise MalformedError(
             f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 
-# Given what a record so far would take once it is parsed, it raises if that is too much.
+# Takes the bytes that a record would need once parsed, and raises if that is too much.
 LengthCheck = Callable[[int], None]
 _PIECE_BYTES = 2**22
 # What a parsed value takes, beside its text.
@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
 def chunks(
     stream: IO[bytes], first_size: int, size: int, check: LengthCheck, quote: bytes | None = None
 ) -> Iterator[Chunk]:
-    """With a `quote`, no chunk ends inside a quoted value."""
+    """Chunks of about `size` bytes, after one of `first_size`. None ends inside a `quote`."""
     first_line = 1
     text = whole_lines(stream, first_size, check, quote)
     while text:
@@ -34,15 +34,15 @@ def chunks(
         if len(following) < min(size, first_size) // 8:
             text += following
             following = b""
-        lines = count_lines(text)
+        lines = _count_lines(text)
         yield Chunk(text, first_line, lines)
         first_line += lines
         text = following
 
 
-def count_lines(text: bytes) -> int:
+def _count_lines(text: bytes) -> int:
     breaks = _count(text, b"\n")
-    return breaks + (not text.endswith(b"\n"))
+    return breaks if text.endswith(b"\n") else breaks + 1
 
 
 def _count(text: bytes, character: bytes) -> int:

@@ -21,7 +21,7 @@ NPY_MAGIC = b"\x93NUMPY"
 
 @dataclasses.dataclass
 class StoredArray:
-    """Is sliced as an array is. Reading forwards is fast, even if the archive is compressed."""
+    """An array that is read when it is sliced. Reading forwards is fast, even if compressed."""
 
     name: str
     stream: IO[bytes]
@@ -42,9 +42,8 @@ class StoredArray:
             return self._whole[rows]
         start, stop, _ = rows.indices(len(self))
         row_size = math.prod(self.shape[1:])
-        return self._read(start * row_size, (stop - start) * row_size).reshape(
-            stop - start, *self.shape[1:]
-        )
+        flat = self._read(start * row_size, (stop - start) * row_size)
+        return flat.reshape(stop - start, *self.shape[1:])
 
     @functools.cached_property
     def _whole(self) -> Array:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import pickle
 import pickletools
 from typing import Any
@@ -46,7 +47,7 @@ def unpack(text: str) -> Any:
 
 
 def _check_sizes(payload: bytes) -> None:
-    """The unpickler allocates whatever a length or a memo index asks for. This walk does not."""
+    """Refuses oversized lengths and memo indices, for which the unpickler would allocate."""
     for count, (opcode, argument, _) in enumerate(pickletools.genops(io.BytesIO(payload))):
         most = {"PUT": count, "LONG_BINPUT": count, "FRAME": len(payload)}.get(opcode.name)
         if most is not None and int(argument or 0) > most:
@@ -114,6 +115,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def _resolved(value: Any, depth: int, seen: set[int] | None = None) -> Any:
+    """The unpickled value, with each stand-in replaced by its array."""
     if isinstance(value, _Reconstructed):
         return value.value
     if not isinstance(value, dict | list | tuple):
@@ -131,7 +133,7 @@ def _resolved(value: Any, depth: int, seen: set[int] | None = None) -> Any:
 
 
 def _pyarrow_serialized(payload: bytes) -> Array:
-    """Until 2019, `pyarrow.serialize`: counts, an IPC stream, then the tensor, 64-byte aligned."""
+    """Reads the old `pyarrow.serialize`: counts, an IPC stream, then a 64-byte aligned tensor."""
     reader = pa.BufferReader(payload)
     reader.seek(16)
     layout = pa.ipc.open_stream(reader).read_all()
@@ -139,5 +141,5 @@ def _pyarrow_serialized(payload: bytes) -> Array:
         raise MalformedError(
             "a column from pyarrow.serialize (2019) is read only if it is one array"
         )
-    reader.seek(-(-reader.tell() // 64) * 64)
+    reader.seek(math.ceil(reader.tell() / 64) * 64)
     return np.array(pa.ipc.read_tensor(reader).to_numpy())

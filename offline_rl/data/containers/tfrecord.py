@@ -23,6 +23,7 @@ _READ_BYTES = 2**17
 
 
 def _crc(data: bytes) -> int:
+    """TensorFlow's masked CRC-32C."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -71,7 +72,7 @@ def _next_payload(stream: IO[bytes], length: int) -> tuple[bytes, bool]:
     return payload, int.from_bytes(crc, "little") == _crc(payload)
 
 
-# Small records come in few lengths.
+# Small records come in few lengths, so the cache saves most of these CRCs.
 @functools.lru_cache(4096)
 def _length_in(header: bytes) -> int:
     if not header:
@@ -94,8 +95,9 @@ def batched(
     pending_bytes = 0
     for record in records:
         if not isinstance(record, ReadWarning):
-            pending[record[0]] = record[1]
-            pending_bytes += len(record[1])
+            number, payload = record
+            pending[number] = payload
+            pending_bytes += len(payload)
         if pending and (isinstance(record, ReadWarning) or pending_bytes >= size):
             yield pending
             pending, pending_bytes = {}, 0
@@ -111,7 +113,7 @@ def read_episodes(
     to_episode: Callable[[Features, int], Episodes],
     options: ReadOptions,
 ) -> Iterator[Block]:
-    """For the layouts that have one episode a record."""
+    """Reads a file that has one episode a record."""
     label = f"{file.name}, record"
     for record in records:
         if isinstance(record, ReadWarning):

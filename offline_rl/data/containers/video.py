@@ -20,22 +20,22 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi"
 
 @dataclasses.dataclass(frozen=True)
 class FrameIndex:
-    """A video's frames in the order that they are shown, which B-frames are not stored in."""
+    """The times of a video's frames, in the order shown. B-frames are stored out of order."""
 
     times: list[int]
     key_frame_times: list[int]
-    seconds_a_tick: float
+    seconds_per_tick: float
     shape: tuple[int, int, int]
 
     def __len__(self) -> int:
         return len(self.times)
 
     def seconds_to(self, frame: int) -> float:
-        return (self.times[frame] - self.times[0]) * self.seconds_a_tick
+        return (self.times[frame] - self.times[0]) * self.seconds_per_tick
 
 
 class VideoReader:
-    """Reading on from where the last read ended decodes no frame twice."""
+    """Reads runs of frames. A read that starts where the last one ended needs no seek."""
 
     def __init__(self, file: File, container: Any) -> None:
         self._container = container

@@ -89,7 +89,7 @@ class Header:
 
 
 class ZarrArray:
-    """Reading forwards decodes each chunk once."""
+    """Reads rows of one array. Reading forwards decodes each chunk once."""
 
     def __init__(self, header: Header, fetch: Fetch) -> None:
         self._header = header
@@ -106,7 +106,8 @@ class ZarrArray:
         for piece in itertools.product(*pieces):
             position, source, target = zip(*piece, strict=True)
             chunk = self._last_read.get(position)
-            chunk = self._chunk(position) if chunk is None else chunk
+            if chunk is None:
+                chunk = self._chunk(position)
             rows[target] = chunk[source]
             if position[0] == last_band:
                 kept[position] = chunk
@@ -138,7 +139,7 @@ def _pieces(start: int, stop: int, size: int) -> list[tuple[int, slice, slice]]:
     for number in range(start // size, -(-stop // size)):
         offset = number * size
         first, last = max(start, offset), min(stop, offset + size)
-        pieces.append(
-            (number, slice(first - offset, last - offset), slice(first - start, last - start))
-        )
+        source = slice(first - offset, last - offset)
+        target = slice(first - start, last - start)
+        pieces.append((number, source, target))
     return pieces

@@ -17,7 +17,13 @@ _FORBIDDEN = re.compile(
     r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH"
     r"|ExpiredToken|HTTP status 40[13]"
 )
-_LASTING = (IsADirectoryError, NotADirectoryError, NotImplementedError, TypeError, ValueError)
+_PERMANENT_ERRORS = (
+    IsADirectoryError,
+    NotADirectoryError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
+)
 
 
 class StorageError(UserError):
@@ -25,7 +31,10 @@ class StorageError(UserError):
 
 
 def retried(request: Callable[[], T], what: str) -> T:
-    """Raises `FileNotFoundError` only if the store says so. `what` is such as `read s3://a/b`."""
+    """Makes the request, and tries again with backoff if the failure may pass.
+
+    It raises `FileNotFoundError` only if the store says so. `what` is like `read s3://a/b`.
+    """
     attempt = 1
     while True:
         try:
@@ -38,7 +47,7 @@ def retried(request: Callable[[], T], what: str) -> T:
             problem = f"Cannot {what}: {cause}"
             if isinstance(error, PermissionError) or _FORBIDDEN.search(cause):
                 raise StorageError(f"{problem}. Check your credentials and rights.") from error
-            if isinstance(error, _LASTING):
+            if isinstance(error, _PERMANENT_ERRORS):
                 raise StorageError(f"{problem}. Check the path.") from error
             if attempt == ATTEMPTS:
                 raise StorageError(

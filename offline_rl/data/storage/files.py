@@ -44,7 +44,7 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The content, out of its archive and gunzipped."""
-        with self._staying_the_same(), contextlib.ExitStack() as stack:
+        with self._checked_unchanged(), contextlib.ExitStack() as stack:
             stream = stack.enter_context(self.storage.open(self.path, self.stamp.size))
             if self.zip_member is not None:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.zip_member))
@@ -56,7 +56,7 @@ class File:
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
         """A local path, for libraries that take nothing else."""
-        with self._staying_the_same():
+        with self._checked_unchanged():
             if self.storage.is_local:
                 yield self.path
                 return
@@ -82,7 +82,7 @@ class File:
             )
 
     @contextlib.contextmanager
-    def _staying_the_same(self) -> Iterator[None]:
+    def _checked_unchanged(self) -> Iterator[None]:
         self.check_unchanged()
         try:
             yield
@@ -98,10 +98,11 @@ class File:
 
     def read_as_stored(self) -> bytes:
         """All of a file that is not in an archive, even if it looks like gzip."""
-        with self._staying_the_same():
+        with self._checked_unchanged():
             return self.storage.read(self.path)
 
     def members(self) -> list["File"]:
+        """The data files in this zip archive."""
         with self.open() as stream:
             entries = zipfile.ZipFile(stream).infolist()
         members = []

@@ -14,13 +14,13 @@ from offline_rl.data.storage.files import File, is_data
 from offline_rl.data.storage.stamps import stamps_of
 from offline_rl.data.storage.store import PathLike, Storage, locate
 
-# In a folder on an object store while its files are being replaced, one at a time.
+# A marker file, which is in a folder on an object store while its files are being replaced.
 UNFINISHED = ".unfinished"
 _WILDCARD = re.compile(r"[*?[]")
 
 
 def find(path: PathLike, filesystem: Any = None) -> list[File]:
-    """In natural order."""
+    """The data files at a path, in natural order."""
     text = os.fspath(path)
     try:
         storage, inner = locate(path, filesystem)
@@ -76,7 +76,7 @@ def _entries(storage: Storage, folder: str) -> dict[str, dict[str, Any]]:
 
 
 def _glob(storage: Storage, pattern: str) -> Iterator[str]:
-    """fsspec's leaves out any folder that it fails to list."""
+    """The paths that match. fsspec's own glob would leave out any folder that it fails to list."""
     wildcard = _WILDCARD.search(pattern)
     if wildcard is not None:
         folder = pattern[: wildcard.start()].rpartition("/")[0]

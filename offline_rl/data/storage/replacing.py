@@ -20,11 +20,12 @@ class Replacement:
         self._target = target
         parent, name = posixpath.split(target)
         unique = uuid.uuid4().hex[:8]
-        # A folder on a disk is renamed. Credentials for a store may reach no further than it.
+        # On a disk, staging is beside the target, so that it can be renamed. On a store it is
+        # inside, since the credentials may reach no further.
         hidden = f"{parent}/.{name}.{unique}" if storage.is_local else f"{target}/.{unique}"
         self.staging = f"{hidden}.new"
         self._retired = f"{hidden}.old"
-        # For the message, should the next step fail.
+        # What to tell the user if the next step fails.
         self.state = "Nothing there was changed"
         self._keeps_staging = False
 

@@ -1,4 +1,4 @@
-"""`Storage`: all reading and writing of files. It never takes a failed request for an answer."""
+"""`Storage`: all reading and writing of files. A failed request never counts as a missing file."""
 
 import contextlib
 import dataclasses
@@ -36,8 +36,9 @@ _URI_OPTIONS = re.compile(r"\?\w+=.*")
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """A remote request raises `StorageError` once it has failed for good, a local one `OSError`.
+    """A file system, local or remote, whose remote requests are retried.
 
+    A remote request raises `StorageError` once it has failed for good, a local one `OSError`.
     `FileNotFoundError` means that the file is absent.
     """
 
@@ -49,7 +50,7 @@ class Storage:
 
     @property
     def kind(self) -> str:
-        """Such as `s3`."""
+        """The protocol, such as `s3`."""
         if isinstance(self.filesystem, ArrowFSWrapper):
             return str(self.filesystem.fs.type_name)
         protocol = self.filesystem.protocol
@@ -59,7 +60,7 @@ class Storage:
         return request() if self.is_local else retried(request, f"{verb} {path}")
 
     def info(self, path: str) -> Info | None:
-        """None if there is no such file or folder."""
+        """What the file system knows of a path, or None if there is no such file or folder."""
         self._forget_listings()
 
         def look() -> Info | None:
@@ -77,7 +78,7 @@ class Storage:
         return info is not None and info["type"] == "file"
 
     def entries(self, folder: str) -> dict[str, Info]:
-        """By name. Empty if there is no such folder."""
+        """A folder's files and subfolders, by name. Empty if there is no such folder."""
         self._forget_listings()
 
         def look() -> list[Info]:
@@ -101,18 +102,16 @@ class Storage:
         hub: Any = self.filesystem
         place = self.request("find", path, lambda: hub.resolve_path(path))
         options = {"revision": place.revision, "repo_type": place.repo_type}
-        commit = self.request(
-            "find", path, lambda: hub._api.repo_info(place.repo_id, **options)
-        ).sha
+        repo = self.request("find", path, lambda: hub._api.repo_info(place.repo_id, **options))
         prefix = "" if place.repo_type == "model" else f"{place.repo_type}s/"
-        return f"{prefix}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/")
+        return f"{prefix}{place.repo_id}@{repo.sha}/{place.path_in_repo}".rstrip("/")
 
     def read(self, path: str) -> bytes:
         return bytes(self.request("read", path, lambda: self.filesystem.cat_file(path)))
 
     @contextlib.contextmanager
     def open(self, path: str, size: int) -> Iterator[IO[bytes]]:
-        """For reading. A remote file comes in large blocks, each of which is tried again."""
+        """Opens a file for reading. A remote one comes in large blocks, each with retries."""
         if self.is_local:
             with self.filesystem.open(path, "rb") as stream:
                 yield stream
@@ -137,7 +136,7 @@ class Storage:
 
     @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:
-        """A remote file is written here first, so that its upload can be tried again."""
+        """Opens a file for writing. A remote one goes to disk first, so its upload can retry."""
         with open(path, "wb") if self.is_local else tempfile.TemporaryFile() as stream:
             # A writer may close what it is given.
             with open(stream.fileno(), "wb", closefd=False) as given:
@@ -159,7 +158,7 @@ class Storage:
         self.request("write", target, lambda: copy(source, target))
 
     def make_folder(self, path: str) -> None:
-        # They need none, and making the parents would take rights outside the folder.
+        # Object stores need no folders, and making the parents would take wider rights.
         if self.kind not in _OBJECT_STORES:
             self.request("make", path, lambda: self.filesystem.makedirs(path, exist_ok=True))
 
@@ -168,7 +167,7 @@ class Storage:
             self.request("remove", path, lambda: self.filesystem.rm_file(path))
 
     def discard_folder(self, folder: str) -> None:
-        """For what nobody will read, so a failure is no fault."""
+        """Removes a folder that nobody will read, and ignores any failure."""
         with contextlib.suppress(OSError, StorageError):
             self.request("remove", folder, lambda: self.filesystem.rm(folder, recursive=True))
 
@@ -184,7 +183,9 @@ class _RemoteFile:
         self._stream: Any = None
 
     def read(self, start: int, count: int) -> bytes:
-        stream, self._stream = self._stream or self._open(), None
+        stream = self._stream or self._open()
+        # It is kept only if this read succeeds.
+        self._stream = None
         stream.seek(start)
         content = bytes(stream.read(count))
         if len(content) != count:

@@ -26,11 +26,12 @@ _copying = threading.Lock()
 
 @functools.cache
 def _session(process: int) -> requests.Session:
+    """One session for each process id, since a fork must not share connections."""
     session = requests.Session()
     # This only waits as long as a busy server asks. `retried` does the rest.
-    patience = Retry(total=1, connect=0, read=False, status_forcelist=_BUSY, raise_on_status=False)
+    retry = Retry(total=1, connect=0, read=False, status_forcelist=_BUSY, raise_on_status=False)
     for scheme in ("http://", "https://"):
-        session.mount(scheme, HTTPAdapter(pool_maxsize=16, max_retries=patience))
+        session.mount(scheme, HTTPAdapter(pool_maxsize=16, max_retries=retry))
     return session
 
 
