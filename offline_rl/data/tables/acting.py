@@ -66,7 +66,7 @@ def as_steps(
 
 
 def _gaps(table: Table, source: str | list[str], count: int) -> Array:
-    """A folder's key is not in the table, and is never missing."""
+    """The rows that lack one of these columns. A `key=value` folder's column is never missing."""
     missing = [final_rows.is_missing(table.get(name), count) for name in roles.names_of(source)]
     return np.asarray(np.any(missing, axis=0))
 

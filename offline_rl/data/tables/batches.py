@@ -21,7 +21,7 @@ Record = Mapping[str, Any]
 def read_batch(
     record: Record, label: str, number: int, options: ReadOptions, opens: bool = False
 ) -> Iterator[Block]:
-    """One bad step makes the whole record bad, so that records are what `skip_bad` counts."""
+    """Reads a record of several steps. One bad step spoils it all: `skip_bad` counts records."""
     place = f"{label} {number}"
     strict = options.replace(skip_bad=False)
     with parsing(place, "a batch of steps"):
@@ -60,7 +60,7 @@ def _unpacked(batch: Record) -> dict[str, Any]:
 
 
 def _with_a_row_a_step(batch: Record, sources: roles.Sources, count: int) -> dict[str, Any]:
-    """Extra columns of another length are left out."""
+    """The batch as columns of `count` rows. Extra columns of another length are left out."""
     role_of = roles.roles_by_source(sources)
     table: dict[str, Any] = {}
     for name, column in batch.items():
@@ -90,5 +90,5 @@ def _for_every_step(name: str, value: Any, role: str | None, count: int) -> list
             "if another column has them, name it with --column reward=SOURCE"
         )
     if role in roles.FLAGS:
-        return [row == count - 1 and value for row in range(count)]
+        return [value if row == count - 1 else False for row in range(count)]
     return [value] * count

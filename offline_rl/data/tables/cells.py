@@ -20,7 +20,7 @@ _NUMBER = {
 
 
 def trimmed(texts: Any) -> pa.Array:
-    """Empty cells are missing values."""
+    """The cells without surrounding spaces. Empty ones become null."""
     texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
     texts = pc.utf8_trim_whitespace(texts.cast(pa.large_string()))
     return pc.if_else(pc.equal(texts, ""), None, texts)
@@ -49,7 +49,7 @@ def has_marked_numbers(texts: pa.Array) -> bool:
 
 
 def proven_marks(columns: Iterable[pa.Array]) -> set[str]:
-    """The marks with which some cell is a number that it is not with the other. `1,234` is both."""
+    """The decimal marks that some cell needs in order to be a number. `1,234` proves neither."""
     marks = set()
     for texts in columns:
         with_comma = pc.match_substring_regex(texts, _NUMBER[COMMA])
@@ -65,9 +65,11 @@ def with_decimal_point(texts: pa.Array, mark: str) -> pa.Array:
     """Rewrites the numbers that have this mark, if the column is mostly those."""
     is_number = pc.match_substring_regex(texts, _NUMBER[mark])
     other_mark = POINT if mark == COMMA else COMMA
-    if other_mark in proven_marks([texts]) and mark not in proven_marks([texts]):
+    if proven_marks([texts]) == {other_mark}:
         return texts
-    if 2 * (pc.sum(is_number).as_py() or 0) < len(texts) - texts.null_count - _missing_words(texts):
+    numbers = pc.sum(is_number).as_py() or 0
+    filled_cells = len(texts) - texts.null_count - _missing_words(texts)
+    if 2 * numbers < filled_cells:
         return texts
     ungrouped = pc.replace_substring_regex(texts, rf"[{other_mark}' \x{{a0}}\x{{202f}}]", "")
     plain = pc.replace_substring(ungrouped, mark, POINT)

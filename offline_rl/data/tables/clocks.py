@@ -22,6 +22,8 @@ _POSSIBLE_NAME = re.compile(r".*(date|time|timestamp|_at|_day)")
 
 
 class Clock(NamedTuple):
+    """The time of each row."""
+
     seconds: Array
     # The kind of its column, or of a column of dates and one of times of day.
     kinds: dict[str, str]
@@ -39,6 +41,7 @@ def gives_order(sources: tuple[str, ...], found_kinds: Mapping[str, str]) -> boo
 def find(
     unused: Mapping[str, Any], settled_kind: Callable[[str], str | None], warnings: list[str]
 ) -> Clock | None:
+    """The first column that holds times, by likeliest name. Dates get a `time` column added."""
     by_plain_name = {roles.plain(name): name for name in unused}
     names = [by_plain_name[name] for name in _LIKELY_NAMES if name in by_plain_name]
     for plain, name in by_plain_name.items():
@@ -80,9 +83,10 @@ def _clock(name: str, raw: Any, kind: str | None, warnings: list[str]) -> Clock 
 
 
 def _are_compact_dates(numbers: Array) -> bool:
-    return numbers.dtype.kind == "i" and bool(
-        np.all((numbers > 1900_00_00) & (numbers < 2200_00_00))
-    )
+    """Whether these are dates written as integers, such as 20240131."""
+    if numbers.dtype.kind != "i":
+        return False
+    return bool(np.all((numbers > 1900_00_00) & (numbers < 2200_00_00)))
 
 
 def _untested(name: str, why: str) -> str:

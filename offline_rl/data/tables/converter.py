@@ -42,7 +42,7 @@ class UnfitColumnError(Exception):
 
 
 class Converter:
-    """For one table. A fault raises `BadRowError`, with the row and the column."""
+    """Converts one table. A bad value raises `BadRowError`, with its row and column."""
 
     def __init__(
         self, table: Mapping[str, Any], sources: roles.Sources, count: int, options: ReadOptions
@@ -59,7 +59,7 @@ class Converter:
 
     @property
     def kinds(self) -> dict[str, str]:
-        """Of the source columns that have been read so far."""
+        """The kind of each source column that has been read so far."""
         return self._features.kinds
 
     def steps(self) -> Columns:
@@ -74,7 +74,8 @@ class Converter:
                 steps |= self._read_scalar(ours, source)
             elif self._options.wants(ours) or roles.plain(ours) in roles.ENVIRONMENT:
                 steps |= self._read_extra(ours, source)
-        for role in ("obs",) if self._is_final.all() else ("obs", "action"):
+        required = ("obs",) if self._is_final.all() else ("obs", "action")
+        for role in required:
             if not column_names.under(role, steps):
                 raise BadRowError(0, f"column '{role}': expected values, but it is empty")
         self._add_next_obs(steps)
@@ -93,7 +94,8 @@ class Converter:
                 found[ours] = tuple(roles.names_of(source))
         if not flags.ends_by_discount(found):
             found.pop("discount", None)
-        with_role = {*roles.used(self.sources, filter(_is_nested_role, self.sources))}
+        nested = [ours for ours in self.sources if column_names.root(ours) in roles.NESTED]
+        with_role = set(roles.used(self.sources, nested))
         with_role.update(*found.values())
         extras = [name for name in self._table if name not in with_role]
         return Reading(found, self.kinds, tuple(extras), self._left_out, clock=self._clock)
@@ -203,25 +205,26 @@ class Converter:
     def _add_next_obs(self, steps: Columns) -> None:
         names = column_names.under("next_obs", self.sources)
         has_next = self._rows_with_next_obs(roles.used(self.sources, names))
-        for ours in names if has_next.any() else ():
-            raws = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
-            if not has_next.all():
-                raws = values.with_stand_ins(raws, has_next)
-            steps |= self._features.read(ours, self.sources[ours], raws)
+        if has_next.any():
+            for ours in names:
+                raws = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
+                if not has_next.all():
+                    raws = values.with_stand_ins(raws, has_next)
+                steps |= self._features.read(ours, self.sources[ours], raws)
         observations = column_names.under("obs", steps)
         following = column_names.under("next_obs", steps)
         if following and {f"next_{name}" for name in observations} != set(following):
             problem = f"expected next_obs to have the parts of {observations}: {following}"
             raise BadRowError(0, problem)
         for name in observations:
-            expected = _row_form(steps[name])
-            found = _row_form(steps.setdefault(f"next_{name}", steps[name]))
+            expected = _shape_or_type(steps[name])
+            found = _shape_or_type(steps.setdefault(f"next_{name}", steps[name]))
             if found != expected:
                 raise BadRowError(0, f"column 'next_{name}': expected {expected}, found {found}")
         steps[HAS_NEXT] = has_next & bool(following)
 
     def _rows_with_next_obs(self, sources: list[str]) -> Array:
-        """Logs often leave out the observation after an episode's last step."""
+        """Which rows have a `next_obs`. Logs often leave it out at an episode's last step."""
         if not sources:
             return np.zeros(self._count, bool)
         masks = [values.present_rows(self._table[name]) for name in sources]
@@ -238,8 +241,11 @@ class Converter:
                 )
 
     def _add_clock(self, steps: Columns) -> None:
-        unused = {name: raw for name, raw in self._table.items() if self.sources.get(name) == name}
-        unused = {name: raw for name, raw in unused.items() if not roles.has_role(name)}
+        unused = {
+            name: raw
+            for name, raw in self._table.items()
+            if self.sources.get(name) == name and not roles.has_role(name)
+        }
         clock = clocks.find(unused, self._features.settled_kind, self.warnings)
         if clock is not None:
             steps[CLOCK] = clock.seconds
@@ -247,9 +253,5 @@ class Converter:
             self.kinds.update(clock.kinds)
 
 
-def _is_nested_role(ours: str) -> bool:
-    return column_names.root(ours) in ("obs", "next_obs", "action")
-
-
-def _row_form(column: Column) -> str:
+def _shape_or_type(column: Column) -> str:
     return str(column.shape[1:] if isinstance(column, np.ndarray) else column.type)

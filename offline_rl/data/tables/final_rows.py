@@ -12,7 +12,7 @@ from offline_rl.core import column_names
 from offline_rl.core.specs import Array
 from offline_rl.data.tables import roles, values
 
-# Such a row still has these.
+# The roles in which a final row still has a value.
 _ROLES = ("obs", "t", "episode_start", *roles.IDS, *roles.FLAGS)
 
 

@@ -15,7 +15,7 @@ _LOWEST_DISCOUNT = 0.8
 
 
 def settle(steps: Columns, table: Mapping[str, Any], count: int) -> None:
-    """Leaves `terminated` and `truncated`, at most one of them set in a row."""
+    """Replaces the end flags in `steps` with `terminated` and `truncated`, never both in a row."""
     never = np.zeros(count, bool)
     if ends_by_discount(steps):
         steps["done"] = steps.pop("discount") == 0
@@ -37,7 +37,7 @@ def is_discount_factor(numbers: Array) -> bool:
 
 
 def _time_limit_marks(infos: Any, never: Array) -> Array:
-    """Gym's marks, where the infos are one nested column."""
+    """The rows whose info has Gym's `TimeLimit.truncated`, where infos are one nested column."""
     if isinstance(infos, pa.Array | pa.ChunkedArray) and _TIME_LIMIT_KEY in str(infos.type):
         infos = infos.to_pylist()
     if not isinstance(infos, list) or len(infos) != len(never):

@@ -61,8 +61,8 @@ def _blank(frames: pa.Array) -> Array:
     """Which frames are all black. Those compress to almost nothing, so few need a look."""
     blank = np.zeros(len(frames), bool)
     small = np.flatnonzero(pc.binary_length(frames).to_numpy() < _BLANK_BYTES)
-    distinct = frames.take(small).dictionary_encode()
     if len(small):
+        distinct = frames.take(small).dictionary_encode()
         black = np.array([not images.decode_one(f).any() for f in distinct.dictionary.to_pylist()])
         blank[small] = black[distinct.indices.to_numpy()]
     return blank

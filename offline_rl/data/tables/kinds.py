@@ -19,7 +19,7 @@ YES_OR_NO = "yes or no"
 _FLAG_PAIRS = ({"true", "false"}, {"yes", "no"})
 _LETTER_PAIRS = ({"t", "f"}, {"y", "n"})
 # With separators, a currency or a percent sign.
-_DRESSED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥]?\)?")
+_FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥]?\)?")
 _MOST_VALUES_TRIED = 10_000
 
 
@@ -31,10 +31,11 @@ def kind_of(column: Column, settled: str | None, is_action: bool = False) -> str
 
 
 def _infer(column: Column, is_action: bool) -> str | None:
-    """None for what has no choice of kind: vectors, images and bytes."""
+    """The kind that the values suggest. Vectors, images and bytes have none."""
     if isinstance(column, np.ndarray):
         if column.ndim > 1:
             return None
+        # The first value rules out most columns, at little cost.
         is_blank = (
             column.dtype.kind == "f" and np.isnan(column[:1]).all() and np.isnan(column).all()
         )
@@ -102,7 +103,7 @@ def _are_flags(words: set[str]) -> bool:
 
 
 def _looks_like_number(word: str) -> bool:
-    return scalars.as_number(word) is not None or bool(_DRESSED_NUMBER.fullmatch(word))
+    return scalars.as_number(word) is not None or bool(_FORMATTED_NUMBER.fullmatch(word))
 
 
 def _advice(column: Column, row: int, source: str) -> str:

@@ -75,7 +75,9 @@ def _groups_in_list(
         list(groups(item, options, f"{path}[{index}]", inherited, depth + 1))
         for index, item in enumerate(items)
     ]
-    for index, found in enumerate(by_item if any(by_item) else []):
+    if not any(by_item):
+        return
+    for index, found in enumerate(by_item):
         if not found and not is_empty_episode(items[index]):
             raise MalformedError(f"expected steps in {path}[{index}], as in its neighbours")
         yield from found

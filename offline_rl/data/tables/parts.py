@@ -43,7 +43,7 @@ def _must_open(name: str, chosen: list[str]) -> bool:
 
 
 def _parts(column: Any, is_record: bool) -> Table | None:
-    """None if the column is not nested."""
+    """The parts of a nested column by key, or None if it is not nested."""
     if isinstance(column, Mapping):
         return column
     if is_record:
@@ -56,6 +56,4 @@ def _parts(column: Any, is_record: bool) -> Table | None:
         column = column.to_pylist(maps_as_pydicts="strict")
     if not isinstance(column, list) or not any(isinstance(row, Mapping) for row in column):
         return None
-    rows = [row if isinstance(row, Mapping) else {} for row in column]
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: [row.get(key) for row in rows] for key in keys}
+    return values.dicts_as_columns([row if isinstance(row, Mapping) else {} for row in column])

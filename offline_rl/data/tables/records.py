@@ -13,7 +13,7 @@ from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, ReadWarning
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import batches, nesting, roles, steps
+from offline_rl.data.tables import batches, nesting, roles, steps, values
 from offline_rl.data.tables.batches import Record
 
 # A record's number in the file, and the record.
@@ -70,6 +70,7 @@ class Classifier:
 
     def has_scalar_marker(self, step: Record) -> bool:
         """Whether the step has a single reward or index, so that no record like it is a batch."""
+        # Classifying it fills `_key_of`.
         self(step)
         markers = [step[key] for role, key in self._key_of.items() if role in ("reward", "t")]
         return any(isinstance(value, int | float | str) for value in markers)
@@ -86,11 +87,12 @@ class Classifier:
 
     def _has_steps_inside(self, record: Record) -> bool:
         try:
-            return any(nesting.groups(record, self._options)) or (
-                "obs" not in self._key_of and nesting.is_empty_episode(record)
-            )
+            if any(nesting.groups(record, self._options)):
+                return True
         except UserError:
+            # Reading it as a container reports the error, with its place.
             return True
+        return "obs" not in self._key_of and nesting.is_empty_episode(record)
 
 
 def read_records(
@@ -107,7 +109,7 @@ def read_records(
     for content, group in itertools.groupby(records, lambda item: classify(item[1])):
         if content is Content.STEP:
             numbers, rows = zip(*group, strict=True)
-            columns = _as_columns(rows)
+            columns = values.dicts_as_columns(rows)
             yield from steps.to_steps(
                 columns, label, np.array(numbers), options, opens and is_first
             )
@@ -157,7 +159,7 @@ def _read_container(record: Any, place: str, options: ReadOptions) -> Iterator[B
 
 
 def _with_inherited(records: Sequence[Record], inherited: Record) -> list[Record]:
-    """A record's own values win. An end flag belongs to the last record."""
+    """Adds the parents' values to each record, whose own win. Only the last gets an end flag."""
     own_roles = {roles.role_named(name) for name in records[0]} - {None}
     last = {
         name: value for name, value in inherited.items() if roles.role_named(name) not in own_roles
@@ -166,12 +168,9 @@ def _with_inherited(records: Sequence[Record], inherited: Record) -> list[Record
         name: False if roles.role_named(name) in roles.FLAGS else value
         for name, value in last.items()
     }
-    return [*({**earlier, **record} for record in records[:-1]), {**last, **records[-1]}]
-
-
-def _as_columns(rows: Sequence[Record]) -> dict[str, list[Any]]:
-    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
-    return {key: [row.get(key) for row in rows] for key in keys}
+    merged: list[Record] = [{**earlier, **record} for record in records[:-1]]
+    merged.append({**last, **records[-1]})
+    return merged
 
 
 def _unwrapped(record: Record) -> Record:

@@ -55,7 +55,7 @@ LOOSE_NAMES = frozenset({
 # Connectors write these for the model, so a stored column of that name must not reach it unasked.
 _RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in", "chunk_mask")
 # The roles whose value can have several columns.
-_NESTED = ("obs", "next_obs", "action")
+NESTED = ("obs", "next_obs", "action")
 # A folder named `step=500` is mostly a checkpoint's, and one named `reward=dense` a variant's.
 _ROLES_OF_FOLDER_KEYS = (*IDS, "action", *FLAGS)
 _NEXT_OBS_PATTERNS = ("next.{}", "next_{}", "{}_next", "new_{}")
@@ -80,7 +80,7 @@ class _Question(NamedTuple):
     roleless: frozenset[str]
     folder_keys: tuple[str, ...]
     chooses_policy: bool
-    # The roles that the table has to have, if not those of training and all that are chosen.
+    # The roles that the table has to have. None is `obs`, `action` and all that the user chose.
     required: frozenset[str] | None
 
 
@@ -92,8 +92,7 @@ def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
         for ours, theirs in options.columns.items()
     )
     keys = tuple(key for key in options.folder_keys if key not in own)
-    acting = options.acting
-    required = acting and acting.reads - {"action", "reward"}
+    required = options.acting.reads - {"action", "reward"} if options.acting else None
     question = _Question(own, chosen, options.roleless, keys, options.policy is not None, required)
     try:
         return dict(_resolve(question))
@@ -128,8 +127,8 @@ def extra_name(name: str, sources: Sources) -> str:
     return f"extra_{name}" if is_ours or name in sources else name
 
 
-def names_of(source: str | list[str]) -> list[str]:
-    return [source] if isinstance(source, str) else source
+def names_of(source: str | Sequence[str]) -> list[str]:
+    return [source] if isinstance(source, str) else list(source)
 
 
 def used(sources: Sources, ours: Iterable[str]) -> list[str]:
@@ -152,14 +151,13 @@ def is_chosen(source: str, options: ReadOptions) -> bool:
 
 
 def chosen_names(options: ReadOptions) -> list[str]:
-    sources = options.columns.values()
-    return [
-        name for source in sources for name in ([source] if isinstance(source, str) else source)
-    ]
+    """The table's columns that the user named."""
+    return [name for source in options.columns.values() for name in names_of(source)]
 
 
 @functools.lru_cache(4096)
 def plain(name: str) -> str:
+    """A name in the form in which names are compared: `Next/Obs X` gives `next.obs_x`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower()).replace("/", ".")
 
 
@@ -171,7 +169,9 @@ def role_named(name: str) -> str | None:
 def listing(found: Sequence[str]) -> str:
     shown = ", ".join(repr(name[:40]) for name in found[:_MOST_NAMES_LISTED])
     hidden = len(found) - _MOST_NAMES_LISTED
-    return f"{shown} and {hidden} more" if hidden > 0 else shown or "none"
+    if hidden > 0:
+        return f"{shown} and {hidden} more"
+    return shown or "none"
 
 
 def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
@@ -204,7 +204,9 @@ def _resolve(question: _Question) -> Sources:
     for role in USUAL_NAMES:
         if not column_names.under(role, sources):
             sources |= _by_name(role, sources, question)
-    needed = [role for role in ("obs", "action") if role in (question.required or (role,))]
+    needed = ["obs", "action"]
+    if question.required:
+        needed = [role for role in needed if role in question.required]
     absent = [role for role in needed if not column_names.under(role, sources)]
     if absent:
         role = absent[0]
@@ -303,7 +305,7 @@ def _match(ours: str, wanted: str, found: Sequence[str]) -> Sources:
     same = _same_name(wanted, found, ours)
     if same is not None:
         return {ours: same}
-    if has_role(ours) and column_names.root(ours) not in _NESTED:
+    if has_role(ours) and column_names.root(ours) not in NESTED:
         return {}
     numbered = _numbered(ours, wanted, found)
     if numbered:

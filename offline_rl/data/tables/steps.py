@@ -33,10 +33,8 @@ def to_steps(
     """
     table = parts.with_named_parts(table, options)
     if options.acting and options.acting.gives_keys:
-        folder_keys = {
-            key: pa.repeat(value, len(rows)) for key, value in options.folder_keys.items()
-        }
-        yield origin(label, rows) | acting.keys({**folder_keys, **table}, options, place_of(label))
+        table = _with_folder_keys(table, len(rows), options)
+        yield origin(label, rows) | acting.keys(table, options, place_of(label))
         return
     if options.acting:
         table, options = acting.as_steps(table, len(rows), options, place_of(label))
@@ -64,7 +62,7 @@ def to_steps(
                 raise DataError(str(fault)) from error
             warning = skip_or_raise(fault, options)
             pending += [range(bad + 1, span.stop), warning, range(span.start, bad)]
-            # A few rows on their own might pass for labels.
+            # Columns that were numbers stay so: a short span of them might pass for labels.
             numbers = {name: NUMBER for name, kind in converter.kinds.items() if kind == NUMBER}
             options = options.replace(kinds={**numbers, **options.kinds})
 
@@ -83,14 +81,19 @@ def place_of(label: str) -> str:
 
 
 def is_transition_table(sources: roles.Sources) -> bool:
-    """RL Unplugged's transition shards keep their meaning when they are copied into a table."""
+    """Whether these are the columns of RL Unplugged's transition shards, copied into a table."""
     return sources.get("obs") == "o_t" and "t" not in sources and "d_t" in sources.values()
 
 
 def _converter(table: Mapping[str, Any], label: str, count: int, options: ReadOptions) -> Converter:
     sources = roles.resolve(table, options, place_of(label))
+    return Converter(_with_folder_keys(table, count, options), sources, count, options)
+
+
+def _with_folder_keys(table: Mapping[str, Any], count: int, options: ReadOptions) -> dict[str, Any]:
+    """The table, with a constant column for each `key=value` folder that its file is in."""
     keys = {key: pa.repeat(value, count) for key, value in options.folder_keys.items()}
-    return Converter({**keys, **table}, sources, count, options)
+    return {**keys, **table}
 
 
 def _blocks(

@@ -103,7 +103,7 @@ def parse(texts: pa.Array, format: str, keep_missing: bool = False) -> Array:
 
 
 def _parse_one_by_one(texts: pa.Array) -> Array:
-    """For ISO times of which only some have a zone, and to find the one that is none."""
+    """Parses ISO times of which only some have a zone, or finds the text that is no time."""
     seconds = np.empty(len(texts))
     for row in range(len(texts)):
         time = _from_iso(texts[row : row + 1])

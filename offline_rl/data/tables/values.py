@@ -4,10 +4,11 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,12 @@ def with_stand_ins(values: Any, kept: Array) -> Any:
     if isinstance(values, list):
         return [values[row] for row in rows]
     return values.take(rows) if isinstance(values, _ARROW) else values[rows]
+
+
+def dicts_as_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """A list for each key, with None for the rows that lack it."""
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    return {key: [row.get(key) for row in rows] for key in keys}
 
 
 def tensor_column(column: Any, field: pa.Field) -> Any:
@@ -270,7 +277,7 @@ def _blanked(column: Column, present: Array) -> Column:
 
 
 def _are_quoted_numbers(row: Any) -> bool:
-    """Whether it may be such a list. Converting it tells."""
+    """Whether the row is a list of strings, which may be numbers such as `["1.5", "2"]`."""
     return isinstance(row, list) and bool(row) and all(isinstance(item, str) for item in row)
 
 
