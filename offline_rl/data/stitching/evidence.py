@@ -1,4 +1,4 @@
-"""`Evidence`: the segments of all slices, and a way to speak of their places."""
+"""`Evidence`: the segments of all slices, and where in the files each one is."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from offline_rl.data.blocks import ReadWarning
 class Evidence:
     """What is known of where episodes start and end. Findings are collected in `warnings`."""
 
+    # Of `SEGMENT`, in the order of the files.
     segments: Array
     labels: Sequence[str]
     has_ids: bool
@@ -31,6 +32,7 @@ class Evidence:
 
     @property
     def links_within_segments(self) -> int:
+        """How many rows are followed by another of their own segment."""
         return self.rows - len(self.segments)
 
     def place(self, segment: np.void) -> str:

@@ -83,7 +83,7 @@ class TaggedSlice:
 
 
 def _filler(empty: Column, rows: int) -> Column:
-    """For the columns that a block of nothing but final observations lacks."""
+    """Zeros or nulls, for a column that a block of nothing but final observations lacks."""
     if isinstance(empty, np.ndarray):
         return np.zeros((rows, *empty.shape[1:]), empty.dtype)
     return pa.nulls(rows, empty.type)

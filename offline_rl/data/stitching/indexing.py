@@ -140,9 +140,10 @@ def _joined(
     options: ReadOptions,
 ) -> TableIndex:
     warnings = [warning for index in indices for warning in index.warnings]
-    lookalikes = {
-        name: found for index in indices[::-1] for name, found in index.lookalikes.items()
-    }
+    lookalikes: dict[str, ReadWarning] = {}
+    # In reverse, so that each column's first warning is the one that stays.
+    for index in reversed(indices):
+        lookalikes |= index.lookalikes
     warnings += lookalikes.values()
     schema, left_out = _common_schema(indices, warnings)
     reading = Reading.merge(reading for index in indices for reading in index.readings)
@@ -169,7 +170,7 @@ def _joined(
 
 
 def _all_segments(slices: Sequence[FileSlice], indices: list[SliceIndex]) -> Array:
-    """With the fields that count from the start of a slice made to count through all of them."""
+    """The segments of all slices in one array, with per-slice numbers made global."""
     segments = np.concatenate([index.segments for index in indices])
     bounds = cols.offsets_of(np.array([len(index.segments) for index in indices]))
     file_numbers: dict[str, int] = {}
@@ -198,7 +199,7 @@ def _all_segments(slices: Sequence[FileSlice], indices: list[SliceIndex]) -> Arr
 def _common_schema(
     indices: list[SliceIndex], warnings: list[ReadWarning]
 ) -> tuple[Columns, dict[str, str]]:
-    """Also gives the extra columns that are left out, and why."""
+    """The columns that all blocks have alike, and why each other extra column is left out."""
     schemas = {place: schema for index in indices for place, schema in index.schemas.items()}
     policies = sorted(set().union(*(index.policies for index in indices)))
     common = {}

@@ -85,8 +85,11 @@ class BlockKeeper:
         self._memory_left -= cols.nbytes(block)
         if self._memory_left > 0:
             self._current.in_memory.append(block)
-        elif not (self._may_spill and self._spill(block)):
-            self._may_spill = False
+            return
+        if self._may_spill:
+            self._may_spill = self._spill(block)
+        if not self._may_spill:
+            # Part of a slice is of no use, since all of it will be read again.
             self._current = KeptBlocks()
 
     def finish_slice(self) -> KeptBlocks | None:
@@ -96,6 +99,7 @@ class BlockKeeper:
         return kept
 
     def _spill(self, block: Columns) -> bool:
+        """Writes the block to disk, and says whether there was room."""
         with contextlib.suppress(cache.NoRoomError):
             self._files = self._files or BlockFiles("parsed tables")
             self._files.append(self._slices, block)

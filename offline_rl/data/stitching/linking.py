@@ -19,6 +19,8 @@ _OBS_IS_USED = "The obs column is the one used."
 
 @dataclasses.dataclass
 class Links:
+    """Which episode each segment is in, and at which row of it."""
+
     # For each segment. One that is left out has episode -1.
     episode: Array
     position: Array
@@ -32,7 +34,7 @@ class Links:
 
 
 class Linker:
-    """Looks at each pair of neighbours in the order: a segment `before`, and one `after`."""
+    """Decides for each two neighbouring segments, `before` and `after`, if they are one episode."""
 
     def __init__(self, evidence: Evidence, order: Order, options: ReadOptions) -> None:
         self._evidence = evidence
@@ -68,7 +70,9 @@ class Linker:
 
     def _join_by_step(self) -> Array:
         is_clock = is_time(self._evidence.t_kind)
-        joined = self._may_join & (self._advance >= 0 if is_clock else self._advance > 0)
+        # Two steps may have the same time, but not the same index.
+        is_forward = self._advance >= 0 if is_clock else self._advance > 0
+        joined = self._may_join & is_forward
         gaps = joined & (self._advance != 1)
         links = joined.sum() + self._evidence.links_within_segments
         seldom_counts_in_ones = gaps.sum() > max(2, 0.9 * links)
@@ -80,7 +84,7 @@ class Linker:
         return np.asarray(joined & ~gaps)
 
     def _gaps_in_clock(self, joined: Array) -> Array:
-        """Only a clock that ticks regularly shows gaps."""
+        """The joined pairs with a skipped record between them, or a gap in a regular clock."""
         after_skip = joined & (self._before["skips"] != self._after["skips"])
         # Within a segment the clock advances by one.
         ticks = np.append(self._advance[joined], np.ones(self._evidence.links_within_segments))
@@ -131,6 +135,7 @@ class Linker:
         """Where an unfinished episode seems to go on in another file, and nothing proves it."""
         evidence = self._evidence
         segments = evidence.segments
+        none = np.zeros_like(unproven)
         has_ends = bool((segments["ended"] | segments["starts"] | segments["is_final"]).any())
         if not evidence.has_ids:
             outcome = "one episode goes on" if has_ends else "a new episode starts"
@@ -140,16 +145,18 @@ class Linker:
                 f"with no episode ids, it is taken that {outcome} in this file. If not, use "
                 f"--episode-ids {other_scope} (episode_ids=).",
             )
-            return unproven & (not has_ends)
+            return none if has_ends else unproven
 
         comes_back = self._same_trajectory & self._crosses_files & ~self._after["is_final"]
         ids_restart = bool((comes_back & ~self._may_join).any())
         if ids_restart:
             unsure = unproven & self._adjacent
         elif len(np.unique(segments["id"])) == 1:
-            unsure = unproven & (not has_ends)
+            unsure = none if has_ends else unproven
+        elif has_ends and self._takes_turns():
+            unsure = none
         else:
-            unsure = unproven & ~self._adjacent & (not has_ends or not self._takes_turns())
+            unsure = unproven & ~self._adjacent
         if unsure.any():
             first = evidence.place(self._before[unsure.argmax()])
             second = evidence.place(self._after[unsure.argmax()])
@@ -159,7 +166,7 @@ class Linker:
                 "'global' if an id means one episode in all files, or 'per_file' if ids start "
                 "again in each file."
             )
-        return unproven & ids_restart
+        return unproven if ids_restart else none
 
     def _takes_turns(self) -> bool:
         """Whether some file goes back and forth between episodes, as a vectorised logger does."""

@@ -33,7 +33,7 @@ _NAMES = {
 
 
 def find(steps: Columns, same_episode: Array, reading: Reading) -> dict[str, ReadWarning]:
-    """By column. `same_episode` says which rows are read as having the next in their episode."""
+    """A warning by column. `same_episode` marks the rows whose next row is in their episode."""
     found = {}
     for name, column in steps.items():
         role = _role_suggested_by(name) if name in reading.extras else None
@@ -50,9 +50,10 @@ def _role_suggested_by(name: str) -> str | None:
     if plain.startswith(("info.", "infos.")) or plain in roles.ENVIRONMENT:
         return None
     last_part = plain.rpartition(".")[2]
-    return next(
-        (role for role, pattern in _NAMES.items() if re.fullmatch(pattern, last_part)), None
-    )
+    for role, pattern in _NAMES.items():
+        if re.fullmatch(pattern, last_part):
+            return role
+    return None
 
 
 def _finding(
@@ -61,10 +62,7 @@ def _finding(
     """The first row that speaks against the reading, and what to say of it."""
     if role == "obs":
         if roles.plain(name).startswith("obs"):
-            return (
-                0,
-                f"'{name}' may be part of 'obs'. List all its parts with --column obs=A,B,C.",
-            )
+            return 0, f"'{name}' may be part of 'obs'. List all its parts with --column obs=A,B,C."
         if not _holds_pictures(column):
             return None
         return 0, f"'{name}' holds pictures. To train on them, add {_flag(f'obs/{name}', name)}."
@@ -83,9 +81,16 @@ def _finding(
         return None
     if not conflicts.any():
         return None
-    is_flag = role in (*roles.FLAGS, "discount")
-    what = {"discount": "is 0", "t": "goes back"}.get(role, "is set" if is_flag else "changes")
-    return int(conflicts.argmax()) + (not is_flag), (
+    row = int(conflicts.argmax())
+    if role in roles.FLAGS:
+        what = "is set"
+    elif role == "discount":
+        what = "is 0"
+    else:
+        what = "goes back" if role == "t" else "changes"
+        # The new value is in the second row of the pair.
+        row += 1
+    return row, (
         f"'{name}' {what} here, in the middle of an episode as it is read. If it is the "
         f"'{role}', add {_flag(role, name)}."
     )
@@ -95,12 +100,16 @@ def _conflicts(role: str, column: Column) -> Array:
     """For each row but the last: whether, in this role, the column parts it from the next."""
     if not isinstance(column, np.ndarray):
         differs = np.asarray(pc.not_equal(column[1:], column[:-1]))
-        return differs & (role in ("episode_id", "env_id"))
+        # Text can only be an id.
+        return differs if role in ("episode_id", "env_id") else np.zeros_like(differs)
     numbers = column.reshape(len(column))
     if role in (*roles.FLAGS, "discount"):
         is_flag = np.isin(numbers, (0, 1)).all()
-        return np.asarray((numbers[:-1] == (role != "discount")) & is_flag)
-    return np.asarray(numbers[1:] < numbers[:-1] if role == "t" else numbers[1:] != numbers[:-1])
+        value_at_end = 0 if role == "discount" else 1
+        return np.asarray((numbers[:-1] == value_at_end) & is_flag)
+    if role == "t":
+        return np.asarray(numbers[1:] < numbers[:-1])
+    return np.asarray(numbers[1:] != numbers[:-1])
 
 
 def _has_one_value_a_row(column: Column) -> bool:

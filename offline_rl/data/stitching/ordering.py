@@ -89,7 +89,7 @@ def _ids_are_reused(segments: Array, in_files: Order, at_first_step: Array) -> b
 
 
 def _require_one_at_a_time(evidence: Evidence, in_files: Order, at_first_step: Array) -> None:
-    """With no ids, rows that are shuffled or that take turns cannot be joined."""
+    """Refuses rows that are shuffled or interleaved, since without ids they cannot be joined."""
     before = evidence.segments[in_files.indices[:-1]]
     after = evidence.segments[in_files.indices[1:]]
     goes_back = _overlaps(evidence.segments, in_files) & ~at_first_step[in_files.indices[1:]]
@@ -104,7 +104,7 @@ def _require_one_at_a_time(evidence: Evidence, in_files: Order, at_first_step: A
 
 
 def _without_duplicates(evidence: Evidence, by_step: Order) -> Order:
-    """For segments of one row each."""
+    """Leaves out exact copies of a step, and checks other repeats. Each segment must be one row."""
     before = evidence.segments[by_step.indices[:-1]]
     after = evidence.segments[by_step.indices[1:]]
     same_step = _overlaps(evidence.segments, by_step) & (before["t"] == after["t"])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -27,7 +28,8 @@ _MOST_REREADING = 3
 # Rows are held as read, as joined and as put in order.
 _GATHERING_COPIES = 3
 # Scattered rows are sorted into files of the larger of these sizes that the budget allows.
-_SMALL_BUCKET_BYTES, _LARGE_BUCKET_BYTES = 2**24, 2**26
+_SMALL_BUCKET_BYTES = 2**24
+_LARGE_BUCKET_BYTES = 2**26
 
 
 @dataclasses.dataclass
@@ -86,10 +88,13 @@ def _plan_tables(
     )
     room = memory.workspace(allowance.budget)
     if _most_rows_waiting(everything) * bytes_a_row <= room:
-        plan.readers = _by_first_slice(everything) or ([everything] if engine.in_process else [])
+        plan.readers = _by_first_slice(everything)
+        if not plan.readers and engine.in_process:
+            plan.readers = [everything]
     if not plan.readers:
         is_roomy = room > 4 * _GATHERING_COPIES * _LARGE_BUCKET_BYTES
-        buckets = -(-nbytes // (_LARGE_BUCKET_BYTES if is_roomy else _SMALL_BUCKET_BYTES))
+        bucket_bytes = _LARGE_BUCKET_BYTES if is_roomy else _SMALL_BUCKET_BYTES
+        buckets = math.ceil(nbytes / bucket_bytes)
         reading_engine = engine.replace(reads_here=engine.reads_here or plan.reads_here)
         plan.readers = _sorted_on_disk(everything, buckets, options, reading_engine)
         plan.reads_here = True

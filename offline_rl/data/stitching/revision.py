@@ -72,7 +72,8 @@ def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -
     order = np.argsort(trajectory, kind="stable")
     before = evidence.segments[order[:-1]]
     after = evidence.segments[order[1:]]
-    goes_back = (np.diff(trajectory[order]) == 0) & (after["first_clock"] < before["last_clock"])
+    same_trajectory = np.diff(trajectory[order]) == 0
+    goes_back = same_trajectory & (after["first_clock"] < before["last_clock"])
     # Next observations that follow are stronger evidence than a date.
     goes_back &= ~before["has_next"] | (before["next_obs"] != after["first_obs"])
     if not evidence.has_ids:
@@ -91,7 +92,7 @@ def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -
         )
         return None
     # A file that is newest first, or in no order, is plainly not meant to be read in its order.
-    links = evidence.links_within_segments + int((np.diff(trajectory[order]) == 0).sum())
+    links = evidence.links_within_segments + int(same_trajectory.sum())
     if goes_back.sum() < 0.4 * links:
         evidence.warn(
             after,
@@ -108,7 +109,7 @@ def ordered_by_clock(revision: Revision, reading: Reading, evidence: Evidence) -
 
 
 def check_chosen_kinds(options: ReadOptions, reading: Reading) -> None:
-    """An option that changed nothing would pass for one that had worked."""
+    """Refuses a kind for a column that is not read, since the user would think that it worked."""
     known = {roles.plain(name) for name in [*reading.kinds, *reading.roles]}
     for name in options.kinds:
         if roles.plain(name) not in known and name not in options.recalled_kinds:

@@ -88,7 +88,7 @@ class SliceIndex:
     # By column.
     lookalikes: dict[str, ReadWarning] = dataclasses.field(default_factory=dict)
     policies: set[str] = dataclasses.field(default_factory=set)
-    # Then records are chunks of a log, and not episodes.
+    # Whether an end flag is set inside a record. Then records are chunks of a log, not episodes.
     ends_inside_a_record: bool = False
     nbytes: int = 0
     zero_rewards: int = 0
@@ -123,12 +123,14 @@ class Indexer:
                     index.readings.append(block)
             elif isinstance(block, dict):
                 types = {
-                    name: (row_type(c), getattr(c, "dtype", None)) for name, c in block.items()
+                    name: (row_type(column), getattr(column, "dtype", None))
+                    for name, column in block.items()
                 }
                 if types not in seen_types and not block[IS_FINAL].all():
                     seen_types.append(types)
                     index.schemas[cols.origin_of(block, 0)] = _without_rows(block)
-                segments, stretches = self._joined(self._index_block(block, index), "t" in block)
+                segments = self._index_block(block, index)
+                segments, stretches = self._join_interleaved(segments, has_t="t" in block)
                 segments["skips"] = skips
                 stretches["segment"] += sum(map(len, parts))
                 parts.append(segments)
@@ -139,8 +141,11 @@ class Indexer:
         index.stretches = np.concatenate(all_stretches)
         yield index
 
-    def _joined(self, segments: Array, has_t: bool) -> tuple[Array, Array]:
-        """A block's segments and stretches. Environments that take turns would give one a row."""
+    def _join_interleaved(self, segments: Array, has_t: bool) -> tuple[Array, Array]:
+        """Joins a block's segments that go on after rows of others, and gives their stretches.
+
+        Otherwise a log of environments that take turns would need a segment for every row.
+        """
         stretches = np.zeros(len(segments), STRETCH)
         stretches["length"] = segments["length"]
         stretches["segment"] = np.arange(len(segments))
@@ -173,9 +178,10 @@ class Indexer:
             in_same_record = _in_same_record(steps)
             index.ends_inside_a_record |= bool((ended & in_same_record).any())
             ended |= _at_edge_of_long_record(in_same_record) & ~steps[HAS_NEXT]
-        is_blank = _blank_rows(
-            steps, zero_action & ~ended & (zero_reward | ("reward" not in steps))
-        )
+        may_be_blank = zero_action & ~ended
+        if "reward" in steps:
+            may_be_blank &= zero_reward
+        is_blank = _blank_rows(steps, may_be_blank)
 
         same_episode = _in_same_episode(steps, ended)
         reading = index.readings[-1] if index.readings else Reading()
@@ -183,10 +189,12 @@ class Indexer:
         follows = same_episode & _observations_follow(steps) & (is_blank[1:] == is_blank[:-1])
         if CLOCK in steps:
             follows &= np.diff(steps[CLOCK]) >= 0
-        first = np.flatnonzero(np.append(True, ~follows | self.row_by_row))
+        if self.row_by_row:
+            follows[:] = False
+        first = np.flatnonzero(np.append(True, ~follows))
         last = np.append(first[1:], len(ended)) - 1
 
-        segments = self._identified(steps, first, last, ended)
+        segments = self._segments_of(steps, first, last, ended)
         labels = steps[column_names.FILE]
         segments["label"] = len(index.labels) + labels.indices.to_numpy()[first]
         if "episode_id" in steps:
@@ -205,7 +213,7 @@ class Indexer:
             index.policies.update(np.unique(steps["policy"]).astype(str).tolist())
         return segments
 
-    def _identified(self, steps: Columns, first: Array, last: Array, ended: Array) -> Array:
+    def _segments_of(self, steps: Columns, first: Array, last: Array, ended: Array) -> Array:
         """The segments from rows `first` to rows `last`, with the fields that link them."""
         segments = np.zeros(len(first), SEGMENT)
         segments["length"] = last - first + 1
@@ -265,7 +273,9 @@ def _observations_follow(steps: Columns) -> Array:
     """For each row but the last: whether its `next_obs`, if it has one, is the next row's `obs`."""
     has_next = steps[HAS_NEXT][:-1]
     follows = np.ones(len(has_next), bool)
-    for name in column_names.under("obs", steps) if has_next.any() else ():
+    if not has_next.any():
+        return follows
+    for name in column_names.under("obs", steps):
         follows &= _equal_rows(steps[f"next_{name}"][:-1], steps[name][1:])
     return np.asarray(follows | ~has_next)
 

@@ -31,9 +31,11 @@ STRUCTURE = (
 
 @dataclasses.dataclass(frozen=True)
 class Shaper:
+    """Turns sorted rows into `Episodes`: sets end flags, and drops rows that are not steps."""
+
     ordered: bool = True
     placeholder: Placeholder | None = None
-    # A time limit at which no flag is set.
+    # The time limit to cut episodes at, where the data does not mark it.
     cut_at: int | None = None
 
     def __call__(self, steps: Columns, episodes: Array) -> Episodes:
@@ -72,7 +74,7 @@ class Shaper:
         return result if result.lengths.all() else result.select(np.flatnonzero(result.lengths))
 
     def _cut(self, episodes: Array) -> Array:
-        """Into single transitions if there is no time order, or else at the time limit."""
+        """Cuts episodes at the time limit, or into single transitions if they have no order."""
         longest = self.cut_at if self.ordered else 1
         if longest is None:
             return episodes

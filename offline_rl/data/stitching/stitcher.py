@@ -33,6 +33,7 @@ class Stitched:
 def stitch(
     slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, keeper: BlockKeeper
 ) -> Stitched:
+    """Indexes the slices and links their rows. If step indices repeat, it indexes every row."""
     try:
         return _stitch(slices, options, engine, keeper, row_by_row=False)
     except RepeatedStepsError:
@@ -97,7 +98,7 @@ def _unmarked_limit(evidence: Evidence, links: Links, time_limit: int | None) ->
 
 
 def _check_agents(evidence: Evidence, links: Links, reading: Reading, options: ReadOptions) -> None:
-    """A column named `agent` may as well say who served a customer, and split their episode."""
+    """Warns where a column named `agent` splits episodes: it may only say who served a customer."""
     source = reading.roles.get("agent", ("",))[0]
     if roles.plain(source) != "agent" or roles.is_chosen(source, options) or not evidence.has_ids:
         return
@@ -155,6 +156,7 @@ def _ends(
         return " or ".join(f"'{reading.roles[name][0]}'" for name in names if name in reading.roles)
 
     has_chain = evidence.segments["has_next"].any() and not evidence.has_ids
+    # Each rule, and whether it applies.
     rules = {
         f"where {named(*roles.FLAGS)} is set": named(*roles.FLAGS),
         f"where {named('discount')} is 0": named("discount"),

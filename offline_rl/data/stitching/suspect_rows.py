@@ -45,7 +45,8 @@ def unfilled(evidence: Evidence, choice: str) -> Array:
     if rows < 2 and not is_sure and choice == "auto":
         return none
     finding = f"{rows} rows hold nothing but zeros, as the unfilled rows of a buffer do."
-    return np.asarray(suspects & _reported(evidence, segments, is_first, finding, choice, is_sure))
+    drops = _should_drop(evidence, segments, is_first, finding, choice, is_sure)
+    return suspects if drops else none
 
 
 def across_resets(evidence: Evidence, links: Links, zero_rewards: int, choice: str) -> Array:
@@ -80,13 +81,14 @@ def across_resets(evidence: Evidence, links: Links, zero_rewards: int, choice: s
         "logs across a reset."
     )
     is_sure = has_chain and is_unlikely
-    return np.asarray(suspects & _reported(evidence, first, suspects, finding, choice, is_sure))
+    drops = _should_drop(evidence, first, suspects, finding, choice, is_sure)
+    return suspects if drops else none
 
 
 def placeholder(
     evidence: Evidence, links: Links, zero_actions: int, is_vector: bool, choice: str
 ) -> Placeholder | None:
-    """Some logs have a row for each of T+1 observations, one with zeros for its action."""
+    """Finds the row with a dummy action of zeros, in logs that have T+1 rows for T steps."""
     first = evidence.segments[links.first_segment]
     last = evidence.segments[links.last_segment]
     count = len(first)
@@ -112,10 +114,11 @@ def placeholder(
         )
     else:
         return None
-    return found if _reported(evidence, first, everywhere, finding, choice, False) else None
+    drops = _should_drop(evidence, first, everywhere, finding, choice, is_sure=False)
+    return found if drops else None
 
 
-def _reported(
+def _should_drop(
     evidence: Evidence, segments: Array, where: Array, finding: str, choice: str, is_sure: bool
 ) -> bool:
     """Whether to leave the rows out. The user hears of it, unless they chose that themselves."""
