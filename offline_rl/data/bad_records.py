@@ -1,4 +1,4 @@
-"""Damaged records: giving them a place, and skipping them when the user allows it."""
+"""Damaged records: saying where they are, and skipping them when the user allows it."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ class BadRecordError(DataError):
 
 @contextlib.contextmanager
 def parsing(place: str, expected: str) -> Iterator[None]:
-    """Gives a place to whatever goes wrong. Parsers raise every kind of error on damaged input."""
+    """Turns a parser's error into a `BadRecordError` at `place`. Damage can raise any type."""
     try:
         yield
     except MalformedError as error:

@@ -19,7 +19,7 @@ from offline_rl.data.reading import Reading
 
 @dataclasses.dataclass(frozen=True)
 class ReadWarning:
-    """A finding to pass on to the user. `skipped` counts the records that it cost."""
+    """A message for the user. `skipped` is the number of records that were left out for it."""
 
     message: str
     skipped: int = 0
@@ -51,7 +51,7 @@ class FileSlice:
     spaces: Spaces = dataclasses.field(default_factory=dict)
     # No episode goes on into another file.
     self_contained: bool = False
-    # For whole episodes. Steps come with their own.
+    # Only for whole episodes. Each block of steps comes with a `Reading` of its own.
     reading: Reading = dataclasses.field(default_factory=Reading)
 
 
@@ -67,7 +67,7 @@ def with_origin(episodes: Episodes, label: str, record: int) -> Episodes:
 
 
 def row_type(column: Column) -> str:
-    """What must be equal for two columns to be joined."""
+    """The shape or type of a column's rows, as text. Only columns of one type can be joined."""
     if isinstance(column, PackedRows):
         return f"packed {column.spec}"
     if isinstance(column, np.ndarray):

@@ -51,8 +51,8 @@ class Dataset:
         best_first = np.argsort(-np.concatenate(returns), kind="stable")
         # Rounding first keeps 0.1 * 30 from becoming 4.
         count = math.ceil(round(fraction * len(best_first), 6))
-        kept = np.argsort(best_first) < count
-        return self._select(returns, kept, f"the top {fraction:.0%}")
+        ranks = np.argsort(best_first)
+        return self._select(returns, ranks < count, f"the top {fraction:.0%}")
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """This share of the episodes, chosen at random, and the rest."""
@@ -106,16 +106,15 @@ class Dataset:
         source = self._source
         tasks = [functools.partial(_tables, each, source.schema) for each in source.partitions]
         engine = source.reading_engine
-        return RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here).dataset(
-            tasks
-        )
+        ray_engine = RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here)
+        return ray_engine.dataset(tasks)
 
     def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
         """For each partition, an array with one value for each of its episodes."""
         blocks: list[list[Array]] = [[] for _ in self._source.partitions]
         for partition, values in self._source.map_by_partition(function, self._source.request()):
             blocks[partition].append(values)
-        # It gives an empty partition the type of the others.
+        # So that a partition with no episodes gets the dtype of the others.
         empty = next(values for partition in blocks for values in partition)[:0]
         return [np.concatenate([empty, *partition]) for partition in blocks]
 

@@ -80,8 +80,9 @@ def _faults_by_episode(block: Episodes, fills: bool) -> dict[int, str]:
 
 
 def _holds_numbers(column: Column) -> bool:
-    is_packed = isinstance(column, PackedRows)
-    return not column.spec.encoding if is_packed else isinstance(column, np.ndarray)
+    if isinstance(column, PackedRows):
+        return not column.spec.encoding
+    return isinstance(column, np.ndarray)
 
 
 def _broken_images(block: Episodes, name: str) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""Opens files as a `Source`. Those that the cache knows are not touched."""
+"""Opens files as a `Source`, without reading them if the cache has them prepared."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from offline_rl.execution.engines import Engine
 
 # The engine for this many bytes of files.
 EngineChoice = Callable[[int], Engine]
+# Formats of whole episodes whose fields the `columns` option can choose.
 _WITH_NAMED_KEYS = {"rlds", "lerobot", "robomimic", "zarr", "imitation", "ogbench", "dreamer"}
 
 
@@ -43,6 +44,7 @@ def open_files(
 
 
 def _key(files: Sequence[File], options: ReadOptions) -> str | None:
+    """The cache key of these files with these options, or None if they cannot be cached."""
     if options.to_steps or options.acting or not all(file.stamp.version for file in files):
         return None
     listed = [(file.storage.kind, file.path, file.is_in_folder, file.stamp) for file in files]
@@ -95,7 +97,7 @@ def _as_prepared(
 
 
 def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
-    """An option that changed nothing would pass for one that had worked."""
+    """Refuses an option that these formats ignore, since the user would think that it worked."""
     formats = {each.format for each in slices} - {""}
     tables = {each.format for each in slices if not each.whole_episodes}
     applies = {

@@ -44,7 +44,7 @@ def inspect(
 
         with making.create(env) as made:
             declared = making.spaces_of(made)
-    # The summary lists them instead.
+    # Warnings go into the summary instead.
     with warnings.catch_warnings(action="ignore", category=OfflineRLWarning):
         specs = source.schema.specs
         count = functools.partial(_decode_and_count, declared, source.fill is not None)

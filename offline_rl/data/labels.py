@@ -27,7 +27,7 @@ from offline_rl.data.tables import scalars
 
 UNKNOWN = -1
 TEXT = "str"
-# Of an observation, and of an action that is not said to be discrete.
+# The most labels of an observation, and of an action that is not said to be discrete.
 MOST_LABELS = 1024
 # Whole numbers are ids once their range is this many times their count, and not small anyway.
 _SPARSITY = 4
@@ -40,14 +40,14 @@ class Vocabulary:
     """A column's labels, in order. Those of a one-hot column are the positions of the 1."""
 
     labels: tuple[Any, ...]
-    # Of a row, as it is stored.
+    # The shape and dtype of a stored row.
     shape: tuple[int, ...] = ()
     dtype: str = TEXT
     is_one_hot: bool = False
 
     @property
     def space(self) -> Space:
-        """Of the codes."""
+        """The Discrete space of the codes."""
         return Space.of(True, (), "int64", 0, len(self.labels) - 1)
 
     @property
@@ -165,11 +165,13 @@ def _commonest(name: str, counts: collections.Counter[Any], warns: bool) -> list
 
 
 def draft_coder(source: Source) -> "LabelCoder":
-    """With the labels of the first steps alone, to try a chain on."""
+    """A coder that knows only the labels of the first steps, for a trial run of the connectors."""
     specs = source.schema.specs
     names = text_columns(specs)
-    stats = DatasetStats.of(source.example, {}) if names else None
-    return LabelCoder(fit(names, stats, specs, warns=False) if stats else {})
+    if not names:
+        return LabelCoder({})
+    stats = DatasetStats.of(source.example, {})
+    return LabelCoder(fit(names, stats, specs, warns=False))
 
 
 def coded(source: Source, coder: "LabelCoder") -> Source:
@@ -218,7 +220,8 @@ class LabelCoder:
             except BadRowError as error:
                 raise block.error_at(name, error) from error
         has_unknown = np.zeros(len(block), bool)
-        for name in column_names.under("action", self.labels) if self.checks_actions else ():
+        checked = column_names.under("action", self.labels) if self.checks_actions else []
+        for name in checked:
             is_unknown = columns[name] == UNKNOWN
             has_unknown |= np.logical_or.reduceat(is_unknown, block.offsets[:-1])
             if is_unknown.any() and self.may_drop is not None:

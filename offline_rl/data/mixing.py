@@ -38,12 +38,14 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
     for source, weight in zip(sources, given, strict=True):
         if weight:
             parts.append(_numbered(source, first=len(shares)))
-            shares += [weight / sum(given) * inner for inner in source.shares or [1]]
+            # A source that is itself a mix splits its share among its own parts.
+            share = weight / sum(given)
+            shares += [share * inner for inner in source.shares or [1]]
     arguments = [source.arguments for source in sources]
     joined = functools.reduce(Source.join, parts)
     mixed = dataclasses.replace(
         joined,
-        index=functools.partial(_index_alike, joined, parts),
+        index=functools.partial(_index_uniform, joined, parts),
         known_example=joined.known_example if joined.prepared else None,
         description=f"a mix of {', '.join(source.description for source in sources)}",
         shares=tuple(shares),
@@ -52,23 +54,26 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
     return Dataset(mixed)
 
 
-def _index_alike(joined: Source, parts: list[Source], allowance: Allowance) -> Contents:
-    """Evens out what only some parts have: rewards, and pictures that are still encoded."""
+def _index_uniform(joined: Source, parts: list[Source], allowance: Allowance) -> Contents:
+    """Gives the parts one schema: drops rewards that some lack, and decodes images to match."""
     contents = joined.index(allowance)
     specs = [part.schema.specs for part in parts]
     drops_rewards = len({"reward" in each for each in specs}) > 1
     if drops_rewards:
         warn("Only some datasets of the mix have rewards, so the mix has none.")
-    unlike = [
+    to_decode = [
         name
         for name in specs[0]
         if {each[name].encoding for each in specs if name in each} == {"image", None}
     ]
-    alike = functools.partial(_alike, drops_rewards, unlike)
-    return contents._replace(partitions=[functools.partial(alike, p) for p in contents.partitions])
+    partitions: list[Partition] = [
+        functools.partial(_read_uniform, drops_rewards, to_decode, partition)
+        for partition in contents.partitions
+    ]
+    return contents._replace(partitions=partitions)
 
 
-def _alike(
+def _read_uniform(
     drops_rewards: bool, to_decode: list[str], partition: Partition, request: ReadRequest
 ) -> Iterator[Episodes | ReadWarning]:
     for block in partition(request):

@@ -94,7 +94,7 @@ def open_for_acting(
     ray_options: Any = None,
     **others: Any,
 ) -> tuple[Source, ReadOptions]:
-    """As `read`, for rows that need no action. `given` are the user's own among the options."""
+    """As `read`, for rows that need no action. `given` has the options that the user passed."""
     if unknown := others.keys() - ReadOptions().saved().keys():
         raise UserError(f"There is no option {min(unknown)!r} for reading these rows.")
     options = _options(columns, kinds, acting=acting, **others)
@@ -120,7 +120,8 @@ def _open(
     ray_options = ray_options or {}
     if paths:
         description = ", ".join(map(str, paths[:_PATHS_DESCRIBED]))
-        description += ", ..." if len(paths) > _PATHS_DESCRIBED else ""
+        if len(paths) > _PATHS_DESCRIBED:
+            description += ", ..."
         found = _find_files(paths, shards, filesystem)
         # Downloads are in this node's cache.
         is_here = any(map(_is_download, paths))
@@ -169,7 +170,8 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
     """Each file once, however many of the paths lead to it."""
     found: dict[str, files.File] = {}
     for path in paths:
-        for each in download.fetch_shards(str(path), shards) if _is_download(path) else [path]:
+        places = download.fetch_shards(str(path), shards) if _is_download(path) else [path]
+        for each in places:
             found |= {file.path: file for file in listing.find(each, filesystem)}
     return list(found.values())
 

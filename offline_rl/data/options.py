@@ -35,11 +35,11 @@ class Acting(NamedTuple):
 
     # The top-level columns that the policy reads.
     reads: frozenset[str]
-    # Otherwise each row stands alone, and nothing is asked of their order.
+    # Whether the policy uses earlier steps. If not, the order of the rows does not matter.
     has_history: bool
-    # For each action or reward column that it reads: one row, for where a whole block has none.
+    # For each action or reward column that it reads: a placeholder row, for blocks that lack it.
     stand_ins: Mapping[str, Any]
-    # Gives each row's other columns, as they are stored, in the place of steps.
+    # Gives the columns that may identify each row, as they are stored, instead of steps.
     gives_keys: bool = False
 
 

@@ -48,7 +48,7 @@ def read_part(
     part: int,
     partition: Partition,
 ) -> Iterator[Item]:
-    """`row_bytes` is a guess of what one row takes once it is packed."""
+    """Cuts a partition into blocks for shards. `row_bytes` estimates one packed row's size."""
     count = 0
     warnings = []
     for block in checked_blocks(partition, request, schema):
@@ -69,7 +69,7 @@ def read_part(
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
-    """Makes a block into what a shard holds."""
+    """Runs the baked connectors on a block and compresses its frames, ready for a shard."""
 
     schema: Schema
     bake: Callable[[Episodes], Episodes] | None = None

@@ -23,7 +23,7 @@ def is_time(kind: str | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Each block of steps comes with one. A dataset's is theirs, merged and tested."""
+    """The role and kind of each source column. A dataset's is merged from those of its blocks."""
 
     # Our name for a column, such as `obs/arm` or `reward`, and the source columns behind it.
     roles: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
@@ -33,7 +33,7 @@ class Reading:
     extras: tuple[str, ...] = ()
     # What was not read, and why.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # Each completes "An episode ends".
+    # The rules that end an episode, as phrases that complete "An episode ends".
     ends: tuple[str, ...] = ()
     # Columns that are named like a role that their values do not fit, with any warning of that.
     roleless: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
@@ -67,7 +67,7 @@ class Reading:
         return Reading(roles, kinds)
 
     def lines(self) -> list[str]:
-        """For the terminal."""
+        """A description for the user, with a line for each role."""
         lines = []
         for role, sources in self.roles.items():
             lines.append(f"{role} <- {_listed([self._with_kind(source) for source in sources])}")

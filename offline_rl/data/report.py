@@ -43,10 +43,10 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     memory = f"{format_size(sizes['decoded'])} to train from memory"
     if 2 * sizes["encoded"] < sizes["decoded"]:
         memory += f", or {format_size(sizes['encoded'])} with images left encoded"
+    reading = "\n".join(Reading.from_json(summary["reading"]).lines())
     return {
         "Format": data_format,
-        "Reading": "\n".join(Reading.from_json(summary["reading"]).lines())
-        or "as the format defines",
+        "Reading": reading or "as the format defines",
         "Episodes": f"{summary['episodes']:,}: {endings.format(**summary)}",
         "Steps": steps.format(**summary),
         "Returns": _format_statistics(summary["returns"]),

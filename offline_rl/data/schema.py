@@ -28,11 +28,10 @@ class Schema:
         return Schema(episodes.specs, episodes.history, episodes.ordered)
 
     def check(self, block: Episodes, wanted: frozenset[str] | None) -> None:
-        """Refuses a block that differs in one of the `wanted` columns, or with None in any."""
+        """Refuses a block that differs in one of the `wanted` columns. None means all."""
         if (block.history, block.ordered) != (self.history, self.ordered):
-            _refuse(
-                block, "expected " + ("whole episodes" if self.ordered else "single transitions")
-            )
+            layout = "whole episodes" if self.ordered else "single transitions"
+            _refuse(block, f"expected {layout}")
         for name in {**self.specs, **block.specs}:
             root = column_names.root(name)
             if name in block.baked or (wanted is not None and root not in wanted):

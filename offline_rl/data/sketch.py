@@ -18,7 +18,7 @@ _RARE_COPIES = 0.01
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpisodeSketch:
-    """The smallest hashes, so that any other data is sampled by the same rule.
+    """A bottom-k sketch: it keeps the smallest hashes, so other data can be sampled the same way.
 
     Its tables have the `id`, `length` and `content` of each episode, as in `DatasetStats`.
     """

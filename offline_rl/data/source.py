@@ -67,14 +67,14 @@ class Contents(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Source:
-    """Lazy: nothing is read until the partitions are first asked for."""
+    """A dataset's partitions and metadata. Nothing is read until the partitions are asked for."""
 
     # Called once, since it may read all the data.
     index: Callable[[Allowance], Contents]
     engine: Engine
     description: str
     format: str
-    # As stored.
+    # In bytes, as stored.
     size: int
     spaces: Spaces = dataclasses.field(default_factory=dict)
     warnings: WarningLog = dataclasses.field(default_factory=WarningLog)
@@ -84,7 +84,7 @@ class Source:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     arguments: dict[str, Any] | None = None
     files: Sequence[File] = ()
-    # Stands for the files as they were listed, and the options. None where more than that counts.
+    # The cache key, from the files and options. None if the data also depends on something else.
     key: str | None = None
     is_in_memory: bool = False
     # For a mixture: each part's share of the samples.
@@ -95,7 +95,7 @@ class Source:
     known_example: Episodes | None = None
     known_reading: Reading | None = None
     known_size: DataSize | None = None
-    # As every block has it, for prepared data that is seen with the schema of its source.
+    # The `baked` stages of every block, for prepared data that keeps the schema of its source.
     baked: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # Set it before anything is read.
     allowance: Allowance = dataclasses.field(default_factory=lambda: Allowance(budget_bytes(None)))
@@ -140,7 +140,7 @@ class Source:
 
     @property
     def kinds(self) -> Mapping[str, str]:
-        """Those that the user chose, also when the data was prepared."""
+        """The column kinds that the user chose, now or when the data was prepared."""
         chosen = self.options.get("kinds")
         return chosen or (self.prepared[0].manifest.kinds if self.prepared else {})
 
@@ -150,7 +150,7 @@ class Source:
         return self.engine.replace(reads_here=self.engine.reads_here or self._contents.reads_here)
 
     def request(self, wanted: frozenset[str] | None = None) -> ReadRequest:
-        """For a pass that keeps within the budget."""
+        """A request for the `wanted` columns, in blocks that keep within the memory budget."""
         budget = self.allowance.budget
         return ReadRequest(wanted, block_bytes(budget, Engine().threads), budget)
 
@@ -222,14 +222,14 @@ class Source:
         self.warnings.report_skipped()
 
     def with_partitions(self, partitions: list[Partition], **changes: Any) -> "Source":
-        """The same data, read another way. It holds on to nothing of the old way."""
+        """A copy that reads these partitions, and keeps no reference to the old ones."""
         contents = Contents(partitions, reading=self.reading)
         index = functools.partial(_given, contents)
         known: dict[str, Any] = {"known_example": self.example, "known_reading": self.reading}
         return dataclasses.replace(self, index=index, **(known | changes))
 
     def detached(self) -> "Source":
-        """For another process, which gets the partitions and nothing that was read."""
+        """A copy to send to another process: it has the partitions, but not the cached sample."""
         copy = self.with_partitions(self.partitions)
         copy.engine = self.reading_engine
         return copy

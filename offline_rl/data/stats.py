@@ -124,8 +124,8 @@ class DatasetStats:
                 total.ranges[name] = total.ranges.get(name, values).union(values)
             for name, counts in part.counts.items():
                 total.counts[name] = _merged_counts(total.counts.get(name), counts)
-            for name, is_so in part.one_hot.items():
-                total.one_hot[name] = total.one_hot.get(name, True) and is_so
+            for name, one_hot in part.one_hot.items():
+                total.one_hot[name] = total.one_hot.get(name, True) and one_hot
             _merge_findings(total.not_finite, part.not_finite)
             _merge_findings(total.outside, part.outside)
             if not total.ordered and len(tables) > _TABLES_MERGED_AT_ONCE:
@@ -209,8 +209,10 @@ def _merged_counts(
     if total is None:
         return later
     # Past the limit, only the values that are known already go on being counted.
-    is_full = len(total) > MOST_COUNTED
-    total.update({value: later[value] for value in later if value in total} if is_full else later)
+    if len(total) > MOST_COUNTED:
+        total.update({value: count for value, count in later.items() if value in total})
+    else:
+        total.update(later)
     return total
 
 
@@ -230,7 +232,7 @@ def content_hashes(block: Episodes) -> Array:
 
 
 def with_content_hashes(block: Episodes) -> Episodes:
-    """For a block whose observations or actions are about to be changed."""
+    """Stores the `content_hashes` in a column, before observations or actions are changed."""
     if not block.ordered or CONTENT_HASH in block.columns:
         return block
     hashes = np.repeat(content_hashes(block), block.lengths)

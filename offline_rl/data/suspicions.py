@@ -12,7 +12,7 @@ _FEWEST_STEPS = 10
 
 
 def suspicions(stats: DatasetStats, time_limits: bool = True) -> list[str]:
-    """A message for each. `time_limits` is for uses to which the kind of ending matters."""
+    """A message for each likely mistake. `time_limits` adds time limits logged as terminations."""
     found = [_inverted_flags(stats), *(_near_duplicates(name, stats) for name in stats.counts)]
     if stats.ordered:
         if time_limits:

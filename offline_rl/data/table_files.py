@@ -27,7 +27,7 @@ def check_target(path: PathLike, overwrite: bool) -> None:
 
 
 def write(table: pa.Table, path: PathLike) -> None:
-    """What is there stays until the new file is whole."""
+    """Writes the table. A file already at `path` is replaced only once the new one is whole."""
     storage, file = locate(path)
     staged = f"{file}.new" if storage.is_local else file
     try:
@@ -41,11 +41,12 @@ def write(table: pa.Table, path: PathLike) -> None:
 
 
 def _write_csv(table: pa.Table, stream: IO[bytes]) -> None:
-    names = _inert(pa.array(table.column_names)).to_pylist()
-    pyarrow.csv.write_csv(pa.table([_inert(column) for column in table.columns], names), stream)
+    names = _escape_formulas(pa.array(table.column_names)).to_pylist()
+    columns = [_escape_formulas(column) for column in table.columns]
+    pyarrow.csv.write_csv(pa.table(columns, names), stream)
 
 
-def _inert(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Puts an apostrophe before text that a spreadsheet would take for a formula."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -60,6 +61,7 @@ def _inert(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _write_json_lines(table: pa.Table, stream: IO[bytes]) -> None:
     for batch in table.to_batches(max_chunksize=2**14):
+        # JSON has no NaN, the one value that differs from itself.
         rows = (
             {name: None if value != value else value for name, value in row.items()}
             for row in batch.to_pylist()

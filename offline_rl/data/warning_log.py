@@ -40,7 +40,7 @@ class WarningLog:
             warn(warning.message)
 
     def report_skipped(self) -> None:
-        """For the end of a pass."""
+        """Warns of the number of skipped records, if it has grown. Call it after each pass."""
         if self.skipped > self._skips_reported:
             self._skips_reported = self.skipped
             warn(self._skipped_message())

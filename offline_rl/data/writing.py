@@ -21,7 +21,8 @@ from offline_rl.data.storage.replacing import Replacement
 from offline_rl.data.storage.store import PathLike, Storage, locate
 
 _LAYOUTS = ("episodes", "transitions")
-_SHARD_BYTES, _BLOCK_BYTES = 64 * 2**20, 2**21
+_SHARD_BYTES = 64 * 2**20
+_BLOCK_BYTES = 2**21
 
 
 def write(
@@ -35,7 +36,7 @@ def write(
     reading: Reading | None = None,
     shard_steps: int | None = None,
 ) -> None:
-    """What `path` holds stays as it is until the new data is whole."""
+    """Writes shards into the folder `path`, and replaces its old data once the new is whole."""
     writer = registry.writer(format)
     require_choice("layout", layout, None, *_LAYOUTS)
     if layout == "transitions" and format != "tfrecord":

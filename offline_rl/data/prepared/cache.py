@@ -19,8 +19,9 @@ LIMIT_VARIABLE = "OFFLINE_RL_CACHE_LIMIT"
 # Whoever uses an entry holds a shared lock on this file, whose time is that of the last use.
 _IN_USE = ".in-use"
 _ABOUT = ".about"
-# Entries that nobody could find again. They go once they are out of use.
-_TEMPORARY, _TRASH = "temporary-", "trash-"
+# Prefixes of entries that have no key. They are removed once they are out of use.
+_TEMPORARY = "temporary-"
+_TRASH = "trash-"
 # Left free for checkpoints and for everyone else.
 _SPARE_DISK_BYTES = 2**28
 
@@ -42,9 +43,9 @@ class Entry:
     def __init__(self, path: Path, description: str | None = None) -> None:
         """Makes the folder if there is a description. Without one it may be on another node."""
         self.path = path
-        descriptor = _hold(path, creates=description is not None)
+        descriptor = _lock_shared(path, creates=description is not None)
         if descriptor is not None:
-            weakref.finalize(self, _let_go, descriptor, path)
+            weakref.finalize(self, _unlock, descriptor, path)
         if description is not None:
             (path / _ABOUT).write_text(json.dumps(description))
 
@@ -62,7 +63,8 @@ def entry(key: str | None, description: str) -> Entry:
         return Entry(root() / (key or _TEMPORARY + uuid.uuid4().hex), description)
 
 
-def _hold(path: Path, creates: bool) -> int | None:
+def _lock_shared(path: Path, creates: bool) -> int | None:
+    """Marks an entry as in use. Gives the lock's descriptor, or None if there is no such entry."""
     while True:
         if creates:
             path.mkdir(parents=True, exist_ok=True)
@@ -81,7 +83,7 @@ def _hold(path: Path, creates: bool) -> int | None:
         os.close(descriptor)
 
 
-def _let_go(descriptor: int, path: Path) -> None:
+def _unlock(descriptor: int, path: Path) -> None:
     os.close(descriptor)
     if path.name.startswith(_TEMPORARY):
         remove(path)
@@ -103,7 +105,7 @@ def remove(path: Path) -> bool:
 
 @contextlib.contextmanager
 def exclusively(lock_file: Path) -> Iterator[None]:
-    """Waits for any other process that holds this file. A killed one lets go by itself."""
+    """Holds an exclusive lock on the file, which the system frees if the process is killed."""
     with writing(lock_file.parent):
         lock = lock_file.open("a")
     with lock:
@@ -124,7 +126,7 @@ def writing(place: object = None) -> Iterator[None]:
 
 
 def entries() -> list[EntryInfo]:
-    """The one that was used longest ago comes first."""
+    """All entries, with the least recently used first."""
     found = []
     for path in root().glob("*/"):
         # Another run may be removing it, or renaming a file in it.
@@ -141,7 +143,8 @@ def _description(path: Path) -> str:
 
 
 def _last_used(path: Path) -> float:
-    return (path / _IN_USE if (path / _IN_USE).exists() else path).stat().st_mtime
+    lock = path / _IN_USE
+    return (lock if lock.exists() else path).stat().st_mtime
 
 
 def size_of(folder: Path) -> int:
@@ -153,7 +156,7 @@ def size_of(folder: Path) -> int:
 
 
 def limit() -> int:
-    """The default is half of the disk that the cache is on."""
+    """The most bytes that the cache may hold. The default is half of the disk that it is on."""
     if os.environ.get(LIMIT_VARIABLE):
         return parse_size(os.environ[LIMIT_VARIABLE])
     existing = next(path for path in (root(), *root().parents) if path.exists())
@@ -165,7 +168,7 @@ def free_disk(path: Path) -> int:
 
 
 def make_room(nbytes: float, own: Entry) -> int:
-    """Removes the least recently used entries until `nbytes` more fit, and gives all the room."""
+    """Removes the least recently used entries until `nbytes` more fit. Gives the bytes free."""
     for info in entries():
         if info.path.name.startswith((_TEMPORARY, _TRASH)):
             remove(info.path)

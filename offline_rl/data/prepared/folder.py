@@ -27,12 +27,14 @@ from offline_rl.data.storage.store import LOCAL, Storage
 from offline_rl.execution.engines import Engine
 
 _CHECKED_AT_ONCE = 2**20
-# The shards that this process has found sound, as they then were on disk.
+# The shards whose checksum this process has verified, by inode, change times and checksum.
 _sound: set[tuple[int, ...]] = set()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PreparedFolder:
+    """A folder of prepared shards, with its manifest. Shards are checked as they are read."""
+
     storage: Storage
     path: str
     # As the user would write it, for messages.
@@ -68,7 +70,7 @@ class PreparedFolder:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Follows from the shards' checksums, and so from their content."""
+        """A key that changes with the shards' checksums, and so with their content."""
         return key_of(self.manifest.key, self.manifest.shards)
 
     def node_entry(self) -> cache.Entry:
@@ -97,7 +99,7 @@ class PreparedFolder:
         return self._block(self.manifest.source_example, None)
 
     def presented(self, block: Episodes) -> Episodes:
-        """As users see it: nothing is compressed, and pictures have their channels last."""
+        """The block as users see it: not compressed, and with the channels of pictures last."""
         columns = {name: cols.unpacked(column) for name, column in block.columns.items()}
         for name, (_, axes) in self.manifest.turned.items():
             pictures = columns[name]
@@ -110,7 +112,7 @@ class PreparedFolder:
             row_bytes = sum(spec.nbytes for spec in block.specs.values())
             yield from map(self.presented, block.in_blocks(options.block_bytes // row_bytes))
         else:
-            # Seen from what is presented, pictures have been through one stage.
+            # Compared with `presented`, the stage that puts channels first has already run.
             turned = self.manifest.turned
             yield block.replace(baked={name: (stage,) for name, (stage, _) in turned.items()})
 
@@ -159,7 +161,7 @@ class PreparedFolder:
         return content
 
     def _copy(self, shard: ShardInfo, packing: Packing) -> str:
-        """The first learner of a node to get here downloads it, and the others wait."""
+        """The path of this node's copy. One learner downloads it while the others wait."""
         entry = self.node_entry()
         copy = entry.path / shard.name
         with cache.exclusively(entry.path / ".copying"):
@@ -181,8 +183,8 @@ class PreparedFolder:
 
 def as_one(folders: Sequence[PreparedFolder], has_other_data: bool) -> tuple[PreparedFolder, ...]:
     """The folders, if their shards can be sampled as one. Otherwise none: they count as files."""
-    forms = [_form(folder) for folder in folders]
-    if not has_other_data and all(form == forms[0] for form in forms):
+    signatures = [_signature(folder) for folder in folders]
+    if not has_other_data and all(each == signatures[0] for each in signatures):
         return tuple(folders)
     for folder in folders:
         if not folder.manifest.is_only_decoded:
@@ -193,7 +195,8 @@ def as_one(folders: Sequence[PreparedFolder], has_other_data: bool) -> tuple[Pre
     return ()
 
 
-def _form(folder: PreparedFolder) -> tuple[Any, ...]:
+def _signature(folder: PreparedFolder) -> tuple[Any, ...]:
+    """The specs and connectors, which are equal for folders that were prepared alike."""
     example = folder.example()
     connectors = folder.manifest.connectors, folder.manifest.later_connectors
     return example.specs, example.baked, folder.source_example().specs, connectors
@@ -201,13 +204,14 @@ def _form(folder: PreparedFolder) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=4)
 def _node_entry(folder: PreparedFolder) -> cache.Entry:
-    """Remembered, since a folder that was sent to another node cannot bring it along."""
+    """Cached here, since a folder that was sent to another node cannot bring its entry along."""
     if folder.entry is not None and folder.entry.path.exists():
         return folder.entry
     return cache.entry(f"for-{folder.identity}", f"for {folder.name}")
 
 
 def _matches(descriptor: int, shard: ShardInfo) -> bool:
+    """Whether the open file has the shard's size and checksum."""
     status = os.fstat(descriptor)
     state = (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, shard.crc32)
     if status.st_size != shard.nbytes:

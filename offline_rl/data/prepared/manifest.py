@@ -23,14 +23,14 @@ _CODE_THAT_PREPARES = ("kernels", "core", "data", "connectors", "loader/preparin
 
 
 def key_of(*parts: Any) -> str:
-    """A name for work that follows from these values, and from the code that does it."""
+    """A cache key: a hash of these values, and of the code that prepares data."""
     text = json.dumps([_code_checksum(), FORMAT_VERSION, *parts], default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 @functools.cache
 def _code_checksum() -> str:
-    """A version number would stay the same in a clone, across a fix to a reader."""
+    """Hashes the source files, since in a clone a reader can change while the version does not."""
     package = Path(__file__).parents[2]
     checksum = hashlib.sha256(VERSION.encode())
     for folder in _CODE_THAT_PREPARES:
@@ -46,7 +46,7 @@ class ShardInfo(NamedTuple):
     nbytes: int
     crc32: int
     episodes: int
-    # Of observations.
+    # The number of observations.
     rows: int
 
     @staticmethod
@@ -90,7 +90,7 @@ class Manifest:
     kinds: Mapping[str, str]
     # The connectors that were baked in, as a checkpoint describes them.
     connectors: list[dict[str, Any]]
-    # Those that the user gave after them, and that could not be.
+    # The user's connectors after those, which could not be baked in.
     later_connectors: list[dict[str, Any]]
     # For the pictures that are stored channels first: the stage that would turn them so, and their
     # number of axes as users see them.
@@ -114,7 +114,8 @@ class Manifest:
 
     @property
     def all_warnings(self) -> list[ReadWarning]:
-        return [*self.warnings, *(each for part in self.parts or () for each in part.warnings)]
+        of_parts = [warning for part in self.parts or () for warning in part.warnings]
+        return [*self.warnings, *of_parts]
 
     def to_text(self) -> str:
         fields = {

@@ -19,7 +19,7 @@ from offline_rl.data.prepared.manifest import MANIFEST, SHARD_NAME, Manifest, Pa
 from offline_rl.data.storage.store import LOCAL, Storage
 
 LOCK = ".preparing"
-# Others write to the disk too.
+# Free space is checked again after this many bytes, since others write to the disk too.
 _ROOM_TRUSTED = 2**27
 # What is left of unfinished work: the record of a finished part, and half a file.
 _LEFTOVER = re.compile(r"\.[0-9a-f]{8}-\d+-of-\d+\.json|\.[0-9a-f]+\.partial")
@@ -31,7 +31,7 @@ def is_ours(name: str) -> bool:
 
 @dataclasses.dataclass
 class FolderWriter:
-    """File names start with the key, so what a folder held stays whole until the new is."""
+    """Writes a prepared folder. File names start with the key, so old data lasts until `finish`."""
 
     storage: Storage
     path: str
@@ -51,7 +51,7 @@ class FolderWriter:
         return self.key[-8:]
 
     def exclusively(self) -> contextlib.AbstractContextManager[None]:
-        """A second run waits here, and then finds the work done. Object stores have no locks."""
+        """Locks a local folder, so that a second run waits and then finds the work done."""
         with cache.writing(None if self.entry else self.name):
             self.storage.make_folder(self.path)
         if self.storage.is_local:
@@ -82,7 +82,7 @@ class FolderWriter:
     def begin(self, manifest: Manifest, count: int, repairs: bool) -> dict[int, Part]:
         """Gives those of the `count` parts that an earlier run finished, and that are still sound.
 
-        `repairs` counts those of a complete folder among them.
+        With `repairs`, the sound parts of a folder that was complete are reused too.
         """
         present = self.present()
         parts = {}
