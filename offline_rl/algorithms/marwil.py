@@ -21,7 +21,8 @@ class MARWIL(Algorithm):
 
     Args:
         advantage: `returns` uses whole episodes. `td` uses one step, for data with no time order.
-        episode_weight: With `returns`, how much the whole episode's standing adds to a step's
+            `td_on_returns` learns values as the first does, and judges each action as the second.
+        episode_weight: But with `td`, how much the whole episode's standing adds to a step's
             advantage. The value network may tell who is playing, and good play then has no
             advantage of its own. 0 is the paper's method.
         scale_rate: How fast the running scales follow the batches.
@@ -38,13 +39,15 @@ class MARWIL(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("advantage", self.advantage, "returns", "td")
+        require_choice("advantage", self.advantage, "returns", "td", "td_on_returns")
         require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
 
     def needs(self) -> dict[str, Any]:
         needs = {"gamma": self.gamma, "columns": ["reward"]}
         if self.advantage == "td":
             return needs | {"n_step": 1}
+        if self.advantage == "td_on_returns":
+            return needs | {"n_step": 1, "returns": True}
         return needs | {"returns": True}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
@@ -63,7 +66,11 @@ class MARWIL(Algorithm):
             return_std = (return_variance + _TINY).sqrt()
         value_error = (returns - return_mean) / return_std - nets["value"](batch)
 
-        advantage = value_error.detach() * return_std
+        residual = value_error.detach() * return_std
+        advantage = residual
+        if self.advantage == "td_on_returns":
+            # The luck of all later steps drops out.
+            advantage = _td_target(nets, batch) - (returns - residual)
         advantage_square = nets["advantage_square"](step.mean(advantage**2))
         advantage_scale = (advantage_square + _TINY).sqrt()
         log_weight = self.beta * advantage / advantage_scale
@@ -73,7 +80,7 @@ class MARWIL(Algorithm):
 
         policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
         value_loss = 0.5 * value_error**2
-        unexplained = _variance(advantage, step) / (_variance(returns, step) + _TINY)
+        unexplained = _variance(residual, step) / (_variance(returns, step) + _TINY)
         return {
             "loss": policy_loss + value_loss,
             "policy_loss": policy_loss,
@@ -89,12 +96,17 @@ class MARWIL(Algorithm):
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
         """Each step's return, bootstrapped from the value of the next or the last observation."""
         if self.advantage == "td":
-            return batch["reward"] + batch["discount"] * _value(nets, batch, "next")
+            return _td_target(nets, batch)
         bootstrap = 0
         # The batch has no last observations where every episode terminated.
         if "last_obs" in batch:
             bootstrap = batch["last_discount"] * _value(nets, batch, "last")
         return batch["returns"] + bootstrap
+
+
+@torch.no_grad()
+def _td_target(nets: Networks, batch: Batch) -> Tensor:
+    return batch["reward"] + batch["discount"] * _value(nets, batch, "next")
 
 
 def _value(nets: Networks, batch: Batch, at: str) -> Tensor:
