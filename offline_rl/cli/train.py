@@ -40,7 +40,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--grad-clip", type=float, help="The largest gradient norm.")
 @click.option(
     "--advantage",
-    type=click.Choice(["returns", "td"]),
+    type=click.Choice(["returns", "td", "td_on_returns"]),
     help="MARWIL: td is for data with no time order.",
 )
 @click.option(

@@ -1,7 +1,7 @@
 """Connectors turn stored columns into a model's input, in training and in acting alike."""
 
 from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted, Target
-from offline_rl.connectors.builtin.actions import ActionMask, ClipReward, RelativeActions
+from offline_rl.connectors.builtin.actions import ActionMask, RelativeActions
 from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
 from offline_rl.connectors.builtin.observations import (
     DecodePNG,
@@ -12,7 +12,7 @@ from offline_rl.connectors.builtin.observations import (
 )
 from offline_rl.connectors.builtin.ranges import ScaleActions, ScaleObs
 from offline_rl.connectors.builtin.returns import ReturnsToGo
-from offline_rl.connectors.builtin.rewards import ScaleRewards
+from offline_rl.connectors.builtin.rewards import ClipReward, ScaleRewards
 from offline_rl.connectors.builtin.shifts import RandomShift
 
 __all__ = [

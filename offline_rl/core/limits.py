@@ -20,11 +20,13 @@ _SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*)\s*(?:(?P<prefix>[kmgt])(?P<binary>
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number or from text such as `500MB` or `2GiB`."""
     match = _SIZE.fullmatch(str(size).lower())
-    if not match or float(match["number"]) == 0:
+    nbytes = 0
+    if match:
+        base = 1024 if match["binary"] else 1000
+        nbytes = int(float(match["number"]) * base ** _POWERS[match["prefix"] or ""])
+    if not nbytes:
         raise UserError(f"Cannot read {size!r} as a size. Write it like 500MB or 2GiB.")
-    base = 1024 if match["binary"] else 1000
-    power = _POWERS[match["prefix"] or ""]
-    return int(float(match["number"]) * base**power)
+    return nbytes
 
 
 def format_size(size: float) -> str:

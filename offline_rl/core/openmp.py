@@ -39,7 +39,7 @@ def on_team(function: Callable[[Any], None], argument: Any, threads: int) -> Non
         function(argument)
 
 
-class Courtesy:
+class SpinControl:
     """Has the threads sleep between operations, for as long as other processes want their cores."""
 
     def __init__(self, threads: int) -> None:

@@ -267,6 +267,6 @@ def _options(
     require_choice("suspect_rows", options.suspect_rows, *SUSPECT_ROWS)
     require_positive(time_limit=options.time_limit)
     for name, kind in options.kinds.items():
-        if "%" not in str(kind):
+        if not reading.is_time_format(str(kind)):
             require_choice(f"The kind of '{name}'", kind, *reading.KINDS)
     return options

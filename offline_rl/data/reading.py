@@ -17,8 +17,12 @@ KINDS = (NUMBER, CATEGORY, TIME, INDEX)
 _MOST_NAMES_SHOWN = 12
 
 
+def is_time_format(kind: str) -> bool:
+    return "%" in kind
+
+
 def is_time(kind: str | None) -> bool:
-    return kind is not None and (kind == TIME or "%" in kind)
+    return kind is not None and (kind == TIME or is_time_format(kind))
 
 
 @dataclasses.dataclass(frozen=True)

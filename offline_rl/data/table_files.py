@@ -1,9 +1,10 @@
 """Writes one table as one file, of the kind that its ending names."""
 
 import json
+import math
 import os
 import posixpath
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -61,12 +62,15 @@ def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _write_json_lines(table: pa.Table, stream: IO[bytes]) -> None:
     for batch in table.to_batches(max_chunksize=2**14):
-        # JSON has no NaN, the one value that differs from itself.
-        rows = (
-            {name: None if value != value else value for name, value in row.items()}
-            for row in batch.to_pylist()
-        )
+        rows = ({name: _as_json(value) for name, value in row.items()} for row in batch.to_pylist())
         stream.write("".join(json.dumps(row, default=str) + "\n" for row in rows).encode())
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has neither NaN, which is a missing value, nor infinity, which becomes text."""
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return None if math.isnan(value) else str(value)
 
 
 _WRITERS = {

@@ -20,7 +20,7 @@ from offline_rl.evaluation import on_logs, ranking
 from offline_rl.evaluation.intervals import Sample
 from offline_rl.evaluation.offline import within_budget
 from offline_rl.evaluation.online import evaluate
-from offline_rl.evaluation.ranking import Contest
+from offline_rl.evaluation.ranking import Comparison
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy
 
@@ -64,7 +64,7 @@ def compare(
     loaded = [as_policy(each) for each in given]
     source = None if data is None else within_budget(data, memory_budget)
     if source is not None and env is None:
-        contest = on_logs.contest(
+        comparison = on_logs.compared(
             names,
             loaded,
             source,
@@ -75,15 +75,15 @@ def compare(
         )
     else:
         env = env or _own_env(loaded)
-        contest = _played(loaded, env, episodes, seed, greedy, progress)
-        contest.logged = None if source is None else _logged_returns(source)
-    result = ranking.ranked(contest, list(names))
+        comparison = _played(loaded, env, episodes, seed, greedy, progress)
+        comparison.logged = None if source is None else _logged_returns(source)
+    result = ranking.ranked(comparison, list(names))
     for message in result["warnings"]:
         warn(message)
     if report is not None:
         from offline_rl.evaluation.report import write_report
 
-        write_report(report, result, [loaded[index] for index in contest.order], source, env)
+        write_report(report, result, [loaded[index] for index in comparison.order], source, env)
     return result
 
 
@@ -130,7 +130,7 @@ def _own_env(policies: Sequence[Policy]) -> str:
 
 def _played(
     policies: Sequence[Policy], env: EnvLike, episodes: int, seed: int, greedy: bool, progress: bool
-) -> Contest:
+) -> Comparison:
     samples = []
     with Progress("Playing", "episode", episodes * len(policies), progress) as bar:
         for policy in policies:
@@ -139,7 +139,7 @@ def _played(
             bar.advance(episodes)
     where = env if isinstance(env, str) else "the environment"
     measure = f"The mean return of the same {episodes:,} seeds in {where}, with 95% intervals."
-    return Contest("played", measure, episodes, samples)
+    return Comparison("played", measure, episodes, samples)
 
 
 def _logged_returns(source: Source) -> Sample | None:

@@ -14,7 +14,7 @@ from offline_rl.data.storage.store import PathLike
 from offline_rl.evaluation import cautions
 from offline_rl.evaluation.behaviour import BehaviourModel
 from offline_rl.evaluation.fqe import FittedQ
-from offline_rl.evaluation.scoring import Scored, Scorer, Scores, is_discrete, score
+from offline_rl.evaluation.scoring import ScoredData, Scorer, Scores, is_discrete, score
 from offline_rl.evaluation.transitions import Choices, Transitions
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy
@@ -87,7 +87,7 @@ def within_budget(data: Dataset, memory_budget: int | str | None) -> Source:
     return views.as_logged(source)
 
 
-def has_returns(source: Source, scored: Scored) -> bool:
+def has_returns(source: Source, scored: ScoredData) -> bool:
     """Whether the data has rewards and whole episodes. Unordered steps must all be terminal."""
     are_whole = source.schema.ordered or bool(scored.table["terminated"].all())
     return are_whole and "reward" in source.schema.specs

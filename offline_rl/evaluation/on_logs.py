@@ -16,7 +16,7 @@ from offline_rl.evaluation.behaviour import BehaviourModel
 from offline_rl.evaluation.estimators import Logged
 from offline_rl.evaluation.intervals import Sample
 from offline_rl.evaluation.offline import has_returns, within_budget
-from offline_rl.evaluation.ranking import Contest
+from offline_rl.evaluation.ranking import Comparison
 from offline_rl.evaluation.scoring import Scorer, Scores, is_discrete, score
 from offline_rl.evaluation.transitions import Choices, Transitions
 from offline_rl.inference.policy import Policy
@@ -28,7 +28,7 @@ _LEAST_MEAN_WEIGHT = 0.5
 _MOST_RARE_SHARE = 0.1
 
 
-def contest(
+def compared(
     names: Sequence[str],
     policies: Sequence[Policy],
     source: Source,
@@ -37,7 +37,7 @@ def contest(
     greedy: bool,
     fqe_updates: int | None,
     progress: bool,
-) -> Contest:
+) -> Comparison:
     """Estimates each return: doubly robust if the weights allow that, and otherwise by fitted Q."""
     if "reward" not in source.schema.specs:
         raise UserError(
@@ -165,7 +165,7 @@ def _estimated(
     weighted: Sequence[Logged] | None,
     updates: int,
     progress: bool,
-) -> Contest:
+) -> Comparison:
     samples = []
     with Progress("Fitting Q", "update", updates * len(choices), progress) as bar:
         for index, own in enumerate(choices):
@@ -180,11 +180,13 @@ def _estimated(
         what = "The reward of one decision"
     if weighted:
         how = f"a doubly robust estimate from {len(returns):,} episodes, with 95% intervals"
-        return Contest("doubly robust", f"{what}: {how}.", len(returns), samples, Sample(returns))
+        return Comparison(
+            "doubly robust", f"{what}: {how}.", len(returns), samples, Sample(returns)
+        )
     how = (
         f"a fitted Q estimate from {len(returns):,} episodes. Its intervals show how refits on "
         "other episodes vary, and not an error that all refits share"
     )
     by_member = data.halves.means(returns)
     logged = Sample(by_member - by_member.mean() + returns.mean(), are_refits=True)
-    return Contest("fitted Q", f"{what}: {how}.", len(returns), samples, logged)
+    return Comparison("fitted Q", f"{what}: {how}.", len(returns), samples, logged)

@@ -12,7 +12,7 @@ BETTER, WORSE, CANNOT_TELL = "better", "worse", "cannot tell"
 
 
 @dataclasses.dataclass
-class Contest:
+class Comparison:
     """The outcome of judging several policies on the same episodes or seeds."""
 
     # `doubly robust`, `fitted Q` or `played`.
@@ -36,40 +36,40 @@ class Contest:
         return sorted(range(len(self.samples)), key=lambda index: -self.samples[index].mean)
 
 
-def ranked(contest: Contest, names: list[str]) -> dict[str, Any]:
+def ranked(comparison: Comparison, names: list[str]) -> dict[str, Any]:
     """Ranks the policies, and builds the result that `compare` gives."""
     policies = []
-    for index in contest.order:
-        sample = contest.samples[index]
+    for index in comparison.order:
+        sample = comparison.samples[index]
         entry: dict[str, Any] = {"name": names[index], **sample.estimate()}
-        if contest.logged:
-            gain = sample.minus(contest.logged, paired=contest.method != "played")
-            entry["over_logged"] = _judged(gain, contest)
-        if contest.departures:
-            entry["departures"] = contest.departures[index]
+        if comparison.logged:
+            gain = sample.minus(comparison.logged, paired=comparison.method != "played")
+            entry["over_logged"] = _judged(gain, comparison)
+        if comparison.departures:
+            entry["departures"] = comparison.departures[index]
         policies.append(entry)
     differences = [
         {"first": names[first], "second": names[second]}
-        | _judged(contest.samples[first].minus(contest.samples[second]), contest)
-        for first, second in itertools.combinations(contest.order, 2)
+        | _judged(comparison.samples[first].minus(comparison.samples[second]), comparison)
+        for first, second in itertools.combinations(comparison.order, 2)
     ]
     return {
         "verdict": _verdict(policies, differences[: len(policies) - 1]),
         "policies": policies,
-        "logged": contest.logged and contest.logged.estimate(),
+        "logged": comparison.logged and comparison.logged.estimate(),
         "differences": differences,
-        "method": contest.method,
-        "measure": contest.measure,
-        "episodes": contest.episodes,
-        "warnings": contest.warnings,
+        "method": comparison.method,
+        "measure": comparison.measure,
+        "episodes": comparison.episodes,
+        "warnings": comparison.warnings,
     }
 
 
-def _judged(difference: dict[str, float], contest: Contest) -> dict[str, Any]:
+def _judged(difference: dict[str, float], comparison: Comparison) -> dict[str, Any]:
     verdict = CANNOT_TELL
-    if contest.can_tell and difference["low"] > 0:
+    if comparison.can_tell and difference["low"] > 0:
         verdict = BETTER
-    elif contest.can_tell and difference["high"] < 0:
+    elif comparison.can_tell and difference["high"] < 0:
         verdict = WORSE
     return {**difference, "verdict": verdict}
 

@@ -59,7 +59,7 @@ class Scores:
 
 
 @dataclasses.dataclass
-class Scored:
+class ScoredData:
     """The outcome of a policy's pass over the data."""
 
     # The scores of the episodes whose draw is below `share`.
@@ -68,10 +68,10 @@ class Scored:
     # A row for every episode, with the columns that `EpisodeSketch` takes, and its `return`.
     table: Columns
 
-    def sampled(self, share: float) -> "Scored":
+    def sampled(self, share: float) -> "ScoredData":
         if share == self.share:
             return self
-        return Scored(self.scores.sampled(share), share, self.table)
+        return ScoredData(self.scores.sampled(share), share, self.table)
 
     @property
     def warnings(self) -> list[str]:
@@ -181,7 +181,7 @@ class Scorer:
         return torch.stack([actions.encode(action) for action in drawn], 1)
 
 
-def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 1) -> Scored:
+def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 1) -> ScoredData:
     """Scores the source's episodes in one pass.
 
     Whenever the scores of this many `policies` would outgrow the budget, it drops a random half of
@@ -210,7 +210,7 @@ def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 
             bar.advance(len(block), block.steps)
     if not needed:
         memory.require(2 * memory.workspace(budget), budget, "Evaluating these long episodes")
-    return Scored(Scores.concat(kept), share, cols.concat_all(tables))
+    return ScoredData(Scores.concat(kept), share, cols.concat_all(tables))
 
 
 def is_discrete(head: torch.nn.Module) -> bool:

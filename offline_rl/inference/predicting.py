@@ -18,7 +18,7 @@ from offline_rl.data.blocks import FileSlice
 from offline_rl.data.formats import detection
 from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.options import Acting, ReadOptions
-from offline_rl.data.reading import check_same_order
+from offline_rl.data.reading import check_same_order, is_time_format
 from offline_rl.data.source import Source
 from offline_rl.data.tables import acting
 from offline_rl.data.tables.roles import MissingColumnError
@@ -109,7 +109,7 @@ def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]
         if column_names.root(ours) in ("obs", "action", "reward", "episode_id", "t")
     }
     # A column of dates may give the order of the rows without having a role.
-    formats = {name: kind for name, kind in saved.get("kinds", {}).items() if "%" in kind}
+    formats = {name: kind for name, kind in saved.get("kinds", {}).items() if is_time_format(kind)}
     # `act` takes a Dict observation's parts without `obs/` before them.
     bare = {
         ours: ours.removeprefix("obs/") if theirs == ours else theirs

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from offline_rl.data.reading import CATEGORY
+from offline_rl.data.reading import CATEGORY, is_time_format
 from offline_rl.data.sketch import EpisodeSketch
 
 # The keywords of `read` that carry over from a run's data to new data.
@@ -40,7 +40,7 @@ class Provenance:
         found = {
             name: kind
             for name, kind in reading.get("kinds", {}).items()
-            if name in with_role and (kind == CATEGORY or "%" in kind)
+            if name in with_role and (kind == CATEGORY or is_time_format(kind))
         }
         options["kinds"] = found | options.get("kinds", {})
         return {

@@ -44,6 +44,7 @@ class EpisodeBuffer:
         self._max_steps = steps
         self._max_bytes = None if bytes is None else parse_size(bytes)
         self._columns: dict[str, Array] = {}
+        self._has_held_any = False
         self.clear()
 
     def __len__(self) -> int:
@@ -84,6 +85,7 @@ class EpisodeBuffer:
                 "buffer. Raise its capacity."
             )
 
+        self._has_held_any = True
         self._view = None
         if slot is None:
             slot = self._new_slot(episode)
@@ -120,8 +122,9 @@ class EpisodeBuffer:
         return sum(column[:1].nbytes for column in self._columns.values())
 
     def _check_columns(self, given: dict[str, Array]) -> None:
-        """The first episode decides the columns, and later ones must fit them."""
-        if not self._columns:
+        """The first episode that is taken decides the columns, and later ones must fit them."""
+        if not self._has_held_any:
+            self._columns = {}
             for name, column in given.items():
                 dtype = np.float32 if name == "reward" else computable(column.dtype)
                 self._columns[name] = np.empty((1, *column.shape[1:]), dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.openmp import Courtesy
+from offline_rl.core.openmp import SpinControl
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training import devices
 from offline_rl.training.learner import Learner
@@ -52,13 +52,13 @@ def learn(
     def is_due(every: int | None) -> bool:
         return every is not None and learner.step % every == 0
 
-    with contextlib.closing(Courtesy(torch.get_num_threads())) as courtesy:
+    with contextlib.closing(SpinControl(torch.get_num_threads())) as spin_control:
         while learner.step < settings.last_step:
             began = time.perf_counter()
             batch = next(loader)
             timer.waiting += time.perf_counter() - began
             learner.update(batch)
-            courtesy.look()
+            spin_control.look()
             timer.last_step = time.perf_counter() - began
             timer.busy += timer.last_step
             timer.samples += task.algorithm.batch_size

@@ -56,6 +56,8 @@ class RunMonitor:
         self._progress = RunProgress(settings, self.state.step, progress)
         self._plotted_at = time.monotonic()
         self.rewind()
+        # `max_seconds` counts from here, through any restarts of the learners.
+        self._seconds_at_start = self._earlier_seconds
 
     @property
     def metrics(self) -> Record:
@@ -74,13 +76,13 @@ class RunMonitor:
     def __call__(self, report: LearnerReport) -> bool:
         if self._began is None:
             self._began = time.monotonic()
-        seconds = time.monotonic() - self._began
+        seconds = self._earlier_seconds + time.monotonic() - self._began
         self._progress.advance_to(report.step)
         self._require_finite(report)
 
         # The log comes first, so that a checkpoint has its record. The user's callback comes
         # last, so that a fault in it cannot cost the checkpoint.
-        record = self._record_of(report, self._earlier_seconds + seconds)
+        record = self._record_of(report, seconds)
         if record:
             self._logs.add(record)
         if report.state is not None:
@@ -95,7 +97,7 @@ class RunMonitor:
         if has_new_returns or report.state is not None:
             self._update_folder(plot=time.monotonic() > self._plotted_at + _PLOT_SECONDS)
 
-        out_of_time = seconds > (self._settings.max_seconds or math.inf)
+        out_of_time = seconds - self._seconds_at_start > (self._settings.max_seconds or math.inf)
         return self._should_stop or self.signal is not None or out_of_time
 
     def finish(self) -> None:

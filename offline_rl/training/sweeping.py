@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -163,7 +164,10 @@ def _row(point: dict[str, Any], runs: list[str], outcomes: dict[str, _Outcome]) 
     finished = [outcome for run in runs if isinstance(outcome := outcomes[run], dict)]
     metrics = {}
     for name in dict.fromkeys(itertools.chain(*finished)):
-        values = [each[name] for each in finished if name in each]
+        # A return that is not finite never counts, as in a single run.
+        values = [each[name] for each in finished if math.isfinite(each.get(name, math.nan))]
+        if not values:
+            continue
         std = statistics.stdev(values) if len(values) > 1 else None
         metrics[name] = {"mean": statistics.fmean(values), "std": std}
     errors = {run: outcomes[run] for run in runs if isinstance(outcomes[run], str)}

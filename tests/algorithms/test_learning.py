@@ -118,6 +118,7 @@ def test_step_rows_and_episode_files_give_the_same_run(tmp_path):
     ("algorithm", "memory"),
     [
         (orl.MARWIL(advantage="td", lr=3e-3), None),
+        (orl.MARWIL(advantage="td_on_returns", lr=3e-3), None),
         (orl.MARWIL(batch_size=64, lr=5e-3, decay_steps=300), "gru"),
     ],
 )

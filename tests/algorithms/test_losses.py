@@ -80,6 +80,14 @@ def test_marwil_adds_each_episode_s_standing_to_the_advantage():
     assert paper["weight"] == pytest.approx([1.8822, 0.2823], rel=1e-3)
 
 
+def test_marwil_may_judge_one_step_by_values_that_learn_from_returns():
+    # Values mean 2 and 1 now, and 3 next. So the TD errors are 1 + 0.9 * 3 - 2, and 2 - 1.
+    nets = marwil_networks([0.5, 0], last=[1, 1])
+    terms = loss(orl.MARWIL(advantage="td_on_returns"), nets, BATCH | {"returns": t(3, -1)})
+    assert terms["advantage"] == pytest.approx([1.7, 1])
+    assert terms["value_loss"] == pytest.approx([0.125, 0.5])
+
+
 def test_a_marwil_run_from_before_episode_weight_goes_on_without_it():
     saved = {"name": "offline_rl.MARWIL", "fields": {"beta": 1.0}}
     assert serialization.restore(orl.Algorithm, saved, "algorithm").episode_weight == 0

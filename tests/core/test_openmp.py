@@ -23,7 +23,7 @@ def test_threads_stop_spinning_only_while_cores_are_short(monkeypatch):
         lambda percpu: [types.SimpleNamespace(idle=machine.idle, iowait=0)],
     )
     others = set(threading.enumerate())
-    courtesy = openmp.Courtesy(threads=4)
+    spin_control = openmp.SpinControl(threads=4)
 
     def after_a_second(ours, idle):
         machine.now, machine.ours, machine.idle = (
@@ -31,15 +31,15 @@ def test_threads_stop_spinning_only_while_cores_are_short(monkeypatch):
             machine.ours + ours,
             machine.idle + idle,
         )
-        courtesy.look()
-        return courtesy._resume_spinning is not None, openmp._works_alone
+        spin_control.look()
+        return spin_control._resume_spinning is not None, openmp._works_alone
 
     assert after_a_second(ours=3.9, idle=0) == (False, False)
     assert after_a_second(ours=3, idle=0) == (True, False)
     assert after_a_second(ours=1, idle=0) == (True, True)
     assert after_a_second(ours=1, idle=3) == (False, False)
     assert after_a_second(ours=1, idle=0) == (True, True)
-    courtesy.close()
+    spin_control.close()
     assert not openmp._works_alone
     for holder in set(threading.enumerate()) - others:
         holder.join(10)

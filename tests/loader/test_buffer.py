@@ -87,3 +87,11 @@ def test_chunks_of_many_environments_are_written_once_and_never_moved():
     assert len(set(batch["action"])) == 800
     np.testing.assert_array_equal(batch["next_obs"], batch["obs"] + batch["n_step"])
     np.testing.assert_array_equal(batch["n_step"], np.minimum(3, 200 - batch["obs"] % 1000))
+
+
+def test_a_refused_episode_does_not_decide_the_columns():
+    buffer = orl.EpisodeBuffer(steps=3)
+    with pytest.raises(orl.UserError, match="larger than the whole buffer"):
+        buffer.add(orl.Episode(obs=np.zeros((5, 4)), actions=np.zeros(5, int)))
+    buffer.add(orl.Episode(obs=np.zeros((2, 2)), actions=np.zeros(2, int)))
+    assert len(buffer) == 2

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from helpers import steps_saved, train
 
 import offline_rl as orl
+from offline_rl.training import monitor
 
 DATA = orl.from_arrays(np.zeros((100, 4)), np.arange(100) % 2)
 
@@ -69,3 +71,21 @@ def test_a_misspelt_need_is_warned_of(tmp_path):
 
     with pytest.warns(orl.OfflineRLWarning, match="needs gives 'nstep'"):
         train(Misspelt(), DATA, tmp_path)
+
+
+def test_max_seconds_goes_on_counting_after_the_learners_restart(tmp_path, monkeypatch):
+    """Each update takes a second, and the learners start again after the third."""
+    now, report = itertools.count(), monitor.RunMonitor.__call__
+    clock = types.SimpleNamespace(monotonic=lambda: clock.seconds, seconds=0)
+
+    def restarting(self, news):
+        clock.seconds = next(now)
+        stops = report(self, news)
+        if news.step == 3:
+            self.rewind()
+        return stops
+
+    monkeypatch.setattr(monitor, "time", clock)
+    monkeypatch.setattr(monitor.RunMonitor, "__call__", restarting)
+    settings = {"steps": 20, "checkpoint_every": 1, "max_seconds": 4.5}
+    assert train(orl.BC(), DATA, tmp_path, **settings).steps == 7

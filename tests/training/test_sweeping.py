@@ -6,6 +6,7 @@ import pytest
 from helpers import TINY, assert_same_weights, records, train
 
 import offline_rl as orl
+from offline_rl.training import sweeping
 
 
 def doubled(obs):
@@ -64,3 +65,10 @@ def test_a_mistake_shows_before_anything_is_written(tmp_path, options, message):
     with pytest.raises(orl.UserError, match=message):
         orl.sweep(orl.BC(), data, out=tmp_path / "sweep", **options)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_return_that_is_not_finite_is_left_out_of_the_means():
+    returns = {"a": 1.0, "b": float("nan"), "c": 3.0}
+    outcomes = {run: {"return_mean": value, "x": float("inf")} for run, value in returns.items()}
+    metrics = sweeping._row({}, list(returns), outcomes)["metrics"]
+    assert metrics == {"return_mean": {"mean": 2, "std": pytest.approx(2**0.5)}}

@@ -7,23 +7,6 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.base import Connector
-from offline_rl.core.errors import UserError
-
-
-@dataclasses.dataclass(frozen=True)
-class ClipReward(Connector):
-    """Clips rewards to `[low, high]`."""
-
-    low: float = -1.0
-    high: float = 1.0
-    column: str = dataclasses.field(default="reward", kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.low > self.high:
-            raise UserError(f"ClipReward needs low <= high, but has {self.low} and {self.high}.")
-
-    def __call__(self, reward: Tensor) -> Tensor:
-        return reward.clamp(self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`ScaleRewards`: the reward scaling of the IQL paper."""
+"""Connectors on rewards: clipping, and the scaling of the IQL paper."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,10 +7,26 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.base import Connector, Fitted, Stats, Target, merge_ranges
-from offline_rl.core.errors import require_positive
+from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.specs import Spec
 
 _RETURN = "episode_return"
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipReward(Connector):
+    """Clips rewards to `[low, high]`."""
+
+    low: float = -1.0
+    high: float = 1.0
+    column: str = dataclasses.field(default="reward", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.low > self.high:
+            raise UserError(f"ClipReward needs low <= high, but has {self.low} and {self.high}.")
+
+    def __call__(self, reward: Tensor) -> Tensor:
+        return reward.clamp(self.low, self.high)
 
 
 @dataclasses.dataclass(frozen=True)

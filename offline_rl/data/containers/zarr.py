@@ -18,6 +18,7 @@ from offline_rl.core.specs import Array
 Fetch = Callable[[str], bytes | None]
 
 # Each is given the size of its result, and so cannot be made to fill the memory.
+NO_NUMBERS = "it holds no rows of numbers"
 _BYTE_CODECS: dict[str, Any] = {
     "blosc": imagecodecs.blosc_decode,
     "zstd": imagecodecs.zstd_decode,
@@ -72,7 +73,7 @@ class Header:
     @property
     def why_unreadable(self) -> str | None:
         if self.dtype[1:2] not in ("b", "i", "u", "f") or not self.shape:
-            return "it holds no rows of numbers"
+            return NO_NUMBERS
         if self.has_filters or self.codec not in (None, *_BYTE_CODECS, *_IMAGE_CODECS):
             return f"its codec, {'a filter' if self.has_filters else repr(self.codec)}, is not read"
         chunk_bytes = math.prod(self.chunks) * np.dtype(self.dtype).itemsize

@@ -16,7 +16,7 @@ from offline_rl.data.containers.csv_header import Header
 from offline_rl.data.containers.csv_rows import RowParser, Rows
 from offline_rl.data.formats.base import Format
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.reading import CATEGORY, Reading
+from offline_rl.data.reading import CATEGORY, Reading, is_time_format
 from offline_rl.data.storage.files import ZIP, File
 from offline_rl.data.tables import cells, records, roles, steps
 from offline_rl.data.tables.features import FeatureReader
@@ -140,6 +140,6 @@ def _label_columns(sources: roles.Sources, options: ReadOptions) -> set[str]:
         counterparts = roles.names_of(sources.get(role, names))
         for name, counterpart in zip(names, counterparts, strict=False):
             kind = settled_kind(counterpart, role) or ""
-            if kind == CATEGORY or "%" in kind:
+            if kind == CATEGORY or is_time_format(kind):
                 labels.add(name)
     return labels

@@ -55,6 +55,7 @@ class LeRobot(Format):
         cameras = [key for key in meta.of_type("video") if key in used]
         reading = choice.reading("after its rows", unusable)
         episodes = _in_split(meta, options.split)
+        _require_clips(episodes, cameras, meta.name)
         # Each slice gets only its own part of the list.
         shared = dataclasses.replace(meta, episodes=[])
         slices = []
@@ -146,6 +147,15 @@ def _in_split(meta: Metadata, split: str | None) -> list[EpisodePlace]:
     with parsing(meta.name, "a split such as 0:50"):
         start, stop = map(int, meta.splits[split].split(":"))
     return [episode for episode in meta.episodes if start <= episode.number < stop]
+
+
+def _require_clips(episodes: Sequence[EpisodePlace], cameras: Sequence[str], name: str) -> None:
+    for episode, key in itertools.product(episodes, cameras):
+        if key not in episode.clips:
+            raise DataError(
+                f"{name}, episode {episode.number}: meta/episodes names no video of the camera "
+                f"'{key}'. Repair it, or choose other keys with --column obs=KEY,KEY (columns=)."
+            )
 
 
 def _paths(episode: EpisodePlace, cameras: Sequence[str]) -> list[str]:

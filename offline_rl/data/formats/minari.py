@@ -26,6 +26,8 @@ from offline_rl.data.storage.files import File
 from offline_rl.data.tables import scalars, values
 
 _OUR_NAMES = {"observations": "obs", "actions": "action", "rewards": "reward"}
+# Minari stores a Tuple's parts as `_index_0`, `_index_1`...
+_TUPLE_PART = re.compile(r"/_index_(\d+)(?=/|$)")
 _FLAGS = ("terminations", "truncations")
 _HDF5_FILE = "main_data.hdf5"
 _EPISODE_FILE = re.compile(r"(\d+)/part-0\.(arrow|parquet)")
@@ -150,8 +152,7 @@ def _episode(stored: Mapping[str, Any], number: int, spaces: Spaces) -> Episodes
     columns: Columns = {}
     for theirs, raw in stored.items():
         top, slash, rest = theirs.partition("/")
-        # Minari stores a Tuple's parts as `_index_0`, `_index_1`...
-        name = _OUR_NAMES.get(top, top) + slash + rest.replace("_index_", "")
+        name = _OUR_NAMES.get(top, top) + _TUPLE_PART.sub(r"/\1", slash + rest)
         try:
             columns |= values.to_columns(name, raw)
         except BadRowError as error:

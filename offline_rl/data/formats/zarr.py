@@ -17,7 +17,7 @@ from offline_rl.core.errors import DataError, MalformedError, warn
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, FileSlice, with_origin
-from offline_rl.data.containers.zarr import Fetch, Header, ZarrArray
+from offline_rl.data.containers.zarr import NO_NUMBERS, Fetch, Header, ZarrArray
 from offline_rl.data.formats.base import Format
 from offline_rl.data.layouts import demonstrations
 from offline_rl.data.layouts.demonstrations import KeyChoice
@@ -162,7 +162,7 @@ def _choose_keys(
     """Only `action` has a fixed name, so whatever has no other role is observed."""
     for key, why in left_out.items():
         # By default, every array that holds rows of numbers is wanted.
-        is_wanted = key in roles.chosen_names(options) if options.columns else "rows" not in why
+        is_wanted = key in roles.chosen_names(options) if options.columns else why != NO_NUMBERS
         if is_wanted:
             raise DataError(
                 f"{name}: '{key}' cannot be used: {why}. Choose other keys with --column "

@@ -111,7 +111,10 @@ class Converter:
         names = roles.names_of(source)
         if ours == "t" and len(names) == 2:
             # A date, and a time of day.
-            date, time = (self._read_scalar(ours, name)[ours] for name in names)
+            date, time = (self._read_scalar(ours, name).get(ours) for name in names)
+            if date is None or time is None:
+                empty = names[0] if date is None else names[1]
+                raise in_column(empty, BadRowError(0, "the column is empty"))
             if all(is_time(self.kinds[name]) for name in names):
                 return {ours: date + time}
         if len(names) > 1 or ours not in _SCALARS:

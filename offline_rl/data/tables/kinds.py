@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_rl.core.columns import Column
 from offline_rl.core.errors import BadRowError
-from offline_rl.data.reading import CATEGORY, NUMBER, TIME, is_time
+from offline_rl.data.reading import CATEGORY, NUMBER, TIME, is_time, is_time_format
 from offline_rl.data.tables import scalars, times, values
 
 # A block may hold too little to tell: no value at all, or only words such as `yes` and `no`.
@@ -67,7 +67,7 @@ def convert(column: Column, kind: str | None, keep_missing: bool) -> Column:
         return scalars.to_text(column)
     if times.is_temporal(column):
         return times.to_seconds(column)
-    if "%" in kind:
+    if is_time_format(kind):
         column = scalars.to_text(column)
     if is_time(kind) and values.is_text(column):
         format = times.find_format(column) if kind == TIME else kind

@@ -177,7 +177,7 @@ def listing(found: Sequence[str]) -> str:
 def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
     """The user's choices under our names. They may use any of the usual ones, such as `actions`."""
     for name, source in chosen.items():
-        if not isinstance(source, Iterable):
+        if not isinstance(source, Iterable) or source in ([], ()):
             raise DataError(f"columns needs a name or a list for {name!r}, but has {source!r}.")
     return {
         _ROLE_BY_NAME.get(name, name): source if isinstance(source, str) else list(source)

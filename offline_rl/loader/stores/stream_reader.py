@@ -25,7 +25,7 @@ _LARGEST_WHOLE_PARTITION = 2**22
 _ITEMS_PER_WORKER = 3
 
 
-class Progress(NamedTuple):
+class PassPosition(NamedTuple):
     """How far a pass has got: the groups of partitions that are done, and the steps of the next."""
 
     groups: int = 0
@@ -35,7 +35,7 @@ class Progress(NamedTuple):
 class StreamItem(NamedTuple):
     """Some steps, and the progress once they are taken."""
 
-    progress: Progress
+    progress: PassPosition
     arrays: EpisodeArrays | None
 
 
@@ -83,7 +83,7 @@ class StreamReader:
         return [len(self.source.partitions), self.group_size, seed]
 
     def read(
-        self, seed: int, pass_number: int, start: Progress
+        self, seed: int, pass_number: int, start: PassPosition
     ) -> Generator[StreamItem | ReadWarning, None, None]:
         """The decoded items of one pass, from `start` on."""
         partitions = self.source.partitions
@@ -93,7 +93,7 @@ class StreamReader:
         for number in range(start.groups, len(groups)):
             own = [partitions[index] for index in groups[number]]
             skipped = start.steps if number == start.groups else 0
-            tasks.append(functools.partial(self._chunker.items, own, Progress(number, skipped)))
+            tasks.append(functools.partial(self._chunker.items, own, PassPosition(number, skipped)))
         decode = functools.partial(_decode_item, self.plan, self._packs)
         if self._decodes_in_tasks:
             yield from self.engine.run(tasks, decode)
@@ -126,7 +126,7 @@ class _Chunker:
         yield sum(len(make_sampler(each.entries, self.plan.sample_spec, 0)) for each in chunks)
 
     def items(
-        self, partitions: list[Partition], start: Progress
+        self, partitions: list[Partition], start: PassPosition
     ) -> Iterator[StreamItem | ReadWarning]:
         """Takes a chunk from each partition in turn, and joins the chunks into items."""
         pending: list[EpisodeArrays] = []
@@ -137,7 +137,7 @@ class _Chunker:
                 yield chunk
                 continue
             if pending and pending_rows + chunk.rows > self.item_rows:
-                yield StreamItem(Progress(start.groups, steps), EpisodeArrays.concat(pending))
+                yield StreamItem(PassPosition(start.groups, steps), EpisodeArrays.concat(pending))
                 pending = []
                 pending_rows = 0
             steps += chunk.steps
@@ -145,7 +145,7 @@ class _Chunker:
                 pending.append(chunk)
                 pending_rows += chunk.rows
         rest = EpisodeArrays.concat(pending) if pending else None
-        yield StreamItem(Progress(start.groups + 1), rest)
+        yield StreamItem(PassPosition(start.groups + 1), rest)
 
     def _chunks(self, partition: Partition) -> Iterator[EpisodeArrays | ReadWarning]:
         for block in checked_blocks(partition, self.request, self.schema):

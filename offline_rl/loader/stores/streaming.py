@@ -14,7 +14,7 @@ from offline_rl.loader.prefetch import in_background
 from offline_rl.loader.samplers import make_sampler
 from offline_rl.loader.stores.array_builder import ArrayBuilder
 from offline_rl.loader.stores.base import Cursor, Pool, no_samples
-from offline_rl.loader.stores.stream_reader import Progress, StreamReader
+from offline_rl.loader.stores.stream_reader import PassPosition, StreamReader
 
 # Runs a generator ahead of its consumer: on a thread, or on one learner for all of its node.
 Feeder = Callable[[Generator[Any, None, None]], Generator[Any, None, None]]
@@ -26,7 +26,7 @@ class _PoolStart:
 
     layout: list[int]
     pass_number: int
-    progress: Progress
+    progress: PassPosition
     pool_number: int
 
     def cursor(self, used: int) -> Cursor:
@@ -39,7 +39,7 @@ class _PoolStart:
             "used": used,
         }
 
-    def following(self, pass_number: int, progress: Progress) -> "_PoolStart":
+    def following(self, pass_number: int, progress: PassPosition) -> "_PoolStart":
         return _PoolStart(self.layout, pass_number, progress, self.pool_number + 1)
 
 
@@ -88,8 +88,8 @@ class StreamingStore:
         if cursor.get("order") != layout:
             # The cursor counts in another order, so the next pass begins.
             next_pass = cursor.get("pass", -1) + 1
-            return _PoolStart(layout, next_pass, Progress(), cursor.get("window", -1) + 1), 0
-        progress = Progress(*cursor["progress"])
+            return _PoolStart(layout, next_pass, PassPosition(), cursor.get("window", -1) + 1), 0
+        progress = PassPosition(*cursor["progress"])
         return _PoolStart(layout, cursor["pass"], progress, cursor["window"]), cursor["used"]
 
     def _fill(
@@ -104,7 +104,7 @@ class StreamingStore:
         numbers = itertools.count() if passes is None else range(passes)
         for pass_number in itertools.islice(numbers, start.pass_number, None):
             # A pass that is resumed part way may have no samples left, which is no error.
-            has_samples = progress != Progress()
+            has_samples = progress != PassPosition()
             # Reading is the slowest thread, so it does not also copy into the pool.
             for item in in_background(reader.read(seed, pass_number, progress)):
                 if isinstance(item, ReadWarning):
@@ -118,13 +118,13 @@ class StreamingStore:
                     pool.append(item.arrays)
                     has_samples = has_samples or self._has_samples(item.arrays)
                 progress = item.progress
-            progress = Progress()
+            progress = PassPosition()
             warnings.report_skipped()
             if not has_samples:
                 raise no_samples()
 
             # Data that is smaller than a pool is not held in it many times over.
-            holds_whole_pass = pass_number > start.pass_number or start.progress == Progress()
+            holds_whole_pass = pass_number > start.pass_number or start.progress == PassPosition()
             if pool.rows and holds_whole_pass:
                 yield pool.build(), start
                 start = start.following(pass_number + 1, progress)

@@ -219,3 +219,13 @@ def test_what_was_not_observed_is_not_observed_after_writing(tmp_path):
     orl.read(tmp_path / "b.npz").write(tmp_path / "b", "lerobot")
     (episode,) = read(tmp_path / "b")
     assert episode.obs.shape == (4, 2) and episode.extras["extra_states"].shape == (4, 5)
+
+
+def test_an_episode_with_no_video_of_one_camera_is_named(folder):
+    path = folder / "meta/episodes/chunk-000/file-000.parquet"
+    table = pq.read_table(path)
+    of_camera = [name for name in table.column_names if next(iter(CAMERAS)) in name]
+    pq.write_table(table[:4], path)
+    pq.write_table(table[4:].drop_columns(of_camera), path.with_name("file-001.parquet"))
+    with pytest.raises(orl.DataError, match="episode 4: meta/episodes names no video"):
+        read(folder)

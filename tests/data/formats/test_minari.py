@@ -46,3 +46,23 @@ def test_minari(tmp_path, storage):
             writer.write_table(table)
     assert_same_episodes(read(tmp_path), EPISODES)
     assert orl.inspect(orl.read(tmp_path))["spaces"]["action"] == "Discrete(99)"
+
+
+def test_a_key_that_looks_like_a_tuple_s_part_keeps_its_name(tmp_path):
+    box = {"type": "Box", "dtype": "float32", "shape": [1], "low": [-9], "high": [9]}
+    parts = {"left_index_tip": box, "pair": {"type": "Tuple", "subspaces": [box, box]}}
+    metadata = {
+        "data_format": "hdf5",
+        "total_episodes": 1,
+        "observation_space": json.dumps({"type": "Dict", "subspaces": parts}),
+        "action_space": json.dumps(box),
+    }
+    (tmp_path / "metadata.json").write_text(json.dumps(metadata))
+    with h5py.File(tmp_path / "main_data.hdf5", "w") as file:
+        group = file.create_group("episode_0")
+        group.update(actions=[[0.5]], rewards=[1], terminations=[True], truncations=[False])
+        for value, name in enumerate(["left_index_tip", "pair/_index_0", "pair/_index_1"]):
+            group[f"observations/{name}"] = np.full((2, 1), value, np.float32)
+    (episode,) = read(tmp_path)
+    assert episode.obs["left_index_tip"].tolist() == [[0], [0]]
+    assert [part[0, 0] for part in episode.obs["pair"]] == [1, 2]

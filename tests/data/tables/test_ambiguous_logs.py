@@ -161,3 +161,14 @@ def test_an_end_flag_that_the_id_and_the_index_contradict_is_reported(tmp_path):
     with pytest.warns(orl.OfflineRLWarning, match="line 3: the id and the index go on"):
         assert lengths(orl.read(file)) == [1, 1]
     assert lengths(orl.read(file, columns={"rebate": "discount"})) == [2]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [({"t": ["day", "hour"]}, "'hour'.*empty"), ({"reward": []}, "a name or a list for 'reward'")],
+)
+def test_an_empty_choice_of_columns_gets_one_clear_error(columns, message):
+    days = ["2024-01-01", "2024-01-02"]
+    table = pa.table({"obs": [1.0, 2.0], "action": [0, 1], "day": days, "hour": [None, None]})
+    with pytest.raises(orl.DataError, match=message):
+        list(orl.read(table, columns=columns).episodes())
