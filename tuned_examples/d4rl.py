@@ -5,63 +5,88 @@ policy is played only if you name an environment.
 """
 
 import argparse
+import dataclasses
 import math
 import time
-from typing import Any
 
 import common
 
 import offline_rl as orl
-from offline_rl.connectors import NormalizeObs, ScaleRewards
+from offline_rl.connectors import Connector, NormalizeObs, ScaleRewards
 
 TASKS = ("halfcheetah", "hopper", "walker2d")
+
+
+@dataclasses.dataclass
+class Run:
+    algorithm: orl.Algorithm
+    updates: int
+    hidden: tuple[int, ...] = (256, 256)
+    on_rewards: Connector | None = None
+
+
 # The papers make a million updates. These runs are far shorter, so their learning rates decay,
 # and their target networks follow faster.
-SETTINGS: dict[str, tuple[type[orl.Algorithm], int, dict[str, Any]]] = {
-    "bc": (orl.BC, 30_000, {}),
-    "marwil": (orl.MARWIL, 40_000, {"advantage": "td"}),
-    "iql": (orl.IQL, 80_000, {"gamma": 0.97, "beta": 20, "target_rate": 0.02}),
-    "td3bc": (orl.TD3BC, 80_000, {"lr": 1e-3, "target_rate": 0.02}),
-    "cql": (orl.CQL, 30_000, {"alpha": 1.5, "samples": 1, "target_rate": 0.02}),
-    "rebrac": (orl.ReBRAC, 40_000, {"target_rate": 0.04}),
+RUNS = {
+    "bc": Run(orl.BC(), 30_000),
+    "marwil": Run(orl.MARWIL(advantage="td"), 40_000),
+    "iql": Run(orl.IQL(gamma=0.97, beta=20, target_rate=0.02), 80_000, on_rewards=ScaleRewards()),
+    "td3bc": Run(orl.TD3BC(lr=1e-3, target_rate=0.02), 80_000),
+    "cql": Run(orl.CQL(alpha=1.5, samples=1, target_rate=0.02), 30_000),
+    "rebrac": Run(orl.ReBRAC(policy_penalty=0.05, critic_penalty=0.1, target_rate=0.04), 40_000),
 }
-# ReBRAC's penalties are its paper's.
-BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
-    ("td3bc", "halfcheetah"): {"alpha": 15},
-    ("rebrac", "halfcheetah"): {"policy_penalty": 0.001, "critic_penalty": 0.01},
-    ("rebrac", "hopper"): {"policy_penalty": 0.01, "critic_penalty": 0.01},
-    ("rebrac", "walker2d"): {"policy_penalty": 0.05, "critic_penalty": 0.1},
+BY_TASK = {
+    ("td3bc", "halfcheetah"): Run(orl.TD3BC(alpha=15, lr=1e-3, target_rate=0.02), 80_000),
+    # A fall is all that matters here. Longer targets carry it back to its cause sooner.
+    ("marwil", "hopper"): Run(orl.MARWIL(advantage="td_on_returns", beta=3), 30_000),
+    ("rebrac", "hopper"): Run(
+        orl.ReBRAC(n_step=5, policy_penalty=0.03, target_rate=0.04), 24_000, hidden=(128, 128, 128)
+    ),
+    # No episode terminates, so centred rewards have the same best policy, and values near 0 are
+    # learned much faster than values near 600.
+    ("rebrac", "halfcheetah"): Run(
+        orl.ReBRAC(
+            lr=2e-3,
+            policy_lr=1e-3,
+            gamma=0.98,
+            reward_scale=0.1,
+            policy_penalty=0.004,
+            critic_penalty=0,
+            policy_every=3,
+            target_rate=0.04,
+            target_noise=0.15,
+        ),
+        110_000,
+        on_rewards=NormalizeObs(column="reward"),
+    ),
 }
 
 
 def main(flags: argparse.Namespace) -> float:
-    kind, steps, fields = SETTINGS[flags.algorithm]
-    steps = flags.steps or steps
-    algorithm = kind(decay_steps=steps, **fields | BY_TASK.get((flags.algorithm, flags.task), {}))
-    connectors = [NormalizeObs(), ScaleRewards()] if kind is orl.IQL else [NormalizeObs()]
+    run = BY_TASK.get((flags.algorithm, flags.task), RUNS[flags.algorithm])
+    steps = flags.steps or run.updates
+    connectors = [NormalizeObs(), run.on_rewards] if run.on_rewards else [NormalizeObs()]
     began = time.monotonic()
     result = orl.train(
-        algorithm,
+        dataclasses.replace(run.algorithm, decay_steps=steps),
         orl.read(flags.data),
         out=flags.out,
         connectors=connectors,
+        model=orl.Model(hidden=run.hidden),
         steps=steps,
         seed=flags.seed,
         env=flags.env,
         holdout=0,
         checkpoint_every=10_000,
     )
-    print(
-        f"{kind.__name__} made {steps:,} updates in {(time.monotonic() - began) / 60:.1f} minutes."
-    )
+    minutes = (time.monotonic() - began) / 60
+    print(f"{type(run.algorithm).__name__} made {steps:,} updates in {minutes:.1f} minutes.")
     return result.metrics.get("return_mean", math.inf)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "algorithm", choices=SETTINGS, type=lambda name: name.lower().replace("+", "")
-    )
+    parser.add_argument("algorithm", choices=RUNS, type=lambda name: name.lower().replace("+", ""))
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--data", required=True, metavar="FILE")
     parser.add_argument("--out", required=True, metavar="RUN")

@@ -1,4 +1,4 @@
-"""Built-in connectors for actions and rewards."""
+"""Built-in connectors for actions."""
 
 import dataclasses
 import math
