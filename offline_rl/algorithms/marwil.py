@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
-from offline_rl.core.errors import require_choice, require_positive
-from offline_rl.core.serialization import IN_OLDER_RUNS
+from offline_rl.core.errors import UserError, require_choice, require_positive
+from offline_rl.core.serialization import ADDED_LATER, IN_OLDER_RUNS
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TINY = 1e-30
@@ -22,9 +22,11 @@ class MARWIL(Algorithm):
     Args:
         advantage: `returns` uses whole episodes. `td` uses one step, for data with no time order.
             `td_on_returns` learns values as the first does, and judges each action as the second.
-        episode_weight: But with `td`, how much the whole episode's standing adds to a step's
-            advantage. The value network may tell who is playing, and good play then has no
-            advantage of its own. 0 is the paper's method.
+        episode_weight: How much the whole episode's standing adds to a step's advantage. The value
+            network may tell who is playing, and good play then has no advantage of its own. 0 is
+            the paper's method, and `td` has no episodes.
+        lapses: For discrete actions, where poor episodes are erratic rather than wrong on purpose.
+            Their standing then gives the chance that an action was meant, in place of a weight.
         scale_rate: How fast the running scales follow the batches.
     """
 
@@ -32,6 +34,7 @@ class MARWIL(Algorithm):
     gamma: float = 0.99
     advantage: str = "returns"
     episode_weight: float = dataclasses.field(default=1.0, metadata={IN_OLDER_RUNS: 0.0})
+    lapses: bool = dataclasses.field(default=False, metadata=ADDED_LATER)
     max_weight: float = 20.0
     scale_rate: float = 0.01
 
@@ -41,6 +44,8 @@ class MARWIL(Algorithm):
         super().__post_init__()
         require_choice("advantage", self.advantage, "returns", "td", "td_on_returns")
         require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
+        if self.lapses and self.advantage == "td":
+            raise UserError("MARWIL's lapses need whole episodes. Choose another advantage.")
 
     def needs(self) -> dict[str, Any]:
         needs = {"gamma": self.gamma, "columns": ["reward"]}
@@ -51,6 +56,8 @@ class MARWIL(Algorithm):
         return needs | {"returns": True}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
+        if self.lapses and (make.chunk or not all(make.discrete)):
+            raise UserError("MARWIL's lapses need discrete actions, and no chunks. Leave them out.")
         means = {
             name: RunningMean(self.scale_rate)
             for name in ("return_mean", "return_variance", "advantage_square")
@@ -74,11 +81,17 @@ class MARWIL(Algorithm):
         advantage_square = nets["advantage_square"](step.mean(advantage**2))
         advantage_scale = (advantage_square + _TINY).sqrt()
         log_weight = self.beta * advantage / advantage_scale
+        policy = nets["policy"](batch)
+        log_prob = policy.log_prob(batch["action"])
         if self.episode_weight and "mean_return" in batch:
-            log_weight = log_weight + self.beta * self.episode_weight * _standing(batch, step)
+            standing = self.beta * self.episode_weight * _standing(batch, step)
+            if self.lapses:
+                log_prob = _with_lapses(log_prob, policy._uniform_log_prob(), standing, step)
+            else:
+                log_weight = log_weight + standing
         weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
 
-        policy_loss = -weight * nets["policy"](batch).log_prob(batch["action"])
+        policy_loss = -weight * log_prob
         value_loss = 0.5 * value_error**2
         unexplained = _variance(residual, step) / (_variance(returns, step) + _TINY)
         return {
@@ -124,6 +137,21 @@ def _standing(batch: Batch, step: UpdateContext) -> Tensor:
     size = step.mean(batch["returns"].abs())
     # Where all returns are equal, this keeps rounding errors from passing for a difference.
     return gain / (_variance(batch["returns"], step).sqrt() + 1e-3 * size + _TINY)
+
+
+def _with_lapses(
+    log_prob: Tensor, uniform_log_prob: Tensor, standing: Tensor, step: UpdateContext
+) -> Tensor:
+    """The log-likelihood of a player who follows the policy, but at times acts at random.
+
+    The better episodes are taken to have no such lapses. The others then teach what to do in their
+    own states, which a good player seldom reaches, without teaching the policy to be erratic.
+    """
+    is_better = (standing > 0).float()
+    of_the_better = step.mean(is_better * standing) / (step.mean(is_better) + _TINY)
+    log_meant = (standing - of_the_better).clamp(max=0)
+    log_lapsed = (-log_meant.expm1()).log()
+    return torch.logaddexp(log_meant + log_prob, log_lapsed + uniform_log_prob)
 
 
 def _variance(values: Tensor, step: UpdateContext) -> Tensor:

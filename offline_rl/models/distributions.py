@@ -39,6 +39,11 @@ class Categorical:
     def log_prob(self, action: Tensor, clip: bool) -> Tensor:
         return self._sum_chosen(self.logits.log_softmax(-1), action)
 
+    def uniform_log_prob(self) -> Tensor:
+        """That of any action, if all the allowed choices were equally likely."""
+        allowed = (self.logits > _FORBIDDEN).sum(-1)
+        return -allowed.log().sum(-1)
+
     def logit(self, action: Tensor) -> Tensor:
         return self._sum_chosen(self.logits, action)
 
@@ -151,6 +156,10 @@ class Distribution:
         if squared_errors:
             metrics["mse"] = torch.cat(squared_errors, -1).mean(-1)
         return metrics
+
+    def _uniform_log_prob(self) -> Tensor:
+        """For discrete actions: the log-probability of each under random play."""
+        return _total([part.uniform_log_prob() for part in self._parts])
 
     def _probabilities(self) -> dict[str, Tensor]:
         """For each discrete column: `[..., choices]`, or `[..., size, choices]` for a vector."""

@@ -88,6 +88,28 @@ def test_marwil_may_judge_one_step_by_values_that_learn_from_returns():
     assert terms["value_loss"] == pytest.approx([0.125, 0.5])
 
 
+def test_with_lapses_a_poor_episode_s_action_may_have_been_random():
+    # The standings are -0.5 and 0.5. So the first action was meant with a chance of 1 / e, and has
+    # a likelihood of 0.3679 / 4 + 0.6321 / 2. The second is the policy's own.
+    batch = BATCH | {"returns": t(3, -1), "mean_return": t(0, 2), "beyond_horizon": t(1, 1)}
+    terms = loss(orl.MARWIL(beta=1, lapses=True), marwil_networks([0.5, 0]), batch)
+    assert terms["weight"] == pytest.approx([1.8822, 0.2823], rel=1e-3)
+    assert terms["policy_loss"] == pytest.approx([1.8822 * 0.8964, 0.2823 * 0.6931], rel=2e-3)
+
+
+def test_random_play_keeps_to_the_mask():
+    head = ActionHead(2, TWO_CHOICES, squashed=False)
+    policy = head(torch.zeros(2, 2), torch.tensor([[1, 1], [0, 1]]))
+    assert policy._uniform_log_prob().exp().tolist() == pytest.approx([0.5, 1])
+
+
+def test_lapses_are_refused_where_they_mean_nothing():
+    with pytest.raises(orl.UserError, match="need whole episodes"):
+        orl.MARWIL(lapses=True, advantage="td")
+    with pytest.raises(orl.UserError, match="need discrete actions"):
+        orl.MARWIL(lapses=True).networks(NetworkFactory(LINEAR, INPUTS, UNIT_BOX))
+
+
 def test_a_marwil_run_from_before_episode_weight_goes_on_without_it():
     saved = {"name": "offline_rl.MARWIL", "fields": {"beta": 1.0}}
     assert serialization.restore(orl.Algorithm, saved, "algorithm").episode_weight == 0
