@@ -38,7 +38,9 @@ RUNS = {
 BY_TASK = {
     ("td3bc", "halfcheetah"): Run(orl.TD3BC(alpha=15, lr=1e-3, target_rate=0.02), 80_000),
     # A fall is all that matters here. Longer targets carry it back to its cause sooner.
-    ("marwil", "hopper"): Run(orl.MARWIL(advantage="td_on_returns", beta=3), 30_000),
+    ("marwil", "hopper"): Run(
+        orl.MARWIL(advantage="td_on_returns", beta=3, gamma=0.997, episode_weight=0), 20_000
+    ),
     ("rebrac", "hopper"): Run(
         orl.ReBRAC(n_step=5, policy_penalty=0.03, target_rate=0.04), 24_000, hidden=(128, 128, 128)
     ),

@@ -1,7 +1,4 @@
-"""MARWIL beside BC on Pong, where two steps in three are mostly random.
-
-Seeds differ widely, as docs/benchmarks.md shows, so MARWIL is required to score only -15.
-"""
+"""MARWIL beside BC on Pong, where two steps in three are mostly random."""
 
 import argparse
 
@@ -20,11 +17,11 @@ def main(flags: argparse.Namespace) -> float:
     shared = {"batch_size": 64, "weight_decay": 0.1, "decay_steps": flags.steps}
     settings = {"connectors": CHAIN, "model": MODEL, "env": ENV}
     common.train(flags, orl.BC(**shared), data, out=f"{flags.out}/bc", **settings)
-    marwil = orl.MARWIL(episode_weight=2, **shared)
+    # The expert's own steps are too few to show how to get out of trouble. The others show that.
+    marwil = orl.MARWIL(beta=0.5, episode_weight=3, lapses=True, **shared)
     return common.train(flags, marwil, data, out=f"{flags.out}/marwil", **settings)
 
 
 if __name__ == "__main__":
-    common.run(
-        main, common.parser(__doc__, steps=4000, record_steps=60_000).parse_args(), score=-15
-    )
+    parser = common.parser(__doc__, steps=12_000, record_steps=60_000)
+    common.run(main, parser.parse_args(), score=0)

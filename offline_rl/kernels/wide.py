@@ -62,6 +62,20 @@ def copy_thirty_two(typing: Any, out: Any, at: Any, source: Any, at_source: Any)
 
 
 @intrinsic
+def differ_in_thirty_two(typing: Any, left: Any, at_left: Any, right: Any, at_right: Any) -> Any:
+    """Whether thirty-two bytes of `left` and of `right` differ."""
+
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        places = (_pointer(context, builder, call, n, _THIRTY_TWO_BYTES) for n in (0, 2))
+        differ = builder.icmp_unsigned("!=", *(builder.load(each, align=1) for each in places))
+        return builder.icmp_unsigned(
+            "!=", builder.bitcast(differ, ir.IntType(32)), ir.IntType(32)(0)
+        )
+
+    return types.boolean(left, types.intp, right, types.intp), emit
+
+
+@intrinsic
 def trailing_zeros(typing: Any, value: Any) -> Any:
     """How many of a number's lowest bits are zero."""
 

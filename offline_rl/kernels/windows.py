@@ -6,9 +6,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from offline_rl.kernels import Array, kernel
-from offline_rl.kernels.wide import word
+from offline_rl.kernels.wide import differ_in_thirty_two, word
 
-_WORD = 8
+_WORD, _VECTOR = 8, 32
 # Odd, and with its bits well mixed: 2**64 over the golden ratio.
 _MIXER = np.int64(-7046029254386353131)
 # The first pictures repeat little, so this share of all windows may be new before any repeats.
@@ -22,6 +22,14 @@ class Windows(NamedTuple):
     rows: Array
 
 
+class _Layout(NamedTuple):
+    """Where the pieces of a window lie, in bytes from its start."""
+
+    words: Array
+    # The same in wider pieces, which are compared faster. Empty if a line is too short for one.
+    vectors: Array
+
+
 def find_distinct(pictures: Array, size: int, stride: int, most_share: float) -> Windows | None:
     """The windows of `[N, H, W, C]` pictures. None as soon as too many prove distinct."""
     pictures = np.ascontiguousarray(pictures)
@@ -32,9 +40,7 @@ def find_distinct(pictures: Array, size: int, stride: int, most_share: float) ->
     if span < _WORD:
         return None
 
-    # Where the words of a window lie, from its start. A line's last word may overlap another.
-    in_line = np.minimum(np.arange(0, span, _WORD), span - _WORD)
-    words = np.add.outer(np.arange(size) * line_bytes, in_line).ravel()
+    layout = _Layout(*(_pieces(size, line_bytes, span, each) for each in (_WORD, _VECTOR)))
     tops = np.arange(0, height - size + 1, stride)
     lefts = np.arange(0, width - size + 1, stride)
     corners = np.add.outer(tops * line_bytes, lefts * pixel_bytes).ravel()
@@ -43,7 +49,7 @@ def find_distinct(pictures: Array, size: int, stride: int, most_share: float) ->
     rows = np.empty((count, len(corners)), np.int64)
     starts = np.empty(rows.size, np.int64)
     table = np.zeros(1 << rows.size.bit_length(), np.int32)
-    found = _number_windows(data, corners, words, most_share, table, starts, rows)
+    found = _number_windows(data, corners, layout, most_share, table, starts, rows)
     if found < 0:
         return None
 
@@ -53,12 +59,24 @@ def find_distinct(pictures: Array, size: int, stride: int, most_share: float) ->
     return Windows(distinct, rows.reshape(count, len(tops), len(lefts)))
 
 
+def _pieces(lines: int, line_bytes: int, span: int, piece: int) -> Array:
+    """Offsets of pieces that cover `span` bytes of each line. A line's last two may overlap."""
+    if span < piece:
+        return np.empty(0, np.int64)
+    in_line = np.minimum(np.arange(0, span, piece), span - piece)
+    return np.add.outer(np.arange(lines) * line_bytes, in_line).ravel()
+
+
 @kernel
-def _are_equal(data: Array, first: int, second: int, words: Array) -> bool:
-    difference = 0
-    for offset in words:
-        difference |= word(data, first + offset) ^ word(data, second + offset)
-    return difference == 0
+def _are_equal(data: Array, first: int, second: int, layout: _Layout) -> bool:
+    differ = False
+    if len(layout.vectors):
+        for offset in layout.vectors:
+            differ |= differ_in_thirty_two(data, first + offset, data, second + offset)
+    else:
+        for offset in layout.words:
+            differ |= word(data, first + offset) != word(data, second + offset)
+    return not differ
 
 
 @kernel
@@ -74,7 +92,7 @@ def _hash(data: Array, start: int, words: Array) -> int:
 def _number_windows(
     data: Array,
     corners: Array,
-    words: Array,
+    layout: _Layout,
     most_share: float,
     table: Array,
     starts: Array,
@@ -90,11 +108,11 @@ def _number_windows(
         for place in range(len(corners)):
             start = picture * picture_bytes + corners[place]
             # Most windows are background, as in the picture before, and need no hash.
-            if picture and _are_equal(data, start, start - picture_bytes, words):
+            if picture and _are_equal(data, start, start - picture_bytes, layout):
                 rows[picture, place] = rows[picture - 1, place]
                 continue
-            slot = _hash(data, start, words) & (len(table) - 1)
-            while table[slot] and not _are_equal(data, start, starts[table[slot] - 1], words):
+            slot = _hash(data, start, layout.words) & (len(table) - 1)
+            while table[slot] and not _are_equal(data, start, starts[table[slot] - 1], layout):
                 slot = (slot + 1) & (len(table) - 1)
             if not table[slot]:
                 starts[found] = start
