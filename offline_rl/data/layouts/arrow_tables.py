@@ -119,7 +119,30 @@ def as_table(table: Any) -> pa.Table:
         return pa.table({str(name): _as_arrow(column) for name, column in table.items()})
     if hasattr(table, "iloc"):
         return _from_pandas(table)
-    return pa.table(table)
+    return _without_views(pa.table(table))
+
+
+def _without_views(table: pa.Table) -> pa.Table:
+    """Polars gives text and bytes as views, which many of Arrow's functions do not take."""
+    fields = [field.with_type(_plain_type(field.type)) for field in table.schema]
+    schema = pa.schema(fields, table.schema.metadata)
+    return table if schema == table.schema else table.cast(schema)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if "_view" not in str(kind):
+        return kind
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain_type(kind.value_type), kind.ordered)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_plain_type(kind.value_type), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
+        kind, kind
+    )
 
 
 def _from_pandas(frame: Any) -> pa.Table:
