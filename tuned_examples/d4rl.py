@@ -56,7 +56,7 @@ BY_TASK = {
             critic_penalty=0,
             policy_every=3,
             target_rate=0.04,
-            target_noise=0.15,
+            target_noise=0.1,
         ),
         110_000,
         on_rewards=NormalizeObs(column="reward"),

@@ -40,7 +40,10 @@ _SYSTEM_CONFIG = {
     # With no dashboard, nothing reads these.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
+    # At Ray's low priority, workers all but stop beside any other busy program.
+    "worker_niceness": 0,
 }
+_CLEANER_LOGGER = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
 _private_node: str | None = None
 # By logger: how many of our runs are going on, and the level that it had before the first.
 _quieted: collections.Counter[str] = collections.Counter()
@@ -67,7 +70,8 @@ def init_ray() -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # Packages installed with `pip --user` are found through the home folder.
     user_base = site.getuserbase()
-    worker_variables = {"HOME": str(Path.home())}
+    # Nobody takes this machine away, and Ray Train's watch for that logs an error as it starts.
+    worker_variables = {"HOME": str(Path.home()), "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     # Ray read this variable when it was imported, which may have been before us.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     with mock.patch.dict(
@@ -78,10 +82,15 @@ def init_ray() -> None:
             num_cpus=min(usable_cpus(), max(1, int(ray._private.utils.get_num_cpus()))),
             include_dashboard=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": worker_variables},
+            runtime_env={"env_vars": worker_variables, "worker_process_setup_hook": _set_up_worker},
             _system_config=_SYSTEM_CONFIG,
         )
     _private_node = this_node()
+
+
+def _set_up_worker() -> None:
+    # With no dashboard to ask, this part of Ray Train would warn once a second.
+    logging.getLogger(_CLEANER_LOGGER).setLevel(logging.ERROR)
 
 
 def _cluster_address() -> str | None:

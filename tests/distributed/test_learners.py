@@ -168,11 +168,11 @@ orl.train(steps=10, **settings)
 
 
 def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one(
-    cartpole, tmp_path, monkeypatch
+    cartpole, tmp_path, monkeypatch, capfd
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "factor").write_text("2")
-    addresses, killed = set(), []
+    addresses, priorities, killed = set(), set(), []
 
     def kill_once(record):
         for process in [psutil.Process(), *descendants()]:
@@ -183,6 +183,7 @@ def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one
             ):
                 addresses.update(end.ip for end in (connection.laddr, connection.raddr) if end)
         if record["step"] == 30 and not killed:
+            priorities.update(learner.nice() for learner in learners())
             killed.append(learners()[0])
             killed[0].kill()
 
@@ -203,6 +204,8 @@ def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one
     torch.testing.assert_close(
         outputs(tmp_path / "two"), outputs(tmp_path / "one"), atol=1e-4, rtol=0
     )
+    assert priorities == {psutil.Process().nice()}
+    assert "Failed to query" not in capfd.readouterr().err
     parsed = [ipaddress.ip_address(address) for address in addresses]
     assert parsed and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in parsed), (
         addresses
