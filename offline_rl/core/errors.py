@@ -4,6 +4,7 @@ import errno
 import importlib.util
 import math
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
 
 from offline_rl.core.terminal import printable
@@ -61,6 +62,12 @@ class OfflineRLWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(printable(message), OfflineRLWarning, stacklevel=3)
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    """A list for a message, such as `a, b and 3 more`."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def is_system_fault(error: BaseException) -> bool:

@@ -29,7 +29,7 @@ def table_slice(frame: Any, options: ReadOptions) -> FileSlice:
         raise UserError(f"Cannot read this {type(frame).__name__} as a table: {error}.") from error
     layout = arrow_tables.layout_of(table.schema, _TABLE, options)
     # Rows are counted from 0, as the table's own library counts them.
-    read = functools.partial(read_in_blocks, table, f"{_TABLE}, row", 0)
+    read = functools.partial(arrow_tables.read_in_blocks, table, f"{_TABLE}, row", 0)
     return FileSlice(_TABLE, "table", table.nbytes, read, layout.has_whole_episodes)
 
 
@@ -38,16 +38,6 @@ def named_columns(table: pa.Table, options: ReadOptions) -> Mapping[str, Any]:
     return parts.with_named_parts(
         dict(zip(table.column_names, table.columns, strict=True)), options
     )
-
-
-def read_in_blocks(
-    table: pa.Table, label: str, first_row: int, options: ReadOptions
-) -> Iterator[Block]:
-    """Reads a table about `block_bytes` at a time. Messages count its rows from `first_row`."""
-    rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
-    for start in range(0, table.num_rows, rows):
-        part = table.slice(start, rows)
-        yield from arrow_tables.read_table(part, label, first_row + start, options)
 
 
 def arrays_slice(arrays: Mapping[str, Any]) -> FileSlice:

@@ -13,7 +13,7 @@ from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import BadRowError, DataError, UserError, warn
+from offline_rl.core.errors import BadRowError, DataError, UserError, abridged, warn
 from offline_rl.core.specs import Array, Space, Spaces, Spec
 from offline_rl.data.containers.packed import plain_dtype
 from offline_rl.data.source import Source
@@ -75,9 +75,7 @@ class Vocabulary:
     def __str__(self) -> str:
         if self.is_one_hot:
             return f"one-hot, with {len(self.labels)} choices"
-        shown = ", ".join(repr(label)[:40] for label in self.labels[:_LABELS_SHOWN])
-        hidden = len(self.labels) - _LABELS_SHOWN
-        return f"one of {shown}" + (f" and {hidden} more" if hidden > 0 else "")
+        return f"one of {abridged([repr(label)[:40] for label in self.labels], _LABELS_SHOWN)}"
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Vocabulary":

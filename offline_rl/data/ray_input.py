@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.in_memory import read_in_blocks
 from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.options import ReadOptions
 from offline_rl.execution.ray_engine import StoredBlock, materialize
@@ -29,4 +28,4 @@ def slices_of(dataset: Any, options: ReadOptions) -> list[FileSlice]:
 
 
 def _read_block(block: StoredBlock, first_row: int, options: ReadOptions) -> Iterator[Block]:
-    yield from read_in_blocks(block.table(), f"{_NAME}, row", first_row, options)
+    yield from arrow_tables.read_in_blocks(block.table(), f"{_NAME}, row", first_row, options)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from offline_rl.core import column_names
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, abridged
 
 # The kinds of a column. A `strptime` format, such as `%d/%m/%Y`, is a time too.
 NUMBER = "number"
@@ -128,6 +128,4 @@ def _union(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
 
 
 def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    hidden = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+    return abridged(list(names), _MOST_NAMES_SHOWN)

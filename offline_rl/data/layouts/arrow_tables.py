@@ -83,6 +83,16 @@ def needed_columns(
     return [name for name in schema.names if name in used]
 
 
+def read_in_blocks(
+    table: pa.Table, label: str, first_row: int, options: ReadOptions
+) -> Iterator[Block]:
+    """Reads a table about `block_bytes` at a time. Messages count its rows from `first_row`."""
+    rows = max(1, options.block_bytes * table.num_rows // max(1, table.nbytes))
+    for start in range(0, table.num_rows, rows):
+        part = table.slice(start, rows)
+        yield from read_table(part, label, first_row + start, options)
+
+
 def read_table(
     table: pa.Table, label: str, first_row: int, options: ReadOptions
 ) -> Iterator[Block]:

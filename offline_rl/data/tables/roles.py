@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from offline_rl.core import column_names
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, abridged
 from offline_rl.data.options import ColumnChoices, ReadOptions
 
 # Before Gymnasium, a time limit set `done` and left its mark in the step's info.
@@ -167,11 +167,7 @@ def role_named(name: str) -> str | None:
 
 
 def listing(found: Sequence[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in found[:_MOST_NAMES_LISTED])
-    hidden = len(found) - _MOST_NAMES_LISTED
-    if hidden > 0:
-        return f"{shown} and {hidden} more"
-    return shown or "none"
+    return abridged([repr(name[:40]) for name in found], _MOST_NAMES_LISTED) or "none"
 
 
 def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
