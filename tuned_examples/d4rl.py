@@ -50,15 +50,15 @@ BY_TASK = {
         orl.ReBRAC(
             lr=2e-3,
             policy_lr=1e-3,
-            gamma=0.98,
+            gamma=0.985,
             reward_scale=0.1,
-            policy_penalty=0.004,
+            policy_penalty=0.0025,
             critic_penalty=0,
             policy_every=3,
             target_rate=0.04,
             target_noise=0.1,
         ),
-        110_000,
+        180_000,
         on_rewards=NormalizeObs(column="reward"),
     ),
 }
