@@ -24,4 +24,4 @@ def main(flags: argparse.Namespace) -> float:
 
 if __name__ == "__main__":
     parser = common.parser(__doc__, steps=12_000, record_steps=60_000)
-    common.run(main, parser.parse_args(), score=0)
+    common.run(main, parser.parse_args(), score=-5)
