@@ -4,12 +4,13 @@ Between operations they spin, which is fastest while each has a core. Beside ano
 they spend their turns spinning, and the others wait for them. Nothing here changes any result.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -37,6 +38,21 @@ def on_team(function: Callable[[Any], None], argument: Any, threads: int) -> Non
         library.GOMP_parallel(function, argument, threads, 0)
     else:
         function(argument)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Keeps torch's work on the calling thread. `torch.set_num_threads` would empty its caches."""
+    library = _library()
+    if library is None:
+        yield
+        return
+    threads = library.omp_get_max_threads()
+    library.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        library.omp_set_num_threads(threads)
 
 
 class SpinControl:

@@ -1,6 +1,7 @@
 """`Learner`: one update of any algorithm's networks."""
 
 import collections
+import contextlib
 import copy
 import math
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import UpdateContext
-from offline_rl.core import heap
+from offline_rl.core import heap, openmp
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.batching import rank_rows
 from offline_rl.loader.collation import Batch
@@ -19,6 +20,8 @@ from offline_rl.training.gradients import Gradients
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
+# Up to this size, waking other threads takes longer than moving a weight.
+_SMALL_WEIGHT = 2**16
 # In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
 _POLICY, _TRAINED = "networks.policy.", "trained.policy."
 
@@ -43,6 +46,7 @@ class Learner:
             heap.keep_freed_memory()
         self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
         self._gradients = Gradients(task.algorithm, self._networks, self.bf16)
+        self._is_small = all(weight.numel() <= _SMALL_WEIGHT for weight in self._gradients.weights)
         # A loss may give a term on some updates only, so each has a count of its own.
         self._term_totals: dict[str, Tensor] = {}
         self._term_counts: collections.Counter[str] = collections.Counter()
@@ -58,7 +62,8 @@ class Learner:
     def update(self, batch: Batch) -> None:
         terms = self._gradients(batch, self._begin_update(batch))
         self._group.sum_gradients(self._gradients.weights)
-        self._move_weights()
+        with openmp.one_thread() if self._is_small else contextlib.nullcontext():
+            self._move_weights()
         for name, term in terms.items():
             if name not in self._term_totals:
                 self._term_totals[name] = torch.zeros_like(term)

@@ -5,11 +5,22 @@ import threading
 import types
 
 import pytest
-import torch  # noqa: F401  (it loads OpenMP)
+import torch
 
 from offline_rl.core import openmp
 
 pytestmark = pytest.mark.skipif(openmp._library() is None, reason="needs GNU OpenMP")
+
+
+def test_one_thread_gives_the_others_back_even_after_an_error():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(3)
+    with pytest.raises(KeyError), openmp.one_thread():
+        inside = torch.get_num_threads()
+        raise KeyError
+    after = torch.get_num_threads()
+    torch.set_num_threads(usual)
+    assert (inside, after) == (1, 3)
 
 
 def test_threads_stop_spinning_only_while_cores_are_short(monkeypatch):
