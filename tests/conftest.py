@@ -7,6 +7,8 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     NO_GCE_CHECK="true",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    GOOGLE_GCLOUD_ADC_PATH_OVERRIDE="/nonexistent",
     AWS_EC2_METADATA_DISABLED="true",
     OFFLINE_RL_RLU_URL="http://127.0.0.1:9",
     HF_ENDPOINT="http://127.0.0.1:9",
@@ -14,6 +16,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
 
 import pytest
 from helpers import SHARED, TINY

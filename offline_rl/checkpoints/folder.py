@@ -13,6 +13,7 @@ import filelock
 from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.lease import Lease
+from offline_rl.core import addresses
 from offline_rl.core.errors import TrainingError, UserError, warn
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.store import PathLike, locate
@@ -23,22 +24,24 @@ _LOCK = ".lock"
 
 def checkpoint_in(run: str, step: int) -> str:
     """The folder of a step's checkpoint, given the run's path or URI."""
-    return f"{run}/checkpoints/step-{step:08d}"
+    return addresses.joined(run, f"checkpoints/step-{step:08d}")
 
 
 class RunFolder:
     """Reads and writes a run's checkpoints and JSON files, and keeps other runs out."""
 
     def __init__(self, path: PathLike) -> None:
-        self.name = os.fspath(path).rstrip("/")
+        # The address opens the folder, and the name may be printed and saved.
+        self.address = os.fspath(path).rstrip("/")
+        self.name = addresses.without_secrets(self.address)
         self.storage, self.path = locate(path)
         self.is_local = self.storage.is_local
         self._lease = Lease(self.storage, f"{self.path}/{_LOCK}", self.name)
 
     @property
-    def absolute_name(self) -> str:
+    def absolute_address(self) -> str:
         """The path or the URI, as another process would have to give it."""
-        return self.name if "://" in self.name else os.path.abspath(self.name)
+        return self.address if "://" in self.address else os.path.abspath(self.address)
 
     def checkpoint_path(self, step: int) -> str:
         return checkpoint_in(self.path, step)
@@ -100,7 +103,9 @@ class RunFolder:
         try:
             return json.loads(text)
         except ValueError as error:
-            raise UserError(f"{self.name}/{name} is damaged ({error}). Remove it.") from error
+            raise UserError(
+                f"{addresses.joined(self.name, name)} is damaged ({error}). Remove it."
+            ) from error
 
     def read_metrics(self) -> list[dict[str, float]]:
         """The run's records, in the order that they were logged."""

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
+from offline_rl.core import addresses
 
 # Flags that take NAME=VALUE, by the key under which a file gives them as a table.
 _TABLES = {"columns": "column", "kinds": "kind", "set": "fields", "sweep": "sweep"}
@@ -54,13 +55,14 @@ def _parsed(path: str) -> dict[str, Any]:
     storage, file = locate(path)
     if not storage.is_file(file):
         raise orl.UserError(f"{path} is no file. Give a run's config.json, or your own.")
-    ending = path.rpartition(".")[2].lower().replace("yml", "yaml")
+    ending = addresses.bare(path).rpartition(".")[2].lower().replace("yml", "yaml")
     if ending not in parsers:
         raise orl.UserError(f"{path} must end in .json, .toml or .yaml, to say what it is.")
     try:
         content = parsers[ending](storage.read(file).decode("utf-8-sig"))
     except (ValueError, yaml.YAMLError) as error:
-        raise orl.UserError(f"{path} is not valid {ending.upper()}: {error}") from error
+        cause = " ".join(str(error).split())
+        raise orl.UserError(f"{path} is not valid {ending.upper()}: {cause}") from error
     if not isinstance(content, dict):
         raise orl.UserError(f"{path} must hold names with their values, such as steps and lr.")
     return content

@@ -7,8 +7,9 @@ import click
 import offline_rl as orl
 from offline_rl.cli import options
 from offline_rl.core import user_code
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.limits import format_size
-from offline_rl.core.terminal import say
+from offline_rl.core.terminal import lines, say
 
 _FORMATS = "[parquet|json|tfrecord|lerobot|YOURS]"
 _layout = click.option(
@@ -43,7 +44,7 @@ def inspect(
     if as_json:
         options.show_json(summary)
     else:
-        warnings = "\n".join(summary["warnings"]) or "none"
+        warnings = lines(summary["warnings"]) or "none"
         options.show_table(facts(summary) | {"Warnings": warnings})
 
 
@@ -72,7 +73,7 @@ def convert(
     if top is not None:
         data = data.top(top)
     data.write(out, **arguments)
-    say(f"Wrote {out}")
+    say(f"Wrote {without_secrets(out)}")
 
 
 @click.command()
@@ -100,7 +101,7 @@ def prepare(
     (folder,) = prepared._source.prepared
     count = len(folder.manifest.shards)
     shards = "shards" if count > 1 else "shard"
-    say(f"Prepared {out}: {format_size(folder.nbytes)} in {count:,} {shards}")
+    say(f"Prepared {without_secrets(out)}: {format_size(folder.nbytes)} in {count:,} {shards}")
 
 
 @click.command()
@@ -123,4 +124,4 @@ def record(code: tuple[str, ...], **arguments: Any) -> None:
     """Play an environment, and write the play as a dataset."""
     user_code.load_all(code)
     orl.record(**arguments)
-    say(f"Wrote {arguments['steps']:,} steps to {arguments['out']}")
+    say(f"Wrote {arguments['steps']:,} steps to {without_secrets(arguments['out'])}")

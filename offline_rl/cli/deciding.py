@@ -8,7 +8,8 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options, recalling
-from offline_rl.core.terminal import aligned, say
+from offline_rl.core.addresses import without_secrets
+from offline_rl.core.terminal import aligned, lines, say
 
 _memory_budget = click.option("--memory-budget", metavar="SIZE", help="Such as 2GB.")
 
@@ -59,7 +60,7 @@ def compare(
     if as_json:
         options.show_json(result)
         return
-    say("\n".join(_lines(result)))
+    say(lines(_lines(result)))
     if "report" in given:
         say(f"Wrote {given['report']}")
 
@@ -122,5 +123,8 @@ def predict(
     table = policy.predict(list(data), memory_budget=memory_budget, **read.keywords)
     table_files.write(table, out)
     options.show_table(
-        {"Wrote": f"{out}, {table.num_rows:,} rows", "Columns": ", ".join(table.column_names)}
+        {
+            "Wrote": f"{without_secrets(out)}, {table.num_rows:,} rows",
+            "Columns": ", ".join(table.column_names),
+        }
     )

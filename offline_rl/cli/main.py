@@ -8,9 +8,9 @@ import click
 
 import offline_rl
 from offline_rl.cli import cache, data, deciding, policy, train
-from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError
+from offline_rl.core.errors import OfflineRLWarning, TrainingError, UserError, safe_to_show
 from offline_rl.core.signals import exit_on_termination
-from offline_rl.core.terminal import say
+from offline_rl.core.terminal import Lines, say
 
 
 @click.group(
@@ -51,10 +51,12 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             command.main(arguments, "offline-rl", standalone_mode=False)
         except click.ClickException as error:
+            error.message = safe_to_show(error.message)
             error.show()
             sys.exit(2)
         except (UserError, TrainingError) as error:
-            say(f"Error: {error}", to_stderr=True)
+            # Our errors escape their own text.
+            say(Lines(f"Error: {error}"), to_stderr=True)
             sys.exit(2)
         except click.Abort:
             sys.exit(130)

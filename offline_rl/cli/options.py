@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import click
 
 import offline_rl as orl
-from offline_rl.core.terminal import say
+from offline_rl.core.terminal import lines, printable, say
 
 Command = Callable[..., Any]
 # `orl.read`, with the reading options that were given as its `keywords`.
@@ -149,5 +149,5 @@ def show_table(table: dict[str, str]) -> None:
     """Prints names and texts in two aligned columns."""
     width = max(map(len, table)) + 2
     for name, text in table.items():
-        indented = text.replace("\n", "\n" + " " * width)
-        say(name.ljust(width) + indented)
+        first, *others = printable(text).split("\n")
+        say(lines([name.ljust(width) + first, *(" " * width + line for line in others)]))

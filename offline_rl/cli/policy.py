@@ -6,6 +6,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options, recalling
+from offline_rl.core.terminal import lines
 
 _ESTIMATORS = {
     "is": "Importance sampling",
@@ -107,7 +108,7 @@ def _offline_table(result: dict[str, Any]) -> dict[str, str]:
             f"{result['effective_sample_size']:.1f} of {result['episodes']} episodes"
         )
     if result["notes"]:
-        table["Note"] = "\n".join(result["notes"])
+        table["Note"] = lines(result["notes"])
     return table
 
 
@@ -137,5 +138,5 @@ def export(run: str, out: str, best: bool, code: tuple[str, ...], **arguments: A
         columns = signature.get("columns", {}).get(name)
         inputs.append(f"{text}, of {', '.join(columns)}" if columns else text)
     options.show_table(
-        {"Wrote": out, "Inputs": "\n".join(inputs), "Outputs": "\n".join(signature["outputs"])}
+        {"Wrote": out, "Inputs": lines(inputs), "Outputs": lines(signature["outputs"])}
     )

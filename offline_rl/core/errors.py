@@ -1,23 +1,35 @@
 """The errors and warnings that reach users."""
 
+import contextlib
+import contextvars
 import errno
 import importlib.util
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from offline_rl.core.terminal import printable
+from offline_rl.core.addresses import without_secrets
+from offline_rl.core.terminal import Lines, lines
 
 # A damaged offset in a file makes the system refuse a seek or a size with one of these.
 _ERRNOS_OF_DAMAGE = (None, errno.EINVAL, errno.EOVERFLOW)
+_is_muted = contextvars.ContextVar("is_muted", default=False)
+
+
+def safe_to_show(*messages: object) -> Lines:
+    """A line for each message, with no secret of an address and no control character."""
+    return lines(without_secrets(str(message)) for message in messages)
 
 
 class UserError(ValueError):
-    """A mistake that the user can fix. The message says what is wrong and what to do."""
+    """A mistake that the user can fix. The message says what is wrong and what to do.
+
+    Each argument is one line of it.
+    """
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return safe_to_show(*self.args)
 
 
 class DataError(UserError):
@@ -51,6 +63,9 @@ class BadRowError(MalformedError):
 class TrainingError(RuntimeError):
     """A run that could not go on. Its last good checkpoint is left in place."""
 
+    def __str__(self) -> str:
+        return safe_to_show(*self.args)
+
 
 class WorkerLostError(TrainingError):
     """A process died. Starting again may well work."""
@@ -61,7 +76,18 @@ class OfflineRLWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), OfflineRLWarning, stacklevel=3)
+    if not _is_muted.get():
+        warnings.warn(safe_to_show(message), OfflineRLWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops this thread's calls of `warn`. `warnings.catch_warnings` would affect every thread."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def abridged(names: Sequence[str], most: int) -> str:
@@ -93,6 +119,12 @@ def require_within(low: float, high: float, **settings: float) -> None:
 def require_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise UserError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+
+
+def require_local(path: object) -> None:
+    """For a file that is written with `pathlib`, which would take a URI for a folder's name."""
+    if "://" in str(path):
+        raise UserError(f"Cannot write to {path}. Name a file on this machine, and copy it there.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -3,12 +3,13 @@
 import io
 import logging
 import math
-import warnings
 
 import imagecodecs
 import numpy as np
 import pyarrow as pa
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from offline_rl.core import limits
 from offline_rl.core.errors import BadRowError, is_system_fault
@@ -53,8 +54,9 @@ def image_spec(column: pa.Array) -> Spec:
 
 def decode_one(frame: bytes) -> Array:
     """Decodes one PNG or JPEG: to `[H, W]` if it is grey, and else to `[H, W, C]`."""
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        width, height = Image.open(io.BytesIO(frame), formats=["PNG", "JPEG"]).size
+    # These read only the header. `Image.open` would also warn of sizes that are refused below.
+    header = PngImageFile if frame.startswith(PNG) else JpegImageFile
+    width, height = header(io.BytesIO(frame)).size
     if width * height > limits.IMAGE_PIXELS:
         raise ValueError(f"{width}x{height} is past the limit of {limits.IMAGE_PIXELS:,} pixels")
     if frame.startswith(JPEG) and _JPEG_END not in frame[max(0, frame.rfind(_JPEG_SCAN)) :]:

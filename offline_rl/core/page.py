@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import UserError, require_local
 from offline_rl.core.terminal import printable
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ def figure(drawn: "Figure", description: str, dpi: int = 100) -> Html:
 
 def check_target(path: Any) -> None:
     """Raises if `path` cannot be written. Call it before making a page that takes long."""
+    require_local(path)
     folder = next(each for each in Path(path).absolute().parents if each.exists())
     if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")

@@ -2,15 +2,31 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
 
 
+class Lines(str):
+    """Escaped text whose line breaks are our own. `printable` leaves it as it is."""
+
+    __slots__ = ()
+
+
 def printable(message: object) -> str:
-    """Escapes control characters, so that text from files cannot act on the terminal."""
-    text = str(message)
-    return text if text.isprintable() else "".join(map(_escaped, text))
+    """Escapes control characters, so that text from files cannot act on the terminal.
+
+    That includes line breaks, with which a column's name could pass for a line of ours.
+    """
+    text = message if isinstance(message, str) else str(message)
+    if isinstance(text, Lines) or text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def lines(messages: Iterable[object]) -> Lines:
+    """The messages, each on a line of its own."""
+    return Lines("\n".join(map(printable, messages)))
 
 
 def say(message: object, *, to_stderr: bool = False, essential: bool = True) -> None:
@@ -33,13 +49,8 @@ def say(message: object, *, to_stderr: bool = False, essential: bool = True) -> 
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
+def aligned(rows: Sequence[Sequence[str]]) -> Lines:
     """A table whose columns are padded to their widest cell."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _escaped(character: str) -> str:
-    if character.isprintable() or character == "\n":
-        return character
-    return repr(character)[1:-1]
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return lines("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

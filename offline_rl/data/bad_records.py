@@ -3,8 +3,13 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from offline_rl.core.errors import DataError, MalformedError, UserError, is_system_fault
-from offline_rl.core.terminal import printable
+from offline_rl.core.errors import (
+    DataError,
+    MalformedError,
+    UserError,
+    is_system_fault,
+    safe_to_show,
+)
 from offline_rl.data.blocks import Block, ReadWarning
 from offline_rl.data.options import ReadOptions
 
@@ -23,7 +28,7 @@ class BadRecordError(DataError):
         self.advice = advice or _USUAL_ADVICE
 
     def __str__(self) -> str:
-        return printable(f"{self.problem}. {self.advice}")
+        return safe_to_show(f"{self.problem}. {self.advice}")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
+from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.memory import Allowance
 from offline_rl.data.blocks import FileSlice
@@ -47,8 +48,14 @@ def _key(files: Sequence[File], options: ReadOptions) -> str | None:
     """The cache key of these files with these options, or None if they cannot be cached."""
     if options.to_steps or options.acting or not all(file.stamp.version for file in files):
         return None
-    listed = [(file.storage.kind, file.path, file.is_in_folder, file.stamp) for file in files]
+    listed = [(file.storage.kind, _identity(file), file.is_in_folder, file.stamp) for file in files]
     return key_of(listed, options.saved(), registry.added_names())
+
+
+def _identity(file: File) -> str:
+    """The file's path without its password, which could be guessed from a hash."""
+    _, query = addresses.split_query(file.path)
+    return addresses.bare(file.path) + query
 
 
 def _known_to_cache(

@@ -1,16 +1,15 @@
 """`inspect`: what a dataset holds, and what looks wrong in it."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from offline_rl.core import column_names, memory
+from offline_rl.core import column_names, memory, page
 from offline_rl.core.episode_arrays import ENTRY, computable
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import OfflineRLWarning
+from offline_rl.core.errors import muted
 from offline_rl.core.specs import Array, Spaces, Spec
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
@@ -35,6 +34,8 @@ def inspect(
         report: An HTML file to write, with plots and sample frames.
         memory_budget: The most that reading may take. The default is half of the machine's memory.
     """
+    if report is not None:
+        page.check_target(report)
     source = source_of(data)
     budget = memory.budget_bytes(memory_budget)
     source.allowance = memory.Allowance(budget)
@@ -45,7 +46,7 @@ def inspect(
         with making.create(env) as made:
             declared = making.spaces_of(made)
     # Warnings go into the summary instead.
-    with warnings.catch_warnings(action="ignore", category=OfflineRLWarning):
+    with muted():
         specs = source.schema.specs
         count = functools.partial(_decode_and_count, declared, source.fill is not None)
         stats = DatasetStats.merge(source.map(count, source.request()), budget)

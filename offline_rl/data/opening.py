@@ -1,10 +1,13 @@
 """The ways to make a `Dataset`."""
 
+import collections
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from offline_rl.core import column_names
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError, import_ray, require_choice, require_positive
 from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
@@ -119,7 +122,7 @@ def _open(
         raise UserError("--shards is for rlu:// downloads. Choose local files with a glob.")
     ray_options = ray_options or {}
     if paths:
-        description = ", ".join(map(str, paths[:_PATHS_DESCRIBED]))
+        description = ", ".join(map(without_secrets, paths[:_PATHS_DESCRIBED]))
         if len(paths) > _PATHS_DESCRIBED:
             description += ", ..."
         found = _find_files(paths, shards, filesystem)
@@ -173,7 +176,18 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
         places = download.fetch_shards(str(path), shards) if _is_download(path) else [path]
         for each in places:
             found |= {file.path: file for file in listing.find(each, filesystem)}
-    return list(found.values())
+    return _with_distinct_names(found.values())
+
+
+def _with_distinct_names(found: Iterable[files.File]) -> list[files.File]:
+    """Numbers the addresses that differ only in their query, since rows know their file by name."""
+    seen: collections.Counter[str] = collections.Counter()
+    named = []
+    for file in found:
+        seen[file.name] += 1
+        suffix = f" ({seen[file.name]})" if seen[file.name] > 1 else ""
+        named.append(dataclasses.replace(file, name=file.name + suffix))
+    return named
 
 
 def from_ray(

@@ -13,7 +13,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.limits import format_size
 from offline_rl.core.page import Html, tag
 from offline_rl.core.specs import Array, Spec
-from offline_rl.core.terminal import printable
+from offline_rl.core.terminal import lines, printable
 from offline_rl.data import labels
 from offline_rl.data.reading import Reading
 from offline_rl.data.source import Source
@@ -43,7 +43,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     memory = f"{format_size(sizes['decoded'])} to train from memory"
     if 2 * sizes["encoded"] < sizes["decoded"]:
         memory += f", or {format_size(sizes['encoded'])} with images left encoded"
-    reading = "\n".join(Reading.from_json(summary["reading"]).lines())
+    reading = lines(Reading.from_json(summary["reading"]).lines())
     return {
         "Format": data_format,
         "Reading": reading or "as the format defines",
@@ -51,8 +51,8 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         "Steps": steps.format(**summary),
         "Returns": _format_statistics(summary["returns"]),
         "Lengths": _format_statistics(summary["lengths"]),
-        "Spaces": "\n".join(f"{name}: {space}" for name, space in summary["spaces"].items()),
-        "Columns": "\n".join(f"{name}: {spec}" for name, spec in summary["columns"].items()),
+        "Spaces": lines(f"{name}: {space}" for name, space in summary["spaces"].items()),
+        "Columns": lines(f"{name}: {spec}" for name, spec in summary["columns"].items()),
         "Memory": memory,
     }
 

@@ -57,8 +57,8 @@ def of_launch(error: BaseException) -> TrainingError:
     if reasons:
         return WorkerLostError(f"A learner or its data worker died ({reasons[0]})")
     return TrainingError(
-        f"The learners could not start: {_described(causes[0])}\n"
-        "Check that every node has the same packages, and can reach the others."
+        f"The learners could not start: {_described(causes[0])}",
+        "Check that every node has the same packages, and can reach the others.",
     )
 
 
@@ -66,4 +66,4 @@ def _described(error: BaseException) -> str:
     """The error's type and message, without the traceback that Ray adds for a task."""
     if isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
-    return f"{type(error).__name__}: {str(error).strip()}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
 from offline_rl.core import page
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError, require_positive, require_within, warn
 from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
@@ -94,7 +95,7 @@ def _named(policies: Any, checkpoints: bool) -> list[tuple[str, PolicyLike]]:
         named = [(str(name), each) for name, each in policies.items()]
     else:
         named = [
-            (f"policy {number}" if isinstance(each, Policy) else str(each), each)
+            (f"policy {number}" if isinstance(each, Policy) else without_secrets(str(each)), each)
             for number, each in enumerate(policies, 1)
         ]
     if not named:
@@ -114,8 +115,8 @@ def _checkpoints(name: str, run: PolicyLike) -> list[tuple[str, PolicyLike]]:
     if isinstance(run, Policy):
         return [(name, run)]
     folder = RunFolder(run)
-    paths = [checkpoint_in(folder.name, step) for step in folder.steps()]
-    return [(path, path) for path in paths] or [(name, run)]
+    paths = [checkpoint_in(folder.address, step) for step in folder.steps()]
+    return [(without_secrets(path), path) for path in paths] or [(name, run)]
 
 
 def _own_env(policies: Sequence[Policy]) -> str:

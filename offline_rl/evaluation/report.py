@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from matplotlib.ticker import MaxNLocator
 
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import page
-from offline_rl.core.errors import OfflineRLWarning, UserError
+from offline_rl.core.errors import UserError, muted
 from offline_rl.core.page import Html, tag
+from offline_rl.core.terminal import lines
 from offline_rl.data.reading import Reading
 from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike
@@ -197,13 +197,13 @@ def _data(source: Source | None, best: Policy) -> Iterator[Html]:
     texts = {}
     if source is not None:
         texts["Judged on"] = f"{source.description} ({source.format})"
-        texts["Reading"] = "\n".join(source.reading.lines()) or "as the format defines"
+        texts["Reading"] = lines(source.reading.lines()) or "as the format defines"
     if trained:
         counts = f"{trained['episodes']:,} episodes, {trained['steps']:,} steps"
         mean = number(trained["reward_sum"] / trained["episodes"])
         texts["The first trained on"] = f"{trained['description']}: {counts}, mean return {mean}"
         reading = Reading.from_json(trained.get("reading", {})).lines()
-        texts.setdefault("Reading", "\n".join(reading) or "as the format defines")
+        texts.setdefault("Reading", lines(reading) or "as the format defines")
     yield tag("h2", "Data")
     yield page.facts(texts)
     if source is not None:
@@ -216,7 +216,7 @@ def _clip(name: str, policy: Policy, env: EnvLike) -> Iterator[Html]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "clip.gif")
         try:
-            with warnings.catch_warnings(action="ignore", category=OfflineRLWarning):
+            with muted():
                 evaluate(policy, env, episodes=1, video=file, max_steps=_CLIP_STEPS)
         except (UserError, TypeError, NotImplementedError) as error:
             yield tag("p", f"There is no clip: {error}", class_="note")

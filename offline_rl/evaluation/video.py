@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from offline_rl.core.errors import UserError, import_extra
+from offline_rl.core.errors import UserError, import_extra, require_local
 from offline_rl.core.specs import Array
 from offline_rl.data.storage.store import PathLike
 from offline_rl.envs.making import Env
@@ -21,6 +21,7 @@ class Video:
     """A context manager that collects an environment's frames, and completes the file on exit."""
 
     def __init__(self, path: PathLike) -> None:
+        require_local(path)
         self._path = Path(path)
         suffix = self._path.suffix.lower()
         if suffix not in (".gif", ".mp4"):

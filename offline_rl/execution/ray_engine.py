@@ -20,6 +20,9 @@ from offline_rl.execution import ray_runtime
 from offline_rl.execution.engines import Engine, Task, Transform
 from offline_rl.execution.ray_transport import pack_item, unpack_items
 
+# It is the only way to bound a read task's retries. The filter covers this module's calls alone.
+warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
+
 _TASK_RETRIES = 3
 # Enough that workers finish together, and few enough that small files share a task's cost.
 _TASKS_PER_WORKER = 16
@@ -107,13 +110,11 @@ class RayEngine(Engine):
         remote_arguments: dict[str, Any] = {"max_retries": _TASK_RETRIES}
         if self.reads_here:
             remote_arguments["scheduling_strategy"] = ray_runtime.on_node(self.node)
-        # `ray_remote_args` is deprecated, but is the only way to bound a read task's retries.
         options = {"ray_remote_args": remote_arguments, **defaults}
         options |= self.ray_options.get("read_kwargs", {})
-        with warnings.catch_warnings(action="ignore"):
-            return ray.data.read_datasource(
-                TaskSource(tasks), override_num_blocks=len(tasks), **options
-            )
+        return ray.data.read_datasource(
+            TaskSource(tasks), override_num_blocks=len(tasks), **options
+        )
 
     def run(
         self, tasks: Sequence[Task], transform: Transform | None = None, ordered: bool = True
@@ -165,13 +166,12 @@ class RayEngine(Engine):
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
         options |= self.ray_options.get("map_batches_kwargs", {})
-        with warnings.catch_warnings(action="ignore"):
-            return dataset.map_batches(
-                _transform_items,  # type: ignore[arg-type]
-                fn_kwargs={"transform": user_code.dumps(transform, ray.cloudpickle)},
-                batch_format="pyarrow",
-                **options,
-            )
+        return dataset.map_batches(
+            _transform_items,  # type: ignore[arg-type]
+            fn_kwargs={"transform": user_code.dumps(transform, ray.cloudpickle)},
+            batch_format="pyarrow",
+            **options,
+        )
 
     def _configure(self, context: ray.data.DataContext, ordered: bool) -> None:
         context.enable_progress_bars = context.print_on_execution_start = False

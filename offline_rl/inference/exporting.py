@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.graph.stage import Stage
-from offline_rl.core.errors import UserError, import_extra, require_choice
+from offline_rl.core.errors import UserError, import_extra, require_choice, require_local
 from offline_rl.core.specs import Spec, specs_to_json
 from offline_rl.data.labels import TEXT, Labels
 from offline_rl.data.storage.store import PathLike
@@ -25,6 +26,8 @@ from offline_rl.inference.policy import Policy
 
 FORMATS = ("onnx", "pt2")
 _EXAMPLE_ROWS = 3
+# Silencing changes the whole process, so two threads that overlap would leave it silent.
+_exporting = threading.Lock()
 
 
 def export(
@@ -43,6 +46,7 @@ def export(
     ONNX takes and gives text as text. In `pt2` it is a position in the signature's `labels`.
     A `Flow` policy also takes `noise`, standard normal numbers.
     """
+    require_local(path)
     file = Path(path)
     if not format:
         format = "pt2" if file.suffix == ".pt2" else "onnx"
@@ -209,8 +213,12 @@ def _serialize(
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Hides the exporters' warnings, logs and progress. The caller reports their failures."""
-    previous_level = logging.root.manager.disable
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+    with (
+        _exporting,
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        previous_level = logging.root.manager.disable
         logging.disable(logging.CRITICAL)
         try:
             yield

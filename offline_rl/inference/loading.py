@@ -7,7 +7,7 @@ from torch import nn
 from offline_rl.checkpoints import checkpoint_files
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
-from offline_rl.core import user_code
+from offline_rl.core import addresses, user_code
 from offline_rl.core.errors import UserError
 from offline_rl.data.storage.store import PathLike
 from offline_rl.inference.policy import Policy
@@ -35,8 +35,9 @@ def load_policy(
     checkpoint = open_checkpoint(path, ("policy",), best)
     policy_spec = PolicySpec.from_json(checkpoint.manifest["policy"], model)
     policy = policy_spec.policy(checkpoint.tensors["policy"])
-    run = checkpoint_name(path, checkpoint).rpartition("/checkpoints/step-")[0]
-    policy._provenance = Provenance.of(checkpoint.manifest, run or None)
+    folder, query = addresses.split_query(checkpoint_address(path, checkpoint))
+    run = folder.rpartition("/checkpoints/step-")[0]
+    policy._provenance = Provenance.of(checkpoint.manifest, run + query if run else None)
     return policy
 
 
@@ -73,12 +74,12 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
         raise DamagedError(message) from error
 
 
-def checkpoint_name(path: PathLike, checkpoint: Checkpoint) -> str:
+def checkpoint_address(path: PathLike, checkpoint: Checkpoint) -> str:
     """The absolute path or the URI of a checkpoint that was opened from `path`."""
     run = RunFolder(path)
     if _is_one_checkpoint(run):
-        return run.absolute_name
-    return checkpoint_in(run.absolute_name, checkpoint.step)
+        return run.absolute_address
+    return checkpoint_in(run.absolute_address, checkpoint.step)
 
 
 def _is_one_checkpoint(folder: RunFolder) -> bool:

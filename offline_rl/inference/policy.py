@@ -10,7 +10,7 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Array, Spec, squeezed
-from offline_rl.core.terminal import printable
+from offline_rl.core.terminal import lines
 from offline_rl.data.labels import UNKNOWN
 from offline_rl.inference.actor import Actor, Tensors, zeros
 from offline_rl.inference.features import Features
@@ -37,7 +37,7 @@ class Policy:
         labels = self._features.labels
         spaces = self._actor.env_spec.actions
         actions = ", ".join(f"{name}: {labels.get(name, space)}" for name, space in spaces.items())
-        return printable(f"Policy giving {actions}, through this chain:\n{self._actor.chain}")
+        return lines([f"Policy giving {actions}, through this chain:", self._actor.chain])
 
     def reset(self, done: Any = None, *, seed: int | None = None) -> None:
         """Starts a new episode: in every environment, or in those for which `done` is true.

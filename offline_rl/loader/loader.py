@@ -134,9 +134,11 @@ class Loader(IterableDataset[Batch]):
             saved = state["settings"].get(name)
             if saved != current:
                 raise UserError(
-                    f"This state is from a loader with another order of batches:\n  {name}\n"
-                    f"    saved: {saved}\n    new:   {current}\n"
-                    "Call batches() with the data and the arguments that it was saved with."
+                    "This state is from a loader with another order of batches:",
+                    f"  {name}",
+                    f"    saved: {saved}",
+                    f"    new:   {current}",
+                    "Call batches() with the data and the arguments that it was saved with.",
                 )
         self._seek(state["epoch"], state["batches"], copy.deepcopy(state["cursor"]))
 

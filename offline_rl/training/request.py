@@ -9,6 +9,7 @@ from torch import nn
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
 from offline_rl.core import serialization
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.labels import Labels
@@ -87,6 +88,15 @@ def _resumed_settings(given: dict[str, Any], saved: Mapping[str, Any]) -> dict[s
         # An environment's factory is not saved, and these cannot do without it.
         settings |= {"stop_return": None, "eval_every": None}
     return settings | given
+
+
+def saved_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """What a run keeps in order to read its data again. It has no credentials."""
+    if arguments is None:
+        return None
+    if "mix" in arguments:
+        return {**arguments, "mix": list(map(saved_arguments, arguments["mix"]))}
+    return {**arguments, "path": list(map(without_secrets, arguments["path"]))}
 
 
 def read_again(arguments: Mapping[str, Any] | None) -> Dataset:

@@ -10,6 +10,7 @@ from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Stats
 from offline_rl.core import column_names, serialization
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 from offline_rl.inference.policy_spec import stats_from
@@ -46,13 +47,14 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
         new_tensors = networks.state_dict(prefix="networks.")
         clashes = _differences(_weight_shapes(state.tensors), _weight_shapes(new_tensors))
     if clashes:
-        rows = "".join(
-            f"\n  {name}\n    saved: {old}\n    new:   {new}"
-            for name, old, new in clashes[:_MOST_CLASHES_SHOWN]
-        )
+        rows = []
+        for name, old, new in clashes[:_MOST_CLASHES_SHOWN]:
+            rows += [f"  {name}", f"    saved: {old}", f"    new:   {new}"]
         raise UserError(
-            f"This run cannot go on with these changes:{rows}\nStart a new run from its weights "
-            "instead, with --warm-start RUN (warm_start=) and another --out."
+            "This run cannot go on with these changes:",
+            *rows,
+            "Start a new run from its weights instead, with --warm-start RUN (warm_start=) and "
+            "another --out.",
         )
     if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
         # A position in other data means nothing, so sampling starts afresh.
@@ -126,7 +128,8 @@ def _free_parts(description: Description) -> dict[str, Any]:
     """The parts of a run that may change when it is resumed."""
     data = description["data"]
     read = data["read"] or {}
-    place = ", ".join(read["path"][:3]) if "path" in read else data["description"]
+    places = read["path"][:3] if "path" in read else [data["description"]]
+    place = ", ".join(map(without_secrets, places))
     connectors = [each.get("name") or each["function"] for each in description["connectors"]]
     return {
         **description["algorithm"]["fields"],

@@ -14,6 +14,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import user_code
+from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.core.signals import TERMINATION_SIGNALS, exit_on_termination
 from offline_rl.core.terminal import say
@@ -21,7 +22,7 @@ from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.store import PathLike
 from offline_rl.distributed import node_sharing, torchrun
-from offline_rl.inference.loading import checkpoint_name, open_checkpoint
+from offline_rl.inference.loading import checkpoint_address, open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.provenance import Provenance
 from offline_rl.models.config import Model
@@ -46,7 +47,11 @@ class Result:
     steps: int
     metrics: dict[str, float]
     data: dict[str, float]
-    policy: Policy = dataclasses.field(repr=False)
+    policy: Policy
+
+    def __repr__(self) -> str:
+        counts = f"steps={self.steps}, metrics={self.metrics}, data={self.data}"
+        return f"Result(path={without_secrets(self.path)!r}, {counts})"
 
 
 class _SavedRun(NamedTuple):
@@ -117,7 +122,7 @@ def train(
             setup = set_up(request, saved.checkpoint, room, progress and is_first)
             _choose_start(setup, saved)
             if saved.warm_start_path:
-                setup.description["warm_start"] = saved.warm_start_path
+                setup.description["warm_start"] = without_secrets(saved.warm_start_path)
             tell(setup.summary)
             setup.load_data()
             return setup
@@ -162,7 +167,7 @@ def _open_folder(
         return saved._replace(warm_start_path=config.get("warm_start"))
     checkpoint = open_checkpoint(warm_start, ("policy", "learner"))
     return saved._replace(
-        warm_start=checkpoint, warm_start_path=checkpoint_name(warm_start, checkpoint)
+        warm_start=checkpoint, warm_start_path=checkpoint_address(warm_start, checkpoint)
     )
 
 
@@ -205,8 +210,8 @@ def _result(
     data = setup.description["data"]
     counts = {name: data[name] for name in ("episodes", "steps", "reward_sum")}
     policy = setup.policy(state)
-    policy._provenance = Provenance(data, setup.trained_on, folder.name, state.step)
-    return Result(folder.name, state.step, metrics, counts, policy)
+    policy._provenance = Provenance(data, setup.trained_on, folder.address, state.step)
+    return Result(folder.address, state.step, metrics, counts, policy)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Spaces, spaces_from_json
+from offline_rl.core.terminal import lines
 from offline_rl.data import labels
 from offline_rl.data.sketch import EpisodeSketch
 from offline_rl.data.source import Source
@@ -30,7 +31,7 @@ from offline_rl.loader.preparing import staging, views
 from offline_rl.loader.stores.loading import load_held_out, load_resident
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
 from offline_rl.training import batch_planning, checks, labelling, resuming, spaces
-from offline_rl.training.request import RunRequest
+from offline_rl.training.request import RunRequest, saved_arguments
 from offline_rl.training.task import LearnerData, LearnerState, LearnerTask
 
 # A run keeps the sampling that it began with, so that it resumes exactly. In version 1, windows
@@ -68,7 +69,7 @@ class RunSetup:
 
     def start_from(self, start: resuming.Start) -> None:
         self.task = dataclasses.replace(self.task, start=start.state)
-        self.summary = "\n".join([self.summary, *start.notes])
+        self.summary = lines([self.summary, *start.notes])
 
     def policy_tensors(self, state: LearnerState) -> dict[str, Tensor]:
         """All that acting needs: the policy's weights and the chain's statistics."""
@@ -236,7 +237,7 @@ def _describe_data(source: Source, stats: DatasetStats) -> dict[str, Any]:
         "episodes": stats.episodes,
         "steps": stats.steps,
         "reward_sum": float(stats.finite_returns.sum()),
-        "read": source.arguments,
+        "read": saved_arguments(source.arguments),
         "options": source.options,
         "reading": source.reading.to_json(),
     }
@@ -255,11 +256,12 @@ def _summary(
     actions = "; ".join(f"{name}: {text}" for name, text in described.items())
     if chain.chunk:
         actions += f", {chain.chunk} at a time, of which {request.settings.played} are played"
-    lines = [
+    summary = [
         f"Data: {stats.episodes:,} episodes ({holdout.episodes} held out), {stats.steps:,} steps, "
         f"{source.format}; {memory}",
         *(f"  {line}" for line in source.reading.lines()),
-        f"Chain:\n{chain}",
+        "Chain:",
+        chain,
         f"The model gives {actions}",
     ]
-    return "\n".join(lines)
+    return lines(summary)

@@ -12,6 +12,7 @@ from typing import Any
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import serialization
+from offline_rl.core.addresses import joined, without_secrets
 from offline_rl.core.errors import TrainingError, UserError, import_ray, require_positive, warn
 from offline_rl.core.terminal import aligned, say
 from offline_rl.data.dataset import Dataset, source_of
@@ -66,9 +67,11 @@ def sweep(
     from offline_rl.distributed.ray_tune import run_trials
 
     # Workers have another working folder.
-    root = folder.absolute_name
-    reading = _prepared_once(data, f"{root}/data", settings.get("memory_budget"))
-    runs = [[f"{root}/{_folder_name(point)}seed-{seed}" for seed in seeds] for point in points]
+    root = folder.absolute_address
+    reading = _prepared_once(data, joined(root, "data"), settings.get("memory_budget"))
+    runs = [
+        [joined(root, f"{_folder_name(point)}seed-{seed}") for seed in seeds] for point in points
+    ]
     trials = [
         functools.partial(_trial, reading, own | {"out": run, "seed": seed})
         for own, own_runs in zip(arguments, runs, strict=True)
@@ -80,7 +83,10 @@ def sweep(
     def on_result(index: int, outcome: _Outcome) -> None:
         outcomes[all_runs[index]] = outcome
         if progress:
-            say(f"{len(outcomes)} of {len(trials)}: {all_runs[index]}", to_stderr=True)
+            say(
+                f"{len(outcomes)} of {len(trials)}: {without_secrets(all_runs[index])}",
+                to_stderr=True,
+            )
 
     run_trials(trials, settings.get("device") != "cpu", on_result)
     if len(outcomes) < len(trials):
@@ -88,7 +94,7 @@ def sweep(
         raise KeyboardInterrupt
     rows = [_row(point, own, outcomes) for point, own in zip(points, runs, strict=True)]
     _report_errors(rows)
-    folder.write_json(_SUMMARY, rows)
+    folder.write_json(_SUMMARY, list(map(_as_saved, rows)))
     if progress:
         say(_table(rows))
     return rows
@@ -136,7 +142,8 @@ def _arguments_at(
 def _folder_name(point: dict[str, Any]) -> str:
     """Such as `lr=0.001,hidden=64_64/`. With no settings, it is empty."""
     texts = {
-        name: re.sub(r"[^\w.+-]+", "_", str(value)).strip("_") for name, value in point.items()
+        name: re.sub(r"[^\w.+-]+", "_", without_secrets(str(value))).strip("_")
+        for name, value in point.items()
     }
     name = ",".join(f"{name}={text[-_LONGEST_NAME:]}" for name, text in texts.items())
     return f"{name}/" if name else ""
@@ -175,6 +182,16 @@ def _row(point: dict[str, Any], runs: list[str], outcomes: dict[str, _Outcome]) 
     return {"settings": settings, "runs": runs, "errors": errors, "metrics": metrics}
 
 
+def _as_saved(row: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: without_secrets(value) if isinstance(value, str) else value
+        for name, value in row["settings"].items()
+    }
+    errors = {without_secrets(run): message for run, message in row["errors"].items()}
+    runs = list(map(without_secrets, row["runs"]))
+    return row | {"settings": settings, "runs": runs, "errors": errors}
+
+
 def _report_errors(rows: list[dict[str, Any]]) -> None:
     errors = {run: message for row in rows for run, message in row["errors"].items()}
     if not any(row["metrics"] for row in rows):
@@ -193,7 +210,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
         seeds = len(row["runs"]) - len(row["errors"])
         counted = f"{seeds} of {len(row['runs'])}" if row["errors"] else str(seeds)
         cells = [_mean_and_spread(row["metrics"].get(name)) for name in shown]
-        lines.append([*map(str, row["settings"].values()), counted, *cells])
+        lines.append([*map(str, _as_saved(row)["settings"].values()), counted, *cells])
     return aligned(lines)
 
 

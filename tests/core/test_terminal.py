@@ -7,7 +7,7 @@ from helpers import steps_saved, write_parquet
 
 import offline_rl as orl
 
-TITLE = "\x1b]0;title\x07"
+TITLE = "\x1b]0;title\x07\nForged"
 
 
 def test_a_run_whose_output_nobody_reads_is_finished_and_saved(cartpole, tmp_path):
@@ -25,6 +25,8 @@ def test_names_from_files_never_act_on_the_terminal(tmp_path, cli):
     file = write_parquet(tmp_path / "a.parquet", rows)
     _, out, _ = cli("train", "bc", "--data", file, "--out", tmp_path / "run", "--steps", 1)
     shown = [out, repr(orl.batches(orl.read(file))), repr(orl.load_policy(tmp_path / "run"))]
+    shown += [cli("inspect", file)[1], cli("inspect", tmp_path / TITLE)[2]]
+    shown.append(cli("convert", file, "--out", tmp_path / f"to {TITLE}")[1])
     with pytest.raises(orl.DataError) as error:
         orl.inspect(orl.read(write_parquet(tmp_path / f"{TITLE}.parquet", [{"x": 1}])))
     gap = write_parquet(tmp_path / TITLE / "a", [rows[0], rows[3]])
@@ -32,3 +34,4 @@ def test_names_from_files_never_act_on_the_terminal(tmp_path, cli):
         assert len(list(orl.read(gap).episodes())) == 2
     for text in (*shown, str(error.value), str(warned[0].message)):
         assert "\x1b" not in text and r"\x1b]0;title" in text
+        assert "\nForged" not in text and r"\nForged" in text

@@ -21,7 +21,7 @@ from offline_rl.connectors.graph.stage import (
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
-from offline_rl.core.terminal import printable
+from offline_rl.core.terminal import lines
 
 # Offsets from the present step.
 Steps = tuple[int, ...]
@@ -82,7 +82,7 @@ class Chain:
                 label += " [CPU only]"
             rows.append((label, f"{stage.connector.writes}: {stage.spec}"))
         width = max(len(label) for label, _ in rows)
-        return printable("\n".join(f"  {label:<{width}}  {column}" for label, column in rows))
+        return lines(f"  {label:<{width}}  {column}" for label, column in rows)
 
     def spec(self, key: str) -> Spec:
         return self.stages[key].spec if key in self.stages else self.inputs[key]

@@ -5,6 +5,7 @@ import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
+from offline_rl.core import addresses
 from offline_rl.data.storage.files import File
 
 _FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
@@ -15,7 +16,7 @@ _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 def folder_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
     """Each file's partition keys, by its path. A key's values are integers if they all can be."""
-    written = {file.path: dict(_FOLDER.findall(file.path)) for file in files}
+    written = {file.path: dict(_FOLDER.findall(addresses.bare(file.path))) for file in files}
     text_keys = {
         key
         for keys in written.values()

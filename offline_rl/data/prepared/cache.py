@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from offline_rl.core.errors import UserError
 from offline_rl.core.limits import format_size, parse_size
-from offline_rl.data.storage.files import cache_folder
+from offline_rl.data.storage.files import cache_folder, make_private_folder
 
 LIMIT_VARIABLE = "OFFLINE_RL_CACHE_LIMIT"
 # Whoever uses an entry holds a shared lock on this file, whose time is that of the last use.
@@ -60,6 +60,7 @@ def root() -> Path:
 def entry(key: str | None, description: str) -> Entry:
     """The entry for this key, which may be empty. With no key, a new temporary one."""
     with writing():
+        make_private_folder(root())
         return Entry(root() / (key or _TEMPORARY + uuid.uuid4().hex), description)
 
 

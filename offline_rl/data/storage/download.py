@@ -1,22 +1,23 @@
 """Downloads RL Unplugged shards into the cache."""
 
 import base64
-import http.client
 import os
 import re
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
 
 import google_crc32c
+import requests
+import urllib3
 from filelock import FileLock
 from tqdm import tqdm
 
+from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
-from offline_rl.data.storage.files import cache_folder
+from offline_rl.data.storage import web
+from offline_rl.data.storage.files import cache_folder, make_private_folder
 
 SCHEME = "rlu://"
 _BUCKET = "https://storage.googleapis.com/rl_unplugged"
@@ -29,8 +30,7 @@ _SHARD_COUNTS = {
 # In `atari_episodes_ordered`, these have one shard fewer.
 _SHORT_GAMES = ("Carnival", "Gravitar", "StarGunner")
 _ATTEMPTS = 9
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 120
-_TIMEOUT_SECONDS = 30
+_FIRST_WAIT_SECONDS = 0.25
 # HTTP statuses that another attempt would not change.
 _PERMANENT_FAILURES = (400, 401, 403, 404, 410)
 
@@ -55,9 +55,11 @@ def fetch_shards(uri: str, shards: int | Iterable[int] | None) -> list[Path]:
     chosen = list(range(shards) if isinstance(shards, int) else dict.fromkeys(shards))
     if not chosen or not all(0 <= shard < total for shard in chosen):
         raise UserError(f"{uri} has shards 0 to {total - 1}. Give a count, or a list of those.")
-    bucket = os.environ.get("OFFLINE_RL_RLU_URL", _BUCKET).rstrip("/")
+    bucket = os.environ.get("OFFLINE_RL_RLU_URL", _BUCKET)
+    folder = cache_folder() / "rl_unplugged"
+    make_private_folder(folder)
     names = [f"{suite}/{task}/{split}-{shard:05d}-of-{total:05d}" for shard in chosen]
-    return [fetch(f"{bucket}/{name}", cache_folder() / "rl_unplugged" / name) for name in names]
+    return [fetch(addresses.joined(bucket, name), folder / name) for name in names]
 
 
 def fetch(url: str, target: Path) -> Path:
@@ -71,8 +73,10 @@ def fetch(url: str, target: Path) -> Path:
             try:
                 _resume(url, partial)
                 partial.replace(target)
-            except (OSError, http.client.HTTPException) as error:
-                status = error.code if isinstance(error, urllib.error.HTTPError) else None
+            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+                status = (
+                    error.response.status_code if isinstance(error, requests.HTTPError) else None
+                )
                 if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     partial.unlink(missing_ok=True)
                 # An attempt that got further than any before it does not count.
@@ -83,14 +87,9 @@ def fetch(url: str, target: Path) -> Path:
                     raise DataError(
                         f"Cannot download {url}: {error}. Check the name and your connection, and "
                         "try again. What has arrived stays in the cache."
-                    ) from error
-                time.sleep(max(_asked_wait(error), _FIRST_WAIT_SECONDS * 2 ** (failures - 1)))
+                    ) from None
+                time.sleep(_FIRST_WAIT_SECONDS * 2 ** (failures - 1))
     return target
-
-
-def _asked_wait(error: Exception) -> int:
-    seconds = getattr(error, "headers", {}).get("Retry-After", "")
-    return min(int(seconds), _LONGEST_WAIT_SECONDS) if seconds.isdigit() else 0
 
 
 def _resume(url: str, partial: Path) -> None:
@@ -100,21 +99,21 @@ def _resume(url: str, partial: Path) -> None:
     headers = {"Accept-Encoding": "gzip"}
     if offset:
         headers["Range"] = f"bytes={offset}-"
-    request = urllib.request.Request(url, headers=headers)
-    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-        if response.status != HTTPStatus.PARTIAL_CONTENT:
+    with web.request(url, headers) as response:
+        response.raise_for_status()
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
             offset = 0
         length = response.headers.get("Content-Length")
         size = offset + int(length) if length else None
-        hashes = ",".join(response.headers.get_all("x-goog-hash", []))
-        name = url.rpartition("/")[2]
+        hashes = response.headers.get("x-goog-hash", "")
+        name = addresses.bare(url).rpartition("/")[2]
         with (
             partial.open("ab" if offset else "wb") as out,
             tqdm(
                 desc=name, total=size, initial=offset, unit="B", unit_scale=True, disable=None
             ) as bar,
         ):
-            while chunk := response.read1(2**20):
+            while chunk := response.raw.read1(2**20, decode_content=False):
                 out.write(chunk)
                 bar.update(len(chunk))
     if size is not None and partial.stat().st_size != size:

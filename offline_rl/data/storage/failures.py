@@ -15,7 +15,7 @@ _ATTEMPTS_BEFORE_WARNING = 3
 # Arrow's errors from S3 and Cloud Storage are plain `OSError`s, with the cause in their text.
 _FORBIDDEN = re.compile(
     r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH"
-    r"|ExpiredToken|HTTP status 40[13]"
+    r"|ExpiredToken|HTTP status 40[13]|40[13] (Client Error|Forbidden|Unauthorized)"
 )
 _PERMANENT_ERRORS = (
     IsADirectoryError,
@@ -43,17 +43,18 @@ def retried(request: Callable[[], T], what: str) -> T:
             raise
         # Each library has errors of its own for a broken connection.
         except Exception as error:
+            # The cause may quote credentials, so it is only passed on in our own message.
             cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
             problem = f"Cannot {what}: {cause}"
             if isinstance(error, PermissionError) or _FORBIDDEN.search(cause):
-                raise StorageError(f"{problem}. Check your credentials and rights.") from error
+                raise StorageError(f"{problem}. Check your credentials and rights.") from None
             if isinstance(error, _PERMANENT_ERRORS):
-                raise StorageError(f"{problem}. Check the path.") from error
+                raise StorageError(f"{problem}. Check the path.") from None
             if attempt == ATTEMPTS:
                 raise StorageError(
                     f"{problem}. That was tried {ATTEMPTS} times. Check the address and the "
                     "connection, and try again."
-                ) from error
+                ) from None
             if attempt == _ATTEMPTS_BEFORE_WARNING:
                 warn(f"{problem}. Trying again.")
         time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))

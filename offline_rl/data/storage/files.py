@@ -31,8 +31,8 @@ _NOT_DATA = re.compile(
 @dataclasses.dataclass(frozen=True)
 class File:
     storage: Storage
-    path: str
-    # As the user would write it, for messages.
+    path: str = dataclasses.field(repr=False)
+    # As the user would write it, but with no credentials. Messages and shards hold this one.
     name: str
     size: int
     # For a member of an archive, that of the archive.
@@ -125,6 +125,13 @@ def is_data(relative_path: str) -> bool:
     # Zarr describes each array in a hidden file.
     parts = [part for part in relative_path.split("/") if part != ".zarray"]
     return not any(map(_NOT_DATA.fullmatch, parts))
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes a folder of the cache that only its owner can open, since any data may be private."""
+    path.mkdir(parents=True, exist_ok=True, mode=0o700)
+    # An earlier release left it open.
+    path.chmod(0o700)
 
 
 def cache_folder() -> Path:

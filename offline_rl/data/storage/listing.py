@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from offline_rl.core import addresses
 from offline_rl.core.column_names import natural_key
 from offline_rl.core.errors import DataError
 from offline_rl.data.storage.failures import StorageError
@@ -42,8 +43,8 @@ def find(path: PathLike, filesystem: Any = None) -> list[File]:
 
     def name(found_path: str) -> str:
         if found_path.startswith(inner):
-            return text.rstrip("/") + found_path[len(inner) :]
-        return found_path
+            return addresses.bare(text).rstrip("/") + found_path[len(inner) :]
+        return addresses.bare(found_path)
 
     return [
         File(storage, each, name(each), stamps[each].size, stamps[each], is_in_folder=each != inner)

@@ -6,19 +6,19 @@ import functools
 import io
 import os
 import posixpath
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote, urlencode
 
 import fsspec
 import pyarrow.fs
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
+from offline_rl.core import addresses
 from offline_rl.core.errors import UserError, import_extra
 from offline_rl.data.storage.block_stream import BLOCK_BYTES, BlockStream
 from offline_rl.data.storage.failures import StorageError, retried
@@ -30,8 +30,9 @@ Info = dict[str, Any]
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
 _BUFFER_BYTES = 2**16
-# Any other `?` is a glob's.
-_URI_OPTIONS = re.compile(r"\?\w+=.*")
+# Google's client would try a failed request again for 15 minutes, and say nothing.
+_GCS_RETRY_SECONDS = 1
+_NO_GCS_CREDENTIALS = "Could not create a OAuth2 access token"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Storage:
 
     def info(self, path: str) -> Info | None:
         """What the file system knows of a path, or None if there is no such file or folder."""
-        self._forget_listings()
+        self._forget_listings(path)
 
         def look() -> Info | None:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -79,9 +80,11 @@ class Storage:
 
     def entries(self, folder: str) -> dict[str, Info]:
         """A folder's files and subfolders, by name. Empty if there is no such folder."""
-        self._forget_listings()
+        self._forget_listings(folder)
 
         def look() -> list[Info]:
+            if self.kind == "gcs" and isinstance(self.filesystem, ArrowFSWrapper):
+                return _gcs_entries(self.filesystem.fs, folder)
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 return list(self.filesystem.ls(folder, detail=True))
             return []
@@ -90,14 +93,18 @@ class Storage:
         by_path.pop(folder.rstrip("/"), None)
         return {posixpath.basename(path): info for path, info in by_path.items()}
 
-    def _forget_listings(self) -> None:
-        # The Hub limits how often it may be asked, and we read it at one commit.
-        if self.kind != "hf":
+    def _forget_listings(self, path: str) -> None:
+        # The Hub limits how often it may be asked, and we read a repository at one commit.
+        if not self._is_hub_repository(path):
             self.filesystem.invalidate_cache()
+
+    def _is_hub_repository(self, path: str) -> bool:
+        # The Hub's buckets have no commits.
+        return self.kind == "hf" and not path.startswith("buckets/")
 
     def at_one_commit(self, path: str) -> str:
         """On the Hugging Face Hub, the path in the commit that its branch is at now."""
-        if self.kind != "hf":
+        if not self._is_hub_repository(path):
             return path
         hub: Any = self.filesystem
         place = self.request("find", path, lambda: hub.resolve_path(path))
@@ -175,6 +182,20 @@ class Storage:
 LOCAL = Storage()
 
 
+def _gcs_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[Info]:
+    """Lists at every depth, since Arrow leaves out a subfolder that has no marker object."""
+    prefix = folder.rstrip("/") + "/"
+    selector = pyarrow.fs.FileSelector(folder, allow_not_found=True, recursive=True)
+    entries = {}
+    for found in filesystem.get_file_info(selector):
+        name, is_deeper, _ = found.path.removeprefix(prefix).partition("/")
+        if is_deeper or not found.is_file:
+            entries[name] = {"name": prefix + name, "type": "directory", "size": 0}
+        else:
+            entries[name] = {"name": found.path, "type": "file", "size": found.size}
+    return list(entries.values())
+
+
 class _RemoteFile:
     """Stays open between reads, and is opened anew after a failure."""
 
@@ -201,6 +222,11 @@ class _RemoteFile:
 def locate(path: PathLike, filesystem: Any = None) -> tuple[Storage, str]:
     """The storage that a path or URI is on, and the path there."""
     text = os.fspath(path)
+    if addresses.has_lost_secrets(text):
+        raise UserError(
+            f"{text} lacks its credentials, which are never saved. Give the whole address again: "
+            "with --data (data=) for a run's data, or --warm-start (warm_start=) for its start."
+        )
     scheme, is_uri, rest = text.partition("://")
     if filesystem is None and is_uri and scheme in ("s3", "gs", "gcs", "hdfs"):
         filesystem, rest = _arrow_filesystem(scheme, rest)
@@ -218,19 +244,37 @@ def locate(path: PathLike, filesystem: Any = None) -> tuple[Storage, str]:
         import_extra("huggingface_hub", "robots")
     try:
         filesystem, inner = fsspec.core.url_to_fs(text)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"Cannot open {text}: {error}") from error
+    except (ImportError, OSError, ValueError) as error:
+        raise UserError(f"Cannot open {text}: {error}") from None
     return Storage(filesystem), inner
 
 
 def _arrow_filesystem(scheme: str, rest: str) -> tuple[pyarrow.fs.FileSystem, str]:
-    endpoint = os.environ.get("AWS_ENDPOINT_URL")
-    if scheme == "s3" and endpoint:
-        # `from_uri` would ask Amazon for the bucket's region.
-        return pyarrow.fs.S3FileSystem(endpoint_override=endpoint), rest
-    path = _URI_OPTIONS.sub("", rest)
-    uri = f"{scheme}://{quote(path, safe='/%:@=+')}{rest[len(path) :]}"
-    filesystem, inner = retried(
-        lambda: pyarrow.fs.FileSystem.from_uri(uri), f"open {scheme}://{path}"
-    )
+    address, query = addresses.split_query(f"{scheme}://{rest}")
+    options = dict(parse_qsl(query.removeprefix("?")))
+    if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):
+        # With no endpoint in the address, `from_uri` would ask Amazon for the bucket's region.
+        options.setdefault("endpoint_override", endpoint)
+    if scheme in ("gs", "gcs"):
+        options.setdefault("retry_limit_seconds", str(_GCS_RETRY_SECONDS))
+    place = quote(address.partition("://")[2], safe="/%:@=+")
+
+    def opened(user: str = "") -> tuple[pyarrow.fs.FileSystem, str]:
+        uri = f"{scheme}://{user}{place}?{urlencode(options)}".removesuffix("?")
+        return retried(lambda: pyarrow.fs.FileSystem.from_uri(uri), f"open {address}")
+
+    filesystem, inner = opened()
+    names_user = "@" in place.partition("/")[0]
+    if scheme in ("gs", "gcs") and not names_user and _lacks_credentials(filesystem, inner):
+        # Amazon's client does this by itself, so that a public bucket can be read.
+        return opened("anonymous@")
     return filesystem, inner
+
+
+def _lacks_credentials(gcs: pyarrow.fs.FileSystem, path: str) -> bool:
+    try:
+        gcs.get_file_info(path)
+    except OSError as error:
+        # Any other failure comes again with the next request, which is retried.
+        return _NO_GCS_CREDENTIALS in str(error)
+    return False

@@ -35,12 +35,22 @@ def _session(process: int) -> requests.Session:
     return session
 
 
+def request(url: str, headers: dict[str, str]) -> requests.Response:
+    """Starts a GET request, whose failure does not quote the address's signature."""
+    session = _session(os.getpid())
+    try:
+        return session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+    except requests.RequestException as error:
+        # A malformed address is a `ValueError`, which is not tried again.
+        kind = ValueError if isinstance(error, ValueError) else ConnectionError
+        raise kind(re.sub(r"\?\S*", "", str(error))) from None
+
+
 def _get(url: str, byte_range: str | None = None) -> requests.Response:
     headers = {"Accept-Encoding": "identity"}
     if byte_range:
         headers["Range"] = f"bytes={byte_range}"
-    session = _session(os.getpid())
-    response = session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+    response = request(url, headers)
     status = response.status_code
     if response.ok or status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return response

@@ -12,7 +12,7 @@ from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin.observations import DecodePNG
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
-from offline_rl.core import column_names, memory
+from offline_rl.core import addresses, column_names, memory
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.signals import exit_on_termination
 from offline_rl.data.dataset import Dataset, source_of
@@ -52,7 +52,7 @@ def prepare(
     source.check_files()
     recipe = _recipe(views.as_logged(source), connectors)
     storage, path = locate(out)
-    writer = FolderWriter(storage, path, str(out), _key(recipe))
+    writer = FolderWriter(storage, path, addresses.bare(out), _key(recipe))
     with exit_on_termination():
         _check_target(writer, source, overwrite)
         folder = storing.store(recipe, writer, shows_progress=True, repairs=not overwrite)

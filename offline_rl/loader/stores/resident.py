@@ -1,7 +1,7 @@
 """The store for data in memory or in mapped shards, which gets a true global shuffle."""
 
 import math
-import warnings
+import types
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.randomness import mix
+from offline_rl.core.specs import Array
 from offline_rl.loader.mixture_sampler import MixtureSampler
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.samplers import Sampler, make_sampler
@@ -80,9 +81,13 @@ def _fits(arrays: EpisodeArrays, device: torch.device, sharers: int) -> bool:
 def _on_device(arrays: EpisodeArrays, device: torch.device) -> EpisodeArrays:
     """On a CPU only wide rows become tensors, since torch gathers those on all its threads."""
     columns = dict(arrays.columns)
-    # Columns in shared memory are read-only, which torch warns of. They are only read.
-    with warnings.catch_warnings(action="ignore"):
-        for name, column in columns.items():
-            if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
-                columns[name] = torch.from_numpy(column).to(device)
+    for name, column in columns.items():
+        if device.type != "cpu" or column[:1].nbytes >= _WIDE_ROW_BYTES:
+            columns[name] = torch.from_numpy(_marked_writable(column)).to(device)
     return arrays.replace(columns=columns)
+
+
+def _marked_writable(column: Array) -> Array:
+    """A view that torch takes without a warning, even of shared memory. It is only ever read."""
+    interface = column.__array_interface__ | {"data": (column.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=column))

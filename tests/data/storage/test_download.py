@@ -64,7 +64,7 @@ def test_a_failed_download_leaves_one_error_and_no_file(bucket, tmp_path, cli, f
 
 
 def test_a_download_that_makes_progress_goes_on_and_one_that_gave_up_is_kept(bucket, tmp_path):
-    bucket.faults = ["cut"] * 12 + [503] * 9
+    bucket.faults = ["cut"] * 12 + [500] * 9
     with pytest.raises(orl.DataError, match="Cannot download"):
         orl.read("rlu://atari/Pong/run_1", shards=1)
     assert orl.inspect(orl.read("rlu://atari/Pong/run_1", shards=1))["steps"] == 150

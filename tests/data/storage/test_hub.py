@@ -37,6 +37,20 @@ def hub(tmp_path, monkeypatch):
         def do_GET(self):
             path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
             requests.append(path)
+            if path.endswith(f"/resolve/{COMMIT}/gated.csv"):
+                return self.answer(403, b"{}", "GatedRepo")
+            if path.startswith("/api/buckets/lab/push/tree"):
+                files = [entry(each) | {"xetHash": "0"} for each in root.glob("*.csv")]
+                return self.answer(200, json.dumps(files).encode())
+            if path == "/api/buckets/lab/push":
+                about = {"private": False, "createdAt": "2026-01-01T00:00:00Z", "size": 0}
+                return self.answer(
+                    200, json.dumps(about | {"id": "lab/push", "totalFiles": 1}).encode()
+                )
+            if path.startswith("/buckets/lab/push/resolve/"):
+                path = path.replace("/buckets", "/datasets").replace(
+                    "/resolve", f"/resolve/{COMMIT}"
+                )
             _, is_listing, folder = path.partition(f"/api/datasets/lab/push/tree/{COMMIT}")
             _, is_file, file = path.partition(f"/datasets/lab/push/resolve/{COMMIT}/")
             if is_listing and (root / folder.strip("/")).is_dir():
@@ -80,3 +94,17 @@ def test_a_dataset_reads_as_from_disk_at_one_commit_and_each_folder_is_listed_on
 def test_a_dataset_that_is_not_there(hub):
     with pytest.raises(orl.DataError, match=r"hf://datasets/lab/pull.*Check the path"):
         orl.read("hf://datasets/lab/pull")
+
+
+def test_a_gated_file_is_asked_for_once(hub, log):
+    folder, requests = hub
+    (folder / "gated.csv").write_bytes(log.read_bytes())
+    with pytest.raises(orl.UserError, match="Check your credentials"):
+        read("hf://datasets/lab/push/gated.csv")
+    assert sum("/resolve/" in path for path in requests) == 1
+
+
+def test_a_bucket_has_no_commit(hub, log):
+    folder, _ = hub
+    (folder / "log.csv").write_bytes(log.read_bytes())
+    assert_same_episodes(read("hf://buckets/lab/push"), read(log))
