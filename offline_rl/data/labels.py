@@ -44,6 +44,8 @@ class Vocabulary:
     shape: tuple[int, ...] = ()
     dtype: str = TEXT
     is_one_hot: bool = False
+    # Whether the training data had labels besides these, which the model saw as `UNKNOWN`.
+    has_others: bool = False
 
     @property
     def space(self) -> Space:
@@ -64,15 +66,26 @@ class Vocabulary:
             is_known = is_one_hot(rows) & (rows.shape[1] == len(self.labels))
             return np.where(is_known, rows.argmax(axis=1), UNKNOWN)
         if self.dtype == TEXT:
-            labels = pa.array(self.labels, pa.large_string())
-            codes = pc.index_in(scalars.to_text(column), labels).fill_null(UNKNOWN)
-            return np.array(codes, np.int64)
+            return self._encode_text(scalars.to_text(column))
         numbers = scalars.to_scalars(column)
         known = np.array(self.labels, self.dtype)
         codes = np.searchsorted(known, numbers).clip(max=len(known) - 1)
         return np.where(known[codes] == numbers, codes, UNKNOWN)
 
+    def _encode_text(self, texts: pa.Array) -> Array:
+        """Text that is no label matches one that differs only in case or in spaces around it."""
+        labels = pa.array(self.labels, pa.large_string())
+        codes = pc.index_in(texts, labels)
+        if codes.null_count:
+            plain = _plain(labels).to_pylist()
+            counts = collections.Counter(plain)
+            clear = pa.array([each if counts[each] == 1 else None for each in plain], labels.type)
+            codes = pc.coalesce(codes, pc.index_in(_plain(texts), clear, skip_nulls=True))
+        return np.array(codes.fill_null(UNKNOWN), np.int64)
+
     def __str__(self) -> str:
+        if not self.labels:
+            return "text that never repeats"
         if self.is_one_hot:
             return f"one-hot, with {len(self.labels)} choices"
         return f"one of {abridged([repr(label)[:40] for label in self.labels], _LABELS_SHOWN)}"
@@ -80,9 +93,14 @@ class Vocabulary:
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Vocabulary":
         dtype = fields["dtype"] if fields["dtype"] == TEXT else plain_dtype(fields["dtype"]).name
+        labels, shape = tuple(fields["labels"]), tuple(fields["shape"])
         return Vocabulary(
-            tuple(fields["labels"]), tuple(fields["shape"]), dtype, fields["is_one_hot"]
+            labels, shape, dtype, fields["is_one_hot"], fields.get("has_others", False)
         )
+
+
+def _plain(texts: pa.Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_trim_whitespace(texts))
 
 
 # By column name.
@@ -129,9 +147,17 @@ def _are_ids(name: str, stats: DatasetStats, spec: Spec) -> bool:
 
 
 def fit(
-    names: list[str], stats: DatasetStats, specs: Mapping[str, Spec], warns: bool = True
+    names: list[str],
+    stats: DatasetStats,
+    specs: Mapping[str, Spec],
+    warns: bool = True,
+    keeps_unique: bool = False,
 ) -> Labels:
-    """The vocabularies of these columns, from the data that `stats` is of."""
+    """The vocabularies of these columns, from the data that `stats` is of.
+
+    Unless `keeps_unique`, an observation's text that only one row has is no label. It teaches a
+    model nothing, and may be a name or a note that must not be saved with the policy.
+    """
     labels = {}
     for name in names:
         spec = specs[name]
@@ -146,13 +172,18 @@ def fit(
                 "choices. If they are amounts, read them with --kind action=number (kinds=), and "
                 "train with --action-space continuous (action_space=)."
             )
-        kept = sorted(counts) if is_action else _commonest(name, counts, warns)
+        kept = sorted(counts)
+        if not is_action:
+            repeated = {label: n for label, n in counts.items() if n > 1 or keeps_unique}
+            kept = _commonest(name, repeated, warns)
         dtype = TEXT if spec.encoding else spec.dtype
-        labels[name] = Vocabulary(tuple(kept), spec.shape, dtype)
+        labels[name] = Vocabulary(
+            tuple(kept), spec.shape, dtype, has_others=len(kept) < len(counts)
+        )
     return labels
 
 
-def _commonest(name: str, counts: collections.Counter[Any], warns: bool) -> list[Any]:
+def _commonest(name: str, counts: Mapping[Any, int], warns: bool) -> list[Any]:
     by_count = sorted(counts, key=lambda label: (-counts[label], label))
     if len(by_count) > MOST_LABELS and warns:
         warn(
@@ -169,7 +200,7 @@ def draft_coder(source: Source) -> "LabelCoder":
     if not names:
         return LabelCoder({})
     stats = DatasetStats.of(source.example, {})
-    return LabelCoder(fit(names, stats, specs, warns=False))
+    return LabelCoder(fit(names, stats, specs, warns=False, keeps_unique=True))
 
 
 def coded(source: Source, coder: "LabelCoder") -> Source:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from offline_rl.core import column_names, limits, memory
 from offline_rl.core import columns as cols
@@ -88,7 +89,7 @@ class DatasetStats:
     not_finite: dict[str, Finding] = dataclasses.field(default_factory=dict)
     # Actions that are outside their declared space.
     outside: dict[str, Finding] = dataclasses.field(default_factory=dict)
-    # How often each value comes, for text and for actions that are one number.
+    # How often each value comes, for text, Discrete observations, and actions that are one number.
     counts: dict[str, collections.Counter[Any]] = dataclasses.field(default_factory=dict)
     # For actions that are vectors: whether every row is one-hot.
     one_hot: dict[str, bool] = dataclasses.field(default_factory=dict)
@@ -101,9 +102,7 @@ class DatasetStats:
             if isinstance(column, np.ndarray) and not name.startswith("@"):
                 stats._check_column(block, name, spaces.get(name), fills)
             elif isinstance(column, pa.LargeStringArray) and column_names.root(name) in _LABELLED:
-                found = column.value_counts()
-                pairs = zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)
-                stats.counts[name] = collections.Counter(dict(pairs))
+                stats.counts[name] = _text_counts(block, name)
         stats._add_up_transitions()
         return stats
 
@@ -175,15 +174,15 @@ class DatasetStats:
             return
         rows = column.reshape(len(column), -1)
         self.ranges[name] = _range_of(rows[~not_finite] if not_finite.any() else rows)
-        if root == "action" and space is None:
-            self._count_actions(name, column[~not_finite])
+        if is_discrete_obs or space is None or space.discrete:
+            self._count_values(name, column[~not_finite])
         if root == "action" and space is not None and space.size == rows.shape[1]:
             outside = _outside(rows, space) & ~not_finite
             if outside.any():
                 problem = f"is outside the action space {space}."
                 self.outside[name] = _finding(block, name, outside, problem)
 
-    def _count_actions(self, name: str, column: Array) -> None:
+    def _count_values(self, name: str, column: Array) -> None:
         if column[0].size == 1:
             distinct, counts = np.unique(column, return_counts=True)
             pairs = zip(distinct[: MOST_COUNTED + 1].tolist(), counts.tolist(), strict=False)
@@ -197,6 +196,19 @@ class DatasetStats:
         _, first, episode = np.unique(self.table["id"], return_index=True, return_inverse=True)
         totals = {name: np.bincount(episode, self.table[name]) for name in _TOTALS}
         self.table = cols.take_all(self.table, first) | totals
+
+
+def _text_counts(block: Episodes, name: str) -> collections.Counter[Any]:
+    """How many rows have each text. A final observation that repeats its last step's is no row."""
+    column = block.columns[name]
+    is_counted = np.ones(len(column), bool)
+    if column_names.root(name) == "obs":
+        finals = block.obs_offsets[1:][block.has_final_obs] - 1
+        repeats = pc.equal(column.take(finals), column.take(finals - 1)).fill_null(False)
+        is_counted[finals] = ~np.asarray(repeats, bool)
+    found = column.filter(is_counted).value_counts()
+    pairs = zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)
+    return collections.Counter(dict(pairs))
 
 
 def is_one_hot(rows: Array) -> Array:
@@ -246,14 +258,36 @@ def _episode_table(block: Episodes) -> Columns:
         "id": block.ids,
         "length": block.lengths,
         "return": block.returns if "reward" in block.columns else np.zeros(len(block)),
+        "last_reward": block.columns.get("reward", np.zeros(block.steps))[last_steps],
         "terminated": block.terminated,
         "truncated": block.truncated,
         "lacks_final_obs": ~block.has_final_obs,
         "opening": _opening_hashes(block) if block.ordered else no_hashes,
         "content": content_hashes(block) if block.ordered else no_hashes,
+        "task": _task_hashes(block),
         column_names.FILE: cols.take(block.columns[column_names.FILE], last_steps),
         column_names.ROW: cols.take(block.columns[column_names.ROW], last_steps),
     }
+
+
+def _task_hashes(block: Episodes) -> Array:
+    """For each episode, a hash of the whole numbers that stay the same in its observation vectors.
+
+    A task's id or one-hot code does. Three steps stand for the episode.
+    """
+    first, last = block.obs_offsets[:-1], block.obs_offsets[1:] - 1
+    parts = [np.zeros(len(block), np.uint64)]
+    for name in sorted(column_names.under("obs", block.columns)):
+        column = block.columns[name]
+        if isinstance(column, np.ndarray) and column.ndim <= 2 and column.dtype.kind in "biuf":
+            rows = column.reshape(len(column), -1)
+            start, middle, end = (
+                rows[at].astype(float) for at in (first, (first + last) // 2, last)
+            )
+            stays = (start == middle) & (start == end) & (start == np.floor(start))
+            stays &= block.lengths[:, None] > 1
+            parts.append(cols.fingerprint(np.where(stays, start, 0.5)))
+    return mix(*parts)
 
 
 def _opening_hashes(block: Episodes) -> Array:

@@ -204,7 +204,11 @@ def _serialize(
         model = onnx.model_proto
         if signature:
             labels = signature.get("labels", {})
-            texts = {name: each for name, each in labels.items() if isinstance(each[0], str)}
+            texts = {
+                name: each
+                for name, each in labels.items()
+                if all(isinstance(label, str) for label in each)
+            }
             onnx_labels.with_text(model, texts)
             model.metadata_props.add(key="signature", value=json.dumps(signature))
         return bytes(model.SerializeToString())

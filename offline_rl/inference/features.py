@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import BadRowError, UserError, warn
-from offline_rl.core.specs import Array, Spec
+from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.data import in_memory
 from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
 from offline_rl.data.layouts import arrow_tables
@@ -56,18 +56,28 @@ class Features:
             sources = self.sources_of(name)
             parts = {source: _value_of(source, named) for source in sources}
             lacking = [source for source in sources if parts[source] is _ABSENT]
-            if len(sources) == 1:
-                if not lacking:
-                    found[name] = parts[sources[0]]
-            elif not lacking:
-                found[name] = self._vector(sources, parts, specs[name])
-            elif len(lacking) < len(sources) or isinstance(obs, Mapping):
-                raise UserError(
-                    f"The policy needs the columns {list(sources)}, but {lacking} are missing."
+            if not lacking:
+                is_one = len(sources) == 1
+                found[name] = (
+                    parts[sources[0]] if is_one else self._vector(sources, parts, specs[name])
                 )
-            else:
-                warn(f"No column is named as one of {list(sources)}, so they are taken in order.")
+            elif len(sources) > 1 or self._is_one_named_number(name, specs[name]):
+                raise UserError(
+                    f"The policy needs the columns {list(sources)}, but {lacking} are missing. "
+                    f"It got {list(named)}."
+                )
         return found
+
+    def _is_one_named_number(self, name: str, spec: Spec) -> bool:
+        """Whether the whole observation is one column of a table, which another could pass for."""
+        return name == "obs" and self.sources_of(name) != ("obs",) and not squeezed(spec.shape)
+
+    def implied_code(self, name: str) -> int | None:
+        """The code of a column that was the same in all training data, and need not be given."""
+        vocabulary = self.labels.get(name)
+        if vocabulary is None or len(vocabulary.labels) + vocabulary.has_others > 1:
+            return None
+        return 0 if vocabulary.labels else UNKNOWN
 
     def _vector(self, sources: tuple[str, ...], parts: Mapping[str, Any], spec: Spec) -> Array:
         arrays = [self._numbers(source, parts[source]) for source in sources]
@@ -87,7 +97,7 @@ class Features:
             return self._numbers(name if others else source, value)
         texts = _converted(source, value, CATEGORY)
         codes = self.labels[name].encode(texts)
-        if (codes == UNKNOWN).any():
+        if (codes == UNKNOWN).any() and self.labels[name].labels:
             unknown = texts[int(np.argmax(codes == UNKNOWN))].as_py()
             warn(
                 f"'{source}' is {unknown!r}, a label that the policy never saw in training. It "

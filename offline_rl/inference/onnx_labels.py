@@ -22,7 +22,9 @@ def with_text(model: Any, labels: Mapping[str, Sequence[str]]) -> None:
         codes = list(range(len(texts)))
         table: dict[str, Any]
         if name in inputs:
-            table = {"keys_strings": texts, "values_int64s": codes, "default_int64": UNKNOWN}
+            # ONNX wants at least one key.
+            table = {"keys_strings": texts or [""], "values_int64s": codes or [UNKNOWN]}
+            table["default_int64"] = UNKNOWN
             encoder = helper.make_node("LabelEncoder", [name], [coded], domain=_DOMAIN, **table)
             graph.node.insert(0, encoder)
         else:

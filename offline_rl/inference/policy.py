@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from offline_rl.core import column_names
-from offline_rl.core.errors import UserError, warn
+from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import lines
-from offline_rl.data.labels import UNKNOWN
 from offline_rl.inference.actor import Actor, Tensors, zeros
 from offline_rl.inference.features import Features
 from offline_rl.inference.provenance import Provenance
@@ -68,10 +67,8 @@ class Policy:
         """
         given_noise = extras.pop("noise", None) if self._actor.noise_spec else None
         if unused := [name for name in extras if name not in self._extra_names]:
-            warn(
-                f"act() ignores {unused[0]}=, since this policy reads no such column. Its options "
-                "are reward= and greedy=."
-            )
+            known = ", ".join(f"{name}=" for name in ["reward", "greedy", *self._extra_names])
+            raise UserError(f"This policy's act() takes no {unused[0]}=. It takes {known}.")
         inputs, batched = self._tensors(obs, reward, extras)
         with torch.no_grad():
             noise = self._noise(_row_count(inputs), greedy, given_noise)
@@ -143,14 +140,14 @@ class Policy:
             if name == "reward" and reward is None and self._at_first_step():
                 inputs[name] = torch.zeros(_row_count(inputs))
                 continue
-            is_label = name in self._features.labels
-            if name not in given and is_label and inputs:
-                warn(f"The observation lacks '{name}', so the policy acts without that label.")
-                inputs[name] = torch.full((_row_count(inputs),), UNKNOWN)
+            implied = self._features.implied_code(name)
+            if name not in given and implied is not None and inputs:
+                inputs[name] = torch.full((_row_count(inputs),), implied)
                 continue
+            is_label = name in self._features.labels
             may_be_missing = self._features.fills and column_names.root(name) == "obs"
             if name not in given or (given[name] is None and not (may_be_missing or is_label)):
-                raise _missing_input(name, given)
+                raise _missing_input(name, self._features.sources_of(name), given)
             spec = self._inputs[name]
             array = self._features.as_numbers(name, given[name])
             is_batch = _is_batch(array, spec)
@@ -207,12 +204,13 @@ def _row_count(tensors: Tensors) -> int:
     return len(next(iter(tensors.values())))
 
 
-def _missing_input(name: str, given: Mapping[str, Any]) -> UserError:
+def _missing_input(name: str, sources: tuple[str, ...], given: Mapping[str, Any]) -> UserError:
     if column_names.root(name) == "obs":
         advice = f"It got {[each for each in given if each != 'reward']}"
     else:
         advice = f"Pass act(obs, {name}=...)"
-    return UserError(f"The policy needs '{name}'. {advice}.")
+    column = "" if sources == (name,) else f", the column {', '.join(map(repr, sources))}"
+    return UserError(f"The policy needs '{name}'{column}. {advice}.")
 
 
 def _is_batch(array: Array, spec: Spec) -> bool:

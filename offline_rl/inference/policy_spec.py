@@ -1,7 +1,7 @@
 """`PolicySpec`, and the names that connector statistics have among a checkpoint's tensors."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -136,7 +136,7 @@ class PolicySpec:
             allowed=None if allowed is None else tuple(allowed),
         )
         return PolicySpec(
-            connectors=[_connector_from_json(described) for described in fields["connectors"]],
+            connectors=connectors_from_json(fields["connectors"]),
             inputs=specs_from_json(fields["inputs"]),
             model=saving.restore(fields["model"], model),
             actions=spaces_from_json(fields["actions"]),
@@ -168,6 +168,10 @@ def _connector_to_json(connector: Connector | None) -> dict[str, Any] | None:
     if connector is None:
         return None
     return base.describe(connector) | {"decodes": isinstance(connector, Decoder)}
+
+
+def connectors_from_json(described: Sequence[Mapping[str, Any] | None]) -> list[Connector | None]:
+    return list(map(_connector_from_json, described))
 
 
 def _connector_from_json(described: Mapping[str, Any] | None) -> Connector | None:

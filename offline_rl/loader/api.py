@@ -149,7 +149,7 @@ def _fitted_labels(source: Source) -> labels.Labels:
         return {}
     request = source.request(frozenset(["obs", "action"]))
     stats = DatasetStats.merge(source.map(functools.partial(DatasetStats.of, spaces={}), request))
-    return labels.fit(names, stats, source.schema.specs)
+    return labels.fit(names, stats, source.schema.specs, keeps_unique=True)
 
 
 def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) -> BatchPlan:

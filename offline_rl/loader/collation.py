@@ -122,7 +122,7 @@ class Collator:
         per_step = entries if arrival.ndim == 1 else entries[:, None]
         is_terminal = per_step["terminated"] & (arrival == per_step["length"])
         discount = np.where(is_terminal, 0, self._spec.gamma**span)
-        # A terminal step may lack its final observation. Its discount is zero, so any row serves.
+        # Where the final observation is missing, the one before stands in for it.
         t = np.minimum(arrival, _last_observation(per_step))
         batch = self._read(arrays, entries, t, self._network_inputs, noise_keys, "next_")
         batch["discount"] = self._tensor(discount.astype(np.float32))

@@ -21,6 +21,7 @@ from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.prefetch import on_side_stream
 from offline_rl.loader.step_reader import CPU
 from offline_rl.loader.stores.base import Cursor, Store
+from offline_rl.loader.stores.live import LiveStore
 
 _STATE_VERSION = 1
 _WORKER_ADVICE = (
@@ -149,13 +150,18 @@ class Loader(IterableDataset[Batch]):
             **dataclasses.asdict(self._plan.sample_spec),
             "seed": self._seed,
         }
+        # Only `train` sets it, which saves no such state.
+        del settings["keeps_last_step"]
         # As they come back from a file, where a tuple is a list.
         return dict(json.loads(json.dumps(settings, default=lambda number: number.item())))
 
     def _seek(self, epoch: int, given: int, cursor: Cursor) -> None:
         seed = self._seed if epoch == 0 else int(below(2**62, self._seed, epoch)[0])
         pools = self._store.pools(seed, self._passes, cursor)
-        self._batches = on_side_stream(self._builder.batches(pools), self._device)
+        self._batches: Iterator[BuiltBatch] = self._builder.batches(pools)
+        # Building ahead would read a live buffer while its owner adds to it.
+        if not isinstance(self._store, LiveStore):
+            self._batches = on_side_stream(self._batches, self._device)
         self._upcoming = None
         self._epoch = epoch
         self._given = given

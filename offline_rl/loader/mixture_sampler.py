@@ -25,9 +25,8 @@ class MixtureSampler:
         for number, sampler in enumerate(self._samplers, 1):
             if not len(sampler):
                 raise UserError(
-                    f"Dataset {number} of the mix gives no samples. If all its episodes are held "
-                    "out, train with --holdout 0 (holdout=0). "
-                    "If filter, top or split left none of it, select before mixing."
+                    f"Dataset {number} of the mix gives no samples. If filter, top or split left "
+                    "none of it, select before mixing."
                 )
         turns = np.round(np.multiply(mixture.shares, _PERIOD)).clip(min=1).astype(int)
         self._turns_per_period = turns

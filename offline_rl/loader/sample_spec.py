@@ -21,6 +21,9 @@ class SampleSpec:
     shift_windows: bool = True
     # Adds the action that was logged at `next_obs`.
     next_action: bool = False
+    # Where an episode is cut with no final observation, the last step's own stands in for it, so
+    # that the last reward counts. Otherwise that step gives no transition.
+    keeps_last_step: bool = False
 
     def __post_init__(self) -> None:
         require_positive(seq_len=self.seq_len)

@@ -98,7 +98,14 @@ class _ShufflingSampler:
         """How many steps can be sampled. A transition needs to know where it arrives."""
         if self._spec.n_step is None:
             return entries["count"]
-        return np.asarray(np.minimum(entries["count"], _last_arrival(entries) - entries["first"]))
+        return np.asarray(
+            np.minimum(entries["count"], self._last_arrival(entries) - entries["first"])
+        )
+
+    def _last_arrival(self, entries: Array) -> Array:
+        """The furthest step that a transition may arrive at."""
+        reaches_end = entries["has_final"] | entries["terminated"] | self._spec.keeps_last_step
+        return np.where(reaches_end, entries["length"], entries["length"] - 1)
 
 
 class TransitionSampler(_ShufflingSampler):
@@ -113,7 +120,7 @@ class TransitionSampler(_ShufflingSampler):
         choices = self._spec.max_n_step - self._spec.min_n_step + 1
         if choices > 1:
             span = span + below(choices, self._seed, draws.position, 1)
-        steps_left = _last_arrival(draws.entries) - t
+        steps_left = self._last_arrival(draws.entries) - t
         return SampleIndices(draws.entries, t, np.minimum(span, steps_left))
 
 
@@ -156,9 +163,3 @@ class SequenceSampler(_ShufflingSampler):
 
         start = np.maximum(start, 0)
         return SampleIndices(draws.entries, draws.entries["first"] + start, stop - start)
-
-
-def _last_arrival(entries: Array) -> Array:
-    """The furthest step that a transition may arrive at."""
-    end_is_known = entries["has_final"] | entries["terminated"]
-    return np.where(end_is_known, entries["length"], entries["length"] - 1)

@@ -3,15 +3,18 @@
 import dataclasses
 from collections.abc import Sequence
 
+from torch import nn
+
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Stats
 from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
+from offline_rl.connectors.builtin.observations import ChannelsFirst
 from offline_rl.connectors.builtin.returns import (
     DiscountToLastObs,
     EpisodeMeanReturn,
-    ReturnsToLastObs,
+    ReturnsToGo,
     ShareBeyondHorizon,
 )
 from offline_rl.connectors.graph.building import build
@@ -20,6 +23,7 @@ from offline_rl.connectors.graph.stage import as_tuple, model_inputs
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError, warn
 from offline_rl.data.reading import NUMBER
+from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats, ValueRange
 from offline_rl.inference.actor import acting_stages, undoing_stages
 from offline_rl.loader import fitting
@@ -65,7 +69,8 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     connectors = views.with_baked(connectors, request.source)
     connectors = defaults.with_action_mask(connectors, specs)
     labelled = column_names.under("obs", request.labels)
-    counts = {name: len(request.labels[name].labels) for name in labelled}
+    # A column with no label left is one feature that is always zero.
+    counts = {name: max(1, len(request.labels[name].labels)) for name in labelled}
     connectors = tabular.with_one_hot_labels(connectors, counts)
     connectors = tabular.with_fills(connectors, specs, request.source.fill)
     for index, connector in enumerate(connectors):
@@ -85,7 +90,21 @@ def _usual_chain(request: RunRequest, stats: DatasetStats | None) -> list[Connec
         presented = folder.presented(folder.example()).specs
         specs |= {name: presented[name] for name in source.baked}
     unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
-    return defaults.usual_chain(unlabelled, _discrete_ranges(request, stats))
+    # A user's encoder may be pretrained, and is promised pixels from 0 to 1.
+    has_own_encoder = isinstance(request.model.encoder, nn.Module)
+    pixels = [name for name in unlabelled if has_own_encoder and _holds_pixels(source, name)]
+    return defaults.usual_chain(unlabelled, _discrete_ranges(request, stats), raw=pixels)
+
+
+def _holds_pixels(source: Source, name: str) -> bool:
+    """Whether the column is pictures of uint8, or of floats from 0 to 1."""
+    spec = source.schema.specs[name]
+    if not (spec.is_image or ChannelsFirst.is_needed(spec)):
+        return False
+    if not spec.is_float:
+        return spec.dtype == "uint8"
+    first_rows = source.example.columns[name]
+    return bool(first_rows.min() >= 0 and first_rows.max() <= 1)
 
 
 def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[str, ValueRange]:
@@ -150,7 +169,7 @@ def _with_returns(
             "with no time order. Train on one-step advantages with --advantage td "
             "(advantage='td')."
         )
-    stages = (ReturnsToLastObs, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
+    stages = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
     return [*connectors, *(stage(needs.gamma) for stage in stages)]
 
 
@@ -213,6 +232,7 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
         burn_in or 0,
         last_obs=bootstraps,
         next_action=needs.next_action,
+        keeps_last_step=True,
     )
 
 

@@ -46,8 +46,11 @@ def true_fp32() -> Iterator[None]:
     """Stops cuDNN from multiplying float32 as TF32, which has only 10 bits of mantissa."""
     cudnn: Any = torch.backends.cudnn
     usual = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    # torch's older flag has to agree, or `torch.export` and `cudnn.flags` raise when they read it.
+    cudnn.allow_tf32 = False
     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
+        cudnn.allow_tf32 = "tf32" in usual
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual

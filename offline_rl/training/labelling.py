@@ -1,14 +1,13 @@
 """Gives a run's text, ids and one-hot actions their codes."""
 
 import dataclasses
-import functools
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.core import column_names
-from offline_rl.core.errors import UserError, warn
+from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces
 from offline_rl.data import labels
-from offline_rl.data.labels import LabelCoder
+from offline_rl.data.labels import LabelCoder, Labels
 from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
@@ -32,29 +31,37 @@ def draft(request: RunRequest, resumed: Checkpoint | None) -> RunRequest:
     return _with_coder(request, labels.draft_coder(source))
 
 
-def fitted(
-    request: RunRequest,
-    resumed: Checkpoint | None,
-    stats: DatasetStats,
-    holdout: Holdout,
-    declared: Spaces,
-) -> RunRequest:
-    """The request with the labels of the training episodes. A resumed run keeps its own."""
+def vocabularies(
+    request: RunRequest, resumed: Checkpoint | None, stats: DatasetStats, declared: Spaces
+) -> Labels:
+    """The data's labels. A resumed run keeps its own."""
     source = request.source
     if resumed:
-        coder = _saved_coder(resumed, source)
-        return _with_coder(request, dataclasses.replace(coder, may_drop=holdout.is_held_out))
+        return _saved_coder(resumed, source).labels
     specs = source.schema.specs
     names = labels.labelled_columns(stats, specs, declared, request.settings.action_space)
-    if not names:
-        return request
-    if holdout.episodes:
-        of_block = functools.partial(DatasetStats.of, spaces={}, fills=True)
-        read = source.request(frozenset(["obs", "action"]))
-        stats = DatasetStats.merge(source.transformed(holdout.training_side).map(of_block, read))
-    return _with_coder(
-        request, LabelCoder(labels.fit(names, stats, specs), may_drop=holdout.is_held_out)
-    )
+    return labels.fit(names, stats, specs)
+
+
+def coded(
+    request: RunRequest, resumed: Checkpoint | None, found: Labels, holdout: Holdout
+) -> RunRequest:
+    """The request with codes in the place of the labels that were `found`."""
+    if resumed:
+        coder = _saved_coder(resumed, request.source)
+        return _with_coder(request, dataclasses.replace(coder, may_drop=holdout.is_held_out))
+    return _with_coder(request, LabelCoder(found))
+
+
+def notes(found: Labels, stats: DatasetStats) -> list[str]:
+    """A line for each column that had text which is no label."""
+    lines = []
+    for name, vocabulary in found.items():
+        counts = stats.counts.get(name, {})
+        unique = {text for text, count in counts.items() if count == 1} - set(vocabulary.labels)
+        if unique and vocabulary.has_others:
+            lines.append(f"{name}: text that only one row has is not learned from, or saved")
+    return lines
 
 
 def features_of(request: RunRequest, resumed: Checkpoint | None) -> Features:
@@ -65,17 +72,6 @@ def features_of(request: RunRequest, resumed: Checkpoint | None) -> Features:
         check_same_order(saved.reading, reading)
         return saved
     return Features(reading, request.labels, fills=source.fill is not None)
-
-
-def check_warm_start(earlier: Checkpoint, features: Features) -> None:
-    """Weights are matched by shape, which does not show that a code now means another label."""
-    saved = Features.from_json(earlier.manifest["policy"].get("features", {})).labels
-    for name in saved.keys() & features.labels.keys():
-        if saved[name] != features.labels[name]:
-            warn(
-                f"'{name}' was {saved[name]} in the warm start's run, and is now "
-                f"{features.labels[name]}. Its weights for those have to be learned again."
-            )
 
 
 def _saved_coder(resumed: Checkpoint, source: Source) -> LabelCoder:

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint: with the saved settings, with changed ones, or as a warm start."""
+"""Going on from a checkpoint, with the saved settings or with changed ones."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -41,11 +41,11 @@ class _Difference(NamedTuple):
 def resume(checkpoint: Checkpoint, description: Description, networks: nn.ModuleDict) -> Start:
     """Refuses changes that the saved weights cannot take, and lists the others."""
     saved = checkpoint.manifest
-    state = _state_of(checkpoint)
+    state = state_of(checkpoint)
     clashes = _differences(_fixed_parts(saved), _fixed_parts(description))
     if not clashes:
         new_tensors = networks.state_dict(prefix="networks.")
-        clashes = _differences(_weight_shapes(state.tensors), _weight_shapes(new_tensors))
+        clashes = _differences(weight_shapes(state.tensors), weight_shapes(new_tensors))
     if clashes:
         rows = []
         for name, old, new in clashes[:_MOST_CLASHES_SHOWN]:
@@ -65,24 +65,6 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
     return Start(state, notes)
 
 
-def warm_start(checkpoint: Checkpoint, networks: nn.ModuleDict) -> Start:
-    """Takes the weights whose name and shape fit, and lists the rest."""
-    saved = _state_of(checkpoint).tensors
-    saved_shapes = _weight_shapes(saved)
-    shapes = _weight_shapes(networks.state_dict(prefix="networks."))
-    fitting = {name: saved[name] for name in shapes if saved_shapes.get(name) == shapes[name]}
-    notes = [f"Warm start: {len(fitting)} of {len(shapes)} tensors are loaded."]
-    left_over = {
-        "Starting afresh": [name for name in shapes if name not in fitting],
-        "Not used": [name for name in saved_shapes if name not in shapes],
-    }
-    for heading, names in left_over.items():
-        if names:
-            short_names = [name.removeprefix("networks.") for name in names]
-            notes.append(f"  {heading}: {', '.join(short_names)}")
-    return Start(LearnerState(tensors=fitting), notes)
-
-
 def kept_stats(
     checkpoint: Checkpoint, specs: Mapping[str, Spec], connectors: list[Connector]
 ) -> dict[str, Stats]:
@@ -100,12 +82,12 @@ def kept_stats(
     return stats_from(checkpoint.tensors["policy"])
 
 
-def _state_of(checkpoint: Checkpoint) -> LearnerState:
+def state_of(checkpoint: Checkpoint) -> LearnerState:
     tensors = checkpoint.tensors["policy"] | checkpoint.tensors["learner"]
     return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
 
 
-def _weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+def weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
     weights = [name for name in tensors if name.startswith("networks.")]
     return {name: list(tensors[name].shape) for name in weights}
 

@@ -26,12 +26,13 @@ from offline_rl.inference.loading import checkpoint_address, open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.provenance import Provenance
 from offline_rl.models.config import Model
-from offline_rl.training import devices, labelling, launching, resuming
+from offline_rl.training import devices, launching
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
 from offline_rl.training.setup import RunSetup, set_up
 from offline_rl.training.task import LearnerState
+from offline_rl.training.warm_start import WarmStart
 
 CONFIG = "config.json"
 
@@ -85,7 +86,7 @@ def train(
         connectors: The chain. The default is the usual one for the data.
         model: A `Model`; `auto`, `mlp`, `cnn`, `lstm` or `gru`; or your own encoder.
         resume: Goes on with the run in `out`. What is not given again is taken from there.
-        warm_start: A run or checkpoint whose weights to start from, where they fit.
+        warm_start: A run or checkpoint whose policy to start from, as far as it fits.
         code: Python files that define your own classes, for a resumed run.
         callback: Gets each record of metrics. Returning True stops the run.
         settings: `steps`, `max_seconds`, `stop_return`, `env`, `seed`, `num_learners`,
@@ -119,8 +120,8 @@ def train(
 
         def prepare() -> RunSetup:
             room = launching.room_for(request.settings, group, resources)
-            setup = set_up(request, saved.checkpoint, room, progress and is_first)
-            _choose_start(setup, saved)
+            warm = WarmStart(saved.warm_start) if saved.warm_start else None
+            setup = set_up(request, saved.checkpoint, warm, room, progress and is_first)
             if saved.warm_start_path:
                 setup.description["warm_start"] = without_secrets(saved.warm_start_path)
             tell(setup.summary)
@@ -193,15 +194,6 @@ def _holds_failed_start(folder: RunFolder) -> bool:
     config = folder.read_json(CONFIG)
     is_ours = isinstance(config, dict) and "offline-rl" in config.get("versions", ())
     return is_ours and not folder.storage.exists(f"{folder.path}/checkpoints")
-
-
-def _choose_start(setup: RunSetup, saved: _SavedRun) -> None:
-    networks = setup.task.networks
-    if saved.checkpoint:
-        setup.start_from(resuming.resume(saved.checkpoint, setup.description, networks))
-    elif saved.warm_start:
-        labelling.check_warm_start(saved.warm_start, setup.policy_spec.features)
-        setup.start_from(resuming.warm_start(saved.warm_start, networks))
 
 
 def _result(

@@ -30,9 +30,10 @@ from offline_rl.loader.memory_plan import MemoryPlan, Room
 from offline_rl.loader.preparing import staging, views
 from offline_rl.loader.stores.loading import load_held_out, load_resident
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
-from offline_rl.training import batch_planning, checks, labelling, resuming, spaces
+from offline_rl.training import batch_planning, checks, endings, labelling, resuming, spaces
 from offline_rl.training.request import RunRequest, saved_arguments
 from offline_rl.training.task import LearnerData, LearnerState, LearnerTask
+from offline_rl.training.warm_start import WarmStart
 
 # A run keeps the sampling that it began with, so that it resumes exactly. In version 1, windows
 # shift only within their padding, and episodes are held out by id and length alone.
@@ -84,6 +85,7 @@ class RunSetup:
 def set_up(
     request: RunRequest,
     resumed: Checkpoint | None = None,
+    warm: WarmStart | None = None,
     room: Room | None = None,
     shows_progress: bool = False,
 ) -> RunSetup:
@@ -101,6 +103,8 @@ def set_up(
     # Read the data, once.
     staging.allow(request.source, room.budget, settings.stream)
     request = dataclasses.replace(request, source=views.as_logged(request.source))
+    if warm:
+        request = warm.with_chain(request)
     normalized = settings.action_scale == "normalized"
     declared = _declared_spaces(request)
     expected = spaces.expected_in_data(declared, normalized)
@@ -112,21 +116,31 @@ def set_up(
 
     # Check it.
     stats = checks.checked_stats(as_read, draft_plan, expected)
-    holdout = Holdout.choose(stats, settings.holdout, may_use_content=sampling_version > 1)
+    found_labels = labelling.vocabularies(request, resumed, stats, declared)
+    if warm:
+        found_labels = warm.labels(found_labels)
+    notes = labelling.notes(found_labels, stats)
+    holdout = Holdout.choose(as_read, stats, found_labels, settings.holdout, sampling_version > 1)
     trained_on = EpisodeSketch.of(holdout.training_rows(stats.table)) if stats.ordered else None
 
     # Replace labels with their codes.
-    request = labelling.fitted(request, resumed, stats, holdout, declared)
-    source = request.source
-    if source is not as_read:
+    request = labelling.coded(request, resumed, found_labels, holdout)
+    if request.source is not as_read:
         expected |= labels.action_spaces(request.labels)
-        coded_stats = checks.stats_of(source, draft_plan, expected)
+        coded_stats = checks.stats_of(request.source, draft_plan, expected)
         # The counts stay those of all that was read, though a held-out episode may be dropped.
         stats = dataclasses.replace(coded_stats, table=stats.table)
+
+    if "reward" in draft_plan.wanted and endings.rewards_are_outcomes(stats):
+        request = dataclasses.replace(request, source=endings.with_terminal_ends(request.source))
+        notes.append(endings.NOTE)
+    source = request.source
 
     # Fit the chain.
     connectors = batch_planning.connectors_for(request, stats)
     known_stats = resuming.kept_stats(resumed, source.schema.specs, connectors) if resumed else {}
+    if warm:
+        known_stats = warm.stats(connectors, source, stats)
     plan = batch_planning.fitted_plan(
         request,
         connectors,
@@ -144,8 +158,16 @@ def set_up(
     env_spec = spaces.env_spec(declared, data_actions, chain.inputs, normalized)
     if resumed:
         model_actions, env_spec = _keep_saved_actions(resumed, model_actions, env_spec, expected)
+    if warm:
+        is_fixed = bool(expected) or "action_mask" in chain.outputs
+        model_actions = warm.actions(model_actions, "actions", is_fixed)
+        if not expected:
+            env_actions = warm.actions(env_spec.actions, "env_actions", is_fixed)
+            env_spec = dataclasses.replace(env_spec, actions=env_actions)
     allowed = None if expected else spaces.logged_choices(chain, stats, model_actions)
-    env_spec = dataclasses.replace(env_spec, allowed=_with_saved_choices(allowed, resumed))
+    env_spec = dataclasses.replace(
+        env_spec, allowed=_with_saved_choices(allowed, resumed or (warm and warm.checkpoint))
+    )
     inputs = model_inputs(chain.output_specs)
     factory = NetworkFactory(request.model, inputs, model_actions, chain.chunk)
     networks, policy_network = _build_networks(request, factory)
@@ -175,8 +197,13 @@ def set_up(
         "data": _describe_data(source, stats),
         "sampling": sampling_version,
     }
-    summary = _summary(request, stats, holdout, memory, chain, model_actions)
-    return RunSetup(task, policy_spec, description, summary, trained_on)
+    summary = _summary(request, stats, holdout, memory, chain, model_actions, notes)
+    setup = RunSetup(task, policy_spec, description, summary, trained_on)
+    if resumed:
+        setup.start_from(resuming.resume(resumed, description, networks))
+    elif warm:
+        setup.start_from(warm.weights(networks))
+    return setup
 
 
 def _declared_spaces(request: RunRequest) -> Spaces:
@@ -207,7 +234,7 @@ def _keep_saved_actions(
 def _with_saved_choices(
     allowed: tuple[bool, ...] | None, resumed: Checkpoint | None
 ) -> tuple[bool, ...] | None:
-    """A resumed run may still take the actions that only its earlier data had."""
+    """A policy may still take the actions that only its earlier data had."""
     if resumed is None or allowed is None:
         return allowed
     saved = resumed.manifest["policy"].get("allowed_actions")
@@ -250,6 +277,7 @@ def _summary(
     memory: MemoryPlan,
     chain: Chain,
     model_actions: Spaces,
+    notes: list[str],
 ) -> str:
     source = request.source
     described = {name: request.labels.get(name, space) for name, space in model_actions.items()}
@@ -259,7 +287,7 @@ def _summary(
     summary = [
         f"Data: {stats.episodes:,} episodes ({holdout.episodes} held out), {stats.steps:,} steps, "
         f"{source.format}; {memory}",
-        *(f"  {line}" for line in source.reading.lines()),
+        *(f"  {line}" for line in [*source.reading.lines(), *notes]),
         "Chain:",
         chain,
         f"The model gives {actions}",

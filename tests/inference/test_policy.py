@@ -15,6 +15,6 @@ def test_a_policy_does_not_act_on_nan(policy):
         policy.act([np.nan, 0])
 
 
-def test_a_keyword_that_act_does_not_use_is_warned_of(policy):
-    with pytest.warns(orl.OfflineRLWarning, match="ignores deterministic=.* greedy="):
-        assert policy.act([0, 0], deterministic=False) == policy.act([0, 0])
+def test_a_keyword_that_act_does_not_use_is_refused(policy):
+    with pytest.raises(orl.UserError, match=r"takes no deterministic=.* greedy="):
+        policy.act([0, 0], deterministic=False)

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from helpers import train
 
 import offline_rl as orl
 from offline_rl.core.specs import Space, Spec
@@ -22,3 +24,22 @@ def test_stepping_a_memory_equals_unrolling_it(memory):
     for step in range(6):
         features, state = trunk.step({"obs": obs[:, step]}, state)
         torch.testing.assert_close(features, unrolled[:, step])
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.float32(1 / 255)])
+@pytest.mark.parametrize("shape", [(12, 12), (12, 12, 3)])
+def test_your_own_encoder_gets_pixels_from_0_to_1(tmp_path, shape, scale):
+    class Mean(torch.nn.Module):
+        def forward(self, obs):
+            seen.append(obs["cam"][:, -1, 0, 0])
+            return obs["cam"].mean((2, 3))
+
+    seen = []
+    values = np.arange(0, 256, 51, dtype=np.uint8)
+    cam = np.broadcast_to(values, (*shape[::-1], 6)).T * scale
+    if cam.dtype != np.uint8 and len(shape) == 2:
+        cam = cam[..., None]
+    data = orl.from_arrays({"cam": cam, "arm": values / 7}, values % 2)
+    policy = train(orl.BC(), data, tmp_path, model=Mean(), steps=1).policy
+    policy.act({"cam": cam, "arm": values / 7})
+    torch.testing.assert_close(seen[-1], torch.tensor(values / 255).float())

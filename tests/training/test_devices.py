@@ -27,3 +27,13 @@ def test_a_gpu_s_number_is_kept_or_refused(log, tmp_path, monkeypatch):
     assert devices.local_device("cuda:1") == torch.device("cuda", 1)
     with pytest.raises(orl.UserError, match="only cuda:0 to cuda:1"):
         devices.local_device("cuda:2")
+
+
+def test_a_run_leaves_export_and_cudnn_s_flags_working(log, tmp_path):
+    def export(record):
+        with torch.backends.cudnn.flags(enabled=False):
+            orl.export(tmp_path / "run", tmp_path / "policy.pt2")
+
+    policy = train(orl.BC(), orl.read(log), tmp_path / "run", callback=export).policy
+    (action,) = torch.export.load(tmp_path / "policy.pt2").module()(torch.ones(1, 2).long())
+    assert action.item() == policy.act([1, 1]) and torch.backends.cudnn.allow_tf32

@@ -118,3 +118,17 @@ def test_a_flow_on_shifted_pictures_never_waits_for_the_device(tmp_path):
             orl.Flow(batch_size=8), dataset(episodes), tmp_path, ema=0.9, device="cuda", **options
         )
     assert orl.load_policy(tmp_path).act(np.zeros((40, 40), np.uint8)).shape == (2,)
+
+
+def test_a_batch_from_a_live_buffer_has_what_it_held_when_asked():
+    def episode(number):
+        obs = np.full((101 + number, 64), number, np.float32)
+        return orl.Episode(obs=obs, actions=np.full(100 + number, number), truncated=True)
+
+    buffer = orl.EpisodeBuffer(steps=150)
+    buffer.add(episode(0))
+    loader = orl.batches(buffer, steps=100, n_step=1, device="cuda")
+    for number in range(1, 30):
+        buffer.add(episode(number))
+        batch = next(loader)
+        assert all((batch[name].cpu() == number).all() for name in ("obs", "action", "next_obs"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from helpers import assert_same_weights, saved_tensors, train
 
 import offline_rl as orl
+from offline_rl.data.stats import DatasetStats
+from offline_rl.loader.holdout import Holdout
 
 COLUMNS = {"episode_id": "customer", "obs": ["plan", "spend", "since"], "action": "offer"}
 ROWS = [
@@ -97,16 +100,64 @@ def test_evaluate_and_resume_need_no_flags_again(run, tmp_path, cli):
     assert cli("train", "--out", tmp_path / "halves", "--resume", "--steps", 5, *data)[0] == 0
 
 
-def test_labels_and_fills_come_from_the_training_episodes_alone(tmp_path):
+def test_fills_come_from_the_training_episodes_alone(tmp_path):
     count = 20
-    obs = {"name": [f"c{n:02d}" for n in range(count)], "x": [*range(count - 1), None]}
-    data = orl.from_arrays(obs, obs["name"], episode_id=np.arange(count), fill="mean")
+    data = orl.from_arrays(
+        [*range(count - 1), None], np.zeros(count, int), episode_id=np.arange(count), fill="mean"
+    )
     train(orl.BC(batch_size=4), data, tmp_path / "run", holdout=0.25, steps=1)
-    labels = orl.export(tmp_path / "run", tmp_path / "a.pt2")["labels"]
-    assert len(labels["action"]) == 15 and labels["obs/name"] == labels["action"]
     (fill,) = [v for name, v in saved_tensors(tmp_path / "run").items() if name.endswith(".fill")]
-    seen = [int(name[1:]) for name in labels["action"] if name != "c19"]
-    assert fill.item() == pytest.approx(np.mean(seen))
+    source = data._source
+    holdout = Holdout.choose(source, DatasetStats.of(source.sample, {}, fills=True), {}, 0.25)
+    seen = holdout.training_side(source.sample).columns["obs"]
+    assert len(seen) == 15 and fill.item() == pytest.approx(np.nanmean(seen))
+
+
+@pytest.mark.parametrize("with_next", [False, True])
+@pytest.mark.parametrize("format", ["pt2", "onnx"])
+def test_text_that_only_one_row_has_is_saved_nowhere(tmp_path, cli, format, with_next):
+    plans = ["basic", "gold"] * 49 + ["PRIVATE note", "PRIVATE remark"]
+    table = pd.DataFrame({"obs.plan": plans, "obs.email": [f"{n}@PRIVATE" for n in range(100)]})
+    if with_next:
+        table = table.join(table.add_prefix("next_"))
+    data = orl.read(table.assign(action=np.arange(100) % 2, done=True))
+    orl.inspect(data, report=tmp_path / "report.html")
+    policy = train(orl.BC(lr=0.02), data, tmp_path / "run", steps=60).policy
+    signature = orl.export(policy, tmp_path / f"policy.{format}")
+    assert signature["labels"] == {"obs/plan": ["basic", "gold"], "obs/email": []}
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert [file.name for file in files if b"PRIVATE" in file.read_bytes()] == []
+    rows = {"plan": ["basic", "gold"], "email": ["new", "1@PRIVATE"]}
+    with warnings.catch_warnings(action="error"):
+        assert policy.act(rows).tolist() == policy.act({"plan": rows["plan"]}).tolist() == [0, 1]
+    if format == "onnx":
+        session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+        inputs = {f"obs/{name}": np.array(texts, object) for name, texts in rows.items()}
+        assert session.run(None, inputs)[0].tolist() == [0, 1]
+
+
+def test_a_label_in_another_case_or_with_spaces_is_that_label(run):
+    policy = orl.load_policy(run)
+    rows = [ROWS[0] | {"plan": " BASIC"}, ROWS[1] | {"plan": "Gold "}]
+    assert policy.act(rows).tolist() == policy.predict(rows)["action"].to_pylist() == OFFERS[:2]
+
+
+def test_a_misspelt_key_and_columns_of_other_names_are_refused(run, tmp_path):
+    misspelt = {"plan_name": "gold", "spend": 5.0, "since": "2020-01-01"}
+    with pytest.raises(orl.UserError, match=r"needs 'obs/plan', the column 'plan'.*plan_name"):
+        orl.load_policy(run).act(misspelt)
+    table = pd.DataFrame({"age": [0.5, 1.5], "spend": 2.5, "action": [0, 1], "done": True})
+    for columns, others in ((["age", "spend"], ["a", "b"]), ("age", ["spend"])):
+        data = orl.read(table, columns={"obs": columns})
+        policy = train(orl.BC(), data, tmp_path / others[0]).policy
+        with pytest.raises(orl.UserError, match=r"\['age'.*\] are missing"):
+            policy.act(pd.DataFrame(1.0, range(2), others))
+
+
+def test_a_label_that_never_varied_need_not_be_given(tmp_path):
+    obs = {"x": np.linspace(0, 1, 20), "task": ["push"] * 20}
+    policy = train(orl.BC(), orl.from_arrays(obs, obs["x"]), tmp_path).policy
+    assert policy.act({"x": 0.3}) == policy.act({"x": 0.3, "task": "push"})
 
 
 @pytest.mark.parametrize(

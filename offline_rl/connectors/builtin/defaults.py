@@ -1,6 +1,6 @@
 """The connectors that are used when the user names none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin.actions import ActionMask
@@ -17,12 +17,15 @@ from offline_rl.core.specs import Array, Spec
 
 
 def usual_chain(
-    specs: Mapping[str, Spec], ranges: Mapping[str, tuple[Array, Array, bool]]
+    specs: Mapping[str, Spec],
+    ranges: Mapping[str, tuple[Array, Array, bool]],
+    raw: Container[str] = (),
 ) -> list[Connector]:
     """The default connectors for these columns.
 
     Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised.
-    `ranges` has the lowest and highest values of the columns that may be one-hot.
+    `ranges` has the lowest and highest values of the columns that may be one-hot. The
+    `raw` columns are not normalised.
     """
     chain: list[Connector] = []
     for name in column_names.under("obs", specs):
@@ -34,6 +37,8 @@ def usual_chain(
         is_grey_frame = ChannelsFirst.is_needed(spec) and spec.shape[2:] in ((), (1,))
         if is_grey_frame:
             chain.append(FrameStack(4, column=name))
+        if name in raw:
+            continue
         has_few_values = False
         if name in ranges:
             low, high, _ = ranges[name]

@@ -26,34 +26,19 @@ class ReturnsToGo(Target):
         lengths = entries["length"]
         starts = cols.offsets_of(lengths + entries["has_final"])[:-1]
         rewards = inputs[0].numpy()[cols.ranges(starts, lengths)]
-        # Counts down by one a step, from each episode's number of summed steps.
-        steps_left = -cols.ranges(-self._summed_steps(entries), lengths)
+        # Counts down from each episode's length to 1.
+        steps_left = -cols.ranges(-lengths, lengths)
         values = self._per_step(rewards, steps_left, entries)
         return torch.from_numpy(values.astype(np.float32))
 
-    def _summed_steps(self, entries: Array) -> Array:
-        """For each episode, the number of steps whose rewards count towards its returns."""
-        return entries["length"]
-
     def _per_step(self, rewards: Array, steps_left: Array, entries: Array) -> Array:
         """The column's value at each step of all the episodes."""
-        return discounted_sums(np.where(steps_left > 0, rewards, 0), steps_left, self.gamma)
+        return discounted_sums(rewards, steps_left, self.gamma)
 
 
 @dataclasses.dataclass(frozen=True)
-class ReturnsToLastObs(ReturnsToGo):
-    """Like `ReturnsToGo`, but an episode that did not terminate stops at its last observation."""
-
-    def _summed_steps(self, entries: Array) -> Array:
-        lengths = entries["length"]
-        # With no final observation, the last step's own is the one to bootstrap from.
-        sums_last_step = entries["terminated"] | entries["has_final"]
-        return np.where(sums_last_step, lengths, lengths - 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class DiscountToLastObs(ReturnsToLastObs):
-    """Adds `last_discount`: the discount on the last observation's value, or 0 if terminated."""
+class DiscountToLastObs(ReturnsToGo):
+    """Adds `last_discount`: the discount on the value after the last step, or 0 if terminated."""
 
     @property
     def writes(self) -> str:
@@ -65,7 +50,7 @@ class DiscountToLastObs(ReturnsToLastObs):
 
 
 @dataclasses.dataclass(frozen=True)
-class EpisodeMeanReturn(ReturnsToLastObs):
+class EpisodeMeanReturn(ReturnsToGo):
     """Adds `mean_return`: the mean of `returns` over the step's whole episode."""
 
     @property
@@ -80,7 +65,7 @@ class EpisodeMeanReturn(ReturnsToLastObs):
 
 
 @dataclasses.dataclass(frozen=True)
-class ShareBeyondHorizon(ReturnsToLastObs):
+class ShareBeyondHorizon(ReturnsToGo):
     """Adds `beyond_horizon`: the share of the episode that lies past 1 / (1 - gamma) steps."""
 
     @property

@@ -116,7 +116,7 @@ def test_a_web_folder_with_any_kind_of_server(web, tmp_path, style):
     ],
 )
 def test_formats_that_are_folders(shared, s3, web, tmp_path, name):
-    folder = min(shared.rglob("dataset_info.json")).parent if name == "RLDS" else shared / name
+    folder = min(shared.rglob("features.json")).parent if name == "RLDS" else shared / name
     shutil.copytree(folder, tmp_path / "data")
     upload(folder, f"{s3.uri}/data")
     for remote in (s3, web):
