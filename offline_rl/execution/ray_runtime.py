@@ -7,7 +7,6 @@ import functools
 import logging
 import os
 import secrets
-import shutil
 import site
 import socket
 import sys
@@ -21,12 +20,15 @@ import ray.util.client
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offline_rl.core.errors import UserError
+from offline_rl.execution import janitor
 from offline_rl.execution.engines import usable_cpus
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Otherwise a process that renames itself overwrites the variable that the janitor knows it by.
+    "SPT_NOENV": "1",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     # Otherwise Ray keeps its token in the home folder, where workers would not find ours.
@@ -44,6 +46,8 @@ _SYSTEM_CONFIG = {
     "worker_niceness": 0,
 }
 _CLEANER_LOGGER = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+# The path of a socket may have 103 bytes, of which Ray and our folder take the rest.
+_LONGEST_TEMP = 27
 _private_node: str | None = None
 # By logger: how many of our runs are going on, and the level that it had before the first.
 _quieted: collections.Counter[str] = collections.Counter()
@@ -64,9 +68,8 @@ def init_ray() -> None:
     if address := _cluster_address():
         ray.init(address, logging_level=logging.WARNING)
         return
+    home = _private_folder()
     # Without this file in its home, Ray asks the cloud metadata addresses where it is running.
-    home = Path(tempfile.mkdtemp(prefix="offline-rl-ray-"))
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # Packages installed with `pip --user` are found through the home folder.
     user_base = site.getuserbase()
@@ -74,18 +77,35 @@ def init_ray() -> None:
     worker_variables = {"HOME": str(Path.home()), "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     # Ray read this variable when it was imported, which may have been before us.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    with mock.patch.dict(
-        os.environ, _PRIVATE_ENVIRONMENT, HOME=str(home), PYTHONUSERBASE=user_base
-    ):
+    variables = {"HOME": str(home), "PYTHONUSERBASE": user_base, janitor.MARK: str(home)}
+    with mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT | variables):
         ray.init(
             address="local",
             num_cpus=min(usable_cpus(), max(1, int(ray._private.utils.get_num_cpus()))),
             include_dashboard=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": worker_variables, "worker_process_setup_hook": _set_up_worker},
+            _temp_dir=str(home),
             _system_config=_SYSTEM_CONFIG,
         )
     _private_node = this_node()
+
+
+def _private_folder() -> Path:
+    """A new folder for Ray's home, logs and sockets. It goes with Ray's processes, at exit."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    os.makedirs(parent, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="ray", dir=parent if len(parent) <= _LONGEST_TEMP else "/tmp")
+    atexit.register(_shut_down, janitor.Janitor(folder))
+    return Path(folder)
+
+
+def _shut_down(cleaner: janitor.Janitor) -> None:
+    try:
+        if is_private():
+            ray.shutdown()
+    finally:
+        cleaner.finish()
 
 
 def _set_up_worker() -> None:

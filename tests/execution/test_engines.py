@@ -1,13 +1,16 @@
 import functools
 import logging
 import multiprocessing
+import os
 import socket
 import threading
 import time
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
+from helpers import python
 
 import offline_rl as orl
 from offline_rl.execution import choice, engines
@@ -98,3 +101,34 @@ def test_decoding_threads_last_from_pass_to_pass_and_a_fork_gets_its_own():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_no_process_or_folder_of_our_ray_outlives_the_program(ending):
+    """A stopped actor stands for one that a busy machine gives no time to exit."""
+    code = f"""
+        import os, signal, psutil, ray
+        from offline_rl.execution import ray_runtime
+        ray_runtime.init_ray()
+
+        @ray.remote
+        class Slow:
+            def pid(self):
+                return os.getpid()
+
+        actor = Slow.remote()
+        os.kill(ray.get(actor.pid.remote()), signal.SIGSTOP)
+        print(ray._private.worker._global_node.get_temp_dir_path())
+        print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
+        {ending}
+    """
+    folder, pids = python(code).stdout.splitlines()[:2]
+
+    def alive():
+        found = psutil.process_iter(["status"])
+        return [p for p in found if str(p.pid) in pids.split() and p.info["status"] != "zombie"]
+
+    if ending != "pass":
+        psutil.wait_procs(alive(), timeout=30)
+    assert len(pids.split()) > 3 and alive() == [] and not os.path.exists(folder)
