@@ -10,7 +10,10 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from offline_rl.core.errors import UserError
+from offline_rl.checkpoints import shapes
+from offline_rl.core import documents
+from offline_rl.core.documents import Versioned
+from offline_rl.core.errors import MalformedError, UserError
 from offline_rl.data.storage.store import Storage
 
 VERSION = 1
@@ -21,8 +24,6 @@ _SIGNS_OF_DAMAGE = (
     FileNotFoundError,
     ValueError,
     KeyError,
-    TypeError,
-    RecursionError,
     safetensors.SafetensorError,
 )
 
@@ -95,6 +96,8 @@ def read(storage: Storage, folder: str, parts: tuple[str, ...]) -> Checkpoint:
             if _sha256(content) != manifest["files"][file]:
                 raise ValueError(f"{file} does not match its checksum")
             tensors[part] = safetensors.torch.load(content)
+    except MalformedError as error:
+        raise DamagedError(f"The checkpoint {folder} is damaged: {error}.") from error
     except UserError:
         raise
     except _SIGNS_OF_DAMAGE as error:
@@ -105,8 +108,8 @@ def read(storage: Storage, folder: str, parts: tuple[str, ...]) -> Checkpoint:
 
 
 def _read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
-    manifest = json.loads(storage.read(f"{folder}/{MANIFEST}"))
-    if manifest["format"] == _FORMAT and manifest["version"] > VERSION:
+    manifest = documents.parsed(storage.read(f"{folder}/{MANIFEST}"))
+    if documents.checked(Versioned, manifest)["version"] > VERSION:
         raise UserError(
             f"{folder} has checkpoint format version {manifest['version']}, and this release "
             f"reads version {VERSION}. Upgrade offline-rl."
@@ -114,7 +117,7 @@ def _read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
     saved_checksum = manifest.pop("sha256")
     if saved_checksum != _manifest_checksum(manifest):
         raise ValueError(f"{MANIFEST} does not match its checksum")
-    return manifest
+    return dict(documents.checked(shapes.CheckpointManifest, manifest))
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:

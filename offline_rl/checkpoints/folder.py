@@ -10,11 +10,11 @@ from typing import Any
 
 import filelock
 
-from offline_rl.checkpoints import checkpoint_files
+from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.lease import Lease
-from offline_rl.core import addresses
-from offline_rl.core.errors import TrainingError, UserError, warn
+from offline_rl.core import addresses, documents
+from offline_rl.core.errors import MalformedError, TrainingError, UserError, warn
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.store import PathLike, locate
 
@@ -94,32 +94,36 @@ class RunFolder:
         for step in set(steps[:-last]) - set(also_keep):
             checkpoint_files.remove(self.storage, self.checkpoint_path(step))
 
-    def read_json(self, name: str) -> Any:
+    def read_json(self, name: str, shape: Any) -> Any:
         """The content of a JSON file in the folder, or None if there is no such file."""
         try:
-            text = self.storage.read(f"{self.path}/{name}")
+            return documents.from_json(shape, self.storage.read(f"{self.path}/{name}"))
         except FileNotFoundError:
             return None
-        try:
-            return json.loads(text)
-        except ValueError as error:
-            raise UserError(
-                f"{addresses.joined(self.name, name)} is damaged ({error}). Remove it."
-            ) from error
+        except MalformedError as error:
+            raise self._damaged(name, error) from error
 
     def read_metrics(self) -> list[dict[str, float]]:
         """The run's records, in the order that they were logged."""
         path = f"{self.path}/{METRICS}"
         lines = self.storage.read(path).splitlines() if self.storage.exists(path) else []
         records = []
-        for line in lines:
-            # A kill may have cut the last line short.
-            with contextlib.suppress(ValueError):
-                stored = json.loads(line).items()
-                records.append(
-                    {name: math.nan if value is None else value for name, value in stored}
-                )
+        for number, line in enumerate(lines, 1):
+            # A kill may have cut a line short.
+            if not line.rstrip().endswith(b"}"):
+                continue
+            try:
+                stored = documents.checked(shapes.Step, documents.from_json(shapes.Metrics, line))
+            except MalformedError as error:
+                raise self._damaged(METRICS, f"in line {number}, {error}") from error
+            records.append(
+                {name: math.nan if each is None else each for name, each in stored.items()}
+            )
         return records
+
+    def _damaged(self, name: str, problem: object) -> UserError:
+        file = addresses.joined(self.name, name)
+        return UserError(f"{file} is damaged: {problem}. Repair the file, or remove it.")
 
     def write_json(self, name: str, value: Any) -> None:
         with self.writing():

@@ -8,7 +8,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from offline_rl.core.errors import TrainingError, warn
+from offline_rl.checkpoints import shapes
+from offline_rl.core import documents
+from offline_rl.core.errors import MalformedError, TrainingError, warn
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.store import Storage
 
@@ -70,8 +72,8 @@ class Lease:
 
     def _read(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._storage.read(self._path)))
-        except (FileNotFoundError, json.JSONDecodeError):
+            return dict(documents.from_json(shapes.Claim, self._storage.read(self._path)))
+        except (FileNotFoundError, MalformedError):
             return {}
 
     def _write(self, seconds: float) -> None:

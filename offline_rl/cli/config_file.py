@@ -1,7 +1,7 @@
 """`--config FILE`: a run's own `config.json`, or a file of flags and their values."""
 
 import dataclasses
-import json
+import itertools
 import tomllib
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.core import addresses
+from offline_rl.core import addresses, documents
+from offline_rl.core.errors import MalformedError
 
 # Flags that take NAME=VALUE, by the key under which a file gives them as a table.
 _TABLES = {"columns": "column", "kinds": "kind", "set": "fields", "sweep": "sweep"}
+_MOST_VALUES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +31,14 @@ def load(context: click.Context, parameter: Any, path: str | None) -> Config:
     """Makes the file's flags the command's defaults, so that those on the command line win."""
     if path is None:
         return Config()
-    content = _parsed(path)
-    if "versions" in content and "policy" in content:
-        return Config(run=content)
+    from offline_rl.checkpoints.shapes import RunConfig
+
+    try:
+        content = _parsed(path)
+        if "versions" in content and "policy" in content:
+            return Config(run=documents.checked(RunConfig, content))
+    except MalformedError as error:
+        raise orl.UserError(f"{path}: {error}. Repair the file.") from error
     flags = {each.name: each for each in context.command.params if each.name != "config"}
     defaults = {}
     others = {}
@@ -51,7 +58,7 @@ def _parsed(path: str) -> dict[str, Any]:
 
     from offline_rl.data.storage.store import locate
 
-    parsers = {"json": json.loads, "toml": tomllib.loads, "yaml": yaml.safe_load}
+    parsers = {"json": documents.parsed, "toml": tomllib.loads, "yaml": _load_yaml}
     storage, file = locate(path)
     if not storage.is_file(file):
         raise orl.UserError(f"{path} is no file. Give a run's config.json, or your own.")
@@ -60,12 +67,30 @@ def _parsed(path: str) -> dict[str, Any]:
         raise orl.UserError(f"{path} must end in .json, .toml or .yaml, to say what it is.")
     try:
         content = parsers[ending](storage.read(file).decode("utf-8-sig"))
-    except (ValueError, yaml.YAMLError) as error:
+    except MalformedError:
+        raise
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())
         raise orl.UserError(f"{path} is not valid {ending.upper()}: {cause}") from error
     if not isinstance(content, dict):
         raise orl.UserError(f"{path} must hold names with their values, such as steps and lr.")
     return content
+
+
+def _load_yaml(text: str) -> Any:
+    """Counts the values first, since a few aliases can stand for billions."""
+    import yaml
+
+    nodes = [yaml.compose(text, yaml.SafeLoader)]
+    # The list grows as it is walked.
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += itertools.chain(*node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        if len(nodes) > _MOST_VALUES:
+            raise MalformedError(f"it is past the limit of {_MOST_VALUES:,} values")
+    return yaml.safe_load(text)
 
 
 def _as_typed(value: Any, flag: click.Parameter) -> Any:

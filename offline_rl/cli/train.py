@@ -8,7 +8,8 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import config_file, options, recalling
-from offline_rl.core.errors import warn
+from offline_rl.core import documents
+from offline_rl.core.errors import MalformedError, warn
 from offline_rl.core.terminal import say
 
 
@@ -122,6 +123,7 @@ def train(
     register a format.
     """
     from offline_rl.data.formats import registry
+    from offline_rl.training.settings import Settings
 
     from_code = _arguments_from_code(code)
     settings, changes = _split_others(config.others)
@@ -144,7 +146,7 @@ def train(
     )
     if scaling:
         saved_scaling = saved.get("settings", {}).get("scaling") or {}
-        arguments["scaling"] = orl.Scaling(**(saved_scaling | scaling))
+        arguments |= Settings.from_file({"scaling": saved_scaling | scaling})
     if "hidden" in arguments:
         model = _base_model(arguments.get("model"), saved)
         arguments["model"] = dataclasses.replace(model, hidden=arguments.pop("hidden"))
@@ -166,8 +168,7 @@ def _split_others(others: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 
     fields = {name: _literal(str(value)) for name, value in others.items()}
     setting_names = [field.name for field in dataclasses.fields(Settings)]
-    settings = options.take(fields, *setting_names)
-    return settings, fields
+    return Settings.from_file(options.take(fields, *setting_names)), fields
 
 
 def _repeated(
@@ -200,9 +201,10 @@ def _arguments_from_code(files: tuple[str, ...]) -> dict[str, Any]:
 def _saved_config(out: str) -> dict[str, Any]:
     """The configuration of the run in `out`. It is empty if there is no run."""
     from offline_rl.checkpoints.folder import RunFolder
+    from offline_rl.checkpoints.shapes import RunConfig
     from offline_rl.training.run import CONFIG
 
-    return RunFolder(out).read_json(CONFIG) or {}
+    return RunFolder(out).read_json(CONFIG, RunConfig) or {}
 
 
 def _parse_fields(pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -231,7 +233,7 @@ def _literal(text: str) -> Any:
 
     try:
         return with_tuples(ast.literal_eval(text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 
@@ -257,7 +259,9 @@ def _class_name(described: dict[str, Any]) -> str:
 def _with_fields(base: "orl.Algorithm", changes: dict[str, Any]) -> "orl.Algorithm":
     names = [field.name for field in dataclasses.fields(base)]
     try:
-        return dataclasses.replace(base, **changes)
+        return dataclasses.replace(base, **documents.fields_of(type(base), changes))
+    except MalformedError as error:
+        raise orl.UserError(f"For {type(base).__name__}, {error}.") from error
     except TypeError as error:
         raise orl.UserError(
             f"{type(base).__name__} cannot take {changes}. Its fields are: {', '.join(names)}."

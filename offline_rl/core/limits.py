@@ -2,7 +2,7 @@
 
 import re
 
-from offline_rl.core.errors import UserError
+from offline_rl.core.errors import MalformedError, UserError
 
 # One TFRecord record or JSON line. A 27,000-step Atari episode takes under 100 MB.
 RECORD_BYTES = 2**30
@@ -10,11 +10,29 @@ RECORD_BYTES = 2**30
 DECOMPRESSED_BYTES = 2**31
 IMAGE_PIXELS = 4096 * 4096
 NESTING = 16
+# A file that describes a dataset or a run, and the episodes that such a file may list.
+METADATA_BYTES = 2**26
+LISTED_EPISODES = 2**21
 DISCRETE_CHOICES = 2**20
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _UNITS = ("B", "kB", "MB", "GB", "TB")
 _SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*")
+
+
+def check_metadata(nbytes: int) -> None:
+    if nbytes > METADATA_BYTES:
+        raise MalformedError(f"it is past the limit of {METADATA_BYTES:,} bytes for metadata")
+
+
+def check_picture(name: str, shape: tuple[int, ...]) -> None:
+    """Refuses rows of this shape if they are pictures past the limit, channels first or last."""
+    if len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
+        height, width = sorted(shape)[-2:]
+        if height * width > IMAGE_PIXELS:
+            raise MalformedError(
+                f"'{name}' is {height}x{width}, past the limit of {IMAGE_PIXELS:,} pixels"
+            )
 
 
 def parse_size(size: int | float | str) -> int:

@@ -3,10 +3,12 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NotRequired, TypeVar
 
-from offline_rl.core import user_code
-from offline_rl.core.errors import UserError
+from typing_extensions import TypedDict
+
+from offline_rl.core import documents, user_code
+from offline_rl.core.errors import MalformedError, UserError
 
 T = TypeVar("T")
 
@@ -18,6 +20,20 @@ ADDED_LATER = {"added_later": True}
 # A metadata key for a later field whose default changes results. Its value is what the field is
 # set to for a run that did not save it.
 IN_OLDER_RUNS = "in_older_runs"
+
+
+class _Origin(TypedDict):
+    module: str
+    results: NotRequired[list[list[float]]]
+
+
+class Described(TypedDict, total=False):
+    """A class has a `name` and `fields`, and a plain function has only its name in `function`."""
+
+    name: str
+    fields: dict[str, Any] | None
+    function: str
+    origin: _Origin
 
 
 def is_ours(cls: type) -> bool:
@@ -68,7 +84,7 @@ def family(base: type[T]) -> list[type[T]]:
 
 def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     """The inverse of `describe`, for a subclass of `base`."""
-    name = description["name"]
+    name = description.get("name", "")
     candidates = [cls for cls in family(base) if name_of(cls) == name]
     cls: type[T] | None = user_code.find(
         name, description.get("origin"), lambda found: found in candidates, also=candidates
@@ -78,12 +94,13 @@ def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     older = {f.name: f.metadata[IN_OLDER_RUNS] for f in fields if IN_OLDER_RUNS in f.metadata}
     try:
-        settings = older | with_tuples(description["fields"])
-        return cls(**settings)
-    except TypeError as error:
+        settings = older | with_tuples(description.get("fields") or {})
+        # A user's annotations need not be exact.
+        return cls(**(documents.fields_of(cls, settings) if is_ours(cls) else settings))
+    except (MalformedError, TypeError) as error:
         raise UserError(
-            f"The {kind} {name!r} does not take its saved settings, {description['fields']} "
-            f"({error}). Use the code that the run was trained with."
+            f"The {kind} {name!r} does not take its saved settings ({error}). "
+            "Use the code that the run was trained with."
         ) from error
 
 

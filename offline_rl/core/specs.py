@@ -3,12 +3,39 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from annotated_types import MaxLen, MinLen
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import TypedDict
+
+from offline_rl.core.documents import Count
+from offline_rl.core.errors import MalformedError
 
 Array = NDArray[Any]
+
+
+Shape = Annotated[list[Count], MaxLen(32)]
+NumberType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64",
+]  # fmt: skip
+
+
+class SpecJson(TypedDict):
+    shape: Shape
+    dtype: NumberType
+    encoding: Literal["image", "bytes", "text"] | None
+
+
+class SpaceJson(TypedDict):
+    discrete: bool
+    shape: Shape
+    dtype: NumberType
+    # JSON has no infinity, so an open bound is null.
+    low: Annotated[list[float | None], MinLen(1)]
+    high: Annotated[list[float | None], MinLen(1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +110,6 @@ class Space:
         return f"Discrete({choices[0]}{start})"
 
     def to_json(self) -> dict[str, Any]:
-        # JSON has no infinity, so an open bound is null.
         fields = dataclasses.asdict(self)
         for side in ("low", "high"):
             fields[side] = [bound if math.isfinite(bound) else None for bound in fields[side]]
@@ -93,7 +119,20 @@ class Space:
     def from_json(fields: Mapping[str, Any]) -> "Space":
         low = [-math.inf if bound is None else bound for bound in fields["low"]]
         high = [math.inf if bound is None else bound for bound in fields["high"]]
-        return Space.of(bool(fields["discrete"]), fields["shape"], fields["dtype"], low, high)
+        return Space.stored(fields["discrete"], fields["shape"], fields["dtype"], low, high)
+
+    @staticmethod
+    def stored(
+        discrete: bool, shape: tuple[int, ...], dtype: Any, low: ArrayLike, high: ArrayLike
+    ) -> "Space":
+        """As `of`, for a space from a file. Raises `MalformedError` if the bounds make none."""
+        space = Space.of(discrete, shape, dtype, low, high)
+        fits = {len(space.low), len(space.high)} <= {1, space.size}
+        is_ordered = fits and np.less_equal(space.low, space.high).all()
+        is_countable = np.isfinite([*space.low, *space.high]).all()
+        if not is_ordered or (discrete and not is_countable):
+            raise MalformedError(f"the bounds of a space of shape {list(shape)} do not fit it")
+        return space
 
 
 def _flat_bound(bound: ArrayLike) -> tuple[float, ...]:

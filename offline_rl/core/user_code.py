@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from offline_rl.core import code_identity
 from offline_rl.core.errors import UserError, warn
 
 
@@ -68,11 +69,27 @@ _used: list[Any] = []
 
 
 def origin_of(definition: Any) -> dict[str, Any]:
-    """What a run saves of a function or class besides its name, to tell it from a namesake."""
+    """What a run saves of a function or class, to tell it from a namesake or an edit."""
     if definition in _used:
         _used.remove(definition)
     _used.append(definition)
-    return {"module": _module_stem(definition), "code": _code_checksum(definition)}
+    origin = {"module": _module_stem(definition), "code": _code_checksum(definition)}
+    # An installed package changes with each release, so only its results are compared.
+    if _is_users(definition):
+        origin |= code_identity.checksums(definition, _is_users)
+    return origin
+
+
+def _is_users(definition: Any) -> bool:
+    """Whether a function, a class or a module is from a file that is not installed."""
+    if inspect.isfunction(definition):
+        file = definition.__code__.co_filename
+    else:
+        name = definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
+        if name in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not file.startswith((*_installed_folders(), "<frozen"))
 
 
 def find(
@@ -102,11 +119,13 @@ def find(
         return same_code, _module_stem(candidate) == saved.get("module")
 
     chosen = max(reversed(candidates), key=likeness)
-    if origin and not any(likeness(chosen)):
+    is_same_code, _ = likeness(chosen)
+    # Without these checksums, an edit cannot be told from another version of Python.
+    if origin and "instructions" not in origin and not is_same_code:
         warn(
-            f"The run was trained with {name!r} from {origin['module']}, which is not imported. "
-            f"The one from {_module_stem(chosen)} is used, but its code differs. If it is another "
-            "thing of the same name, import the right module, or name it with --code FILE (code=)."
+            f"The run was trained with {name!r} from {origin['module']}. The one from "
+            f"{_module_stem(chosen)} is used, but its code differs. If it has been edited, name "
+            "the file as it was with --code FILE (code=)."
         )
     elif not origin and _are_ambiguous(candidates):
         warn(

@@ -30,10 +30,11 @@ class PartBlock(NamedTuple):
 
 
 class PartEnd(NamedTuple):
-    """How many blocks a partition has, and what reading it found."""
+    """How many blocks and episodes a partition has, and what reading it found."""
 
     part: int
     blocks: int
+    episodes: int
     warnings: list[ReadWarning]
 
 
@@ -50,11 +51,13 @@ def read_part(
 ) -> Iterator[Item]:
     """Cuts a partition into blocks for shards. `row_bytes` estimates one packed row's size."""
     count = 0
+    episodes = 0
     warnings = []
     for block in checked_blocks(partition, request, schema):
         if isinstance(block, ReadWarning):
             warnings.append(block)
             continue
+        episodes += len(block)
         longest = int(block.lengths.argmax())
         steps = int(block.lengths[longest])
         place = block.place("action", int(block.offsets[longest]))
@@ -64,7 +67,7 @@ def read_part(
         for piece in block.in_blocks(2 * shard_bytes // row_bytes):
             yield PartBlock(part, count, piece)
             count += 1
-    yield PartEnd(part, count, list(dict.fromkeys(warnings)))
+    yield PartEnd(part, count, episodes, list(dict.fromkeys(warnings)))
 
 
 @dataclasses.dataclass(frozen=True)

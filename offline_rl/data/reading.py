@@ -3,7 +3,10 @@
 import dataclasses
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import MinLen
+from typing_extensions import TypedDict
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, abridged
@@ -23,6 +26,14 @@ def is_time_format(kind: str) -> bool:
 
 def is_time(kind: str | None) -> bool:
     return kind is not None and (kind == TIME or is_time_format(kind))
+
+
+class ReadingJson(TypedDict, total=False):
+    roles: dict[str, Annotated[list[str], MinLen(1)]]
+    kinds: dict[str, str]
+    extras: list[str]
+    left_out: dict[str, str]
+    ends: list[str]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +48,9 @@ class Contents(NamedTuple):
     """What is known of a dataset once it is indexed."""
 
     partitions: list[Partition]
+    # How much of the data each partition stands for: its episodes where indexing has counted them,
+    # and otherwise 1, for a slice of whole episodes. Prepared data proves its parts by these.
+    extents: list[int]
     warnings: Sequence[ReadWarning] = ()
     # Frees what was kept to make a second reading faster.
     release: Callable[[], None] = lambda: None
@@ -62,7 +66,9 @@ class Contents(NamedTuple):
         partitions: list[Partition] = [
             functools.partial(_read_partition, reader, options) for reader in plan.readers
         ]
-        return Contents(partitions, plan.warnings, plan.release, plan.reading, plan.reads_here)
+        return Contents(
+            partitions, plan.extents, plan.warnings, plan.release, plan.reading, plan.reads_here
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -129,6 +135,11 @@ class Source:
     @property
     def partitions(self) -> list[Partition]:
         return self._contents.partitions
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each partition starts and stops in the data, in the units of `Contents.extents`."""
+        return list(itertools.pairwise(itertools.accumulate(self._contents.extents, initial=0)))
 
     @property
     def reading(self) -> Reading:
@@ -223,7 +234,7 @@ class Source:
 
     def with_partitions(self, partitions: list[Partition], **changes: Any) -> "Source":
         """A copy that reads these partitions, and keeps no reference to the old ones."""
-        contents = Contents(partitions, reading=self.reading)
+        contents = Contents(partitions, [1] * len(partitions), reading=self.reading)
         index = functools.partial(_given, contents)
         known: dict[str, Any] = {"known_example": self.example, "known_reading": self.reading}
         return dataclasses.replace(self, index=index, **(known | changes))
@@ -241,9 +252,10 @@ class Source:
             for partition, mask in zip(self.partitions, masks, strict=True)
             if mask.any()
         ]
+        extents = [int(mask.sum()) for mask in masks if mask.any()]
         return dataclasses.replace(
             self,
-            index=lambda allowance: self._contents._replace(partitions=partitions),
+            index=lambda allowance: self._contents._replace(partitions=partitions, extents=extents),
             description=f"{what} of {self.description}",
             size=int(self.size * np.concatenate(masks).mean()),
             arguments=None,
@@ -286,7 +298,9 @@ class Source:
             reading = Reading.merge([first.reading, second.reading])
             reads_here = self.reading_engine.reads_here or other.reading_engine.reads_here
             partitions = [*first.partitions, *second.partitions]
-            return Contents(partitions, (), release, reading, reads_here)
+            return Contents(
+                partitions, first.extents + second.extents, (), release, reading, reads_here
+            )
 
         has_other_data = not (self.prepared and other.prepared)
         return Source(

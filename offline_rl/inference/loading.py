@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from offline_rl.checkpoints import checkpoint_files
+from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
+from offline_rl.connectors.graph import probing
 from offline_rl.core import addresses, user_code
 from offline_rl.core.errors import UserError
 from offline_rl.data.storage.store import PathLike
@@ -33,8 +34,13 @@ def load_policy(
     """
     user_code.load_all(code)
     checkpoint = open_checkpoint(path, ("policy",), best)
-    policy_spec = PolicySpec.from_json(checkpoint.manifest["policy"], model)
+    saved = checkpoint.manifest["policy"]
+    policy_spec = PolicySpec.from_json(saved, model)
     policy = policy_spec.policy(checkpoint.tensors["policy"])
+    # A decoder has no part in acting.
+    acting = [None if each and each["decodes"] else each for each in saved["connectors"]]
+    now = probing.described(policy._actor.chain)
+    probing.require_unchanged(acting, now, "the run was trained", "train again")
     folder, query = addresses.split_query(checkpoint_address(path, checkpoint))
     run = folder.rpartition("/checkpoints/step-")[0]
     policy._provenance = Provenance.of(checkpoint.manifest, run + query if run else None)
@@ -56,7 +62,7 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
             f"{run.name} holds no checkpoint. Give a run's folder, or one checkpoint in it."
         )
     if best:
-        best_record = run.read_json(BEST) or {}
+        best_record = run.read_json(BEST, shapes.Best) or {}
         step = best_record.get("step")
     else:
         step = steps[-1]

@@ -11,6 +11,7 @@ from offline_rl import algorithms  # noqa: F401  (saved policies name their head
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder, Stats
 from offline_rl.connectors.builtin import tabular  # noqa: F401  (saved chains name its classes)
+from offline_rl.connectors.graph import probing
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, is_model_input, model_inputs
@@ -106,9 +107,15 @@ class PolicySpec:
             ) from error
         return Policy(Actor(chain, network, self.env_spec, self.play), self.env, self.features)
 
-    def to_json(self, factory: NetworkFactory) -> dict[str, Any]:
+    def to_json(self, factory: NetworkFactory, chain: Chain) -> dict[str, Any]:
+        pairs = zip(self.connectors, probing.described(chain), strict=True)
         return {
-            "connectors": [_connector_to_json(connector) for connector in self.connectors],
+            "connectors": [
+                None
+                if connector is None or described is None
+                else described | {"decodes": isinstance(connector, Decoder)}
+                for connector, described in pairs
+            ],
             "inputs": specs_to_json(self.inputs),
             "model": saving.describe(factory),
             "actions": spaces_to_json(self.actions),
@@ -162,12 +169,6 @@ def _acting_inputs(chain: Chain, stages: list[Stage]) -> dict[str, Spec]:
         if isinstance(stage.connector, Decoder):
             inputs[stage.connector.column] = stage.spec
     return inputs
-
-
-def _connector_to_json(connector: Connector | None) -> dict[str, Any] | None:
-    if connector is None:
-        return None
-    return base.describe(connector) | {"decodes": isinstance(connector, Decoder)}
 
 
 def connectors_from_json(described: Sequence[Mapping[str, Any] | None]) -> list[Connector | None]:

@@ -25,10 +25,8 @@ from offline_rl.data.tables.roles import MissingColumnError
 from offline_rl.inference.actor import Actor
 from offline_rl.inference.features import Features
 from offline_rl.inference.provenance import Provenance
-from offline_rl.inference.stepping import Stepper
+from offline_rl.inference.stepping import Stepper, require_room
 
-# The result is held in blocks, joined, and put in order.
-_COPIES = 3
 # A row's id has its position in these low bits, and its file's number above them.
 _ROW_BITS = 40
 
@@ -55,7 +53,9 @@ def predict(
     has_whole_episodes = any(each.whole_episodes for each in slices)
     if wanted.has_history and not has_whole_episodes:
         _check_order_is_known(provenance, source)
-    predicted = _predicted(Stepper(actor, features, source.schema), source, features, progress)
+    predicted = _predicted(
+        Stepper(actor, features, source.schema, budget), source, features, progress
+    )
 
     if has_whole_episodes or not _has_a_row_a_step(predicted):
         keys = {name: predicted[f"@{name}"] for name in ("episode_id", "t")}
@@ -160,7 +160,7 @@ def _predicted(stepper: Stepper, source: Source, features: Features, progress: b
         for table, counts in source.map(stepper):
             tables.append(table)
             nbytes += table.nbytes
-            _require_room(nbytes, source)
+            require_room(nbytes, source.allowance.budget)
             unknown.update(counts)
             bar.advance(table.num_rows)
     for name, count in unknown.items():
@@ -172,11 +172,6 @@ def _predicted(stepper: Stepper, source: Source, features: Features, progress: b
             "them."
         )
     return _joined(tables)
-
-
-def _require_room(nbytes: int, source: Source) -> None:
-    advice = ", or predict a few files at a time"
-    memory.require(_COPIES * nbytes, source.allowance.budget, "The table of predictions", advice)
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
@@ -240,7 +235,7 @@ def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions
     for table in source.reading_engine.run(tasks):
         tables.append(table)
         nbytes += table.nbytes
-        _require_room(nbytes, source)
+        require_room(nbytes, source.allowance.budget)
     keys = _joined(tables)
     if "csv" not in source.format:
         return keys

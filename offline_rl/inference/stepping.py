@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from offline_rl.core import column_names, images
+from offline_rl.core import column_names, images, memory
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
@@ -22,15 +22,25 @@ from offline_rl.inference.features import Features
 
 # Episodes go side by side, as in a vector environment, until their inputs take this much.
 _BYTES_AT_ONCE, _MOST_AT_ONCE = 2**23, 8192
+# The result is held in blocks, joined, and put in order.
+_COPIES = 3
+
+
+def require_room(nbytes: int, budget: int) -> None:
+    advice = ", or predict fewer rows at a time"
+    memory.require(_COPIES * nbytes, budget, "The table of predictions", advice)
 
 
 class Stepper:
     """Maps a block of episodes to a table with a row for each step. It may run in any process."""
 
-    def __init__(self, actor: Actor, features: Features, schema: Schema) -> None:
+    def __init__(self, actor: Actor, features: Features, schema: Schema, budget: int) -> None:
+        self._budget = budget
         self._actor = actor
         self._features = features
         self._inputs = actor.input_specs
+        # For one row: a float32 for each number of the head's output, such as a probability.
+        self._output_bytes = 4 * actor.network.head.actions.width
         self._logged_actions = column_names.under("action", actor.depths)
         self._has_history = bool(actor.state_specs)
         self._read = [*self._inputs, *self._logged_actions]
@@ -49,6 +59,7 @@ class Stepper:
 
     def __call__(self, block: Episodes) -> tuple[pa.Table, dict[str, int]]:
         """A table of each step's file, row, keys and outputs, and counts of the unknown labels."""
+        require_room(block.steps * self._output_bytes, self._budget)
         block = self._coder(block)
         block.require_finite(list(map(column_names.root, self._read)), self._features.fills)
         self._check_outcomes(block)
@@ -98,7 +109,7 @@ class Stepper:
         lengths = block.lengths if self._has_history else np.ones(block.steps, np.int64)
         starts = cols.offsets_of(lengths)[:-1]
         longest_first = np.argsort(-lengths, kind="stable")
-        row_bytes = sum(spec.nbytes for spec in self._inputs.values())
+        row_bytes = sum(spec.nbytes for spec in self._inputs.values()) + self._output_bytes
         size = int(np.clip(_BYTES_AT_ONCE // row_bytes, 1, _MOST_AT_ONCE))
         generator = torch.Generator().manual_seed(int(block.columns[column_names.ROW][0]))
         obs_rows = block.obs_rows

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offline_rl.core import serialization, user_code
+from offline_rl.core import code_identity, serialization, user_code
 from offline_rl.core.errors import UserError
 from offline_rl.models import freezing
 from offline_rl.models.config import Model
@@ -83,6 +83,12 @@ def _build_user_encoder(description: Mapping[str, Any]) -> nn.Module:
     encoder_class = user_code.find(name, description.get("origin"), _is_module_class)
     if encoder_class is None:
         raise user_code.missing("model", name)
+    if code_identity.has_changed(description.get("origin", {}), user_code.origin_of(encoder_class)):
+        raise UserError(
+            f"Your model {name!r} has changed since the run was trained, in its code or in a "
+            "constant that it uses. Use the code as it was. If the change leaves its results as "
+            "they were, build the model yourself and pass it as model=."
+        )
     encoder: nn.Module = encoder_class(**arguments)
     if "frozen" in description:
         freezing.restore(encoder, description["frozen"])

@@ -82,7 +82,7 @@ def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLi
 
 
 def _resumed_settings(given: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    settings = dict(saved)
+    settings = Settings.from_file(saved)
     settings["env"] = given["env"] if "env" in given else saved_id(saved["env"])
     if not settings["env"]:
         # An environment's factory is not saved, and these cannot do without it.

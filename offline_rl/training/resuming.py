@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Stats
+from offline_rl.connectors.graph import probing
 from offline_rl.core import column_names, serialization
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
@@ -56,6 +57,9 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
             "Start a new run from its weights instead, with --warm-start RUN (warm_start=) and "
             "another --out.",
         )
+    before, now = (each["policy"]["connectors"] for each in (saved, description))
+    advice = "start a new run from its weights, with --warm-start RUN (warm_start=)"
+    probing.require_unchanged(before, now, "the run was trained", advice)
     if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
         # A position in other data means nothing, so sampling starts afresh.
         state = dataclasses.replace(state, cursors=[{}])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.checkpoints import shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import user_code
@@ -182,7 +183,7 @@ def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
             )
         return _SavedRun()
     checkpoint = folder.latest()
-    config = checkpoint.manifest if checkpoint else folder.read_json(CONFIG)
+    config = checkpoint.manifest if checkpoint else folder.read_json(CONFIG, shapes.RunConfig)
     # With data and an empty folder, the same command starts a run and later goes on with it.
     if config is None and not (has_data and folder.is_empty()):
         raise UserError(f"{folder.name} holds no run to resume. Check the path.")
@@ -191,8 +192,9 @@ def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
 
 def _holds_failed_start(folder: RunFolder) -> bool:
     """Whether the folder holds a run that never reached a checkpoint, which may be replaced."""
-    config = folder.read_json(CONFIG)
-    is_ours = isinstance(config, dict) and "offline-rl" in config.get("versions", ())
+    config = folder.read_json(CONFIG, Any)
+    versions = config.get("versions") if isinstance(config, dict) else None
+    is_ours = isinstance(versions, dict) and "offline-rl" in versions
     return is_ours and not folder.storage.exists(f"{folder.path}/checkpoints")
 
 

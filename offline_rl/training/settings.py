@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
-from offline_rl.core import serialization
-from offline_rl.core.errors import UserError, require_choice, require_positive
+from offline_rl.core import documents, serialization
+from offline_rl.core.errors import MalformedError, UserError, require_choice, require_positive
 from offline_rl.core.limits import parse_size
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.envs.making import EnvLike
@@ -82,6 +83,17 @@ class Settings:
         if isinstance(given.get("scaling"), dict):
             given = given | {"scaling": Scaling(**given["scaling"])}
         return Settings(**given)
+
+    @staticmethod
+    def from_file(values: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that a config file gives, in the types that they must have."""
+        try:
+            settings = documents.fields_of(Settings, values)
+            if settings.get("scaling") is not None:
+                settings["scaling"] = Scaling(**documents.fields_of(Scaling, settings["scaling"]))
+        except (MalformedError, TypeError) as error:
+            raise UserError(f"In the config's settings, {error}. Repair the file.") from error
+        return settings
 
     @property
     def last_step(self) -> float:

@@ -190,7 +190,7 @@ def set_up(
         LearnerData(source, memory, holdout),
     )
     description = {
-        "policy": policy_spec.to_json(factory),
+        "policy": policy_spec.to_json(factory, chain),
         "algorithm": serialization.describe(request.algorithm),
         "connectors": [base.describe(connector) for connector in connectors],
         "settings": settings.to_json(),

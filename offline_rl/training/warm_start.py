@@ -4,7 +4,6 @@ Weights mean something only with the chain, the statistics, the labels and the a
 they were trained with, so those are taken over too, wherever the new data fits them.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted,
 from offline_rl.connectors.builtin.history import StateColumns
 from offline_rl.connectors.builtin.observations import DecodePNG, OneHot
 from offline_rl.connectors.builtin.tabular import FillMissing, OneHotLabels
+from offline_rl.connectors.graph import probing
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage
@@ -87,11 +87,16 @@ class WarmStart:
     ) -> dict[str, Stats]:
         """The earlier statistics of each fitted stage that has the same input as it had then."""
         earlier = {}
-        # Connectors whose code is not here cannot be in the new chain either.
-        with contextlib.suppress(UserError):
+        described = self._policy["connectors"]
+        try:
             saved = stats_from(self.checkpoint.tensors["policy"])
-            chain = build(connectors_from_json(self._policy["connectors"]), self._inputs, saved)
+            chain = build(connectors_from_json(described), self._inputs, saved)
+            advice = "let this run learn the change"
+            probing.require_unchanged(described, probing.described(chain), "then", advice)
             earlier = {_lineage(chain, stage): stage.stats for stage in chain.stages.values()}
+        except UserError as error:
+            # The user may well be starting again because of that.
+            self._notes.append(f"The earlier chain is not taken over: {error}")
         chain = build(connectors, source.schema.specs, samples=source.example.columns)
         kept = {}
         for stage in chain.stages.values():

@@ -58,15 +58,15 @@ def test_namesakes_stay_apart_within_a_run_and_between_runs(files, tmp_path):
     assert python(code, cwd=tmp_path).stdout.strip() == str(expected)
 
 
-def test_a_stranger_of_the_same_name_is_warned_of_but_moved_code_is_not(files, tmp_path):
+def test_a_stranger_of_the_same_name_is_refused_but_moved_code_is_not(files, tmp_path):
     train(orl.BC(), data(), tmp_path / "run", connectors=[user_code.load(files[0]).scale])
     (tmp_path / "moved.py").write_text("# Moved.\n" + files[0].read_text())
     code = "import sys, offline_rl as orl; orl.load_policy('run', code=sys.argv[1])"
-    assert "its code differs" in python(code, files[1], cwd=tmp_path).stderr
+    assert "has changed since" in python(code, files[1], cwd=tmp_path).stderr
     assert python(code, "moved.py", cwd=tmp_path).stderr == ""
 
 
-def test_code_that_was_edited_still_resumes(files, tmp_path):
+def test_code_that_was_rewritten_to_the_same_effect_still_resumes(files, tmp_path):
     one = user_code.load(files[0])
     train(orl.BC(), data(), tmp_path / "run", connectors=[one.scale])
     exec("def scale(obs): return 100 * obs", vars(one))

@@ -1,17 +1,21 @@
 """Opens HDF5 files, and lists and loads their arrays within the limits."""
 
+import collections
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from offline_rl.core import column_names, limits
+from offline_rl.core import column_names, limits, memory
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.storage.files import File
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+# How often groups may be reached by a second path, as when all episodes link to one description.
+_SPARE_LINKS, _LINKS_PER_GROUP = 2000, 16
 
 
 @contextlib.contextmanager
@@ -30,12 +34,29 @@ def members(group: Any, key: str) -> list[str]:
     return list(group[key]) if is_plain and isinstance(group[key], h5py.Group) else []
 
 
-def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
-    """The group's arrays by path, not yet read. None may point at another file."""
+def arrays(group: Any, budget: int | None = None, place: str = "") -> dict[str, Any]:
+    """The group's arrays by path, not yet read. None may point at another file.
+
+    With a `budget`, compressed chunks must fit in it, since each is decompressed whole.
+    """
+    found = dict(_walk(group, "", collections.Counter()))
+    for name, array in found.items() if budget else ():
+        if array.chunks and array.id.get_create_plist().get_nfilters():
+            what = f"{place}: a chunk of '{name}'"
+            chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+            memory.require(chunk_bytes, budget, what, ", or save it in smaller chunks")
+    return found
+
+
+def _walk(group: Any, prefix: str, visits: collections.Counter[Any]) -> Iterator[tuple[str, Any]]:
     import h5py
 
     column_names.check_nesting(prefix)
-    found: dict[str, Any] = {}
+    # Groups that link to each other can give a small file billions of paths.
+    visits[group.id] += 1
+    visits[None] += visits[group.id] > 1
+    if visits[None] > _SPARE_LINKS + _LINKS_PER_GROUP * len(visits):
+        raise MalformedError(f"its groups link to each other too often, as at '{prefix}'")
     for key in sorted(group, key=column_names.natural_key):
         if isinstance(group.get(key, getlink=True), h5py.ExternalLink):
             raise MalformedError(
@@ -43,18 +64,18 @@ def arrays(group: Any, prefix: str = "") -> dict[str, Any]:
             )
         item = group[key]
         if isinstance(item, h5py.Group):
-            found |= arrays(item, f"{prefix}{key}/")
+            yield from _walk(item, f"{prefix}{key}/", visits)
         elif item.external or item.is_virtual:
             raise MalformedError(
                 f"'{prefix}{key}' is stored in another file, which is not followed"
             )
         elif item.shape is not None:
-            found[prefix + key] = item
-    return found
+            yield prefix + key, item
 
 
 def load(array: Any, rows: Any = slice(None)) -> Any:
     """Some rows, or with `()` a single value. Text comes as `str`, and images as `bytes`."""
+    limits.check_picture(array.name, array.shape[1:])
     count = total = 1
     if array.shape:
         count = len(range(*rows.indices(len(array))))

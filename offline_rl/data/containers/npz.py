@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
+import shutil
+import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from offline_rl.core import limits
+from offline_rl.core import limits, memory
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing
@@ -29,6 +32,9 @@ class StoredArray:
     dtype: np.dtype[Any]
     is_fortran: bool
     data_offset: int
+    # An array in Fortran order is held whole up to this size, and else copied to `spill`'s file.
+    most_held: int
+    spill: Callable[[], IO[bytes]]
 
     @property
     def nbytes(self) -> int:
@@ -38,16 +44,37 @@ class StoredArray:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> Any:
-        if self.is_fortran or not self.shape:
+        limits.check_picture(self.name, self.shape[1:])
+        if not self.shape or (self.is_fortran and self.nbytes <= self.most_held):
             return self._whole[rows]
         start, stop, _ = rows.indices(len(self))
         row_size = math.prod(self.shape[1:])
+        if self.is_fortran:
+            return self._fortran_rows(start, stop - start)
         flat = self._read(start * row_size, (stop - start) * row_size)
         return flat.reshape(stop - start, *self.shape[1:])
 
     @functools.cached_property
     def _whole(self) -> Array:
         return self._read(0, math.prod(self.shape)).reshape(self.shape, order="F")
+
+    @functools.cached_property
+    def _unpacked(self) -> IO[bytes]:
+        """The array's bytes in a plain file, since seeking in a zip means reading it again."""
+        file = self.spill()
+        self.stream.seek(self.data_offset)
+        shutil.copyfileobj(self.stream, file)
+        file.flush()
+        return file
+
+    def _fortran_rows(self, start: int, count: int) -> Array:
+        """Each component of the rows is stored as one run over all the steps."""
+        runs = np.empty((math.prod(self.shape[1:]), count), self.dtype)
+        for number, run in enumerate(runs):
+            offset = (number * len(self) + start) * self.dtype.itemsize
+            if os.preadv(self._unpacked.fileno(), [run], offset) != run.nbytes:
+                raise MalformedError(f"'{self.name}' is cut short")
+        return np.ascontiguousarray(runs.reshape(*self.shape[:0:-1], count).T)
 
     def _read(self, start: int, count: int) -> Array:
         nbytes = count * self.dtype.itemsize
@@ -60,14 +87,23 @@ class StoredArray:
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[dict[str, StoredArray]]:
+def opened(file: File, budget: int | None = None) -> Iterator[dict[str, StoredArray]]:
+    most_held = limits.DECOMPRESSED_BYTES if budget is None else memory.workspace(budget) // 16
     with contextlib.ExitStack() as stack:
         stack.enter_context(parsing(file.name, "a whole NumPy archive"))
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
+
+        def spill() -> IO[bytes]:
+            return stack.enter_context(tempfile.TemporaryFile())
+
         arrays = {}
         for member in archive.namelist():
             name = member.removesuffix(".npy")
-            arrays[name] = _stored_array(name, stack.enter_context(archive.open(member)))
+            stream = stack.enter_context(archive.open(member))
+            shape, is_fortran, dtype = _header(stream)
+            arrays[name] = StoredArray(
+                name, stream, shape, dtype, is_fortran, stream.tell(), most_held, spill
+            )
         yield arrays
 
 
@@ -77,9 +113,7 @@ def is_npz(file: File) -> bool:
     return bool(names) and all(name.endswith(".npy") for name in names)
 
 
-def _stored_array(name: str, stream: IO[bytes]) -> StoredArray:
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     if np.lib.format.read_magic(stream) == (1, 0):
-        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-    else:
-        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(stream)
-    return StoredArray(name, stream, shape, dtype, is_fortran, stream.tell())
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)

@@ -2,17 +2,19 @@
 
 import dataclasses
 import itertools
-import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, NotRequired
 
 import imagecodecs
 import numpy as np
+from typing_extensions import TypedDict
 
-from offline_rl.core import limits
+from offline_rl.core import documents, limits
+from offline_rl.core.documents import Positive
 from offline_rl.core.errors import MalformedError
-from offline_rl.core.specs import Array
+from offline_rl.core.specs import Array, Shape
 
 # Gives the content of a file in the store, by its path there, or None if there is none.
 Fetch = Callable[[str], bytes | None]
@@ -35,6 +37,21 @@ _IMAGE_CODECS: dict[str, Any] = {
 }
 
 
+class _Codec(TypedDict):
+    id: str
+
+
+class _HeaderJson(TypedDict):
+    shape: Shape
+    chunks: list[Positive]
+    # A list describes records.
+    dtype: str | list[Any]
+    order: Literal["C", "F"]
+    compressor: _Codec | None
+    fill_value: float | str | None
+    dimension_separator: NotRequired[Literal[".", "/"] | None]
+
+
 @dataclasses.dataclass(frozen=True)
 class Header:
     """What an array's `.zarray` says."""
@@ -53,11 +70,16 @@ class Header:
 
     @staticmethod
     def of(path: str, content: bytes) -> "Header":
-        fields = json.loads(content)
+        try:
+            fields = documents.from_json(_HeaderJson, content)
+            if len(fields["shape"]) != len(fields["chunks"]):
+                raise MalformedError("'shape' and 'chunks' differ in their number of axes")
+        except MalformedError as error:
+            raise MalformedError(f"in {path}/.zarray, {error}") from error
         return Header(
             path,
-            tuple(map(int, fields["shape"])),
-            tuple(map(int, fields["chunks"])),
+            tuple(fields["shape"]),
+            tuple(fields["chunks"]),
             str(fields["dtype"]),
             fields["order"],
             fields.get("dimension_separator") or ".",
@@ -72,7 +94,7 @@ class Header:
 
     @property
     def why_unreadable(self) -> str | None:
-        if self.dtype[1:2] not in ("b", "i", "u", "f") or not self.shape:
+        if not re.fullmatch(r"[<>|](b1|[iu][1248]|f[248])", self.dtype) or not self.shape:
             return NO_NUMBERS
         if self.has_filters or self.codec not in (None, *_BYTE_CODECS, *_IMAGE_CODECS):
             return f"its codec, {'a filter' if self.has_filters else repr(self.codec)}, is not read"
@@ -81,9 +103,17 @@ class Header:
             return f"its chunks are past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
         return None
 
+    @property
+    def band_bytes(self) -> int:
+        """The chunks that hold one row, which are all decoded together."""
+        return math.prod([*self.chunks, *self.chunk_counts[1:]]) * np.dtype(self.dtype).itemsize
+
+    @property
+    def chunk_counts(self) -> list[int]:
+        return [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
+
     def chunk_paths(self) -> Iterator[str]:
-        counts = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
-        return map(self.chunk_path, itertools.product(*map(range, counts)))
+        return map(self.chunk_path, itertools.product(*map(range, self.chunk_counts)))
 
     def chunk_path(self, position: tuple[int, ...]) -> str:
         return f"{self.path}/{self.separator.join(map(str, position))}"

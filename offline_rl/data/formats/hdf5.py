@@ -36,11 +36,11 @@ class HDF5(Format):
 
 
 @contextlib.contextmanager
-def _opened_arrays(file: File) -> Iterator[npz_families.Arrays]:
+def _opened_arrays(file: File, budget: int | None) -> Iterator[npz_families.Arrays]:
     with hdf5.opened(file) as top:
-        yield hdf5.arrays(top)
+        yield hdf5.arrays(top, budget, file.name)
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
-    with hdf5.opened(file) as top:
-        yield from named_arrays.read(file, hdf5.arrays(top), hdf5.load, options)
+    with _opened_arrays(file, options.budget) as arrays:
+        yield from named_arrays.read(file, arrays, hdf5.load, options)

@@ -34,6 +34,8 @@ _TERMINATIONS = ("next.success", "success", *roles.USUAL_NAMES["terminated"])
 # Longer videos are read in several slices, side by side.
 _SLICE_STEPS = 2**13
 _TABLE_ROWS = 256
+# A table may still hold episodes that were deleted from the list.
+_MOST_UNLISTED_ROWS = 2**24
 _TABLE_PATH = re.compile(r"(.*)/data/chunk-\d+/(episode_|file-)\d+\.parquet")
 
 
@@ -237,7 +239,16 @@ class _EpisodeReader:
         if self._table is None:
             stream = self._stack.enter_context(self._file(episode.table_path).open())
             keys = [*self._choice.keys_for(self._options), "task_index", *_TERMINATIONS]
-            self._table = _Table(pq.ParquetFile(stream), keys)
+            table = pq.ParquetFile(stream)
+            count = table.metadata.num_rows
+            if count > self._meta.steps + _MOST_UNLISTED_ROWS:
+                raise MalformedError(
+                    f"{episode.table_path} has {count:,} rows, but the dataset lists only "
+                    f"{self._meta.steps:,} steps"
+                )
+            # Each row's episode number is held while the table is open.
+            self._options.require_room(8 * count, f"{self._meta.name}/{episode.table_path}")
+            self._table = _Table(table, keys)
         rows = self._table.rows_of(episode.number)
         if len(rows) != episode.length or not len(rows):
             raise MalformedError(
@@ -307,7 +318,8 @@ class _Table:
     def __init__(self, file: pq.ParquetFile, keys: list[str]) -> None:
         self._file = file
         self._columns = [n for n in file.schema_arrow.names if n in (*keys, "frame_index")]
-        self._episodes = np.ravel(file.read(["episode_index"])["episode_index"].to_pylist())
+        numbers = file.read(["episode_index"])["episode_index"]
+        self._episodes = np.ravel(values.to_columns("", numbers)[""])
         self._first_row: int
         self._held: pa.Table
         self._rewind()

@@ -1,21 +1,21 @@
 """Minari datasets, stored as HDF5, Arrow or Parquet."""
 
 import functools
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Required
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from typing_extensions import TypedDict
 
-from offline_rl.core import column_names, limits
+from offline_rl.core import column_names, documents
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, MalformedError
-from offline_rl.core.specs import Space, Spaces
+from offline_rl.core.specs import NumberType, Shape, Space, Spaces
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, with_origin
 from offline_rl.data.containers import hdf5
@@ -34,6 +34,13 @@ _EPISODE_FILE = re.compile(r"(\d+)/part-0\.(arrow|parquet)")
 _READING = Reading.of_episodes(
     "where its group or file ends", obs="observations", action="actions", reward="rewards"
 )
+
+
+class _Space(TypedDict, total=False):
+    type: Required[str]
+    subspaces: dict[str, Any] | list[Any]
+    shape: Shape
+    dtype: NumberType
 
 
 class Minari(Format):
@@ -80,7 +87,7 @@ def _slice(file: File, read: BlockReader, spaces: Spaces) -> FileSlice:
 
 def _declared_spaces(metadata_file: File) -> Spaces:
     with parsing(metadata_file.name, "Minari's metadata"):
-        metadata = json.loads(metadata_file.read(limits.RECORD_BYTES))
+        metadata = documents.from_json(dict[str, Any], metadata_file.read_metadata())
         spaces: Spaces = {}
         for ours, theirs in (("obs", "observation_space"), ("action", "action_space")):
             if theirs in metadata:
@@ -92,7 +99,8 @@ def _leaf_spaces(name: str, space: Any) -> Spaces:
     """A stored space's leaves, by column. Text gives none: its labels come from the data."""
     column_names.check_nesting(name)
     if isinstance(space, str):
-        space = json.loads(space)
+        space = documents.parsed(space)
+    space = documents.checked(_Space, space)
     match space["type"]:
         case "Dict" | "Tuple":
             parts = space["subspaces"]
@@ -102,14 +110,14 @@ def _leaf_spaces(name: str, space: Any) -> Spaces:
                 leaves |= _leaf_spaces(f"{name}/{key}", part)
             return leaves
         case "Box":
-            box = Space.of(False, space["shape"], space["dtype"], space["low"], space["high"])
+            box = Space.stored(False, space["shape"], space["dtype"], space["low"], space["high"])
             return {name: box}
         case "Discrete" | "MultiDiscrete":
             choices = np.array(space.get("n", space.get("nvec")))
             start = np.array(space.get("start", 0))
-            return {name: Space.of(True, choices.shape, "int64", start, start + choices - 1)}
+            return {name: Space.stored(True, choices.shape, "int64", start, start + choices - 1)}
         case "MultiBinary":
-            return {name: Space.of(True, tuple(np.atleast_1d(space["n"])), "int8", 0, 1)}
+            return {name: Space.stored(True, tuple(np.atleast_1d(space["n"])), "int8", 0, 1)}
     return {}
 
 
@@ -125,7 +133,8 @@ def _read_group(
 ) -> Iterator[Block]:
     place = f"{file.name}, episode {number}"
     with parsing(place, "a Minari episode"):
-        arrays = {name: array for name, array in hdf5.arrays(group).items() if array.shape}
+        arrays = hdf5.arrays(group, options.budget, place)
+        arrays = {name: array for name, array in arrays.items() if array.shape}
         options.require_room(sum(array.nbytes for array in arrays.values()), place)
         stored = {name: hdf5.load(array) for name, array in arrays.items()}
         yield with_origin(_episode(stored, number, spaces), f"{file.name}, episode", number)

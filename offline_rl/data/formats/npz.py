@@ -56,5 +56,5 @@ def _nothing(options: ReadOptions) -> Iterator[Block]:
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
-    with npz.opened(file) as arrays:
+    with npz.opened(file, options.budget) as arrays:
         yield from named_arrays.read(file, arrays, operator.getitem, options)

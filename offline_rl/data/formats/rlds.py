@@ -1,15 +1,16 @@
 """RLDS folders that TFDS prepared, with TFRecord, ArrayRecord or Parquet shards."""
 
 import functools
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NotRequired, Required
 
 import pyarrow.parquet as pq
+from typing_extensions import TypedDict
 
-from offline_rl.core import limits
+from offline_rl.core import documents
+from offline_rl.core.documents import Count
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, import_extra, warn
 from offline_rl.data.bad_records import parsing
@@ -34,6 +35,17 @@ _TEMPLATE_FIELDS = {
 }
 
 
+class _Split(TypedDict, total=False):
+    name: Required[str]
+    shardLengths: list[Count]
+    filepathTemplate: str | None
+
+
+class _Info(TypedDict):
+    splits: list[_Split]
+    fileFormat: NotRequired[str]
+
+
 class RLDS(Format):
     """A folder that TFDS prepared."""
 
@@ -47,7 +59,7 @@ class RLDS(Format):
             return None
         features = files[_FEATURES]
         with parsing(features.name, "a TFDS description of RLDS steps"):
-            leaves = rlds.step_leaves(features.read(limits.RECORD_BYTES))
+            leaves = rlds.step_leaves(features.read_metadata())
         sources = roles.resolve(leaves, _without_loose_roles(options), features.name)
         parser = rlds.EpisodeParser(leaves, sources, options.suspect_rows == "keep")
         reading = _reading(sources)
@@ -78,7 +90,7 @@ def _shards(files: Mapping[str, File], split: str | None) -> list[tuple[File, st
     """The split's files, each with the name of its container format."""
     folder = posixpath.dirname(files[_INFO].name)
     with parsing(files[_INFO].name, "TFDS dataset information"):
-        info = json.loads(files[_INFO].read(limits.RECORD_BYTES))
+        info = documents.from_json(_Info, files[_INFO].read_metadata())
         splits = {each["name"]: each for each in info["splits"]}
         if split not in (None, *splits):
             raise DataError(f"{folder} has no split {split!r}. Choose one of {list(splits)}.")

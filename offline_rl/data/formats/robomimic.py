@@ -104,7 +104,7 @@ def _read_demo(
     with parsing(place, "a robomimic demo"):
         if not hdf5.members(data, demo):
             raise MalformedError("expected a group of arrays")
-        arrays = hdf5.arrays(data[demo])
+        arrays = hdf5.arrays(data[demo], options.budget, place)
         steps = len(arrays["actions"])
         declared = data[demo].attrs.get("num_samples", steps)
         if declared != steps:

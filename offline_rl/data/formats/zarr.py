@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core import limits
+from offline_rl.core import limits, memory
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError, warn
 from offline_rl.core.specs import Array
@@ -30,6 +31,8 @@ _MARKER = f"{_ENDS}/.zarray"
 # A robot is not given these when it acts.
 _NOT_OBSERVED = re.compile(r"timestamps?|stage|.*action.*|.*demo_end_pose")
 _SLICE_BYTES = 2**28
+# Chunks of nothing but zeros may be left out of a store.
+_MOST_ABSENT_CHUNKS = 2**17
 # Opens the store, in whichever process reads it.
 Opener = Callable[[], contextlib.AbstractContextManager[Fetch]]
 
@@ -89,7 +92,7 @@ def _slices(
     with parsing(name, "a Zarr store of Diffusion Policy"), opener() as fetch:
         folders = [path.removesuffix("/.zarray") for path in paths if path.endswith("/.zarray")]
         headers = {path: Header.of(path, fetch(f"{path}/.zarray") or b"") for path in folders}
-        bounds = _episode_bounds(headers[_ENDS], fetch)
+        bounds = _episode_bounds(headers[_ENDS], paths, fetch)
     arrays = {
         path.removeprefix("data/"): headers[path] for path in headers if path.startswith("data/")
     }
@@ -105,6 +108,8 @@ def _slices(
                 f"episode_ends goes to {bounds[-1]}. Repair the store."
             )
     with parsing(name, "whole chunks"), opener() as fetch:
+        for header in used.values():
+            _check_claims(header, paths)
         stored = set(paths)
         used = {key: _allowing_gaps(header, stored, fetch, name) for key, header in used.items()}
     reading = choice.reading("at episode_ends", left_out)
@@ -118,10 +123,22 @@ def _slices(
     return slices
 
 
-def _episode_bounds(header: Header, fetch: Fetch) -> Array:
-    is_list = len(header.shape) == 1 and header.shape[0] * 8 <= limits.RECORD_BYTES
-    if header.why_unreadable or not is_list:
+def _check_claims(header: Header, paths: list[str]) -> None:
+    """Refuses an array that the store's few files cannot hold, before any of it is read."""
+    limits.check_picture(header.path, header.shape[1:])
+    chunks = math.prod(header.chunk_counts)
+    if chunks > len(paths) + _MOST_ABSENT_CHUNKS:
+        raise MalformedError(
+            f"'{header.path}' claims {chunks:,} chunks, but the store has {len(paths):,} files"
+        )
+
+
+def _episode_bounds(header: Header, paths: list[str], fetch: Fetch) -> Array:
+    if header.why_unreadable or len(header.shape) != 1 or not header.shape[0]:
         raise MalformedError(f"expected '{_ENDS}' to be a list of rows")
+    if max(*header.shape, *header.chunks) > limits.LISTED_EPISODES:
+        raise MalformedError(f"'{_ENDS}' is past the limit of {limits.LISTED_EPISODES:,} episodes")
+    _check_claims(header, paths)
     bounds = np.r_[0, ZarrArray(header, fetch).rows(0, header.shape[0])].astype(np.int64)
     backwards = np.flatnonzero(np.diff(bounds) < 0)
     if len(backwards):
@@ -197,6 +214,13 @@ def _read(
         rows = arrays[key].rows(start, stop)
         return _as_pixels(rows) if demonstrations.is_picture(rows.shape[1:]) else rows
 
+    band_bytes = sum(headers[key].band_bytes for key in choice.keys_for(options))
+    memory.require(
+        band_bytes,
+        options.budget,
+        f"{name}: one chunk of each array",
+        ", or save it in smaller chunks",
+    )
     with opener() as fetch:
         arrays = {key: ZarrArray(header, fetch) for key, header in headers.items()}
         for number, (start, stop) in episodes.items():

@@ -4,19 +4,40 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, NotRequired
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from annotated_types import Interval
+from typing_extensions import TypedDict
 
-from offline_rl.core import limits
+from offline_rl.core import documents, limits
+from offline_rl.core.documents import Count, Positive
 from offline_rl.core.errors import DataError, MalformedError
+from offline_rl.core.specs import Shape
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.storage.files import File
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _FIELD = re.compile(r"\{(\w+)(?::0?(\d{1,2})d)?\}")
+
+
+class _Feature(TypedDict):
+    dtype: str
+    shape: NotRequired[Shape | None]
+    info: NotRequired[dict[str, Any] | None]
+    video_info: NotRequired[dict[str, Any] | None]
+
+
+class _Info(TypedDict):
+    fps: Annotated[float, Interval(gt=0, lt=1e9)]
+    features: dict[str, _Feature]
+    data_path: str
+    video_path: NotRequired[str | None]
+    chunks_size: NotRequired[Positive]
+    splits: NotRequired[dict[str, str] | None]
+    total_episodes: NotRequired[Count | None]
 
 
 class Clip(NamedTuple):
@@ -45,6 +66,8 @@ class Metadata:
     features: Mapping[str, Mapping[str, Any]]
     tasks: Mapping[int, str]
     episodes: list[EpisodePlace]
+    # Of all the episodes that are listed.
+    steps: int
     splits: Mapping[str, str]
     declared_episodes: int | None
 
@@ -54,11 +77,11 @@ class Metadata:
 
 def read_info(file: File) -> dict[str, Any] | None:
     """The content of `info.json`, or None if the file is not LeRobot's."""
-    content = file.read(limits.RECORD_BYTES)
-    if b"codebase_version" not in content:
-        return None
     with parsing(file.name, "LeRobot's description of a dataset"):
-        info = dict(json.loads(content))
+        content = file.read_metadata()
+        if b"codebase_version" not in content:
+            return None
+        info: dict[str, Any] = documents.from_json(dict[str, Any], content)
     if info.get("storage_format", "parquet") != "parquet":
         raise DataError(
             f"{file.name}: the dataset is stored as {info['storage_format']!r}, which is not read. "
@@ -75,9 +98,8 @@ def read_info(file: File) -> dict[str, Any] | None:
 def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
     name = files[INFO].name.removesuffix(f"/{INFO}")
     with parsing(files[INFO].name, "LeRobot's description of a dataset"):
-        # Looking `dtype` up here makes its absence an error about this file.
-        features = {key: {**each, "dtype": each["dtype"]} for key, each in info["features"].items()}
-        fps = float(info["fps"])
+        info = documents.checked(_Info, info)
+    features = info["features"]
     videos = [key for key, feature in features.items() if feature["dtype"] == "video"]
     is_v3 = info["codebase_version"] == "v3.0"
     listing = "meta/episodes/" if is_v3 else "meta/episodes.jsonl"
@@ -93,9 +115,9 @@ def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
         raise DataError(f"{name}: {listing} lists an episode twice. Repair the dataset.")
     episodes.sort(key=lambda episode: episode.number)
     splits = info.get("splits") or {}
-    return Metadata(
-        name, fps, features, _tasks(files), episodes, splits, info.get("total_episodes")
-    )
+    steps = sum(episode.length for episode in episodes)
+    declared = info.get("total_episodes")
+    return Metadata(name, info["fps"], features, _tasks(files), episodes, steps, splits, declared)
 
 
 def _place_in_v2(
@@ -154,6 +176,8 @@ def _rows(file: File) -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in stream if line.strip())
             return
         table = pq.ParquetFile(stream)
+        if table.metadata.num_rows > limits.LISTED_EPISODES:
+            raise MalformedError(f"it is past the limit of {limits.LISTED_EPISODES:,} rows")
         schema: pa.Schema = table.schema_arrow
         # About a hundred columns are statistics, which are often wrong.
         columns = [name for name in schema.names if not name.startswith("stats/")]

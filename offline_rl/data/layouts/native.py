@@ -6,14 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from typing_extensions import TypedDict
 
-from offline_rl.core import column_names
+from offline_rl.core import column_names, documents
 from offline_rl.core.columns import Column, Columns
+from offline_rl.core.documents import Versioned
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError
-from offline_rl.core.specs import Array, Spaces, spaces_from_json, spaces_to_json
+from offline_rl.core.specs import Array, SpaceJson, Spaces, spaces_from_json, spaces_to_json
 from offline_rl.data.blocks import origin
-from offline_rl.data.reading import Reading
+from offline_rl.data.reading import Reading, ReadingJson
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.tables import scalars, values
 
@@ -27,10 +29,17 @@ _FIELDS = {
     "@truncated": "truncated",
     "@has_final_obs": "has_final_obs",
 }
+# Other tools drop the metadata when they rewrite a file.
+_PLAIN = json.dumps({"version": VERSION})
 
 
 def is_native(schema: pa.Schema) -> bool:
     return _METADATA_KEY in (schema.metadata or {}) or set(_FIELDS) <= set(schema.names)
+
+
+class _HeaderJson(TypedDict, total=False):
+    spaces: dict[str, SpaceJson]
+    reading: ReadingJson
 
 
 class Header(NamedTuple):
@@ -42,12 +51,13 @@ class Header(NamedTuple):
 
 
 def header_of(schema: pa.Schema, name: str) -> Header:
-    fields = json.loads((schema.metadata or {}).get(_METADATA_KEY, "{}"))
-    if fields.get("version", VERSION) != VERSION:
+    fields = documents.from_json(Versioned, (schema.metadata or {}).get(_METADATA_KEY, _PLAIN))
+    if fields["version"] != VERSION:
         raise DataError(
             f"{name} has dataset format version {fields['version']}, and this release reads "
             f"version {VERSION}. Upgrade offline-rl."
         )
+    fields = documents.checked(_HeaderJson, fields)
     stored = Reading.from_json(fields.get("reading", {}))
     in_roles = [name for name in schema.names if column_names.root(name) in CORE_COLUMNS]
     extras = [name for name in schema.names if name not in in_roles and not name.startswith("@")]

@@ -23,7 +23,8 @@ from offline_rl.data.storage.files import File
 
 # By key. Each has a `shape` and a `dtype`, and reads rows when it is sliced.
 Arrays = Mapping[str, Any]
-Opener = Callable[[File], AbstractContextManager[Arrays]]
+# Takes the file and the memory budget.
+Opener = Callable[[File, int | None], AbstractContextManager[Arrays]]
 
 _OGBENCH_KEYS = {"observations", "actions", "terminals"}
 _OGBENCH_NAME = re.compile(r".*-(navigate|stitch|explore|play|noisy)(-\w+)*-v\d+(-\w+)*\.npz")
@@ -77,7 +78,7 @@ class Family:
     def _read(
         self, file: File, opener: Opener, choice: KeyChoice, options: ReadOptions
     ) -> Iterator[Block]:
-        with opener(file) as arrays:
+        with opener(file, options.budget) as arrays:
             for number, span in enumerate(self.spans(arrays)):
                 episode = self._episode(arrays, choice, options, file.name, number, span)
                 yield from skipping(episode, options)

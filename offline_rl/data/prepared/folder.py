@@ -123,9 +123,12 @@ class PreparedFolder:
     def _block(self, shard: ShardInfo, packing: Packing | None) -> Episodes:
         content, file = self._content(shard, packing)
         try:
-            return shards.from_bytes(content, file if packing and packing.mapped else None)
+            block = shards.from_bytes(content, file if packing and packing.mapped else None)
         except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
             raise self._lost(shard, f"is damaged ({error})") from error
+        if (len(block), block.obs_offsets[-1]) != (shard.episodes, shard.rows):
+            raise self._lost(shard, "does not hold the episodes that the manifest lists")
+        return block
 
     def _content(self, shard: ShardInfo, packing: Packing | None) -> tuple[Any, OpenFile | None]:
         """The shard's checked bytes, and the local file that holds them if there is one."""

@@ -7,13 +7,18 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired
 
-from offline_rl.core.errors import DataError
-from offline_rl.core.specs import Spaces, spaces_from_json, spaces_to_json
+from typing_extensions import TypedDict
+
+from offline_rl.core import documents
+from offline_rl.core.documents import Count, Versioned
+from offline_rl.core.errors import DataError, MalformedError
+from offline_rl.core.serialization import Described
+from offline_rl.core.specs import SpaceJson, Spaces, spaces_from_json, spaces_to_json
 from offline_rl.core.version import VERSION
 from offline_rl.data.blocks import ReadWarning
-from offline_rl.data.reading import Reading
+from offline_rl.data.reading import Reading, ReadingJson
 
 MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
@@ -39,6 +44,47 @@ def _code_checksum() -> str:
     return checksum.hexdigest()
 
 
+class _ShardJson(TypedDict):
+    name: str
+    nbytes: Count
+    crc32: Count
+    episodes: Count
+    rows: Count
+
+
+class _WarningJson(TypedDict):
+    message: str
+    skipped: Count
+
+
+class PartJson(TypedDict):
+    shards: list[_ShardJson]
+    warnings: list[_WarningJson]
+    span: NotRequired[tuple[Count, Count] | None]
+    episodes: NotRequired[Count | None]
+
+
+class _SourceJson(TypedDict):
+    description: str
+    format: str
+    size: Count
+    extent: NotRequired[Count | None]
+
+
+class _ManifestJson(TypedDict):
+    key: str
+    source: _SourceJson
+    connectors: list[Described]
+    later_connectors: list[Described]
+    spaces: dict[str, SpaceJson]
+    reading: ReadingJson
+    fill: Literal["mean", "zero"] | None
+    kinds: dict[str, str]
+    turned: dict[str, tuple[str, Literal[2, 3]]]
+    examples: PartJson
+    parts: list[PartJson] | None
+
+
 class ShardInfo(NamedTuple):
     """One file, and what it holds."""
 
@@ -52,8 +98,8 @@ class ShardInfo(NamedTuple):
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "ShardInfo":
         if not SHARD_NAME.fullmatch(fields["name"]):
-            raise ValueError(f"{fields['name']!r} is no name of a shard")
-        return ShardInfo(fields["name"], *(int(fields[name]) for name in ShardInfo._fields[1:]))
+            raise MalformedError(f"{fields['name']!r} is no name of a shard")
+        return ShardInfo(*(fields[name] for name in ShardInfo._fields))
 
 
 class Part(NamedTuple):
@@ -61,17 +107,24 @@ class Part(NamedTuple):
 
     shards: list[ShardInfo]
     warnings: list[ReadWarning]
+    # The partition's entry of `Source.spans`.
+    span: tuple[int, int] | None = None
+    # How many episodes reading it gave.
+    episodes: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
             "shards": [shard._asdict() for shard in self.shards],
             "warnings": [dataclasses.asdict(warning) for warning in self.warnings],
+            "span": self.span,
+            "episodes": self.episodes,
         }
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Part":
-        warnings = [ReadWarning(str(w["message"]), int(w["skipped"])) for w in fields["warnings"]]
-        return Part([ShardInfo.from_json(shard) for shard in fields["shards"]], warnings)
+        shards = [ShardInfo.from_json(shard) for shard in fields["shards"]]
+        warnings = [ReadWarning(each["message"], each["skipped"]) for each in fields["warnings"]]
+        return Part(shards, warnings, fields.get("span"), fields.get("episodes"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +153,25 @@ class Manifest:
     source_example: ShardInfo
     # The findings of indexing.
     warnings: list[ReadWarning]
+    # Where the source's last span stops.
+    extent: int | None
     parts: list[Part] | None = None
+
+    def __post_init__(self) -> None:
+        """A finished manifest has each episode once: its parts tile the source, with no gap."""
+        if len({shard.name for shard in self.shards}) < len(self.shards):
+            raise MalformedError("it lists a shard twice")
+        if self.parts is None or self.extent is None:
+            return
+        reached = 0
+        for number, part in enumerate(self.parts):
+            if part.span is None or part.span[0] != reached:
+                raise MalformedError(f"part {number} does not start where the one before stops")
+            if part.episodes != sum(shard.episodes for shard in part.shards):
+                raise MalformedError(f"the shards of part {number} lack some of its episodes")
+            reached = part.span[1]
+        if reached != self.extent:
+            raise MalformedError("its last parts are missing")
 
     @property
     def shards(self) -> list[ShardInfo]:
@@ -122,7 +193,12 @@ class Manifest:
             "format": FORMAT_NAME,
             "version": FORMAT_VERSION,
             "key": self.key,
-            "source": {"description": self.description, "format": self.format, "size": self.size},
+            "source": {
+                "description": self.description,
+                "format": self.format,
+                "size": self.size,
+                "extent": self.extent,
+            },
             "connectors": self.connectors,
             "later_connectors": self.later_connectors,
             "spaces": spaces_to_json(self.spaces),
@@ -138,13 +214,11 @@ class Manifest:
     @staticmethod
     def from_text(text: bytes, place: str) -> "Manifest":
         try:
-            fields = json.loads(text)
+            fields = documents.from_json(Versioned, text)
             if fields["version"] == FORMAT_VERSION:
-                return Manifest._from_json(fields)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DataError(
-                f"{place} is damaged ({type(error).__name__}: {error}). Prepare the data again."
-            ) from error
+                return Manifest._from_json(documents.checked(_ManifestJson, fields))
+        except MalformedError as error:
+            raise DataError(f"{place} is damaged: {error}. Prepare the data again.") from error
         raise DataError(
             f"{place} is in version {fields['version']!r} of the prepared format, and this release "
             f"reads version {FORMAT_VERSION}. Upgrade offline-rl, or prepare the data again."
@@ -153,23 +227,24 @@ class Manifest:
     @staticmethod
     def _from_json(fields: Mapping[str, Any]) -> "Manifest":
         examples = Part.from_json(fields["examples"])
-        parts = fields["parts"]
-        if not re.fullmatch(r"[0-9a-f-]+", fields["key"]):
-            raise ValueError("its key is not one of ours")
+        source, parts = fields["source"], fields["parts"]
+        if len(examples.shards) != 2 or not re.fullmatch(r"[0-9a-f-]+", fields["key"]):
+            raise MalformedError("expected a key and two examples")
         return Manifest(
             key=fields["key"],
-            description=str(fields["source"]["description"]),
-            format=str(fields["source"]["format"]),
-            size=int(fields["source"]["size"]),
+            description=source["description"],
+            format=source["format"],
+            size=source["size"],
             spaces=spaces_from_json(fields["spaces"]),
             reading=Reading.from_json(fields["reading"]),
             fill=fields["fill"],
-            kinds=dict(fields["kinds"]),
-            connectors=list(fields["connectors"]),
-            later_connectors=list(fields["later_connectors"]),
-            turned={name: (stage, int(axes)) for name, (stage, axes) in fields["turned"].items()},
+            kinds=fields["kinds"],
+            connectors=fields["connectors"],
+            later_connectors=fields["later_connectors"],
+            turned=fields["turned"],
             example=examples.shards[0],
             source_example=examples.shards[1],
             warnings=examples.warnings,
+            extent=source.get("extent"),
             parts=None if parts is None else [Part.from_json(part) for part in parts],
         )

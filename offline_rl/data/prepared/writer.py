@@ -10,12 +10,20 @@ from typing import Any
 
 from isal import isal_zlib
 
+from offline_rl.core import documents
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError
+from offline_rl.core.errors import DataError, MalformedError
 from offline_rl.core.limits import format_size
 from offline_rl.data.prepared import cache, shards
 from offline_rl.data.prepared.folder import PreparedFolder, write_atomically
-from offline_rl.data.prepared.manifest import MANIFEST, SHARD_NAME, Manifest, Part, ShardInfo
+from offline_rl.data.prepared.manifest import (
+    MANIFEST,
+    SHARD_NAME,
+    Manifest,
+    Part,
+    PartJson,
+    ShardInfo,
+)
 from offline_rl.data.storage.store import LOCAL, Storage
 
 LOCK = ".preparing"
@@ -79,12 +87,15 @@ class FolderWriter:
                 )
         self._room = min(free, nbytes + _ROOM_TRUSTED)
 
-    def begin(self, manifest: Manifest, count: int, repairs: bool) -> dict[int, Part]:
-        """Gives those of the `count` parts that an earlier run finished, and that are still sound.
+    def begin(
+        self, manifest: Manifest, spans: list[tuple[int, int]], repairs: bool
+    ) -> dict[int, Part]:
+        """Gives the parts with these `spans` that an earlier run finished, if they are sound.
 
         With `repairs`, the sound parts of a folder that was complete are reused too.
         """
         present = self.present()
+        count = len(spans)
         parts = {}
         if present is None or present.manifest.parts is None:
             self._put(MANIFEST, manifest.to_text().encode())
@@ -93,10 +104,16 @@ class FolderWriter:
         for name in self.names():
             if match := re.fullmatch(rf"\.{self._prefix}-(\d+)-of-{count}\.json", name):
                 text = self.storage.read(f"{self.path}/{name}")
-                with contextlib.suppress(ValueError, LookupError, TypeError):
-                    parts[int(match[1])] = Part.from_json(json.loads(text))
+                with contextlib.suppress(MalformedError):
+                    parts[int(match[1])] = Part.from_json(documents.from_json(PartJson, text))
         folder = PreparedFolder(self.storage, self.path, self.name, manifest)
-        return {n: part for n, part in parts.items() if all(map(folder.is_sound, part.shards))}
+        return {
+            number: parts[number]
+            for number, span in enumerate(spans)
+            if number in parts
+            and parts[number].span == span
+            and all(map(folder.is_sound, parts[number].shards))
+        }
 
     def write_shard(self, label: str, block: Episodes) -> ShardInfo:
         content = shards.to_bytes(block)

@@ -1,4 +1,8 @@
-"""Groups slices into partitions: units of work that each give whole episodes."""
+"""Groups slices into partitions: units of work that each give whole episodes.
+
+Which episodes a partition has follows from the data alone, so that another run can finish what one
+began to prepare. The budget and the engine decide only how a partition's rows are gathered.
+"""
 
 import dataclasses
 import functools
@@ -30,11 +34,16 @@ _GATHERING_COPIES = 3
 # Scattered rows are sorted into files of the larger of these sizes that the budget allows.
 _SMALL_BUCKET_BYTES = 2**24
 _LARGE_BUCKET_BYTES = 2**26
+# Scattered rows make one partition up to the first size of files, and else one for each second.
+_SINGLE_PARTITION_BYTES = 2**28
+_PARTITION_BYTES = 2**26
 
 
 @dataclasses.dataclass
 class PartitionPlan:
     readers: list[BlockReader] = dataclasses.field(default_factory=list)
+    # As `Contents.extents`.
+    extents: list[int] = dataclasses.field(default_factory=list)
     reading: Reading = dataclasses.field(default_factory=Reading)
     warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
     table_readers: list[TableReader] = dataclasses.field(default_factory=list)
@@ -56,6 +65,7 @@ def plan_partitions(
     others = [each for each in slices if each.whole_episodes]
     plan = _plan_tables(tables, options, engine, allowance) if tables else PartitionPlan()
     plan.readers += [functools.partial(_merged_blocks, each.read) for each in others]
+    plan.extents += [1] * len(others)
     plan.reading = Reading.merge([plan.reading, *(each.reading for each in others)])
     return plan
 
@@ -70,7 +80,7 @@ def _plan_tables(
     keeper = BlockKeeper(allowance, engine.in_process)
     stitched = stitch(slices, options, engine, keeper)
     index = stitched.index
-    plan = PartitionPlan([], stitched.reading, index.evidence.warnings, index.readers)
+    plan = PartitionPlan([], [], stitched.reading, index.evidence.warnings, index.readers)
     plan.reads_here = keeper.has_spilled
     everything = stitched.gatherer
     if everything is None:
@@ -86,19 +96,32 @@ def _plan_tables(
         f"{name}: an episode of {longest:,} rows",
         ", or cut the episodes with --time-limit if they are unmarked",
     )
+    gatherers = _by_first_slice(everything)
+    starts = np.array([each.first for each in gatherers])
+    if not gatherers:
+        size = sum(each.size for each in slices)
+        count = 1 if size <= _SINGLE_PARTITION_BYTES else math.ceil(size / _PARTITION_BYTES)
+        starts = _even_starts(everything, count)
+        gatherers = [everything] if count == 1 and engine.in_process else []
+    plan.extents = np.diff(starts, append=len(everything.episodes)).tolist()
+
     room = memory.workspace(allowance.budget)
-    if _most_rows_waiting(everything) * bytes_a_row <= room:
-        plan.readers = _by_first_slice(everything)
-        if not plan.readers and engine.in_process:
-            plan.readers = [everything]
-    if not plan.readers:
-        is_roomy = room > 4 * _GATHERING_COPIES * _LARGE_BUCKET_BYTES
-        bucket_bytes = _LARGE_BUCKET_BYTES if is_roomy else _SMALL_BUCKET_BYTES
-        buckets = math.ceil(nbytes / bucket_bytes)
-        reading_engine = engine.replace(reads_here=engine.reads_here or plan.reads_here)
-        plan.readers = _sorted_on_disk(everything, buckets, options, reading_engine)
-        plan.reads_here = True
+    if gatherers and _most_rows_waiting(everything) * bytes_a_row <= room:
+        plan.readers = list(gatherers)
+        return plan
+    is_roomy = room > 4 * _GATHERING_COPIES * _LARGE_BUCKET_BYTES
+    buckets = math.ceil(nbytes / (_LARGE_BUCKET_BYTES if is_roomy else _SMALL_BUCKET_BYTES))
+    reading_engine = engine.replace(reads_here=engine.reads_here or plan.reads_here)
+    plan.readers = _sorted_on_disk(everything, starts, buckets, options, reading_engine)
+    plan.reads_here = True
     return plan
+
+
+def _even_starts(everything: EpisodeGatherer, count: int) -> Array:
+    """The first episode of each of up to `count` groups with about equally many rows."""
+    rows_before = cols.offsets_of(everything.episodes["rows"])
+    group = rows_before[:-1] * count // rows_before[-1]
+    return np.flatnonzero(np.diff(group, prepend=-1))
 
 
 def _most_rows_waiting(everything: EpisodeGatherer) -> int:
@@ -114,7 +137,7 @@ def _most_rows_waiting(everything: EpisodeGatherer) -> int:
     return int((np.maximum.accumulate(ends[:-1]) - rows_given).max())
 
 
-def _by_first_slice(everything: EpisodeGatherer) -> list[BlockReader]:
+def _by_first_slice(everything: EpisodeGatherer) -> list[EpisodeGatherer]:
     """A partition for the episodes that start in each slice, or none if the rows are scattered."""
     slices = everything.slices
     episodes_in = [np.unique(each.episode[each.episode >= 0]) for each in slices]
@@ -140,21 +163,24 @@ def _by_first_slice(everything: EpisodeGatherer) -> list[BlockReader]:
 
 
 def _sorted_on_disk(
-    everything: EpisodeGatherer, buckets: int, options: ReadOptions, engine: Engine
+    everything: EpisodeGatherer,
+    partition_starts: Array,
+    buckets: int,
+    options: ReadOptions,
+    engine: Engine,
 ) -> list[BlockReader]:
-    """Writes each row to the file of its episode's bucket."""
-    rows_before = cols.offsets_of(everything.episodes["rows"])
-    bucket_of = rows_before[:-1] * buckets // rows_before[-1]
-    starts = np.append(np.flatnonzero(np.diff(bucket_of, prepend=-1)), len(bucket_of))
+    """Writes each row to the file of its episode's bucket. A partition reads its own in turn."""
+    starts = np.union1d(partition_starts, _even_starts(everything, buckets))
+    starts = np.append(starts, len(everything.episodes))
     scatter = [functools.partial(_scatter, each, starts, options) for each in everything.slices]
     files = BlockFiles("rows sorted by episode")
     for bucket, steps in engine.run(scatter, ordered=False):
         files.append(bucket, steps)
-    readers: list[BlockReader] = []
+    by_partition: list[dict[int, EpisodeGatherer]] = [{} for _ in partition_starts]
     for bucket, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
         gatherer = EpisodeGatherer((), start, everything.episodes[start:stop], everything.shaper)
-        readers.append(functools.partial(_read_bucket, files, bucket, gatherer))
-    return readers
+        by_partition[np.searchsorted(partition_starts, start, "right") - 1][bucket] = gatherer
+    return [functools.partial(_read_buckets, files, gatherers) for gatherers in by_partition]
 
 
 def _scatter(
@@ -169,7 +195,8 @@ def _scatter(
                 yield int(bucket[rows[0]]), cols.take_all(steps, rows)
 
 
-def _read_bucket(
-    files: BlockFiles, bucket: int, gatherer: EpisodeGatherer, options: ReadOptions
+def _read_buckets(
+    files: BlockFiles, gatherers: dict[int, EpisodeGatherer], options: ReadOptions
 ) -> Iterator[Block]:
-    yield gatherer.finish(cols.concat_all(list(files.read(bucket))), 0, len(gatherer.episodes))
+    for bucket, gatherer in gatherers.items():
+        yield gatherer.finish(cols.concat_all(list(files.read(bucket))), 0, len(gatherer.episodes))

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from isal import igzip
 
+from offline_rl.core import limits
 from offline_rl.core.column_names import natural_key
 from offline_rl.core.errors import DataError
 from offline_rl.data.storage.stamps import REQUESTS_AT_ONCE, Stamp, stamp_of
@@ -95,6 +96,12 @@ class File:
     def read(self, size: int) -> bytes:
         with self.open() as stream:
             return stream.read(size)
+
+    def read_metadata(self) -> bytes:
+        """All of a file that describes a dataset. Raises `MalformedError` if it is too large."""
+        content = self.read(limits.METADATA_BYTES + 1)
+        limits.check_metadata(len(content))
+        return content
 
     def read_as_stored(self) -> bytes:
         """All of a file that is not in an archive, even if it looks like gzip."""

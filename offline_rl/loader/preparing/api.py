@@ -1,15 +1,12 @@
 """`prepare`: writes a dataset as shards that training maps."""
 
-import contextlib
-import inspect
 import uuid
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from offline_rl.connectors import base
-from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin.observations import DecodePNG
+from offline_rl.connectors.graph import probing
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import addresses, column_names, memory
@@ -17,7 +14,7 @@ from offline_rl.core.errors import UserError, warn
 from offline_rl.core.signals import exit_on_termination
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import read
-from offline_rl.data.prepared import cache, shards
+from offline_rl.data.prepared import cache
 from offline_rl.data.prepared.manifest import MANIFEST, key_of
 from offline_rl.data.prepared.writer import FolderWriter, is_ours
 from offline_rl.data.source import Source
@@ -71,7 +68,6 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")
     connectors = views.with_baked([base.as_connector(item) for item in given], source)
-    described = [base.describe(connector) for connector in connectors]
     chain = build(connectors, specs, samples=source.example.columns)
     count = _bakeable_count(chain, source)
     if count < len(connectors):
@@ -81,7 +77,8 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
         )
     chain = build(connectors[:count], specs, samples=source.example.columns)
     baker = baking.Baker(chain.inputs, baking.lineages(chain, lambda stage: True))
-    return Recipe(source, baker, None, described[:count], described[count:])
+    baked = [each for each in probing.described(chain) if each]
+    return Recipe(source, baker, None, baked, list(map(base.describe, connectors[count:])))
 
 
 def _bakeable_count(chain: Chain, source: Source) -> int:
@@ -97,19 +94,11 @@ def _bakeable_count(chain: Chain, source: Source) -> int:
 
 def _key(recipe: Recipe) -> str:
     """A hash of the files, options and code, by which two runs can share their work."""
-    stages = [stage for lineage in recipe.baker.lineages.values() for stage in lineage]
-    code = [_source_code(stage.connector) for stage in stages]
-    # The baked example reveals most changes in the code that a user's stages call.
-    result = zlib.crc32(shards.to_bytes(recipe.example))
     described = [*recipe.connectors, *recipe.later_connectors]
     settings = [(each.get("name"), each.get("fields"), each.get("function")) for each in described]
-    return key_of(recipe.source.key or uuid.uuid4().hex, settings, code, result)
-
-
-def _source_code(connector: Connector) -> str:
-    with contextlib.suppress(OSError, TypeError):
-        return inspect.getsource(getattr(connector, "function", type(connector)))
-    return ""
+    origins = [each.get("origin", {}) for each in recipe.connectors]
+    code = [[each.get(key) for key in ("instructions", "numbers", "results")] for each in origins]
+    return key_of(recipe.source.key or uuid.uuid4().hex, settings, code)
 
 
 def _check_target(writer: FolderWriter, source: Source, overwrite: bool) -> None:

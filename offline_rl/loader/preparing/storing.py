@@ -35,14 +35,15 @@ def store(
         present = writer.present() if repairs else None
         if present and present.manifest.key == writer.key and present.is_whole():
             return present
-        count = len(recipe.source.partitions)
+        spans = recipe.source.spans
+        count = len(spans)
         manifest = _manifest(recipe, writer)
-        parts = writer.begin(manifest, count, repairs)
+        parts = writer.begin(manifest, spans, repairs)
         missing = [number for number in range(count) if number not in parts]
         writer.make_room(recipe.least_bytes * len(missing) / count)
         progress = Progress("Preparing", "part", count, shows_progress, len(parts))
         with progress, contextlib.closing(recipe.items(missing)) as items:
-            _write(begun or items, writer, parts, count, progress)
+            _write(begun or items, writer, parts, spans, progress)
         return writer.finish(dataclasses.replace(manifest, parts=[parts[n] for n in range(count)]))
 
 
@@ -63,6 +64,7 @@ def _manifest(recipe: Recipe, writer: FolderWriter) -> Manifest:
         example=writer.write_shard("example", recipe.example),
         source_example=writer.write_shard("source-example", source.example),
         warnings=list(source.index_warnings),
+        extent=source.spans[-1][1],
     )
 
 
@@ -70,10 +72,11 @@ def _write(
     items: Iterable[Item],
     writer: FolderWriter,
     parts: dict[int, Part],
-    count: int,
+    spans: list[tuple[int, int]],
     progress: Progress,
 ) -> None:
     """Adds each part to `parts`, once all its blocks have come."""
+    count = len(spans)
     written: dict[int, dict[int, ShardInfo]] = collections.defaultdict(dict)
     ends: dict[int, PartEnd] = {}
     for item in items:
@@ -88,7 +91,8 @@ def _write(
             progress.advance(steps=item.block.steps)
         if number in ends and len(written[number]) == ends[number].blocks:
             shards = [shard for _, shard in sorted(written.pop(number).items())]
-            parts[number] = Part(shards, ends.pop(number).warnings)
+            end = ends.pop(number)
+            parts[number] = Part(shards, end.warnings, spans[number], end.episodes)
             writer.finish_part(number, count, parts[number])
             progress.advance(1)
             if len(parts) == _PARTS_TO_JUDGE_BY:

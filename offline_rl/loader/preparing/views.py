@@ -1,5 +1,6 @@
 """Reconciles the connectors baked into prepared data with those given to a run or a loader."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder
+from offline_rl.connectors.graph import probing
+from offline_rl.connectors.graph.building import build
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
@@ -45,12 +48,13 @@ def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connecto
     """For `as_logged` data: the list with the baked connectors first, unless it has them."""
     described = _baked_descriptions(source)
     positions = _positions(connectors, described)
-    if None not in positions:
-        return list(connectors)
     first = [
         base.restore(each) if position is None else connectors[position]
         for each, position in zip(described, positions, strict=True)
     ]
+    _require_unchanged(first, source)
+    if None not in positions:
+        return list(connectors)
     return first + [each for index, each in enumerate(connectors) if index not in positions]
 
 
@@ -61,10 +65,29 @@ def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
     """
     positions = _positions(connectors, _baked_descriptions(source))
     _check_order(connectors, [position for position in positions if position is not None])
+    given = [None if position is None else connectors[position] for position in positions]
+    _require_unchanged(given, source)
     return [
         None if index in positions and not isinstance(each, Decoder) else each
         for index, each in enumerate(connectors)
     ]
+
+
+def _require_unchanged(baked: Sequence[Any], source: Source) -> None:
+    """Raises if the code of a baked connector is not what made the shards. None is not given."""
+    described = _baked_descriptions(source)
+    pairs = list(zip(baked, described, strict=True))
+    if not any(given is not None and "origin" in each for given, each in pairs):
+        return
+    connectors = []
+    # What comes after a connector whose code is not here cannot be tried.
+    with contextlib.suppress(UserError):
+        for given, each in pairs:
+            connectors.append(base.restore(each) if given is None else given)
+    example = source.prepared[0].source_example()
+    now = probing.described(build(connectors, example.specs, samples=example.columns))
+    since = f"{source.prepared[0].name} was prepared"
+    probing.require_unchanged(described, now, since, "prepare the data again")
 
 
 def _check_order(connectors: Sequence[Any], positions: list[int]) -> None:

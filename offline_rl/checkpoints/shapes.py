@@ -1,0 +1,151 @@
+"""The declared shapes of a run's JSON files. Fields of our classes follow their annotations."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from annotated_types import Interval, MinLen
+from typing_extensions import TypedDict
+
+from offline_rl.core.documents import Count, Positive
+from offline_rl.core.serialization import Described
+from offline_rl.core.specs import Shape, SpaceJson, SpecJson
+from offline_rl.data.reading import ReadingJson
+
+
+class _Algorithm(TypedDict):
+    name: str
+    fields: dict[str, Any]
+
+
+class _ActingConnector(Described):
+    decodes: bool
+
+
+class _Frozen(TypedDict):
+    weights: list[str]
+    modules: list[str]
+
+
+class _OwnEncoder(TypedDict):
+    name: str
+    fields: dict[str, Any] | None
+    origin: NotRequired[dict[str, Any]]
+    frozen: NotRequired[_Frozen]
+
+
+class _Model(TypedDict):
+    encoder: str | _OwnEncoder
+    convs: list[list[Count]] | None
+    hidden: list[Positive] | None
+    memory: str | None
+    memory_size: Positive
+
+
+class _Vocabulary(TypedDict):
+    labels: list[str] | list[int | float | bool]
+    shape: Shape
+    dtype: str
+    is_one_hot: bool
+
+
+class _Features(TypedDict, total=False):
+    reading: ReadingJson
+    labels: dict[str, _Vocabulary]
+
+
+class _Policy(TypedDict):
+    connectors: list[_ActingConnector | None]
+    inputs: dict[str, SpecJson]
+    model: _Model
+    actions: dict[str, SpaceJson]
+    squashed: bool
+    env: str | None
+    env_actions: dict[str, SpaceJson]
+    env_observations: dict[str, SpecJson]
+    normalized_actions: bool
+    allowed_actions: NotRequired[list[bool] | None]
+    features: NotRequired[_Features]
+    head: NotRequired[Described | None]
+    chunk: NotRequired[Positive | None]
+    play: NotRequired[Positive]
+
+
+class _ReadOptions(TypedDict, total=False):
+    columns: dict[str, str | list[str]]
+    kinds: dict[str, str]
+    fill: str | None
+    decimal: str | None
+    suspect_rows: str
+    episode_ids: str
+    time_limit: Positive | None
+    policy: str | int | None
+    split: str | None
+    shift_rewards: bool
+    skip_bad: bool
+
+
+class _Read(_ReadOptions):
+    path: Annotated[list[str], MinLen(1)]
+    engine: Literal["auto", "local", "ray"]
+    shards: int | list[int] | None
+
+
+class _Mix(TypedDict):
+    mix: list["_Read | _Mix"]
+    weights: list[float]
+
+
+class _Data(TypedDict):
+    description: str
+    episodes: Positive
+    steps: Positive
+    reward_sum: float
+    read: _Read | _Mix | None
+    options: NotRequired[_ReadOptions]
+    reading: NotRequired[ReadingJson]
+
+
+class _Settings(TypedDict):
+    env: str | None
+    scaling: dict[str, Any] | None
+
+
+class RunConfig(TypedDict):
+    """`config.json`."""
+
+    policy: _Policy
+    algorithm: _Algorithm
+    connectors: list[Described]
+    settings: _Settings
+    data: _Data
+    sampling: NotRequired[int]
+    warm_start: NotRequired[str]
+
+
+class CheckpointManifest(RunConfig):
+    """`checkpoint.json`."""
+
+    step: Count
+    cursors: Annotated[list[dict[str, Any]], MinLen(1)]
+    files: dict[str, str]
+
+
+class Best(TypedDict):
+    """`best.json`."""
+
+    step: Count
+
+
+class Step(TypedDict):
+    """What each line of `metrics.jsonl` has besides its metrics."""
+
+    step: Count
+
+
+Metrics = dict[str, int | float | None]
+
+
+class Claim(TypedDict):
+    """A lease on a folder."""
+
+    owner: str
+    until: Annotated[float, Interval(ge=0)]
