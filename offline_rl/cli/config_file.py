@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -58,7 +58,11 @@ def _parsed(path: str) -> dict[str, Any]:
 
     from offline_rl.data.storage.store import locate
 
-    parsers = {"json": documents.parsed, "toml": tomllib.loads, "yaml": _load_yaml}
+    parsers: dict[str, Callable[[str], Any]] = {
+        "json": documents.parsed,
+        "toml": tomllib.loads,
+        "yaml": _load_yaml,
+    }
     storage, file = locate(path)
     if not storage.is_file(file):
         raise orl.UserError(f"{path} is no file. Give a run's config.json, or your own.")

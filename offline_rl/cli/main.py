@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             command.main(arguments, "offline-rl", standalone_mode=False)
         except click.ClickException as error:
-            error.message = safe_to_show(error.message)
+            error.message = safe_to_show(error.message)  # type: ignore[misc]
             error.show()
             sys.exit(2)
         except (UserError, TrainingError) as error:

@@ -57,9 +57,7 @@ def notes(found: Labels, stats: DatasetStats) -> list[str]:
     """A line for each column that had text which is no label."""
     lines = []
     for name, vocabulary in found.items():
-        counts = stats.counts.get(name, {})
-        unique = {text for text, count in counts.items() if count == 1} - set(vocabulary.labels)
-        if unique and vocabulary.has_others:
+        if vocabulary.has_others and 1 in stats.counts[name].values():
             lines.append(f"{name}: text that only one row has is not learned from, or saved")
     return lines
 

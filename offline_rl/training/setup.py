@@ -165,9 +165,8 @@ def set_up(
             env_actions = warm.actions(env_spec.actions, "env_actions", is_fixed)
             env_spec = dataclasses.replace(env_spec, actions=env_actions)
     allowed = None if expected else spaces.logged_choices(chain, stats, model_actions)
-    env_spec = dataclasses.replace(
-        env_spec, allowed=_with_saved_choices(allowed, resumed or (warm and warm.checkpoint))
-    )
+    earlier = warm.checkpoint if warm else resumed
+    env_spec = dataclasses.replace(env_spec, allowed=_with_saved_choices(allowed, earlier))
     inputs = model_inputs(chain.output_specs)
     factory = NetworkFactory(request.model, inputs, model_actions, chain.chunk)
     networks, policy_network = _build_networks(request, factory)

@@ -9,7 +9,6 @@ from http import HTTPStatus
 from pathlib import Path
 
 import google_crc32c
-import requests
 import urllib3
 from filelock import FileLock
 from tqdm import tqdm
@@ -74,9 +73,7 @@ def fetch(url: str, target: Path) -> Path:
                 _resume(url, partial)
                 partial.replace(target)
             except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-                status = (
-                    error.response.status_code if isinstance(error, requests.HTTPError) else None
-                )
+                status = getattr(getattr(error, "response", None), "status_code", None)
                 if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     partial.unlink(missing_ok=True)
                 # An attempt that got further than any before it does not count.
