@@ -142,7 +142,7 @@ def measure(rows: dict[str, Row], repeats: int, shrink: int) -> dict[str, Any]:
     """A contestant that several rows share runs once in each turn."""
     import torch
 
-    from offline_rl.training.learner import uses_bf16
+    from offline_rl.training.devices import uses_bf16
 
     bf16 = uses_bf16("auto", torch.device("cpu"), has_pictures=True)
     entries = {}

@@ -31,10 +31,6 @@ class Algorithm(Configurable):
     grad_clip: float | None = None
     decay_steps: int | None = None
 
-    # Set it in your own class if the loss follows from its tensors and `step.every` alone, with no
-    # counter or other state in Python. Its operations may then be captured once and replayed.
-    replayable = False
-
     def __post_init__(self) -> None:
         require_positive(
             lr=self.lr,
@@ -80,22 +76,20 @@ class UpdateContext:
     # This learner's first row in the global batch, and that batch's size.
     start: int = 0
     batch_size: int = 0
-    seed: int = 0
+    # The source of `uniform`. The learner seeds it anew for each update.
+    generator: torch.Generator = dataclasses.field(default_factory=torch.Generator)
     # Which update this is. The first is 1.
-    _number: int = 1
+    number: int = 1
 
     def __post_init__(self) -> None:
         self.batch_size = self.batch_size or self.shape[0]
         self._global_steps = (
             self.batch_size if self.mask is None else self.group.sum(self.mask.sum())
         )
-        self._generator: torch.Generator | None = None
-        self._periods_asked: set[int] = set()
 
     def every(self, period: int) -> bool:
-        """Whether this is one of every `period` updates. It is for delayed updates."""
-        self._periods_asked.add(period)
-        return self._number % period == 0
+        """True at every `period`-th update. It is for delayed updates, as in TD3."""
+        return self.number % period == 0
 
     def share(self, values: Tensor) -> Tensor:
         """This learner's share of the global mean. A single number is taken as that mean."""
@@ -115,22 +109,11 @@ class UpdateContext:
 
     def uniform(self, *shape: int) -> Tensor:
         """Random numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""
-        device = self.group.device
-        if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(self.seed)
         # Every learner draws for the global batch and keeps its own rows.
         global_shape = (self.batch_size, *self.shape[1:], *shape)
-        noise = torch.rand(global_shape, generator=self._generator, device=device)
+        noise = torch.rand(global_shape, generator=self.generator, device=self.group.device)
         local_rows = slice(self.start, self.start + self.shape[0])
         return noise[local_rows].clamp(1e-6, 1 - 1e-6)
-
-    def _would_branch_alike(self, other: "UpdateContext") -> bool:
-        """Whether `every` would give the other update the answers that it gave this one."""
-        return all(self.every(period) == other.every(period) for period in self._periods_asked)
-
-    def _reseed(self, seed: int) -> None:
-        if self._generator is not None:
-            self._generator.manual_seed(seed)
 
 
 class RunningMean(nn.Module):

@@ -12,7 +12,5 @@ from offline_rl.models.networks import Batch
 class BC(Algorithm):
     """Behaviour cloning: makes the logged actions likely. It needs no rewards."""
 
-    replayable = True
-
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         return {"loss": -nets["policy"](batch).log_prob(batch["action"])}

@@ -48,8 +48,6 @@ class CQL(Algorithm):
     target_rate: float = 0.01
     reward_scale: float = 1.0
 
-    replayable = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(

@@ -12,9 +12,9 @@ from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.specs import Spaces
 from offline_rl.models.actions import Actions
-from offline_rl.models.dense import ResidualMLP
 from offline_rl.models.distributions import chunk_mean
 from offline_rl.models.heads import HeadSettings
+from offline_rl.models.mlp import ResidualMLP
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TIME_FREQUENCIES = 8
@@ -41,8 +41,6 @@ class Flow(Algorithm):
     blocks: int = 3
     euler_steps: int = 10
     draws: int = 1
-
-    replayable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,7 +77,6 @@ class FlowHead(nn.Module):
     """Maps features to a `VelocityField`."""
 
     has_density = False
-    only_layer = None
 
     def __init__(
         self, settings: FlowSettings, features: int, spaces: Spaces, chunk: int | None

@@ -30,8 +30,6 @@ class IQL(Algorithm):
     max_weight: float = 100.0
     reward_scale: float = 1.0
 
-    replayable = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0.5, 0.9999, expectile=self.expectile)

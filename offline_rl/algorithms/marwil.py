@@ -38,8 +38,6 @@ class MARWIL(Algorithm):
     max_weight: float = 20.0
     scale_rate: float = 0.01
 
-    replayable = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("advantage", self.advantage, "returns", "td", "td_on_returns")

@@ -26,8 +26,6 @@ class ReBRAC(TD3Base):
     critic_penalty: float = 0.01
     _layer_norm: ClassVar[bool] = True
 
-    replayable = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(

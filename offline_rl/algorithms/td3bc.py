@@ -21,8 +21,6 @@ class TD3BC(TD3Base):
 
     alpha: float = 2.5
 
-    replayable = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0, float("inf"), alpha=self.alpha)

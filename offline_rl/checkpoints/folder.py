@@ -18,6 +18,7 @@ from offline_rl.core.errors import MalformedError, TrainingError, UserError, war
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.store import PathLike, locate
 
+CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 

@@ -81,6 +81,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--holdout", type=float, help="The share of episodes held out.  [default: 0.05]")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]))
+@click.option("--fast/--no-fast", default=None, help="--no-fast runs each update in plain PyTorch.")
 @click.option(
     "--memory-budget", metavar="SIZE", help="For data on one node, such as 500MB. More is streamed."
 )
@@ -115,6 +116,7 @@ def train(
     fields: tuple[str, ...],
     sweep: tuple[str, ...],
     config: config_file.Config,
+    fast: bool | None,
     **arguments: Any,
 ) -> None:
     """Train a policy on logged data.
@@ -128,6 +130,8 @@ def train(
     from_code = _arguments_from_code(code)
     settings, changes = _split_others(config.others)
     arguments = settings | from_code | options.given(arguments)
+    if fast is not None:
+        arguments["fast"] = fast
     is_sweep = bool(sweep) or "seeds" in arguments
     resumed = _saved_config(arguments["out"]) if "resume" in arguments else {}
     saved = resumed or config.run
@@ -200,9 +204,8 @@ def _arguments_from_code(files: tuple[str, ...]) -> dict[str, Any]:
 
 def _saved_config(out: str) -> dict[str, Any]:
     """The configuration of the run in `out`. It is empty if there is no run."""
-    from offline_rl.checkpoints.folder import RunFolder
+    from offline_rl.checkpoints.folder import CONFIG, RunFolder
     from offline_rl.checkpoints.shapes import RunConfig
-    from offline_rl.training.run import CONFIG
 
     return RunFolder(out).read_json(CONFIG, RunConfig) or {}
 

@@ -27,19 +27,26 @@ def checksums(definition: Any, is_users: Callable[[Any], bool]) -> dict[str, Any
     """Covers the user's helpers and constants too, but no comments or names of local variables."""
     instructions: list[Any] = []
     constants: set[str] = set()
+    members: list[tuple[str, Any]] = []
+    assigned: set[str] = set()
     definitions = [definition]
     # The list grows as it is walked.
     for each in definitions:
-        values = list(_members(each)) if isinstance(each, type) else []
+        named = list(_members(each)) if isinstance(each, type) else []
+        members += named
+        values = [member for _, member in named]
         if isinstance(each, FunctionType):
             steps = list(_instructions(each.__code__))
             instructions += [(step.opname, _operand(step)) for step in steps]
+            assigned.update(step.argval for step in steps if step.opname == "STORE_ATTR")
             values = list(_used_values(each, steps, is_users))
+            constants.update(_numbers_in(tuple(values)))
         for value in values:
-            constants.update(_numbers_in(value))
             is_code = isinstance(value, FunctionType | type) and is_users(value)
             if is_code and value not in definitions:
                 definitions.append(value)
+    # An attribute that the code assigns to, such as a counter, is no constant.
+    constants.update(_numbers_in(tuple(value for name, value in members if name not in assigned)))
     return {
         "python": sys.implementation.cache_tag,
         "instructions": zlib.crc32(repr(instructions).encode()),
@@ -71,16 +78,16 @@ def _are_close(old: list[list[float]], new: list[list[float]]) -> bool:
     )
 
 
-def _members(cls: type) -> Iterator[Any]:
+def _members(cls: type) -> Iterator[tuple[str, Any]]:
     """A class's bases, methods and constants. A dataclass's fields are saved apart from it."""
-    yield from cls.__bases__
+    yield from (("", base) for base in cls.__bases__)
     is_dataclass = dataclasses.is_dataclass(cls)
     fields = {field.name for field in dataclasses.fields(cls)} if is_dataclass else set()
     special = _SPECIAL_METHODS if is_dataclass else (*_SPECIAL_METHODS, "__init__")
     for name, member in sorted(vars(cls).items()):
         if name in special or not (name.startswith("__") or name in fields):
             function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-            yield inspect.unwrap(function)
+            yield name, inspect.unwrap(function)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

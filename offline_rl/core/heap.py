@@ -3,28 +3,32 @@
 import ctypes
 import platform
 import time
+from collections.abc import Iterator
 
 import pyarrow as pa
+
+from offline_rl.core.process import ProcessChange
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # Parameters of `mallopt`.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_LARGEST_MMAP_THRESHOLD = 2**25
+_KEPT_BYTES = 2**28
 
-_keeping = False
 _released_at = 0.0
 
 
-def keep_freed_memory() -> None:
-    """Makes glibc keep freed memory for reuse, for the rest of the process.
-
-    Otherwise each update faults its large tensors' pages in again.
-    """
-    global _keeping
+@ProcessChange
+def keeping_freed_memory() -> Iterator[None]:
+    """Has glibc keep freed memory for reuse. Otherwise each batch faults its pages in again."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**28)
-    _keeping = True
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    yield
+    if _GLIBC:
+        # glibc cannot be asked for its thresholds. Left alone, it raises them to these itself.
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
 
 
 def release_freed_memory() -> None:
@@ -41,6 +45,6 @@ def release_now_and_then() -> None:
 
     Batches leave holes between long-lived objects, which add up over a long stream.
     """
-    interval_seconds = 10 if _keeping else 0.5
+    interval_seconds = 10 if keeping_freed_memory.is_active else 0.5
     if time.monotonic() > _released_at + interval_seconds:
         release_freed_memory()

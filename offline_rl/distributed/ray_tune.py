@@ -13,6 +13,7 @@ from ray import tune
 
 from offline_rl.core import user_code
 from offline_rl.core.errors import TrainingError
+from offline_rl.distributed import resources
 from offline_rl.execution import ray_runtime
 
 _RESTARTS = 2
@@ -23,7 +24,7 @@ def run_trials(
 ) -> None:
     """Gives each trial a CPU, and a GPU if there are any. One that dies is called again."""
     ray_runtime.init_ray()
-    has_gpus = use_gpus and "GPU" in ray.cluster_resources()
+    has_gpus = use_gpus and resources.has_cuda_gpus()
     pickled = [user_code.dumps(trial, ray.cloudpickle) for trial in trials]
     trainable = tune.with_resources(
         tune.with_parameters(_run_trial, pickled=pickled), {"cpu": 1, "gpu": int(has_gpus)}

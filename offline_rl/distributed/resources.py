@@ -135,6 +135,19 @@ class ResourceRequest:
         return " and ".join(f"{resources.get(name, 0):g} {name}s" for name in self.each)
 
 
+def has_cuda_gpus() -> bool:
+    """Whether the cluster has GPUs that torch can train on."""
+    if ray_runtime.resources_of_this_node().get("GPU"):
+        return torch.cuda.is_available()
+    return "GPU" in ray.cluster_resources()
+
+
+def _has_unusable_gpus() -> bool:
+    """Ray also counts Apple's GPU, and cards that this build of torch cannot use."""
+    can_use_gpus = (torch.version.cuda or torch.version.hip) and dist.is_nccl_available()
+    return bool(ray_runtime.resources_of_this_node().get("GPU")) and not can_use_gpus
+
+
 def _gpus_per_learner(scaling: Scaling, use_gpus: bool | None, tell: Tell) -> float:
     """Unless the user says, one wherever the cluster has GPUs or would add them."""
     gpus = scaling.gpus_per_learner
@@ -142,10 +155,7 @@ def _gpus_per_learner(scaling: Scaling, use_gpus: bool | None, tell: Tell) -> fl
         gpus = int(use_gpus)
     if gpus == 0:
         return 0
-    # Ray also counts Apple's GPU, and cards that this build of torch cannot use.
-    has_cuda = torch.version.cuda or torch.version.hip
-    can_use_gpus = has_cuda and dist.is_nccl_available()
-    if ray_runtime.resources_of_this_node().get("GPU") and not can_use_gpus:
+    if _has_unusable_gpus():
         problem = f"Ray counts GPUs here, but torch {torch.__version__} has no CUDA with NCCL"
         if gpus:
             raise UserError(f"{problem}. Install a CUDA build of torch, or use device 'cpu'.")

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from offline_rl import algorithms  # noqa: F401  (saved policies name their heads)
@@ -32,6 +31,7 @@ from offline_rl.models import saving
 from offline_rl.models.config import Model
 from offline_rl.models.heads import HeadSettings
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
+from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
 
@@ -93,7 +93,7 @@ class PolicySpec:
                 raise UserError(
                     f"{stage} has no saved statistics. Use the code that the run was trained with."
                 )
-        with torch.random.fork_rng([]):
+        with seeded():
             inputs = model_inputs(chain.output_specs)
             factory = NetworkFactory(self.model, inputs, self.actions, self.chunk)
             network = factory.policy(squashed=self.squashed, head=self.head)

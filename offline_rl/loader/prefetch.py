@@ -22,7 +22,8 @@ JOBS_AHEAD = THREADS + 1
 
 def on_threads(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
     """Runs the jobs ahead on threads, and yields their results in order."""
-    return results_in_order(_job_pool(os.getpid()), jobs, JOBS_AHEAD)
+    with heap.keeping_freed_memory:
+        yield from results_in_order(_job_pool(os.getpid()), jobs, JOBS_AHEAD)
 
 
 @functools.cache
@@ -41,7 +42,6 @@ def _job_pool(process: int) -> ThreadPoolExecutor:
 
     list(pool.map(use_one_torch_thread, range(THREADS)))
     torch.set_num_threads(torch_threads)
-    heap.keep_freed_memory()
     return pool
 
 

@@ -30,15 +30,8 @@ class DeterministicHead(nn.Module):
         self.actions = Actions(spaces)
         self.linear = nn.Linear(features, self.actions.size)
 
-    @property
-    def only_layer(self) -> nn.Linear:
-        return self.linear
-
     def forward(self, features: Tensor, mask: None, chunk_mask: None = None) -> "PointMass":
-        return self.from_outputs(self.linear(features), mask, chunk_mask)
-
-    def from_outputs(self, outputs: Tensor, mask: None, chunk_mask: None) -> "PointMass":
-        return PointMass(self.actions, outputs.float().tanh())
+        return PointMass(self.actions, self.linear(features).float().tanh())
 
 
 @dataclasses.dataclass

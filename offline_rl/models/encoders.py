@@ -1,6 +1,5 @@
 """Encoders, which turn a model's inputs into one feature vector for each step."""
 
-import copy
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
+from offline_rl.models import freezing
 from offline_rl.models.actions import ActionComponent
 from offline_rl.models.cnn import CNN
 from offline_rl.models.config import Model
-from offline_rl.models.freezing import frozen_modules
 
 
 def as_float(values: Tensor) -> Tensor:
@@ -33,8 +32,11 @@ class Encoder(nn.Module):
     def __init__(self, model: Model, specs: Mapping[str, Spec], actions: Spaces) -> None:
         super().__init__()
         self.specs = dict(specs)
-        self.own = copy.deepcopy(model.encoder) if isinstance(model.encoder, nn.Module) else None
-        self._frozen = [] if self.own is None else frozen_modules(self.own)
+        self.own: nn.Module | None = None
+        self._frozen: list[str] = []
+        if isinstance(model.encoder, nn.Module):
+            self._frozen = freezing.frozen_modules(model.encoder)
+            self.own = freezing.copy_sharing(model.encoder, [model.encoder])
 
         # The names of the inputs that `cnns` encode, in the same order.
         self.pictures: list[str] = []
@@ -104,3 +106,9 @@ def dummy_inputs(specs: Mapping[str, Spec]) -> dict[str, Tensor]:
         values = torch.arange(2 * math.prod(spec.shape)) % 7
         inputs[name] = values.reshape(2, *spec.shape).to(getattr(torch, spec.dtype))
     return inputs
+
+
+def own_encoders(networks: nn.Module) -> list[nn.Module]:
+    """Each network's copy of the user's encoder."""
+    encoders = [each for each in networks.modules() if isinstance(each, Encoder)]
+    return [each.own for each in encoders if each.own is not None]

@@ -1,8 +1,12 @@
-"""Keeps the frozen parts of a user's encoder frozen: while training, and after resuming."""
+"""The frozen parts of a user's encoder. They stay frozen, and all networks share one copy."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from torch import nn
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def frozen_modules(encoder: nn.Module) -> list[str]:
@@ -40,3 +44,17 @@ def restore(encoder: nn.Module, description: Mapping[str, Sequence[str]]) -> Non
         weight.requires_grad_(name not in description["weights"])
     for name, module in encoder.named_modules():
         module.training = name not in description["modules"]
+
+
+def constant_parts(module: nn.Module) -> list[nn.Module]:
+    """The largest submodules that have weights and learn none. One may be the module itself."""
+    learns = [weight.requires_grad for weight in module.parameters()]
+    if learns and not any(learns):
+        return [module]
+    return [part for child in module.children() for part in constant_parts(child)]
+
+
+def copy_sharing(module: Module, encoders: Iterable[nn.Module]) -> Module:
+    """A deep copy of `module`, which shares the constant parts of these encoders within it."""
+    shared = {id(part): part for encoder in encoders for part in constant_parts(encoder)}
+    return copy.deepcopy(module, memo=shared)

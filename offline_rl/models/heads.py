@@ -43,27 +43,12 @@ class ActionHead(nn.Module):
         if has_continuous and not squashed:
             self.log_std = nn.Parameter(torch.full((outputs,), -1.0))
 
-    @property
-    def only_layer(self) -> nn.Linear | None:
-        """If one layer is all that reads the features, the trunk applies it, which is faster."""
-        return None if self.squashed else self.linear
-
     def forward(
         self, features: Tensor, mask: Tensor | None, chunk_mask: Tensor | None = None
     ) -> Distribution | ChunkDistribution:
         """`mask` is nonzero for the allowed choices of the discrete components, end to end."""
-        spread = self.spread(features).float() if self.spread else None
-        return self.from_outputs(self.linear(features), mask, chunk_mask, spread)
-
-    def from_outputs(
-        self,
-        outputs: Tensor,
-        mask: Tensor | None,
-        chunk_mask: Tensor | None,
-        spread: Tensor | None = None,
-    ) -> Distribution | ChunkDistribution:
-        outputs = outputs.float()
-        log_std = self.log_std if spread is None else spread
+        log_std = self.spread(features).float() if self.spread else self.log_std
+        outputs = self.linear(features).float()
         if not self.chunk:
             return self._distribution(outputs, log_std, mask)
         outputs = outputs.unflatten(-1, (self.chunk, -1))

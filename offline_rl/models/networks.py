@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
+from offline_rl.models import freezing
 from offline_rl.models.actions import ActionComponent, Actions
 from offline_rl.models.config import Model
-from offline_rl.models.dense import dense
+from offline_rl.models.encoders import own_encoders
 from offline_rl.models.heads import ActionHead, HeadSettings
+from offline_rl.models.mlp import mlp
 from offline_rl.models.trunk import Trunk
 
 Batch = Mapping[str, Any]
@@ -21,13 +23,17 @@ Batch = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class NetworkFactory:
-    """Makes networks of the user's model for the data at hand. No two share weights."""
+    """Makes networks of the user's model for the data at hand. No two share weights that learn."""
 
     model: Model
     inputs: dict[str, Spec]
     actions: Spaces
     # How many actions a policy gives at once. None is one, with no axis for it.
     chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        # The networks share its frozen parts, which must not be the user's own objects.
+        object.__setattr__(self, "model", copy.deepcopy(self.model))
 
     def policy(
         self, *, squashed: bool = False, head: HeadSettings | None = None
@@ -76,9 +82,7 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, batch: Batch, at: str = "") -> Any:
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
-        layer = self.head.only_layer
-        finish = self.head if layer is None else self.head.from_outputs
-        return finish(self.trunk(batch, at, layer), mask, batch.get("chunk_mask"))
+        return self.head(self.trunk(batch, at), mask, batch.get("chunk_mask"))
 
 
 class ValueNetwork(nn.Module):
@@ -91,7 +95,7 @@ class ValueNetwork(nn.Module):
         self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
-        values: Tensor = self.trunk(batch, at, self.head).float()
+        values: Tensor = self.head(self.trunk(batch, at)).float()
         return values.squeeze(-1) if self.is_scalar else values
 
 
@@ -103,7 +107,7 @@ class QNetwork(nn.Module):
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         hidden = self.trunk.hidden or (256, 256)
-        self.head = dense(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
+        self.head = mlp(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
@@ -120,7 +124,8 @@ class TargetNetwork(nn.Module):
 
     def __init__(self, network: nn.Module, rate: float, every: int = 1) -> None:
         super().__init__()
-        self.copy = copy.deepcopy(network).requires_grad_(False).eval()
+        self.copy = freezing.copy_sharing(network, own_encoders(network))
+        self.copy.requires_grad_(False).eval()
         self.rate = rate
         self.every = every
         # In a tuple, so that its weights are not saved or trained as part of this module.
@@ -156,9 +161,15 @@ class _Pairs(NamedTuple):
         with_buffers = [
             (module, leader)
             for module, leader in zip(target.modules(), online.modules(), strict=True)
-            if list(module.buffers(recurse=False)) and not isinstance(module, ActionComponent)
+            if module is not leader
+            and list(module.buffers(recurse=False))
+            and not isinstance(module, ActionComponent)
         ]
-        return _Pairs(list(target.parameters()), list(online.parameters()), with_buffers)
+        # The parts that the two share have nowhere to move.
+        shared = set(target.parameters()) & set(online.parameters())
+        weights = [each for each in target.parameters() if each not in shared]
+        online_weights = [each for each in online.parameters() if each not in shared]
+        return _Pairs(weights, online_weights, with_buffers)
 
 
 def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -171,3 +182,12 @@ def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     finally:
         for weight in learning:
             weight.requires_grad = True
+
+
+def distinct_tensors(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out the later names of a tensor that has several, as a frozen encoder's weights do.
+
+    `named` must come from `state_dict(keep_vars=True)`, since tensors are told apart by identity.
+    """
+    first_names = {id(tensor): name for name, tensor in reversed(list(named.items()))}
+    return {name: each.detach() for name, each in named.items() if first_names[id(each)] == name}

@@ -14,6 +14,7 @@ from offline_rl.models import freezing
 from offline_rl.models.config import Model
 from offline_rl.models.encoders import Encoder, dummy_inputs
 from offline_rl.models.networks import NetworkFactory
+from offline_rl.seeding import seeded
 
 
 def describe(factory: NetworkFactory) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def _encoder_arguments(factory: NetworkFactory) -> dict[str, Any] | None:
 def _rebuilds_the_same(factory: NetworkFactory, arguments: Mapping[str, Any]) -> bool:
     """Whether an encoder made with `arguments` has the original's layers and outputs."""
     encoder_class: Any = type(factory.model.encoder)
-    with torch.random.fork_rng([]):
+    with seeded():
         new_encoder = encoder_class(**serialization.with_tuples(arguments))
         new_model = dataclasses.replace(factory.model, encoder=new_encoder)
         original = Encoder(factory.model, factory.inputs, factory.actions).eval()

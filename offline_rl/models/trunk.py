@@ -10,8 +10,8 @@ from torch.nn.functional import linear
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.config import Model
-from offline_rl.models.dense import dense
 from offline_rl.models.encoders import Encoder
+from offline_rl.models.mlp import mlp
 
 
 class RecurrentCore(nn.Module):
@@ -82,27 +82,25 @@ class Trunk(nn.Module):
         self._roots = list(dict.fromkeys(map(column_names.root, specs)))
         self.hidden = _default_hidden(self.encoder) if model.hidden is None else model.hidden
         hidden = self.hidden if layers or model.memory else ()
-        self.dense = dense(self.encoder.width, hidden)
+        self.dense = mlp(self.encoder.width, hidden)
         dense_width = hidden[-1] if hidden else self.encoder.width
         self.memory = (
             RecurrentCore(model.memory, dense_width, model.memory_size) if model.memory else None
         )
         self.width = model.memory_size if model.memory else dense_width
 
-    def forward(
-        self, batch: Mapping[str, Any], at: str = "", last: nn.Linear | None = None
-    ) -> Tensor:
+    def forward(self, batch: Mapping[str, Any], at: str = "") -> Tensor:
         """Returns `[B, width]`, or `[B, T, width]` for a batch of sequences.
 
         `at` is "next" for `next_obs`, or "last" for `last_obs`. For sequences, "last" gives
-        `[B, 1, width]`. `last` is a layer to apply to the result.
+        `[B, 1, width]`.
         """
         prefix = f"{at}_" if at else ""
         inputs = self._inputs(batch, prefix)
-        if not self._has_time_axis(inputs):
-            return self.dense(self.encoder(inputs), last)
-        features = self._over_time(batch, inputs, at)
-        return features if last is None else last(features)
+        if self._has_time_axis(inputs):
+            return self._over_time(batch, inputs, at)
+        features: Tensor = self.dense(self.encoder(inputs))
+        return features
 
     def _over_time(self, batch: Mapping[str, Any], inputs: dict[str, Tensor], at: str) -> Tensor:
         if at == "next" and self.memory is not None:

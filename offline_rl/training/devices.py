@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from offline_rl.core.errors import UserError
+from offline_rl.core.process import ProcessChange
 
 
 def local_device(name: str) -> torch.device:
@@ -30,18 +31,21 @@ def refuse_index(name: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def using(device: torch.device) -> Iterator[None]:
-    """Makes `device` current, so that seeding reaches it. Restores the random state on exit."""
-    if device.type != "cuda":
-        with torch.random.fork_rng([]):
-            yield
-        return
-    with torch.cuda.device(device), torch.random.fork_rng([device]):
-        yield
+def uses_bf16(precision: str, device: torch.device, has_pictures: bool) -> bool:
+    """By default for pictures only, since it would round vector observations to 8 bits."""
+    if precision != "auto" or not has_pictures:
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-@contextlib.contextmanager
+def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes a GPU the current one, so that a user's code finds its tensors there."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@ProcessChange
 def true_fp32() -> Iterator[None]:
     """Stops cuDNN from multiplying float32 as TF32, which has only 10 bits of mantissa."""
     cudnn: Any = torch.backends.cudnn
@@ -49,8 +53,6 @@ def true_fp32() -> Iterator[None]:
     # torch's older flag has to agree, or `torch.export` and `cudnn.flags` raise when they read it.
     cudnn.allow_tf32 = False
     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32 = "tf32" in usual
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual
+    yield
+    cudnn.allow_tf32 = "tf32" in usual
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = usual

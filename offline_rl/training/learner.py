@@ -4,24 +4,25 @@ import collections
 import contextlib
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import UpdateContext
-from offline_rl.core import heap, openmp
+from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.fast.update import Update, Workload, speed_up
 from offline_rl.loader.batching import rank_rows
 from offline_rl.loader.collation import Batch
 from offline_rl.models.adam import Adam
-from offline_rl.models.networks import TargetNetwork
-from offline_rl.training.gradients import Gradients
+from offline_rl.models.networks import TargetNetwork, distinct_tensors
+from offline_rl.seeding import seeded
+from offline_rl.training import devices
 from offline_rl.training.task import LearnerTask
 
 _FINAL_LR_SHARE = 0.02
-# Up to this size, waking other threads takes longer than moving a weight.
-_SMALL_WEIGHT = 2**16
 # In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
 _POLICY, _TRAINED = "networks.policy.", "trained.policy."
 
@@ -34,6 +35,7 @@ class Learner:
         self._task = task
         self._group = group
         self._networks = copy.deepcopy(task.networks).to(group.device)
+        self._weights = [each for each in self._networks.parameters() if each.requires_grad]
         self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
         modules = self._networks.modules()
         self._targets = [module for module in modules if isinstance(module, TargetNetwork)]
@@ -42,14 +44,49 @@ class Learner:
         self._load(task.start.tensors)
         # Under torchrun, each node has made the user's own encoder for itself.
         group.copy_from_first(self._weights_and_buffers().values())
-        if group.device.type == "cpu":
-            heap.keep_freed_memory()
-        self.bf16 = uses_bf16(task.settings.precision, group.device, task.has_pictures)
-        self._gradients = Gradients(task.algorithm, self._networks, self.bf16)
-        self._is_small = all(weight.numel() <= _SMALL_WEIGHT for weight in self._gradients.weights)
+
+        self._bf16 = devices.uses_bf16(task.settings.precision, group.device, task.has_pictures)
+        self._generator = torch.Generator(group.device)
+        self._update = Update(self._backward, self._optimise)
         # A loss may give a term on some updates only, so each has a count of its own.
         self._term_totals: dict[str, Tensor] = {}
         self._term_counts: collections.Counter[str] = collections.Counter()
+
+    @contextlib.contextmanager
+    def sped_up(self) -> Iterator[None]:
+        """Within the block, updates take the fast paths that suit them, unless `fast` is off."""
+        task = self._task
+        if not task.settings.fast:
+            yield
+            return
+        workload = Workload(
+            networks=self._networks,
+            group=self._group,
+            batch_size=task.algorithm.batch_size,
+            has_sequences=task.batch_plan.sample_spec.seq_len is not None,
+            bf16=self._bf16,
+            has_user_code=task.has_user_loss_or_model,
+        )
+        plain = self._update
+        try:
+            with speed_up(plain, workload) as self._update:
+                yield
+        finally:
+            self._update = plain
+
+    def describe(self) -> dict[str, Any]:
+        """How updates are computed, for the run's summary and its `config.json`."""
+        return {
+            "device": str(self._group.device),
+            "precision": "bf16" if self._bf16 else "fp32",
+            "fast_paths": list(self._update.fast_paths),
+        }
+
+    def seeded(self) -> contextlib.AbstractContextManager[None]:
+        """For the next batch and update: seeds torch, which a user's code may draw from."""
+        if self._task.batch_plan.is_built_in and not self._task.has_user_loss_or_model:
+            return contextlib.nullcontext()
+        return seeded(self._seed + 1 + self._group.rank, self._group.device)
 
     @property
     def lr_factor(self) -> float:
@@ -60,10 +97,9 @@ class Learner:
         return decay * self._task.settings.lr_factor(algorithm.batch_size)
 
     def update(self, batch: Batch) -> None:
-        terms = self._gradients(batch, self._begin_update(batch))
-        self._group.sum_gradients(self._gradients.weights)
-        with openmp.one_thread() if self._is_small else contextlib.nullcontext():
-            self._move_weights()
+        terms = self._update.backward(batch, self._context_for(batch))
+        self._group.sum_gradients(self._weights)
+        self._update.optimise()
         for name, term in terms.items():
             if name not in self._term_totals:
                 self._term_totals[name] = torch.zeros_like(term)
@@ -91,8 +127,22 @@ class Learner:
         tensors = self._tensors().items()
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors}
 
+    def _backward(self, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
+        """Sets each weight's `grad`. Returns this learner's share of each term's global mean."""
+        algorithm = self._task.algorithm
+        with torch.autocast(self._group.device.type, torch.bfloat16, enabled=self._bf16):
+            terms = algorithm.loss(self._networks, batch, step)  # type: ignore[arg-type]
+            if not isinstance(terms, dict) or "loss" not in terms:
+                raise UserError(
+                    f"{type(algorithm).__name__}.loss must return a dict with the key 'loss'."
+                )
+            shares = {name: step.share(term) for name, term in terms.items()}
+        shares["loss"].backward()
+        return {name: share.detach() for name, share in shares.items()}
+
     @torch.no_grad()
-    def _move_weights(self) -> None:
+    def _optimise(self) -> None:
+        """Steps the optimisers, and then moves the target networks and the averaged policy."""
         algorithm = self._task.algorithm
         lr_factor = self.lr_factor
         for name, optimizer in self._optimizers.items():
@@ -105,20 +155,21 @@ class Learner:
             self._average.rate = 1 - self._ema_decay()
             self._average.follow()
 
-    def _begin_update(self, batch: Batch) -> UpdateContext:
-        """Seeds torch from the step, so that a resumed run draws the same numbers."""
+    @property
+    def _seed(self) -> int:
+        """It follows from the step, so that a resumed run draws the same numbers."""
+        return hash((self._task.settings.seed, self.step)) % 2**62
+
+    def _context_for(self, batch: Batch) -> UpdateContext:
         group = self._group
-        seed = hash((self._task.settings.seed, self.step)) % 2**62
-        dropout_seed = seed + 1 + group.rank
-        if group.device.type == "cuda":
-            torch.cuda.manual_seed(dropout_seed)
-        else:
-            torch.default_generator.manual_seed(dropout_seed)
+        self._generator.manual_seed(self._seed)
         batch_size = self._task.algorithm.batch_size
         rows = rank_rows(batch_size, group.rank, group.world)
         mask = batch["mask"] if self._task.batch_plan.sample_spec.seq_len else None
         shape = (len(rows),) if mask is None else tuple(mask.shape)
-        return UpdateContext(group, shape, mask, rows.start, batch_size, seed, self.step + 1)
+        return UpdateContext(
+            group, shape, mask, rows.start, batch_size, self._generator, self.step + 1
+        )
 
     def _ema_decay(self) -> float:
         """Lower at first, so that the random initial weights are soon forgotten."""
@@ -138,17 +189,10 @@ class Learner:
         return tensors
 
     def _weights_and_buffers(self) -> dict[str, Tensor]:
-        tensors = dict(self._networks.state_dict(prefix="networks."))
+        # The policy comes first, so that its file has the frozen parts that all networks share.
+        policy = self._average.copy if self._average else self._networks["policy"]
+        acting = policy.state_dict(prefix=_POLICY, keep_vars=True)
+        tensors = acting | self._networks.state_dict(prefix="networks.", keep_vars=True) | acting
         if self._average:
-            tensors |= self._networks["policy"].state_dict(prefix=_TRAINED)
-            tensors |= self._average.copy.state_dict(prefix=_POLICY)
-        return tensors
-
-
-def uses_bf16(precision: str, device: torch.device, has_pictures: bool) -> bool:
-    """By default for pictures only, since it would round vector observations to 8 bits."""
-    if precision != "auto" or not has_pictures:
-        return precision == "bf16"
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+            tensors |= self._networks["policy"].state_dict(prefix=_TRAINED, keep_vars=True)
+        return distinct_tensors(tensors)

@@ -1,14 +1,10 @@
 """The training loop. Every learner runs it, whoever started them."""
 
-import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
 
-import torch
-
 from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.core.openmp import SpinControl
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training import devices
 from offline_rl.training.learner import Learner
@@ -18,7 +14,6 @@ from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask
 _ASK_EVERY_SECONDS, _MOST_STEPS_UNASKED = 0.25, 10
 
 
-@devices.true_fp32()
 def learn(
     task: LearnerTask,
     arrays: EpisodeArrays | None,
@@ -41,7 +36,8 @@ def learn(
         metrics = timer.take_metrics(learner) if with_metrics else None
         if with_state:
             state = LearnerState(learner.step, learner.snapshot(), [loader.cursor])
-        news = LearnerReport(learner.step, metrics, state if with_state else None)
+        about = learner.describe() if learner.step == task.start.step + 1 else None
+        news = LearnerReport(learner.step, metrics, state if with_state else None, about)
         answer = (
             [listener(news), min(affordable, _MOST_STEPS_UNASKED)] if group.rank == 0 else [0, 0]
         )
@@ -52,13 +48,13 @@ def learn(
     def is_due(every: int | None) -> bool:
         return every is not None and learner.step % every == 0
 
-    with contextlib.closing(SpinControl(torch.get_num_threads())) as spin_control:
+    with devices.true_fp32, learner.sped_up():
         while learner.step < settings.last_step:
             began = time.perf_counter()
-            batch = next(loader)
-            timer.waiting += time.perf_counter() - began
-            learner.update(batch)
-            spin_control.look()
+            with learner.seeded():
+                batch = next(loader)
+                timer.waiting += time.perf_counter() - began
+                learner.update(batch)
             timer.last_step = time.perf_counter() - began
             timer.busy += timer.last_step
             timer.samples += task.algorithm.batch_size

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import CONFIG, RunFolder
 from offline_rl.core.errors import TrainingError, warn
+from offline_rl.core.progress import Progress
 from offline_rl.core.signals import TERMINATION_SIGNALS
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.inference.loading import BEST
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
-from offline_rl.training.progress import RunProgress
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
 from offline_rl.training.task import LearnerReport, LearnerState
@@ -24,6 +24,14 @@ from offline_rl.training.validation import validate
 
 Callback = Callable[[Record], object]
 _PLOT_SECONDS = 120
+_SHOWN_METRICS = {
+    "loss": ".3g",
+    "val_accuracy": ".3f",
+    "val_mse": ".3g",
+    "return_mean": ".1f",
+    "samples_per_s": ",.0f",
+    "data_wait_share": ".0%",
+}
 
 
 class _Best(NamedTuple):
@@ -53,7 +61,9 @@ class RunMonitor:
         self._should_stop = False
         self._logs = Logs(folder)
         self._evaluator = Evaluator(settings)
-        self._progress = RunProgress(settings, self.state.step, progress)
+        total = None if math.isinf(settings.last_step) else int(settings.last_step)
+        self._progress = Progress("Training", "update", total, progress, self.state.step)
+        self._latest: Record = {}
         self._plotted_at = time.monotonic()
         self.rewind()
         # `max_seconds` counts from here, through any restarts of the learners.
@@ -77,7 +87,9 @@ class RunMonitor:
         if self._began is None:
             self._began = time.monotonic()
         seconds = self._earlier_seconds + time.monotonic() - self._began
-        self._progress.advance_to(report.step)
+        if report.about:
+            self._record_learner(report.about)
+        self._progress.advance(report.step - self._progress.done)
         self._require_finite(report)
 
         # The log comes first, so that a checkpoint has its record. The user's callback comes
@@ -131,6 +143,15 @@ class RunMonitor:
             self._progress.close()
             self._evaluator.close()
 
+    def _record_learner(self, about: dict[str, Any]) -> None:
+        """Only the learner knows its device, so this comes after the rest of the summary."""
+        self._setup.description["learner"] = about
+        self._folder.write_json(CONFIG, self._setup.description)
+        fast_paths = ", ".join(about["fast_paths"]) or "none"
+        self._progress.say(
+            f"Training on {about['device']} in {about['precision']}. Fast paths: {fast_paths}"
+        )
+
     def _require_finite(self, report: LearnerReport) -> None:
         loss = (report.metrics or {}).get("loss", 0)
         tensors = report.state.tensors.values() if report.state else ()
@@ -158,7 +179,15 @@ class RunMonitor:
         return {"step": report.step, "seconds": seconds, **finite}
 
     def _announce(self, record: Record) -> None:
-        self._progress.show(record)
+        self._latest |= record
+        shown = ", ".join(
+            f"{name} {self._latest[name]:{number_format}}"
+            for name, number_format in _SHOWN_METRICS.items()
+            if name in self._latest
+        )
+        self._progress.note(shown)
+        if record["step"] % self._settings.checkpoint_every == 0 or "return_mean" in record:
+            self._progress.say(f"step {record['step']}: {shown}")
         if self._callback is not None and self._callback(dict(record)) is True:
             self._should_stop = True
 

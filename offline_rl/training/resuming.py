@@ -15,10 +15,13 @@ from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spec
 from offline_rl.inference.policy_spec import stats_from
+from offline_rl.models.networks import distinct_tensors
 from offline_rl.training.task import LearnerState
 
 # A run's `policy`, `algorithm`, `connectors`, `settings` and `data`, as its checkpoints hold them.
 Description = Mapping[str, Any]
+
+Shapes = dict[str, list[int]]
 
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed", "chunk")
 # What is saved beside a user's class or function, and may change without making it another.
@@ -45,8 +48,7 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
     state = state_of(checkpoint)
     clashes = _differences(_fixed_parts(saved), _fixed_parts(description))
     if not clashes:
-        new_tensors = networks.state_dict(prefix="networks.")
-        clashes = _differences(weight_shapes(state.tensors), weight_shapes(new_tensors))
+        clashes = _differences(*saved_and_new_shapes(state.tensors, networks))
     if clashes:
         rows = []
         for name, old, new in clashes[:_MOST_CLASHES_SHOWN]:
@@ -91,9 +93,17 @@ def state_of(checkpoint: Checkpoint) -> LearnerState:
     return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
 
 
-def weight_shapes(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
-    weights = [name for name in tensors if name.startswith("networks.")]
-    return {name: list(tensors[name].shape) for name in weights}
+def saved_and_new_shapes(
+    saved: Mapping[str, Tensor], networks: nn.ModuleDict
+) -> tuple[Shapes, Shapes]:
+    """The shapes of a checkpoint's weights and of these networks', with each shared one once."""
+    policy_first = networks["policy"].state_dict(prefix="networks.policy.", keep_vars=True)
+    named = policy_first | networks.state_dict(prefix="networks.", keep_vars=True)
+    new = distinct_tensors(named)
+    aliases = named.keys() - new.keys()
+    weights = [name for name in saved if name.startswith("networks.") and name not in aliases]
+    saved_shapes = {name: list(saved[name].shape) for name in weights}
+    return saved_shapes, {name: list(tensor.shape) for name, tensor in new.items()}
 
 
 def _fixed_parts(description: Description) -> dict[str, Any]:

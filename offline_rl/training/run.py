@@ -13,7 +13,7 @@ from torch import nn
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints import shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import CONFIG, RunFolder
 from offline_rl.core import user_code
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
@@ -34,8 +34,6 @@ from offline_rl.training.request import RunRequest
 from offline_rl.training.setup import RunSetup, set_up
 from offline_rl.training.task import LearnerState
 from offline_rl.training.warm_start import WarmStart
-
-CONFIG = "config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +133,8 @@ def train(
                 state = learn(setup.task, setup.arrays, group, lambda report: False)
             return _result(folder, setup, state, metrics={})
 
-        folder.write_json(CONFIG, setup.description | {"versions": _versions()})
+        setup.description["versions"] = _versions()
+        folder.write_json(CONFIG, setup.description)
         monitor = RunMonitor(setup, request.settings, folder, callback, progress)
         with monitor.watching():
             if monitor.state.step >= request.settings.last_step:

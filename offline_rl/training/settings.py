@@ -39,6 +39,7 @@ class Settings:
     holdout: float = 0.05
     device: str = "auto"
     precision: str = "auto"
+    fast: bool = True
     memory_budget: int | str | None = None
     stream: bool = False
     reuse: int = 1

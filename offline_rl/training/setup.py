@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
@@ -30,6 +29,7 @@ from offline_rl.loader.memory_plan import MemoryPlan, Room
 from offline_rl.loader.preparing import staging, views
 from offline_rl.loader.stores.loading import load_held_out, load_resident
 from offline_rl.models.networks import NetworkFactory, PolicyNetwork
+from offline_rl.seeding import seeded
 from offline_rl.training import batch_planning, checks, endings, labelling, resuming, spaces
 from offline_rl.training.request import RunRequest, saved_arguments
 from offline_rl.training.task import LearnerData, LearnerState, LearnerTask
@@ -245,8 +245,7 @@ def _with_saved_choices(
 def _build_networks(
     request: RunRequest, factory: NetworkFactory
 ) -> tuple[nn.ModuleDict, PolicyNetwork]:
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(request.settings.seed)
+    with seeded(request.settings.seed):
         networks = request.algorithm.networks(factory)
     policy = networks.get("policy")
     if not isinstance(policy, PolicyNetwork):

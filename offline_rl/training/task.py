@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.core import serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.data.source import Source
 from offline_rl.distributed import node_sharing
@@ -22,6 +23,7 @@ from offline_rl.loader.stores.loading import load_mapped
 from offline_rl.loader.stores.resident import ResidentStore
 from offline_rl.loader.stores.stream_reader import StreamReader
 from offline_rl.loader.stores.streaming import Feeder, StreamingStore
+from offline_rl.models.encoders import own_encoders
 from offline_rl.training.settings import Settings
 
 
@@ -43,6 +45,8 @@ class LearnerReport:
     step: int
     metrics: dict[str, float] | None = None
     state: LearnerState | None = None
+    # In its first report only: `Learner.describe()`.
+    about: dict[str, Any] | None = None
 
 
 class LearnerData(NamedTuple):
@@ -67,6 +71,10 @@ class LearnerTask:
     start: LearnerState
     has_pictures: bool
     data: LearnerData
+
+    @functools.cached_property
+    def has_user_loss_or_model(self) -> bool:
+        return not serialization.is_ours(type(self.algorithm)) or bool(own_encoders(self.networks))
 
     def loader(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Loader:
         """This learner's rows of the endless batches, from where the start state left off."""

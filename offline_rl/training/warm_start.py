@@ -134,8 +134,7 @@ class WarmStart:
     def weights(self, networks: nn.ModuleDict) -> resuming.Start:
         """Takes the weights whose name and shape fit, and lists the rest."""
         saved = resuming.state_of(self.checkpoint).tensors
-        saved_shapes = resuming.weight_shapes(saved)
-        shapes = resuming.weight_shapes(networks.state_dict(prefix="networks."))
+        saved_shapes, shapes = resuming.saved_and_new_shapes(saved, networks)
         fitting = {name: saved[name] for name in shapes if saved_shapes.get(name) == shapes[name]}
         notes = list(self._notes)
         left_over = {

@@ -43,7 +43,7 @@ def terms_of(algorithm, number):
     for policy, action in ((nets["policy"], [0.5, 0.5]), (nets["policy_target"].copy, [0, 0.9])):
         policy.head.linear.weight.data.zero_()
         policy.head.linear.bias.data = torch.tensor(action).atanh()
-    step = UpdateContext(LearnerGroup(torch.device("cpu")), (2,), _number=number)
+    step = UpdateContext(LearnerGroup(torch.device("cpu")), (2,), number=number)
     # -3 and +1 standard deviations: noises of -0.5, once clipped, and 0.2.
     step.uniform = lambda size: torch.tensor([0.0013499, 0.8413447]).expand(2, 2)
     return algorithm.loss(nets, BATCH, step), nets

@@ -14,6 +14,7 @@ from offline_rl.connectors.graph.stage import Stage, StageInput
 from offline_rl.core import code_identity
 from offline_rl.core.errors import UserError
 from offline_rl.core.randomness import uniform
+from offline_rl.seeding import seeded
 
 # The inputs are made up, since real rows must not be saved with a policy.
 _SCALES = (0.1, 2, 30, 1000)
@@ -51,8 +52,7 @@ def require_unchanged(
 @torch.no_grad()
 def _results(chain: Chain, stages: list[Stage], seed: int) -> list[list[float]]:
     results = []
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         for stage in stages:
             if isinstance(stage.connector, Decoder | Target | Augmentation):
                 continue

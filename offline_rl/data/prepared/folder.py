@@ -7,6 +7,7 @@ import mmap
 import os
 import resource
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError, is_system_fault
 from offline_rl.core.packed_rows import OpenFile
+from offline_rl.core.process import ProcessChange
 from offline_rl.data.options import Packing, ReadOptions
 from offline_rl.data.prepared import cache, shards
 from offline_rl.data.prepared.manifest import MANIFEST, Manifest, ShardInfo, key_of
@@ -149,8 +151,10 @@ class PreparedFolder:
             ) from error
 
     def _mapped(self, path: str, shard: ShardInfo) -> tuple[pa.Buffer, OpenFile]:
-        _allow_open_files()
-        file = OpenFile(os.open(path, os.O_RDONLY), f"{self.name}/{shard.name}", self.entry)
+        with contextlib.ExitStack() as while_open:
+            while_open.enter_context(_many_open_files)
+            file = OpenFile(os.open(path, os.O_RDONLY), f"{self.name}/{shard.name}", self.entry)
+            weakref.finalize(file, while_open.pop_all().close)
         if not _matches(file.descriptor, shard):
             raise self._lost(shard, "does not match its checksum")
         return pa.py_buffer(mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)), file
@@ -231,13 +235,15 @@ def _matches(descriptor: int, shard: ShardInfo) -> bool:
     return True
 
 
-@functools.cache
-def _allow_open_files() -> None:
+@ProcessChange
+def _many_open_files() -> Iterator[None]:
     """Mapped data keeps every shard open, and the usual soft limit is 1,024 files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         wanted = 2**16 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def write_atomically(path: Path, content: Any) -> None:

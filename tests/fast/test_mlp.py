@@ -7,8 +7,23 @@ import pytest
 import torch
 from torch import nn
 
-from offline_rl.models import sparse
-from offline_rl.models.dense import dense
+from offline_rl.core.specs import Space, Spec
+from offline_rl.fast import mlp as fast_mlp
+from offline_rl.fast import modules, sparse
+from offline_rl.models.config import Model
+from offline_rl.models.mlp import mlp
+from offline_rl.models.networks import NetworkFactory
+
+
+def sped_up(network):
+    return modules.using(fast_mlp.forwards(network))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made, real = [], sparse.mlp
+    monkeypatch.setattr(sparse, "mlp", lambda *a, **k: made.append(len(a[1])) or real(*a, **k))
+    return made
 
 
 def random_case(seed):
@@ -19,7 +34,7 @@ def random_case(seed):
     hidden = [int(size) for size in rng.choice([128, 129, 200, 256], rng.integers(1, 4))]
     outputs = int(rng.choice([0, 1, 6, 63, 64, 100, 130]))
     rows = [(32,), (33,), (257,), (600,), (3, 21)][rng.integers(5)]
-    network = dense(width, hidden, outputs, layer_norm=bool(rng.integers(2)))
+    network = mlp(width, hidden, outputs, layer_norm=bool(rng.integers(2)))
     return network, torch.randn(*rows, 2 * width)[..., ::2].requires_grad_()
 
 
@@ -39,10 +54,9 @@ def threads():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_values_and_gradients_are_torch_s(seed):
+def test_values_and_gradients_are_torch_s(seed, calls):
     network, features = random_case(seed)
-    calls = []
-    with sparse.enabled(calls):
+    with sped_up(network):
         ours = results(network, features)
         with torch.no_grad():
             assert torch.equal(network(features), ours[0])
@@ -56,18 +70,18 @@ def test_values_and_gradients_are_torch_s(seed):
 
 def test_the_number_of_threads_changes_no_bit(threads):
     torch.manual_seed(0)
-    network, features = dense(130, (256, 200), 6), torch.randn(300, 130, requires_grad=True)
+    network, features = mlp(130, (256, 200), 6), torch.randn(300, 130, requires_grad=True)
     found = []
     for count in (1, 2, 5):
         threads(count)
-        with sparse.enabled():
+        with sped_up(network):
             found.append(results(network, features))
     for other in found[1:]:
         assert all(map(torch.equal, found[0], other))
 
 
 def test_a_loss_may_differentiate_a_gradient_or_use_function_transforms():
-    network, features = dense(5, (128, 128), 1), torch.randn(40, 5, requires_grad=True)
+    network, features = mlp(5, (128, 128), 1), torch.randn(40, 5, requires_grad=True)
 
     def penalty_gradients():
         (slope,) = torch.autograd.grad(network(features).sum(), features, create_graph=True)
@@ -77,15 +91,15 @@ def test_a_loss_may_differentiate_a_gradient_or_use_function_transforms():
     def total(rows):
         return network(rows).sum()
 
-    with sparse.enabled():
+    with sped_up(network):
         ours = penalty_gradients()
     torch.testing.assert_close(ours, penalty_gradients())
 
 
 def test_nan_is_not_lost_and_a_wrong_width_is_refused():
-    network, features = dense(5, (128, 128), 1), torch.randn(40, 5)
+    network, features = mlp(5, (128, 128), 1), torch.randn(40, 5)
     features[3, 2] = torch.nan
-    with sparse.enabled():
+    with sped_up(network):
         assert network(features).isnan().nonzero().tolist() == [[3, 0]]
         with pytest.raises(RuntimeError, match="cannot take 6 float32 inputs"):
             network(torch.randn(40, 6))
@@ -105,8 +119,8 @@ def test_nan_is_not_lost_and_a_wrong_width_is_refused():
 )
 def test_an_algorithm_may_change_the_layers(edit):
     torch.manual_seed(0)
-    network, features = edit(dense(5, (128, 128), 1)), torch.randn(40, 5, requires_grad=True)
-    with sparse.enabled():
+    network, features = edit(mlp(5, (128, 128), 1)), torch.randn(40, 5, requires_grad=True)
+    with sped_up(network):
         ours = results(network, features)
         jacobian = torch.autograd.functional.jacobian(
             lambda rows: network(rows).sum(1), features, vectorize=True
@@ -115,3 +129,17 @@ def test_an_algorithm_may_change_the_layers(edit):
     torch.testing.assert_close(
         jacobian.sum(0), torch.autograd.grad(network(features).sum(), features)[0]
     )
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_network_s_head_joins_its_mlp_unless_something_looks_between_them(calls, has_hook):
+    actions = {"action": Space.of(True, (), "int64", 0, 2)}
+    network = NetworkFactory(Model(), {"obs": Spec((5,), "float32")}, actions).value()
+    batch, seen = {"obs": torch.randn(40, 5)}, []
+    if has_hook:
+        network.trunk.register_forward_hook(lambda *call: seen.append(call[2].shape))
+    with sped_up(network):
+        values, features = network(batch), network.trunk(batch)
+    assert calls == [4 if has_hook else 6, 4] and set(seen) <= {(40, 256)}
+    torch.testing.assert_close((values, features), (network(batch), network.trunk(batch)))
+    assert not any("forward" in vars(module) for module in network.modules())

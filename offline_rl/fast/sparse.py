@@ -1,59 +1,23 @@
-"""An MLP as one operation, for training on a CPU. Its products skip what a ReLU switched off."""
+"""An MLP's forward and backward pass on a CPU, with products that skip a ReLU's zeros."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offline_rl.core import openmp
+from offline_rl.fast import capture, openmp
 
-# While `enabled`, the list that each call of the kernel is added to.
-_CALLS: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("calls", default=None)
-# Narrower layers do not fill the registers, and fewer rows do not repay copying the weights.
-NARROWEST, _FEWEST_ROWS = 128, 32
-
-
-@contextlib.contextmanager
-def enabled(calls: list[Any] | None = None) -> Iterator[None]:
-    """Outside of this, as for acting and export, layers are torch's own.
-
-    torch does not see the kernel's work, so a capture gives its list of `calls` for that.
-    """
-    token = _CALLS.set([] if calls is None else calls)
-    try:
-        yield
-    finally:
-        _CALLS.reset(token)
-
-
-def is_enabled_for(inputs: Tensor) -> bool:
-    """Whether our kernels may read this tensor's memory."""
-    return (
-        not torch.compiler.is_compiling()
-        and _CALLS.get() is not None
-        and inputs.is_cpu
-        and not torch._C._are_functorch_transforms_active()
-    )
-
-
-def suits(features: Tensor) -> bool:
-    """Whether `mlp` may stand in for torch's layers."""
-    return (
-        is_enabled_for(features)
-        and features.dtype == torch.float32
-        and features.numel() >= _FEWEST_ROWS * features.shape[-1] > 0
-        and not torch.is_autocast_enabled("cpu")
-    )
+# Narrower layers do not fill the registers.
+NARROWEST = 128
 
 
 def mlp(features: Tensor, parameters: Sequence[Tensor], ends_in_relu: bool) -> Tensor:
-    """`parameters` has each layer's weight and bias in turn. A ReLU follows all but the last.
+    """Maps `[..., inputs]` to `[..., outputs]`. `parameters` is each layer's weight and bias.
 
-    Every layer with a ReLU must have `NARROWEST` outputs or more.
+    A ReLU follows each layer but the last, and that too if `ends_in_relu`. Every layer with a ReLU
+    must have `NARROWEST` outputs or more.
     """
     if features.ndim != 2:
         rows = mlp(features.flatten(0, -2), parameters, ends_in_relu)
@@ -162,10 +126,8 @@ def _to_parameters(to_layers: Sequence[Tensor], inputs: Sequence[Tensor]) -> lis
 def _compute(products: Sequence[Any]) -> None:
     if not products:
         return
-    call = functools.partial(_run, _kernel().job_for(products, torch.get_num_threads()))
-    call()
-    if (calls := _CALLS.get()) is not None:
-        calls.append(call)
+    job = _kernel().job_for(products, torch.get_num_threads())
+    capture.run(functools.partial(_run, job))
 
 
 def _run(job: Any) -> None:

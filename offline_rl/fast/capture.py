@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Call = Callable[[], object]
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _CONSTANTS = ("lift_fresh", "scalar_tensor", "ones_like", "zeros_like", "full_like", "arange")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "exp", "pow", "minimum", "clamp", "where", "cat")
-_ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data.__set__)  # type: ignore[attr-defined]
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -28,8 +26,7 @@ class Capture(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        # False once a tensor's values have steered Python, as with `item()` or a boolean index.
-        self.is_replayable = True
+        # Keeps the memory that the calls use from being freed.
         self._kept: list[Tensor] = []
 
     @classmethod
@@ -47,8 +44,7 @@ class Capture(TorchDispatchMode):
         inputs, keywords = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         result = op(*args, **kwargs)
         if _DEPENDS_ON_VALUES.intersection(op.tags):
-            self.is_replayable = False
-            return result
+            raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
         results = result if isinstance(result, tuple | list) else [result]
         outputs = tree_map_only(Tensor, Tensor.detach, list(results))
         self._kept += outputs
@@ -57,19 +53,12 @@ class Capture(TorchDispatchMode):
         return result
 
 
-class Escapes(TorchFunctionMode):
-    """Tells a capture of the ways to a tensor's memory that it would not see."""
-
-    def __init__(self, capture: Capture) -> None:
-        super().__init__()
-        self._capture = capture
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function in _ESCAPES:
-            self._capture.is_replayable = False
-        return function(*args, **kwargs or {})
+def run(call: Call) -> None:
+    """Runs a kernel that torch does not see, and adds it to the capture if one is being made."""
+    call()
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Capture):
+            mode.calls.append(call)
 
 
 def _call_for(op: Any, args: Any, kwargs: Any, outputs: list[Any]) -> Call | None:

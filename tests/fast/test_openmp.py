@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 
-from offline_rl.core import openmp
+from offline_rl.fast import openmp
 
 pytestmark = pytest.mark.skipif(openmp._library() is None, reason="needs GNU OpenMP")
 
@@ -42,7 +42,7 @@ def test_threads_stop_spinning_only_while_cores_are_short(monkeypatch):
             machine.ours + ours,
             machine.idle + idle,
         )
-        spin_control.look()
+        spin_control.adapt()
         return spin_control._resume_spinning is not None, openmp._works_alone
 
     assert after_a_second(ours=3.9, idle=0) == (False, False)

@@ -60,32 +60,32 @@ class SpinControl:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._applies = threads > 1 and _library() is not None and hasattr(os, "sched_getaffinity")
-        self._cpus = os.sched_getaffinity(0) if self._applies else set()
+        self.applies = threads > 1 and _library() is not None and hasattr(os, "sched_getaffinity")
+        self._cpus = os.sched_getaffinity(0) if self.applies else set()
         self._checked_at = time.monotonic()
         self._available = self._available_seconds()
         # While the threads sleep: setting this makes them spin again.
         self._resume_spinning: threading.Event | None = None
 
-    def look(self) -> None:
+    def adapt(self) -> None:
         """Adapts the threads to the cores that are free. Most calls return at once."""
         now = time.monotonic()
-        if not self._applies or now < self._checked_at + _CHECK_EVERY_SECONDS:
+        if not self.applies or now < self._checked_at + _CHECK_EVERY_SECONDS:
             return
         available = self._available_seconds()
-        self._adapt(cores=(available - self._available) / (now - self._checked_at))
+        self._set_for(cores=(available - self._available) / (now - self._checked_at))
         self._checked_at, self._available = now, available
 
     def close(self) -> None:
-        self._adapt(cores=float("inf"))
+        self._set_for(cores=float("inf"))
 
     def _available_seconds(self) -> float:
         """The CPU time so far that was ours, or that nobody wanted."""
-        times = psutil.cpu_times(percpu=True) if self._applies else []
+        times = psutil.cpu_times(percpu=True) if self.applies else []
         idle = sum(each.idle + each.iowait for cpu, each in enumerate(times) if cpu in self._cpus)
         return time.process_time() + float(idle)
 
-    def _adapt(self, cores: float) -> None:
+    def _set_for(self, cores: float) -> None:
         global _works_alone
         _works_alone = cores < _MIN_CORES_FOR_TEAM
         is_crowded = cores < self._threads - _TOLERATED_SHORTAGE

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from offline_rl.core.specs import Spec
+from offline_rl.fast import modules
+from offline_rl.fast.windows import forwards
 from offline_rl.kernels import windows
-from offline_rl.models import sparse
 from offline_rl.models.cnn import CNN
 
 
@@ -57,7 +58,7 @@ def test_values_and_gradients_are_torch_s(seed, shared):
     # With under 8 channels, oneDNN's own 1x1 convolution with a stride overruns its memory.
     convs += [(9, int(rng.integers(1, 4)), int(rng.integers(1, 3)), int(rng.integers(2)))] * 2
     network = CNN(Spec(tuple(pictures.shape[1:]), "float32"), convs)
-    with sparse.enabled():
+    with modules.using(forwards(network)):
         ours = results(network, pictures)
     assert shared[0]
     assert_same(ours, results(network, pictures))
@@ -66,7 +67,7 @@ def test_values_and_gradients_are_torch_s(seed, shared):
 def test_noise_is_left_to_torch(shared):
     pictures = torch.randint(0, 256, (32, 4, 40, 40), dtype=torch.uint8)
     network = CNN(Spec((4, 40, 40), "uint8"), None)
-    with sparse.enabled():
+    with modules.using(forwards(network)):
         ours = results(network, pictures)
     assert shared == [False]
     assert all(map(torch.equal, ours, results(network, pictures)))
@@ -75,7 +76,7 @@ def test_noise_is_left_to_torch(shared):
 def test_the_same_batch_gives_the_same_bits_and_bf16_is_close():
     pictures = sprites(np.random.default_rng(0), 64, 4, 60, 60)
     network = CNN(Spec((4, 60, 60), "uint8"), None)
-    with sparse.enabled():
+    with modules.using(forwards(network)):
         first, again = results(network, pictures), results(network, pictures)
         with torch.autocast("cpu", torch.bfloat16):
             rounded = network(pictures)
@@ -86,7 +87,7 @@ def test_the_same_batch_gives_the_same_bits_and_bf16_is_close():
 def test_a_loss_may_differentiate_by_the_pictures():
     pictures = sprites(np.random.default_rng(0), 16, 4, 40, 40).float().requires_grad_()
     network = CNN(Spec((4, 40, 40), "float32"), None)
-    with sparse.enabled():
+    with modules.using(forwards(network)):
         ours = torch.autograd.grad(network(pictures).sum(), pictures)
     assert_same(ours, torch.autograd.grad(network(pictures).sum(), pictures))
 
@@ -105,6 +106,6 @@ def test_an_algorithm_may_change_the_layers(edit):
     pictures = sprites(np.random.default_rng(0), 64, 4, 84, 84)
     network = CNN(Spec((4, 84, 84), "uint8"), None)
     edit(network.layers)
-    with sparse.enabled():
+    with modules.using(forwards(network)):
         ours = results(network, pictures)
     assert_same(ours, results(network, pictures))

@@ -1,0 +1,72 @@
+"""Records the forward and backward pass of a built-in loss once, and replays it on new batches."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import UpdateContext
+from offline_rl.core import column_names
+from offline_rl.fast.capture import Capture
+from offline_rl.loader.collation import Batch, nested
+
+Terms = dict[str, Tensor]
+# Computes the loss on a batch, sets each weight's `grad`, and returns the terms to log.
+Backward = Callable[[Batch, UpdateContext], Terms]
+
+
+class _WatchedContext(UpdateContext):
+    """Notes the loss's calls of `every`, which are the only branches that a built-in loss has."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.answers: dict[int, bool] = {}
+
+    def every(self, period: int) -> bool:
+        self.answers[period] = super().every(period)
+        return self.answers[period]
+
+
+@dataclasses.dataclass
+class _Recording:
+    capture: Capture
+    # The branch that it took: `every(period)` by period.
+    answers: Mapping[int, bool]
+    # The tensors that it read and wrote. A replay uses the same memory.
+    batch: Mapping[str, Tensor]
+    terms: Terms
+    gradients: list[Tensor | None]
+
+
+class Replayer:
+    """A `Backward` that runs the real one once for each branch of the loss."""
+
+    def __init__(self, backward: Backward, networks: nn.Module) -> None:
+        self._backward = backward
+        self._weights = [weight for weight in networks.parameters() if weight.requires_grad]
+        self._recordings: list[_Recording] = []
+
+    def __call__(self, batch: Batch, step: UpdateContext) -> Terms:
+        for recording in self._recordings:
+            if all(step.every(period) == answer for period, answer in recording.answers.items()):
+                return self._replay(recording, batch)
+        return self._record(batch, step)
+
+    def _record(self, batch: Batch, step: UpdateContext) -> Terms:
+        inputs = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
+        watched = _WatchedContext(
+            **{f.name: getattr(step, f.name) for f in dataclasses.fields(step)}
+        )
+        with Capture() as capture:
+            terms = self._backward(nested(dict(inputs)), watched)
+        gradients = [weight.grad for weight in self._weights]
+        self._recordings.append(_Recording(capture, watched.answers, inputs, terms, gradients))
+        return terms
+
+    def _replay(self, recording: _Recording, batch: Batch) -> Terms:
+        for name, values in column_names.flatten("", batch).items():
+            recording.batch[name].copy_(values)
+        recording.capture.replay()
+        for weight, gradient in zip(self._weights, recording.gradients, strict=True):
+            weight.grad = gradient
+        return recording.terms
