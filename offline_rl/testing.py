@@ -28,8 +28,10 @@ from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.config import Model
 from offline_rl.models.networks import NetworkFactory
+from offline_rl.seeding import seeded
 
 __all__ = ["check_connector"]
 
@@ -165,8 +167,11 @@ def _untrained_actor(chain: Chain) -> Actor:
     }
     model = Model(encoder="mlp", hidden=())
     factory = NetworkFactory(model, model_inputs(chain.output_specs), actions)
-    network = factory.policy()
-    policy_spec = PolicySpec.of(chain, factory, network, EnvSpec(actions), env=None)
+    with seeded():
+        network = factory.policy()
+    policy_spec = PolicySpec.of(
+        chain, factory, {"policy": network}, ActionRule(), env_spec=EnvSpec(actions)
+    )
     weights = network.state_dict(prefix="networks.policy.")
     return policy_spec.policy(weights | stats_to_tensors(chain.stats))._actor
 

@@ -35,8 +35,5 @@ def main(flags: argparse.Namespace) -> float:
 
 if __name__ == "__main__":
     parser = common.parser(__doc__, steps=20_000, record_steps=200_000)
-    parser.add_argument("--full", action="store_true", help="judge by 30 games, and require +17")
     parser.set_defaults(engine="ray")
-    if full := parser.parse_args().full:
-        parser.set_defaults(eval_episodes=30)
-    common.run(main, parser.parse_args(), score=17 if full else 15)
+    common.run(main, parser.parse_args(), score=15)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from offline_rl.core.configurable import Configurable
 from offline_rl.core.errors import require_positive
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.networks import Batch, NetworkFactory
 
 Networks = Mapping[str, Any]
@@ -42,13 +43,19 @@ class Algorithm(Configurable):
     def needs(self) -> dict[str, Any]:
         """What its batches must hold.
 
-        The keys are `columns`, `n_step` and `gamma`, as in `batches`, `returns` and `next_action`.
+        `columns`, `n_step` and `gamma` are as in `batches`, and with `n_step="chunk"` a transition
+        spans the chunk of actions. `returns` adds each step's discounted return, `next_action`
+        adds that, and `views` is a list of further `View`s.
         """
         return {}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
-        """Creates the networks, by name. The one called `policy` is used for acting."""
+        """Creates the networks, by name. One must be called `policy`."""
         return {"policy": make.policy()}
+
+    def action_rule(self) -> ActionRule:
+        """How the policy acts, and through which of the networks."""
+        return ActionRule()
 
     def learning_rate(self, network: str) -> float:
         """The learning rate for the network of this name."""

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
 from offline_rl.core.errors import UserError, require_choice, require_positive
-from offline_rl.core.serialization import ADDED_LATER, IN_OLDER_RUNS
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TINY = 1e-30
@@ -33,8 +32,8 @@ class MARWIL(Algorithm):
     beta: float = 2.0
     gamma: float = 0.99
     advantage: str = "returns"
-    episode_weight: float = dataclasses.field(default=1.0, metadata={IN_OLDER_RUNS: 0.0})
-    lapses: bool = dataclasses.field(default=False, metadata=ADDED_LATER)
+    episode_weight: float = 1.0
+    lapses: bool = False
     max_weight: float = 20.0
     scale_rate: float = 0.01
 

@@ -11,12 +11,13 @@ import safetensors.torch
 from torch import Tensor
 
 from offline_rl.checkpoints import shapes
+from offline_rl.checkpoints.shapes import VERSION
+from offline_rl.checkpoints.upgrade import upgraded
 from offline_rl.core import documents
 from offline_rl.core.documents import Versioned
 from offline_rl.core.errors import MalformedError, UserError
 from offline_rl.data.storage.store import Storage
 
-VERSION = 1
 MANIFEST = "checkpoint.json"
 _FORMAT = "offline-rl-checkpoint"
 # What reading a missing, cut or altered file can raise.
@@ -112,12 +113,12 @@ def _read_manifest(storage: Storage, folder: str) -> dict[str, Any]:
     if documents.checked(Versioned, manifest)["version"] > VERSION:
         raise UserError(
             f"{folder} has checkpoint format version {manifest['version']}, and this release "
-            f"reads version {VERSION}. Upgrade offline-rl."
+            f"reads up to version {VERSION}. Upgrade offline-rl."
         )
     saved_checksum = manifest.pop("sha256")
     if saved_checksum != _manifest_checksum(manifest):
         raise ValueError(f"{MANIFEST} does not match its checksum")
-    return dict(documents.checked(shapes.CheckpointManifest, manifest))
+    return dict(documents.checked(shapes.CheckpointManifest, upgraded(manifest)))
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ import filelock
 from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.lease import Lease
+from offline_rl.checkpoints.upgrade import upgraded
 from offline_rl.core import addresses, documents
 from offline_rl.core.errors import MalformedError, TrainingError, UserError, warn
 from offline_rl.data.storage.failures import StorageError
@@ -26,6 +27,11 @@ _LOCK = ".lock"
 def checkpoint_in(run: str, step: int) -> str:
     """The folder of a step's checkpoint, given the run's path or URI."""
     return addresses.joined(run, f"checkpoints/step-{step:08d}")
+
+
+def checked_config(saved: Any) -> dict[str, Any]:
+    """The content of a `config.json` in today's version. Raises `MalformedError`."""
+    return dict(documents.checked(shapes.RunConfig, upgraded(saved)))
 
 
 class RunFolder:
@@ -103,6 +109,14 @@ class RunFolder:
             return None
         except MalformedError as error:
             raise self._damaged(name, error) from error
+
+    def read_config(self) -> dict[str, Any] | None:
+        """The run's `config.json`, in today's version. None if there is no such file."""
+        saved = self.read_json(CONFIG, Any)
+        try:
+            return None if saved is None else checked_config(saved)
+        except MalformedError as error:
+            raise self._damaged(CONFIG, error) from error
 
     def read_metrics(self) -> list[dict[str, float]]:
         """The run's records, in the order that they were logged."""

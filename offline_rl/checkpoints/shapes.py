@@ -10,6 +10,8 @@ from offline_rl.core.serialization import Described
 from offline_rl.core.specs import Shape, SpaceJson, SpecJson
 from offline_rl.data.reading import ReadingJson
 
+VERSION = 2
+
 
 class _Algorithm(TypedDict):
     name: str
@@ -45,11 +47,21 @@ class _Vocabulary(TypedDict):
     shape: Shape
     dtype: str
     is_one_hot: bool
+    has_others: bool
 
 
-class _Features(TypedDict, total=False):
+class _Features(TypedDict):
     reading: ReadingJson
     labels: dict[str, _Vocabulary]
+    fills: bool
+
+
+class _Network(TypedDict):
+    kind: Literal["policy", "value", "q"]
+    squashed: NotRequired[bool]
+    head: NotRequired[Described | None]
+    outputs: NotRequired[Positive | None]
+    layer_norm: NotRequired[bool]
 
 
 class _Policy(TypedDict):
@@ -57,19 +69,20 @@ class _Policy(TypedDict):
     inputs: dict[str, SpecJson]
     model: _Model
     actions: dict[str, SpaceJson]
-    squashed: bool
+    networks: dict[str, _Network]
+    rule: Described
+    conditions: list[str]
     env: str | None
     env_actions: dict[str, SpaceJson]
     env_observations: dict[str, SpecJson]
     normalized_actions: bool
-    allowed_actions: NotRequired[list[bool] | None]
-    features: NotRequired[_Features]
-    head: NotRequired[Described | None]
-    chunk: NotRequired[Positive | None]
-    play: NotRequired[Positive]
+    allowed_actions: list[bool] | None
+    features: _Features
+    chunk: Positive | None
+    play: Positive
 
 
-class _ReadOptions(TypedDict, total=False):
+class ReadOptions(TypedDict, total=False):
     columns: dict[str, str | list[str]]
     kinds: dict[str, str]
     fill: str | None
@@ -83,7 +96,7 @@ class _ReadOptions(TypedDict, total=False):
     skip_bad: bool
 
 
-class _Read(_ReadOptions):
+class _Read(ReadOptions):
     path: Annotated[list[str], MinLen(1)]
     engine: Literal["auto", "local", "ray"]
     shards: int | list[int] | None
@@ -100,8 +113,8 @@ class _Data(TypedDict):
     steps: Positive
     reward_sum: float
     read: _Read | _Mix | None
-    options: NotRequired[_ReadOptions]
-    reading: NotRequired[ReadingJson]
+    options: ReadOptions
+    reading: ReadingJson
 
 
 class _Settings(TypedDict):
@@ -112,12 +125,12 @@ class _Settings(TypedDict):
 class RunConfig(TypedDict):
     """`config.json`."""
 
+    version: Literal[2]
     policy: _Policy
     algorithm: _Algorithm
     connectors: list[Described]
     settings: _Settings
     data: _Data
-    sampling: NotRequired[int]
     warm_start: NotRequired[str]
 
 
@@ -125,7 +138,7 @@ class CheckpointManifest(RunConfig):
     """`checkpoint.json`."""
 
     step: Count
-    cursors: Annotated[list[dict[str, Any]], MinLen(1)]
+    cursor: dict[str, Any]
     files: dict[str, str]
 
 

@@ -31,12 +31,12 @@ def load(context: click.Context, parameter: Any, path: str | None) -> Config:
     """Makes the file's flags the command's defaults, so that those on the command line win."""
     if path is None:
         return Config()
-    from offline_rl.checkpoints.shapes import RunConfig
+    from offline_rl.checkpoints.folder import checked_config
 
     try:
         content = _parsed(path)
         if "versions" in content and "policy" in content:
-            return Config(run=documents.checked(RunConfig, content))
+            return Config(run=checked_config(content))
     except MalformedError as error:
         raise orl.UserError(f"{path}: {error}. Repair the file.") from error
     flags = {each.name: each for each in context.command.params if each.name != "config"}

@@ -204,10 +204,9 @@ def _arguments_from_code(files: tuple[str, ...]) -> dict[str, Any]:
 
 def _saved_config(out: str) -> dict[str, Any]:
     """The configuration of the run in `out`. It is empty if there is no run."""
-    from offline_rl.checkpoints.folder import CONFIG, RunFolder
-    from offline_rl.checkpoints.shapes import RunConfig
+    from offline_rl.checkpoints.folder import RunFolder
 
-    return RunFolder(out).read_json(CONFIG, RunConfig) or {}
+    return RunFolder(out).read_config() or {}
 
 
 def _parse_fields(pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -36,6 +36,9 @@ class Context:
     after: int = 0
     ending: int = 0
 
+    def union(self, other: "Context") -> "Context":
+        return Context(*map(max, dataclasses.astuple(self), dataclasses.astuple(other)))
+
 
 class Mixture(NamedTuple):
     """For a mix of datasets: the dataset that each entry is from, and their sampling shares."""

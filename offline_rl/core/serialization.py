@@ -14,12 +14,6 @@ T = TypeVar("T")
 
 
 _OUR_PREFIX = "offline_rl."
-# Metadata for a field that a released class lacked. At its default it is not saved, so that older
-# runs describe the same thing in the same way.
-ADDED_LATER = {"added_later": True}
-# A metadata key for a later field whose default changes results. Its value is what the field is
-# set to for a run that did not save it.
-IN_OLDER_RUNS = "in_older_runs"
 
 
 class _Origin(TypedDict):
@@ -55,9 +49,6 @@ def describe(value: Any) -> dict[str, Any]:
             f"{cls.__name__} cannot be saved: {hidden} are not dataclass fields. "
             "Put @dataclass(frozen=True) on the class, and make every setting a field."
         )
-    for field in dataclasses.fields(value):
-        if field.metadata == ADDED_LATER and fields[field.name] == field.default:
-            del fields[field.name]
     description = {"name": name_of(cls), "fields": as_json(fields, cls.__name__)}
     if not is_ours(cls):
         description["origin"] = user_code.origin_of(cls)
@@ -91,10 +82,8 @@ def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     )
     if cls is None:
         raise user_code.missing(kind, name)
-    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
-    older = {f.name: f.metadata[IN_OLDER_RUNS] for f in fields if IN_OLDER_RUNS in f.metadata}
     try:
-        settings = older | with_tuples(description.get("fields") or {})
+        settings = with_tuples(description.get("fields") or {})
         # A user's annotations need not be exact.
         return cls(**(documents.fields_of(cls, settings) if is_ours(cls) else settings))
     except (MalformedError, TypeError) as error:

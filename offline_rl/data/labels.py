@@ -94,9 +94,7 @@ class Vocabulary:
     def from_json(fields: Mapping[str, Any]) -> "Vocabulary":
         dtype = fields["dtype"] if fields["dtype"] == TEXT else plain_dtype(fields["dtype"]).name
         labels, shape = tuple(fields["labels"]), tuple(fields["shape"])
-        return Vocabulary(
-            labels, shape, dtype, fields["is_one_hot"], fields.get("has_others", False)
-        )
+        return Vocabulary(labels, shape, dtype, fields["is_one_hot"], fields["has_others"])
 
 
 def _plain(texts: pa.Array) -> pa.Array:

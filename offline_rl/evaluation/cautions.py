@@ -41,7 +41,7 @@ def trained_on(name: str, policy: Policy, table: Columns) -> list[str]:
         share = sketch.share_of(table)
         episodes = f"about {share:.0%} of these episodes" if share else None
     else:
-        # An older run knows only its data's totals.
+        # With no record of the episodes, as for single transitions, the totals have to do.
         is_same = data.get("steps") == table["length"].sum() and math.isclose(
             data["reward_sum"], table["return"].sum(), rel_tol=1e-6
         )

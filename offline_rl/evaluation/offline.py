@@ -18,7 +18,7 @@ from offline_rl.evaluation.scoring import ScoredData, Scorer, Scores, is_discret
 from offline_rl.evaluation.transitions import Choices, Transitions
 from offline_rl.inference.loading import as_policy
 from offline_rl.inference.policy import Policy
-from offline_rl.loader.preparing import views
+from offline_rl.loader.preparing import baked
 
 _NEED_RATIOS = ("is", "wis", "dr")
 _NEED_CRITIC = ("dr", "fqe")
@@ -84,7 +84,7 @@ def evaluate_offline(
 def within_budget(data: Dataset, memory_budget: int | str | None) -> Source:
     source = source_of(data)
     source.allowance = memory.Allowance(memory.budget_bytes(memory_budget))
-    return views.as_logged(source)
+    return baked.as_logged(source)
 
 
 def has_returns(source: Source, scored: ScoredData) -> bool:

@@ -1,7 +1,6 @@
 """Evaluates a policy by playing whole episodes in Gymnasium environments."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,7 +52,7 @@ def evaluate(
         max_steps: Ends an episode that the environment does not.
     """
     require_positive(episodes=episodes, max_steps=max_steps)
-    player = copy.deepcopy(as_policy(policy))
+    player = as_policy(policy)._new_player()
     env = env or making.saved_id(player._env)
     if env is None:
         raise UserError("This run has no environment of its own. Name one with --env (env=).")

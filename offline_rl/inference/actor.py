@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,9 @@ from offline_rl.connectors.graph.chain import Chain, StepReader, Steps
 from offline_rl.connectors.graph.stage import Stage, as_tuple
 from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.actions import ActionComponent
-from offline_rl.models.networks import PolicyNetwork
+from offline_rl.models.networks import Network, PolicyNetwork
 
 Tensors = dict[str, Tensor]
 # These are not known for the present step, so their latest values are the previous step's.
@@ -33,10 +34,10 @@ class EnvSpec:
     allowed: tuple[bool, ...] | None = None
 
 
-def zeros(specs: Mapping[str, Spec], count: int) -> Tensors:
+def zeros(specs: Mapping[str, Spec], count: int, device: torch.device | None = None) -> Tensors:
     """For each spec, `count` rows of zeros."""
     return {
-        name: torch.zeros((count, *spec.shape), dtype=getattr(torch, spec.dtype))
+        name: torch.zeros((count, *spec.shape), dtype=getattr(torch, spec.dtype), device=device)
         for name, spec in specs.items()
     }
 
@@ -64,22 +65,49 @@ def acting_stages(chain: Chain, model_inputs: Mapping[str, Spec]) -> list[Stage]
     return [stage for stage in stages if not isinstance(stage.connector, Augmentation)]
 
 
+def as_condition(condition: str, name: str) -> str:
+    """The actor's input for an observation column of a condition: `goal/arm` for `obs/arm`."""
+    return condition + name.removeprefix("obs")
+
+
+def _memory_name(network: str) -> str:
+    return "memory" if network == "policy" else f"memory/{network}"
+
+
+class Observed(NamedTuple):
+    """What the networks made of one step, before an action is chosen."""
+
+    # By network, as `Network.from_features` gives it. That of `policy` is a distribution.
+    outputs: dict[str, Any]
+    history: StepReader
+    state: Tensors
+
+
 class Actor(nn.Module):
-    """A chain and a policy network as one function: `(inputs, state) -> (actions, next state)`.
+    """A chain and a policy's networks as one function: `(inputs, state) -> (actions, next state)`.
 
     Its chain starts from decoded arrays. Every tensor has a row for each environment, and every
     episode starts from a state of all zeros. Of a chunk of actions, it gives the first `play`, one
-    a call, before it asks the network again.
+    a call, before it asks the networks again.
     """
 
     def __init__(
-        self, chain: Chain, network: PolicyNetwork, env_spec: EnvSpec, play: int = 1
+        self,
+        chain: Chain,
+        networks: Mapping[str, Network],
+        rule: ActionRule,
+        env_spec: EnvSpec,
+        play: int = 1,
     ) -> None:
         super().__init__()
-        self.chain = chain
-        self.network = network
+        self.device = next(networks["policy"].parameters()).device
+        self.chain = chain.to(self.device)
+        self.networks: Any = nn.ModuleDict(networks)
+        self.rule = rule
         self.env_spec = env_spec
-        self.keys = acting_keys(chain, network.trunk.encoder.specs)
+        encoder = self.network.trunk.encoder
+        self.keys = acting_keys(chain, encoder.specs)
+        self.conditions = [root.removesuffix("_obs") for root in encoder.conditions]
         self.play = play
         # For each input column that acting reads: how many steps back it looks.
         self.depths = {
@@ -91,9 +119,22 @@ class Actor(nn.Module):
                     depth = -reach.earliest - min(as_tuple(offsets))
                     self.depths[name] = max(depth, self.depths.get(name, 0))
         self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
+        self.bounds.to(self.device)
         self.allowed: Tensor | None
-        allowed = None if env_spec.allowed is None else torch.tensor(env_spec.allowed)
-        self.register_buffer("allowed", allowed, persistent=False)
+        allowed = env_spec.allowed and torch.tensor(env_spec.allowed, device=self.device)
+        self.register_buffer("allowed", allowed, persistent=False)  # type: ignore[arg-type]
+
+    @property
+    def network(self) -> PolicyNetwork:
+        """The network called `policy`."""
+        network: PolicyNetwork = self.networks["policy"]
+        return network
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether the action is a draw from the distribution that `network` gives for one step."""
+        is_usual = type(self.rule) is ActionRule
+        return is_usual and self.network.head.has_density and not self.chain.chunk
 
     @property
     def input_specs(self) -> dict[str, Spec]:
@@ -102,6 +143,9 @@ class Actor(nn.Module):
         for name, spec in self.chain.inputs.items():
             if name in self.depths and column_names.root(name) != "action":
                 specs[name] = self.env_spec.observations.get(name, spec)
+        for condition in self.conditions:
+            observed = column_names.under("obs", specs)
+            specs |= {as_condition(condition, name): specs[name] for name in observed}
         return specs
 
     @property
@@ -122,9 +166,9 @@ class Actor(nn.Module):
                 specs[f"history/{name}"] = Spec((rows, *spec.shape), spec.dtype)
         if any(self.depths.values()):
             specs["steps"] = Spec((), "int64")
-        memory = self.network.trunk.memory
-        if memory is not None:
-            specs["memory"] = Spec((memory.state_size,), "float32")
+        for name, network in self.networks.items():
+            if network.trunk.memory is not None:
+                specs[_memory_name(name)] = Spec((network.trunk.memory.state_size,), "float32")
         if self.play > 1:
             for name in self.env_spec.actions:
                 spec = self.chain.inputs[name]
@@ -135,7 +179,7 @@ class Actor(nn.Module):
     @property
     def noise_spec(self) -> Spec | None:
         """For a policy that always samples: the standard normal noise that it takes."""
-        shape = self.network.head.noise_shape
+        shape = self.rule.noise_shape(self.network.head)
         return None if shape is None else Spec(shape, "float32")
 
     def forward(
@@ -145,28 +189,33 @@ class Actor(nn.Module):
         if self._only_plays_queue(state):
             _, state = self._with_inputs(inputs, state)
             return self._commit(*self._pop(None, state))
-        distribution, reader, state = self.observe(inputs, state)
-        chosen = distribution.mode() if noise is None else distribution.sample(noise)
-        return self.take(chosen, reader, state)
+        return self.choose(self.observe(inputs, state), noise)
 
     def model_inputs(self, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """Runs the chain. Returns its outputs, and the state with `inputs` in its history."""
         reader, state = self._with_inputs(inputs, state)
         return self._values(reader), state
 
-    def observe(self, inputs: Tensors, state: Tensors) -> tuple[Any, StepReader, Tensors]:
-        """Runs the chain and the network. Gives the distribution, the history and the new state."""
+    def observe(self, inputs: Tensors, state: Tensors) -> Observed:
+        """Runs the chain and the networks."""
         reader, state = self._with_inputs(inputs, state)
         values = self._values(reader)
-        features, memory = self.network.trunk.step(values, state.get("memory"))
-        if memory is not None:
-            state["memory"] = memory
-        return self.network.head(features, values.get("action_mask", self.allowed)), reader, state
+        for condition in self.conditions:
+            values |= self._condition_values(condition, inputs, state)
+        mask = values.get("action_mask", self.allowed)
+        outputs = {}
+        for name, network in self.networks.items():
+            features, memory = network.trunk.step(values, state.get(_memory_name(name)))
+            if memory is not None:
+                state[_memory_name(name)] = memory
+            outputs[name] = network.from_features(features, mask)
+        return Observed(outputs, reader, state)
 
-    def take(self, chosen: Any, reader: StepReader, state: Tensors) -> tuple[Tensors, Tensors]:
-        """Turns the model's action or chunk into the environment's next action."""
-        parts = column_names.flatten("action", chosen)
-        actions = {name: self.chain.undone(name, parts[name], reader) for name in parts}
+    def choose(self, observed: Observed, noise: Tensor | None) -> tuple[Tensors, Tensors]:
+        """Applies the action rule, and turns its action or chunk into the environment's action."""
+        outputs, history, state = observed
+        parts = column_names.flatten("action", self.rule.choose(outputs, self.network.head, noise))
+        actions = {name: self.chain.undone(name, parts[name], history) for name in parts}
         if self.chain.chunk:
             actions, state = self._pop(actions, state)
         return self._commit(actions, state)
@@ -192,6 +241,17 @@ class Actor(nn.Module):
 
     def _values(self, reader: StepReader) -> Tensors:
         return {name: self.chain.value(key, reader) for name, key in self.keys.items()}
+
+    def _condition_values(self, condition: str, inputs: Tensors, state: Tensors) -> Tensors:
+        """Runs the chain on a condition, as on the first observation of an episode."""
+        given = {
+            name: inputs[as_condition(condition, name)]
+            for name in column_names.under("obs", inputs)
+        }
+        no_history = {name: torch.zeros_like(values) for name, values in state.items()}
+        reader, _ = self._with_inputs(inputs | given, no_history)
+        names = column_names.under("obs", self.keys)
+        return {f"{condition}_{name}": self.chain.value(self.keys[name], reader) for name in names}
 
     def _queue_type(self, name: str) -> str:
         return "int64" if self.env_spec.actions[name].discrete else "float32"

@@ -65,7 +65,7 @@ def export(
                 "operations."
             )
     module = _FlatActor(actor, policy._features.labels, probabilities)
-    signature = _signature(module, policy._features, format)
+    signature = _signature(module, policy._features.with_conditions(actor.conditions), format)
     try:
         content = _serialize(module, module.inputs, format, signature)
     except Exception as error:
@@ -103,8 +103,11 @@ class _FlatActor(nn.Module):
         ]
         if probabilities and not discrete:
             raise UserError("Continuous actions have no probabilities. Leave out --probabilities.")
-        if probabilities and actor.chain.chunk:
-            raise UserError("A chunk of actions has no probabilities. Leave out --probabilities.")
+        if probabilities and not actor.has_probabilities:
+            raise UserError(
+                "A chunk of actions has no probabilities, and neither has a critic's choice. Leave "
+                "out --probabilities."
+            )
         self.with_probabilities = discrete if probabilities else []
         state_inputs = {f"state/{name}": spec for name, spec in actor.state_specs.items()}
         noise_input = {"noise": actor.noise_spec} if actor.noise_spec else {}
@@ -119,11 +122,11 @@ class _FlatActor(nn.Module):
         inputs = dict(zip(self.inputs, tensors, strict=True))
         state = {name: inputs.pop(f"state/{name}") for name in self.actor.state_specs}
         noise = inputs.pop("noise") if self.actor.noise_spec else None
-        distribution, history, observed = self.actor.observe(inputs, state)
-        chosen = distribution.mode() if noise is None else distribution.sample(noise)
-        actions, next_state = self.actor.take(chosen, history, observed)
+        observed = self.actor.observe(inputs, state)
+        actions, next_state = self.actor.choose(observed, noise)
         for name, rows in self.stored_actions.items():
             actions[name] = rows[actions[name]]
+        distribution = observed.outputs["policy"]
         probabilities = distribution._probabilities() if self.with_probabilities else {}
         return (*actions.values(), *(next_state[name] for name in state), *probabilities.values())
 

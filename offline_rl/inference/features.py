@@ -1,7 +1,7 @@
 """`Features`: how a policy takes values by their column names, and gives labels back."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
 from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.reading import CATEGORY, NUMBER, TIME, Reading, is_time
 from offline_rl.data.tables import kinds, roles, times, values
+from offline_rl.inference.actor import as_condition
 
 _ABSENT = object()
 
@@ -31,6 +32,16 @@ class Features:
 
     def sources_of(self, name: str) -> tuple[str, ...]:
         return self.reading.roles.get(name, (name,))
+
+    def with_conditions(self, conditions: Sequence[str]) -> "Features":
+        """With the observation's columns and labels under each condition's names too."""
+        sources: dict[str, Any] = dict(self.reading.roles)
+        labels: dict[str, Any] = dict(self.labels)
+        for condition in conditions:
+            for by_name in (sources, labels):
+                observed = column_names.under("obs", by_name)
+                by_name.update({as_condition(condition, name): by_name[name] for name in observed})
+        return Features(dataclasses.replace(self.reading, roles=sources), labels, self.fills)
 
     def as_columns(self, obs: Any) -> Any:
         """Makes a dict of a list of rows, or of a row that `DataFrame.itertuples` gives."""
@@ -122,11 +133,8 @@ class Features:
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Features":
-        labels = {
-            name: Vocabulary.from_json(each) for name, each in fields.get("labels", {}).items()
-        }
-        reading = Reading.from_json(fields.get("reading", {}))
-        return Features(reading, labels, bool(fields.get("fills")))
+        labels = {name: Vocabulary.from_json(each) for name, each in fields["labels"].items()}
+        return Features(Reading.from_json(fields["reading"]), labels, fields["fills"])
 
 
 def _as_named_values(obs: Any) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import lines
-from offline_rl.inference.actor import Actor, Tensors, zeros
+from offline_rl.inference.actor import Actor, Tensors, as_condition, zeros
 from offline_rl.inference.features import Features
 from offline_rl.inference.provenance import Provenance
 
@@ -26,9 +26,14 @@ class Policy:
         self._env = env
         self._features = features or Features()
         self._provenance = Provenance()
-        self._inputs = actor.input_specs
+        specs = actor.input_specs
+        self._inputs = {
+            name: spec
+            for name, spec in specs.items()
+            if column_names.root(name) not in actor.conditions
+        }
         # The keywords of `act` that it needs.
-        self._extra_names = {column_names.root(name) for name in self._inputs} - {"obs", "reward"}
+        self._extra_names = {column_names.root(name) for name in specs} - {"obs", "reward"}
         self._state: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -54,7 +59,7 @@ class Policy:
             raise UserError(
                 f"done needs one true or false for each of {count} environments: {done}."
             )
-        rows = ended.nonzero()[:, 0]
+        rows = ended.nonzero()[:, 0].to(self._actor.device)
         self._state = {name: value.index_fill(0, rows, 0) for name, value in self._state.items()}
 
     def act(self, obs: Any, *, reward: Any = None, greedy: bool = True, **extras: Any) -> Any:
@@ -69,9 +74,16 @@ class Policy:
         if unused := [name for name in extras if name not in self._extra_names]:
             known = ", ".join(f"{name}=" for name in ["reward", "greedy", *self._extra_names])
             raise UserError(f"This policy's act() takes no {unused[0]}=. It takes {known}.")
-        inputs, batched = self._tensors(obs, reward, extras)
+        conditions = {name: extras.pop(name, None) for name in self._actor.conditions}
+        inputs, batched = self._tensors(self._inputs, obs, reward, extras)
+        count = _row_count(inputs)
+        for name, value in conditions.items():
+            inputs |= self._condition_tensors(name, value, count)
+        noise = self._noise(count, greedy, given_noise)
+        device = self._actor.device
+        inputs = {name: values.to(device) for name, values in inputs.items()}
+        noise = None if noise is None else noise.to(device)
         with torch.no_grad():
-            noise = self._noise(_row_count(inputs), greedy, given_noise)
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
 
@@ -96,6 +108,10 @@ class Policy:
             self._actor, self._features, self._provenance, table, options, budget, progress
         )
 
+    def _new_player(self) -> "Policy":
+        """A policy with the same weights, and episodes of its own."""
+        return Policy(self._actor, self._env, self._features)
+
     def _noise(self, count: int, greedy: bool, given: Any) -> torch.Tensor | None:
         """What the head samples from, for each of `count` environments. None is greedy."""
         spec = self._actor.noise_spec
@@ -108,16 +124,14 @@ class Policy:
             return noise.reshape(count, *spec.shape)
         if greedy:
             return None
-        chunk = self._actor.chain.chunk
-        size = self._actor.network.head.actions.size
-        shape = (count, chunk, size) if chunk else (count, size)
+        shape = (count, *self._actor.network.head.uniform_shape)
         return torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
 
     def _state_for(self, inputs: Tensors) -> Tensors:
         """The state of the episodes under way, or a new one with a row for each observation."""
         count = _row_count(inputs)
         if not self._state:
-            return zeros(self._actor.state_specs, count)
+            return zeros(self._actor.state_specs, count, self._actor.device)
         if _row_count(self._state) != count:
             raise UserError(
                 f"The policy is in the middle of {_row_count(self._state)} episodes, but got "
@@ -130,13 +144,28 @@ class Policy:
         steps = self._state.get("steps")
         return steps is None or not steps.any()
 
-    def _tensors(self, obs: Any, reward: Any, extras: Mapping[str, Any]) -> tuple[Tensors, bool]:
+    def _condition_tensors(self, condition: str, value: Any, count: int) -> Tensors:
+        """A condition is an observation: one for each of `count` environments, or one for all."""
+        if value is None:
+            raise UserError(f"The policy needs a {condition}. Pass act(obs, {condition}=...).")
+        specs = {name: self._inputs[name] for name in column_names.under("obs", self._inputs)}
+        tensors, _ = self._tensors(specs, value, None, {})
+        if _row_count(tensors) not in (1, count):
+            raise UserError(f"Give one {condition}, or one for each of the {count} observations.")
+        return {
+            as_condition(condition, name): values.expand(count, *values.shape[1:])
+            for name, values in tensors.items()
+        }
+
+    def _tensors(
+        self, specs: Mapping[str, Spec], obs: Any, reward: Any, extras: Mapping[str, Any]
+    ) -> tuple[Tensors, bool]:
         """Checks the arguments of `act`. Returns the actor's inputs, and whether a batch came."""
         given = self._by_column(obs, reward, extras)
         inputs: Tensors = {}
         batched = False
         # What is not given comes last, since it takes its length from the others.
-        for name in sorted(self._inputs, key=lambda name: name == "reward" or name not in given):
+        for name in sorted(specs, key=lambda name: name == "reward" or name not in given):
             if name == "reward" and reward is None and self._at_first_step():
                 inputs[name] = torch.zeros(_row_count(inputs))
                 continue
@@ -148,7 +177,7 @@ class Policy:
             may_be_missing = self._features.fills and column_names.root(name) == "obs"
             if name not in given or (given[name] is None and not (may_be_missing or is_label)):
                 raise _missing_input(name, self._features.sources_of(name), given)
-            spec = self._inputs[name]
+            spec = specs[name]
             array = self._features.as_numbers(name, given[name])
             is_batch = _is_batch(array, spec)
             if not is_batch:
@@ -188,7 +217,7 @@ class Policy:
         """The actor's actions as NumPy arrays or plain numbers, nested like the action space."""
         parts = {}
         for name, space in self._actor.env_spec.actions.items():
-            array = actions[name].numpy().astype(space.dtype)
+            array = actions[name].cpu().numpy().astype(space.dtype)
             if name in self._features.labels:
                 array = self._features.labels[name].rows[array]
             if batched:

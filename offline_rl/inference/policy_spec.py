@@ -1,7 +1,8 @@
 """`PolicySpec`, and the names that connector statistics have among a checkpoint's tensors."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,9 +29,9 @@ from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.config import Model
-from offline_rl.models.heads import HeadSettings
-from offline_rl.models.networks import NetworkFactory, PolicyNetwork
+from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors
 from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
@@ -47,13 +48,15 @@ class PolicySpec:
     model: Model
     # The spaces of the model's actions, before the chain is undone.
     actions: Spaces
-    squashed: bool
+    # For each network that acts: its `recipe`.
+    networks: dict[str, dict[str, Any]]
+    rule: ActionRule
     env_spec: EnvSpec
     # The id of the run's environment.
-    env: str | None
+    env: str | None = None
     features: Features = dataclasses.field(default_factory=Features)
-    # None is the usual head.
-    head: HeadSettings | None = None
+    # The observations that `act` takes beside the present one, such as `goal`.
+    conditions: tuple[str, ...] = ()
     # How many actions the network gives at once, and how many of them are played.
     chunk: int | None = None
     play: int = 1
@@ -62,9 +65,9 @@ class PolicySpec:
     def of(
         chain: Chain,
         factory: NetworkFactory,
-        network: PolicyNetwork,
-        env_spec: EnvSpec,
-        env: str | None,
+        networks: Mapping[str, Any],
+        rule: ActionRule,
+        **others: Any,
     ) -> "PolicySpec":
         """The spec of a policy trained with this chain, keeping only what acting needs."""
         stages = acting_stages(chain, factory.inputs)
@@ -78,34 +81,47 @@ class PolicySpec:
             inputs=_acting_inputs(chain, stages),
             model=factory.model,
             actions=factory.actions,
-            squashed=network.squashed,
-            head=network.head_settings,
+            networks={name: networks[name].recipe for name in rule.networks},
+            rule=rule,
             chunk=chain.chunk,
-            env_spec=env_spec,
-            env=env,
+            **others,
         )
 
     def policy(self, tensors: Tensors) -> Policy:
-        """Builds the policy from a checkpoint's weights and connector statistics."""
-        chain = build(self.connectors, self.inputs, stats_from(tensors), chunk=self.chunk)
+        """Builds the policy on the CPU, from a checkpoint's weights and connector statistics."""
+        chain = self._chain(stats_from(tensors))
+        inputs = model_inputs(chain.output_specs, self.conditions)
+        factory = NetworkFactory(self.model, inputs, self.actions, self.chunk)
+        with seeded():
+            networks = {name: factory.from_recipe(each) for name, each in self.networks.items()}
+        _load_weights(nn.ModuleDict(networks), with_prefix_removed("networks.", tensors))
+        return self._acting_with(chain, networks)
+
+    @contextlib.contextmanager
+    def borrowing(
+        self, networks: Mapping[str, Any], stats: Mapping[str, Stats]
+    ) -> Iterator[Policy]:
+        """A policy that acts with a learner's own networks, on their device, during the block."""
+        acting = {name: networks[name] for name in self.networks}
+        modes = {module: module.training for each in acting.values() for module in each.modules()}
+        try:
+            yield self._acting_with(self._chain(stats), acting)
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training
+
+    def _chain(self, stats: Mapping[str, Stats]) -> Chain:
+        chain = build(self.connectors, self.inputs, stats, chunk=self.chunk)
         for stage in chain.stages.values():
             if not stage.fitted:
                 raise UserError(
                     f"{stage} has no saved statistics. Use the code that the run was trained with."
                 )
-        with seeded():
-            inputs = model_inputs(chain.output_specs)
-            factory = NetworkFactory(self.model, inputs, self.actions, self.chunk)
-            network = factory.policy(squashed=self.squashed, head=self.head)
-        try:
-            network.load_state_dict(with_prefix_removed("networks.policy.", tensors))
-        except RuntimeError as error:
-            on_one_line = " ".join(str(error).split())
-            raise UserError(
-                f"The saved weights do not fit the model: {on_one_line} "
-                "Use the code that the run was trained with."
-            ) from error
-        return Policy(Actor(chain, network, self.env_spec, self.play), self.env, self.features)
+        return chain
+
+    def _acting_with(self, chain: Chain, networks: Mapping[str, Network]) -> Policy:
+        actor = Actor(chain, networks, self.rule, self.env_spec, self.play)
+        return Policy(actor, self.env, self.features)
 
     def to_json(self, factory: NetworkFactory, chain: Chain) -> dict[str, Any]:
         pairs = zip(self.connectors, probing.described(chain), strict=True)
@@ -119,14 +135,15 @@ class PolicySpec:
             "inputs": specs_to_json(self.inputs),
             "model": saving.describe(factory),
             "actions": spaces_to_json(self.actions),
-            "squashed": self.squashed,
+            "networks": self.networks,
+            "rule": serialization.describe(self.rule),
+            "conditions": list(self.conditions),
             "env": self.env,
             "env_actions": spaces_to_json(self.env_spec.actions),
             "env_observations": specs_to_json(self.env_spec.observations),
             "normalized_actions": self.env_spec.normalized,
             "allowed_actions": self.env_spec.allowed,
             "features": self.features.to_json(),
-            "head": self.head and serialization.describe(self.head),
             "chunk": self.chunk,
             "play": self.play,
         }
@@ -134,8 +151,7 @@ class PolicySpec:
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":
         """The inverse of `to_json`. `model` is a user's encoder, which replaces the saved one."""
-        allowed = fields.get("allowed_actions")
-        head = fields.get("head")
+        allowed = fields["allowed_actions"]
         env_spec = EnvSpec(
             actions=spaces_from_json(fields["env_actions"]),
             observations=specs_from_json(fields["env_observations"]),
@@ -147,14 +163,29 @@ class PolicySpec:
             inputs=specs_from_json(fields["inputs"]),
             model=saving.restore(fields["model"], model),
             actions=spaces_from_json(fields["actions"]),
-            squashed=fields["squashed"],
+            networks=fields["networks"],
+            rule=serialization.restore(ActionRule, fields["rule"], "action rule"),
             env_spec=env_spec,
             env=fields["env"],
-            features=Features.from_json(fields.get("features", {})),
-            head=head and serialization.restore(HeadSettings, head, "policy head"),
-            chunk=fields.get("chunk"),
-            play=fields.get("play", 1),
+            features=Features.from_json(fields["features"]),
+            conditions=tuple(fields["conditions"]),
+            chunk=fields["chunk"],
+            play=fields["play"],
         )
+
+
+def _load_weights(networks: nn.Module, saved: Tensors) -> None:
+    """A frozen encoder that several networks share is saved under the first one's name only."""
+    named = networks.state_dict(keep_vars=True)
+    aliases = named.keys() - distinct_tensors(named).keys()
+    try:
+        networks.load_state_dict({name: named[name] for name in aliases} | dict(saved))
+    except RuntimeError as error:
+        on_one_line = " ".join(str(error).split())
+        raise UserError(
+            f"The saved weights do not fit the model: {on_one_line} "
+            "Use the code that the run was trained with."
+        ) from error
 
 
 def _acting_inputs(chain: Chain, stages: list[Stage]) -> dict[str, Spec]:

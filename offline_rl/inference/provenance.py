@@ -33,7 +33,7 @@ class Provenance:
 
     def read_options(self) -> dict[str, Any]:
         """The keywords of `read` with which new data is read as the run's own was."""
-        options = dict(self.data.get("options") or self.data.get("read") or {})
+        options = dict(self.data.get("options", {}))
         # In less data, a column of labels may hold only digits, and a date may be ambiguous.
         reading = self.data.get("reading", {})
         with_role = {source for sources in reading.get("roles", {}).values() for source in sources}

@@ -160,19 +160,19 @@ class Stepper:
         generator: torch.Generator,
     ) -> tuple[Columns, Tensors]:
         actor = self._actor
-        distribution, history, observed = actor.observe(inputs, state)
+        observed = actor.observe(inputs, state)
+        noise = None
         if actor.noise_spec:
             noise = torch.randn((len(steps), *actor.noise_spec.shape), generator=generator)
-            chosen = distribution.sample(noise)
-        else:
-            chosen = distribution.mode()
-        actions, state = actor.take(chosen, history, observed)
+        actions, state = actor.choose(observed, noise)
         if self._logged_actions and block.lengths.max() > 1:
             # What was really done goes into the history, and not what the policy would have done.
             logged = {name: self._rows(block, name, steps) for name in self._logged_actions}
-            remembered = actor.remember(logged, observed)
+            remembered = actor.remember(logged, observed.state)
             state |= {f"history/{name}": remembered[f"history/{name}"] for name in logged}
-        return self._action_columns(actions) | self._probability_columns(distribution), state
+        return self._action_columns(actions) | self._probability_columns(
+            observed.outputs["policy"]
+        ), state
 
     def _action_columns(self, actions: Tensors) -> Columns:
         columns = {}
@@ -189,7 +189,7 @@ class Stepper:
 
     def _probability_columns(self, distribution: Any) -> Columns:
         head = self._actor.network.head
-        if not head.has_density or self._actor.chain.chunk:
+        if not self._actor.has_probabilities:
             return {}
         columns = {}
         for name, probabilities in distribution._probabilities().items():

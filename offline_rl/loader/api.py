@@ -25,7 +25,7 @@ from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
 from offline_rl.loader.loader import Loader
 from offline_rl.loader.memory_plan import MemoryPlan, Room
-from offline_rl.loader.preparing import staging, views
+from offline_rl.loader.preparing import baked, staging
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.stores.base import Store
 from offline_rl.loader.stores.live import LiveStore, SnapshotStore
@@ -136,10 +136,10 @@ def batches(
 def _connectors_for(source: Source, given: Sequence[Any] | None) -> Sequence[Any]:
     """The given or default connectors, less those baked in, after any `FillMissing`."""
     if given is None:
-        given = [DecodePNG(), *(views.later_connectors(source) or ())]
+        given = [DecodePNG(), *(baked.later_connectors(source) or ())]
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")
-    return tabular.with_fills(views.without_baked(given, source), source.schema.specs, source.fill)
+    return tabular.with_fills(baked.without_baked(given, source), source.schema.specs, source.fill)
 
 
 def _fitted_labels(source: Source) -> labels.Labels:

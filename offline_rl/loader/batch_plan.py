@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from offline_rl.connectors.base import Augmentation, Decoder, Target
 from offline_rl.connectors.builtin.observations import COMPILED
 from offline_rl.connectors.graph.chain import Chain
-from offline_rl.connectors.graph.stage import Stage, narrowed
+from offline_rl.connectors.graph.stage import Stage, is_model_input, narrowed
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import Context, EpisodeArrays
@@ -23,6 +24,7 @@ from offline_rl.data.schema import Schema
 from offline_rl.loader import row_stages
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
+from offline_rl.loader.views import View
 
 # By column: the signatures of the stages that preparing has already run, as in `Episodes.baked`.
 Baked = Mapping[str, tuple[str, ...]]
@@ -56,6 +58,15 @@ class BatchPlan:
         outputs = self.chain.outputs
         return {name: key for name, key in outputs.items() if column_names.root(name) in roots}
 
+    def outputs_of(self, view: View) -> dict[str, str]:
+        """The `outputs` that a view reads at the step that it picks."""
+        if view.reads_action or view.is_condition:
+            names = column_names.under("action" if view.reads_action else "obs", self.outputs)
+        else:
+            others = ("state_in", "action_mask")
+            names = [name for name in self.outputs if is_model_input(name) or name in others]
+        return {name: self.outputs[name] for name in names}
+
     @functools.cached_property
     def stages(self) -> list[Stage]:
         return self.chain.stages_for(self.outputs.values())
@@ -74,7 +85,7 @@ class BatchPlan:
         spans = self.chain.reach(self.outputs.values()).values()
         history = -min(earliest for earliest, _ in spans)
         context = self.sample_spec.context(history)
-        return dataclasses.replace(context, after=max(context.after, self._later_actions))
+        return context.union(Context(after=self._later_actions))
 
     @property
     def _later_actions(self) -> int:
@@ -90,6 +101,7 @@ class BatchPlan:
                     f"has: {', '.join(self.chain.outputs)}. Name the source with --column "
                     f"{name}=SOURCE."
                 )
+        self._check_conditions()
         self.sample_spec.check_order(schema.ordered)
         if schema.ordered:
             return
@@ -104,6 +116,16 @@ class BatchPlan:
                 f"{self._targets[0]} needs whole episodes, but this data is single transitions "
                 "with no time order. Leave the stage out, or use data with whole episodes."
             )
+
+    def _check_conditions(self) -> None:
+        """`act` gets only an observation for a condition, so the chain may need nothing else."""
+        for view in filter(operator.attrgetter("is_condition"), self.sample_spec.views):
+            for name, offsets in self.chain.reach(self.outputs_of(view).values()).items():
+                if column_names.root(name) != "obs" and offsets.latest >= 0:
+                    raise UserError(
+                        f"The chain makes the observation from '{name}' too, which a {view.name} "
+                        "does not have. Make that column a part of the observation."
+                    )
 
     @functools.cached_property
     def augments(self) -> bool:
@@ -142,12 +164,8 @@ class BatchPlan:
 
     @property
     def sample_bytes(self) -> int:
-        """The size of one sample, counting each column as if it had a next and a last value."""
-        copies = 1
-        if self.sample_spec.n_step is not None:
-            copies += 1
-        if self.sample_spec.last_obs:
-            copies += 1
+        """The size of one sample, counting each column as if every view repeated it."""
+        copies = 1 + sum(not view.reads_action for view in self.sample_spec.views)
         step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
         actions = column_names.under("action", self.outputs)
         action_bytes = sum(self.chain.output_specs[name].nbytes for name in actions)

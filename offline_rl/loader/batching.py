@@ -47,11 +47,10 @@ class BatchBuilder:
         device: torch.device,
         augment: bool,
     ) -> None:
-        self._collate = Collator(plan, device)
+        self._collate = Collator(plan, device, augment)
         self._batch_size = batch_size
         self._rank = rank
         self._world_size = world_size
-        self._augment = augment and plan.augments
         fitting_in_group = _GROUP_BYTES // (plan.sample_bytes * batch_size)
         self._group_size = max(1, min(_MAX_GROUP_SIZE, fitting_in_group))
         is_large = plan.sample_bytes * batch_size // world_size >= _THREADED_BYTES
@@ -112,12 +111,9 @@ class BatchBuilder:
 
     def _job(self, pool: Pool, position: int, count: int) -> Callable[[], FlatBatch]:
         """Chooses these samples, and gives the function that reads them."""
-        noise_keys = None
-        if self._augment:
-            positions = np.arange(position, position + count, dtype=np.uint64)
-            noise_keys = np.uint64(pool.noise_seed) + positions
+        keys = np.uint64(pool.noise_seed) + np.arange(position, position + count, dtype=np.uint64)
         indices = pool.sampler.indices(position, count)
-        return functools.partial(self._collate, pool.arrays, indices, noise_keys)
+        return functools.partial(self._collate, pool.arrays, indices, keys)
 
     def _own_rows(self, parts: list[FlatBatch]) -> FlatBatch:
         """Joins the parts of a global batch, and returns this rank's rows."""

@@ -39,14 +39,13 @@ class Holdout:
         stats: DatasetStats,
         labels: Labels,
         fraction: float,
-        may_use_content: bool = True,
     ) -> "Holdout":
         """Holds out this share of the episodes, and at least one if any can be spared.
 
         Exact copies stay together.
         """
         hashes = _id_hashes(stats.table["id"], stats.table["length"], stats.ordered)
-        by_content = may_use_content and stats.ordered and len(np.unique(hashes)) < len(hashes)
+        by_content = stats.ordered and len(np.unique(hashes)) < len(hashes)
         if by_content:
             hashes = mix(hashes, stats.table["content"])
         distinct = np.unique(hashes)

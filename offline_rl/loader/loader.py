@@ -1,7 +1,6 @@
 """`Loader`: shuffled batches from a store, for `train` and for a user's own loop alike."""
 
 import copy
-import dataclasses
 import json
 import mmap
 import os
@@ -145,13 +144,10 @@ class Loader(IterableDataset[Batch]):
 
     def _order_settings(self) -> dict[str, Any]:
         """All that decides which sample stands at a position."""
-        settings = {
-            **self._store.identity(),
-            **dataclasses.asdict(self._plan.sample_spec),
-            "seed": self._seed,
-        }
-        # Only `train` sets it, which saves no such state.
-        del settings["keeps_last_step"]
+        spec = self._plan.sample_spec
+        fields = ("n_step", "gamma", "seq_len", "burn_in", "lookback")
+        settings = self._store.identity() | {name: getattr(spec, name) for name in fields}
+        settings["seed"] = self._seed
         # As they come back from a file, where a tuple is a list.
         return dict(json.loads(json.dumps(settings, default=lambda number: number.item())))
 

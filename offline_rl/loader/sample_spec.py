@@ -1,9 +1,11 @@
 """`SampleSpec`: whether a sample is a step, a transition or a sequence, and how far it reaches."""
 
 import dataclasses
+import functools
 
 from offline_rl.core.episode_arrays import Context
 from offline_rl.core.errors import UserError, require_positive, require_within
+from offline_rl.loader.views import Next, NextAction, View
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,12 +17,8 @@ class SampleSpec:
     seq_len: int | None = None
     burn_in: int = 0
     lookback: int = 0
-    # Adds the last observation of each sample's episode, to bootstrap returns from.
-    last_obs: bool = False
-    # Lets a window start at any step. Otherwise it moves only within the last window's padding.
-    shift_windows: bool = True
-    # Adds the action that was logged at `next_obs`.
-    next_action: bool = False
+    # Views besides `Next`, which `n_step` brings with it.
+    other_views: tuple[View, ...] = ()
     # Where an episode is cut with no final observation, the last step's own stands in for it, so
     # that the last reward counts. Otherwise that step gives no transition.
     keeps_last_step: bool = False
@@ -30,7 +28,7 @@ class SampleSpec:
         if self.n_step is not None and not 1 <= self.min_n_step <= self.max_n_step:
             raise UserError(f"n_step must be 1 or more, or a range like (1, 5), not {self.n_step}.")
         require_within(0, 1, gamma=self.gamma)
-        if self.next_action and self.n_step is None:
+        if NextAction() in self.other_views and self.n_step is None:
             raise UserError("next_action needs n_step, which says how far ahead that action is.")
         if self.seq_len and self.max_n_step > 1:
             raise UserError(
@@ -57,10 +55,20 @@ class SampleSpec:
         """The length of a sample's time axis."""
         return self.warm_up + (self.seq_len or 1)
 
+    @functools.cached_property
+    def views(self) -> tuple[View, ...]:
+        if self.n_step is None:
+            return self.other_views
+        return (Next(self.gamma, self.max_n_step), *self.other_views)
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return tuple(view.name for view in self.views if view.is_condition)
+
     def context(self, history: int) -> Context:
         """The steps around a sample that it reads, if the chain looks `history` steps back."""
-        ending = self.slots + history if self.last_obs else 0
-        return Context(before=self.warm_up + history, after=self.max_n_step, ending=ending)
+        own = Context(before=self.warm_up + history)
+        return functools.reduce(Context.union, (view.context(history) for view in self.views), own)
 
     def check_order(self, ordered: bool) -> None:
         if not ordered and (self.seq_len or self.max_n_step > 1):
@@ -68,7 +76,7 @@ class SampleSpec:
                 "This data is single transitions with no time order, so it gives neither sequences "
                 "nor n-step returns. Use a feed-forward model with n_step=1, or whole episodes."
             )
-        if not ordered and self.next_action:
+        if not ordered and NextAction() in self.other_views:
             raise UserError(
                 "This data is single transitions with no time order, so it has no next actions. "
                 "For ReBRAC, add --set critic_penalty=0 (critic_penalty=0)."

@@ -135,11 +135,8 @@ class SequenceSampler(_ShufflingSampler):
         return self._spec.seq_len or 1
 
     def _largest_shift(self, steps: Array) -> Array:
-        padding = -steps % self._length
-        if not self._spec.shift_windows:
-            return np.asarray(padding)
         # An episode that fits one window stays whole.
-        return np.where(steps > self._length, self._length - 1, padding)
+        return np.where(steps > self._length, self._length - 1, -steps % self._length)
 
     def _count_samples(self, entries: Array) -> Array:
         steps = self._usable_steps(entries)

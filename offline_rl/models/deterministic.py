@@ -28,6 +28,7 @@ class DeterministicHead(nn.Module):
     def __init__(self, features: int, spaces: Spaces) -> None:
         super().__init__()
         self.actions = Actions(spaces)
+        self.uniform_shape = (self.actions.size,)
         self.linear = nn.Linear(features, self.actions.size)
 
     def forward(self, features: Tensor, mask: None, chunk_mask: None = None) -> "PointMass":

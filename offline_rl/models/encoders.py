@@ -38,10 +38,15 @@ class Encoder(nn.Module):
             self._frozen = freezing.frozen_modules(model.encoder)
             self.own = freezing.copy_sharing(model.encoder, [model.encoder])
 
+        roots = dict.fromkeys(map(column_names.root, specs))
+        # A condition, such as `goal_obs`, is encoded in the same way as `obs`.
+        self.conditions = [root for root in roots if root.endswith("_obs")]
+        self._observations = ["obs", *self.conditions]
+
         # The names of the inputs that `cnns` encode, in the same order.
         self.pictures: list[str] = []
         if model.encoder in ("auto", "cnn"):
-            observations = column_names.under("obs", specs)
+            observations = [name for name in specs if column_names.root(name) in self._observations]
             self.pictures = [name for name in observations if specs[name].is_image]
         if model.encoder == "cnn" and not self.pictures:
             inputs = ", ".join(f"'{name}' is {spec}" for name, spec in specs.items())
@@ -68,8 +73,11 @@ class Encoder(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         features = []
         if self.own is not None:
-            obs = {name: as_float(inputs[name]) for name in column_names.under("obs", self.specs)}
-            features.append(self.own(column_names.nest("obs", obs)))
+            for root in self._observations:
+                obs = {
+                    name: as_float(inputs[name]) for name in column_names.under(root, self.specs)
+                }
+                features.append(self.own(column_names.nest(root, obs)))
         for name, spec in self.specs.items():
             if name in self.pictures:
                 cnn = self.cnns[self.pictures.index(name)]
@@ -77,7 +85,7 @@ class Encoder(nn.Module):
             elif name in self.choices:
                 component: Any = self.one_hots[self.choices.index(name)]
                 features.append(component.encode(inputs[name]))
-            elif self.own is None or column_names.root(name) != "obs":
+            elif self.own is None or column_names.root(name) not in self._observations:
                 features.append(as_float(inputs[name]).reshape(-1, math.prod(spec.shape)))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 

@@ -35,6 +35,8 @@ class ActionHead(nn.Module):
         self.chunk = chunk
         outputs = (chunk or 1) * self.actions.width
         self.linear = nn.Linear(features, outputs)
+        # The shape of the uniform noise that one action is sampled from.
+        self.uniform_shape = (chunk, self.actions.size) if chunk else (self.actions.size,)
         # Only a squashed policy's spread depends on the state: such a spread would let a clone
         # ignore the states it finds hard.
         self.spread = nn.Linear(features, outputs) if squashed else None

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from offline_rl.core import serialization
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models import freezing
@@ -46,8 +47,21 @@ class NetworkFactory:
         return ValueNetwork(self, outputs)
 
     def q(self, *, layer_norm: bool = False) -> "QNetwork":
-        """`net(batch, action)` is a number for each step. `layer_norm` follows each dense layer."""
+        """`net(batch, action)` is a number for each action, or for each chunk of them.
+
+        With `layer_norm`, a `LayerNorm` follows each hidden layer.
+        """
         return QNetwork(self, layer_norm)
+
+    def from_recipe(self, recipe: Mapping[str, Any]) -> "Network":
+        """A new network like the one whose `recipe` this is."""
+        if recipe["kind"] == "q":
+            return self.q(layer_norm=recipe.get("layer_norm", False))
+        if recipe["kind"] == "value":
+            return self.value(outputs=recipe.get("outputs"))
+        head = recipe.get("head")
+        settings = serialization.restore(HeadSettings, head, "policy head") if head else None
+        return self.policy(squashed=recipe.get("squashed", False), head=settings)
 
     def lagged(self, network: nn.Module, rate: float, *, every: int = 1) -> "TargetNetwork":
         """A target network, which moves this share of the way to `network` in `every` updates."""
@@ -66,13 +80,25 @@ class NetworkFactory:
         return [space.discrete for space in self.actions.values()]
 
 
-class PolicyNetwork(nn.Module):
+class Network(nn.Module):
+    """A trunk and a head. A policy can act through it, since it can be built again from JSON."""
+
+    trunk: Trunk
+    # The `NetworkFactory` method that made it, as `kind`, and that method's arguments.
+    recipe: dict[str, Any]
+
+    def from_features(self, features: Tensor, mask: Tensor | None = None) -> Any:
+        """The head's output for the trunk's `[..., width]` features, and an action mask."""
+        raise NotImplementedError
+
+
+class PolicyNetwork(Network):
     """Maps a batch to a distribution over actions. `at` is as in `Trunk.forward`."""
 
     def __init__(self, factory: NetworkFactory, squashed: bool, head: HeadSettings | None) -> None:
         super().__init__()
-        self.squashed = squashed
-        self.head_settings = head
+        described_head = head and serialization.describe(head)
+        self.recipe = {"kind": "policy", "squashed": squashed, "head": described_head}
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
         self.head: Any
         if head is None:
@@ -84,38 +110,57 @@ class PolicyNetwork(nn.Module):
         mask = batch.get(f"{at}_action_mask" if at else "action_mask")
         return self.head(self.trunk(batch, at), mask, batch.get("chunk_mask"))
 
+    def from_features(self, features: Tensor, mask: Tensor | None = None) -> Any:
+        return self.head(features, mask)
 
-class ValueNetwork(nn.Module):
+
+class ValueNetwork(Network):
     """Maps a batch to V(s) for each step, or to a vector of `outputs` numbers."""
 
     def __init__(self, factory: NetworkFactory, outputs: int | None) -> None:
         super().__init__()
+        self.recipe = {"kind": "value", "outputs": outputs}
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
         self.head = nn.Linear(self.trunk.width, outputs or 1)
         self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
-        values: Tensor = self.head(self.trunk(batch, at)).float()
+        return self.from_features(self.trunk(batch, at))
+
+    def from_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        values: Tensor = self.head(features).float()
         return values.squeeze(-1) if self.is_scalar else values
 
 
-class QNetwork(nn.Module):
-    """Maps a batch and an action to Q(s, a). The action joins before the dense head."""
+class QNetwork(Network):
+    """Maps a batch and an action, or a chunk of them, to Q(s, a). They join before the MLP."""
 
     def __init__(self, factory: NetworkFactory, layer_norm: bool = False) -> None:
         super().__init__()
+        self.recipe = {"kind": "q", "layer_norm": layer_norm}
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
-        hidden = self.trunk.hidden or (256, 256)
-        self.head = mlp(self.trunk.width + self.actions.width, hidden, 1, layer_norm)
+        self.chunk = factory.chunk
+        width = self.trunk.width + (self.chunk or 1) * self.actions.width
+        self.head = mlp(width, self.trunk.hidden or (256, 256), 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
-        """An `encoded` action is scaled to [-1, 1], and may have a leading axis of samples."""
+        """`action` may have a leading axis of samples. An `encoded` one is scaled to [-1, 1]."""
         encoded_action = action if encoded else self.actions.encode(action)
-        features = self.trunk(batch, at)
-        if encoded_action.shape[:-1] != features.shape[:-1]:
+        return self._q(self.trunk(batch, at), encoded_action)
+
+    def from_features(
+        self, features: Tensor, mask: Tensor | None = None
+    ) -> Callable[[Any], Tensor]:
+        """A function from actions to their Q values."""
+        return lambda action: self._q(features, self.actions.encode(action))
+
+    def _q(self, features: Tensor, encoded_action: Tensor) -> Tensor:
+        if self.chunk:
+            encoded_action = encoded_action.flatten(-2)
+        if encoded_action.ndim > features.ndim or encoded_action.shape[:-1] != features.shape[:-1]:
             features = features.expand(*encoded_action.shape[:-1], -1)
-        q = self.head(torch.cat([features, encoded_action], -1))
+        q: Tensor = self.head(torch.cat([features, encoded_action], -1))
         return q.float().squeeze(-1)
 
 

@@ -92,7 +92,7 @@ class Trunk(nn.Module):
     def forward(self, batch: Mapping[str, Any], at: str = "") -> Tensor:
         """Returns `[B, width]`, or `[B, T, width]` for a batch of sequences.
 
-        `at` is "next" for `next_obs`, or "last" for `last_obs`. For sequences, "last" gives
+        `at` names a view, such as "next" for `next_obs`. For sequences, "last" gives
         `[B, 1, width]`.
         """
         prefix = f"{at}_" if at else ""
@@ -132,7 +132,9 @@ class Trunk(nn.Module):
         """The encoder's inputs by flat name, from the batch's entries that have this prefix."""
         inputs: dict[str, Tensor] = {}
         for root in self._roots:
-            inputs |= column_names.flatten(root, batch[prefix + root])
+            # A condition is the sample's own, whichever step is looked at.
+            name = root if root in self.encoder.conditions else prefix + root
+            inputs |= column_names.flatten(root, batch[name])
         return {name: inputs[name] for name in self._specs}
 
     def _has_time_axis(self, inputs: Mapping[str, Tensor]) -> bool:

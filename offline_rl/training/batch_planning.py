@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import nn
 
@@ -29,8 +30,9 @@ from offline_rl.inference.actor import acting_stages, undoing_stages
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.preparing import views
+from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
+from offline_rl.loader.views import Last, NextAction, View
 from offline_rl.training.request import RunRequest
 
 _USUAL_SEQ_LEN = 32
@@ -43,10 +45,11 @@ class _Needs:
     """What `Algorithm.needs` gives, with the defaults filled in."""
 
     columns: Sequence[str] = ()
-    n_step: int | tuple[int, int] | None = None
+    n_step: int | tuple[int, int] | Literal["chunk"] | None = None
     gamma: float = 0.99
     returns: bool = False
     next_action: bool = False
+    views: Sequence[View] = ()
 
     @staticmethod
     def of(algorithm: Algorithm) -> "_Needs":
@@ -61,12 +64,12 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     """The user's connectors or the usual ones, as the run saves them."""
     specs = request.source.schema.specs
     if request.connectors is None:
-        connectors = views.later_connectors(request.source) or _usual_chain(request, stats)
+        connectors = baked.later_connectors(request.source) or _usual_chain(request, stats)
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
         raise UserError(f"connectors must be a list, but is {request.connectors!r}.")
-    connectors = views.with_baked(connectors, request.source)
+    connectors = baked.with_baked(connectors, request.source)
     connectors = defaults.with_action_mask(connectors, specs)
     labelled = column_names.under("obs", request.labels)
     # A column with no label left is one feature that is always zero.
@@ -136,7 +139,6 @@ def fitted_plan(
     stats: DatasetStats,
     holdout: Holdout,
     known_stats: dict[str, Stats],
-    shift_windows: bool,
 ) -> BatchPlan:
     """The plan to train with. Stages that have no `known_stats` are fitted on the data."""
     needs = _Needs.of(request.algorithm)
@@ -145,7 +147,7 @@ def fitted_plan(
     if source.fill is not None:
         source = source.transformed(holdout.training_side)
     chain = fitting.fitted_chain(connectors, source, known_stats, request.settings.chunk)
-    spec = dataclasses.replace(_sample_spec(request, needs, stats), shift_windows=shift_windows)
+    spec = _sample_spec(request, needs, stats)
     return _plan(request, needs, chain, spec)
 
 
@@ -203,7 +205,7 @@ def _check_inverses(chain: Chain) -> None:
 
 
 def _check_chunks(request: RunRequest, needs: _Needs, chain: Chain) -> None:
-    if needs.n_step is not None:
+    if needs.n_step not in (None, "chunk"):
         raise UserError(
             f"{type(request.algorithm).__name__} learns from single transitions, which do not go "
             "with chunks of actions. Leave out --chunk (chunk=), or train BC or Flow."
@@ -224,16 +226,14 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
         if burn_in is None and longest > seq_len:
             burn_in = seq_len // 2
     all_terminate = stats is None or bool(stats.table["terminated"].all())
-    bootstraps = bool(needs.returns) and not all_terminate
-    return SampleSpec(
-        needs.n_step,
-        needs.gamma,
-        seq_len,
-        burn_in or 0,
-        last_obs=bootstraps,
-        next_action=needs.next_action,
-        keeps_last_step=True,
-    )
+    n_step = (request.settings.chunk or 1) if needs.n_step == "chunk" else needs.n_step
+    spec = SampleSpec(n_step, needs.gamma, seq_len, burn_in or 0, keeps_last_step=True)
+    views = list(needs.views)
+    if needs.next_action:
+        views.append(NextAction())
+    if needs.returns and not all_terminate:
+        views.append(Last(spec.slots))
+    return dataclasses.replace(spec, other_views=tuple(views))
 
 
 def _check_recorded_state(chain: Chain, state_size: int) -> None:

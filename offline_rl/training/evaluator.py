@@ -24,7 +24,7 @@ class Evaluator:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # Which step a run stops at must not depend on timing.
-        self._parallel = settings.eval_parallel and settings.stop_return is None
+        self.is_parallel = settings.eval_parallel and settings.stop_return is None
         self._pool: Any = None
         # By step.
         self.pending: dict[int, Future[dict[str, Any]]] = {}
@@ -34,7 +34,7 @@ class Evaluator:
         play = functools.partial(
             evaluate, policy, settings.env, episodes=settings.eval_episodes, seed=settings.seed
         )
-        if self._parallel:
+        if self.is_parallel:
             self._pool = self._pool or process_pool(1)
             self.pending[step] = self._pool.submit(_play_in_worker, user_code.dumps(play))
         else:

@@ -65,7 +65,7 @@ def notes(found: Labels, stats: DatasetStats) -> list[str]:
 def features_of(request: RunRequest, resumed: Checkpoint | None) -> Features:
     source = request.source
     reading = source.reading.of_observations()
-    if resumed and "features" in resumed.manifest["policy"]:
+    if resumed:
         saved = Features.from_json(resumed.manifest["policy"]["features"])
         check_same_order(saved.reading, reading)
         return saved
@@ -74,7 +74,7 @@ def features_of(request: RunRequest, resumed: Checkpoint | None) -> Features:
 
 def _saved_coder(resumed: Checkpoint, source: Source) -> LabelCoder:
     policy = resumed.manifest["policy"]
-    saved = Features.from_json(policy.get("features", {}))
+    saved = Features.from_json(policy["features"])
     return LabelCoder.for_policy(saved.labels, policy["inputs"], source.schema.specs)
 
 

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
 from offline_rl.core.memory import budget_bytes
 from offline_rl.distributed.group import LearnerGroup
@@ -18,7 +20,7 @@ from offline_rl.training.loop import learn
 from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
-from offline_rl.training.task import LearnerData
+from offline_rl.training.task import LearnerData, LearnerReport, LearnerTask
 
 if TYPE_CHECKING:
     from offline_rl.distributed.resources import ResourceRequest, Tell
@@ -99,13 +101,23 @@ def run_on_ray(
             raise TrainingError(f"{shortage} --resume goes on from step {monitor.state.step}.")
         if is_interrupted():
             return
-        work = functools.partial(learn, dataclasses.replace(task, start=monitor.state))
+        work = functools.partial(_learn_on_worker, dataclasses.replace(task, start=monitor.state))
         try:
             ray_train.launch(work, shared_arrays, resources, monitor, is_interrupted)
             return
         except WorkerLostError as error:
             if not _prepare_restart(monitor, error, attempt, restarts):
                 return
+
+
+def _learn_on_worker(
+    task: LearnerTask,
+    arrays: EpisodeArrays | None,
+    group: LearnerGroup,
+    send: Callable[[LearnerReport], bool],
+) -> None:
+    """The monitor is in another process, and gets the weights only as the report's `state`."""
+    learn(task, arrays, group, lambda report: send(dataclasses.replace(report, networks=None)))
 
 
 def _prepare_restart(

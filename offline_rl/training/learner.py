@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offline_rl.algorithms.base import UpdateContext
 from offline_rl.core.errors import UserError
@@ -73,6 +73,12 @@ class Learner:
                 yield
         finally:
             self._update = plain
+
+    @property
+    def acting_networks(self) -> dict[str, nn.Module]:
+        """The networks by name. With `ema`, `policy` is the averaged one."""
+        averaged = {"policy": self._average.copy} if self._average else {}
+        return dict(self._networks.items()) | averaged
 
     def describe(self) -> dict[str, Any]:
         """How updates are computed, for the run's summary and its `config.json`."""
@@ -190,7 +196,7 @@ class Learner:
 
     def _weights_and_buffers(self) -> dict[str, Tensor]:
         # The policy comes first, so that its file has the frozen parts that all networks share.
-        policy = self._average.copy if self._average else self._networks["policy"]
+        policy = self.acting_networks["policy"]
         acting = policy.state_dict(prefix=_POLICY, keep_vars=True)
         tensors = acting | self._networks.state_dict(prefix="networks.", keep_vars=True) | acting
         if self._average:

@@ -35,9 +35,11 @@ def learn(
         affordable = int(_ASK_EVERY_SECONDS / max(timer.last_step, 1e-6))
         metrics = timer.take_metrics(learner) if with_metrics else None
         if with_state:
-            state = LearnerState(learner.step, learner.snapshot(), [loader.cursor])
+            state = LearnerState(learner.step, learner.snapshot(), loader.cursor)
         about = learner.describe() if learner.step == task.start.step + 1 else None
-        news = LearnerReport(learner.step, metrics, state if with_state else None, about)
+        news = LearnerReport(learner.step, metrics, about=about)
+        if with_state:
+            news = dataclasses.replace(news, state=state, networks=learner.acting_networks)
         answer = (
             [listener(news), min(affordable, _MOST_STEPS_UNASKED)] if group.rank == 0 else [0, 0]
         )

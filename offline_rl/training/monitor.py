@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
@@ -15,6 +15,7 @@ from offline_rl.core.progress import Progress
 from offline_rl.core.signals import TERMINATION_SIGNALS
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.inference.loading import BEST
+from offline_rl.inference.policy import Policy
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
 from offline_rl.training.settings import Settings
@@ -104,7 +105,10 @@ class RunMonitor:
 
         every = self._settings.evaluates_every
         if report.state is not None and every and report.step % every == 0 and not self.signal:
-            self._evaluator.start(report.step, self._setup.policy(report.state))
+            # Another process needs a copy, since training goes on while it plays.
+            networks = None if self._evaluator.is_parallel else report.networks
+            with self._policy(report.state, networks) as policy:
+                self._evaluator.start(report.step, policy)
         has_new_returns = self._collect_returns()
         if has_new_returns or report.state is not None:
             self._update_folder(plot=time.monotonic() > self._plotted_at + _PLOT_SECONDS)
@@ -143,6 +147,14 @@ class RunMonitor:
             self._progress.close()
             self._evaluator.close()
 
+    def _policy(
+        self, state: LearnerState, networks: Mapping[str, Any] | None
+    ) -> contextlib.AbstractContextManager[Policy]:
+        """A policy on the learner's own `networks`, or without those a copy made from `state`."""
+        if networks is None:
+            return contextlib.nullcontext(self._setup.policy(state))
+        return self._setup.policy_spec.borrowing(networks, self._setup.task.batch_plan.chain.stats)
+
     def _record_learner(self, about: dict[str, Any]) -> None:
         """Only the learner knows its device, so this comes after the rest of the summary."""
         self._setup.description["learner"] = about
@@ -171,8 +183,8 @@ class RunMonitor:
         held_out = self._setup.held_out
         # A signal may leave only seconds for the checkpoint.
         if report.state is not None and held_out is not None and not self.signal:
-            policy = self._setup.policy(report.state)
-            metrics |= validate(policy, held_out, self._setup.task.batch_plan)
+            with self._policy(report.state, report.networks) as policy:
+                metrics |= validate(policy, held_out, self._setup.task.batch_plan)
         if not metrics:
             return {}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
@@ -194,7 +206,7 @@ class RunMonitor:
     def _save(self, state: LearnerState) -> None:
         policy = self._setup.policy_tensors(state)
         learner = {name: tensor for name, tensor in state.tensors.items() if name not in policy}
-        manifest = {"step": state.step, "cursors": state.cursors, **self._setup.description}
+        manifest = {"step": state.step, "cursor": state.cursor, **self._setup.description}
         if self._setup.trained_on:
             manifest["trained_on"] = self._setup.trained_on.to_json()
         self._folder.save(Checkpoint(manifest, {"policy": policy, "learner": learner}))

@@ -23,7 +23,7 @@ Description = Mapping[str, Any]
 
 Shapes = dict[str, list[int]]
 
-_MUST_STAY = ("connectors", "inputs", "model", "actions", "squashed", "chunk")
+_MUST_STAY = ("connectors", "inputs", "model", "actions", "networks", "conditions", "chunk")
 # What is saved beside a user's class or function, and may change without making it another.
 _NOT_COMPARED = ("origin", "frozen")
 _MOST_CLASHES_SHOWN = 8
@@ -64,7 +64,7 @@ def resume(checkpoint: Checkpoint, description: Description, networks: nn.Module
     probing.require_unchanged(before, now, "the run was trained", advice)
     if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
         # A position in other data means nothing, so sampling starts afresh.
-        state = dataclasses.replace(state, cursors=[{}])
+        state = dataclasses.replace(state, cursor={})
     notes = [f"Resuming from step {state.step}."]
     for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
         notes.append(f"  {name}: {old} -> {new}, in effect from step {state.step + 1}")
@@ -90,7 +90,7 @@ def kept_stats(
 
 def state_of(checkpoint: Checkpoint) -> LearnerState:
     tensors = checkpoint.tensors["policy"] | checkpoint.tensors["learner"]
-    return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursors"])
+    return LearnerState(checkpoint.step, tensors, checkpoint.manifest["cursor"])
 
 
 def saved_and_new_shapes(
@@ -108,7 +108,7 @@ def saved_and_new_shapes(
 
 def _fixed_parts(description: Description) -> dict[str, Any]:
     """The parts of a run that cannot change when it is resumed."""
-    parts = {name: description["policy"].get(name) for name in _MUST_STAY}
+    parts = {name: description["policy"][name] for name in _MUST_STAY}
     # Fitted statistics are saved under their stage's number.
     parts["connectors"] = {
         number: connector

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.checkpoints import shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import CONFIG, RunFolder
 from offline_rl.core import user_code
@@ -182,7 +181,7 @@ def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
             )
         return _SavedRun()
     checkpoint = folder.latest()
-    config = checkpoint.manifest if checkpoint else folder.read_json(CONFIG, shapes.RunConfig)
+    config = checkpoint.manifest if checkpoint else folder.read_config()
     # With data and an empty folder, the same command starts a run and later goes on with it.
     if config is None and not (has_data and folder.is_empty()):
         raise UserError(f"{folder.name} holds no run to resume. Check the path.")

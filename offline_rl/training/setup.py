@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from offline_rl.checkpoints import shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.connectors import base
 from offline_rl.connectors.graph.chain import Chain
@@ -26,18 +27,14 @@ from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
 from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.memory_plan import MemoryPlan, Room
-from offline_rl.loader.preparing import staging, views
+from offline_rl.loader.preparing import baked, staging
 from offline_rl.loader.stores.loading import load_held_out, load_resident
-from offline_rl.models.networks import NetworkFactory, PolicyNetwork
+from offline_rl.models.networks import Network, NetworkFactory, PolicyNetwork
 from offline_rl.seeding import seeded
 from offline_rl.training import batch_planning, checks, endings, labelling, resuming, spaces
 from offline_rl.training.request import RunRequest, saved_arguments
 from offline_rl.training.task import LearnerData, LearnerState, LearnerTask
 from offline_rl.training.warm_start import WarmStart
-
-# A run keeps the sampling that it began with, so that it resumes exactly. In version 1, windows
-# shift only within their padding, and episodes are held out by id and length alone.
-_SAMPLING_VERSION = 2
 
 
 @dataclasses.dataclass
@@ -74,7 +71,8 @@ class RunSetup:
 
     def policy_tensors(self, state: LearnerState) -> dict[str, Tensor]:
         """All that acting needs: the policy's weights and the chain's statistics."""
-        names = [name for name in state.tensors if name.startswith("networks.policy.")]
+        prefixes = tuple(f"networks.{name}." for name in self.policy_spec.networks)
+        names = [name for name in state.tensors if name.startswith(prefixes)]
         weights = {name: state.tensors[name] for name in names}
         return weights | stats_to_tensors(self.task.batch_plan.chain.stats)
 
@@ -98,11 +96,10 @@ def set_up(
     room = room or Room(budget_bytes(settings.memory_budget))
     if batch_size < room.learners:
         raise UserError(f"A batch of {batch_size} cannot be shared among {room.learners} learners.")
-    sampling_version = resumed.manifest.get("sampling", 1) if resumed else _SAMPLING_VERSION
 
     # Read the data, once.
     staging.allow(request.source, room.budget, settings.stream)
-    request = dataclasses.replace(request, source=views.as_logged(request.source))
+    request = dataclasses.replace(request, source=baked.as_logged(request.source))
     if warm:
         request = warm.with_chain(request)
     normalized = settings.action_scale == "normalized"
@@ -120,7 +117,7 @@ def set_up(
     if warm:
         found_labels = warm.labels(found_labels)
     notes = labelling.notes(found_labels, stats)
-    holdout = Holdout.choose(as_read, stats, found_labels, settings.holdout, sampling_version > 1)
+    holdout = Holdout.choose(as_read, stats, found_labels, settings.holdout)
     trained_on = EpisodeSketch.of(holdout.training_rows(stats.table)) if stats.ordered else None
 
     # Replace labels with their codes.
@@ -147,7 +144,6 @@ def set_up(
         stats,
         holdout,
         known_stats,
-        shift_windows=sampling_version > 1,
     )
     chain = plan.chain
 
@@ -167,13 +163,20 @@ def set_up(
     allowed = None if expected else spaces.logged_choices(chain, stats, model_actions)
     earlier = warm.checkpoint if warm else resumed
     env_spec = dataclasses.replace(env_spec, allowed=_with_saved_choices(allowed, earlier))
-    inputs = model_inputs(chain.output_specs)
+    inputs = model_inputs(chain.output_specs, plan.sample_spec.conditions)
     factory = NetworkFactory(request.model, inputs, model_actions, chain.chunk)
-    networks, policy_network = _build_networks(request, factory)
-    env_id = settings.env if isinstance(settings.env, str) else None
-    policy_spec = PolicySpec.of(chain, factory, policy_network, env_spec, env_id)
-    features = labelling.features_of(request, resumed)
-    policy_spec = dataclasses.replace(policy_spec, features=features, play=settings.played)
+    networks = _build_networks(request, factory)
+    policy_spec = PolicySpec.of(
+        chain,
+        factory,
+        networks,
+        request.algorithm.action_rule(),
+        env_spec=env_spec,
+        env=settings.env if isinstance(settings.env, str) else None,
+        features=labelling.features_of(request, resumed),
+        conditions=plan.sample_spec.conditions,
+        play=settings.played,
+    )
     if settings.env is not None:
         spaces.check_shapes(declared, policy_spec.inputs, "obs", labelled=request.labels)
 
@@ -189,12 +192,12 @@ def set_up(
         LearnerData(source, memory, holdout),
     )
     description = {
+        "version": shapes.VERSION,
         "policy": policy_spec.to_json(factory, chain),
         "algorithm": serialization.describe(request.algorithm),
         "connectors": [base.describe(connector) for connector in connectors],
         "settings": settings.to_json(),
         "data": _describe_data(source, stats),
-        "sampling": sampling_version,
     }
     summary = _summary(request, stats, holdout, memory, chain, model_actions, notes)
     setup = RunSetup(task, policy_spec, description, summary, trained_on)
@@ -242,9 +245,7 @@ def _with_saved_choices(
     return tuple(np.logical_or(saved, allowed).tolist())
 
 
-def _build_networks(
-    request: RunRequest, factory: NetworkFactory
-) -> tuple[nn.ModuleDict, PolicyNetwork]:
+def _build_networks(request: RunRequest, factory: NetworkFactory) -> Any:
     with seeded(request.settings.seed):
         networks = request.algorithm.networks(factory)
     policy = networks.get("policy")
@@ -252,7 +253,13 @@ def _build_networks(
         raise UserError(
             f"{type(request.algorithm).__name__}.networks must include 'policy': make.policy()."
         )
-    return nn.ModuleDict(networks), policy
+    for name in request.algorithm.action_rule().networks:
+        if not isinstance(networks.get(name), Network):
+            raise UserError(
+                f"{type(request.algorithm).__name__} acts through {name!r}, so its networks must "
+                "include that, made by make.policy(), make.value() or make.q()."
+            )
+    return nn.ModuleDict(networks)
 
 
 def _describe_data(source: Source, stats: DatasetStats) -> dict[str, Any]:

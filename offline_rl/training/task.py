@@ -34,8 +34,8 @@ class LearnerState:
     step: int = 0
     # `networks.NAME` for weights and running means, and `adam.MOMENT.NAME` for the optimiser.
     tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    # One, which all learners share. Older streamed runs saved one for each.
-    cursors: list[Cursor] = dataclasses.field(default_factory=lambda: [{}])
+    # The loader's position, which all learners share.
+    cursor: Cursor = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,8 @@ class LearnerReport:
     state: LearnerState | None = None
     # In its first report only: `Learner.describe()`.
     about: dict[str, Any] | None = None
+    # With `state`, from a learner in this process: its own networks, which wait for the answer.
+    networks: dict[str, nn.Module] | None = None
 
 
 class LearnerData(NamedTuple):
@@ -86,7 +88,7 @@ class LearnerTask:
             rank=group.rank,
             world_size=group.world,
             device=group.device,
-            cursor=max(self.start.cursors, key=lambda cursor: cursor.get("pass", -1)),
+            cursor=self.start.cursor,
         )
 
     def _store(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Store:

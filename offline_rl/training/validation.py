@@ -26,7 +26,8 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
     A policy with no density has only `val_mse`, of its actions.
     """
     seq_len = plan.sample_spec.seq_len
-    store = ResidentStore(held_out, plan.sample_spec)
+    device = policy._actor.device
+    store = ResidentStore(held_out, plan.sample_spec, device)
     if not store.samples_per_pass():
         return {}
     batch_size = max(1, _STEPS_IN_BATCH // (seq_len or 1))
@@ -34,7 +35,7 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
     while batch_size % 2 == 0 and batch_size * plan.sample_bytes > _LARGEST_BATCH_BYTES:
         batch_size //= 2
         batches *= 2
-    loader = Loader(store, plan, batch_size, seed=0, passes=1, augment=False)
+    loader = Loader(store, plan, batch_size, seed=0, passes=1, device=device, augment=False)
     generator = torch.Generator().manual_seed(0)
     per_step = collections.defaultdict(list)
     for batch in itertools.islice(loader, batches):
@@ -50,8 +51,8 @@ def _terms(actor: Actor, batch: Batch, generator: torch.Generator) -> dict[str, 
     head = actor.network.head
     if head.has_density:
         return {"nll": -distribution.log_prob(logged), **distribution.agreement(logged)}
-    if actor.noise_spec is None:
+    if head.noise_shape is None:
         return dict(distribution.agreement(logged))
     noise = torch.randn(distribution.encode(logged).shape, generator=generator)
-    mse = head.actions.squared_error(distribution.sample(noise), logged)
+    mse = head.actions.squared_error(distribution.sample(noise.to(actor.device)), logged)
     return {"mse": chunk_mean(mse, batch["chunk_mask"]) if actor.chain.chunk else mse}

@@ -30,7 +30,7 @@ from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import connectors_from_json, stats_from
-from offline_rl.loader.preparing import views
+from offline_rl.loader.preparing import baked
 from offline_rl.training import resuming
 from offline_rl.training.request import RunRequest
 from offline_rl.training.task import LearnerState
@@ -46,7 +46,7 @@ class WarmStart:
         self.checkpoint = checkpoint
         self._policy = checkpoint.manifest["policy"]
         self._inputs = specs_from_json(self._policy["inputs"])
-        self._features = Features.from_json(self._policy.get("features", {}))
+        self._features = Features.from_json(self._policy["features"])
         # For the run's summary: what could not be taken over.
         self._notes: list[str] = []
 
@@ -60,7 +60,7 @@ class WarmStart:
         saved = {name: self._inputs[name].shape for name in column_names.under("obs", self._inputs)}
         had_own_encoder = isinstance(self._policy["model"]["encoder"], Mapping)
         fits = shapes == saved and had_own_encoder == isinstance(request.model.encoder, nn.Module)
-        if request.connectors is not None or views.later_connectors(source) or not fits:
+        if request.connectors is not None or baked.later_connectors(source) or not fits:
             return request
         decoders = [DecodePNG(column=n) for n in observations if specs[n].encoding == "image"]
         earlier = connectors_from_json(self._policy["connectors"])

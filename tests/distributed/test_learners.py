@@ -292,7 +292,7 @@ def test_streaming_learners_on_one_cpu_and_ctrl_c_leaves_no_process(cartpole, tm
         if command.poll() is None:
             os.killpg(command.pid, signal.SIGKILL)
     manifest = json.loads(max(tmp_path.glob("checkpoints/*/checkpoint.json")).read_text())
-    assert len(manifest["cursors"]) == 1 and "pass" in manifest["cursors"][0]
+    assert "pass" in manifest["cursor"]
 
 
 @pytest.mark.slow

@@ -132,3 +132,26 @@ def test_a_batch_from_a_live_buffer_has_what_it_held_when_asked():
         buffer.add(episode(number))
         batch = next(loader)
         assert all((batch[name].cpu() == number).all() for name in ("obs", "action", "next_obs"))
+
+
+def test_a_run_validates_and_plays_on_its_device(tmp_path, monkeypatch):
+    def make_env():
+        return orl.make_env("CartPole-v1")
+
+    rng = np.random.default_rng(0)
+    data = orl.from_arrays(
+        rng.normal(size=(200, 4)), np.arange(200) % 2, episode_id=np.arange(200) // 10
+    )
+    devices, act = set(), orl.Policy.act
+
+    def noting_act(policy, *args, **kwargs):
+        devices.add(policy._actor.device.type)
+        return act(policy, *args, **kwargs)
+
+    monkeypatch.setattr(orl.Policy, "act", noting_act)
+    settings = {"env": make_env, "eval_every": 5, "connectors": [NormalizeObs(), FrameStack(2)]}
+    on_gpu = train(orl.BC(), data, tmp_path / "gpu", device="cuda", **settings).metrics
+    assert len(devices) == 1 and "cpu" not in devices
+    on_cpu = train(orl.BC(), data, tmp_path / "cpu", device="cpu", **settings).metrics
+    assert on_gpu["val_nll"] == pytest.approx(on_cpu["val_nll"], rel=1e-3)
+    assert on_gpu["return_mean"] == pytest.approx(on_cpu["return_mean"], rel=0.2)

@@ -11,7 +11,6 @@ from torch.nn import functional
 from offline_rl.connectors.base import Connector, Decoder, Fitted, Stats, merge_ranges
 from offline_rl.core import images
 from offline_rl.core.errors import require_choice, require_positive
-from offline_rl.core.serialization import ADDED_LATER
 from offline_rl.core.specs import Array, Spec
 
 # Frames differ from their mean in few pixels, so a small divisor keeps those visible.
@@ -80,7 +79,7 @@ class FrameStack(Connector):
     """
 
     frames: int = 4
-    pad: str = dataclasses.field(default="zeros", kw_only=True, metadata=ADDED_LATER)
+    pad: str = dataclasses.field(default="zeros", kw_only=True)
 
     def __post_init__(self) -> None:
         require_positive(frames=self.frames)

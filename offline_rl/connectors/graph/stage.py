@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -168,7 +168,13 @@ def is_model_input(name: str) -> bool:
     return column_names.root(name) in ("obs", "prev_action", "prev_reward")
 
 
-def model_inputs(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """The specs of the columns that a model gets, in an order that does not depend on the file."""
+def model_inputs(specs: Mapping[str, Spec], conditions: Sequence[str] = ()) -> dict[str, Spec]:
+    """The specs of the columns that a model gets, in an order that does not depend on the file.
+
+    Each condition, such as `goal`, adds a copy of the observation's: `goal_obs`.
+    """
     names = sorted(specs, key=column_names.natural_key)
-    return {name: specs[name] for name in names if is_model_input(name)}
+    inputs = {name: specs[name] for name in names if is_model_input(name)}
+    for condition in conditions:
+        inputs |= {f"{condition}_{name}": specs[name] for name in column_names.under("obs", names)}
+    return inputs

@@ -1,12 +1,10 @@
 """`Manifest`: the list of a prepared folder's shards, and of what was done to make them."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
@@ -24,24 +22,15 @@ MANIFEST = "prepared.json"
 FORMAT_VERSION = 1
 FORMAT_NAME = "offline-rl-prepared"
 SHARD_NAME = re.compile(r"[0-9a-f]{8}-[\w-]+\.arrow", re.ASCII)
-_CODE_THAT_PREPARES = ("kernels", "core", "data", "connectors", "loader/preparing")
+# Raise this when a change makes a reader or a built-in connector give other values, so that what
+# the cache holds from before is not used. Each release has other keys anyway.
+CACHE_VERSION = 1
 
 
 def key_of(*parts: Any) -> str:
-    """A cache key: a hash of these values, and of the code that prepares data."""
-    text = json.dumps([_code_checksum(), FORMAT_VERSION, *parts], default=repr)
+    """A cache key: a hash of these values, and of the versions."""
+    text = json.dumps([VERSION, CACHE_VERSION, *parts], default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-@functools.cache
-def _code_checksum() -> str:
-    """Hashes the source files, since in a clone a reader can change while the version does not."""
-    package = Path(__file__).parents[2]
-    checksum = hashlib.sha256(VERSION.encode())
-    for folder in _CODE_THAT_PREPARES:
-        for file in sorted((package / folder).rglob("*.py")):
-            checksum.update(file.read_bytes())
-    return checksum.hexdigest()
 
 
 class _ShardJson(TypedDict):

@@ -19,7 +19,7 @@ from offline_rl.data.prepared.manifest import MANIFEST, key_of
 from offline_rl.data.prepared.writer import FolderWriter, is_ours
 from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike, locate
-from offline_rl.loader.preparing import baking, staging, storing, views
+from offline_rl.loader.preparing import baked, baking, staging, storing
 from offline_rl.loader.preparing.recipe import Recipe
 
 
@@ -47,7 +47,7 @@ def prepare(
         raise UserError("Prepared data holds no weights. Prepare each dataset, and mix those.")
     staging.allow(source, memory.budget_bytes(memory_budget), stream=False)
     source.check_files()
-    recipe = _recipe(views.as_logged(source), connectors)
+    recipe = _recipe(baked.as_logged(source), connectors)
     storage, path = locate(out)
     writer = FolderWriter(storage, path, addresses.bare(out), _key(recipe))
     with exit_on_termination():
@@ -64,10 +64,10 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
     if given is None:
         names = column_names.under("obs", specs)
         given = [DecodePNG(column=name) for name in names if specs[name].encoding == "image"]
-        given += views.later_connectors(source) or []
+        given += baked.later_connectors(source) or []
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")
-    connectors = views.with_baked([base.as_connector(item) for item in given], source)
+    connectors = baked.with_baked([base.as_connector(item) for item in given], source)
     chain = build(connectors, specs, samples=source.example.columns)
     count = _bakeable_count(chain, source)
     if count < len(connectors):
@@ -77,8 +77,8 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
         )
     chain = build(connectors[:count], specs, samples=source.example.columns)
     baker = baking.Baker(chain.inputs, baking.lineages(chain, lambda stage: True))
-    baked = [each for each in probing.described(chain) if each]
-    return Recipe(source, baker, None, baked, list(map(base.describe, connectors[count:])))
+    described = [each for each in probing.described(chain) if each]
+    return Recipe(source, baker, None, described, list(map(base.describe, connectors[count:])))
 
 
 def _bakeable_count(chain: Chain, source: Source) -> int:

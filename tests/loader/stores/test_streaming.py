@@ -86,7 +86,7 @@ def test_a_streamed_run_of_the_first_release_resumes(tmp_path, stream):
     budget = {"stream": True, "memory_budget": "1MB"} if stream else {"stream": False}
     result = resume(tmp_path / "run", data=data, steps=12, num_learners=1, progress=False, **budget)
     manifest = json.loads(max(tmp_path.glob("run/checkpoints/*/checkpoint.json")).read_text())
-    (cursor,) = manifest["cursors"]
+    cursor = manifest["cursor"]
     assert result.steps == 12 and ("pass" in cursor) == stream
 
 
