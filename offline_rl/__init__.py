@@ -23,8 +23,8 @@ _MODULE_OF = {
     "Episode": "core.episodes",
     "EpisodeBuffer": "loader.buffer",
     "inspect": "data.inspection",
-    "prepare": "loader.preparing.api",
-    "batches": "loader.api",
+    "prepare": "loader.preparing.prepare",
+    "batches": "loader.batches",
     "Model": "models.config",
     "Algorithm": "algorithms.base",
     "BC": "algorithms.bc",
@@ -84,9 +84,9 @@ if TYPE_CHECKING:
     from offline_rl.inference.exporting import export
     from offline_rl.inference.loading import load_policy
     from offline_rl.inference.policy import Policy
-    from offline_rl.loader.api import batches
+    from offline_rl.loader.batches import batches
     from offline_rl.loader.buffer import EpisodeBuffer
-    from offline_rl.loader.preparing.api import prepare
+    from offline_rl.loader.preparing.prepare import prepare
     from offline_rl.models.config import Model
     from offline_rl.recording.recorder import record
     from offline_rl.training.run import train

@@ -55,7 +55,8 @@ def check_connector(
     """
     source = source_of(data or _default_data())
     try:
-        chain = fitting.fitted_chain([*before, connector], source)
+        unfitted = build([*before, connector], source.schema.specs, samples=source.example.columns)
+        chain = fitting.fitted(unfitted, source)
         restored = [_through_json(item) for item in chain.connectors if item is not None]
         restored_chain = build(restored, source.schema.specs, chain.stats, source.sample.columns)
         # The connector under test is the last, and may have become a stage for each of a

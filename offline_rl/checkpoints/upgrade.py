@@ -92,6 +92,6 @@ def _data(saved: dict[str, Any]) -> dict[str, Any]:
 def _with_added_fields(described: dict[str, Any]) -> dict[str, Any]:
     """A connector or an algorithm with all its fields. It may be a user's subclass of ours."""
     for cls, added in _ADDED_FIELDS.items():
-        if described.get("name") in map(serialization.name_of, serialization.family(cls)):
+        if described.get("name") in set(map(serialization.name_of, serialization.family(cls))):
             return described | {"fields": added | (described.get("fields") or {})}
     return described

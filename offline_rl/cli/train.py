@@ -168,11 +168,10 @@ def train(
 
 def _split_others(others: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a file gives besides flags, as settings of `train` and fields of the algorithm."""
-    from offline_rl.training.settings import Settings
+    from offline_rl.training.settings import SETTING_NAMES, Settings
 
     fields = {name: _literal(str(value)) for name, value in others.items()}
-    setting_names = [field.name for field in dataclasses.fields(Settings)]
-    return Settings.from_file(options.take(fields, *setting_names)), fields
+    return Settings.from_file(options.take(fields, *SETTING_NAMES)), fields
 
 
 def _repeated(

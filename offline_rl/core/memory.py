@@ -11,15 +11,27 @@ from offline_rl.core.limits import format_size, parse_size
 # Python and torch take several times this, so reading is not held to less.
 _SMALLEST_WORKSPACE = 2**26
 _SMALLEST_BLOCK, LARGEST_BLOCK = 2**14, 2**23
+_RESIDENT_SHARE = 0.85
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-class Allowance(NamedTuple):
-    """What indexing may take: memory, and the disk for the tables that it parsed."""
+class Budget(NamedTuple):
+    """The memory that a node has for data, and who uses it."""
 
-    budget: int
+    nbytes: int
+    learners: int = 1
+    # The size of the learners' shared memory, if resident data is to be copied there.
+    shared_bytes: float | None = None
+    # Whether indexing may keep the tables that it parsed on the disk.
     may_spill: bool = False
+
+    def holds(self, resident_bytes: int, beside: int = 0) -> bool:
+        """Whether the data fits, `beside` the blocks that it is made from."""
+        if self.shared_bytes is None:
+            return resident_bytes + beside <= _RESIDENT_SHARE * self.nbytes
+        fits_twice = 2 * resident_bytes + beside <= _RESIDENT_SHARE * self.nbytes
+        return fits_twice and resident_bytes <= _RESIDENT_SHARE * self.shared_bytes
 
 
 def budget_bytes(budget: int | str | None) -> int:

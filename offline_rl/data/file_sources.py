@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
-from offline_rl.core.memory import Allowance
+from offline_rl.core.memory import Budget
 from offline_rl.data.blocks import FileSlice
 from offline_rl.data.formats import detection, prepared, registry
 from offline_rl.data.options import ReadOptions
@@ -86,10 +86,8 @@ def _known_to_cache(
     return None
 
 
-def _index(
-    files: Sequence[File], options: ReadOptions, engine: Engine, allowance: Allowance
-) -> Contents:
-    return Contents.of_slices(detection.slices_of(files, options), options, engine, allowance)
+def _index(files: Sequence[File], options: ReadOptions, engine: Engine, budget: Budget) -> Contents:
+    return Contents.of_slices(detection.slices_of(files, options), options, engine, budget)
 
 
 def _as_prepared(

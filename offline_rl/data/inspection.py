@@ -38,7 +38,7 @@ def inspect(
         page.check_target(report)
     source = source_of(data)
     budget = memory.budget_bytes(memory_budget)
-    source.allowance = memory.Allowance(budget)
+    source.budget = memory.Budget(budget)
     declared = source.spaces
     if env is not None:
         from offline_rl.envs import making

@@ -10,7 +10,7 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, warn
-from offline_rl.core.memory import Allowance
+from offline_rl.core.memory import Budget
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.prepared.manifest import key_of
@@ -54,9 +54,9 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
     return Dataset(mixed)
 
 
-def _index_uniform(joined: Source, parts: list[Source], allowance: Allowance) -> Contents:
+def _index_uniform(joined: Source, parts: list[Source], budget: Budget) -> Contents:
     """Gives the parts one schema: drops rewards that some lack, and decodes images to match."""
-    contents = joined.index(allowance)
+    contents = joined.index(budget)
     specs = [part.schema.specs for part in parts]
     drops_rewards = len({"reward" in each for each in specs}) > 1
     if drops_rewards:

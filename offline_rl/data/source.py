@@ -10,7 +10,7 @@ import numpy as np
 
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError
-from offline_rl.core.memory import Allowance, block_bytes, budget_bytes
+from offline_rl.core.memory import Budget, block_bytes, budget_bytes
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
 from offline_rl.data.episode_options import apply_options
@@ -60,9 +60,9 @@ class Contents(NamedTuple):
 
     @staticmethod
     def of_slices(
-        slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
+        slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, budget: Budget
     ) -> "Contents":
-        plan = plan_partitions(slices, options, engine, allowance)
+        plan = plan_partitions(slices, options, engine, budget)
         partitions: list[Partition] = [
             functools.partial(_read_partition, reader, options) for reader in plan.readers
         ]
@@ -76,7 +76,7 @@ class Source:
     """A dataset's partitions and metadata. Nothing is read until the partitions are asked for."""
 
     # Called once, since it may read all the data.
-    index: Callable[[Allowance], Contents]
+    index: Callable[[Budget], Contents]
     engine: Engine
     description: str
     format: str
@@ -103,8 +103,8 @@ class Source:
     known_size: DataSize | None = None
     # The `baked` stages of every block, for prepared data that keeps the schema of its source.
     baked: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    # Set it before anything is read.
-    allowance: Allowance = dataclasses.field(default_factory=lambda: Allowance(budget_bytes(None)))
+    # See `limit_to`.
+    budget: Budget = dataclasses.field(default_factory=lambda: Budget(budget_bytes(None)))
     _sizes: dict[frozenset[str], DataSize] = dataclasses.field(default_factory=dict, init=False)
 
     @staticmethod
@@ -123,13 +123,13 @@ class Source:
 
     @functools.cached_property
     def _contents(self) -> Contents:
-        contents = self.index(self.allowance)
+        contents = self.index(self.budget)
         for warning in contents.warnings:
             self.warnings.record(warning)
         return contents
 
-    def _contents_within(self, allowance: Allowance) -> Contents:
-        self.allowance = allowance
+    def _contents_within(self, budget: Budget) -> Contents:
+        self.budget = budget
         return self._contents
 
     @property
@@ -160,16 +160,20 @@ class Source:
         """The engine, held to this node if only that has the files."""
         return self.engine.replace(reads_here=self.engine.reads_here or self._contents.reads_here)
 
+    def limit_to(self, budget: Budget, may_use_disk: bool = False) -> None:
+        """Sets the memory budget. Call it before anything is read, even the schema."""
+        self.budget = budget._replace(may_spill=may_use_disk and not self.is_in_memory)
+
     def request(self, wanted: frozenset[str] | None = None) -> ReadRequest:
         """A request for the `wanted` columns, in blocks that keep within the memory budget."""
-        budget = self.allowance.budget
+        budget = self.budget.nbytes
         return ReadRequest(wanted, block_bytes(budget, Engine().threads), budget)
 
     @functools.cached_property
     def sample(self) -> Episodes:
         """The first few episodes."""
         for partition in self.partitions:
-            for block in partition(ReadRequest(None, _SAMPLE_BYTES, self.allowance.budget)):
+            for block in partition(ReadRequest(None, _SAMPLE_BYTES, self.budget.nbytes)):
                 if isinstance(block, Episodes):
                     return block
                 self.warnings.record(block)
@@ -255,7 +259,7 @@ class Source:
         extents = [int(mask.sum()) for mask in masks if mask.any()]
         return dataclasses.replace(
             self,
-            index=lambda allowance: self._contents._replace(partitions=partitions, extents=extents),
+            index=lambda budget: self._contents._replace(partitions=partitions, extents=extents),
             description=f"{what} of {self.description}",
             size=int(self.size * np.concatenate(masks).mean()),
             arguments=None,
@@ -275,8 +279,8 @@ class Source:
     def wrapped(self, wrap: Callable[..., Iterator[Any]], **changes: Any) -> "Source":
         """With `wrap(partition, request)` in the place of each `partition(request)`."""
 
-        def index(allowance: Allowance) -> Contents:
-            contents = self._contents_within(allowance)
+        def index(budget: Budget) -> Contents:
+            contents = self._contents_within(budget)
             wrapped: list[Partition] = [functools.partial(wrap, each) for each in self.partitions]
             return contents._replace(partitions=wrapped)
 
@@ -291,9 +295,9 @@ class Source:
             self.release()
             other.release()
 
-        def index(allowance: Allowance) -> Contents:
-            first = self._contents_within(allowance)
-            second = other._contents_within(allowance)
+        def index(budget: Budget) -> Contents:
+            first = self._contents_within(budget)
+            second = other._contents_within(budget)
             check_same_order(first.reading, second.reading)
             reading = Reading.merge([first.reading, second.reading])
             reads_here = self.reading_engine.reads_here or other.reading_engine.reads_here
@@ -327,7 +331,7 @@ class Source:
         return Reading.merge([self.known_reading, other.known_reading])
 
 
-def _given(contents: Contents, allowance: Allowance) -> Contents:
+def _given(contents: Contents, budget: Budget) -> Contents:
     return contents
 
 

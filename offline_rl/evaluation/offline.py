@@ -83,7 +83,7 @@ def evaluate_offline(
 
 def within_budget(data: Dataset, memory_budget: int | str | None) -> Source:
     source = source_of(data)
-    source.allowance = memory.Allowance(memory.budget_bytes(memory_budget))
+    source.budget = memory.Budget(memory.budget_bytes(memory_budget))
     return baked.as_logged(source)
 
 

@@ -128,7 +128,7 @@ def _with_columns_of(policy: Policy, name: str, source: Source) -> Source:
     kinds = {column: kind for column, kind in source.kinds.items() if column not in dropped}
     kinds |= {column: kind for column, kind in own.get("kinds", {}).items() if column in observed}
     changes: dict[str, Any] = {"columns": columns, "kinds": kinds, "fill": own.get("fill")}
-    return within_budget(read(**source.arguments | changes), source.allowance.budget)
+    return within_budget(read(**source.arguments | changes), source.budget.nbytes)
 
 
 def _behaviour_models(

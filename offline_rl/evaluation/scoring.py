@@ -187,7 +187,7 @@ def score(scorer: Scorer, source: Source, shows_progress: bool, policies: int = 
     Whenever the scores of this many `policies` would outgrow the budget, it drops a random half of
     the episodes.
     """
-    budget = source.allowance.budget
+    budget = source.budget.nbytes
     kept: list[Scores] = []
     tables = []
     share = 1.0

@@ -1,7 +1,7 @@
 """Finds the layers of a network that the sparse kernel can compute, and hands them to it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,12 +25,12 @@ def forwards(networks: nn.Module) -> Forwards:
         if type(module) is MLP and any(map(_is_wide_linear, module)):
             found[module] = functools.partial(_run_layers, module)
     for module in networks.modules():
-        if type(module) in (PolicyNetwork, ValueNetwork) and module.trunk.dense in found:  # type: ignore[union-attr]
+        if isinstance(module, PolicyNetwork | ValueNetwork) and module.trunk.dense in found:
             found[module] = functools.partial(_run_with_output_layer, module)
     return found
 
 
-def _run_layers(all_layers: Sequence[nn.Module], features: Tensor) -> Tensor:
+def _run_layers(all_layers: Iterable[nn.Module], features: Tensor) -> Tensor:
     """As `nn.Sequential`, but each run of linear layers and ReLUs is one call of the kernel."""
     layers = list(all_layers)
     while layers:

@@ -142,7 +142,7 @@ def _opened(
         keywords = _overruled(attempt, given)
         try:
             source, options = opening.open_for_acting(data, wanted, given, **keywords)
-            source.allowance = memory.Allowance(budget)
+            source.budget = memory.Budget(budget)
             source.schema  # noqa: B018  (this reads the data)
             return source, options.replace(budget=budget)
         except UserError as error:
@@ -160,7 +160,7 @@ def _predicted(stepper: Stepper, source: Source, features: Features, progress: b
         for table, counts in source.map(stepper):
             tables.append(table)
             nbytes += table.nbytes
-            require_room(nbytes, source.allowance.budget)
+            require_room(nbytes, source.budget.nbytes)
             unknown.update(counts)
             bar.advance(table.num_rows)
     for name, count in unknown.items():
@@ -235,7 +235,7 @@ def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions
     for table in source.reading_engine.run(tasks):
         tables.append(table)
         nbytes += table.nbytes
-        require_room(nbytes, source.allowance.budget)
+        require_room(nbytes, source.budget.nbytes)
     keys = _joined(tables)
     if "csv" not in source.format:
         return keys

@@ -88,7 +88,7 @@ class Collator:
     def _read_views(
         self, arrays: EpisodeArrays, samples: Samples, views: Iterable[View]
     ) -> FlatBatch:
-        batch = {}
+        batch: FlatBatch = {}
         for view in views:
             entries, t, columns = view.pick(samples)
             # Other keys, so that each view's observation is augmented on its own.

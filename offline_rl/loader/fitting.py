@@ -1,19 +1,25 @@
 """Fits a chain's statistics, such as a normaliser's, where the data is read."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import safetensors.torch
 
 from offline_rl.connectors.base import Fitted, Stats
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage
+from offline_rl.core.columns import Columns
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Spec
+from offline_rl.data.prepared import cache
+from offline_rl.data.prepared.folder import write_atomically
+from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.source import Source
-from offline_rl.loader import fit_memo
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 
@@ -25,55 +31,41 @@ Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 _CHUNK_BYTES, _MIN_CHUNK_ROWS = 2**23, 8
 
 
-def fitted_chain(
-    connectors: Sequence[Any],
-    source: Source,
-    known_stats: Mapping[str, Stats] | None = None,
-    chunk: int | None = None,
-) -> Chain:
-    """The chain, with every stage fitted on the source but those in `known_stats`."""
+def fitted(chain: Chain, source: Source) -> Chain:
+    """The chain, with each stage that has no statistics yet fitted on the source.
+
+    Those of built-in stages on prepared data are kept in the cache, for the next run.
+    """
 
     def fit_on_source(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
-        known = {stage.name: fit_memo.recall(source, plan.chain, stage) for stage in stages}
+        known = {stage.name: _recall(source, plan.chain, stage) for stage in stages}
         if all(known.values()):
             return {name: stats for name, stats in known.items() if stats}
         summarise_block = functools.partial(_summarise_episodes, plan, stages)
         stats = _finished(stages, source.map(summarise_block, source.request(plan.wanted)))
         for stage in stages:
-            fit_memo.remember(source, plan.chain, stage, stats[stage.name])
+            _remember(source, plan.chain, stage, stats[stage.name])
         return stats
 
-    specs = source.schema.specs
-    samples = source.example.columns
-    rebuild = functools.partial(build, connectors, specs, samples=samples, chunk=chunk)
-    return _fit(rebuild, fit_on_source, known_stats or {})
+    return _fit(chain, source.schema.specs, source.example.columns, fit_on_source)
 
 
-def fitted_chain_on_arrays(
-    connectors: Sequence[Any],
-    specs: Mapping[str, Spec],
-    get_arrays: Callable[[], EpisodeArrays],
-    chunk: int | None = None,
-) -> Chain:
-    """`fitted_chain` for episodes in memory. `get_arrays` is called only to fit a stage."""
+def fitted_on_arrays(chain: Chain, get_arrays: Callable[[], EpisodeArrays]) -> Chain:
+    """As `fitted`, for episodes in memory. `get_arrays` is called only to fit a stage."""
 
     def fit_on_arrays(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
         return _finished(stages, [_summarise_arrays(plan, stages, plan.add_targets(get_arrays()))])
 
-    return _fit(functools.partial(build, connectors, specs, chunk=chunk), fit_on_arrays, {})
+    return _fit(chain, chain.inputs, None, fit_on_arrays)
 
 
-def _fit(
-    rebuild: Callable[[Mapping[str, Stats]], Chain],
-    fit: Fitter,
-    known_stats: Mapping[str, Stats],
-) -> Chain:
+def _fit(chain: Chain, specs: Mapping[str, Spec], samples: Columns | None, fit: Fitter) -> Chain:
     """Fits all stages in one pass, and in more where one reads another fitted stage's output."""
-    stats = dict(known_stats)
-    chain = rebuild(stats)
+    stats = chain.stats
     while stages := _ready_to_fit(chain):
         stats |= fit(_plan_of_inputs(chain, stages), stages)
-        chain = rebuild(stats)
+        # Statistics may change a stage's shape, as for one-hot vectors.
+        chain = build(chain.connectors, specs, stats, samples, chunk=chain.chunk)
     return chain
 
 
@@ -128,3 +120,31 @@ def _summarise_arrays(plan: BatchPlan, stages: list[Stage], arrays: EpisodeArray
             for inputs in plan.stage_inputs(stage, decoded):
                 total = _merge(stages, total, {stage.name: stage.summarise(*inputs)})
     return total
+
+
+def _recall(source: Source, chain: Chain, stage: Stage) -> Stats | None:
+    """The saved statistics of this stage, or None if they are missing or damaged."""
+    with contextlib.suppress(OSError, cache.NoRoomError):
+        path = _cache_path(source, chain, stage)
+        content = path.read_bytes() if path else b""
+        checksum, _, tensors = content.partition(b"\n")
+        if checksum == key_of(tensors).encode():
+            return safetensors.torch.load(tensors)
+    return None
+
+
+def _remember(source: Source, chain: Chain, stage: Stage, stats: Stats) -> None:
+    # It only saves time, so a cache that cannot be written is no fault.
+    with contextlib.suppress(OSError, cache.NoRoomError):
+        if path := _cache_path(source, chain, stage):
+            tensors = safetensors.torch.save({name: stats[name].contiguous() for name in stats})
+            write_atomically(path, key_of(tensors).encode() + b"\n" + tensors)
+
+
+def _cache_path(source: Source, chain: Chain, stage: Stage) -> Path | None:
+    """The statistics' file, or None if they cannot be cached, as when a user's code made them."""
+    stages = chain.stages_for([stage.output])
+    if not (source.key and source.prepared and all(each.is_built_in for each in stages)):
+        return None
+    name = key_of(source.key, [each.signature for each in stages], chain.chunk)
+    return source.prepared[0].node_entry().path / f"fitted-{name}"

@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from offline_rl.core.errors import UserError
 from offline_rl.core.randomness import below
+from offline_rl.loader.batch_builder import BatchBuilder, BuiltBatch
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.batching import BatchBuilder, BuiltBatch
 from offline_rl.loader.collation import Batch, nested
 from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.prefetch import on_side_stream

@@ -13,7 +13,7 @@ from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.prefetch import JOBS_AHEAD
 
 # Shares of the budget.
-_RESIDENT_SHARE, _INDEX_SHARE, HELD_OUT_SHARE = 0.85, 0.6, 0.05
+_INDEX_SHARE, HELD_OUT_SHARE = 0.6, 0.05
 # When streaming, shares of what open files and batches leave of it. There are two pools.
 _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
@@ -32,23 +32,6 @@ _MIN_BLOCK_ROWS = 256
 # An entry, and the sampler's offset for it.
 _ENTRY_BYTES = ENTRY.itemsize + 8
 _MAX_LEARNERS_PER_NODE = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Room:
-    """The memory that a node has for data, and who uses it."""
-
-    budget: int
-    learners: int = 1
-    # The size of the learners' shared memory, if resident data is to be copied there.
-    shared_bytes: float | None = None
-
-    def holds(self, resident_bytes: int, beside: int = 0) -> bool:
-        """Whether the data fits, beside the blocks that it is made from."""
-        if self.shared_bytes is None:
-            return resident_bytes + beside <= _RESIDENT_SHARE * self.budget
-        fits_twice = 2 * resident_bytes + beside <= _RESIDENT_SHARE * self.budget
-        return fits_twice and resident_bytes <= _RESIDENT_SHARE * self.shared_bytes
 
 
 def resident_bytes(plan: BatchPlan, source: Source, size: DataSize) -> int:
@@ -115,26 +98,27 @@ class MemoryPlan:
 
     @staticmethod
     def choose(
-        plan: BatchPlan, source: Source, size: DataSize | None, room: Room, batch_size: int
+        plan: BatchPlan, source: Source, size: DataSize | None, batch_size: int
     ) -> "MemoryPlan":
         """The fastest mode that fits. Data of no known size is streamed."""
+        budget = source.budget
         if size is None:
-            return MemoryPlan._streamed(plan, source, room.budget, batch_size)
+            return MemoryPlan._streamed(plan, source, budget.nbytes, batch_size)
         row_bytes = plan.row_bytes(source.baked)
         resident = resident_bytes(plan, source, size)
         # Data with a size and no shards was found to fit while it was read.
-        if room.holds(resident) or not source.prepared:
-            return MemoryPlan("resident", room.budget, resident, row_bytes, size.rows)
+        if budget.holds(resident) or not source.prepared:
+            return MemoryPlan("resident", budget.nbytes, resident, row_bytes, size.rows)
 
         # Each learner has an index of its own. The shards are in the system's file cache.
-        learners = min(room.learners, _MAX_LEARNERS_PER_NODE)
+        learners = min(budget.learners, _MAX_LEARNERS_PER_NODE)
         entry_bytes = learners * size.entries * _ENTRY_BYTES
-        if 2 * entry_bytes > memory.workspace(room.budget):
-            return MemoryPlan._streamed(plan, source, room.budget, batch_size)
+        if 2 * entry_bytes > memory.workspace(budget.nbytes):
+            return MemoryPlan._streamed(plan, source, budget.nbytes, batch_size)
         index_bytes = entry_bytes + learners * size.rows * plan.mapped_row_bytes(source.baked)
-        all_on_disk = index_bytes > _INDEX_SHARE * room.budget
+        all_on_disk = index_bytes > _INDEX_SHARE * budget.nbytes
         predicted = (entry_bytes if all_on_disk else index_bytes) + _batch_bytes(plan, batch_size)
-        mapped = MemoryPlan("mapped", room.budget, predicted, row_bytes, size.rows, all_on_disk)
+        mapped = MemoryPlan("mapped", budget.nbytes, predicted, row_bytes, size.rows, all_on_disk)
         mapped._warn_of_overrun("the batches need")
         return mapped
 

@@ -212,8 +212,8 @@ class _Pairs(NamedTuple):
         ]
         # The parts that the two share have nowhere to move.
         shared = set(target.parameters()) & set(online.parameters())
-        weights = [each for each in target.parameters() if each not in shared]
-        online_weights = [each for each in online.parameters() if each not in shared]
+        weights: list[Tensor] = [each for each in target.parameters() if each not in shared]
+        online_weights: list[Tensor] = [each for each in online.parameters() if each not in shared]
         return _Pairs(weights, online_weights, with_buffers)
 
 

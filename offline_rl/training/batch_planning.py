@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
-from offline_rl.connectors.base import Connector, Stats
+from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
 from offline_rl.connectors.builtin.observations import ChannelsFirst
@@ -27,15 +27,17 @@ from offline_rl.data.reading import NUMBER
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats, ValueRange
 from offline_rl.inference.actor import acting_stages, undoing_stages
-from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.holdout import Holdout
+from offline_rl.loader.opening import Survey
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.views import Last, NextAction, View
+from offline_rl.models.config import Model
 from offline_rl.training.request import RunRequest
+from offline_rl.training.start import Start
 
 _USUAL_SEQ_LEN = 32
+_RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
 
@@ -60,22 +62,56 @@ class _Needs:
         return _Needs(**{key: given[key] for key in known if key in given})
 
 
-def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Connector]:
-    """The user's connectors or the usual ones, as the run saves them."""
-    specs = request.source.schema.specs
+def plan(request: RunRequest, survey: Survey, start: Start) -> BatchPlan:
+    """The batches to train on. Stages have the statistics that `start` keeps, and no others yet."""
+    needs = _Needs.of(request.algorithm)
+    source = survey.source
+    connectors = _connectors(request, survey)
+    kept_stats = start.stats(connectors, source, survey.stats) if survey.stats else {}
+    connectors += _return_stages(request, needs, source, connectors)
+    chunk = request.settings.chunk
+    chain = build(connectors, source.schema.specs, kept_stats, source.example.columns, chunk=chunk)
+
+    present = {column_names.root(name) for name in chain.outputs}
+    columns = [name for name in _USUAL_COLUMNS if name in present]
+    columns += needs.columns
+    if needs.returns:
+        columns += ["returns", "last_discount", "mean_return", "beyond_horizon"]
+    batch_plan = BatchPlan(chain, columns, _sample_spec(request, needs, survey.stats))
+
+    batch_plan.check(source.schema)
+    # This refuses a stage on the actions that a policy could not undo.
+    acting_stages(chain, model_inputs(chain.output_specs))
+    _check_inverses(chain)
+    _check_recorded_state(chain, request.model._state_size)
+    if chain.chunk:
+        _check_chunks(request, needs, chain)
+    return batch_plan
+
+
+def saved_connectors(algorithm: Algorithm, chain: Chain) -> list[Any]:
+    """The chain's connectors without the stages for returns, which `plan` adds each time."""
+    added = len(_RETURN_STAGES) if algorithm.needs().get("returns") else 0
+    return chain.connectors[: len(chain.connectors) - added]
+
+
+def _connectors(request: RunRequest, survey: Survey) -> list[Connector]:
+    """The user's connectors or the usual ones, with those that this data calls for."""
+    source = survey.source
+    specs = source.schema.specs
     if request.connectors is None:
-        connectors = baked.later_connectors(request.source) or _usual_chain(request, stats)
+        connectors = baked.later_connectors(source) or _usual_chain(request.model, survey)
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
         raise UserError(f"connectors must be a list, but is {request.connectors!r}.")
-    connectors = baked.with_baked(connectors, request.source)
+    connectors = baked.with_baked(connectors, source)
     connectors = defaults.with_action_mask(connectors, specs)
-    labelled = column_names.under("obs", request.labels)
+    labelled = column_names.under("obs", survey.labels)
     # A column with no label left is one feature that is always zero.
-    counts = {name: max(1, len(request.labels[name].labels)) for name in labelled}
+    counts = {name: max(1, len(survey.labels[name].labels)) for name in labelled}
     connectors = tabular.with_one_hot_labels(connectors, counts)
-    connectors = tabular.with_fills(connectors, specs, request.source.fill)
+    connectors = tabular.with_fills(connectors, specs, source.fill)
     for index, connector in enumerate(connectors):
         if isinstance(connector, StateColumns):
             size = request.model._state_size or None
@@ -85,18 +121,18 @@ def connectors_for(request: RunRequest, stats: DatasetStats | None) -> list[Conn
     return connectors
 
 
-def _usual_chain(request: RunRequest, stats: DatasetStats | None) -> list[Connector]:
-    source = request.source
+def _usual_chain(model: Model, survey: Survey) -> list[Connector]:
+    source = survey.source
     specs = dict(source.schema.specs)
     if source.baked:
         folder = source.prepared[0]
         presented = folder.presented(folder.example()).specs
         specs |= {name: presented[name] for name in source.baked}
-    unlabelled = {name: spec for name, spec in specs.items() if name not in request.labels}
+    unlabelled = {name: spec for name, spec in specs.items() if name not in survey.labels}
     # A user's encoder may be pretrained, and is promised pixels from 0 to 1.
-    has_own_encoder = isinstance(request.model.encoder, nn.Module)
+    has_own_encoder = isinstance(model.encoder, nn.Module)
     pixels = [name for name in unlabelled if has_own_encoder and _holds_pixels(source, name)]
-    return defaults.usual_chain(unlabelled, _discrete_ranges(request, stats), raw=pixels)
+    return defaults.usual_chain(unlabelled, _discrete_ranges(source, survey.stats), raw=pixels)
 
 
 def _holds_pixels(source: Source, name: str) -> bool:
@@ -110,11 +146,10 @@ def _holds_pixels(source: Source, name: str) -> bool:
     return bool(first_rows.min() >= 0 and first_rows.max() <= 1)
 
 
-def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[str, ValueRange]:
+def _discrete_ranges(source: Source, stats: DatasetStats | None) -> dict[str, ValueRange]:
     """The value ranges of the columns that may be one-hot encoded, unless declared as numbers."""
     if stats is None:
         return {}
-    source = request.source
     numbers = {name for name, kind in source.kinds.items() if kind == NUMBER}
     return {
         name: values
@@ -123,40 +158,12 @@ def _discrete_ranges(request: RunRequest, stats: DatasetStats | None) -> dict[st
     }
 
 
-def draft_plan(request: RunRequest) -> BatchPlan:
-    """A plan with nothing fitted, which shows a wrong chain before the data is read."""
-    needs = _Needs.of(request.algorithm)
-    source = request.source
-    connectors = _with_returns(request, needs, connectors_for(request, None))
-    chunk = request.settings.chunk
-    chain = build(connectors, source.schema.specs, samples=source.example.columns, chunk=chunk)
-    return _plan(request, needs, chain, _sample_spec(request, needs, None))
-
-
-def fitted_plan(
-    request: RunRequest,
-    connectors: list[Connector],
-    stats: DatasetStats,
-    holdout: Holdout,
-    known_stats: dict[str, Stats],
-) -> BatchPlan:
-    """The plan to train with. Stages that have no `known_stats` are fitted on the data."""
-    needs = _Needs.of(request.algorithm)
-    connectors = _with_returns(request, needs, connectors)
-    source = request.source
-    if source.fill is not None:
-        source = source.transformed(holdout.training_side)
-    chain = fitting.fitted_chain(connectors, source, known_stats, request.settings.chunk)
-    spec = _sample_spec(request, needs, stats)
-    return _plan(request, needs, chain, spec)
-
-
-def _with_returns(
-    request: RunRequest, needs: _Needs, connectors: list[Connector]
+def _return_stages(
+    request: RunRequest, needs: _Needs, source: Source, connectors: list[Connector]
 ) -> list[Connector]:
-    """Adds the stages for the returns, if the algorithm needs them and the data allows them."""
+    """The stages that compute returns, if the algorithm needs them. The data must allow them."""
     name = type(request.algorithm).__name__
-    schema = request.source.schema
+    schema = source.schema
     available = {*schema.specs, *(connector.writes for connector in connectors)}
     if "reward" in needs.columns and "reward" not in available:
         raise UserError(
@@ -164,32 +171,14 @@ def _with_returns(
             "--column reward=SOURCE, or train BC, which needs none."
         )
     if not needs.returns:
-        return connectors
+        return []
     if not schema.ordered:
         raise UserError(
             f"{name} computes returns over whole episodes, but this data is single transitions "
             "with no time order. Train on one-step advantages with --advantage td "
             "(advantage='td')."
         )
-    stages = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
-    return [*connectors, *(stage(needs.gamma) for stage in stages)]
-
-
-def _plan(request: RunRequest, needs: _Needs, chain: Chain, spec: SampleSpec) -> BatchPlan:
-    present = {column_names.root(name) for name in chain.outputs}
-    columns = [name for name in _USUAL_COLUMNS if name in present]
-    columns += needs.columns
-    if needs.returns:
-        columns += ["returns", "last_discount", "mean_return", "beyond_horizon"]
-    plan = BatchPlan(chain, columns, spec)
-    plan.check(request.source.schema)
-    # This refuses a stage on the actions that a policy could not undo.
-    acting_stages(chain, model_inputs(chain.output_specs))
-    _check_inverses(chain)
-    _check_recorded_state(chain, request.model._state_size)
-    if chain.chunk:
-        _check_chunks(request, needs, chain)
-    return plan
+    return [stage(needs.gamma) for stage in _RETURN_STAGES]
 
 
 def _check_inverses(chain: Chain) -> None:

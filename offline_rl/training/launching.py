@@ -11,16 +11,16 @@ import torch
 
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError, import_ray, warn
-from offline_rl.core.memory import budget_bytes
+from offline_rl.core.memory import Budget, budget_bytes
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.scaling import Scaling
-from offline_rl.loader.memory_plan import Room
+from offline_rl.loader.opening import OpenData
 from offline_rl.training import devices
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
-from offline_rl.training.task import LearnerData, LearnerReport, LearnerTask
+from offline_rl.training.task import LearnerReport, LearnerTask
 
 if TYPE_CHECKING:
     from offline_rl.distributed.resources import ResourceRequest, Tell
@@ -52,18 +52,18 @@ def resources_for(settings: Settings, tell: "Tell") -> "ResourceRequest | None":
     return resources
 
 
-def room_for(
+def budget_for(
     settings: Settings, group: LearnerGroup | None, resources: "ResourceRequest | None"
-) -> Room:
+) -> Budget:
     """The memory that the data may take, on the smallest node that a learner may be on."""
     budget = budget_bytes(settings.memory_budget)
     if group:
-        return Room(budget, group.world, shared_bytes=math.inf)
+        return Budget(budget, group.world, shared_bytes=math.inf)
     if resources is None:
-        return Room(budget)
+        return Budget(budget)
     if settings.memory_budget is None:
         budget = int(min(budget, resources.smallest("memory", "object_store_memory") / 2))
-    return Room(budget, resources.learners, resources.smallest("object_store_memory"))
+    return Budget(budget, resources.learners, resources.smallest("object_store_memory"))
 
 
 def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
@@ -74,7 +74,7 @@ def run_here(setup: RunSetup, monitor: RunMonitor) -> None:
         task = dataclasses.replace(setup.task, start=monitor.state)
         try:
             with devices.using(device):
-                learn(task, setup.arrays, LearnerGroup(device), monitor)
+                learn(task, LearnerGroup(device), monitor)
             return
         except WorkerLostError as error:
             if not _prepare_restart(monitor, error, attempt, restarts):
@@ -87,10 +87,9 @@ def run_on_ray(
     """The learners as Ray Train workers. After a death, all start again from the checkpoint."""
     from offline_rl.distributed import ray_train
 
-    shared_arrays = ray_train.share(setup.arrays)
-    # The object store has a copy now.
-    setup.arrays = None
-    task = dataclasses.replace(setup.task, data=_for_any_node(setup.task.data))
+    shared_arrays = ray_train.share(setup.task.data.arrays)
+    # The object store has a copy now, so ours can go.
+    setup.task = task = dataclasses.replace(setup.task, data=_for_any_node(setup.task.data))
     restarts = resources.scaling.max_restarts
 
     def is_interrupted() -> bool:
@@ -117,7 +116,8 @@ def _learn_on_worker(
     send: Callable[[LearnerReport], bool],
 ) -> None:
     """The monitor is in another process, and gets the weights only as the report's `state`."""
-    learn(task, arrays, group, lambda report: send(dataclasses.replace(report, networks=None)))
+    task = dataclasses.replace(task, data=dataclasses.replace(task.data, arrays=arrays))
+    learn(task, group, lambda report: send(dataclasses.replace(report, networks=None)))
 
 
 def _prepare_restart(
@@ -136,8 +136,8 @@ def _prepare_restart(
     return True
 
 
-def _for_any_node(data: LearnerData) -> LearnerData:
-    """Makes the data readable on nodes that lack the driver's cache and its downloads."""
+def _for_any_node(data: OpenData) -> OpenData:
+    """The data without its arrays, made readable on nodes that lack the driver's cache."""
     from offline_rl.execution import ray_runtime
     from offline_rl.execution.ray_engine import RayEngine
 
@@ -152,4 +152,4 @@ def _for_any_node(data: LearnerData) -> LearnerData:
                 node=ray_runtime.this_node(),
             )
         source = dataclasses.replace(source, engine=engine)
-    return data._replace(source=source, fetch=ray_runtime.file_fetcher())
+    return dataclasses.replace(data, arrays=None, source=source, fetch=ray_runtime.file_fetcher())

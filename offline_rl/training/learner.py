@@ -14,7 +14,7 @@ from offline_rl.algorithms.base import UpdateContext
 from offline_rl.core.errors import UserError
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.fast.update import Update, Workload, speed_up
-from offline_rl.loader.batching import rank_rows
+from offline_rl.loader.batch_builder import rank_rows
 from offline_rl.loader.collation import Batch
 from offline_rl.models.adam import Adam
 from offline_rl.models.networks import TargetNetwork, distinct_tensors

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training import devices
 from offline_rl.training.learner import Learner
@@ -16,14 +15,13 @@ _ASK_EVERY_SECONDS, _MOST_STEPS_UNASKED = 0.25, 10
 
 def learn(
     task: LearnerTask,
-    arrays: EpisodeArrays | None,
     group: LearnerGroup,
     listener: Callable[[LearnerReport], bool],
 ) -> LearnerState:
     """Trains, and gives the last state. The first learner's `listener` says when to stop."""
     settings = task.settings
     learner = Learner(task, group)
-    loader = task.loader(arrays, group)
+    loader = task.loader(group)
     # One node may take far longer than another to fetch its shards.
     group.wait_for_all()
     timer = _Timer()

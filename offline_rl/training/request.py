@@ -12,7 +12,6 @@ from offline_rl.core import serialization
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
-from offline_rl.data.labels import Labels
 from offline_rl.data.mixing import mix
 from offline_rl.data.opening import read
 from offline_rl.data.source import Source
@@ -34,8 +33,6 @@ class RunRequest:
     connectors: Sequence[Any] | None
     model: Model
     settings: Settings
-    # Set once the source gives codes in the place of these labels.
-    labels: Labels = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(

@@ -1,7 +1,7 @@
 """Going on from a checkpoint, with the saved settings or with changed ones."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,13 +13,18 @@ from offline_rl.connectors.graph import probing
 from offline_rl.core import column_names, serialization
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
-from offline_rl.core.specs import Spec
+from offline_rl.core.specs import Spaces, spaces_from_json
+from offline_rl.data.labels import LabelCoder
+from offline_rl.data.reading import check_same_order
+from offline_rl.data.source import Source
+from offline_rl.data.stats import DatasetStats
+from offline_rl.evaluation.online import check_actions
+from offline_rl.inference.actor import EnvSpec
+from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import stats_from
 from offline_rl.models.networks import distinct_tensors
+from offline_rl.training.start import Description, FirstState, Start, allowed_by_either
 from offline_rl.training.task import LearnerState
-
-# A run's `policy`, `algorithm`, `connectors`, `settings` and `data`, as its checkpoints hold them.
-Description = Mapping[str, Any]
 
 Shapes = dict[str, list[int]]
 
@@ -29,63 +34,92 @@ _NOT_COMPARED = ("origin", "frozen")
 _MOST_CLASHES_SHOWN = 8
 
 
-class Start(NamedTuple):
-    """The state that the learners begin with, and lines that tell the user of it."""
-
-    state: LearnerState
-    notes: list[str]
-
-
 class _Difference(NamedTuple):
     name: str
     old: Any
     new: Any
 
 
-def resume(checkpoint: Checkpoint, description: Description, networks: nn.ModuleDict) -> Start:
-    """Refuses changes that the saved weights cannot take, and lists the others."""
-    saved = checkpoint.manifest
-    state = state_of(checkpoint)
-    clashes = _differences(_fixed_parts(saved), _fixed_parts(description))
-    if not clashes:
-        clashes = _differences(*saved_and_new_shapes(state.tensors, networks))
-    if clashes:
-        rows = []
-        for name, old, new in clashes[:_MOST_CLASHES_SHOWN]:
-            rows += [f"  {name}", f"    saved: {old}", f"    new:   {new}"]
-        raise UserError(
-            "This run cannot go on with these changes:",
-            *rows,
-            "Start a new run from its weights instead, with --warm-start RUN (warm_start=) and "
-            "another --out.",
-        )
-    before, now = (each["policy"]["connectors"] for each in (saved, description))
-    advice = "start a new run from its weights, with --warm-start RUN (warm_start=)"
-    probing.require_unchanged(before, now, "the run was trained", advice)
-    if any(saved["data"][count] != description["data"][count] for count in ("episodes", "steps")):
-        # A position in other data means nothing, so sampling starts afresh.
-        state = dataclasses.replace(state, cursor={})
-    notes = [f"Resuming from step {state.step}."]
-    for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
-        notes.append(f"  {name}: {old} -> {new}, in effect from step {state.step + 1}")
-    return Start(state, notes)
+class Resumed(Start):
+    """A run keeps its labels, its fitted statistics and its action space, even on new data."""
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._policy = checkpoint.manifest["policy"]
+        self._features = Features.from_json(self._policy["features"])
 
-def kept_stats(
-    checkpoint: Checkpoint, specs: Mapping[str, Spec], connectors: list[Connector]
-) -> dict[str, Stats]:
-    """The saved statistics. Empty if the chain or its input has changed, which `resume` reports."""
-    policy = checkpoint.manifest["policy"]
-    for name, saved_spec in policy["inputs"].items():
-        spec = specs.get(name)
-        if spec is None or (not spec.encoding and list(spec.shape) != saved_spec["shape"]):
-            return {}
-    for saved, connector in zip(policy["connectors"], connectors, strict=False):
-        if saved and not saved["decodes"]:
-            described = base.describe(connector) | {"decodes": False}
-            if _differences(saved, described):
+    def fixed_coder(self, source: Source) -> LabelCoder:
+        labels = self._features.labels
+        return LabelCoder.for_policy(labels, self._policy["inputs"], source.schema.specs)
+
+    def stats(
+        self, connectors: Sequence[Connector], source: Source, data: DatasetStats
+    ) -> dict[str, Stats]:
+        """None are kept if the chain or its input has changed, which `first_state` reports."""
+        for name, saved_spec in self._policy["inputs"].items():
+            spec = source.schema.specs.get(name)
+            if spec is None or (not spec.encoding and list(spec.shape) != saved_spec["shape"]):
                 return {}
-    return stats_from(checkpoint.tensors["policy"])
+        for saved, connector in zip(self._policy["connectors"], connectors, strict=False):
+            if saved and not saved["decodes"]:
+                described = base.describe(connector) | {"decodes": False}
+                if _differences(saved, described):
+                    return {}
+        return stats_from(self._checkpoint.tensors["policy"])
+
+    def actions(
+        self, model_actions: Spaces, env_spec: EnvSpec, is_declared: bool, has_mask: bool
+    ) -> tuple[Spaces, EnvSpec]:
+        if not is_declared:
+            env_actions = self._saved_if_compatible("env_actions", env_spec.actions)
+            env_spec = dataclasses.replace(env_spec, actions=env_actions)
+        return self._saved_if_compatible("actions", model_actions), env_spec
+
+    def allowed(self, allowed: tuple[bool, ...] | None) -> tuple[bool, ...] | None:
+        return allowed_by_either(allowed, self._policy)
+
+    def features(self, features: Features) -> Features:
+        check_same_order(self._features.reading, features.reading)
+        return self._features
+
+    def first_state(self, description: Description, networks: nn.ModuleDict) -> FirstState:
+        """Refuses changes that the saved weights cannot take, and lists the others."""
+        saved = self._checkpoint.manifest
+        state = state_of(self._checkpoint)
+        clashes = _differences(_fixed_parts(saved), _fixed_parts(description))
+        if not clashes:
+            clashes = _differences(*saved_and_new_shapes(state.tensors, networks))
+        if clashes:
+            rows = []
+            for name, old, new in clashes[:_MOST_CLASHES_SHOWN]:
+                rows += [f"  {name}", f"    saved: {old}", f"    new:   {new}"]
+            raise UserError(
+                "This run cannot go on with these changes:",
+                *rows,
+                "Start a new run from its weights instead, with --warm-start RUN (warm_start=) and "
+                "another --out.",
+            )
+        before, now = (each["policy"]["connectors"] for each in (saved, description))
+        advice = "start a new run from its weights, with --warm-start RUN (warm_start=)"
+        probing.require_unchanged(before, now, "the run was trained", advice)
+        if any(
+            saved["data"][count] != description["data"][count] for count in ("episodes", "steps")
+        ):
+            # A position in other data means nothing, so sampling starts afresh.
+            state = dataclasses.replace(state, cursor={})
+        notes = [f"Resuming from step {state.step}."]
+        for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
+            notes.append(f"  {name}: {old} -> {new}, in effect from step {state.step + 1}")
+        return FirstState(state, notes)
+
+    def _saved_if_compatible(self, key: str, new: Spaces) -> Spaces:
+        """If the saved spaces cannot hold the new ones, `first_state` reports the change."""
+        saved = spaces_from_json(self._policy[key])
+        try:
+            check_actions(new, saved)
+        except UserError:
+            return new
+        return saved
 
 
 def state_of(checkpoint: Checkpoint) -> LearnerState:

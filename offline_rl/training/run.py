@@ -6,12 +6,11 @@ import importlib.metadata
 import platform
 import signal
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import CONFIG, RunFolder
 from offline_rl.core import user_code
 from offline_rl.core.addresses import without_secrets
@@ -22,6 +21,8 @@ from offline_rl.core.version import VERSION
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.store import PathLike
 from offline_rl.distributed import node_sharing, torchrun
+from offline_rl.distributed.scaling import Scaling
+from offline_rl.envs.making import EnvLike
 from offline_rl.inference.loading import checkpoint_address, open_checkpoint
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.provenance import Provenance
@@ -30,7 +31,10 @@ from offline_rl.training import devices, launching
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
+from offline_rl.training.resuming import Resumed
+from offline_rl.training.settings import SETTING_NAMES, UNSET
 from offline_rl.training.setup import RunSetup, set_up
+from offline_rl.training.start import Start
 from offline_rl.training.task import LearnerState
 from offline_rl.training.warm_start import WarmStart
 
@@ -53,15 +57,13 @@ class Result:
         return f"Result(path={without_secrets(self.path)!r}, {counts})"
 
 
-class _SavedRun(NamedTuple):
-    """What a run's folder holds to go on from. One that died early has only a configuration."""
+class _Folder(NamedTuple):
+    """What a run's folder holds. A run that died early has a configuration and no checkpoint."""
 
-    config: dict[str, Any] | None = None
-    checkpoint: Checkpoint | None = None
-    # Another run's checkpoint to take weights from, if this run has none yet.
-    warm_start: Checkpoint | None = None
-    # The folder of the checkpoint that the run began from, which repeating it needs.
-    warm_start_path: str | None = None
+    config: dict[str, Any] | None
+    start: Start
+    # The checkpoint that the run began from, which repeating it needs.
+    warm_start_path: str | None
 
 
 def train(
@@ -76,7 +78,35 @@ def train(
     code: PathLike | Sequence[PathLike] = (),
     callback: Callback | None = None,
     progress: bool = True,
-    **settings: Any,
+    steps: int | None = UNSET,
+    max_seconds: float | None = UNSET,
+    stop_return: float | None = UNSET,
+    seed: int = UNSET,
+    env: EnvLike | None = UNSET,
+    action_scale: str = UNSET,
+    action_space: str = UNSET,
+    seq_len: int | None = UNSET,
+    burn_in: int | None = UNSET,
+    chunk: int | None = UNSET,
+    play: int | None = UNSET,
+    ema: float | None = UNSET,
+    holdout: float = UNSET,
+    device: str = UNSET,
+    precision: str = UNSET,
+    fast: bool = UNSET,
+    memory_budget: int | str | None = UNSET,
+    stream: bool = UNSET,
+    reuse: int = UNSET,
+    num_learners: int = UNSET,
+    scaling: Scaling | None = UNSET,
+    lr_scaling: str | None = UNSET,
+    log_every: int = UNSET,
+    checkpoint_every: int = UNSET,
+    keep: int = UNSET,
+    eval_every: int | None = UNSET,
+    eval_episodes: int = UNSET,
+    eval_parallel: bool = UNSET,
+    **unknown: Never,
 ) -> Result:
     """Trains a policy, and saves the run in the folder or URI `out`.
 
@@ -87,9 +117,38 @@ def train(
         warm_start: A run or checkpoint whose policy to start from, as far as it fits.
         code: Python files that define your own classes, for a resumed run.
         callback: Gets each record of metrics. Returning True stops the run.
-        settings: `steps`, `max_seconds`, `stop_return`, `env`, `seed`, `num_learners`,
-            `memory_budget` and the others that docs/training.md lists.
+        steps: Updates in total. The default is 5,000, or no limit with `max_seconds` alone.
+        max_seconds: Stops after training this long.
+        stop_return: Stops once an evaluation reaches this return.
+        seed: For the initial weights, the batches and evaluation. The default is 0.
+        env: An id or a factory. It gives the action space, and is played at the end.
+        action_scale: `raw`, or `normalized` if the data's ±1 means the environment's bounds.
+        action_space: `discrete` or `continuous` overrules what the actions look like.
+        seq_len: For a recurrent model, the steps to train on in each sequence. Up to 32 by default.
+        burn_in: Earlier steps that only warm its state up. The default is half of `seq_len`.
+        chunk: Trains on this many actions from each step on.
+        play: How many of those are played before the policy looks again. The default is all.
+        ema: Such as 0.999. The policy that is saved is then a moving average of the trained one.
+        holdout: The share of episodes that is held out for validation. The default is 0.05.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        precision: `auto`, `fp32` or `bf16`.
+        fast: False runs each update in plain PyTorch, with none of the fast paths.
+        memory_budget: For the data on one node, such as `2GB`. The default is half of the memory.
+        stream: Reads the files in each pass, and keeps nothing on the disk.
+        reuse: How often a stream samples each step before it moves on. The default is 1.
+        num_learners: Processes that share each batch, on Ray. The default is 1.
+        scaling: What each of them asks of the cluster.
+        lr_scaling: `sqrt` or `linear` takes the algorithm's `lr` as that for a batch of 256.
+        log_every: The default is 100 updates.
+        checkpoint_every: The default is 1,000 updates.
+        keep: How many checkpoints to keep, beside the best one. The default is 3.
+        eval_every: Plays `env` this often. The default is only at the end.
+        eval_episodes: The default is 10.
+        eval_parallel: Plays in another process, while training goes on.
     """
+    arguments = dict(locals())
+    settings = {name: arguments[name] for name in SETTING_NAMES if arguments[name] is not UNSET}
+    settings |= unknown
     user_code.load_all(code)
     folder = RunFolder(out)
     with exit_on_termination(), contextlib.ExitStack() as stack:
@@ -99,7 +158,7 @@ def train(
             group = stack.enter_context(torchrun.joined(settings.get("device") != "cpu"))
         is_first = group is None or group.rank == 0
 
-        def open_folder() -> _SavedRun:
+        def open_folder() -> _Folder:
             stack.enter_context(folder.owned())
             return _open_folder(folder, resume, warm_start, has_data=data is not None)
 
@@ -117,19 +176,17 @@ def train(
         resources = None if group else launching.resources_for(request.settings, tell)
 
         def prepare() -> RunSetup:
-            room = launching.room_for(request.settings, group, resources)
-            warm = WarmStart(saved.warm_start) if saved.warm_start else None
-            setup = set_up(request, saved.checkpoint, warm, room, progress and is_first)
+            budget = launching.budget_for(request.settings, group, resources)
+            setup = set_up(request, saved.start, budget, progress and is_first)
             if saved.warm_start_path:
                 setup.description["warm_start"] = without_secrets(saved.warm_start_path)
             tell(setup.summary)
-            setup.load_data()
             return setup
 
         setup = node_sharing.once_per_node(prepare, group) if group else prepare()
         if group and not is_first:
             with _signals_ignored():
-                state = learn(setup.task, setup.arrays, group, lambda report: False)
+                state = learn(setup.task, group, lambda report: False)
             return _result(folder, setup, state, metrics={})
 
         setup.description["versions"] = _versions()
@@ -142,7 +199,7 @@ def train(
                     "--steps (steps=)."
                 )
             elif group:
-                learn(setup.task, setup.arrays, group, monitor)
+                learn(setup.task, group, monitor)
             elif resources:
                 launching.run_on_ray(setup, monitor, resources, tell)
             else:
@@ -160,32 +217,26 @@ def train(
 
 def _open_folder(
     folder: RunFolder, resume: bool, warm_start: PathLike | None, has_data: bool
-) -> _SavedRun:
-    saved = _saved_run(folder, resume, has_data)
-    if saved.checkpoint or warm_start is None:
-        config = saved.config or {}
-        return saved._replace(warm_start_path=config.get("warm_start"))
-    checkpoint = open_checkpoint(warm_start, ("policy", "learner"))
-    return saved._replace(
-        warm_start=checkpoint, warm_start_path=checkpoint_address(warm_start, checkpoint)
-    )
-
-
-def _saved_run(folder: RunFolder, resume: bool, has_data: bool) -> _SavedRun:
+) -> _Folder:
     """Refuses a folder that holds something else than what the user expects there."""
-    if not resume:
-        if not folder.is_empty() and not _holds_failed_start(folder):
-            raise UserError(
-                f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or "
-                "choose another --out."
-            )
-        return _SavedRun()
-    checkpoint = folder.latest()
-    config = checkpoint.manifest if checkpoint else folder.read_config()
-    # With data and an empty folder, the same command starts a run and later goes on with it.
-    if config is None and not (has_data and folder.is_empty()):
-        raise UserError(f"{folder.name} holds no run to resume. Check the path.")
-    return _SavedRun(config, checkpoint)
+    config = None
+    if resume:
+        if checkpoint := folder.latest():
+            config = checkpoint.manifest
+            return _Folder(config, Resumed(checkpoint), config.get("warm_start"))
+        config = folder.read_config()
+        # With data and an empty folder, the same command starts a run and later goes on with it.
+        if config is None and not (has_data and folder.is_empty()):
+            raise UserError(f"{folder.name} holds no run to resume. Check the path.")
+    elif not folder.is_empty() and not _holds_failed_start(folder):
+        raise UserError(
+            f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or "
+            "choose another --out."
+        )
+    if warm_start is None:
+        return _Folder(config, Start(), (config or {}).get("warm_start"))
+    earlier = open_checkpoint(warm_start, ("policy", "learner"))
+    return _Folder(config, WarmStart(earlier), checkpoint_address(warm_start, earlier))
 
 
 def _holds_failed_start(folder: RunFolder) -> bool:

@@ -1,6 +1,7 @@
 """The settings of a run that are not the algorithm's."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +21,20 @@ _POSITIVE = (
 )  # fmt: skip
 
 
+class _Unset(enum.Enum):
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+# For a keyword of `train` that is not given. It takes its default, or a resumed run's own value.
+UNSET: Any = _Unset.UNSET
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The keywords of `train`. docs/training.md explains each of them."""
+    """The settings of a run, with their defaults. `train` explains each of them."""
 
     steps: int | None = None
     max_seconds: float | None = None
@@ -75,11 +87,10 @@ class Settings:
 
     @staticmethod
     def of(given: dict[str, Any]) -> "Settings":
-        known = [field.name for field in dataclasses.fields(Settings)]
-        if unknown := [name for name in given if name not in known]:
+        if unknown := [name for name in given if name not in SETTING_NAMES]:
             raise UserError(
                 f"train has no setting {unknown[0]!r}. lr and batch_size belong to the algorithm, "
-                f"as in BC(lr=3e-4). The settings are: {', '.join(known)}."
+                f"as in BC(lr=3e-4). The settings are: {', '.join(SETTING_NAMES)}."
             )
         if isinstance(given.get("scaling"), dict):
             given = given | {"scaling": Scaling(**given["scaling"])}
@@ -126,3 +137,6 @@ class Settings:
         fields["env"] = self.env if isinstance(self.env, str) else None
         fields["scaling"] = dataclasses.asdict(self.scaling) if self.scaling else None
         return serialization.as_json(fields, "The run")
+
+
+SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))

@@ -1,22 +1,68 @@
 """Settles the action space, between what the data shows and what the environment declares."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping
 
 import numpy as np
 import torch
 
 from offline_rl.connectors.base import Stats
+from offline_rl.connectors.builtin.actions import ActionMask
 from offline_rl.connectors.builtin.ranges import ScaleObs
+from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError, warn
 from offline_rl.core.specs import Space, Spaces, Spec, squeezed
 from offline_rl.data.source import Source
 from offline_rl.data.stats import MOST_COUNTED, DatasetStats
-from offline_rl.evaluation.online import check_actions
+from offline_rl.envs import making
 from offline_rl.inference.actor import EnvSpec
 from offline_rl.loader import fitting
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.opening import Survey
+from offline_rl.training.settings import Settings
+from offline_rl.training.start import Start
+
+
+def declared_by(settings: Settings, source: Source) -> Spaces:
+    """The environment's spaces, or else those that the data stores."""
+    stored = source.spaces
+    if settings.action_space != "auto":
+        return {name: stored[name] for name in column_names.under("obs", stored)}
+    if settings.env is None:
+        return stored
+    with making.create(settings.env) as env:
+        declared = making.spaces_of(env)
+    check_shapes(declared, source.schema.specs, "action")
+    return declared
+
+
+def of_policy(
+    plan: BatchPlan,
+    survey: Survey,
+    settings: Settings,
+    declared: Spaces,
+    expected: Spaces,
+    start: Start,
+) -> tuple[Spaces, EnvSpec]:
+    """The spaces of the model's actions, and what the policy takes from and gives to its caller."""
+    chain, stats = plan.chain, survey.stats
+    assert stats is not None
+    normalized = settings.action_scale == "normalized"
+    logged = _of_data(chain, stats, expected, normalized, settings.action_space)
+    _refuse_masked_actions(survey.source, plan, logged)
+    model_actions, env_spec = start.actions(
+        _of_model(chain, logged, survey.source),
+        _env_spec(declared, logged, chain.inputs, normalized),
+        is_declared=bool(expected),
+        has_mask="action_mask" in chain.outputs,
+    )
+    allowed = None if expected else _logged_choices(chain, stats, model_actions)
+    return model_actions, dataclasses.replace(env_spec, allowed=start.allowed(allowed))
 
 
 def expected_in_data(declared: Spaces, normalized: bool) -> Spaces:
@@ -60,7 +106,7 @@ def check_shapes(
     )
 
 
-def of_data(
+def _of_data(
     chain: Chain, stats: DatasetStats, expected: Spaces, normalized: bool, action_space: str
 ) -> Spaces:
     """The spaces of the logged actions.
@@ -105,7 +151,7 @@ def _inferred(name: str, spec: Spec, stats: DatasetStats, action_space: str) -> 
     return space
 
 
-def logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[bool, ...] | None:
+def _logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[bool, ...] | None:
     """An action mask that allows only the choices in the data. None if no mask is called for."""
     if "action_mask" in chain.outputs or any(map(chain.inverses, actions)):
         return None
@@ -123,7 +169,7 @@ def logged_choices(chain: Chain, stats: DatasetStats, actions: Spaces) -> tuple[
     return None if all(mask) else tuple(mask)
 
 
-def of_model(chain: Chain, data_spaces: Spaces, source: Source) -> Spaces:
+def _of_model(chain: Chain, data_spaces: Spaces, source: Source) -> Spaces:
     """The data's spaces, after the connectors that change actions."""
     spaces = dict(data_spaces)
     for name, space in data_spaces.items():
@@ -147,7 +193,10 @@ def of_model(chain: Chain, data_spaces: Spaces, source: Source) -> Spaces:
 def _measured(chain: Chain, name: str, source: Source) -> Space:
     """Measures the range of an action that depends on other columns, in a pass over the data."""
     connectors = [*chain.connectors, _Range(column=name)]
-    measuring = fitting.fitted_chain(connectors, source, chain.stats, chain.chunk)
+    specs, samples = source.schema.specs, source.example.columns
+    measuring = fitting.fitted(
+        build(connectors, specs, chain.stats, samples, chunk=chain.chunk), source
+    )
     stats = measuring.stages[measuring.outputs[name]].stats
     spec = chain.output_specs[name]
     return Space.of(not spec.is_float, spec.shape, spec.dtype, stats["low"], stats["high"])
@@ -164,7 +213,7 @@ class _Range(ScaleObs):
         return values
 
 
-def env_spec(
+def _env_spec(
     declared: Spaces, data_spaces: Spaces, inputs: Mapping[str, Spec], normalized: bool
 ) -> EnvSpec:
     """What the policy takes and gives: as declared, or else as in the data."""
@@ -175,15 +224,6 @@ def env_spec(
         if name in inputs
     }
     return EnvSpec(actions, observations, normalized)
-
-
-def saved_if_compatible(saved: Spaces, new: Spaces) -> Spaces:
-    """A resumed run keeps its action space. If it cannot, comparing the two runs reports that."""
-    try:
-        check_actions(new, saved)
-    except UserError:
-        return new
-    return saved
 
 
 def _warn_if_normalized(used: Space, declared: Space) -> None:
@@ -214,3 +254,40 @@ def _fitted_to_mask(spaces: Spaces, mask: Spec, is_declared: bool) -> Spaces:
             "choices."
         )
     return spaces
+
+
+def _refuse_masked_actions(source: Source, plan: BatchPlan, spaces: Spaces) -> None:
+    """Checks that a stored mask allows every logged action. A computed mask is not checked."""
+    if "action_mask" not in plan.outputs:
+        return
+    stage = plan.chain.stages.get(plan.outputs["action_mask"])
+    if stage is not None and not isinstance(stage.connector, ActionMask):
+        return
+    column = stage.connector.column if stage else "action_mask"
+    check = functools.partial(_check_mask, column, spaces)
+    for _ in source.map(check, source.request(plan.wanted)):
+        pass
+
+
+def _check_mask(column: str, spaces: Spaces, block: Episodes) -> None:
+    if column not in block.columns:
+        return
+    mask = cols.unpacked(block.columns[column])
+    if column_names.root(column) == "obs":
+        mask = mask[block.obs_rows]
+    steps = np.arange(block.steps)
+    # The mask lists the choices of each discrete component in turn.
+    first_choice = 0
+    for name, space in spaces.items():
+        if not space.discrete:
+            continue
+        components = block.columns[name].reshape(block.steps, -1).T.astype(np.int64)
+        lows, highs = np.array(space.bounds, np.int64)
+        for taken, low, high in zip(components, lows, highs, strict=True):
+            forbidden = mask[steps, first_choice + taken - low] == 0
+            if forbidden.any():
+                raise DataError(
+                    f"{block.place(name, int(forbidden.argmax()))}: '{column}' forbids the action "
+                    "that was taken. A mask must be nonzero for the allowed actions."
+                )
+            first_choice += high - low + 1

@@ -17,7 +17,7 @@ from offline_rl.core.errors import TrainingError, UserError, import_ray, require
 from offline_rl.core.terminal import aligned, say
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.storage.store import PathLike
-from offline_rl.loader.preparing.api import prepare
+from offline_rl.loader.preparing.prepare import prepare
 from offline_rl.models.config import Model, as_model
 from offline_rl.training.request import ModelLike, read_again
 from offline_rl.training.run import train

@@ -2,27 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.core import serialization
-from offline_rl.core.episode_arrays import EpisodeArrays
-from offline_rl.data.source import Source
 from offline_rl.distributed import node_sharing
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.loader import Loader
-from offline_rl.loader.memory_plan import MemoryPlan
+from offline_rl.loader.opening import OpenData
 from offline_rl.loader.prefetch import in_background
-from offline_rl.loader.stores.base import Cursor, Store
-from offline_rl.loader.stores.loading import load_mapped
-from offline_rl.loader.stores.resident import ResidentStore
-from offline_rl.loader.stores.stream_reader import StreamReader
-from offline_rl.loader.stores.streaming import Feeder, StreamingStore
+from offline_rl.loader.stores.base import Cursor
+from offline_rl.loader.stores.streaming import Feeder
 from offline_rl.models.encoders import own_encoders
 from offline_rl.training.settings import Settings
 
@@ -51,37 +44,32 @@ class LearnerReport:
     networks: dict[str, nn.Module] | None = None
 
 
-class LearnerData(NamedTuple):
-    """What the learners train on."""
-
-    # None once resident data is loaded. That comes beside the task, so that it can be shared.
-    source: Source | None
-    memory: MemoryPlan
-    holdout: Holdout
-    # Gets a shard that only the node which prepared it has.
-    fetch: Callable[[str], bytes] | None = None
-
-
 @dataclasses.dataclass(frozen=True)
 class LearnerTask:
     """All that a learner needs, in a form that can be sent to another process."""
 
     algorithm: Algorithm
     networks: nn.ModuleDict
-    batch_plan: BatchPlan
+    data: OpenData
     settings: Settings
     start: LearnerState
     has_pictures: bool
-    data: LearnerData
+
+    @property
+    def batch_plan(self) -> BatchPlan:
+        return self.data.plan
 
     @functools.cached_property
     def has_user_loss_or_model(self) -> bool:
         return not serialization.is_ours(type(self.algorithm)) or bool(own_encoders(self.networks))
 
-    def loader(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Loader:
+    def loader(self, group: LearnerGroup) -> Loader:
         """This learner's rows of the endless batches, from where the start state left off."""
+        feed: Feeder = in_background
+        if group.world > 1:
+            feed = functools.partial(node_sharing.each_once_per_node, group.for_feeding())
         return Loader(
-            self._store(arrays, group),
+            self.data.store(group.device, group.on_device, self.settings.reuse, feed),
             self.batch_plan,
             self.algorithm.batch_size,
             self.settings.seed,
@@ -90,17 +78,3 @@ class LearnerTask:
             device=group.device,
             cursor=self.start.cursor,
         )
-
-    def _store(self, arrays: EpisodeArrays | None, group: LearnerGroup) -> Store:
-        plan = self.batch_plan
-        source, memory, holdout, fetch = self.data
-        if arrays is None:
-            assert source is not None
-            if memory.mode == "streamed":
-                reader = StreamReader(source, plan, memory, holdout, is_shared=group.world > 1)
-                feed: Feeder = in_background
-                if group.world > 1:
-                    feed = functools.partial(node_sharing.each_once_per_node, group.for_feeding())
-                return StreamingStore(reader, self.settings.reuse, feed)
-            arrays = load_mapped(source, plan, memory, holdout, fetch)
-        return ResidentStore(arrays, plan.sample_spec, group.device, group.on_device)

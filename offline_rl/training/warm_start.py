@@ -28,29 +28,31 @@ from offline_rl.data.labels import TEXT, Labels
 from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
+from offline_rl.inference.actor import EnvSpec
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import connectors_from_json, stats_from
 from offline_rl.loader.preparing import baked
 from offline_rl.training import resuming
 from offline_rl.training.request import RunRequest
+from offline_rl.training.start import Description, FirstState, Start, allowed_by_either
 from offline_rl.training.task import LearnerState
 
 # A run adds these by itself, to suit its own data and model.
 _ADDED_BY_THE_RUN = (DecodePNG, FillMissing, OneHotLabels, StateColumns)
 
 
-class WarmStart:
+class WarmStart(Start):
     """Each method gives one part of the new run, changed so that the policy acts as it did."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+        self._checkpoint = checkpoint
         self._policy = checkpoint.manifest["policy"]
         self._inputs = specs_from_json(self._policy["inputs"])
         self._features = Features.from_json(self._policy["features"])
         # For the run's summary: what could not be taken over.
         self._notes: list[str] = []
 
-    def with_chain(self, request: RunRequest) -> RunRequest:
+    def request(self, request: RunRequest) -> RunRequest:
         """A request that names no connectors gets those that the earlier policy acts through."""
         source = request.source
         check_same_order(self._features.reading, source.reading)
@@ -89,7 +91,7 @@ class WarmStart:
         earlier = {}
         described = self._policy["connectors"]
         try:
-            saved = stats_from(self.checkpoint.tensors["policy"])
+            saved = stats_from(self._checkpoint.tensors["policy"])
             chain = build(connectors_from_json(described), self._inputs, saved)
             advice = "let this run learn the change"
             probing.require_unchanged(described, probing.described(chain), "then", advice)
@@ -113,7 +115,18 @@ class WarmStart:
                 kept[stage.name] = stats
         return kept
 
-    def actions(self, spaces: Spaces, key: str, is_fixed: bool) -> Spaces:
+    def actions(
+        self, model_actions: Spaces, env_spec: EnvSpec, is_declared: bool, has_mask: bool
+    ) -> tuple[Spaces, EnvSpec]:
+        if not is_declared:
+            env_actions = self._widened(env_spec.actions, "env_actions", has_mask)
+            env_spec = dataclasses.replace(env_spec, actions=env_actions)
+        return self._widened(model_actions, "actions", is_declared or has_mask), env_spec
+
+    def allowed(self, allowed: tuple[bool, ...] | None) -> tuple[bool, ...] | None:
+        return allowed_by_either(allowed, self._policy)
+
+    def _widened(self, spaces: Spaces, key: str, is_fixed: bool) -> Spaces:
         """The spaces saved under `key`, widened to hold these.
 
         `is_fixed` says that an environment or a mask sets the number of discrete choices.
@@ -131,9 +144,9 @@ class WarmStart:
                 self._notes.append(f"{name} was {old}, and is now {result[name]}")
         return result
 
-    def weights(self, networks: nn.ModuleDict) -> resuming.Start:
+    def first_state(self, description: Description, networks: nn.ModuleDict) -> FirstState:
         """Takes the weights whose name and shape fit, and lists the rest."""
-        saved = resuming.state_of(self.checkpoint).tensors
+        saved = resuming.state_of(self._checkpoint).tensors
         saved_shapes, shapes = resuming.saved_and_new_shapes(saved, networks)
         fitting = {name: saved[name] for name in shapes if saved_shapes.get(name) == shapes[name]}
         notes = list(self._notes)
@@ -146,7 +159,7 @@ class WarmStart:
                 short_names = [name.removeprefix("networks.") for name in names]
                 notes.append(f"{heading}: {', '.join(short_names)}")
         heading = f"Warm start: {len(fitting)} of {len(shapes)} tensors are loaded."
-        return resuming.Start(LearnerState(tensors=fitting), [heading, *(f"  {n}" for n in notes)])
+        return FirstState(LearnerState(tensors=fitting), [heading, *(f"  {n}" for n in notes)])
 
 
 def _lineage(chain: Chain, stage: Stage) -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ FOUR_LAYERS = orl.Model(
     convs=((16, 4, 2, 1), (32, 4, 2, 1), (64, 4, 2, 1), (128, 4, 2, 1)), hidden=(256,)
 )
 BUDGET = 500_000_000
-# Updates that are not timed. The first twenty take a plainer path than all later ones.
+# Updates that are not timed.
 WARM_UP = 40
 STREAMING = {"stream": True, "memory_budget": BUDGET}
 
@@ -168,23 +168,26 @@ def pong_resident(folder: Path, precision: str = "auto", updates: int = 160) -> 
 def learner_and_batch(
     data: orl.Dataset, device: str, batch_size: int, chain: Any = STACKS, model: Any = None
 ) -> tuple[Any, Any]:
+    from offline_rl.core.memory import Budget, budget_bytes
     from offline_rl.distributed.group import LearnerGroup
     from offline_rl.training import devices
     from offline_rl.training.learner import Learner
     from offline_rl.training.request import RunRequest
     from offline_rl.training.setup import set_up
+    from offline_rl.training.start import Start
 
     request = RunRequest.of(orl.BC(batch_size=batch_size), data, chain, model, {})
     group = LearnerGroup(devices.local_device(device))
     batch = next(orl.batches(data, connectors=chain, batch_size=batch_size, device=group.device))
-    return Learner(set_up(request).task, group), batch
+    return Learner(set_up(request, Start(), Budget(budget_bytes(None))).task, group), batch
 
 
 def bare_updates(data: orl.Dataset, batch_size: int, **settings: Any) -> Result:
     learner, batch = learner_and_batch(data, "cpu", batch_size, **settings)
-    for _ in range(WARM_UP):
-        learner.update(batch)
-    return timing.repeat(lambda: learner.update(batch), batch_size, seconds=8)
+    with learner.sped_up():
+        for _ in range(WARM_UP):
+            learner.update(batch)
+        return timing.repeat(lambda: learner.update(batch), batch_size, seconds=8)
 
 
 def pong_bare(folder: Path) -> Result:

@@ -72,7 +72,7 @@ def test_long_texts_that_come_late_are_read_a_few_rows_at_a_time(tmp_path):
     notes = ["short"] * 500 + ["long" * 5000] * 1500
     rows = [{"episode": n // 10, "obs": n, "action": 0, "note": x} for n, x in enumerate(notes)]
     source = orl.read(write_parquet(tmp_path / "log.parquet", rows))._source
-    source.allowance = memory.Allowance(40_000_000)
+    source.budget = memory.Budget(40_000_000)
     blocks = list(source.map())
     assert sum(block.steps for block in blocks) == 2000
     assert max(block.nbytes for block in blocks) < 8_000_000

@@ -3,10 +3,12 @@ import pytest
 from helpers import TINY, dataset, random_episodes, train
 
 import offline_rl as orl
+from offline_rl.core.memory import Budget
 from offline_rl.data.stats import DatasetStats
 from offline_rl.loader.holdout import Holdout
 from offline_rl.training.request import RunRequest
 from offline_rl.training.setup import set_up
+from offline_rl.training.start import Start
 
 
 @pytest.mark.parametrize("differing", ["obs", "last action"])
@@ -39,7 +41,9 @@ def test_every_case_stays_in_training_and_the_share_is_still_held_out(seed, case
         obs["task"] = tasks[case]
     actions = {"action": task, "one-hot action": np.eye(21)[task]}.get(case, obs["x"])
     data = orl.from_arrays(obs, actions, episode_id=np.arange(180) // 3)
-    setup = set_up(RunRequest.of(orl.BC(), data, None, TINY, {"holdout": 0.3}))
+    setup = set_up(
+        RunRequest.of(orl.BC(), data, None, TINY, {"holdout": 0.3}), Start(), Budget(10**9)
+    )
     (is_held_out,) = data._source.map(setup.task.data.holdout.is_held_out)
     assert is_held_out.sum() == 18 and not task[::3][is_held_out].any()
 

@@ -256,7 +256,7 @@ def test_a_stage_that_gives_an_unsigned_type_loses_no_step(options):
 
 @pytest.fixture
 def threaded(monkeypatch):
-    uses_threads = "offline_rl.loader.batching.BatchBuilder._uses_threads"
+    uses_threads = "offline_rl.loader.batch_builder.BatchBuilder._uses_threads"
     monkeypatch.setattr(uses_threads, lambda builder, pool: pool.builds_ahead)
 
 

@@ -1,4 +1,6 @@
+import dataclasses
 import importlib.metadata
+import inspect
 import json
 import os
 import signal
@@ -17,6 +19,7 @@ import offline_rl as orl
 from offline_rl.data.containers import tfrecord
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.listing import find
+from offline_rl.training.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -109,3 +112,12 @@ def test_runs_stop_at_a_return_a_time_or_the_callback_s_word(cartpole, tmp_path)
     assert reached.metrics["return_mean"] >= 100 and reached.steps <= 200
     assert run("time", max_seconds=1e-9).steps == 1
     assert run("callback", log_every=3, callback=lambda record: True).steps == 3
+
+
+def test_each_setting_is_a_typed_and_documented_keyword_of_train(tmp_path):
+    parameters = inspect.signature(orl.train).parameters
+    for field in dataclasses.fields(Settings):
+        assert parameters[field.name].annotation == field.type
+        assert f" {field.name}: " in orl.train.__doc__
+    with pytest.raises(orl.UserError, match="no setting 'lr'"):
+        orl.train(orl.BC(), orl.from_arrays([0, 1], [0, 1]), out=tmp_path, lr=0.1)

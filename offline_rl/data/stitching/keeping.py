@@ -9,7 +9,7 @@ from pathlib import Path
 
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
-from offline_rl.core.memory import Allowance
+from offline_rl.core.memory import Budget
 from offline_rl.data.prepared import cache
 from offline_rl.execution.ray_transport import CompactPickler
 
@@ -60,11 +60,11 @@ class KeptBlocks:
 class BlockKeeper:
     """Takes the blocks of one slice after another. What finds no room is read again later."""
 
-    def __init__(self, allowance: Allowance, in_process: bool) -> None:
-        share = min(_MOST_IN_MEMORY, int(_SHARE_OF_BUDGET * allowance.budget))
+    def __init__(self, budget: Budget, in_process: bool) -> None:
+        share = min(_MOST_IN_MEMORY, int(_SHARE_OF_BUDGET * budget.nbytes))
         # Tasks in other processes cannot use this one's memory.
         self._memory_bytes = share if in_process else 0
-        self._may_spill = allowance.may_spill
+        self._may_spill = budget.may_spill
         self.clear()
 
     def clear(self) -> None:

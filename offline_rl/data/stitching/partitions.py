@@ -15,7 +15,7 @@ import numpy as np
 from offline_rl.core import columns as cols
 from offline_rl.core import memory
 from offline_rl.core.columns import Columns
-from offline_rl.core.memory import Allowance
+from offline_rl.core.memory import Budget
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import skipping
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning, merge_small
@@ -57,13 +57,13 @@ class PartitionPlan:
 
 
 def plan_partitions(
-    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
+    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, budget: Budget
 ) -> PartitionPlan:
-    block_bytes = memory.block_bytes(allowance.budget)
-    options = options.replace(budget=allowance.budget, block_bytes=block_bytes)
+    block_bytes = memory.block_bytes(budget.nbytes)
+    options = options.replace(budget=budget.nbytes, block_bytes=block_bytes)
     tables = [each for each in slices if not each.whole_episodes]
     others = [each for each in slices if each.whole_episodes]
-    plan = _plan_tables(tables, options, engine, allowance) if tables else PartitionPlan()
+    plan = _plan_tables(tables, options, engine, budget) if tables else PartitionPlan()
     plan.readers += [functools.partial(_merged_blocks, each.read) for each in others]
     plan.extents += [1] * len(others)
     plan.reading = Reading.merge([plan.reading, *(each.reading for each in others)])
@@ -75,9 +75,9 @@ def _merged_blocks(read: BlockReader, options: ReadOptions) -> Iterator[Block]:
 
 
 def _plan_tables(
-    slices: list[FileSlice], options: ReadOptions, engine: Engine, allowance: Allowance
+    slices: list[FileSlice], options: ReadOptions, engine: Engine, budget: Budget
 ) -> PartitionPlan:
-    keeper = BlockKeeper(allowance, engine.in_process)
+    keeper = BlockKeeper(budget, engine.in_process)
     stitched = stitch(slices, options, engine, keeper)
     index = stitched.index
     plan = PartitionPlan([], [], stitched.reading, index.evidence.warnings, index.readers)
@@ -92,7 +92,7 @@ def _plan_tables(
     name = next(each.name for each in everything.slices if number in each.episode)
     memory.require(
         longest * bytes_a_row,
-        allowance.budget,
+        budget.nbytes,
         f"{name}: an episode of {longest:,} rows",
         ", or cut the episodes with --time-limit if they are unmarked",
     )
@@ -105,7 +105,7 @@ def _plan_tables(
         gatherers = [everything] if count == 1 and engine.in_process else []
     plan.extents = np.diff(starts, append=len(everything.episodes)).tolist()
 
-    room = memory.workspace(allowance.budget)
+    room = memory.workspace(budget.nbytes)
     if gatherers and _most_rows_waiting(everything) * bytes_a_row <= room:
         plan.readers = list(gatherers)
         return plan

@@ -70,7 +70,7 @@ class Recipe:
     def items(self, numbers: Collection[int]) -> Generator[Item, None, None]:
         """Reads these partitions. Their blocks come in any order."""
         source = self.source
-        budget = source.allowance.budget
+        budget = source.budget.nbytes
         engine = source.reading_engine.replace(queue_bytes=budget // 4)
         usual = min(_LARGEST_SHARD_BYTES, max(_USUAL_SHARD_BYTES, source.size // _USUAL_SHARDS))
         affordable = budget // (_BLOCKS_PER_WORKER * engine.threads)

@@ -6,13 +6,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from offline_rl.connectors.base import Fitted
 from offline_rl.core import column_names, heap
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import warn
-from offline_rl.core.memory import Allowance
 from offline_rl.core.progress import Progress
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import Packing
@@ -25,7 +23,7 @@ from offline_rl.data.source import Partition, ReadRequest, Source
 from offline_rl.data.stats import DataSize
 from offline_rl.execution.engines import Engine
 from offline_rl.loader.batch_plan import BatchPlan
-from offline_rl.loader.memory_plan import Room, StreamSizes, resident_bytes
+from offline_rl.loader.memory_plan import StreamSizes, resident_bytes
 from offline_rl.loader.preparing import baking, storing
 from offline_rl.loader.preparing.recipe import Recipe
 
@@ -33,37 +31,25 @@ from offline_rl.loader.preparing.recipe import Recipe
 _MIN_PARTITIONS_TO_STREAM = 8
 
 
-class Staged(NamedTuple):
-    """A source that is cheap to read again, or else one that has to be streamed."""
-
-    source: Source
-    is_streamed: bool = False
-
-
-def allow(source: Source, budget: int, stream: bool) -> None:
-    """Tells a source what its indexing may take. Call it before anything asks for the schema."""
-    source.allowance = Allowance(budget, may_spill=not (stream or source.is_in_memory))
-
-
 def staged(
-    source: Source, plan: BatchPlan, room: Room, stream: bool, shows_progress: bool
-) -> Staged:
-    """Makes a source cheap to read again, or marks it for streaming. `plan` need not be fitted."""
+    source: Source, plan: BatchPlan, stream: bool, shows_progress: bool
+) -> tuple[Source, bool]:
+    """Gives a source that is cheap to read again if it can, and says whether to stream instead."""
     source.check_files()
     try:
         if source.prepared:
-            return Staged(_with_local_shards(source))
-        if stream and _streams_well(source, plan, room):
-            return Staged(source, is_streamed=True)
-        if source.is_in_memory and _fits_as_it_is(source, plan, room):
-            return Staged(source)
-        result = _read_once(_recipe(source, plan), plan, room, shows_progress)
+            return _with_local_shards(source), False
+        if stream and _streams_well(source, plan):
+            return source, True
+        if source.is_in_memory and _fits_as_it_is(source, plan):
+            return source, False
+        result = _read_once(_recipe(source, plan), plan, shows_progress)
     except cache.NoRoomError as error:
         warn(f"{error} Until then it is streamed, with a shuffle that is not global.")
-        return Staged(source, is_streamed=True)
+        return source, True
     source.release()
     heap.release_freed_memory()
-    return Staged(result)
+    return result, False
 
 
 def _with_local_shards(source: Source) -> Source:
@@ -80,20 +66,22 @@ def _packed(partition: Partition, request: ReadRequest) -> Iterator[Episodes | R
     return partition(dataclasses.replace(request, packing=packing))
 
 
-def _streams_well(source: Source, plan: BatchPlan, room: Room) -> bool:
+def _streams_well(source: Source, plan: BatchPlan) -> bool:
     # A pool need not hold any of a mixture's smaller parts.
     if source.shares:
         return False
     if len(source.partitions) >= _MIN_PARTITIONS_TO_STREAM:
         return True
-    return source.size <= StreamSizes.of(plan, source, room.budget, batch_size=1).pool_bytes
+    return (
+        source.size <= StreamSizes.of(plan, source, source.budget.nbytes, batch_size=1).pool_bytes
+    )
 
 
-def _fits_as_it_is(source: Source, plan: BatchPlan, room: Room) -> bool:
+def _fits_as_it_is(source: Source, plan: BatchPlan) -> bool:
     """Whether arrays or tables can be used as they are: they fit, and need no decoding."""
-    if plan.is_encoded or not room.holds(source.size):
+    if plan.is_encoded or not source.budget.holds(source.size):
         return False
-    return room.holds(resident_bytes(plan, source, source.measure(plan.wanted)))
+    return source.budget.holds(resident_bytes(plan, source, source.measure(plan.wanted)))
 
 
 def _recipe(source: Source, plan: BatchPlan) -> Recipe:
@@ -105,12 +93,12 @@ def _recipe(source: Source, plan: BatchPlan) -> Recipe:
     return Recipe(source, baking.Baker(chain.inputs, lineages), wanted)
 
 
-def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool) -> Source:
+def _read_once(recipe: Recipe, plan: BatchPlan, shows_progress: bool) -> Source:
     """Reads the source into memory, and moves on to the cache if it turns out not to fit."""
     source = recipe.source
     settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
     key = source.key and f"{source.key}-{settings}"
-    if (key and (cache.root() / key).exists()) or source.size > room.budget:
+    if (key and (cache.root() / key).exists()) or source.size > source.budget.nbytes:
         return _cached(recipe, key, shows_progress)
 
     count = len(source.partitions)
@@ -125,7 +113,7 @@ def _read_once(recipe: Recipe, plan: BatchPlan, room: Room, shows_progress: bool
                     continue
                 progress.advance(steps=item.block.steps)
                 size = size.plus(DataSize.of(item.block))
-                if not room.holds(resident_bytes(plan, source, size), beside=size.nbytes):
+                if not source.budget.holds(resident_bytes(plan, source, size), beside=size.nbytes):
                     break
             else:
                 return _in_memory(source, held, size)

@@ -12,9 +12,8 @@ import torch
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.loader.mixture_sampler import MixtureSampler
 from offline_rl.loader.sample_spec import SampleSpec
-from offline_rl.loader.samplers import Sampler, make_sampler
+from offline_rl.loader.samplers import MixtureSampler, Sampler, make_sampler
 from offline_rl.loader.step_reader import CPU
 from offline_rl.loader.stores.base import Cursor, Pool, no_samples
 

@@ -1,5 +1,6 @@
 """`batches`: builds a Loader for a user's own loop."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import UserError, require_positive, require_within
-from offline_rl.core.memory import budget_bytes
+from offline_rl.core.memory import Budget, budget_bytes
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.schema import Schema
@@ -24,15 +25,11 @@ from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
 from offline_rl.loader.loader import Loader
-from offline_rl.loader.memory_plan import MemoryPlan, Room
-from offline_rl.loader.preparing import baked, staging
+from offline_rl.loader.opening import Survey, open_data
+from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.stores.base import Store
 from offline_rl.loader.stores.live import LiveStore, SnapshotStore
-from offline_rl.loader.stores.loading import load_mapped, load_resident
-from offline_rl.loader.stores.resident import ResidentStore
-from offline_rl.loader.stores.stream_reader import StreamReader
-from offline_rl.loader.stores.streaming import StreamingStore
 
 # The collator makes these, so they are not looked for in the data.
 _COLLATED = ("next_obs", "discount", "mask", "chunk_mask")
@@ -91,33 +88,23 @@ def batches(
     spec = SampleSpec(n_step, gamma, seq_len, burn_in, lookback)
     device = torch.device(device)
 
+    consumer = _OwnLoop(connectors, columns, spec, chunk)
     store: Store
     memory = None
     vocabularies: labels.Labels = {}
     if isinstance(data, EpisodeBuffer):
-        plan = _plan_for_buffer(
-            data, [] if connectors is None else connectors, columns, spec, chunk
-        )
+        plan = consumer.plan_for_buffer(data)
         if steps and not plan.has_targets:
             store = LiveStore(data, spec, batch_size)
         else:
             store = SnapshotStore(data, plan, device)
     else:
         source = source_of(data)
-        room = Room(budget_bytes(memory_budget))
-        staging.allow(source, room.budget, stream)
-        connectors = _connectors_for(source, connectors)
-        # An unfitted chain shows a mistake before the data is read.
-        draft = _draft_plan(source, connectors, columns, spec, chunk)
-        source, is_streamed = staging.staged(source, draft, room, stream, sys.stderr.isatty())
-        size = None if is_streamed else source.measure(draft.wanted)
-        vocabularies = _fitted_labels(source)
-        source = labels.coded(source, labels.LabelCoder(vocabularies))
-        chain = fitting.fitted_chain(connectors, source, chunk=chunk)
-        plan = _plan(chain, source.schema, columns, spec)
-        memory = MemoryPlan.choose(plan, source, size, room, batch_size)
-        store = _store(source, plan, memory, device)
-        source.release()
+        source.limit_to(Budget(budget_bytes(memory_budget)), may_use_disk=not stream)
+        opened, survey = open_data(source, consumer, batch_size, stream, sys.stderr.isatty())
+        plan, memory, vocabularies = opened.plan, opened.memory, survey.labels
+        store = opened.store(device)
+        survey.source.release()
     return Loader(
         store,
         plan,
@@ -133,61 +120,53 @@ def batches(
     )
 
 
-def _connectors_for(source: Source, given: Sequence[Any] | None) -> Sequence[Any]:
-    """The given or default connectors, less those baked in, after any `FillMissing`."""
-    if given is None:
-        given = [DecodePNG(), *(baked.later_connectors(source) or ())]
-    if not isinstance(given, Sequence):
-        raise UserError(f"connectors must be a list, but is {given!r}.")
-    return tabular.with_fills(baked.without_baked(given, source), source.schema.specs, source.fill)
+@dataclasses.dataclass(frozen=True)
+class _OwnLoop:
+    """The `Consumer` of `batches`. It checks no values, so a stream's first batch comes soon."""
 
+    connectors: Sequence[Any] | None
+    columns: list[str]
+    spec: SampleSpec
+    chunk: int | None
 
-def _fitted_labels(source: Source) -> labels.Labels:
-    """The vocabularies of the text columns in observations and actions."""
-    names = labels.text_columns(source.schema.specs)
-    if not names:
-        return {}
-    request = source.request(frozenset(["obs", "action"]))
-    stats = DatasetStats.merge(source.map(functools.partial(DatasetStats.of, spaces={}), request))
-    return labels.fit(names, stats, source.schema.specs, keeps_unique=True)
+    def glance(self, source: Source) -> Survey:
+        coder = labels.draft_coder(source)
+        return Survey(labels.coded(source, coder), coder.labels)
 
+    def survey(self, source: Source, draft: BatchPlan) -> Survey:
+        """Finds the labels of the text in observations and actions."""
+        names = labels.text_columns(source.schema.specs)
+        if not names:
+            return Survey(source, {})
+        of_block = functools.partial(DatasetStats.of, spaces={})
+        stats = DatasetStats.merge(
+            source.map(of_block, source.request(frozenset(["obs", "action"])))
+        )
+        found = labels.fit(names, stats, source.schema.specs, keeps_unique=True)
+        return Survey(labels.coded(source, labels.LabelCoder(found)), found)
 
-def _plan(chain: Chain, schema: Schema, columns: list[str], spec: SampleSpec) -> BatchPlan:
-    written = [column_names.root(stage.connector.writes) for stage in chain.stages.values()]
-    asked = [name for name in columns if name not in _COLLATED]
-    plan = BatchPlan(chain, ["obs", "action", *written, *asked], spec)
-    plan.check(schema)
-    return plan
+    def plan(self, survey: Survey) -> BatchPlan:
+        source = survey.source
+        specs = source.schema.specs
+        given = self.connectors
+        if given is None:
+            given = [DecodePNG(), *(baked.later_connectors(source) or ())]
+        if not isinstance(given, Sequence):
+            raise UserError(f"connectors must be a list, but is {given!r}.")
+        connectors = tabular.with_fills(baked.without_baked(given, source), specs, source.fill)
+        chain = build(connectors, specs, samples=source.example.columns, chunk=self.chunk)
+        return self._checked_plan(chain, source.schema)
 
+    def plan_for_buffer(self, buffer: EpisodeBuffer) -> BatchPlan:
+        if not len(buffer):
+            raise UserError("The buffer is empty. Add an episode first.")
+        specs = {name: cols.spec_of(column) for name, column in buffer._arrays.columns.items()}
+        chain = build([] if self.connectors is None else self.connectors, specs, chunk=self.chunk)
+        return self._checked_plan(fitting.fitted_on_arrays(chain, buffer._copy), Schema(specs))
 
-def _draft_plan(
-    source: Source,
-    connectors: Sequence[Any],
-    columns: list[str],
-    spec: SampleSpec,
-    chunk: int | None,
-) -> BatchPlan:
-    source = labels.coded(source, labels.draft_coder(source))
-    chain = build(connectors, source.schema.specs, samples=source.example.columns, chunk=chunk)
-    return _plan(chain, source.schema, columns, spec)
-
-
-def _plan_for_buffer(
-    buffer: EpisodeBuffer,
-    connectors: Sequence[Any],
-    columns: list[str],
-    spec: SampleSpec,
-    chunk: int | None,
-) -> BatchPlan:
-    if not len(buffer):
-        raise UserError("The buffer is empty. Add an episode first.")
-    specs = {name: cols.spec_of(column) for name, column in buffer._arrays.columns.items()}
-    chain = fitting.fitted_chain_on_arrays(connectors, specs, buffer._copy, chunk)
-    return _plan(chain, Schema(specs), columns, spec)
-
-
-def _store(source: Source, plan: BatchPlan, memory: MemoryPlan, device: torch.device) -> Store:
-    if memory.mode == "streamed":
-        return StreamingStore(StreamReader(source, plan, memory))
-    load = load_mapped if memory.mode == "mapped" else load_resident
-    return ResidentStore(load(source, plan, memory), plan.sample_spec, device)
+    def _checked_plan(self, chain: Chain, schema: Schema) -> BatchPlan:
+        written = [column_names.root(stage.connector.writes) for stage in chain.stages.values()]
+        asked = [name for name in self.columns if name not in _COLLATED]
+        plan = BatchPlan(chain, ["obs", "action", *written, *asked], self.spec)
+        plan.check(schema)
+        return plan

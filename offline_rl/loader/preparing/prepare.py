@@ -11,6 +11,7 @@ from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import addresses, column_names, memory
 from offline_rl.core.errors import UserError, warn
+from offline_rl.core.memory import Budget
 from offline_rl.core.signals import exit_on_termination
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import read
@@ -19,7 +20,7 @@ from offline_rl.data.prepared.manifest import MANIFEST, key_of
 from offline_rl.data.prepared.writer import FolderWriter, is_ours
 from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike, locate
-from offline_rl.loader.preparing import baked, baking, staging, storing
+from offline_rl.loader.preparing import baked, baking, storing
 from offline_rl.loader.preparing.recipe import Recipe
 
 
@@ -45,7 +46,7 @@ def prepare(
     source = source_of(data)
     if source.shares:
         raise UserError("Prepared data holds no weights. Prepare each dataset, and mix those.")
-    staging.allow(source, memory.budget_bytes(memory_budget), stream=False)
+    source.limit_to(Budget(memory.budget_bytes(memory_budget)), may_use_disk=True)
     source.check_files()
     recipe = _recipe(baked.as_logged(source), connectors)
     storage, path = locate(out)

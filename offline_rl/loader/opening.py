@@ -1,0 +1,109 @@
+"""`open_data`: takes a source to where batches can be drawn from it, for `train` and `batches`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.data.labels import Labels
+from offline_rl.data.source import Source
+from offline_rl.data.stats import DatasetStats
+from offline_rl.loader import fitting
+from offline_rl.loader.batch_plan import BatchPlan
+from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
+from offline_rl.loader.memory_plan import MemoryPlan
+from offline_rl.loader.prefetch import in_background
+from offline_rl.loader.preparing import staging
+from offline_rl.loader.stores.base import Store
+from offline_rl.loader.stores.loading import load
+from offline_rl.loader.stores.resident import ResidentStore
+from offline_rl.loader.stores.stream_reader import StreamReader
+from offline_rl.loader.stores.streaming import Feeder, StreamingStore
+
+
+class Survey(NamedTuple):
+    """What is known of the data, from its first rows or from all of it."""
+
+    # With a code in the place of each of the `labels`.
+    source: Source
+    labels: Labels
+    stats: DatasetStats | None = None
+    holdout: Holdout = NO_HOLDOUT
+    # What was decided from the data, as lines for the run's summary.
+    notes: tuple[str, ...] = ()
+
+
+class Consumer(Protocol):
+    """What `train` and `batches` each decide for themselves."""
+
+    def glance(self, source: Source) -> Survey:
+        """Surveys the first rows."""
+
+    def survey(self, source: Source, draft: BatchPlan) -> Survey:
+        """Surveys all the rows of the columns that `draft` reads."""
+
+    def plan(self, survey: Survey) -> BatchPlan:
+        """The batches that it wants of such data. The chain need not be fitted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenData:
+    """Data that is ready to be sampled. It can be sent to another process."""
+
+    plan: BatchPlan
+    memory: MemoryPlan
+    holdout: Holdout
+    # Resident data is in `arrays`. Mapped and streamed data is read from `source` by each learner.
+    arrays: EpisodeArrays | None
+    source: Source | None
+    # Gets a shard that only the node which prepared it has.
+    fetch: Callable[[str], bytes] | None = None
+
+    def store(
+        self, device: torch.device, sharers: int = 1, reuse: int = 1, feed: Feeder = in_background
+    ) -> Store:
+        """`sharers` is the number of learners on `device`. The rest is as in `StreamingStore`."""
+        arrays = self.arrays
+        if arrays is None:
+            assert self.source is not None
+            if self.memory.mode == "streamed":
+                is_shared = feed is not in_background
+                reader = StreamReader(self.source, self.plan, self.memory, self.holdout, is_shared)
+                return StreamingStore(reader, reuse, feed)
+            arrays = load(self.source, self.plan, self.memory, self.holdout, self.fetch)
+        return ResidentStore(arrays, self.plan.sample_spec, device, sharers)
+
+
+def open_data(
+    source: Source,
+    consumer: Consumer,
+    batch_size: int,
+    stream: bool,
+    shows_progress: bool,
+) -> tuple[OpenData, Survey]:
+    """Reads the files once, surveys the data, fits the chain, and loads the data if it fits."""
+    # A draft from the first rows shows a wrong chain at once, and says which columns to read.
+    draft = consumer.plan(consumer.glance(source))
+
+    # The one pass over the files, into memory or into the cache. Later passes read that.
+    source, is_streamed = staging.staged(source, draft, stream, shows_progress)
+    survey = consumer.survey(source, draft)
+
+    plan = consumer.plan(survey)
+    fitted_on = survey.source
+    if fitted_on.fill is not None and survey.holdout.threshold:
+        # A fill value from held-out rows would flatter the validation.
+        fitted_on = fitted_on.transformed(survey.holdout.training_side)
+    plan = dataclasses.replace(plan, chain=fitting.fitted(plan.chain, fitted_on))
+
+    size = None
+    if not is_streamed:
+        size = survey.stats.size if survey.stats else source.measure(draft.wanted)
+    memory = MemoryPlan.choose(plan, survey.source, size, batch_size)
+    opened = functools.partial(OpenData, plan, memory, survey.holdout)
+    if memory.mode == "resident":
+        return opened(load(survey.source, plan, memory, survey.holdout), None), survey
+    return opened(None, survey.source.detached()), survey
