@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import offline_rl as orl
 from offline_rl.core import column_names
-from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.formats.tfrecord import framing, tf_example
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -172,7 +172,7 @@ def lines(records):
 def write_records(path, examples):
     with path.open("wb") as stream:
         for example in examples:
-            tfrecord.write(stream, tf_example.serialize(example))
+            framing.write(stream, tf_example.serialize(example))
 
 
 def resume(out, **changes):

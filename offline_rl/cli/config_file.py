@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.core import addresses, documents
+from offline_rl.core import addresses, limits
 from offline_rl.core.errors import MalformedError
 
 # Flags that take NAME=VALUE, by the key under which a file gives them as a table.
@@ -59,7 +60,7 @@ def _parsed(path: str) -> dict[str, Any]:
     from offline_rl.data.storage.store import locate
 
     parsers: dict[str, Callable[[str], Any]] = {
-        "json": documents.parsed,
+        "json": json.loads,
         "toml": tomllib.loads,
         "yaml": _load_yaml,
     }
@@ -69,8 +70,10 @@ def _parsed(path: str) -> dict[str, Any]:
     ending = addresses.bare(path).rpartition(".")[2].lower().replace("yml", "yaml")
     if ending not in parsers:
         raise orl.UserError(f"{path} must end in .json, .toml or .yaml, to say what it is.")
+    stored = storage.read(file)
+    limits.check_metadata(len(stored))
     try:
-        content = parsers[ending](storage.read(file).decode("utf-8-sig"))
+        content = parsers[ending](stored.decode("utf-8-sig"))
     except MalformedError:
         raise
     except (ValueError, RecursionError, yaml.YAMLError) as error:

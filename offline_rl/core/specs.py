@@ -59,6 +59,13 @@ class Spec:
         """Whether rows are `[C, H, W]` pictures."""
         return len(self.shape) == 3 and min(self.shape[1:]) >= 8
 
+    @property
+    def is_channels_last_image(self) -> bool:
+        """Whether rows are pictures as files have them: `[H, W]` or `[H, W, C]`."""
+        is_grey = len(self.shape) == 2 and self.dtype == "uint8"
+        has_channels = len(self.shape) == 3 and self.shape[2] <= 4
+        return (is_grey or has_channels) and min(self.shape[:2]) >= 8
+
     def __str__(self) -> str:
         if self.encoding in ("bytes", "text"):
             return str(self.encoding)

@@ -1,7 +1,7 @@
 """What formats hand on: slices of files, which are read as blocks of steps or of episodes."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ IS_FINAL = "@is_final"
 # The times of a column that has no role, to test the order of the rows against.
 CLOCK = "@clock"
 
+# The options of `read` that only some formats take. Giving one to another format is refused.
+EPISODE_OPTIONS = frozenset({"shift_rewards"})
+TABLE_OPTIONS = EPISODE_OPTIONS | {"columns", "kinds", "policy", "to_steps"}
+FORMAT_OPTIONS = TABLE_OPTIONS | {"decimal", "split"}
+
 
 @dataclasses.dataclass(frozen=True)
 class FileSlice:
@@ -53,6 +58,12 @@ class FileSlice:
     self_contained: bool = False
     # Only for whole episodes. Each block of steps comes with a `Reading` of its own.
     reading: Reading = dataclasses.field(default_factory=Reading)
+    # The options of `read` that it takes, if they are not the usual ones for steps or episodes.
+    options: Collection[str] | None = None
+
+    def takes(self, option: str) -> bool:
+        usual = EPISODE_OPTIONS if self.whole_episodes else TABLE_OPTIONS
+        return option in (usual if self.options is None else self.options)
 
 
 def origin(label: str, rows: Array) -> Columns:

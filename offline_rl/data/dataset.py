@@ -13,7 +13,7 @@ from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError, import_ray, warn
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
-from offline_rl.data.layouts import native
+from offline_rl.data.formats.arrow import native
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
 from offline_rl.data.storage.store import PathLike

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.memory import Budget
-from offline_rl.data.blocks import FileSlice
+from offline_rl.data.blocks import FORMAT_OPTIONS, FileSlice
 from offline_rl.data.formats import detection, prepared, registry
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.prepared import cache
@@ -19,8 +19,6 @@ from offline_rl.execution.engines import Engine
 
 # The engine for this many bytes of files.
 EngineChoice = Callable[[int], Engine]
-# Formats of whole episodes whose fields the `columns` option can choose.
-_WITH_NAMED_KEYS = {"rlds", "lerobot", "robomimic", "zarr", "imitation", "ogbench", "dreamer"}
 
 
 def open_files(
@@ -103,20 +101,13 @@ def _as_prepared(
 
 def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, description: str) -> None:
     """Refuses an option that these formats ignore, since the user would think that it worked."""
-    formats = {each.format for each in slices} - {""}
-    tables = {each.format for each in slices if not each.whole_episodes}
-    applies = {
-        "split": formats & {"rlds", "lerobot", "robomimic", "ogbench"},
-        "policy": tables,
-        "columns": tables or formats & _WITH_NAMED_KEYS,
-        "kinds": tables,
-        "decimal": "csv" in formats,
-        # Given to `prepare` and again here, it would shift twice.
-        "shift_rewards": prepared.Prepared.name not in formats,
-        "to_steps": tables - {"d4rl", "d3rlpy", "hdf5", "npz"},
-    }
-    for name, does_apply in applies.items():
-        if formats and not does_apply and getattr(options, name) and name not in options.recalled:
+    slices = [each for each in slices if each.format]
+    formats = {each.format for each in slices}
+    for name in sorted(FORMAT_OPTIONS - options.recalled):
+        takes = [each.takes(name) for each in slices]
+        # Shifting only some of the rewards would be wrong. Other options may be for some files.
+        applies = all(takes) if name == "shift_rewards" else any(takes)
+        if slices and not applies and getattr(options, name):
             raise UserError(
                 f"The option '{name}' does not apply to {description}, whose format is "
                 f"{' and '.join(sorted(formats))}. Leave it out."

@@ -10,7 +10,7 @@ import pyarrow as pa
 from offline_rl.core import columns as cols
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import parts, steps
 

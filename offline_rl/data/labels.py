@@ -15,7 +15,6 @@ from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, UserError, abridged, warn
 from offline_rl.core.specs import Array, Space, Spaces, Spec
-from offline_rl.data.containers.packed import plain_dtype
 from offline_rl.data.source import Source
 from offline_rl.data.stats import (
     MOST_COUNTED,
@@ -24,6 +23,7 @@ from offline_rl.data.stats import (
     with_content_hashes,
 )
 from offline_rl.data.tables import scalars
+from offline_rl.data.tables.packed import plain_dtype
 
 UNKNOWN = -1
 TEXT = "str"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import ReadOptions
 from offline_rl.execution.ray_engine import StoredBlock, materialize
 

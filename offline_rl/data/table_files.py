@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import posixpath
 from typing import IO, Any
 
@@ -30,13 +29,10 @@ def check_target(path: PathLike, overwrite: bool) -> None:
 def write(table: pa.Table, path: PathLike) -> None:
     """Writes the table. A file already at `path` is replaced only once the new one is whole."""
     storage, file = locate(path)
-    staged = f"{file}.new" if storage.is_local else file
     try:
         storage.make_folder(posixpath.dirname(file))
-        with storage.writing(staged) as stream:
+        with storage.writing(file) as stream:
             _WRITERS[posixpath.splitext(file)[1].lower()](table, stream)
-        if storage.is_local:
-            os.replace(staged, file)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}.") from error
 

@@ -45,7 +45,7 @@ def write(
     replacement = Replacement(storage, target)
     if storage.is_file(target):
         raise UserError(f"{path} is a file. Name a new folder to write into.")
-    _check_target(replacement.old_names(), path, overwrite)
+    _check_target(list(replacement.old_names()), path, overwrite)
     shards = (
         Shard(group, spaces, layout, reading or Reading())
         for group in _group_into_shards(blocks, shard_steps)
@@ -54,7 +54,7 @@ def write(
         try:
             names = _write_shards(writer, shards, storage, replacement.staging)
             # Another process may have written there meanwhile.
-            _check_target(replacement.old_names(), path, overwrite)
+            _check_target(list(replacement.old_names()), path, overwrite)
             replacement.commit(names)
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error}. {replacement.state}.") from error
@@ -74,8 +74,8 @@ def _write_shards(
         storage.make_folder(posixpath.dirname(f"{folder}/{name}"))
         return storage.writing(f"{folder}/{name}")
 
-    if writer._folder_files:
-        writer._write_folder(open_file, shards)
+    if writer.folder_files:
+        writer.write_folder(open_file, shards)
         return {name: name for name in names}
     for number, shard in enumerate(shards):
         with open_file(Format.shard_name(writer, number, count=0)) as stream:
@@ -83,14 +83,11 @@ def _write_shards(
     return {name: writer.shard_name(number, len(names)) for number, name in enumerate(names)}
 
 
-def _check_target(names: Iterable[str], path: PathLike, overwrite: bool) -> None:
-    """Only shards of ours may be replaced."""
-    holds_data = False
-    for name in names:
-        if not registry.is_shard_name(name):
-            raise UserError(f"{path} holds files that we did not write. Name a new folder.")
-        holds_data = True
-    if holds_data and not overwrite:
+def _check_target(names: list[str], path: PathLike, overwrite: bool) -> None:
+    """Only files that a format wrote may be replaced."""
+    if not registry.are_written_names(names):
+        raise UserError(f"{path} holds files that we did not write. Name a new folder.")
+    if names and not overwrite:
         raise UserError(f"{path} already holds data. Name a new folder, or add --overwrite.")
 
 

@@ -17,7 +17,7 @@ from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.errors import UserError, import_extra, require_choice, require_local
 from offline_rl.core.specs import Spec, specs_to_json
 from offline_rl.data.labels import TEXT, Labels
-from offline_rl.data.storage.store import PathLike
+from offline_rl.data.storage.store import LOCAL, PathLike
 from offline_rl.inference import onnx_labels
 from offline_rl.inference.actor import Actor, acting_stages, zeros
 from offline_rl.inference.features import Features
@@ -77,7 +77,8 @@ def export(
             "len()."
         ) from error
     try:
-        _write_atomically(file, content)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        LOCAL.put(str(file), content)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}.") from error
     return signature
@@ -231,10 +232,3 @@ def _silenced() -> Iterator[None]:
             yield
         finally:
             logging.disable(previous_level)
-
-
-def _write_atomically(file: Path, content: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    temporary = file.with_name(f".{file.name}.new")
-    temporary.write_bytes(content)
-    temporary.replace(file)

@@ -11,8 +11,8 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import BadRowError, UserError, warn
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.data import in_memory
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
-from offline_rl.data.layouts import arrow_tables
 from offline_rl.data.reading import CATEGORY, NUMBER, TIME, Reading, is_time
 from offline_rl.data.tables import kinds, roles, times, values
 from offline_rl.inference.actor import as_condition

@@ -16,7 +16,7 @@ from offline_rl.core.progress import Progress
 from offline_rl.data import in_memory, opening
 from offline_rl.data.blocks import FileSlice
 from offline_rl.data.formats import detection
-from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import Acting, ReadOptions
 from offline_rl.data.reading import check_same_order, is_time_format
 from offline_rl.data.source import Source
@@ -237,7 +237,8 @@ def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions
         nbytes += table.nbytes
         require_room(nbytes, source.budget.nbytes)
     keys = _joined(tables)
-    if "csv" not in source.format:
+    # Only text files take `decimal`, and their cells have no types.
+    if not any(each.takes("decimal") for each in slices):
         return keys
     return pa.table({name: _typed(keys[name]) for name in keys.column_names})
 

@@ -17,9 +17,9 @@ from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Spec
 from offline_rl.data.prepared import cache
-from offline_rl.data.prepared.folder import write_atomically
 from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.source import Source
+from offline_rl.data.storage.store import LOCAL
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 
@@ -138,7 +138,7 @@ def _remember(source: Source, chain: Chain, stage: Stage, stats: Stats) -> None:
     with contextlib.suppress(OSError, cache.NoRoomError):
         if path := _cache_path(source, chain, stage):
             tensors = safetensors.torch.save({name: stats[name].contiguous() for name in stats})
-            write_atomically(path, key_of(tensors).encode() + b"\n" + tensors)
+            LOCAL.put(str(path), key_of(tensors).encode() + b"\n" + tensors, durable=False)
 
 
 def _cache_path(source: Source, chain: Chain, stage: Stage) -> Path | None:

@@ -11,7 +11,6 @@ from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
-from offline_rl.connectors.builtin.observations import ChannelsFirst
 from offline_rl.connectors.builtin.returns import (
     DiscountToLastObs,
     EpisodeMeanReturn,
@@ -138,7 +137,7 @@ def _usual_chain(model: Model, survey: Survey) -> list[Connector]:
 def _holds_pixels(source: Source, name: str) -> bool:
     """Whether the column is pictures of uint8, or of floats from 0 to 1."""
     spec = source.schema.specs[name]
-    if not (spec.is_image or ChannelsFirst.is_needed(spec)):
+    if not (spec.is_image or spec.is_channels_last_image):
         return False
     if not spec.is_float:
         return spec.dtype == "uint8"

@@ -1,5 +1,6 @@
 """`Logs`: a run's `metrics.jsonl`, its TensorBoard events, and its plot."""
 
+import contextlib
 import json
 import math
 import posixpath
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl.checkpoints.folder import METRICS, RunFolder
-from offline_rl.data.containers import tfrecord
 from offline_rl.data.storage.store import LOCAL
 
 PLOT = "curves.png"
@@ -24,7 +24,8 @@ class Logs:
         self._folder = folder
         self._staging = None if folder.is_local else tempfile.TemporaryDirectory()
         self._local = Path(self._staging.name if self._staging else folder.path)
-        self._events = self._local / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+        # TensorBoard's writer, from the first record on.
+        self._events: Any = None
         self._rewound_to: int | None = None
         self.records = folder.read_metrics()
 
@@ -38,14 +39,16 @@ class Logs:
 
     def add(self, record: Record) -> None:
         self.records.append(record)
-        events = self._events_for(record)
         with self._folder.writing():
-            self._events.parent.mkdir(exist_ok=True)
             with (self._local / METRICS).open("a") as lines:
                 lines.write(_json_line(record))
-            with self._events.open("ab") as stream:
-                for event in events:
-                    tfrecord.write(stream, event.SerializeToString())
+            self._add_to_tensorboard(record)
+
+    def close(self) -> None:
+        if self._events is not None:
+            # Each record is already flushed, and a failure there was reported.
+            with contextlib.suppress(OSError):
+                self._events.close()
 
     def publish(self, plot: bool) -> None:
         """Draws the curves if `plot` is set, and uploads the files if the folder is remote."""
@@ -57,21 +60,28 @@ class Logs:
         if self._staging:
             self._upload()
 
-    def _events_for(self, record: Record) -> list[Any]:
+    def _add_to_tensorboard(self, record: Record) -> None:
+        # Not `SummaryWriter`, whose thread would hide a full disk and write after a checkpoint.
+        from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-        events = []
+        if self._events is None:
+            folder = self._local / "tensorboard"
+            folder.mkdir(exist_ok=True)
+            self._events = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
         if self._rewound_to is not None:
             # A start mark makes TensorBoard drop the later steps of an earlier attempt.
             start = SessionLog(status=SessionLog.START)
-            events.append(Event(file_version="brain.Event:2"))
-            events.append(Event(step=self._rewound_to + 1, session_log=start))
+            self._events.write_event(Event(step=self._rewound_to + 1, session_log=start))
             self._rewound_to = None
         scalars = [
             {"tag": name, "simple_value": value} for name, value in record.items() if name != "step"
         ]
         step = int(record["step"])
-        return [*events, Event(wall_time=time.time(), step=step, summary={"value": scalars})]
+        self._events.write_event(
+            Event(wall_time=time.time(), step=step, summary={"value": scalars})
+        )
+        self._events.flush()
 
     def _upload(self) -> None:
         storage = self._folder.storage

@@ -146,6 +146,7 @@ class RunMonitor:
                 signal.signal(signal_number, handler)
             self._progress.close()
             self._evaluator.close()
+            self._logs.close()
 
     def _policy(
         self, state: LearnerState, networks: Mapping[str, Any] | None

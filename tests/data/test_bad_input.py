@@ -12,7 +12,7 @@ import pytest
 from helpers import dataset, json_lines, random_episodes, step_rows, write_parquet
 
 import offline_rl as orl
-from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.formats.tfrecord import framing, tf_example
 
 ROWS = step_rows(random_episodes(0, final=True))
 PNG = imagecodecs.png_encode(np.arange(64, dtype=np.uint8).reshape(8, 8))
@@ -28,7 +28,7 @@ def shard(path, frames=(PNG, PNG, PNG)):
                 "discounts": np.array([1.0, 0]),
                 "episode_id": number,
             }
-            tfrecord.write(stream, tf_example.serialize(example))
+            framing.write(stream, tf_example.serialize(example))
     return path
 
 
@@ -98,7 +98,7 @@ def test_a_pickle_never_runs_code(tmp_path, cli):
 
 def test_input_past_a_limit(tmp_path, cli):
     length = struct.pack("<Q", 2**40)
-    (tmp_path / "a").write_bytes(length + struct.pack("<I", tfrecord._crc(length)))
+    (tmp_path / "a").write_bytes(length + struct.pack("<I", framing._crc(length)))
     header = b"IHDR" + struct.pack(">II", 10**4, 10**4) + PNG[24:29]
     huge = PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
     nested = 1
@@ -188,7 +188,7 @@ def test_a_fault_of_the_machine_is_not_blamed_on_the_data_or_skipped(tmp_path, m
         raise fault
 
     data = orl.read(shard(tmp_path / "a"), skip_bad=True)
-    monkeypatch.setattr(tfrecord, "parse", fail)
+    monkeypatch.setattr(framing, "parse", fail)
     with pytest.raises(orl.UserError, match=r"record 1: cannot be read here .* may well be sound"):
         orl.inspect(data)
 

@@ -111,7 +111,7 @@ def test_an_array_in_fortran_order_is_read_in_pieces(tmp_path, monkeypatch, save
     save(tmp_path / "f.npz", observations=np.asfortranarray(obs), **others)
     expected = read(tmp_path / "c.npz")
     monkeypatch.setattr("offline_rl.core.memory._SMALLEST_WORKSPACE", 0)
-    monkeypatch.delattr("offline_rl.data.containers.npz.StoredArray._whole")
+    monkeypatch.delattr("offline_rl.data.formats.npz.StoredArray._whole")
     prepared = orl.prepare(orl.read(tmp_path / "f.npz"), tmp_path / "out", memory_budget="400kB")
     assert_same_episodes(prepared.episodes(), expected)
 

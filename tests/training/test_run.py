@@ -16,7 +16,7 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.data.containers import tfrecord
+from offline_rl.data.formats.tfrecord import framing
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.listing import find
 from offline_rl.training.settings import Settings
@@ -68,7 +68,7 @@ def test_what_a_run_leaves_in_its_folder(cartpole, tmp_path):
     assert orl.evaluate(orl.load_policy(tmp_path, best=True), episodes=2)["return_mean"] == best[0]
     events = [
         Event.FromString(payload)
-        for _, payload in tfrecord.payloads(find(tmp_path / "tensorboard")[0], ReadOptions())
+        for _, payload in framing.payloads(find(tmp_path / "tensorboard")[0], ReadOptions())
     ]
     assert [e.step for e in events for value in e.summary.value if value.tag == "loss"] == [
         10,

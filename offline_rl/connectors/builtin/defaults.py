@@ -6,7 +6,6 @@ from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin.actions import ActionMask
 from offline_rl.connectors.builtin.observations import (
     MOST_CATEGORIES,
-    ChannelsFirst,
     DecodePNG,
     FrameStack,
     NormalizeObs,
@@ -34,7 +33,7 @@ def usual_chain(
             continue
         if spec.encoding:
             chain.append(DecodePNG(column=name))
-        is_grey_frame = ChannelsFirst.is_needed(spec) and spec.shape[2:] in ((), (1,))
+        is_grey_frame = spec.is_channels_last_image and spec.shape[2:] in ((), (1,))
         if is_grey_frame:
             chain.append(FrameStack(4, column=name))
         if name in raw:

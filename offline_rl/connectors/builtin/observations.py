@@ -63,13 +63,6 @@ class ChannelsFirst(Connector):
     def __call__(self, pictures: Tensor) -> Tensor:
         return pictures[:, None] if pictures.ndim == 3 else pictures.permute(0, 3, 1, 2)
 
-    @staticmethod
-    def is_needed(spec: Spec) -> bool:
-        """Whether the column's rows look like `[H, W]` or `[H, W, C]` pictures."""
-        is_grey = len(spec.shape) == 2 and spec.dtype == "uint8"
-        has_channels_last = len(spec.shape) == 3 and spec.shape[2] <= 4
-        return (is_grey or has_channels_last) and min(spec.shape[:2]) >= 8
-
 
 @dataclasses.dataclass(frozen=True)
 class FrameStack(Connector):

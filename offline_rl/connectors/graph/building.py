@@ -106,7 +106,7 @@ class _Builder:
     def add_channels_first(self, name: str) -> None:
         """Adds `ChannelsFirst` if the column is an observation that holds decoded pictures."""
         spec = self.chain.output_specs[name]
-        if column_names.root(name) == "obs" and not spec.encoding and ChannelsFirst.is_needed(spec):
+        if column_names.root(name) == "obs" and not spec.encoding and spec.is_channels_last_image:
             self.add(ChannelsFirst(column=name), 0, "channels first")
 
     def add(self, connector: Connector, number: int, label: str) -> None:

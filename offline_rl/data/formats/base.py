@@ -2,24 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episode, Episodes
-from offline_rl.core.errors import MalformedError, UserError
+from offline_rl.core.errors import MalformedError, UserError, warn
 from offline_rl.core.specs import Spaces
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning, with_origin
-from offline_rl.data.layouts import arrow_tables
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import scalars, values
 
 HEAD_BYTES = 2**14
+# Opens the file at a path within the folder that is being written.
+OpenForWriting = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
 class NumberedBlock(NamedTuple):
@@ -54,10 +57,13 @@ class Format:
     name: ClassVar[str]
     # Set this if `read` yields tables with one row a step, rather than `Episode`s.
     yields_steps: ClassVar[bool] = False
+    # Which of `split`, `columns`, `kinds`, `policy`, `decimal`, `to_steps` and `shift_rewards` it
+    # takes. The others are refused. None is the usual ones for tables of steps, or for episodes.
+    options: ClassVar[Collection[str] | None] = None
     # For a format that is a whole folder: the path of a file that such a folder always holds.
     folder_marker: ClassVar[str | None] = None
-    # For one that is written as a whole folder: the path of one file of each kind.
-    _folder_files: ClassVar[tuple[str, ...]] = ()
+    # If it has `write_folder`: glob patterns for the paths that it writes. Only those are replaced.
+    folder_files: ClassVar[tuple[str, ...]] = ()
 
     def detect(self, file: File, head: bytes) -> bool:
         """Whether the file has this format. `head` is its first 16 KiB."""
@@ -75,35 +81,67 @@ class Format:
         """Writes these episodes as one file."""
         raise NotImplementedError
 
-    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        """The parts of a file that can be read on their own. By default, all of it with `read`."""
-        read = functools.partial(self._read_blocks, file)
-        return [FileSlice(file.name, self.name, file.size, read, not self.yields_steps)]
+    def folder_parts(self, files: Mapping[str, File]) -> list[Mapping[str, File]] | None:
+        """Groups a folder's files into parts that can be read side by side. The default is one.
 
-    def folder_slices(
-        self, files: Mapping[str, File], options: ReadOptions
-    ) -> list[FileSlice] | None:
-        """For a format that is a whole folder: its slices, or None if this is not such a folder.
-
-        `files` is the folder's content, by path within it. Only a folder that holds a file named
-        `folder_marker` is offered.
+        `files` is the content of a folder that holds `folder_marker`, by path within it. None says
+        that the folder does not have this format after all.
         """
-        return None
+        return [files]
+
+    def read_folder(self, files: Mapping[str, File], options: ReadOptions) -> Iterator[Any]:
+        """As `read`, for one of the `folder_parts`."""
+        raise NotImplementedError(f"{type(self).__name__} has no read_folder method")
+
+    def write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
+        """Writes a whole folder. `open_file(path)` gives a binary stream to use in a `with`."""
+        raise NotImplementedError
 
     def shard_name(self, number: int, count: int) -> str:
         """The name of one of the `count` files that a dataset is written as."""
         return f"part-{number:05d}.{self.name}"
 
-    def _write_folder(self, open_file: Any, shards: Iterable[Shard]) -> None:
-        """Writes a whole folder. `open_file` gives a stream for a path within it."""
-        raise NotImplementedError
+    # The methods below are for formats that work on blocks of columns, as ours do for speed.
 
-    def _read_blocks(self, file: File, options: ReadOptions) -> Iterator[Block]:
+    def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
+        """The parts of a file that can be read on their own. By default, all of it with `read`."""
+        return [self._slice(file.name, file.size, functools.partial(self.read, file))]
+
+    def folder_slices(
+        self, files: Mapping[str, File], options: ReadOptions
+    ) -> list[FileSlice] | None:
+        """As `slices`, for a folder. By default, each of its `folder_parts` with `read_folder`."""
+        parts = self.folder_parts(files)
+        if parts is None:
+            return None
+        marker = self.folder_marker or ""
+        folder = files[marker].name.removesuffix(f"/{marker}")
+        return [
+            self._slice(
+                folder if len(parts) == 1 else f"{folder}, part {number}",
+                sum(file.size for file in part.values()),
+                functools.partial(self.read_folder, part),
+            )
+            for number, part in enumerate(parts, 1)
+        ]
+
+    def check_loose_files(self, files: Sequence[File]) -> None:
+        """Warns or raises if these files, which no folder claims, are a part of such a folder."""
+
+    def _slice(
+        self, name: str, size: int, read: Callable[[ReadOptions], Iterator[Any]]
+    ) -> FileSlice:
+        read_blocks = functools.partial(self._read_blocks, name, read)
+        return FileSlice(name, self.name, size, read_blocks, not self.yields_steps)
+
+    def _read_blocks(
+        self, name: str, read: Callable[[ReadOptions], Iterator[Any]], options: ReadOptions
+    ) -> Iterator[Block]:
         """Turns what `read` yields into blocks. Our own formats yield blocks already."""
         episodes = 0
         rows = 0
-        with parsing(file.name, f"a whole {self.name} file"):
-            for item in self.read(file, options):
+        with parsing(name, f"a whole {self.name} file"):
+            for item in read(options):
                 if _is_block(item):
                     yield item
                 elif isinstance(item, Episode) == self.yields_steps:
@@ -113,12 +151,10 @@ class Format:
                     )
                 elif isinstance(item, Episode):
                     episodes += 1
-                    yield from skipping(_episode_block(item, file, episodes), options)
+                    yield from skipping(_episode_block(item, name, episodes), options)
                 else:
                     table = arrow_tables.as_table(item)
-                    yield from arrow_tables.read_table(
-                        table, f"{file.name}, row", rows + 1, options
-                    )
+                    yield from arrow_tables.read_table(table, f"{name}, row", rows + 1, options)
                     rows += table.num_rows
 
 
@@ -128,9 +164,9 @@ def _is_block(item: Any) -> bool:
     return isinstance(item, Episodes | ReadWarning | Reading)
 
 
-def _episode_block(episode: Episode, file: File, number: int) -> Iterator[Block]:
-    with parsing(f"{file.name}, episode {number}", "an episode of arrays"):
-        yield with_origin(_as_columns(episode), f"{file.name}, episode", number)
+def _episode_block(episode: Episode, name: str, number: int) -> Iterator[Block]:
+    with parsing(f"{name}, episode {number}", "an episode of arrays"):
+        yield with_origin(_as_columns(episode), f"{name}, episode", number)
 
 
 def _as_columns(episode: Episode) -> Episodes:
@@ -149,3 +185,15 @@ def _as_columns(episode: Episode) -> Episodes:
     terminated = bool(episode.terminated)
     truncated = bool(episode.truncated)
     return Episodes.single(columns, episode.id, terminated, truncated, episode.first_step)
+
+
+def check_text_can_go(block: Episodes, layout: str) -> None:
+    """Refuses a text observation or action, and warns if a part of the observation is text."""
+    for name, spec in block.specs.items():
+        if spec.encoding not in ("text", "bytes"):
+            continue
+        problem = f"{layout} holds numbers, but '{name}' is text"
+        if name == "obs" or column_names.root(name) == "action":
+            raise UserError(f"{problem}. Write parquet.")
+        if column_names.root(name) == "obs":
+            warn(f"{problem}, and is left out. To keep it, write parquet.")

@@ -9,7 +9,7 @@ from typing import Any
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
-from offline_rl.data.formats import hive, lerobot, registry, side_files
+from offline_rl.data.formats import hive, registry, side_files
 from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
@@ -23,7 +23,8 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     """Cuts the files into slices: first the folder formats, then each remaining file."""
     formats = registry.formats()
     slices, loose_files = _folder_slices(files, formats, options)
-    lerobot.warn_of_lost_cameras(loose_files)
+    for format in formats:
+        format.check_loose_files(loose_files)
     suspects = side_files.suspects(files)
     keys = hive.folder_keys(loose_files)
 
@@ -59,9 +60,17 @@ def _folder_slices(
             by_name = {path.removeprefix(prefix): file for path, file in inside.items()}
             claimed = format.folder_slices(by_name, options)
             if claimed is not None:
-                slices += claimed
+                slices += _with_options(claimed, format)
                 loose = {path: file for path, file in loose.items() if path not in inside}
     return slices, list(loose.values())
+
+
+def _with_options(slices: list[FileSlice], format: Format) -> list[FileSlice]:
+    """Gives each slice the options that its format declares, unless it has its own."""
+    return [
+        dataclasses.replace(each, options=format.options) if each.options is None else each
+        for each in slices
+    ]
 
 
 def _read_with_keys(
@@ -107,9 +116,9 @@ def _file_slices(file: File, formats: Sequence[Format], options: ReadOptions) ->
         head = file.read(HEAD_BYTES)
     for format in formats:
         if _detects(format, file, head):
-            return format.slices(file, head, options)
+            return _with_options(format.slices(file, head, options), format)
     if head.startswith(ZIP) and file.zip_member is None:
-        members = _zip_members(file)
+        members = _zip_members(file, formats)
         return [each for member in members for each in _slices_or_warning(member, formats, options)]
     raise BadRecordError(
         f"{file.name}: expected JSON or CSV in UTF-8, Parquet, TFRecord, HDF5 or NPZ, but the file "
@@ -130,7 +139,7 @@ def _detects(format: Format, file: File, head: bytes) -> bool:
         ) from error
 
 
-def _zip_members(file: File) -> list[File]:
+def _zip_members(file: File, formats: Sequence[Format]) -> list[File]:
     with parsing(file.name, "a whole zip archive"):
         members = file.members()
     if any(member.name.endswith(("workbook.xml", "data.pkl")) for member in members):
@@ -138,6 +147,6 @@ def _zip_members(file: File) -> list[File]:
             f"{file.name} is an Excel or PyTorch archive, which is not read. Load it yourself and "
             "give read the table, or from_arrays the arrays. Or save it as CSV or Parquet."
         )
-    if any(member.name.endswith(f"/{lerobot.LeRobot.folder_marker}") for member in members):
-        raise DataError(f"{file.name} is a zipped LeRobot dataset. Unzip it, and name its folder.")
+    for format in formats:
+        format.check_loose_files(members)
     return members

@@ -18,7 +18,7 @@ from offline_rl.core.errors import BadRowError, MalformedError
 from offline_rl.core.specs import NumberType, Shape, Space, Spaces
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, with_origin
-from offline_rl.data.containers import hdf5
+from offline_rl.data.formats import hdf5
 from offline_rl.data.formats.base import Format
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading

@@ -1,44 +1,56 @@
 """NumPy's archives: plain arrays, or those of OGBench, Dreamer, ExORL and imitation."""
 
+import contextlib
+import dataclasses
 import functools
+import math
 import operator
+import os
 import posixpath
-from collections.abc import Iterator
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
-from offline_rl.core.errors import DataError, require_choice
+import numpy as np
+
+from offline_rl.core import limits, memory
+from offline_rl.core.errors import DataError, MalformedError, require_choice
+from offline_rl.core.specs import Array
+from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.containers import npz
+from offline_rl.data.formats import array_families, named_arrays
 from offline_rl.data.formats.base import Format
-from offline_rl.data.layouts import named_arrays, npz_families
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
 
+NPY_MAGIC = b"\x93NUMPY"
+
 
 class NPZ(Format):
     name = "npz"
+    options = named_arrays.OPTIONS
 
     def detect(self, file: File, head: bytes) -> bool:
-        return head.startswith(npz.NPY_MAGIC) or (head.startswith(ZIP) and npz.is_npz(file))
+        return head.startswith(NPY_MAGIC) or (head.startswith(ZIP) and is_npz(file))
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        if head.startswith(npz.NPY_MAGIC):
+        if head.startswith(NPY_MAGIC):
             raise DataError(
                 f"{file.name} is a single NumPy array, which does not say what its columns are. "
                 "Load your arrays and use from_arrays, or save them together with "
                 "numpy.savez(path, observations=..., actions=..., rewards=..., dones=...)."
             )
-        with npz.opened(file) as arrays:
-            family = npz_families.family_of(arrays, posixpath.basename(file.name))
-            if family and family.name == "ogbench" and not _is_in_split(file, options.split):
+        with opened(file) as arrays:
+            family = array_families.family_of(arrays, posixpath.basename(file.name))
+            if family and "split" in family.options and not _is_in_split(file, options.split):
                 reading = Reading(left_out={file.name: "another split"})
-                return [
-                    FileSlice(
-                        file.name, family.name, 0, _nothing, whole_episodes=True, reading=reading
-                    )
-                ]
+                left_out = FileSlice(file.name, family.name, 0, _nothing, whole_episodes=True)
+                return [dataclasses.replace(left_out, reading=reading, options=family.options)]
             if family:
-                return family.slices(file, npz.opened, arrays, options)
+                return family.slices(file, opened, arrays, options)
         read = functools.partial(_read, file)
         return [FileSlice(file.name, self.name, file.size, read, self_contained=True)]
 
@@ -56,5 +68,106 @@ def _nothing(options: ReadOptions) -> Iterator[Block]:
 
 
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
-    with npz.opened(file, options.budget) as arrays:
+    with opened(file, options.budget) as arrays:
         yield from named_arrays.read(file, arrays, operator.getitem, options)
+
+
+@dataclasses.dataclass
+class StoredArray:
+    """An array that is read when it is sliced. Reading forwards is fast, even if compressed."""
+
+    name: str
+    stream: IO[bytes]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_fortran: bool
+    data_offset: int
+    # An array in Fortran order is held whole up to this size, and else copied to `spill`'s file.
+    most_held: int
+    spill: Callable[[], IO[bytes]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_pickled(self) -> bool:
+        return self.dtype.hasobject
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Any:
+        limits.check_picture(self.name, self.shape[1:])
+        if not self.shape or (self.is_fortran and self.nbytes <= self.most_held):
+            return self._whole[rows]
+        start, stop, _ = rows.indices(len(self))
+        row_size = math.prod(self.shape[1:])
+        if self.is_fortran:
+            return self._fortran_rows(start, stop - start)
+        flat = self._read(start * row_size, (stop - start) * row_size)
+        return flat.reshape(stop - start, *self.shape[1:])
+
+    @functools.cached_property
+    def _whole(self) -> Array:
+        return self._read(0, math.prod(self.shape)).reshape(self.shape, order="F")
+
+    @functools.cached_property
+    def _unpacked(self) -> IO[bytes]:
+        """The array's bytes in a plain file, since seeking in a zip means reading it again."""
+        file = self.spill()
+        self.stream.seek(self.data_offset)
+        shutil.copyfileobj(self.stream, file)
+        file.flush()
+        return file
+
+    def _fortran_rows(self, start: int, count: int) -> Array:
+        """Each component of the rows is stored as one run over all the steps."""
+        runs = np.empty((math.prod(self.shape[1:]), count), self.dtype)
+        for number, run in enumerate(runs):
+            offset = (number * len(self) + start) * self.dtype.itemsize
+            if os.preadv(self._unpacked.fileno(), [run], offset) != run.nbytes:
+                raise MalformedError(f"'{self.name}' is cut short")
+        return np.ascontiguousarray(runs.reshape(*self.shape[:0:-1], count).T)
+
+    def _read(self, start: int, count: int) -> Array:
+        nbytes = count * self.dtype.itemsize
+        if nbytes > limits.DECOMPRESSED_BYTES:
+            raise MalformedError(
+                f"'{self.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
+            )
+        self.stream.seek(self.data_offset + start * self.dtype.itemsize)
+        return np.frombuffer(self.stream.read(nbytes), self.dtype, count).copy()
+
+
+@contextlib.contextmanager
+def opened(file: File, budget: int | None = None) -> Iterator[dict[str, StoredArray]]:
+    most_held = limits.DECOMPRESSED_BYTES if budget is None else memory.workspace(budget) // 16
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(parsing(file.name, "a whole NumPy archive"))
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
+
+        def spill() -> IO[bytes]:
+            return stack.enter_context(tempfile.TemporaryFile())
+
+        arrays = {}
+        for member in archive.namelist():
+            name = member.removesuffix(".npy")
+            stream = stack.enter_context(archive.open(member))
+            shape, is_fortran, dtype = _header(stream)
+            arrays[name] = StoredArray(
+                name, stream, shape, dtype, is_fortran, stream.tell(), most_held, spill
+            )
+        yield arrays
+
+
+def is_npz(file: File) -> bool:
+    with parsing(file.name, "a whole zip archive"), file.open() as stream:
+        names = zipfile.ZipFile(stream).namelist()
+    return bool(names) and all(name.endswith(".npy") for name in names)
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)

@@ -13,9 +13,9 @@ from offline_rl.core import limits, memory
 from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.formats.arrow import arrow_tables, native
+from offline_rl.data.formats.arrow.arrow_tables import Layout
 from offline_rl.data.formats.base import Format, Shard
-from offline_rl.data.layouts import arrow_tables, native
-from offline_rl.data.layouts.arrow_tables import Layout
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File

@@ -18,6 +18,8 @@ class Prepared(Format):
 
     name = FORMAT_NAME
     folder_marker = MANIFEST
+    # Those that it was prepared with are in its values. `shift_rewards` would shift them twice.
+    options = ()
 
     def folder_slices(
         self, files: Mapping[str, File], options: ReadOptions

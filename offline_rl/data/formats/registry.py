@@ -3,8 +3,11 @@
 import functools
 import importlib.metadata
 import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 from offline_rl.core.errors import UserError, require_choice, warn
+from offline_rl.data.blocks import FORMAT_OPTIONS
 from offline_rl.data.formats import (
     csv,
     hdf5,
@@ -73,22 +76,24 @@ def writer(name: str) -> Format:
     return writers[name]
 
 
-def is_shard_name(name: str) -> bool:
-    """Whether some format gives a written file this path, or one that differs in its numbers."""
+def are_written_names(names: Collection[str]) -> bool:
+    """Whether each path of a folder is one that some format gives a file."""
+    shard_names = {_without_numbers(each.shard_name(0, 1)) for each in _writers()}
+    # A pattern may be as wide as `*.npy`, so it counts only in a folder of its own format.
+    owners = [each for each in _writers() if each.folder_marker in names]
+    patterns = [pattern for each in owners for pattern in each.folder_files]
+    return all(
+        _without_numbers(name) in shard_names or any(fnmatchcase(name, each) for each in patterns)
+        for name in names
+    )
 
-    def pattern(path: str) -> str:
-        return re.sub(r"\d{5,}|(?<=chunk-)\d+|(?<=file-)\d+", "#", path)
 
-    written: list[str] = []
-    for format in _writers():
-        written += format._folder_files or [format.shard_name(0, 1)]
-    return pattern(name) in set(map(pattern, written))
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d{5,}", "#", name)
 
 
 def _writers() -> list[Format]:
-    return [
-        each for each in formats() if type(each).write is not Format.write or each._folder_files
-    ]
+    return [each for each in formats() if type(each).write is not Format.write or each.folder_files]
 
 
 @functools.cache
@@ -113,5 +118,13 @@ def _check(format: object) -> None:
     name = getattr(format, "name", None)
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
         raise UserError(f"{type(format).__name__} needs a name, of letters and digits.")
+    if unknown := set(format.options or ()) - FORMAT_OPTIONS:
+        raise UserError(
+            f"{name} has the options {sorted(unknown)}. Choose among {sorted(FORMAT_OPTIONS)}."
+        )
+    if type(format).write_folder is not Format.write_folder and not (
+        format.folder_marker and format.folder_files
+    ):
+        raise UserError(f"{name} has write_folder, so it needs folder_marker and folder_files.")
     if name in (each.name for each in _BUILT_IN):
         raise UserError(f"'{name}' is the name of a built-in format. Choose another.")

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core import column_names
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, MalformedError, warn
-from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, FileSlice, with_origin
-from offline_rl.data.containers import hdf5
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.formats import hdf5, keyed
 from offline_rl.data.formats.base import Format
-from offline_rl.data.layouts import demonstrations
-from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.formats.keyed import KeyChoice, StoredEpisode
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles
@@ -30,6 +27,7 @@ class Robomimic(Format):
     """Each group `data/demo_N` is an episode, and each list in `mask` is a split."""
 
     name = "robomimic"
+    options = keyed.OPTIONS | {"split"}
 
     def detect(self, file: File, head: bytes) -> bool:
         if not head.startswith(hdf5.MAGIC):
@@ -74,7 +72,7 @@ def _choose_keys(arrays: Mapping[str, Any], options: ReadOptions, file: File) ->
             f"{file.name} has the simulator's states, but no observations. Extract those with "
             "robomimic's dataset_states_to_obs.py, or train on the states with --column obs=states."
         )
-    cameras = [key for key in keys if demonstrations.is_picture(arrays[key].shape[1:])]
+    cameras = [key for key in keys if keyed.is_picture(arrays[key].shape[1:])]
     return KeyChoice.of(keys, usual, cameras, options, file.name)
 
 
@@ -93,41 +91,36 @@ def _in_mask(top: Any, demos: list[str], split: str, file: File) -> list[str]:
 
 def _read(file: File, choice: KeyChoice, demos: list[str], options: ReadOptions) -> Iterator[Block]:
     with hdf5.opened(file) as top:
-        for demo in demos:
-            yield from skipping(_read_demo(file, top["data"], demo, choice, options), options)
+        find = functools.partial(_stored_demo, file, top["data"], choice, options)
+        numbered = [(int(demo.removeprefix("demo_")), demo) for demo in demos]
+        yield from choice.read(f"{file.name}, demo_", "a robomimic demo", numbered, find, options)
 
 
-def _read_demo(
-    file: File, data: Any, demo: str, choice: KeyChoice, options: ReadOptions
-) -> Iterator[Block]:
-    place = f"{file.name}, {demo}"
-    with parsing(place, "a robomimic demo"):
-        if not hdf5.members(data, demo):
-            raise MalformedError("expected a group of arrays")
-        arrays = hdf5.arrays(data[demo], options.budget, place)
-        steps = len(arrays["actions"])
-        declared = data[demo].attrs.get("num_samples", steps)
-        if declared != steps:
-            raise MalformedError(f"num_samples is {declared}, but it has {steps} actions")
-        keys = choice.keys_for(options)
-        options.require_room(sum(arrays[key].nbytes for key in keys if key in arrays), place)
-        observed = roles.used(choice.sources, column_names.under("obs", choice.sources))
-        has_final_obs = steps > 0 and all(f"next_{key}" in arrays for key in observed)
+def _stored_demo(
+    file: File, data: Any, choice: KeyChoice, options: ReadOptions, demo: str
+) -> StoredEpisode:
+    if not hdf5.members(data, demo):
+        raise MalformedError("expected a group of arrays")
+    arrays = hdf5.arrays(data[demo], options.budget, f"{file.name}, {demo}")
+    steps = len(arrays["actions"])
+    declared = data[demo].attrs.get("num_samples", steps)
+    if declared != steps:
+        raise MalformedError(f"num_samples is {declared}, but it has {steps} actions")
+    observed = roles.used(choice.sources, column_names.under("obs", choice.sources))
+    has_final_obs = steps > 0 and all(f"next_{key}" in arrays for key in observed)
 
-        def load(key: str, role: str) -> Any:
-            if key not in arrays:
-                raise BadRowError(0, "expected this array, but the demo has none")
-            if len(arrays[key]) != steps:
-                raise BadRowError(0, f"expected {steps} rows, but found {len(arrays[key])}")
-            rows = hdf5.load(arrays[key])
-            if role == "obs" and has_final_obs:
-                return np.concatenate([rows, hdf5.load(arrays[f"next_{key}"], slice(-1, None))])
-            return rows
+    def load(key: str, role: str) -> Any:
+        if key not in arrays:
+            raise BadRowError(0, "expected this array, but the demo has none")
+        if len(arrays[key]) != steps:
+            raise BadRowError(0, f"expected {steps} rows, but found {len(arrays[key])}")
+        rows = hdf5.load(arrays[key])
+        if role == "obs" and has_final_obs:
+            return np.concatenate([rows, hdf5.load(arrays[f"next_{key}"], slice(-1, None))])
+        return rows
 
-        number = int(demo.removeprefix("demo_"))
-        columns = choice.columns(load, options)
-        episode = Episodes.single(columns, number, _has_succeeded(arrays), truncated=True)
-    yield with_origin(episode, f"{file.name}, demo", number)
+    nbytes = sum(arrays[key].nbytes for key in choice.keys_for(options) if key in arrays)
+    return StoredEpisode(load, nbytes, terminated=_has_succeeded(arrays))
 
 
 def _has_succeeded(arrays: Mapping[str, Any]) -> bool:

@@ -6,11 +6,9 @@ import functools
 import mmap
 import os
 import resource
-import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -178,7 +176,7 @@ class PreparedFolder:
             cache.make_room(shard.nbytes, entry)
             content = self._downloaded(shard, packing)
             with cache.writing():
-                write_atomically(copy, content)
+                LOCAL.put(str(copy), content, durable=False)
         return str(copy)
 
     def _lost(self, shard: ShardInfo, problem: str) -> DataError:
@@ -244,12 +242,3 @@ def _many_open_files() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     yield
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
-def write_atomically(path: Path, content: Any) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError
 from offline_rl.core.limits import format_size
 from offline_rl.data.prepared import cache, shards
-from offline_rl.data.prepared.folder import PreparedFolder, write_atomically
+from offline_rl.data.prepared.folder import PreparedFolder
 from offline_rl.data.prepared.manifest import (
     MANIFEST,
     SHARD_NAME,
@@ -144,7 +144,5 @@ class FolderWriter:
 
     def _put(self, name: str, content: Any) -> None:
         with cache.writing(None if self.entry else self.name):
-            if self.storage.is_local:
-                write_atomically(Path(self.path, name), content)
-            else:
-                self.storage.put(f"{self.path}/{name}", content)
+            # Each shard has a checksum, so one that a power cut damaged is found and made again.
+            self.storage.put(f"{self.path}/{name}", content, durable=False)

@@ -3,7 +3,6 @@
 import base64
 import os
 import re
-import time
 from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.storage import web
+from offline_rl.data.storage.failures import StorageError, retried
 from offline_rl.data.storage.files import cache_folder, make_private_folder
 
 SCHEME = "rlu://"
@@ -28,10 +28,6 @@ _SHARD_COUNTS = {
 }
 # In `atari_episodes_ordered`, these have one shard fewer.
 _SHORT_GAMES = ("Carnival", "Gravitar", "StarGunner")
-_ATTEMPTS = 9
-_FIRST_WAIT_SECONDS = 0.25
-# HTTP statuses that another attempt would not change.
-_PERMANENT_FAILURES = (400, 401, 403, 404, 410)
 
 
 def fetch_shards(uri: str, shards: int | Iterable[int] | None) -> list[Path]:
@@ -65,27 +61,28 @@ def fetch(url: str, target: Path) -> Path:
     """Downloads with retries. `target` appears only once it is whole and its checksum holds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.part")
-    failures = 0
     most_bytes = 0
+
+    def attempt() -> None:
+        nonlocal most_bytes
+        try:
+            _resume(url, partial)
+            partial.replace(target)
+        except (OSError, urllib3.exceptions.HTTPError):
+            nbytes = partial.stat().st_size if partial.exists() else 0
+            if nbytes <= most_bytes:
+                raise
+            # It got further than any before it, so it does not count as a failure.
+            most_bytes = nbytes
+
     with FileLock(target.with_name(".lock")):
-        while not target.exists():
-            try:
-                _resume(url, partial)
-                partial.replace(target)
-            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-                status = getattr(getattr(error, "response", None), "status_code", None)
-                if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                    partial.unlink(missing_ok=True)
-                # An attempt that got further than any before it does not count.
-                nbytes = partial.stat().st_size if partial.exists() else 0
-                failures = 1 if nbytes > most_bytes else failures + 1
-                most_bytes = max(most_bytes, nbytes)
-                if status in _PERMANENT_FAILURES or failures == _ATTEMPTS:
-                    raise DataError(
-                        f"Cannot download {url}: {error}. Check the name and your connection, and "
-                        "try again. What has arrived stays in the cache."
-                    ) from None
-                time.sleep(_FIRST_WAIT_SECONDS * 2 ** (failures - 1))
+        try:
+            while not target.exists():
+                retried(attempt, f"download {url}", warns=False)
+        except FileNotFoundError as error:
+            raise DataError(f"Cannot download {url}: {error}. Check the name.") from None
+        except StorageError as error:
+            raise DataError(f"{error} What has arrived stays in the cache.") from None
     return target
 
 
@@ -93,11 +90,10 @@ def _resume(url: str, partial: Path) -> None:
     """Downloads what `partial` still lacks. Raises `ConnectionError` unless it is then whole."""
     offset = partial.stat().st_size if partial.exists() else 0
     # Shards are gzip files. Accepting gzip keeps the bucket from unpacking them on the way.
-    headers = {"Accept-Encoding": "gzip"}
-    if offset:
-        headers["Range"] = f"bytes={offset}-"
-    with web.request(url, headers) as response:
-        response.raise_for_status()
+    with web.get(url, f"{offset}-" if offset else None, encoding="gzip") as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            partial.unlink(missing_ok=True)
+            raise ConnectionError("the file is shorter than what has arrived of it")
         if response.status_code != HTTPStatus.PARTIAL_CONTENT:
             offset = 0
         length = response.headers.get("Content-Length")

@@ -30,7 +30,7 @@ class StorageError(UserError):
     """A request that got no answer. It says nothing about the data, so it is never skipped."""
 
 
-def retried(request: Callable[[], T], what: str) -> T:
+def retried(request: Callable[[], T], what: str, warns: bool = True) -> T:
     """Makes the request, and tries again with backoff if the failure may pass.
 
     It raises `FileNotFoundError` only if the store says so. `what` is like `read s3://a/b`.
@@ -55,7 +55,7 @@ def retried(request: Callable[[], T], what: str) -> T:
                     f"{problem}. That was tried {ATTEMPTS} times. Check the address and the "
                     "connection, and try again."
                 ) from None
-            if attempt == _ATTEMPTS_BEFORE_WARNING:
+            if warns and attempt == _ATTEMPTS_BEFORE_WARNING:
                 warn(f"{problem}. Trying again.")
         time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
         attempt += 1

@@ -8,6 +8,7 @@ import os
 import posixpath
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -130,32 +131,41 @@ class Storage:
 
             yield io.BufferedReader(BlockStream(fetch, size), _BUFFER_BYTES)
 
-    def put(self, path: str, content: Any) -> None:
-        """Replaces a file in one step, as object stores do by themselves."""
+    def put(self, path: str, content: Any, durable: bool = True) -> None:
+        """Replaces a file in one step. Unless `durable`, a power cut may leave it damaged."""
         if not self.is_local:
             self.request("write", path, lambda: self.filesystem.pipe_file(path, bytes(content)))
             return
-        with open(f"{path}.new", "wb") as stream:
+        with self.writing(path) as stream:
             stream.write(content)
             stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(f"{path}.new", path)
+            if durable:
+                os.fsync(stream.fileno())
 
     @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:
-        """Opens a file for writing. A remote one goes to disk first, so its upload can retry."""
-        with open(path, "wb") if self.is_local else tempfile.TemporaryFile() as stream:
+        """Opens a file for writing. It takes the place of any earlier one only once it is whole."""
+        if self.is_local:
+            partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+            try:
+                with partial.open("wb") as stream:
+                    yield stream
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            return
+        # It goes to the disk first, so that its upload can be tried again.
+        with tempfile.TemporaryFile() as copy:
             # A writer may close what it is given.
-            with open(stream.fileno(), "wb", closefd=False) as given:
-                yield given
+            with open(copy.fileno(), "wb", closefd=False) as stream:
+                yield stream
 
             def upload() -> None:
-                stream.seek(0)
+                copy.seek(0)
                 with self.filesystem.open(path, "wb") as remote:
-                    shutil.copyfileobj(stream, remote, BLOCK_BYTES)
+                    shutil.copyfileobj(copy, remote, BLOCK_BYTES)
 
-            if not self.is_local:
-                self.request("write", path, upload)
+            self.request("write", path, upload)
 
     def copy(self, source: str, target: str) -> None:
         filesystem = self.filesystem

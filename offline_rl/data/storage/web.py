@@ -35,22 +35,18 @@ def _session(process: int) -> requests.Session:
     return session
 
 
-def request(url: str, headers: dict[str, str]) -> requests.Response:
-    """Starts a GET request, whose failure does not quote the address's signature."""
-    session = _session(os.getpid())
-    try:
-        return session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
-    except requests.RequestException as error:
-        # A malformed address is a `ValueError`, which is not tried again.
-        kind = ValueError if isinstance(error, ValueError) else ConnectionError
-        raise kind(re.sub(r"\?\S*", "", str(error))) from None
-
-
-def _get(url: str, byte_range: str | None = None) -> requests.Response:
-    headers = {"Accept-Encoding": "identity"}
+def get(url: str, byte_range: str | None = None, encoding: str = "identity") -> requests.Response:
+    """Starts a GET request. The type of a failure tells `retried` whether to try again."""
+    headers = {"Accept-Encoding": encoding}
     if byte_range:
         headers["Range"] = f"bytes={byte_range}"
-    response = request(url, headers)
+    session = _session(os.getpid())
+    try:
+        response = session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+    except requests.RequestException as error:
+        kind = ValueError if isinstance(error, ValueError) else ConnectionError
+        # Its text may quote the address's signature.
+        raise kind(re.sub(r"\?\S*", "", str(error))) from None
     status = response.status_code
     if response.ok or status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return response
@@ -75,7 +71,7 @@ class WebFileSystem(AbstractFileSystem):
 
     def info(self, path: str, **unused: Any) -> dict[str, Any]:
         # Not HEAD, which a signed URL does not allow.
-        with _get(path, "0-0") as response:
+        with get(path, "0-0") as response:
             headers = response.headers
             is_page = "html" in headers.get("Content-Type", "")
             if is_page and urlsplit(response.url).path.endswith("/"):
@@ -92,7 +88,7 @@ class WebFileSystem(AbstractFileSystem):
 
     def ls(self, path: str, detail: bool = True, **unused: Any) -> list[dict[str, Any]]:
         path = path.rstrip("/")
-        with _get(path + "/") as response:
+        with get(path + "/") as response:
             folder = response.url
             links = [urljoin(folder, html.unescape(link)) for link in _LINK.findall(response.text)]
         entries = {}
@@ -106,7 +102,7 @@ class WebFileSystem(AbstractFileSystem):
         return list(entries.values())
 
     def cat_file(self, path: str, **unused: Any) -> bytes:
-        with _get(path) as response:
+        with get(path) as response:
             return response.content
 
     def open(self, path: str, mode: str = "rb", **unused: Any) -> Any:
@@ -122,7 +118,7 @@ def _whole_copy(url: str, *version: str) -> IO[bytes]:
     with _copying:
         if (url, *version) not in _whole_copies:
             copy = tempfile.TemporaryFile()  # noqa: SIM115
-            with _get(url) as response:
+            with get(url) as response:
                 shutil.copyfileobj(response.raw, copy)
             copy.flush()
             _whole_copies[url, *version] = copy
@@ -144,7 +140,7 @@ class _Ranges(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         if self._copy:
             return os.pread(self._copy.fileno(), size, self._position)
-        with _get(self._url, f"{self._position}-{self._position + size - 1}") as response:
+        with get(self._url, f"{self._position}-{self._position + size - 1}") as response:
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise ConnectionError("the server did not give the part that was asked for")
             return response.raw.read()

@@ -9,10 +9,9 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block
-from offline_rl.data.containers import packed
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
-from offline_rl.data.tables import parts, roles, steps
+from offline_rl.data.tables import packed, parts, roles, steps
 
 RLLIB_TYPES = ("SampleBatch", "MultiAgentBatch")
 Record = Mapping[str, Any]

@@ -19,7 +19,7 @@ from offline_rl.core import column_names
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
-from offline_rl.data.containers import packed
+from offline_rl.data.tables import packed
 
 _ARROW = (pa.Array, pa.ChunkedArray)
 # A list of unlike things that is longer than this is a damaged array, and not a Tuple.

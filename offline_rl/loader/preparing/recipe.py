@@ -56,7 +56,7 @@ class Recipe:
             stages = self.baker.lineages[name]
             turning = next((s for s in stages if isinstance(s.connector, ChannelsFirst)), None)
             channels_last = Spec((*spec.shape[1:], *spec.shape[:1]), spec.dtype)
-            if turning and len(spec.shape) == 3 and ChannelsFirst.is_needed(channels_last):
+            if turning and len(spec.shape) == 3 and channels_last.is_channels_last_image:
                 was_grey = len(self.baker.inputs[name].shape) == 2
                 is_grey = was_grey and spec.shape[0] == 1 and spec.dtype == "uint8"
                 turned[name] = turning.signature, 2 if is_grey else 3

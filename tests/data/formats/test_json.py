@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same_episodes, lines, random_episodes, read, step_rows, without
 
 import offline_rl as orl
-from offline_rl.data.containers import packed
+from offline_rl.data.tables import packed
 
 EPISODES = random_episodes(0, final=True)
 ROWS = step_rows(EPISODES)

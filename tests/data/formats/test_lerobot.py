@@ -10,7 +10,7 @@ from helpers import assert_same_episodes, dataset, random_episodes, read, train
 from robots import CAMERAS, LENGTHS, numbers_in, steps_of, write_lerobot, write_video
 
 import offline_rl as orl
-from offline_rl.data.containers import video
+from offline_rl.data.formats.lerobot import video
 
 TOP, WRIST = CAMERAS
 TOP_VIDEO = f"videos/{TOP}/chunk-000/file-000.mp4"

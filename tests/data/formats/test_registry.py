@@ -137,3 +137,57 @@ def test_mistakes_in_a_format_are_named(tmp_path):
 def test_the_built_in_formats_have_the_same_interface():
     assert all(isinstance(each, orl.Format) for each in registry.formats())
     assert {"csv", "json", "parquet", "rlds"} <= {each.name for each in registry.formats()}
+
+
+class Reels(orl.Format):
+    """A folder with an index, and two NumPy files for each episode."""
+
+    name = "reels"
+    options = ("split",)
+    folder_marker = "reels.json"
+    folder_files = ("reels.json", "*.npy")
+
+    def folder_parts(self, files):
+        with files["reels.json"].open() as stream:
+            count = json.load(stream).get("episodes")
+        if count is None:
+            return None
+        return [{key: files[f"{n}/{key}.npy"] for key in ("obs", "actions")} for n in range(count)]
+
+    def read_folder(self, files, options):
+        with files["obs"].open() as obs, files["actions"].open() as actions:
+            episode = orl.Episode(obs=np.load(obs), actions=np.load(actions), truncated=True)
+        if options.split != "long" or len(episode) > 5:
+            yield episode
+
+    def write_folder(self, open_file, shards):
+        episodes = [episode for shard in shards for episode in shard]
+        for number, episode in enumerate(episodes):
+            for key in ("obs", "actions"):
+                with open_file(f"{number}/{key}.npy") as stream:
+                    np.save(stream, getattr(episode, key))
+        with open_file("reels.json") as stream:
+            stream.write(json.dumps({"episodes": len(episodes)}).encode())
+
+
+def test_a_user_s_format_owns_a_folder_and_declares_its_options(tmp_path):
+    orl.register_format(Reels())
+    episodes = random_episodes(0, final=True)
+    for _ in range(2):
+        dataset(episodes).write(tmp_path / "reels", format="reels", overwrite=True)
+    data = orl.read(tmp_path / "reels")
+    for found, written in zip(data.episodes(), episodes, strict=True):
+        np.testing.assert_array_equal(found.obs, written.obs)
+        np.testing.assert_array_equal(found.actions, written.actions)
+    assert len(data._source.partitions) == len(episodes)
+    long = orl.read(tmp_path / "reels", split="long")
+    assert [len(each) for each in long.episodes()] == [len(e) for e in episodes if len(e) > 5]
+    with pytest.raises(orl.UserError, match="'kinds' does not apply"):
+        orl.read(tmp_path / "reels", kinds={"obs": "number"})
+
+
+def test_a_folder_format_s_patterns_do_not_give_away_other_folders(tmp_path):
+    orl.register_format(Reels())
+    np.save(tmp_path / "precious.npy", [1])
+    with pytest.raises(orl.UserError, match="files that we did not write"):
+        dataset(random_episodes(0)).write(tmp_path, format="reels", overwrite=True)

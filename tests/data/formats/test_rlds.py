@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same_episodes, read, write_parquet, write_records
 
 import offline_rl as orl
-from offline_rl.data.containers import tf_example
+from offline_rl.data.formats.tfrecord import tf_example
 
 
 @pytest.mark.parametrize("container", ["tfrecord", "array_record", "parquet"])

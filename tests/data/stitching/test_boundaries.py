@@ -29,6 +29,8 @@ def test_shuffling_rows_over_files_changes_nothing(tmp_path, seed):
 @pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.ray)])
 def test_scattered_rows_are_sorted_on_disk(tmp_path, monkeypatch, engine):
     monkeypatch.setattr("offline_rl.data.stitching.partitions._LARGE_BUCKET_BYTES", 8000)
+    monkeypatch.setattr("offline_rl.data.stitching.partitions._SINGLE_PARTITION_BYTES", 0)
+    monkeypatch.setattr("offline_rl.data.stitching.partitions._PARTITION_BYTES", 30_000)
     monkeypatch.setattr("offline_rl.data.stitching.partitions._most_rows_waiting", lambda _: 2**60)
     rng, episodes = np.random.default_rng(0), random_episodes(0, count=60)
     spread_over_files(tmp_path, list(rng.permutation(step_rows(episodes))), rng, files=12)

@@ -40,7 +40,7 @@ def bucket(pong, tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("OFFLINE_RL_RLU_URL", server.url)
     monkeypatch.setenv("OFFLINE_RL_CACHE", str(tmp_path))
-    monkeypatch.setattr("offline_rl.data.storage.download._FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("offline_rl.data.storage.failures.FIRST_WAIT_SECONDS", 0)
     yield server
     server.shutdown()
     server.server_close()

@@ -9,7 +9,7 @@ import pytest
 from helpers import joined, write_parquet
 
 import offline_rl as orl
-from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.formats.tfrecord import framing, tf_example
 
 
 def lengths(data):
@@ -24,7 +24,7 @@ def saved(path, text):
 def shard(path, examples):
     with path.open("wb") as stream:
         for example in examples:
-            tfrecord.write(stream, tf_example.serialize(example))
+            framing.write(stream, tf_example.serialize(example))
     return path
 
 

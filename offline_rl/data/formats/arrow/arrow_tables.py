@@ -11,7 +11,7 @@ import pyarrow as pa
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError
 from offline_rl.data.blocks import Block
-from offline_rl.data.layouts import native, rllib_episodes
+from offline_rl.data.formats.arrow import native, rllib_episodes
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import parts, records, roles, steps, values
 

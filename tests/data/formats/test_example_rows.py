@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from offline_rl.core.errors import DataError
-from offline_rl.data.containers import tf_example
-from offline_rl.data.containers.example_rows import ExampleRows
+from offline_rl.data.formats.tfrecord import tf_example
+from offline_rl.data.formats.tfrecord.example_rows import ExampleRows
 
 
 def test_example_rows_hold_what_protobuf_parses():

@@ -8,8 +8,8 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError
-from offline_rl.data.containers import packed
-from offline_rl.data.layouts.lossy import check_text_can_go
+from offline_rl.data.formats.base import check_text_can_go
+from offline_rl.data.tables import packed
 
 # Far below the reader's limit for a line.
 _BATCH_BYTES = 2**25

@@ -9,7 +9,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
-from offline_rl.data.containers import tf_example, tfrecord
+from offline_rl.data.formats.tfrecord import framing, tf_example
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
@@ -46,7 +46,7 @@ def holds_episode(features: tf_example.Features) -> bool:
 
 def read_transitions(file: File, options: ReadOptions) -> Iterator[Block]:
     label = f"{file.name}, record"
-    for batch in tfrecord.batched(tfrecord.payloads(file, options), options.block_bytes):
+    for batch in framing.batched(framing.payloads(file, options), options.block_bytes):
         if isinstance(batch, ReadWarning):
             yield batch
             continue
@@ -62,7 +62,7 @@ def read_transitions(file: File, options: ReadOptions) -> Iterator[Block]:
 
 
 def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -> Episodes:
-    from offline_rl.data.containers.example_rows import ExampleRows
+    from offline_rl.data.formats.tfrecord.example_rows import ExampleRows
 
     expected = f"a transition with {STACK} frames in 'o_t' and one value each in 'a_t' and 'd_t'"
     with parsing(f"{label} {min(payloads)}", expected):

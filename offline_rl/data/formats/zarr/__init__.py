@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 
 from offline_rl.core import limits, memory
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, MalformedError, warn
 from offline_rl.core.specs import Array
-from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, FileSlice, with_origin
-from offline_rl.data.containers.zarr import NO_NUMBERS, Fetch, Header, ZarrArray
+from offline_rl.data.bad_records import parsing
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.formats import keyed
 from offline_rl.data.formats.base import Format
-from offline_rl.data.layouts import demonstrations
-from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.formats.keyed import KeyChoice, StoredEpisode
+from offline_rl.data.formats.zarr.arrays import NO_NUMBERS, Fetch, Header, ZarrArray
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import ZIP, File
 from offline_rl.data.tables import roles
@@ -42,6 +41,7 @@ class Zarr(Format):
 
     name = "zarr"
     folder_marker = _MARKER
+    options = keyed.OPTIONS
 
     def detect(self, file: File, head: bytes) -> bool:
         if file.path.endswith("zarr.json") and b"zarr_format" in head:
@@ -187,9 +187,9 @@ def _choose_keys(
             )
     role_of = {key: roles.role_named(key) for key in arrays}
     observed = [k for k in arrays if role_of[k] in (None, "obs") and not _NOT_OBSERVED.fullmatch(k)]
-    usual = demonstrations.observation_names({key: key for key in observed})
+    usual = keyed.observation_names({key: key for key in observed})
     usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
-    cameras = [key for key in arrays if demonstrations.is_picture(arrays[key].shape[1:])]
+    cameras = [key for key in arrays if keyed.is_picture(arrays[key].shape[1:])]
     return KeyChoice.of(arrays, usual, cameras, options, name)
 
 
@@ -201,18 +201,16 @@ def _read(
     episodes: Mapping[int, tuple[int, int]],
     options: ReadOptions,
 ) -> Iterator[Block]:
-    def read_episode(number: int, start: int, stop: int) -> Iterator[Block]:
-        place = f"{name}, episode {number}"
-        row_bytes = sum(headers[key].row_bytes for key in choice.keys_for(options))
-        options.require_room((stop - start) * row_bytes, place)
-        with parsing(place, "whole chunks"):
-            columns = choice.columns(lambda key, role: load(key, start, stop), options)
-            episode = Episodes.single(columns, number, terminated=False, truncated=True)
-        yield with_origin(episode, f"{name}, episode", number)
+    row_bytes = sum(headers[key].row_bytes for key in choice.keys_for(options))
 
-    def load(key: str, start: int, stop: int) -> Any:
-        rows = arrays[key].rows(start, stop)
-        return _as_pixels(rows) if demonstrations.is_picture(rows.shape[1:]) else rows
+    def find(bounds: tuple[int, int]) -> StoredEpisode:
+        start, stop = bounds
+
+        def load(key: str, role: str) -> Any:
+            rows = arrays[key].rows(start, stop)
+            return _as_pixels(rows) if keyed.is_picture(rows.shape[1:]) else rows
+
+        return StoredEpisode(load, (stop - start) * row_bytes)
 
     band_bytes = sum(headers[key].band_bytes for key in choice.keys_for(options))
     memory.require(
@@ -223,8 +221,7 @@ def _read(
     )
     with opener() as fetch:
         arrays = {key: ZarrArray(header, fetch) for key, header in headers.items()}
-        for number, (start, stop) in episodes.items():
-            yield from skipping(read_episode(number, start, stop), options)
+        yield from choice.read(f"{name}, episode ", "whole chunks", episodes.items(), find, options)
 
 
 def _as_pixels(pictures: Array) -> Array:

@@ -1,14 +1,17 @@
-"""What the formats of robot demonstrations share: choosing keys, and making an episode of them."""
+"""Formats that store each episode as arrays under keys, as those of robot demonstrations do."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.columns import Columns
+from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, MalformedError
+from offline_rl.data.bad_records import parsing, skipping
+from offline_rl.data.blocks import EPISODE_OPTIONS, Block, with_origin
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.schema import CORE_COLUMNS
@@ -16,6 +19,19 @@ from offline_rl.data.tables import roles, scalars, values
 
 # The key of the text that says what to do.
 TASK = "task"
+Place = TypeVar("Place")
+OPTIONS = EPISODE_OPTIONS | {"columns"}
+
+
+class StoredEpisode(NamedTuple):
+    """An episode that a format has found, and not yet read."""
+
+    # Gives the rows of a key, for the role that it has, such as `obs`.
+    load: Callable[[str, str], Any]
+    # What the wanted keys will take in memory, as far as that is known.
+    nbytes: int = 0
+    terminated: bool = False
+    truncated: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +86,32 @@ class KeyChoice:
             ends=(ends,),
         )
 
-    def columns(self, load: Callable[[str, str], Any], options: ReadOptions) -> Columns:
-        """One episode's columns. `load` gives the rows of a key, for the role that it has."""
+    def read(
+        self,
+        prefix: str,
+        expected: str,
+        places: Iterable[tuple[int, Place]],
+        find: Callable[[Place], StoredEpisode],
+        options: ReadOptions,
+    ) -> Iterator[Block]:
+        """Reads each of these episodes, or skips a damaged one if the options allow it.
+
+        `places` has each one's number, and what `find` needs for it. An error names it by `prefix`
+        and its number, and says that `expected` was not found.
+        """
+
+        def read_one(number: int, place: Place) -> Iterator[Block]:
+            with parsing(f"{prefix}{number}", expected):
+                stored = find(place)
+                options.require_room(stored.nbytes, f"{prefix}{number}")
+                columns = self._columns(stored.load, options)
+                episode = Episodes.single(columns, number, stored.terminated, stored.truncated)
+            yield with_origin(episode, prefix.rstrip(" _"), number)
+
+        for number, place in places:
+            yield from skipping(read_one(number, place), options)
+
+    def _columns(self, load: Callable[[str, str], Any], options: ReadOptions) -> Columns:
         columns: Columns = {}
         for ours in self._needed(options):
             role = column_names.root(ours)

@@ -14,8 +14,9 @@ import pyarrow.csv
 
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import BadRecordError
-from offline_rl.data.containers import csv_header, lines
-from offline_rl.data.containers.csv_header import Header
+from offline_rl.data.formats import lines
+from offline_rl.data.formats.csv import csv_header
+from offline_rl.data.formats.csv.csv_header import Header
 from offline_rl.data.storage.files import File
 
 _ARROW_THREAD_BYTES = 2**19

@@ -11,9 +11,8 @@ from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block
-from offline_rl.data.containers import packed
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import steps, values
+from offline_rl.data.tables import packed, steps, values
 
 
 def read(items: list[bytes], label: str, rows: Array, options: ReadOptions) -> Iterator[Block]:

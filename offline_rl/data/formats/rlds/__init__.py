@@ -15,9 +15,10 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, import_extra, warn
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
-from offline_rl.data.containers import tfrecord
+from offline_rl.data.formats import keyed
 from offline_rl.data.formats.base import Format
-from offline_rl.data.layouts import rlds
+from offline_rl.data.formats.rlds import features
+from offline_rl.data.formats.tfrecord import framing
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
@@ -51,17 +52,18 @@ class RLDS(Format):
 
     name = "rlds"
     folder_marker = _FEATURES
+    options = keyed.OPTIONS | {"split"}
 
     def folder_slices(
         self, files: Mapping[str, File], options: ReadOptions
     ) -> list[FileSlice] | None:
         if _INFO not in files:
             return None
-        features = files[_FEATURES]
-        with parsing(features.name, "a TFDS description of RLDS steps"):
-            leaves = rlds.step_leaves(features.read_metadata())
-        sources = roles.resolve(leaves, _without_loose_roles(options), features.name)
-        parser = rlds.EpisodeParser(leaves, sources, options.suspect_rows == "keep")
+        described = files[_FEATURES]
+        with parsing(described.name, "a TFDS description of RLDS steps"):
+            leaves = features.step_leaves(described.read_metadata())
+        sources = roles.resolve(leaves, _without_loose_roles(options), described.name)
+        parser = features.EpisodeParser(leaves, sources, options.suspect_rows == "keep")
         reading = _reading(sources)
         slices = []
         for file, container in _shards(files, options.split):
@@ -81,7 +83,7 @@ def _without_loose_roles(options: ReadOptions) -> ReadOptions:
 
 def _reading(sources: roles.Sources) -> Reading:
     used = [name for name in sources if name.partition("/")[0] in ("obs", "action", "reward")]
-    extras = roles.used(sources, [name for name in sources if name not in (*used, *rlds.MARKS)])
+    extras = roles.used(sources, [name for name in sources if name not in (*used, *features.MARKS)])
     found = {name: tuple(roles.names_of(sources[name])) for name in used}
     return Reading(found, extras=tuple(extras), ends=("with its record",))
 
@@ -132,7 +134,7 @@ def _shard_pattern(split: Mapping[str, Any]) -> re.Pattern[str]:
 
 
 def _read(
-    file: File, container: str, parser: rlds.EpisodeParser, options: ReadOptions
+    file: File, container: str, parser: features.EpisodeParser, options: ReadOptions
 ) -> Iterator[Block]:
     records: Iterator[Any]
     if container == "array_record":
@@ -140,10 +142,10 @@ def _read(
     elif container == "parquet":
         records = enumerate(_parquet_records(file), 1)
     else:
-        records = tfrecord.payloads(file, options)
-    for block in tfrecord.read_episodes(file, records, parser, options):
+        records = framing.payloads(file, options)
+    for block in framing.read_episodes(file, records, parser, options):
         if isinstance(block, Episodes):
-            last_reward = block.columns.pop(rlds.LAST_REWARD, None)
+            last_reward = block.columns.pop(features.LAST_REWARD, None)
             if last_reward is not None and last_reward.any() and options.suspect_rows == "auto":
                 yield ReadWarning(
                     f"{posixpath.dirname(file.name)}: some episodes have a reward on their last "

@@ -14,9 +14,10 @@ import pyarrow.json
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.containers import lines
+from offline_rl.data.formats import lines
+from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.formats.base import HEAD_BYTES, Format, Shard
-from offline_rl.data.layouts import arrow_tables, rllib_batches
+from offline_rl.data.formats.json import rllib_batches
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records

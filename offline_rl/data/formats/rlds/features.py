@@ -15,8 +15,8 @@ from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError, warn
 from offline_rl.core.specs import Array
-from offline_rl.data.containers import packed, tf_example
-from offline_rl.data.tables import roles, scalars
+from offline_rl.data.formats.tfrecord import tf_example
+from offline_rl.data.tables import packed, roles, scalars
 
 MARKS = ("is_first", "is_last", "is_terminal")
 # A temporary column: the reward of the final row, which is no step. The reader warns of it.

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
-from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, FileSlice, with_origin
-from offline_rl.data.layouts import demonstrations
-from offline_rl.data.layouts.demonstrations import KeyChoice
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.formats import keyed
+from offline_rl.data.formats.keyed import KeyChoice, StoredEpisode
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.storage.files import File
@@ -54,6 +52,9 @@ class Family:
     # The keys that only `spans` reads. They do not become columns.
     bookkeeping: tuple[str, ...]
     spans: Callable[[Arrays], list[Span]]
+    options: frozenset[str] = keyed.OPTIONS
+    # Whether an extra key, such as `physics`, goes with its row's observation and not its action.
+    extras_describe_obs: bool = False
 
     def slices(
         self, file: File, opener: Opener, arrays: Arrays, options: ReadOptions
@@ -63,13 +64,21 @@ class Family:
         read = functools.partial(self._read, file, opener, choice)
         reading = choice.reading(self.ends)
         return [
-            FileSlice(file.name, self.name, file.size, read, whole_episodes=True, reading=reading)
+            FileSlice(
+                file.name,
+                self.name,
+                file.size,
+                read,
+                whole_episodes=True,
+                reading=reading,
+                options=self.options,
+            )
         ]
 
     def _choose_keys(self, arrays: Arrays, options: ReadOptions, place: str) -> KeyChoice:
         pickled = [key for key in arrays if arrays[key].dtype.hasobject]
         keys = [k for k in arrays if arrays[k].shape and k not in (*self.bookkeeping, *pickled)]
-        cameras = [key for key in keys if demonstrations.is_picture(arrays[key].shape[1:])]
+        cameras = [key for key in keys if keyed.is_picture(arrays[key].shape[1:])]
         usual = {ours: key for ours, key in self.usual.items() if key in keys}
         choice = KeyChoice.of(keys, usual, cameras, options, place)
         left_out = {**choice.left_out, **dict.fromkeys(pickled, "pickled Python objects")}
@@ -79,33 +88,23 @@ class Family:
         self, file: File, opener: Opener, choice: KeyChoice, options: ReadOptions
     ) -> Iterator[Block]:
         with opener(file, options.budget) as arrays:
-            for number, span in enumerate(self.spans(arrays)):
-                episode = self._episode(arrays, choice, options, file.name, number, span)
-                yield from skipping(episode, options)
+            row_bytes = sum(
+                arrays[key].nbytes // max(1, len(arrays[key])) for key in choice.keys_for(options)
+            )
+            find = functools.partial(self._stored_episode, arrays, row_bytes)
+            spans = enumerate(self.spans(arrays))
+            expected = f"an episode of {self.name}"
+            yield from choice.read(f"{file.name}, episode ", expected, spans, find, options)
 
-    def _episode(
-        self,
-        arrays: Arrays,
-        choice: KeyChoice,
-        options: ReadOptions,
-        file: str,
-        number: int,
-        span: Span,
-    ) -> Iterator[Block]:
+    def _stored_episode(self, arrays: Arrays, row_bytes: int, span: Span) -> StoredEpisode:
         def load(key: str, role: str) -> Array:
             rows = span.observations if role == "obs" else span.steps
-            if role not in CORE_COLUMNS and self.name == "dreamer":
-                # Such as `physics`, which describes the observation in its row.
+            if role not in CORE_COLUMNS and self.extras_describe_obs:
                 rows = slice(rows.start - 1, rows.stop - 1)
-            nbytes = arrays[key].nbytes * (rows.stop - rows.start) // len(arrays[key])
-            options.require_room(nbytes, place)
             return np.asarray(arrays[key][rows])
 
-        place = f"{file}, episode {number}"
-        with parsing(place, f"an episode of {self.name}"):
-            columns = choice.columns(load, options)
-            episode = Episodes.single(columns, number, span.terminated, span.truncated)
-        yield with_origin(episode, f"{file}, episode", number)
+        nbytes = row_bytes * (span.observations.stop - span.observations.start)
+        return StoredEpisode(load, nbytes, span.terminated, span.truncated)
 
 
 def family_of(arrays: Arrays, file_name: str) -> Family | None:
@@ -124,14 +123,22 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
             usual,
             ("terminals",),
             _ogbench_spans,
+            options=keyed.OPTIONS | {"split"},
         )
     if _starts_with_a_reset(arrays, file_name):
         others = ("action", "reward", "physics", "logprob", *_DREAMER_FLAGS)
         series = [key for key in arrays if arrays[key].shape]
         observed = [key for key in series if key not in others and not key.startswith("log_")]
-        usual = demonstrations.observation_names({key: key for key in observed})
+        usual = keyed.observation_names({key: key for key in observed})
         usual |= {"action": "action", "reward": "reward"}
-        return Family("dreamer", "before the next reset", usual, _DREAMER_FLAGS, _dreamer_spans)
+        return Family(
+            "dreamer",
+            "before the next reset",
+            usual,
+            _DREAMER_FLAGS,
+            _dreamer_spans,
+            extras_describe_obs=True,
+        )
     return None
 
 

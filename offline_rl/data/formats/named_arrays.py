@@ -10,13 +10,14 @@ import numpy as np
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, ReadWarning
-from offline_rl.data.containers import npz
+from offline_rl.data.blocks import TABLE_OPTIONS, Block, ReadWarning
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, steps
 
+# `to_steps` takes a table, which these arrays are not.
+OPTIONS = TABLE_OPTIONS - {"to_steps"}
 # By path. Each has a `shape` and `nbytes`, and is not read yet.
 Arrays = Mapping[str, Any]
 # Reads some rows of such an array, or with `()` its single value.
@@ -162,7 +163,7 @@ class _Table:
         may_have_final_obs = role == "obs" and "next_obs" not in role_of.values()
         lengths = (count, count + 1) if may_have_final_obs else (count,)
         problem = None
-        if isinstance(array, npz.StoredArray) and array.dtype.hasobject:
+        if getattr(array, "is_pickled", False):
             problem = "pickled Python objects, which could run code; save plain arrays"
         elif not array.shape:
             problem = None if role in (*roles.FLAGS, *roles.IDS) else "a single value"

@@ -4,9 +4,8 @@ import dataclasses
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import IO, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,17 +17,15 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Array, Spec
-from offline_rl.data.layouts.lerobot_meta import INFO
+from offline_rl.data.formats.base import OpenForWriting
+from offline_rl.data.formats.lerobot.metadata import INFO
 from offline_rl.data.tables import roles
-
-OpenForWriting = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 _TASKS = "meta/tasks.parquet"
 _STATS = "meta/stats.json"
-# One of each kind, for telling our files from a user's.
-FILE_NAMES = (INFO, _EPISODES, _TASKS, _STATS, _DATA_PATH.format(chunk_index=0, file_index=0))
+FILE_PATTERNS = (INFO, _EPISODES, _TASKS, _STATS, "data/chunk-*/file-*.parquet")
 # The prefix for an extra column whose name or kind would give it a role when it is read again.
 EXTRA = "extra_"
 _FILES_IN_CHUNK = 1000
@@ -220,8 +217,8 @@ def _logged_columns(block: Episodes) -> Columns:
 
 
 def _is_picture(spec: Spec) -> bool:
-    is_frame = len(spec.shape) == 2 or (len(spec.shape) == 3 and spec.shape[2] in (1, 3, 4))
-    return spec.dtype == "uint8" and is_frame and min(spec.shape[:2]) >= 8
+    """Whether it can be stored as PNG, as LeRobot reads it."""
+    return spec.is_channels_last_image and spec.dtype == "uint8" and spec.shape[2:] != (2,)
 
 
 def _key_of(name: str, spec: Spec) -> str:

@@ -12,17 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, MalformedError, warn
 from offline_rl.core.specs import Array
-from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, FileSlice, with_origin
-from offline_rl.data.containers import video
-from offline_rl.data.formats.base import Format, Shard
-from offline_rl.data.layouts import demonstrations, lerobot_meta, lerobot_writer
-from offline_rl.data.layouts.demonstrations import TASK, KeyChoice
-from offline_rl.data.layouts.lerobot_meta import Clip, EpisodePlace, Metadata
-from offline_rl.data.layouts.lerobot_writer import EXTRA, OpenForWriting
+from offline_rl.data.bad_records import parsing
+from offline_rl.data.blocks import Block, FileSlice
+from offline_rl.data.formats import keyed
+from offline_rl.data.formats.base import Format, OpenForWriting, Shard
+from offline_rl.data.formats.keyed import TASK, KeyChoice, StoredEpisode
+from offline_rl.data.formats.lerobot import metadata, video, writer
+from offline_rl.data.formats.lerobot.metadata import Clip, EpisodePlace, Metadata
+from offline_rl.data.formats.lerobot.writer import EXTRA
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.failures import StorageError
 from offline_rl.data.storage.files import File
@@ -41,16 +40,17 @@ _TABLE_PATH = re.compile(r"(.*)/data/chunk-\d+/(episode_|file-)\d+\.parquet")
 
 class LeRobot(Format):
     name = "lerobot"
-    folder_marker = lerobot_meta.INFO
-    _folder_files = lerobot_writer.FILE_NAMES
+    folder_marker = metadata.INFO
+    folder_files = writer.FILE_PATTERNS
+    options = keyed.OPTIONS | {"split"}
 
     def folder_slices(
         self, files: Mapping[str, File], options: ReadOptions
     ) -> list[FileSlice] | None:
-        info = lerobot_meta.read_info(files[lerobot_meta.INFO])
+        info = metadata.read_info(files[metadata.INFO])
         if info is None:
             return None
-        meta = lerobot_meta.read(info, files)
+        meta = metadata.read(info, files)
         unusable = _unusable_cameras(meta, files)
         choice = _choose_keys(meta, unusable, options)
         used = choice.keys_for(options)
@@ -72,22 +72,26 @@ class LeRobot(Format):
             )
         return slices
 
-    def _write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
-        blocks = ((block.episodes for block in shard.blocks) for shard in shards)
-        lerobot_writer.write(open_file, blocks)
-
-
-def warn_of_lost_cameras(files: Sequence[File]) -> None:
-    """Warns if a dataset's tables are being read as plain Parquet files, without its videos."""
-    by_folder = {match[1]: file for file in files if (match := _TABLE_PATH.fullmatch(file.path))}
-    for folder, file in by_folder.items():
-        # A user may be allowed to see no more than the tables.
-        with contextlib.suppress(StorageError):
-            if file.storage.exists(f"{folder}/videos"):
-                warn(
-                    "These are the tables of a LeRobot dataset, without its cameras. "
-                    f"Read {folder} to get those."
+    def check_loose_files(self, files: Sequence[File]) -> None:
+        for file in files:
+            if file.zip_member and file.name.endswith(f"/{metadata.INFO}"):
+                archive = file.name.removesuffix(f"/{file.zip_member}")
+                raise DataError(
+                    f"{archive} is a zipped LeRobot dataset. Unzip it, and name its folder."
                 )
+        tables = {match[1]: file for file in files if (match := _TABLE_PATH.fullmatch(file.path))}
+        for folder, file in tables.items():
+            # A user may be allowed to see no more than the tables.
+            with contextlib.suppress(StorageError):
+                if file.storage.exists(f"{folder}/videos"):
+                    warn(
+                        "These are the tables of a LeRobot dataset, without its cameras. "
+                        f"Read {folder} to get those."
+                    )
+
+    def write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
+        blocks = ((block.episodes for block in shard.blocks) for shard in shards)
+        writer.write(open_file, blocks)
 
 
 def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, str]:
@@ -113,7 +117,7 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
         observed += [key for key in keys if key not in observed and _is_named_as_obs(key)]
     observed += [key for key in cameras if key not in observed and not key.startswith(EXTRA)]
     observed.sort(key=keys.index)
-    usual = demonstrations.observation_names({demonstrations.short_name(k): k for k in observed})
+    usual = keyed.observation_names({keyed.short_name(k): k for k in observed})
     actions = [key for key in keys if roles.role_named(key) == "action"]
     if actions:
         usual["action"] = actions[0]
@@ -126,7 +130,7 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
     chosen = roles.chosen_names(options)
     chooses_obs = any(ours.partition("/")[0] == "obs" for ours in options.columns)
     for key, why in unusable.items():
-        if key in chosen or demonstrations.short_name(key) in chosen:
+        if key in chosen or keyed.short_name(key) in chosen:
             raise DataError(f"{meta.name}: the camera '{key}' cannot be used: {why}.")
         if not chooses_obs:
             warn(f"{meta.name}: the camera '{key}' is left out: {why}.")
@@ -193,8 +197,9 @@ def _read(
 ) -> Iterator[Block]:
     with contextlib.ExitStack() as stack:
         reader = _EpisodeReader(meta, choice, files, options, stack)
-        for episode in episodes:
-            yield from skipping(reader.read(episode), options)
+        numbered = [(episode.number, episode) for episode in episodes]
+        expected = "a whole table and videos"
+        yield from choice.read(f"{meta.name}, episode ", expected, numbered, reader.find, options)
 
 
 class _EpisodeReader:
@@ -216,17 +221,12 @@ class _EpisodeReader:
         self._table: _Table | None = None
         self._videos: dict[str, video.VideoReader] = {}
 
-    def read(self, episode: EpisodePlace) -> Iterator[Block]:
-        label = f"{self._meta.name}, episode"
-        with parsing(f"{label} {episode.number}", "a whole table and videos"):
-            rows = self._rows(episode)
-            load = functools.partial(self._load, episode, rows)
-            columns = self._choice.columns(load, self._options)
-            flags = [key for key in _TERMINATIONS if key in rows.column_names]
-            last_flags = [values.to_columns(key, rows[key][-1:])[key] for key in flags]
-            terminated = any(scalars.to_flags(flag).any() for flag in last_flags)
-            whole = Episodes.single(columns, episode.number, terminated, truncated=True)
-        yield with_origin(whole, label, episode.number)
+    def find(self, episode: EpisodePlace) -> StoredEpisode:
+        rows = self._rows(episode)
+        flags = [key for key in _TERMINATIONS if key in rows.column_names]
+        last_flags = [values.to_columns(key, rows[key][-1:])[key] for key in flags]
+        terminated = any(scalars.to_flags(flag).any() for flag in last_flags)
+        return StoredEpisode(functools.partial(self._load, episode, rows), terminated=terminated)
 
     def _file(self, path: str) -> File:
         if path not in self._files:

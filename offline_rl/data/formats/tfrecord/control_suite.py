@@ -11,7 +11,7 @@ from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.specs import Array
-from offline_rl.data.containers import tf_example
+from offline_rl.data.formats.tfrecord import tf_example
 from offline_rl.data.reading import Reading
 
 # dm_env's step types.

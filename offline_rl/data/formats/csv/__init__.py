@@ -10,11 +10,11 @@ import pyarrow as pa
 from offline_rl.core import limits
 from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
-from offline_rl.data.blocks import Block
-from offline_rl.data.containers import csv_header
-from offline_rl.data.containers.csv_header import Header
-from offline_rl.data.containers.csv_rows import RowParser, Rows
+from offline_rl.data.blocks import TABLE_OPTIONS, Block
 from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.csv import csv_header
+from offline_rl.data.formats.csv.csv_header import Header
+from offline_rl.data.formats.csv.csv_rows import RowParser, Rows
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import CATEGORY, Reading, is_time_format
 from offline_rl.data.storage.files import ZIP, File
@@ -30,6 +30,7 @@ class CSV(Format):
 
     name = "csv"
     yields_steps = True
+    options = TABLE_OPTIONS | {"decimal"}
 
     def detect(self, file: File, head: bytes) -> bool:
         # A pickle starts with 0x80.

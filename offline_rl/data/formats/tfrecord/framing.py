@@ -14,7 +14,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, refuse_system_fault, skip_or_raise
 from offline_rl.data.blocks import Block, ReadWarning, with_origin
-from offline_rl.data.containers.tf_example import Features, parse
+from offline_rl.data.formats.tfrecord.tf_example import Features, parse
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 

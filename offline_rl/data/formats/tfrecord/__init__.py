@@ -11,10 +11,8 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
-from offline_rl.data.containers import tf_example, tfrecord
-from offline_rl.data.formats.base import Format, Shard
-from offline_rl.data.layouts import atari, control_suite
-from offline_rl.data.layouts.lossy import check_text_can_go
+from offline_rl.data.formats.base import Format, Shard, check_text_can_go
+from offline_rl.data.formats.tfrecord import atari, control_suite, framing, tf_example
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
@@ -32,7 +30,7 @@ class TFRecord(Format):
     yields_steps = True
 
     def detect(self, file: File, head: bytes) -> bool:
-        return tfrecord.is_tfrecord(head)
+        return framing.is_tfrecord(head)
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         features = _first_features(file, options)
@@ -58,8 +56,8 @@ class TFRecord(Format):
     def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
         """A shard in none of RL Unplugged's layouts is a table with one record a row."""
         label = f"{file.name}, record"
-        payloads = tfrecord.payloads(file, options)
-        for batch in tfrecord.batched(payloads, options.block_bytes // _PARSING_GROWTH):
+        payloads = framing.payloads(file, options)
+        for batch in framing.batched(payloads, options.block_bytes // _PARSING_GROWTH):
             if isinstance(batch, ReadWarning):
                 yield batch
                 continue
@@ -82,17 +80,17 @@ class TFRecord(Format):
                         if to_records is atari.transition_records:
                             transitions.append(record)
                         else:
-                            tfrecord.write(zipped, record)
+                            framing.write(zipped, record)
             random.Random(0).shuffle(transitions)
             for record in transitions:
-                tfrecord.write(zipped, record)
+                framing.write(zipped, record)
 
     def shard_name(self, number: int, count: int) -> str:
         return f"run_1-{number:05d}-of-{count:05d}"
 
 
 def _first_features(file: File, options: ReadOptions) -> tf_example.Features:
-    for record in tfrecord.payloads(file, options):
+    for record in framing.payloads(file, options):
         if not isinstance(record, ReadWarning):
             number, payload = record
             with parsing(f"{file.name}, record {number}", "a tf.train.Example"):
@@ -103,7 +101,7 @@ def _first_features(file: File, options: ReadOptions) -> tf_example.Features:
 def _read_episodes(
     file: File, to_episode: Callable[[tf_example.Features, int], Episodes], options: ReadOptions
 ) -> Iterator[Block]:
-    return tfrecord.read_episodes(file, tfrecord.payloads(file, options), to_episode, options)
+    return framing.read_episodes(file, framing.payloads(file, options), to_episode, options)
 
 
 def _row(payload: bytes, place: str) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""How bytes hold records and arrays, whatever those mean."""
