@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.core.configurable import Configurable
 from offline_rl.core.errors import require_positive
+from offline_rl.core.serialization import Configurable
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.networks import Batch, NetworkFactory

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import require_positive, require_within
-from offline_rl.models.deterministic import DeterministicSettings
+from offline_rl.models.heads import DeterministicSettings
 from offline_rl.models.networks import Batch, NetworkFactory
 
 _TINY = 1e-8

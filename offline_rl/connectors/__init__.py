@@ -9,8 +9,9 @@ from offline_rl.connectors.builtin.observations import (
     NormalizeObs,
     OneHot,
     Resize,
+    ScaleActions,
+    ScaleObs,
 )
-from offline_rl.connectors.builtin.ranges import ScaleActions, ScaleObs
 from offline_rl.connectors.builtin.returns import ReturnsToGo
 from offline_rl.connectors.builtin.rewards import ClipReward, ScaleRewards
 from offline_rl.connectors.builtin.shifts import RandomShift

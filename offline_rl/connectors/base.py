@@ -16,8 +16,8 @@ from torch import Tensor
 
 from offline_rl.core import column_names, serialization, user_code
 from offline_rl.core import columns as cols
-from offline_rl.core.configurable import Configurable
 from offline_rl.core.errors import UserError
+from offline_rl.core.serialization import Configurable
 from offline_rl.core.specs import Array, Spec
 
 Offsets = int | Sequence[int]
@@ -71,8 +71,8 @@ class Connector(Configurable):
 
     def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
         """A connector on a Dict or Tuple column becomes one for each part that it suits."""
-        parts = column_names.under(self.column, specs)
-        if self.column in specs or not parts or self.column not in self.reads:
+        parts = [] if self.column in specs else column_names.under(self.column, specs)
+        if not parts or self.column not in self.reads:
             return [self]
         suitable = [part for part in parts if self._suits(part, specs[part])]
         expanded = [dataclasses.replace(self, column=part) for part in suitable]

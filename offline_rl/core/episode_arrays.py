@@ -12,12 +12,12 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
 
-# An episode, or a chunk of a long one. Steps count from `start`.
+# An episode, or a piece of a long one. Steps count from `start`.
 ENTRY = np.dtype(
     [
         ("start", "i8"),
         ("length", "i4"),
-        # The steps that may be sampled. In a chunk, the others are there as context.
+        # The steps that may be sampled. In a piece, the others are there as context.
         ("first", "i4"),
         ("count", "i4"),
         # The earliest step whose observation is stored: below 0 where a fragment has a history.
@@ -49,7 +49,7 @@ class Mixture(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpisodeArrays:
-    """Columns of rows, and an `ENTRY` for each episode or chunk that says which rows are its own.
+    """Columns of rows, and an `ENTRY` for each episode or piece that says which rows are its own.
 
     An entry has `history + length + has_final` rows.
     """
@@ -127,7 +127,7 @@ class EpisodeArrays:
         return joined
 
     def cut(self, rows: int, context: Context) -> Iterator["EpisodeArrays"]:
-        """Blocks of about `rows` rows. A longer episode becomes chunks that keep their context.
+        """Blocks of about `rows` rows. A longer episode becomes pieces that keep their context.
 
         The entries must lie end to end from the first row.
         """
@@ -144,18 +144,18 @@ class EpisodeArrays:
         for start, stop in zip(starts, stops, strict=True):
             if is_long[start]:
                 for first in range(0, self.entries["length"][start], rows):
-                    yield self._chunk(int(start), first, rows, context)
+                    yield self._piece(int(start), first, rows, context)
             else:
                 block = self.replace(entries=self.entries[start:stop].copy())
                 yield block._with_rows(slice(offsets[start], offsets[stop]))
 
-    def _chunk(self, index: int, first: int, count: int, context: Context) -> "EpisodeArrays":
+    def _piece(self, index: int, first: int, count: int, context: Context) -> "EpisodeArrays":
         """Up to `count` steps of an entry from `first`, their context, and the episode's ending."""
         entry = self.entries[index : index + 1].copy()
         start = int(entry["start"][0])
         length = int(entry["length"][0])
         count = min(count, length - first)
-        # A short last chunk must still hold all of the episode's ending.
+        # A short last piece must still hold all of the episode's ending.
         begin = max(0, min(first - context.before, length - context.ending))
         end = min(length, first + count + context.after + 1)
         ending = np.arange(max(end, length - context.ending), length + entry["has_final"][0])

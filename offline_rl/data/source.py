@@ -12,6 +12,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.memory import Budget, block_bytes, budget_bytes
 from offline_rl.core.specs import Array, Spaces
+from offline_rl.data.bad_records import WarningLog
 from offline_rl.data.blocks import BlockReader, FileSlice, ReadWarning
 from offline_rl.data.episode_options import apply_options
 from offline_rl.data.options import Packing, ReadOptions
@@ -23,7 +24,6 @@ from offline_rl.data.stats import DataSize
 from offline_rl.data.stitching.partitions import plan_partitions
 from offline_rl.data.storage import files
 from offline_rl.data.storage.files import File
-from offline_rl.data.warning_log import WarningLog
 from offline_rl.execution.engines import Engine
 
 _SAMPLE_BYTES = 2**18

@@ -20,7 +20,7 @@ from offline_rl.data import labels
 from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
 from offline_rl.data.stats import content_hashes
-from offline_rl.evaluation.replay import Replay, Replayed
+from offline_rl.evaluation.logged_outputs import PolicyOnLogs, StepOutputs
 from offline_rl.inference.policy import Policy
 
 # The columns that can give the logging policy's probability of each action.
@@ -114,7 +114,7 @@ class Scorer:
             policy._features.labels, actor.chain.inputs, source.schema.specs
         )
         self._coder = dataclasses.replace(coder, checks_actions=not may_lack_actions)
-        self._replay = Replay(actor, labels.coded(source, self._coder))
+        self._policy_on_logs = PolicyOnLogs(actor, labels.coded(source, self._coder))
         self._fills = policy._features.fills
         self._head = actor.network.head
         self._greedy = greedy or not self._head.has_density
@@ -137,7 +137,7 @@ class Scorer:
         if self._coder.labels or self._coder.as_numbers:
             block = self._coder(block)
         block.require_finite(("obs", "action", "reward"), self._fills)
-        steps = cols.concat_all([self._of_batch(batch) for batch in self._replay(block)])
+        steps = cols.concat_all([self._of_batch(batch) for batch in self._policy_on_logs(block)])
         for name in _FIT_METRICS:
             if name in steps:
                 self._totals[name] += float(steps.pop(name).sum(dtype=np.float64))
@@ -150,7 +150,7 @@ class Scorer:
         episodes = {"length": block.lengths, "terminated": block.terminated, "draw": draws}
         return Scores(episodes, steps)
 
-    def _of_batch(self, batch: Replayed) -> Columns:
+    def _of_batch(self, batch: StepOutputs) -> Columns:
         action = column_names.nest("action", batch.action)
         is_possible = self._head.actions.contains(action)
         values = dict(batch.distribution.agreement(action))
@@ -166,7 +166,7 @@ class Scorer:
             values["drawn"] = self._drawn(batch)
         return {name: tensor.numpy() for name, tensor in values.items()}
 
-    def _drawn(self, batch: Replayed) -> Tensor:
+    def _drawn(self, batch: StepOutputs) -> Tensor:
         """`[steps, draws, width]`: the policy's own actions, encoded."""
         actions = self._head.actions
         drawn = []

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.fast import modules, sparse
 from offline_rl.fast.modules import Forwards, has_hooks
-from offline_rl.models.deterministic import DeterministicHead
-from offline_rl.models.heads import ActionHead
+from offline_rl.models.heads import ActionHead, DeterministicHead
 from offline_rl.models.mlp import MLP
 from offline_rl.models.networks import PolicyNetwork, ValueNetwork
 

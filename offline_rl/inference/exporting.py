@@ -6,7 +6,7 @@ import json
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from offline_rl.connectors.graph.stage import Stage
 from offline_rl.core.errors import UserError, import_extra, require_choice, require_local
 from offline_rl.core.specs import Spec, specs_to_json
-from offline_rl.data.labels import TEXT, Labels
+from offline_rl.data.labels import TEXT, UNKNOWN, Labels
 from offline_rl.data.storage.store import LOCAL, PathLike
-from offline_rl.inference import onnx_labels
 from offline_rl.inference.actor import Actor, acting_stages, zeros
 from offline_rl.inference.features import Features
 from offline_rl.inference.loading import as_policy
@@ -28,6 +27,8 @@ FORMATS = ("onnx", "pt2")
 _EXAMPLE_ROWS = 3
 # Silencing changes the whole process, so two threads that overlap would leave it silent.
 _exporting = threading.Lock()
+_DOMAIN = "ai.onnx.ml"
+_DOMAIN_VERSION = 2
 
 
 def export(
@@ -213,7 +214,7 @@ def _serialize(
                 for name, each in labels.items()
                 if all(isinstance(label, str) for label in each)
             }
-            onnx_labels.with_text(model, texts)
+            with_text(model, texts)
             model.metadata_props.add(key="signature", value=json.dumps(signature))
         return bytes(model.SerializeToString())
 
@@ -232,3 +233,39 @@ def _silenced() -> Iterator[None]:
             yield
         finally:
             logging.disable(previous_level)
+
+
+def with_text(model: Any, labels: Mapping[str, Sequence[str]]) -> None:
+    """Adds a `LabelEncoder` at each of the model's inputs and outputs that `labels` names."""
+    from onnx import TensorProto, helper
+
+    graph = model.graph
+    inputs = {each.name: each for each in graph.input}
+    outputs = {each.name: each for each in graph.output}
+    for name, texts in labels.items():
+        coded = f"{name}:codes"
+        _rename(graph, name, coded)
+        codes = list(range(len(texts)))
+        table: dict[str, Any]
+        if name in inputs:
+            # ONNX wants at least one key.
+            table = {"keys_strings": texts or [""], "values_int64s": codes or [UNKNOWN]}
+            table["default_int64"] = UNKNOWN
+            encoder = helper.make_node("LabelEncoder", [name], [coded], domain=_DOMAIN, **table)
+            graph.node.insert(0, encoder)
+        else:
+            table = {"keys_int64s": codes, "values_strings": texts}
+            decoder = helper.make_node("LabelEncoder", [coded], [name], domain=_DOMAIN, **table)
+            graph.node.append(decoder)
+        (inputs | outputs)[name].type.tensor_type.elem_type = TensorProto.STRING
+    if labels:
+        model.opset_import.append(helper.make_opsetid(_DOMAIN, _DOMAIN_VERSION))
+
+
+def _rename(graph: Any, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        node.output[:] = [new if name == old else name for name in node.output]
+    for described in graph.value_info:
+        if described.name == old:
+            described.name = new

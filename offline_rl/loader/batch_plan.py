@@ -93,9 +93,10 @@ class BatchPlan:
 
     def check(self, schema: Schema) -> None:
         """Refuses data that cannot give these batches."""
+        specs = self.chain.output_specs
         for name in self.columns:
-            parts = column_names.under(name, self.chain.outputs)
-            if not parts or any(self.chain.output_specs[part].encoding for part in parts):
+            parts = column_names.under(name, specs)
+            if not parts or any(specs[part].encoding for part in parts):
                 raise UserError(
                     f"The batch needs the column '{name}' as numbers, which the data lacks. It "
                     f"has: {', '.join(self.chain.outputs)}. Name the source with --column "
@@ -168,7 +169,7 @@ class BatchPlan:
         copies = 1 + sum(not view.reads_action for view in self.sample_spec.views)
         step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
         actions = column_names.under("action", self.outputs)
-        action_bytes = sum(self.chain.output_specs[name].nbytes for name in actions)
+        action_bytes = sum(self.chain.spec(self.outputs[name]).nbytes for name in actions)
         return self.sample_spec.slots * (copies * step_bytes + self._later_actions * action_bytes)
 
     def to_arrays(self, episodes: Episodes) -> EpisodeArrays:

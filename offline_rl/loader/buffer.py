@@ -20,7 +20,7 @@ class _EpisodeInfo:
     """What the buffer knows of an episode, besides its entry."""
 
     id: int | str
-    # The step that a chunk must start at to continue it.
+    # The step that a piece must start at to continue it.
     next_step: int
     # The places in the row map that it may grow into, counted from its start.
     reserved: int = 0
@@ -70,18 +70,18 @@ class EpisodeBuffer:
         self._view: EpisodeArrays | None = None
 
     def add(self, episode: Episode) -> None:
-        """Adds an episode, or a chunk of one, and evicts the oldest episodes to make room.
+        """Adds an episode, or a piece of one, and evicts the oldest episodes to make room.
 
-        A chunk continues the unfinished episode that has its `id` and ends at its `first_step`.
+        A piece continues the unfinished episode that has its `id` and ends at its `first_step`.
         """
-        chunk = EpisodeArrays.of(Episodes.from_episode(episode))
-        columns = {name: rows for name, rows in chunk.columns.items() if rows.dtype.kind in "biuf"}
+        piece = EpisodeArrays.of(Episodes.from_episode(episode))
+        columns = {name: rows for name, rows in piece.columns.items() if rows.dtype.kind in "biuf"}
         self._check_columns(columns)
         slot = self._slot_continued_by(episode)
         earlier_steps = 0 if slot is None else int(self._entries["length"][slot])
-        if not self._fits(earlier_steps + chunk.steps, earlier_steps + chunk.rows):
+        if not self._fits(earlier_steps + piece.steps, earlier_steps + piece.rows):
             raise UserError(
-                f"An episode of {earlier_steps + chunk.steps} steps is larger than the whole "
+                f"An episode of {earlier_steps + piece.steps} steps is larger than the whole "
                 "buffer. Raise its capacity."
             )
 
@@ -91,11 +91,11 @@ class EpisodeBuffer:
             slot = self._new_slot(episode)
         else:
             self._reopen(slot)
-        while not self._fits(self._steps + chunk.steps, self._rows + chunk.rows):
+        while not self._fits(self._steps + piece.steps, self._rows + piece.rows):
             self._evict_oldest()
         finished = bool(episode.terminated or episode.truncated)
-        self._append(slot, chunk.replace(columns=columns), finished)
-        self._held[slot].next_step = episode.first_step + chunk.steps
+        self._append(slot, piece.replace(columns=columns), finished)
+        self._held[slot].next_step = episode.first_step + piece.steps
         if finished:
             self._unfinished_slots.pop(episode.id, None)
         else:
@@ -158,7 +158,7 @@ class EpisodeBuffer:
         return slot
 
     def _reopen(self, slot: int) -> None:
-        """Makes the episode the newest, and drops its last observation, which the chunk repeats."""
+        """Makes the episode the newest, and drops its last observation, which the piece repeats."""
         self._held.move_to_end(slot)
         entry = self._entries[slot]
         if entry["has_final"]:
@@ -175,22 +175,22 @@ class EpisodeBuffer:
         if self._unfinished_slots.get(held.id) == slot:
             del self._unfinished_slots[held.id]
 
-    def _append(self, slot: int, chunk: EpisodeArrays, finished: bool) -> None:
+    def _append(self, slot: int, piece: EpisodeArrays, finished: bool) -> None:
         entry = self._entries[slot]
-        needed = int(entry["length"]) + chunk.rows
+        needed = int(entry["length"]) + piece.rows
         if needed > self._held[slot].reserved:
             # Doubling keeps the moves of a growing episode's row numbers linear in its length.
             self._reserve(slot, needed if finished else 2 * needed)
-        rows = self._claim_rows(chunk.rows)
+        rows = self._claim_rows(piece.rows)
         for name, column in self._columns.items():
-            column[rows] = chunk.columns[name]
+            column[rows] = piece.columns[name]
         end = entry["start"] + entry["length"]
         self._row_map[end : end + len(rows)] = rows
-        entry["length"] += chunk.steps
+        entry["length"] += piece.steps
         entry["count"] = entry["length"]
-        entry["terminated"] = chunk.entries["terminated"][0]
-        entry["has_final"] = chunk.entries["has_final"][0]
-        self._steps += chunk.steps
+        entry["terminated"] = piece.entries["terminated"][0]
+        entry["has_final"] = piece.entries["has_final"][0]
+        self._steps += piece.steps
 
     def _reserve(self, slot: int, places: int) -> None:
         """Moves the episode's row numbers to the end of the row map, with this much room."""

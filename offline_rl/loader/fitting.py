@@ -28,7 +28,7 @@ Summaries = dict[str, Stats]
 # One pass over the data, which gives the statistics of these stages.
 Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 
-_CHUNK_BYTES, _MIN_CHUNK_ROWS = 2**23, 8
+_PIECE_BYTES, _MIN_PIECE_ROWS = 2**23, 8
 
 
 def fitted(chain: Chain, source: Source) -> Chain:
@@ -113,9 +113,9 @@ def _summarise_episodes(plan: BatchPlan, stages: list[Stage], block: Episodes) -
 
 def _summarise_arrays(plan: BatchPlan, stages: list[Stage], arrays: EpisodeArrays) -> Summaries:
     total: Summaries = {}
-    chunk_rows = max(_MIN_CHUNK_ROWS, _CHUNK_BYTES // plan.row_bytes({}))
-    for chunk in arrays.cut(chunk_rows, plan.context):
-        decoded = plan.decode(chunk)
+    piece_rows = max(_MIN_PIECE_ROWS, _PIECE_BYTES // plan.row_bytes({}))
+    for piece in arrays.cut(piece_rows, plan.context):
+        decoded = plan.decode(piece)
         for stage in stages:
             for inputs in plan.stage_inputs(stage, decoded):
                 total = _merge(stages, total, {stage.name: stage.summarise(*inputs)})

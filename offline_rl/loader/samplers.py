@@ -43,7 +43,7 @@ class Sampler(Protocol):
 def make_sampler(
     entries: Array, spec: SampleSpec, seed: int, read_ahead: int = _READ_AHEAD
 ) -> Sampler:
-    """The sampler for this kind of sample, over the episodes or chunks in `entries`."""
+    """The sampler for this kind of sample, over the episodes or pieces in `entries`."""
     kind = SequenceSampler if spec.seq_len else TransitionSampler
     return kind(entries, spec, seed, read_ahead)
 

@@ -9,7 +9,7 @@ import torch
 
 from offline_rl.connectors.base import Stats
 from offline_rl.connectors.builtin.actions import ActionMask
-from offline_rl.connectors.builtin.ranges import ScaleObs
+from offline_rl.connectors.builtin.observations import ScaleObs
 from offline_rl.connectors.graph.building import build
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names

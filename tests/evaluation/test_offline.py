@@ -177,7 +177,7 @@ def test_memory_is_carried_through_an_episode_of_many_batches(tmp_path, monkeypa
     data = dataset(random_episodes(0, count=5, longest=30))
     policy = train(orl.BC(), data, tmp_path, model="lstm").policy
     whole = orl.evaluate_offline(policy, data, fqe_updates=0)
-    monkeypatch.setattr("offline_rl.evaluation.replay._ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("offline_rl.evaluation.logged_outputs._ROWS_AT_ONCE", 7)
     assert orl.evaluate_offline(policy, data, fqe_updates=0)["nll"] == pytest.approx(whole["nll"])
 
 

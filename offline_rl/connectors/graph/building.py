@@ -67,7 +67,7 @@ def build(
     for number, connector in enumerate(listed, first_number):
         if connector is None:
             continue
-        for part in connector._expand(builder.chain.output_specs):
+        for part in connector._expand(builder.specs):
             builder.add(part, number, connector._label())
             if isinstance(part, Decoder):
                 builder.add_channels_first(part.writes)
@@ -102,10 +102,12 @@ class _Builder:
         self.chain = chain
         self.stats = stats
         self.samples = samples
+        # As `chain.output_specs`, which would be worked out anew for each of thousands of stages.
+        self.specs = chain.output_specs
 
     def add_channels_first(self, name: str) -> None:
         """Adds `ChannelsFirst` if the column is an observation that holds decoded pictures."""
-        spec = self.chain.output_specs[name]
+        spec = self.specs[name]
         if column_names.root(name) == "obs" and not spec.encoding and spec.is_channels_last_image:
             self.add(ChannelsFirst(column=name), 0, "channels first")
 
@@ -126,6 +128,7 @@ class _Builder:
         stage.spec = self._infer_spec(stage)
         self._check_declared_shape(stage)
         chain.outputs[connector.writes] = key
+        self.specs[connector.writes] = stage.spec
 
     def _check_inputs(self, stage: Stage) -> None:
         """Checks that each input exists, is decoded, and is not read from the future."""

@@ -117,14 +117,15 @@ class Chain:
 
     def stages_for(self, keys: Iterable[str], held: Iterable[str] = ()) -> list[Stage]:
         """The stages needed to compute `keys`, in order, given that the `held` keys are known."""
-        needed = set(keys)
         held = set(held)
-        stages = []
-        for key, stage in reversed(self.stages.items()):
-            if key in needed and key not in held:
-                stages.append(stage)
-                needed.update(stage.input_keys)
-        return stages[::-1]
+        found: dict[str, Stage] = {}
+        needed = list(keys)
+        # The list grows as it is walked.
+        for key in needed:
+            if key in self.stages and key not in held and key not in found:
+                found[key] = self.stages[key]
+                needed += found[key].input_keys
+        return sorted(found.values(), key=lambda stage: stage.position)
 
     def reach(self, keys: Iterable[str]) -> dict[str, OffsetRange]:
         """The earliest and latest offsets at which these keys read each input column."""

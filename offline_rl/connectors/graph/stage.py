@@ -57,6 +57,11 @@ class Stage:
         return f"{self.number}:{self.connector.writes}"
 
     @property
+    def position(self) -> int:
+        """Its place among all the chain's stages, from 1."""
+        return int(self.output.rpartition("#")[2])
+
+    @property
     def signature(self) -> str:
         """Its connector and settings, by which prepared data says what it has been through."""
         return self.connector._label()

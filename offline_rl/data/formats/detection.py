@@ -1,22 +1,46 @@
-"""Finds the format of each file or folder, and has it cut into slices."""
+"""Finds the format of each file or folder, and has it cut into slices.
 
+Side files, which lie beside the data as `config.json` does, are left out.
+"""
+
+import collections
 import dataclasses
 import functools
+import posixpath
+import re
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
-from offline_rl.data.formats import hive, registry, side_files
+from offline_rl.data.formats import registry
 from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
+from offline_rl.data.tables.roles import MissingColumnError
 
 _FILES_AT_ONCE = 8
 _TRIAL_BYTES = 2**16
+_USUAL_NAMES = re.compile(
+    r"(.*[_.-])?(config|cfg|params|hparams|args|settings|meta|metadata|info|stats|statistics"
+    r"|summary|manifest|schema|progress|result|results|metrics|monitor)",
+    re.IGNORECASE,
+)
+# Files with these endings are seldom logs of steps.
+_OTHER_ENDINGS = frozenset({
+    ".yaml", ".yml", ".toml", ".ini", ".cfg", ".log", ".txt", ".py", ".ipynb", ".sh", ".html",
+    ".pdf", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".mp4", ".pt", ".pth", ".ckpt", ".onnx",
+    ".safetensors",
+})  # fmt: skip
+_FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+# With no leading zero, which would make `07` and `7` one.
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
 def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
@@ -25,8 +49,8 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     slices, loose_files = _folder_slices(files, formats, options)
     for format in formats:
         format.check_loose_files(loose_files)
-    suspects = side_files.suspects(files)
-    keys = hive.folder_keys(loose_files)
+    suspects = _possible_side_files(files)
+    keys = _hive_keys(loose_files)
 
     def of_file(file: File) -> list[FileSlice]:
         own_options = options.replace(folder_keys=keys[file.path])
@@ -86,7 +110,7 @@ def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -
         for each in _file_slices(file, formats, trial)[:1]:
             next((block for block in each.read(trial) if not isinstance(block, Reading)), None)
     except DataError as error:
-        return side_files.is_side_file(file, error)
+        return _shows_side_file(file, error)
     return False
 
 
@@ -150,3 +174,58 @@ def _zip_members(file: File, formats: Sequence[Format]) -> list[File]:
     for format in formats:
         format.check_loose_files(members)
     return members
+
+
+def _possible_side_files(files: Sequence[File]) -> set[File]:
+    """The files that may be side files: found in a folder, and named unlike most of the data."""
+    sizes: collections.Counter[str] = collections.Counter()
+    for file in files:
+        if not _is_named_as_side_file(file):
+            sizes[_ending(file)] += file.size
+    if not sizes:
+        return set()
+    usual_ending, _ = sizes.most_common(1)[0]
+    return {
+        file
+        for file in files
+        if file.is_in_folder and (_is_named_as_side_file(file) or _ending(file) != usual_ending)
+    }
+
+
+def _shows_side_file(file: File, error: DataError) -> bool:
+    """Whether a suspect that raised this error is a side file, rather than damaged data."""
+    has_no_steps = isinstance(error, MissingColumnError) and error.lacks_both
+    return has_no_steps or _ending(file) in _OTHER_ENDINGS
+
+
+def _is_named_as_side_file(file: File) -> bool:
+    stem, _ = posixpath.splitext(posixpath.basename(file.path))
+    return _ending(file) in _OTHER_ENDINGS or bool(_USUAL_NAMES.fullmatch(stem))
+
+
+def _ending(file: File) -> str:
+    return posixpath.splitext(file.path.removesuffix(".gz"))[1].lower()
+
+
+def _hive_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:
+    """By each file's path, its `key=value` folders, which are columns of its table.
+
+    A key's values are integers if they all can be.
+    """
+    written = {file.path: dict(_FOLDER.findall(addresses.bare(file.path))) for file in files}
+    text_keys = {
+        key
+        for keys in written.values()
+        for key, value in keys.items()
+        if value != _NULL and not _INTEGER.fullmatch(value)
+    }
+    return {
+        path: {key: _parsed(value, is_text=key in text_keys) for key, value in keys.items()}
+        for path, keys in written.items()
+    }
+
+
+def _parsed(value: str, is_text: bool) -> str | int | None:
+    if value == _NULL:
+        return None
+    return urllib.parse.unquote(value) if is_text else int(value)

@@ -11,8 +11,7 @@ from offline_rl.core import addresses
 from offline_rl.core.column_names import natural_key
 from offline_rl.core.errors import DataError
 from offline_rl.data.storage.failures import StorageError
-from offline_rl.data.storage.files import File, is_data
-from offline_rl.data.storage.stamps import stamps_of
+from offline_rl.data.storage.files import File, is_data, stamps_of
 from offline_rl.data.storage.store import PathLike, Storage, locate
 
 # A marker file, which is in a folder on an object store while its files are being replaced.

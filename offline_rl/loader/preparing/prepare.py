@@ -20,8 +20,8 @@ from offline_rl.data.prepared.manifest import MANIFEST, key_of
 from offline_rl.data.prepared.writer import FolderWriter, is_ours
 from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike, locate
-from offline_rl.loader.preparing import baked, baking, storing
-from offline_rl.loader.preparing.recipe import Recipe
+from offline_rl.loader.preparing import baked, baking
+from offline_rl.loader.preparing.recipe import Recipe, write_shards
 
 
 def prepare(
@@ -53,7 +53,7 @@ def prepare(
     writer = FolderWriter(storage, path, addresses.bare(out), _key(recipe))
     with exit_on_termination():
         _check_target(writer, source, overwrite)
-        folder = storing.store(recipe, writer, shows_progress=True, repairs=not overwrite)
+        folder = write_shards(recipe, writer, shows_progress=True, repairs=not overwrite)
     source.release()
     for warning in folder.manifest.all_warnings:
         source.warnings.record(warning)

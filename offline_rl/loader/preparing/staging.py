@@ -24,8 +24,8 @@ from offline_rl.data.stats import DataSize
 from offline_rl.execution.engines import Engine
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.memory_plan import StreamSizes, resident_bytes
-from offline_rl.loader.preparing import baking, storing
-from offline_rl.loader.preparing.recipe import Recipe
+from offline_rl.loader.preparing import baking
+from offline_rl.loader.preparing.recipe import Recipe, write_shards
 
 # With fewer, a stream's pools would each be a stretch of the same few files.
 _MIN_PARTITIONS_TO_STREAM = 8
@@ -145,7 +145,7 @@ def _cached(
     entry = cache.entry(key, source.description)
     writer = FolderWriter.in_cache(entry, key or key_of(entry.path))
     try:
-        folder = storing.store(recipe, writer, shows_progress, begun)
+        folder = write_shards(recipe, writer, shows_progress, begun)
     except cache.NoRoomError:
         # Half of it is of no use to a stream, and the run's checkpoints need the disk.
         with contextlib.suppress(OSError), writer.exclusively():

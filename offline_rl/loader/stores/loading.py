@@ -68,16 +68,16 @@ def load_held_out(
         return None
     affordable_rows = int(memory_plan.HELD_OUT_SHARE * memory.budget) // memory.row_bytes
     wanted_rows = max(_MIN_HELD_OUT_ROWS, min(_MAX_HELD_OUT_ROWS, affordable_rows))
-    chunks = []
+    pieces = []
     rows = 0
     for block in source.map(holdout.held_out_side, source.request(plan.wanted)):
         for part in _small_blocks(block, memory):
-            for chunk in plan.to_arrays(part).cut(wanted_rows, plan.context):
-                chunks.append(plan.decode(chunk, pack=True))
-                rows += chunk.rows
+            for piece in plan.to_arrays(part).cut(wanted_rows, plan.context):
+                pieces.append(plan.decode(piece, pack=True))
+                rows += piece.rows
                 if rows >= wanted_rows:
-                    return EpisodeArrays.concat(chunks)
-    return EpisodeArrays.concat(chunks) if chunks else None
+                    return EpisodeArrays.concat(pieces)
+    return EpisodeArrays.concat(pieces) if pieces else None
 
 
 def _small_blocks(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:

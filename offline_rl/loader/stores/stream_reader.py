@@ -18,8 +18,8 @@ from offline_rl.loader.holdout import NO_HOLDOUT, Holdout
 from offline_rl.loader.memory_plan import MOST_OPEN_PARTITIONS, MemoryPlan, StreamSizes
 from offline_rl.loader.samplers import make_sampler
 
-_CHUNKS_PER_POOL = 2 * MOST_OPEN_PARTITIONS
-_MIN_CHUNK_ROWS = 8
+_PIECES_PER_POOL = 2 * MOST_OPEN_PARTITIONS
+_MIN_PIECE_ROWS = 8
 _LARGEST_WHOLE_PARTITION = 2**22
 # Each decoding thread has an item in hand, and two waiting.
 _ITEMS_PER_WORKER = 3
@@ -57,9 +57,9 @@ class StreamReader:
         self.sizes: StreamSizes = memory.stream
         self.pool_rows = pool_rows = self.sizes.pool_bytes // (memory.row_bytes + ENTRY.itemsize)
         item_rows = self.sizes.item_rows
-        chunk_rows = max(_MIN_CHUNK_ROWS, min(item_rows // 2, pool_rows // _CHUNKS_PER_POOL))
+        piece_rows = max(_MIN_PIECE_ROWS, min(item_rows // 2, pool_rows // _PIECES_PER_POOL))
         request = ReadRequest(plan.wanted, self.sizes.block_bytes, memory.budget)
-        self._chunker = _Chunker(plan, holdout, source.schema, request, chunk_rows, item_rows)
+        self._cutter = _Cutter(plan, holdout, source.schema, request, piece_rows, item_rows)
         item_bytes = item_rows * memory.row_bytes
         workers = self.sizes.in_flight_bytes // (_ITEMS_PER_WORKER * item_bytes)
         engine = source.reading_engine
@@ -74,7 +74,7 @@ class StreamReader:
     @property
     def group_size(self) -> int:
         """How many partitions a task interleaves. Small ones get a task each, run in parallel."""
-        largest = min(_LARGEST_WHOLE_PARTITION, self.sizes.pool_bytes // _CHUNKS_PER_POOL)
+        largest = min(_LARGEST_WHOLE_PARTITION, self.sizes.pool_bytes // _PIECES_PER_POOL)
         are_small = self.source.size / len(self.source.partitions) <= largest
         return 1 if are_small else self.sizes.open_partitions
 
@@ -93,7 +93,7 @@ class StreamReader:
         for number in range(start.groups, len(groups)):
             own = [partitions[index] for index in groups[number]]
             skipped = start.steps if number == start.groups else 0
-            tasks.append(functools.partial(self._chunker.items, own, PassPosition(number, skipped)))
+            tasks.append(functools.partial(self._cutter.items, own, PassPosition(number, skipped)))
         decode = functools.partial(_decode_item, self.plan, self._packs)
         if self._decodes_in_tasks:
             yield from self.engine.run(tasks, decode)
@@ -105,56 +105,56 @@ class StreamReader:
 
     def count_samples(self) -> int:
         """The samples in one pass. It reads everything, and decodes nothing."""
-        tasks = [functools.partial(self._chunker.count, each) for each in self.source.partitions]
+        tasks = [functools.partial(self._cutter.count, each) for each in self.source.partitions]
         return int(sum(self.engine.run(tasks, ordered=False)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunker:
-    """Cuts partitions into chunks. This is the part of a reader that each task carries."""
+class _Cutter:
+    """Cuts partitions into pieces. This is the part of a reader that each task carries."""
 
     plan: BatchPlan
     holdout: Holdout
     schema: Schema
     request: ReadRequest
-    # So few that a pool mixes many chunks.
-    chunk_rows: int
+    # So few that a pool mixes many pieces.
+    piece_rows: int
     item_rows: int
 
     def count(self, partition: Partition) -> Iterator[int]:
-        chunks = (each for each in self._chunks(partition) if isinstance(each, EpisodeArrays))
-        yield sum(len(make_sampler(each.entries, self.plan.sample_spec, 0)) for each in chunks)
+        pieces = (each for each in self._pieces(partition) if isinstance(each, EpisodeArrays))
+        yield sum(len(make_sampler(each.entries, self.plan.sample_spec, 0)) for each in pieces)
 
     def items(
         self, partitions: list[Partition], start: PassPosition
     ) -> Iterator[StreamItem | ReadWarning]:
-        """Takes a chunk from each partition in turn, and joins the chunks into items."""
+        """Takes a piece from each partition in turn, and joins the pieces into items."""
         pending: list[EpisodeArrays] = []
         pending_rows = 0
         steps = 0
-        for chunk in _round_robin([self._chunks(partition) for partition in partitions]):
-            if isinstance(chunk, ReadWarning):
-                yield chunk
+        for piece in _round_robin([self._pieces(partition) for partition in partitions]):
+            if isinstance(piece, ReadWarning):
+                yield piece
                 continue
-            if pending and pending_rows + chunk.rows > self.item_rows:
+            if pending and pending_rows + piece.rows > self.item_rows:
                 yield StreamItem(PassPosition(start.groups, steps), EpisodeArrays.concat(pending))
                 pending = []
                 pending_rows = 0
-            steps += chunk.steps
+            steps += piece.steps
             if steps > start.steps:
-                pending.append(chunk)
-                pending_rows += chunk.rows
+                pending.append(piece)
+                pending_rows += piece.rows
         rest = EpisodeArrays.concat(pending) if pending else None
         yield StreamItem(PassPosition(start.groups + 1), rest)
 
-    def _chunks(self, partition: Partition) -> Iterator[EpisodeArrays | ReadWarning]:
+    def _pieces(self, partition: Partition) -> Iterator[EpisodeArrays | ReadWarning]:
         for block in checked_blocks(partition, self.request, self.schema):
             if isinstance(block, ReadWarning):
                 yield block
                 continue
             block = self.holdout.training_side(block)
             if len(block):
-                yield from self.plan.to_arrays(block).cut(self.chunk_rows, self.plan.context)
+                yield from self.plan.to_arrays(block).cut(self.piece_rows, self.plan.context)
 
 
 def _round_robin(
@@ -163,10 +163,10 @@ def _round_robin(
     waiting = collections.deque(streams)
     while waiting:
         stream = waiting.popleft()
-        chunk = next(stream, None)
-        if chunk is not None:
+        piece = next(stream, None)
+        if piece is not None:
             waiting.append(stream)
-            yield chunk
+            yield piece
 
 
 def _decode_item(

@@ -31,7 +31,7 @@ _ROWS_AT_ONCE = 512
 
 
 @dataclasses.dataclass
-class Replayed:
+class StepOutputs:
     """The policy's outputs and the logged actions, with a row for each of some steps."""
 
     distribution: Any
@@ -42,7 +42,7 @@ class Replayed:
     log_jacobian: Tensor
 
 
-class Replay:
+class PolicyOnLogs:
     """Runs a policy on blocks of a source's episodes. Construction checks that the two fit."""
 
     def __init__(self, actor: Actor, source: Source) -> None:
@@ -73,7 +73,7 @@ class Replay:
             )
 
     @torch.no_grad()
-    def __call__(self, block: Episodes) -> Iterator[Replayed]:
+    def __call__(self, block: Episodes) -> Iterator[StepOutputs]:
         """Yields the outputs for a few steps at a time, so that long episodes fit in memory."""
         network = self._actor.network
         state = None
@@ -82,7 +82,7 @@ class Replay:
             if network.trunk.memory is not None:
                 latent, state = _unroll(network.trunk.memory, latent, t, state)
             mask = values.get("action_mask", self._actor.allowed)
-            yield Replayed(
+            yield StepOutputs(
                 distribution=network.head(latent, mask),
                 action={name: values[name] for name in column_names.under("action", values)},
                 features=self._critic_features(values, latent),
