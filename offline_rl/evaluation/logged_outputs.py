@@ -24,7 +24,6 @@ from offline_rl.inference.actor import Actor, undoing_stages
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
-from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.trunk import RecurrentCore
 
 _ROWS_AT_ONCE = 512
@@ -46,11 +45,6 @@ class PolicyOnLogs:
     """Runs a policy on blocks of a source's episodes. Construction checks that the two fit."""
 
     def __init__(self, actor: Actor, source: Source) -> None:
-        if actor.conditions or type(actor.rule) is not ActionRule:
-            raise UserError(
-                "A policy that takes a goal, or that acts through a critic, cannot be judged on "
-                "logged data. Evaluate it in an environment."
-            )
         self._actor = actor
         specs = _input_specs(actor, source)
         has_raw_bytes = any(spec.encoding == "bytes" for spec in specs.values())

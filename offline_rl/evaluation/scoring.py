@@ -22,6 +22,7 @@ from offline_rl.data.source import Source
 from offline_rl.data.stats import content_hashes
 from offline_rl.evaluation.logged_outputs import PolicyOnLogs, StepOutputs
 from offline_rl.inference.policy import Policy
+from offline_rl.models.action_rules import ActionRule
 
 # The columns that can give the logging policy's probability of each action.
 PROBABILITY_COLUMNS = ("action_logp", "action_prob")
@@ -103,6 +104,11 @@ class Scorer:
         may_lack_actions: bool = False,
     ) -> None:
         actor = policy._actor
+        if actor.conditions or type(actor.rule) is not ActionRule:
+            raise UserError(
+                "A policy that takes a goal, or that acts through a critic, cannot be judged on "
+                "logged data. Evaluate it in an environment."
+            )
         if actor.noise_spec or actor.chain.chunk:
             kind = "gives samples, and has no density" if actor.noise_spec else "acts in chunks"
             raise UserError(

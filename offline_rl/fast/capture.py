@@ -26,6 +26,8 @@ class Capture(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        # False once a tensor's values have steered Python, as with `item()` or a boolean index.
+        self.is_replayable = True
         # Keeps the memory that the calls use from being freed.
         self._kept: list[Tensor] = []
 
@@ -44,7 +46,8 @@ class Capture(TorchDispatchMode):
         inputs, keywords = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         result = op(*args, **kwargs)
         if _DEPENDS_ON_VALUES.intersection(op.tags):
-            raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
+            self.is_replayable = False
+            return result
         results = result if isinstance(result, tuple | list) else [result]
         outputs = tree_map_only(Tensor, Tensor.detach, list(results))
         self._kept += outputs

@@ -41,12 +41,19 @@ class _Recording:
 class Replayer:
     """A `Backward` that runs the real one once for each branch of the loss."""
 
-    def __init__(self, backward: Backward, networks: nn.Module) -> None:
+    def __init__(
+        self, backward: Backward, networks: nn.Module, on_giving_up: Callable[[], None]
+    ) -> None:
+        """`on_giving_up` is called if the loss turns out to read a tensor's values in Python."""
+        self._on_giving_up = on_giving_up
+        self._has_given_up = False
         self._backward = backward
         self._weights = [weight for weight in networks.parameters() if weight.requires_grad]
         self._recordings: list[_Recording] = []
 
     def __call__(self, batch: Batch, step: UpdateContext) -> Terms:
+        if self._has_given_up:
+            return self._backward(batch, step)
         for recording in self._recordings:
             if all(step.every(period) == answer for period, answer in recording.answers.items()):
                 return self._replay(recording, batch)
@@ -59,6 +66,10 @@ class Replayer:
         )
         with Capture() as capture:
             terms = self._backward(nested(dict(inputs)), watched)
+        if not capture.is_replayable:
+            self._has_given_up = True
+            self._on_giving_up()
+            return terms
         gradients = [weight.grad for weight in self._weights]
         self._recordings.append(_Recording(capture, watched.answers, inputs, terms, gradients))
         return terms

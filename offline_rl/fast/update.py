@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,8 +28,8 @@ class Update(NamedTuple):
 
     backward: Backward
     optimise: Callable[[], None]
-    # The names of the fast paths that it uses.
-    fast_paths: tuple[str, ...] = ()
+    # The names of the fast paths that it uses. They are certain once the first update is made.
+    fast_paths: Sequence[str] = ()
 
 
 class Workload(NamedTuple):
@@ -58,11 +58,11 @@ def speed_up(update: Update, workload: Workload) -> Iterator[Update]:
     forwards = {module: each for found in by_path.values() for module, each in found.items()}
     backward: Backward = functools.partial(_backward_with, forwards, update.backward)
     if not is_cpu:
-        yield Update(backward, update.optimise, tuple(names))
+        yield Update(backward, update.optimise, names)
         return
 
     if _can_replay(workload):
-        backward = Replayer(backward, networks)
+        backward = Replayer(backward, networks, on_giving_up=lambda: names.remove("replay"))
         names.append("replay")
     spin_control = openmp.SpinControl(torch.get_num_threads())
     if spin_control.applies:
@@ -76,7 +76,7 @@ def speed_up(update: Update, workload: Workload) -> Iterator[Update]:
         spin_control.adapt()
 
     with contextlib.closing(spin_control), heap.keeping_freed_memory:
-        yield Update(backward, optimise, tuple(names))
+        yield Update(backward, optimise, names)
 
 
 def _backward_with(

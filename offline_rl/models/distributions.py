@@ -25,7 +25,7 @@ class Categorical:
         if component.is_ragged:
             self.logits = self.logits.masked_fill(~component.exists, _FORBIDDEN)
         if mask is not None:
-            allowed = mask[..., component.mask_index] != 0
+            allowed = mask.index_select(-1, component.mask_index) != 0
             allowed = allowed.unflatten(-1, component.exists.shape) & component.exists
             # A mask that allows nothing is padding.
             forbidden = ~allowed & allowed.any(-1, keepdim=True)

@@ -110,9 +110,7 @@ def test_lapses_are_refused_where_they_mean_nothing():
         orl.MARWIL(lapses=True).networks(NetworkFactory(LINEAR, INPUTS, UNIT_BOX))
 
 
-def test_a_marwil_run_from_before_episode_weight_goes_on_without_it():
-    saved = {"name": "offline_rl.MARWIL", "fields": {"beta": 1.0}}
-    assert serialization.restore(orl.Algorithm, saved, "algorithm").episode_weight == 0
+def test_marwil_comes_back_from_json():
     saved = serialization.describe(orl.MARWIL())
     assert serialization.restore(orl.Algorithm, saved, "algorithm") == orl.MARWIL()
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 import offline_rl as orl
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import RunFolder, checked_config
 from offline_rl.inference.loading import open_checkpoint
 
 
@@ -32,6 +32,16 @@ def test_marwil_of_the_first_release_goes_on_with_the_paper_s_method(shared):
         for folder in runs.values()
     ]
     assert weights == [0.0, 1.0]
+
+
+def test_a_user_s_subclass_gains_the_fields_that_ours_did():
+    class Mine(orl.MARWIL):
+        pass
+
+    saved = json.loads((ROOT / "tests/fixtures/run-v1/config.json").read_text())
+    saved["algorithm"] = {"name": "Mine", "fields": {"beta": 1.0}}
+    fields = checked_config(saved)["algorithm"]["fields"]
+    assert Mine(**fields) == Mine(beta=1.0, episode_weight=0.0)
 
 
 def test_an_old_run_is_left_as_it_is_and_goes_on_in_the_new_version(tmp_path):

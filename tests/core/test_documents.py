@@ -172,7 +172,7 @@ def test_the_message_names_the_file_the_place_and_what_was_expected(sound, tmp_p
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("deep.json", "[" * 5000 + "]" * 5000, "expected JSON"),
+        ("deep.json", "[" * 5000 + "]" * 5000, "not valid JSON"),
         ("deep.yaml", "a: " + "[" * 5000 + "]" * 5000, "not valid YAML"),
         ("deep.toml", "a = " + "[" * 5000 + "]" * 5000, "not valid TOML"),
         ("loop.yaml", "hidden: &a [*a]", "past the limit"),

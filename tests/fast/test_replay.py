@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from helpers import assert_same_weights, records, resume, train
 
 import offline_rl as orl
+from offline_rl.connectors import PrevActionReward
 from offline_rl.core.serialization import family
 from offline_rl.fast import capture, update
 
@@ -82,9 +82,36 @@ def test_a_user_s_loss_runs_at_every_update(tmp_path, replays):
     assert len(seen) == STEPS and not replays
 
 
-def test_an_operation_that_depends_on_values_cannot_be_captured():
-    with pytest.raises(RuntimeError, match="cannot be replayed"), capture.Capture():
-        torch.ones(1).item()
+def test_a_loss_that_reads_values_is_not_replayed_and_the_run_says_so(tmp_path, monkeypatch):
+    seen, loss = [], orl.BC.loss
+
+    def looking(self, nets, batch, step):
+        seen.append(batch["action"].sum().item())
+        return loss(self, nets, batch, step)
+
+    monkeypatch.setattr(orl.BC, "loss", looking)
+    train(orl.BC(batch_size=32), logs(), tmp_path, steps=STEPS)
+    assert len(set(seen)) == STEPS
+    assert json.loads((tmp_path / "config.json").read_text())["learner"]["fast_paths"] == []
+
+
+@pytest.mark.parametrize("kind", [orl.BC, orl.MARWIL, orl.IQL, orl.CQL])
+def test_masks_labels_and_earlier_actions_are_replayed(tmp_path, monkeypatch, replays, kind):
+    rng = np.random.default_rng(0)
+    actions = {"gear": rng.integers(3, size=300), "keys": rng.integers([2, 4], size=(300, 2))}
+    obs = {"x": rng.normal(size=(300, 3)), "plan": rng.choice(["a", "b"], 300)}
+    mask = rng.random((300, 9)) < 0.5
+    mask[np.arange(300)[:, None], np.c_[actions["gear"], actions["keys"]] + [0, 3, 5]] = True
+    ends = np.arange(300) % 30 == 29
+    data = orl.from_arrays(
+        obs, actions, rng.normal(size=300), truncated=ends, extras={"action_mask": mask}
+    )
+    settings = {"steps": STEPS, "model": MODEL, "connectors": [PrevActionReward()]}
+    train(kind(batch_size=32), data, tmp_path / "a", **settings)
+    assert len(replays) == STEPS - 1
+    monkeypatch.setattr(update, "_LARGEST_REPLAYED_BATCH", 0)
+    train(kind(batch_size=32), data, tmp_path / "b", **settings)
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
 @pytest.mark.parametrize("fast", [True, False])

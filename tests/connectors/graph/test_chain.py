@@ -97,7 +97,7 @@ def test_training_inputs_equal_what_the_policy_computes_when_acting(tmp_path, sh
     for episode in episodes:
         state = zeros(policy._actor.state_specs, 1)
         for t, action in enumerate(episode.actions):
-            inputs, _ = policy._tensors(episode.obs[t], episode.rewards[t - 1], {})
+            inputs, _ = policy._tensors(policy._inputs, episode.obs[t], episode.rewards[t - 1], {})
             seen, state = policy._actor.model_inputs(inputs, state)
             state = policy._actor.remember({"action": torch.tensor([action])}, state)
             assert set(seen) == {"obs", "prev_action", "prev_reward"}

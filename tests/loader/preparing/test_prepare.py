@@ -28,7 +28,7 @@ from helpers import (
 import offline_rl as orl
 from offline_rl.connectors import ClipReward, Connector, DecodePNG, FrameStack, NormalizeObs, Resize
 from offline_rl.data.options import Packing
-from offline_rl.data.prepared import folder, writer
+from offline_rl.data.storage.store import Storage
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("ignore:The data takes")]
 CNN = orl.Model(convs=((4, 4, 4),), hidden=(8,))
@@ -148,13 +148,15 @@ def test_a_killed_run_goes_on_where_it_was(frame_files, tmp_path):
 
 
 def test_a_full_disk_is_one_error_and_what_was_written_is_kept(frame_files, tmp_path, monkeypatch):
-    def write_until_full(path, content):
-        if "-00002-" in path.name:
+    put = Storage.put
+
+    def write_until_full(storage, path, content, durable):
+        if "-00002-" in path:
             raise OSError(errno.ENOSPC, "No space left on device")
-        folder.write_atomically(path, content)
+        put(storage, path, content, durable)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write_atomically", write_until_full)
+        patch.setattr(Storage, "put", write_until_full)
         with pytest.raises(orl.UserError, match=r"Cannot write to .*out.*No space left"):
             orl.prepare(orl.read(frame_files), tmp_path / "out")
     done = inodes(tmp_path / "out")
