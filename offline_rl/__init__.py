@@ -6,6 +6,7 @@ The public surface is `__all__` here, in `offline_rl.connectors` and in `offline
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from offline_rl.core.process import importing
 from offline_rl.core.version import VERSION
 
 __version__ = VERSION
@@ -98,7 +99,11 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    with importing:
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+    # Later uses find it without this function.
+    globals()[name] = getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

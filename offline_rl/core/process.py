@@ -1,6 +1,7 @@
 """Changes to the whole process that a library call needs, and has to undo."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 
@@ -34,3 +35,17 @@ class ProcessChange:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+@ProcessChange
+def importing() -> Iterator[None]:
+    """Pauses the garbage collector, which takes a sixth of the time of importing torch or Numba."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    yield
+    if not gc.get_freeze_count():
+        # This moves what was imported to the oldest generation, where it would end up anyway.
+        gc.freeze()
+        gc.unfreeze()
+    if was_enabled:
+        gc.enable()

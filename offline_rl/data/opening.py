@@ -13,7 +13,7 @@ from offline_rl.data import file_sources, in_memory, reading
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.options import Acting, ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
-from offline_rl.data.storage import download, files, listing
+from offline_rl.data.storage import files, listing
 from offline_rl.data.storage.store import PathLike
 from offline_rl.data.tables import roles
 from offline_rl.execution import choice, engines
@@ -162,7 +162,7 @@ def _as_list(path: Any) -> list[PathLike]:
 
 
 def _is_download(path: PathLike) -> bool:
-    return str(path).startswith(download.SCHEME)
+    return str(path).startswith("rlu://")
 
 
 def _absolute(path: PathLike) -> str:
@@ -173,7 +173,12 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
     """Each file once, however many of the paths lead to it."""
     found: dict[str, files.File] = {}
     for path in paths:
-        places = download.fetch_shards(str(path), shards) if _is_download(path) else [path]
+        places: Sequence[PathLike] = [path]
+        if _is_download(path):
+            # Imported here, since an HTTP client takes a tenth of a second to load.
+            from offline_rl.data.storage.download import fetch_shards
+
+            places = fetch_shards(str(path), shards)
         for each in places:
             found |= {file.path: file for file in listing.find(each, filesystem)}
     return _with_distinct_names(found.values())

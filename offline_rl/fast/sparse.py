@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offline_rl.core.process import importing
 from offline_rl.fast import capture, openmp
 
 # Narrower layers do not fill the registers.
@@ -167,6 +168,7 @@ def _require_layer(weight: Tensor, bias: Tensor, inputs: int, fewest_outputs: in
 @functools.cache
 def _kernel() -> Any:
     """Imported on first use, since that loads Numba, and the first time compiles."""
-    from offline_rl.kernels import product
+    with importing:
+        from offline_rl.kernels import product
 
     return product

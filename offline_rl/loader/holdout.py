@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -57,8 +58,11 @@ class Holdout:
         lengths = np.bincount(np.searchsorted(distinct, hashes), stats.table["length"] + 1)
         most_rows = np.sort(lengths)[-count:].sum()
         cases = _cases(source, stats, labels, most_rows)
-        needed = _needed_hashes(source, cases, Holdout(by_content=by_content))
-        needed = np.union1d(needed, _needed_by_tasks(stats.table["task"], hashes))
+        for_tasks = _needed_by_tasks(stats.table["task"], hashes)
+        most_spared = len(for_tasks) + sum(len(each.labels) for each in cases.values())
+        never_reached = distinct[min(count + most_spared, len(distinct) - 1)]
+        for_cases = _needed_hashes(source, cases, Holdout(by_content=by_content), never_reached)
+        needed = np.union1d(for_cases, for_tasks)
 
         chosen = np.setdiff1d(distinct, needed, assume_unique=True)[:count]
         if not len(chosen):
@@ -121,13 +125,19 @@ def _cases(source: Source, stats: DatasetStats, labels: Labels, most_rows: float
     return cases
 
 
-def _needed_hashes(source: Source, cases: Labels, holdout: Holdout) -> Array:
-    """For each case, the highest hash among its episodes, which is the last to be held out."""
+def _needed_hashes(source: Source, cases: Labels, holdout: Holdout, never_reached: int) -> Array:
+    """For each case, the highest hash among its episodes, which is the last to be held out.
+
+    It reads only until each case is in an episode whose hash is above `never_reached`.
+    """
     if not cases:
         return np.zeros(0, np.uint64)
     of_block = functools.partial(_highest_hashes, cases, holdout)
-    highest = source.map(of_block, source.request(frozenset(["obs", "action"])))
-    return np.unique(functools.reduce(np.maximum, highest))
+    by_block = source.map(of_block, source.request(frozenset(["obs", "action"])))
+    for highest in itertools.accumulate(by_block, np.maximum):
+        if highest.min() > never_reached:
+            break
+    return np.unique(highest)
 
 
 def _needed_by_tasks(tasks: Array, hashes: Array) -> Array:

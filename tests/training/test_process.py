@@ -19,6 +19,7 @@ def settings_of_the_process():
     return (
         torch.get_rng_state().tolist(),
         torch.get_num_threads(),
+        gc.isenabled(),
         torch.backends.cudnn.allow_tf32,
         resource.getrlimit(resource.RLIMIT_NOFILE),
         heap.keeping_freed_memory.is_active,

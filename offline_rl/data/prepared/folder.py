@@ -123,7 +123,8 @@ class PreparedFolder:
     def _block(self, shard: ShardInfo, packing: Packing | None) -> Episodes:
         content, file = self._content(shard, packing)
         try:
-            block = shards.from_bytes(content, file if packing and packing.mapped else None)
+            mapped_file = file if packing and packing.mapped else None
+            block = shards.from_bytes(content, mapped_file, is_own=self.entry is not None)
         except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
             raise self._lost(shard, f"is damaged ({error})") from error
         if (len(block), block.obs_offsets[-1]) != (shard.episodes, shard.rows):

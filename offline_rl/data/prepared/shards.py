@@ -55,15 +55,16 @@ def _description(shape: tuple[int, ...], dtype: str) -> dict[str, Any]:
     return {"shape": list(shape), "dtype": dtype}
 
 
-def from_bytes(content: pa.Buffer, file: OpenFile | None = None) -> Episodes:
+def from_bytes(content: pa.Buffer, file: OpenFile | None = None, is_own: bool = False) -> Episodes:
     """Views of `content`. Wide columns refer to `file` instead, if that holds the same bytes.
 
-    Raises `ValueError` for what is no sound shard, which a matching checksum does not rule out.
+    Raises `ValueError` for what is no sound shard, which a matching checksum does not rule out
+    unless the shard `is_own`, written into this user's cache.
     """
     reader = pa.ipc.open_file(content)
     header = json.loads(reader.schema.metadata[_METADATA])
     batch = reader.get_batch(0)
-    batch.validate(full=True)
+    batch.validate(full=not is_own)
     descriptions = dict(header["columns"])
     per_episode = {}
     for name in PER_EPISODE:

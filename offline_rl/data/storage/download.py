@@ -18,7 +18,6 @@ from offline_rl.data.storage import web
 from offline_rl.data.storage.failures import StorageError, retried
 from offline_rl.data.storage.files import cache_folder, make_private_folder
 
-SCHEME = "rlu://"
 _BUCKET = "https://storage.googleapis.com/rl_unplugged"
 _SHARD_COUNTS = {
     "atari": 100,
@@ -35,7 +34,7 @@ def fetch_shards(uri: str, shards: int | Iterable[int] | None) -> list[Path]:
 
     `shards` is how many to take from the start, or which ones. None takes them all.
     """
-    match = re.fullmatch(r"(\w+)/(\w+)/(run_\d|train)", uri.removeprefix(SCHEME), re.ASCII)
+    match = re.fullmatch(r"(\w+)/(\w+)/(run_\d|train)", uri.removeprefix("rlu://"), re.ASCII)
     if not match or match[1] not in _SHARD_COUNTS:
         raise UserError(
             f"Cannot read {uri}. Write it like rlu://atari/Pong/run_1, starting with one of "
