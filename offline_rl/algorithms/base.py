@@ -99,7 +99,10 @@ class UpdateContext:
         return self.number % period == 0
 
     def share(self, values: Tensor) -> Tensor:
-        """This learner's share of the global mean. A single number is taken as that mean."""
+        """The masked sum of `values` over the global count of steps: summed over learners, a mean.
+
+        `values` is `[B]` or `[B, T]`. A scalar is taken to be that mean already.
+        """
         if not values.ndim:
             return values / self.group.world
         if values.shape != self.shape:

@@ -112,7 +112,7 @@ class VelocityField:
         return point if self.head.chunk else point.unsqueeze(-2)
 
     def velocity(self, point: Tensor, time: Tensor) -> Tensor:
-        """The network guesses the action, which is far easier than carrying the noise through."""
+        """(predicted action - point) / (1 - time). An action is easier to learn than a velocity."""
         angles = time.squeeze(-1) * self.head.frequencies
         inputs = torch.cat([point.flatten(-2), angles.sin(), angles.cos()], -1)
         guess: Tensor = self.head.mlp(self.condition + self.head.from_point(inputs))

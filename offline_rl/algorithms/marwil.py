@@ -127,7 +127,7 @@ def _value(nets: Networks, batch: Batch, at: str) -> Tensor:
 
 
 def _standing(batch: Batch, step: UpdateContext) -> Tensor:
-    """How much better than others each step's episode is. Near 0 where all are played alike."""
+    """`[B]`: the mean return of each step's episode, less the batch's, in standard deviations."""
     gain = batch["mean_return"] - step.mean(batch["mean_return"])
     # A short episode's returns are mostly its steps' own luck, which the advantage already has.
     gain = gain * batch["beyond_horizon"]
@@ -139,7 +139,7 @@ def _standing(batch: Batch, step: UpdateContext) -> Tensor:
 def _with_lapses(
     log_prob: Tensor, uniform_log_prob: Tensor, standing: Tensor, step: UpdateContext
 ) -> Tensor:
-    """The log-likelihood of a player who follows the policy, but at times acts at random.
+    """log(p * policy(a) + (1 - p) * uniform(a)), `[B]`, where p falls with the episode's standing.
 
     The better episodes are taken to have no such lapses. The others then teach what to do in their
     own states, which a good player seldom reaches, without teaching the policy to be erratic.

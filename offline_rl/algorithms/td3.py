@@ -86,5 +86,5 @@ class TD3Base(Algorithm):
 
     @staticmethod
     def _normalised(q: Tensor, step: UpdateContext) -> Tensor:
-        """Divided by its mean size, so that a penalty's weight suits any scale of reward."""
+        """q / mean(|q|), so that a penalty's weight suits any scale of reward."""
         return q / (step.mean(q.abs()) + _TINY)

@@ -34,7 +34,7 @@ _COLUMN_BY_PARAMETER = {
 
 @dataclasses.dataclass(frozen=True)
 class Connector(Configurable):
-    """A shared stage, which runs in training, in acting and inside an export.
+    """A transform of one column. The same code runs in training, in acting and inside an export.
 
     `__call__` gets one tensor for each entry of `reads`: `[N, ...]` for a single offset, and
     `[N, K, ...]` for K of them. Steps before the episode's start are zeros. It returns `[N, ...]`.
@@ -66,7 +66,7 @@ class Connector(Configurable):
 
     @property
     def _repeats_first(self) -> bool:
-        """Whether the episode's first step stands in for earlier ones. Its offsets are a range."""
+        """Whether to pad with the episode's first step, not zeros. `offsets` is then a range."""
         return False
 
     def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
@@ -97,7 +97,7 @@ class Connector(Configurable):
 
 @dataclasses.dataclass(frozen=True)
 class Fitted(Connector):
-    """A shared stage with statistics from the data, which `__call__` gets as keywords."""
+    """A connector with statistics from the data, which `__call__` gets as keywords."""
 
     # Gets a block of rows as `__call__` does, and returns its summary.
     summarise: ClassVar[Callable[..., Stats]]
@@ -170,7 +170,7 @@ class Target(Connector):
 
 @dataclasses.dataclass(frozen=True)
 class Function(Connector):
-    """A plain function as a shared stage."""
+    """A plain function as a connector."""
 
     function: Callable[[Any], Any]
 

@@ -46,7 +46,7 @@ class Episode:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Episodes:
-    """Many episodes, end to end.
+    """A block of whole episodes, with the rows of each column concatenated along axis 0.
 
     Columns under `obs` have `history + length + has_final_obs` rows for each episode, and all
     other columns have `length` rows. Data with no time order is one-step fragments, with `ordered`

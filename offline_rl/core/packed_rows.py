@@ -82,7 +82,7 @@ class FileArray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedRows:
-    """Rows that are each an LZ4 block or raw bytes. `take` and slices copy only their `CELL`s.
+    """A column as an index: for each row, a `CELL` that says where its LZ4 or raw bytes lie.
 
     If `spec` has an encoding, the cells are a file's own PNG, JPEG or other bytes.
     """
@@ -110,7 +110,7 @@ class PackedRows:
 
     @staticmethod
     def within(holder: pa.Buffer | OpenFile, bounds: Array, spec: Spec) -> "PackedRows":
-        """The cells between each of `bounds` and the next."""
+        """A column whose row i is the bytes `bounds[i]:bounds[i + 1]` of `holder`."""
         cells = np.zeros(len(bounds) - 1, CELL)
         cells["start"] = bounds[:-1]
         cells["size"] = np.diff(bounds)

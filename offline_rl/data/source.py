@@ -277,7 +277,7 @@ class Source:
         return self.wrapped(wrap, known_example=example or self.example, key=None)
 
     def wrapped(self, wrap: Callable[..., Iterator[Any]], **changes: Any) -> "Source":
-        """With `wrap(partition, request)` in the place of each `partition(request)`."""
+        """A copy whose partitions are read by calling `wrap(partition, request)`."""
 
         def index(budget: Budget) -> Contents:
             contents = self._contents_within(budget)

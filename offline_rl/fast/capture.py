@@ -65,7 +65,7 @@ def run(call: Call) -> None:
 
 
 def _call_for(op: Any, args: Any, kwargs: Any, outputs: list[Any]) -> Call | None:
-    """What fills `outputs` again. None if there is nothing to do, as for a view."""
+    """A call that repeats `op` into the same `outputs`. None for an allocation or a view."""
     name = op.overloadpacket.__name__
     if name in _ALLOCATIONS or torch.Tag.inplace_view in op.tags:
         return None
@@ -90,7 +90,7 @@ def _call_for(op: Any, args: Any, kwargs: Any, outputs: list[Any]) -> Call | Non
 
 
 def _as_tensor(number: float, result: Tensor) -> Tensor | float:
-    """Otherwise torch would make a tensor of it in every call."""
+    """Converts a Python number once. Otherwise torch would do so in every replay."""
     return result.new_tensor(number) if result.dtype == torch.float32 else number
 
 

@@ -139,7 +139,7 @@ def _run(job: Any) -> None:
 def _differentiable_gradients(
     gradient: Tensor, rows: Tensor, parameters: Sequence[Tensor]
 ) -> tuple[Tensor | None, ...]:
-    """The same in torch's own operations, for a loss that differentiates or batches gradients."""
+    """The backward pass in torch's own operations, for second derivatives and for `vmap`."""
     weights, biases = parameters[::2], parameters[1::2]
     inputs = [rows]
     for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
@@ -154,7 +154,7 @@ def _differentiable_gradients(
 
 
 def _require_layer(weight: Tensor, bias: Tensor, inputs: int, fewest_outputs: int) -> None:
-    """The kernel trusts the addresses that it is given."""
+    """Checks shapes and types, since the kernel gets only raw addresses."""
     is_plain = all(
         each.is_cpu and each.is_contiguous() and each.dtype == torch.float32
         for each in (weight, bias)

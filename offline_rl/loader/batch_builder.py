@@ -83,7 +83,7 @@ class BatchBuilder:
             yield BuiltBatch(self._own_rows(parts), cursor)
 
     def _whole_batches(self, pool: Pool, position: int) -> Iterator[FlatBatch]:
-        """The batch at `position`, and those after it that are built along with it."""
+        """The batch at `position`, and any later ones that are collated in the same call."""
         size = self._batch_size
         rows = rank_rows(size, self._rank, self._world_size)
         if self._uses_threads(pool):

@@ -37,7 +37,7 @@ _SLICE_BYTES = 2**23
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchPlan:
-    """Schedules a chain's stages for a kind of batch. Each runs at one of three times.
+    """What a batch holds, and when each of the chain's stages runs to make it.
 
     Targets run on whole episodes, in `to_arrays`. Decoders, and stages that do not enlarge a row,
     run once for each row, in `decode`. The rest run for each batch, in the `Collator`. Mapped
@@ -217,7 +217,7 @@ class BatchPlan:
         return arrays.replace(columns=columns)
 
     def stage_inputs(self, stage: Stage, arrays: EpisodeArrays) -> Iterator[list[Tensor]]:
-        """What a stage gets at every step of the arrays, a slice at a time."""
+        """Yields a stage's input tensors, `[N, ...]`, for all steps, N of them at a time."""
         counts = arrays.entries["count"]
         entries = np.repeat(arrays.entries, counts)
         t = cols.ranges(arrays.entries["first"], counts)
@@ -268,7 +268,7 @@ class BatchPlan:
         return stage.cpu_only or not enlarges
 
     def _keys_kept(self, available: Sequence[str]) -> list[str]:
-        """The `available` keys that a batch reads, itself or through a stage still to run."""
+        """The `available` keys to keep: a batch's outputs, and the inputs of stages yet to run."""
         needed = set(self.outputs.values())
         for stage in self.chain.stages_for(self.outputs.values(), available):
             needed.update(stage.input_keys)

@@ -18,8 +18,9 @@ _PERIOD = 2**16
 
 
 class SampleIndices(NamedTuple):
-    """Where some samples are. Each field has one value a sample."""
+    """Which steps B samples start at. Each field is `[B]`."""
 
+    # Each sample's episode, as an `ENTRY`.
     entries: Array
     # A transition's step, or the first step that a sequence trains on.
     t: Array
@@ -49,7 +50,7 @@ def make_sampler(
 
 
 class _Draws(NamedTuple):
-    """The shuffled samples at some positions: each is the `number`-th of its entry."""
+    """For each position in the shuffled order: its episode, and the sample's number in that."""
 
     position: Array
     pass_number: Array
@@ -129,7 +130,7 @@ class TransitionSampler(_ShufflingSampler):
 
 
 class SequenceSampler(_ShufflingSampler):
-    """Windows of up to `seq_len` steps that tile each episode, shifted anew in each pass.
+    """Cuts each episode into windows of up to `seq_len` steps, at a random offset in each pass.
 
     An episode has as many windows as its largest shift needs, so all passes are equally long.
     """

@@ -40,7 +40,7 @@ class Categorical:
         return self._sum_chosen(self.logits.log_softmax(-1), action)
 
     def uniform_log_prob(self) -> Tensor:
-        """That of any action, if all the allowed choices were equally likely."""
+        """The log-probability of an action under a uniform policy over the allowed choices."""
         allowed = (self.logits > _FORBIDDEN).sum(-1)
         return -allowed.log().sum(-1)
 

@@ -64,7 +64,7 @@ class NetworkFactory:
         return self.policy(squashed=recipe.get("squashed", False), head=settings)
 
     def lagged(self, network: nn.Module, rate: float, *, every: int = 1) -> "TargetNetwork":
-        """A target network, which moves this share of the way to `network` in `every` updates."""
+        """A target network: every `every` updates, target += rate * (network - target)."""
         return TargetNetwork(network, rate, every)
 
     def require_continuous(self, algorithm: str, instead: str) -> None:

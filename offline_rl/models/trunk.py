@@ -25,7 +25,7 @@ class RecurrentCore(nn.Module):
         rnn_class = nn.LSTM if self.is_lstm else nn.GRU
         self.rnn = rnn_class(features, size, batch_first=True)
         with torch.no_grad():
-            # The second gate of both keeps the old state. Open at first, it lets early cues last.
+            # Biases the LSTM's forget gate, or the GRU's update gate, towards keeping the state.
             self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 2
 
     def forward(self, features: Tensor, state: Tensor | None) -> Tensor:
@@ -104,7 +104,7 @@ class Trunk(nn.Module):
 
     def _over_time(self, batch: Mapping[str, Any], inputs: dict[str, Tensor], at: str) -> Tensor:
         if at == "next" and self.memory is not None:
-            # The memory has to have seen the first observation as well.
+            # The recurrent layer has to have seen the first observation as well.
             current = self._inputs(batch, "")
             from_first = {
                 name: torch.cat([current[name][:, :1], values], 1)

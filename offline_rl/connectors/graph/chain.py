@@ -101,7 +101,7 @@ class Chain:
         return [stage for stage in self.stages.values() if key in stage.input_keys]
 
     def key_after(self, name: str, signatures: Sequence[str]) -> str:
-        """The key that a prepared column stands for, which has been through these stages."""
+        """The key of the column `name` after the baked stages that have these signatures."""
         key = name
         for signature in signatures:
             readers = self.readers_of(key)
@@ -210,7 +210,10 @@ class Chain:
         offsets: Steps = (0,),
         repeats_first: bool = False,
     ) -> Tensor:
-        """One argument of a stage: `source` at its own offsets, around each of `offsets`."""
+        """One input of a stage, for running it at each of `offsets`: `[N * len(offsets), K, ...]`.
+
+        K is the number of the source's own offsets. A single offset has no such axis.
+        """
         combined = tuple(outer + inner for outer in offsets for inner in as_tuple(source.offsets))
         values = self._values(source.key, combined, reader)
         window = values.reshape(-1, *source.steps_shape, *values.shape[2:])

@@ -104,7 +104,7 @@ class Format:
     # The methods below are for formats that work on blocks of columns, as ours do for speed.
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        """The parts of a file that can be read on their own. By default, all of it with `read`."""
+        """Cuts a file into slices that can be read side by side. By default, one, with `read`."""
         return [self._slice(file.name, file.size, functools.partial(self.read, file))]
 
     def folder_slices(

@@ -14,7 +14,7 @@ Cursor = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Episodes that are in memory now, and the stretch of samples to draw from them."""
+    """Episodes that can be read now, and the sampler positions `start:stop` to draw from them."""
 
     arrays: EpisodeArrays
     sampler: Sampler
@@ -30,7 +30,10 @@ class Pool:
 
 
 class Store(Protocol):
-    """A series of pools. Data in memory is one pool, and streamed data is many."""
+    """Holds the episodes that batches are sampled from, as a series of `Pool`s.
+
+    Resident and mapped data is one pool. A stream gives a new one each time the last is used up.
+    """
 
     def pools(self, seed: int, passes: int | None, cursor: Cursor) -> Iterator[Pool]:
         """From `cursor` to the end of `passes` passes, or for ever.
