@@ -77,7 +77,7 @@ def from_bytes(content: pa.Buffer, file: OpenFile | None = None, is_own: bool = 
     for name, description in descriptions.items():
         if not np.array_equal(batch[name].offsets, block.offsets_for(name)):
             raise ValueError(f"the rows of '{name}' are not those of its episodes")
-        values = batch[name].flatten()
+        values = batch[name].values[: batch[name].offsets[-1].as_py()]
         column = _restored(values, description)
         block.columns[name] = column if file is None else _in_file(column, values, content, file)
     return block

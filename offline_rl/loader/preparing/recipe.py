@@ -24,7 +24,7 @@ from offline_rl.loader.preparing.baking import Baker
 _BLOCKS_PER_WORKER = 16
 _SMALLEST_SHARD_BYTES, _USUAL_SHARD_BYTES, _LARGEST_SHARD_BYTES = 2**16, 2**22, 2**25
 # Larger data gets larger shards, since each takes milliseconds to open, at every start.
-_USUAL_SHARDS = 32
+_USUAL_SHARDS = 8
 # After this many parts, their size tells the size of the rest.
 _PARTS_TO_JUDGE_BY = 3
 
