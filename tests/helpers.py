@@ -19,7 +19,8 @@ from offline_rl.data.formats.tfrecord import framing, tf_example
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
-TINY = orl.Model(hidden=(16,))
+# The narrowest model that takes the same fast paths as the default one.
+TINY = orl.Model(hidden=(128,))
 
 
 def cartpole_expert(obs):

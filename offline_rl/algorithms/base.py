@@ -41,11 +41,14 @@ class Algorithm(Configurable):
         )
 
     def needs(self) -> dict[str, Any]:
-        """What its batches must hold.
+        """What its batches must hold besides `obs` and `action`. Each key is optional.
 
-        `columns`, `n_step` and `gamma` are as in `batches`, and with `n_step="chunk"` a transition
-        spans the chunk of actions. `returns` adds each step's discounted return, `next_action`
-        adds that, and `views` is a list of further `View`s.
+        columns: Further columns of the data, such as `["reward"]`.
+        n_step, gamma: Add `next_obs` n steps on, the discounted `reward` up to there, and
+            `discount`, which is gamma^n, or 0 at a termination. With chunks, `n_step` is "chunk".
+        returns: Adds `returns`, the discounted sum of the rewards to the episode's end.
+        next_action: Adds `next_action`, the one logged at `next_obs`, and `has_next_action`.
+        views: A list of `View`s, each of which adds its `NAME_obs`.
         """
         return {}
 
@@ -62,9 +65,10 @@ class Algorithm(Configurable):
         return self.lr
 
     def loss(self, nets: Networks, batch: Batch, step: "UpdateContext") -> dict[str, Tensor]:
-        """Returns named terms, each with a value for each step.
+        """Returns named terms, each `[B]`, or `[B, T]` for sequences.
 
-        The mean of the term `loss` is minimised, and all terms are logged.
+        The mean of the term `loss` is minimised, and all terms are logged. `step` stands for this
+        update, and gives batch means and random numbers.
         """
         raise NotImplementedError
 
@@ -99,7 +103,7 @@ class UpdateContext:
         return self.number % period == 0
 
     def share(self, values: Tensor) -> Tensor:
-        """The masked sum of `values` over the global count of steps: summed over learners, a mean.
+        """This learner's part of the global mean: its masked sum over the global count of steps.
 
         `values` is `[B]` or `[B, T]`. A scalar is taken to be that mean already.
         """

@@ -1,13 +1,14 @@
 """The declared shapes of a run's JSON files. Fields of our classes follow their annotations."""
 
+import base64
 from typing import Annotated, Any, Literal, NotRequired
 
-from annotated_types import Interval, MinLen
+from annotated_types import Interval, MinLen, Predicate
 from typing_extensions import TypedDict
 
 from offline_rl.core.documents import Count, Positive
 from offline_rl.core.serialization import Described
-from offline_rl.core.specs import Shape, SpaceJson, SpecJson
+from offline_rl.core.specs import NumberType, Shape, SpaceJson, SpecJson
 from offline_rl.data.reading import ReadingJson
 
 VERSION = 2
@@ -45,7 +46,7 @@ class _Model(TypedDict):
 class _Vocabulary(TypedDict):
     labels: list[str] | list[int | float | bool]
     shape: Shape
-    dtype: str
+    dtype: NumberType | Literal["str"]
     is_one_hot: bool
     has_others: bool
 
@@ -134,11 +135,36 @@ class RunConfig(TypedDict):
     warm_start: NotRequired[str]
 
 
+# A `position` for resident and mapped data, and the other keys for a stream.
+Cursor = TypedDict(
+    "Cursor",
+    {
+        "position": Count,
+        "order": list[Count],
+        "pass": Count,
+        "progress": tuple[Count, Count],
+        "window": Count,
+        "used": Count,
+    },
+    total=False,
+)
+
+
+def _is_base64_of_hashes(text: str) -> bool:
+    return len(base64.b64decode(text, validate=True)) % 8 == 0
+
+
+class _Sketch(TypedDict):
+    hashes: Annotated[str, Predicate(_is_base64_of_hashes)]
+    by_id: bool
+
+
 class CheckpointManifest(RunConfig):
     """`checkpoint.json`."""
 
     step: Count
-    cursor: dict[str, Any]
+    cursor: Cursor
+    trained_on: NotRequired[_Sketch]
     files: dict[str, str]
 
 

@@ -34,9 +34,6 @@ class _Data(TypedDict):
     read: dict[str, Any] | None
 
 
-_Cursor = TypedDict("_Cursor", {"pass": int}, total=False)
-
-
 class _Version1(TypedDict):
     """The parts that are read here. The result is checked in full afterwards."""
 
@@ -45,7 +42,7 @@ class _Version1(TypedDict):
     connectors: list[Described]
     settings: dict[str, Any]
     data: _Data
-    cursors: NotRequired[list[_Cursor]]
+    cursors: NotRequired[list[shapes.Cursor]]
 
 
 def upgraded(saved: Any) -> Any:
@@ -57,6 +54,7 @@ def upgraded(saved: Any) -> Any:
     run["policy"] = _policy(run["policy"])
     run["algorithm"] = _with_added_fields(run["algorithm"])
     run["connectors"] = list(map(_with_added_fields, run["connectors"]))
+    run["settings"] = {"fast": True} | run["settings"]
     run["data"] = _data(run["data"])
     # It named one of two ways to sample, and now there is one.
     run.pop("sampling", None)

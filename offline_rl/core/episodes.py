@@ -50,7 +50,8 @@ class Episodes:
 
     Columns under `obs` have `history + length + has_final_obs` rows for each episode, and all
     other columns have `length` rows. Data with no time order is one-step fragments, with `ordered`
-    false, whose `history` is the number of earlier frames that each one stores.
+    false, whose `history` is the number of earlier frames that each one stores: 3 for Atari
+    transitions that bring their own stack of four. Columns whose names start with `@` are internal.
 
     `baked` names the connectors that a prepared column has already been through.
     """
@@ -130,7 +131,7 @@ class Episodes:
             columns=columns, **{name: getattr(self, name)[chosen] for name in PER_EPISODE}
         )
 
-    def opening(self, steps: int) -> "Episodes":
+    def first_steps(self, steps: int) -> "Episodes":
         """A copy of the first episode, cut to this many steps."""
         first = self.select(slice(0, 1))
         short = first.replace(lengths=np.minimum(first.lengths, steps))

@@ -49,7 +49,8 @@ class Contents(NamedTuple):
 
     partitions: list[Partition]
     # How much of the data each partition stands for: its episodes where indexing has counted them,
-    # and otherwise 1, for a slice of whole episodes. Prepared data proves its parts by these.
+    # and otherwise 1, for a slice of whole episodes. A prepared folder saves these, to check that
+    # its parts cover the data with no gap or overlap.
     extents: list[int]
     warnings: Sequence[ReadWarning] = ()
     # Frees what was kept to make a second reading faster.
@@ -86,8 +87,9 @@ class Source:
     warnings: WarningLog = dataclasses.field(default_factory=WarningLog)
     # What a model gets in the place of an observation's missing values. None refuses them.
     fill: str | None = None
-    # The options that it was read with, and what `read` opens it again with, if that can be saved.
+    # The options that it was read with.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The keywords with which `read` opens it again. None if it did not come straight from files.
     arguments: dict[str, Any] | None = None
     files: Sequence[File] = ()
     # The cache key, from the files and options. None if the data also depends on something else.
@@ -186,7 +188,7 @@ class Source:
     @functools.cached_property
     def example(self) -> Episodes:
         """The first few steps, which give the schema and serve to try connectors on."""
-        return self.known_example or self.sample.opening(_EXAMPLE_STEPS)
+        return self.known_example or self.sample.first_steps(_EXAMPLE_STEPS)
 
     @functools.cached_property
     def schema(self) -> Schema:

@@ -16,14 +16,26 @@ Backward = Callable[[Batch, UpdateContext], Terms]
 
 
 class _WatchedContext(UpdateContext):
-    """Notes the loss's calls of `every`, which are the only branches that a built-in loss has."""
+    """Notes how the loss depends on which update this is."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # A recording serves every update for which `every` gives these answers, by period.
         self.answers: dict[int, bool] = {}
+        # A recording would hold the number as a constant.
+        self.has_read_number = False
+
+    @property
+    def number(self) -> int:
+        self.has_read_number = True
+        return self._number
+
+    @number.setter
+    def number(self, number: int) -> None:
+        self._number = number
 
     def every(self, period: int) -> bool:
-        self.answers[period] = super().every(period)
+        self.answers[period] = self._number % period == 0
         return self.answers[period]
 
 
@@ -44,7 +56,7 @@ class Replayer:
     def __init__(
         self, backward: Backward, networks: nn.Module, on_giving_up: Callable[[], None]
     ) -> None:
-        """`on_giving_up` is called if the loss turns out to read a tensor's values in Python."""
+        """`on_giving_up` is called should the loss read a tensor's values or `step.number`."""
         self._on_giving_up = on_giving_up
         self._has_given_up = False
         self._backward = backward
@@ -66,7 +78,7 @@ class Replayer:
         )
         with Capture() as capture:
             terms = self._backward(nested(dict(inputs)), watched)
-        if not capture.is_replayable:
+        if watched.has_read_number or not capture.is_replayable:
             self._has_given_up = True
             self._on_giving_up()
             return terms

@@ -30,7 +30,7 @@ class EnvSpec:
     observations: dict[str, Spec] = dataclasses.field(default_factory=dict)
     # Whether the data's continuous actions are in [-1, 1], to be stretched over `actions`.
     normalized: bool = False
-    # An action mask that always holds, where the data leaves gaps in its actions' range.
+    # A fixed action mask, which forbids the choices that never occur in the data.
     allowed: tuple[bool, ...] | None = None
 
 

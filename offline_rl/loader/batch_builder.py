@@ -111,9 +111,9 @@ class BatchBuilder:
 
     def _job(self, pool: Pool, position: int, count: int) -> Callable[[], FlatBatch]:
         """Chooses these samples, and gives the function that reads them."""
-        keys = np.uint64(pool.noise_seed) + np.arange(position, position + count, dtype=np.uint64)
+        seeds = np.uint64(pool.noise_seed) + np.arange(position, position + count, dtype=np.uint64)
         indices = pool.sampler.indices(position, count)
-        return functools.partial(self._collate, pool.arrays, indices, keys)
+        return functools.partial(self._collate, pool.arrays, indices, seeds)
 
     def _own_rows(self, parts: list[FlatBatch]) -> FlatBatch:
         """Joins the parts of a global batch, and returns this rank's rows."""

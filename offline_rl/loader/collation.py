@@ -1,5 +1,6 @@
 """`Collator`: reads the samples that a sampler chose, and makes a batch of tensors of them."""
 
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,11 +40,11 @@ class Collator:
         self._outputs = plan.outputs
         self._outputs_by_view = {view: plan.outputs_of(view) for view in self._spec.views}
 
-    def __call__(self, arrays: EpisodeArrays, indices: SampleIndices, keys: Array) -> FlatBatch:
-        """Builds a batch. `keys` has a number for each sample, which seeds its random choices."""
+    def __call__(self, arrays: EpisodeArrays, indices: SampleIndices, seeds: Array) -> FlatBatch:
+        """Builds a batch. `seeds` has a number for each sample, for its random choices."""
         if self._spec.seq_len:
-            return self._sequences(arrays, indices, keys)
-        return self._transitions(arrays, Samples(*indices, keys, arrays.entries))
+            return self._sequences(arrays, indices, seeds)
+        return self._transitions(arrays, Samples(*indices, seeds, arrays.entries))
 
     def _transitions(self, arrays: EpisodeArrays, samples: Samples) -> FlatBatch:
         batch = self._read(arrays, samples, self._outputs)
@@ -61,13 +62,13 @@ class Collator:
         steps = samples._replace(
             entries=samples.entries[:, None],
             t=samples.t[:, None] + np.minimum(ahead, span - 1),
-            keys=samples.keys[:, None],
+            seeds=samples.seeds[:, None],
         )
         rewards = self._read(arrays, steps, {"reward": self._outputs["reward"]})["reward"]
         weights = np.where(ahead < span, self._spec.gamma**ahead, 0)
         return (rewards * self._tensor(weights.astype(np.float32))).sum(1)
 
-    def _sequences(self, arrays: EpisodeArrays, indices: SampleIndices, keys: Array) -> FlatBatch:
+    def _sequences(self, arrays: EpisodeArrays, indices: SampleIndices, seeds: Array) -> FlatBatch:
         """A batch of sequences. Each has lookback, burn-in, the steps to train on, then padding."""
         entries, first_trained, span = indices
         first_slot = np.maximum(first_trained - self._spec.burn_in, 0) - self._spec.lookback
@@ -76,7 +77,9 @@ class Collator:
         is_step = (t >= 0) & (t < end)
         # Padding reads the nearest real step, and is then zeroed.
         nearest = np.minimum(np.maximum(t, 0), end - 1)
-        samples = Samples(entries[:, None], nearest, np.ones_like(t), keys[:, None], arrays.entries)
+        samples = Samples(
+            entries[:, None], nearest, np.ones_like(t), seeds[:, None], arrays.entries
+        )
         views = self._spec.views
         batch = self._read(arrays, samples, self._outputs)
         batch |= self._read_views(arrays, samples, (view for view in views if view.is_per_step))
@@ -91,9 +94,9 @@ class Collator:
         batch: FlatBatch = {}
         for view in views:
             entries, t, columns = view.pick(samples)
-            # Other keys, so that each view's observation is augmented on its own.
-            keys = samples.keys + np.uint64(ord(view.name[0]) << 48)
-            picked = samples._replace(entries=entries, t=t, keys=keys)
+            # Other seeds, so that each view's observation is augmented on its own.
+            seeds = samples.seeds + np.uint64(zlib.crc32(view.name.encode()) << 32)
+            picked = samples._replace(entries=entries, t=t, seeds=seeds)
             # `act` gets a condition with no steps before it, so training must not see any either.
             values = self._read(arrays, picked, self._outputs_by_view[view], not view.is_condition)
             batch |= {f"{view.name}_{name}": each for name, each in values.items()}
@@ -111,8 +114,8 @@ class Collator:
         entries, t = steps.entries, steps.t
         rows = (entries["start"] + t).ravel()
         earlier_rows = (t - entries["earliest"]).ravel() if has_history else np.zeros_like(rows)
-        noise_keys = np.broadcast_to(steps.keys, t.shape).ravel() if self._augments else None
-        reader = ArrayStepReader(self._chain, arrays, rows, earlier_rows, self._device, noise_keys)
+        seeds = np.broadcast_to(steps.seeds, t.shape).ravel() if self._augments else None
+        reader = ArrayStepReader(self._chain, arrays, rows, earlier_rows, self._device, seeds)
         chunk = self._chain.chunk
         chunked = column_names.under("action", outputs) if chunk else []
         batch = {}

@@ -27,7 +27,7 @@ from offline_rl.loader.stores.streaming import Feeder, StreamingStore
 class Survey(NamedTuple):
     """What is known of the data, from its first rows or from all of it."""
 
-    # With a code in the place of each of the `labels`.
+    # Its text and ids are replaced by integer codes, which are positions in `labels`.
     source: Source
     labels: Labels
     stats: DatasetStats | None = None

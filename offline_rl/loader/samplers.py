@@ -13,7 +13,7 @@ from offline_rl.loader.sample_spec import SampleSpec
 
 # Indices are worked out this many at a time, which spreads NumPy's cost for each call.
 _READ_AHEAD = 2**14
-# The turns repeat after about this many samples, which is how finely shares are met.
+# A mix's pattern repeats after about this many samples, so shares are exact to 1 in this many.
 _PERIOD = 2**16
 
 

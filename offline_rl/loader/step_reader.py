@@ -59,7 +59,7 @@ class ArrayStepReader:
     earlier_rows: Array
     device: torch.device = CPU
     # A number for each step that decides its augmentations. None leaves them out.
-    noise_keys: Array | None = None
+    seeds: Array | None = None
     # For each step, how many later steps its episode has. Only chunks of actions need it.
     later_rows: Array | None = None
 
@@ -99,13 +99,13 @@ class ArrayStepReader:
 
     def draws(self, stage: Stage) -> Tensor | None:
         assert isinstance(stage.connector, Augmentation)
-        if self.noise_keys is None:
+        if self.seeds is None:
             return None
         # One connector on a Dict is a stage for each part, and each gets numbers of its own.
         parts = [key for key, other in self.chain.stages.items() if other.number == stage.number]
         count = stage.connector.draws
         first = parts.index(stage.output) * count
-        numbers = uniform(self.noise_keys[:, None], stage.number, np.arange(first, first + count))
+        numbers = uniform(self.seeds[:, None], stage.number, np.arange(first, first + count))
         return to_device(numbers, self.device)
 
     def _gather(self, key: str, rows: Array) -> Tensor:

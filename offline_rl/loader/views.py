@@ -16,13 +16,13 @@ from offline_rl.core.specs import Array
 class Samples(NamedTuple):
     """The steps of a batch. Arrays are `[B]`, or for sequences they broadcast to `[B, T]`."""
 
-    # Each sample's episode, as an `ENTRY`, and its step in that.
+    # Each sample's episode, as an `ENTRY` of `core/episode_arrays.py`, and its step in that.
     entries: Array
     t: Array
     # How many steps its transition covers.
     span: Array
-    # A number that follows from the seed and the sample's position, for `core.randomness`.
-    keys: Array
+    # For `core.randomness`. Each follows from the run's seed and the sample's position.
+    seeds: Array
     # Every episode that may be sampled now, `[episodes]`.
     all_entries: Array
 

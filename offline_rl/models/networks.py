@@ -29,7 +29,7 @@ class NetworkFactory:
     model: Model
     inputs: dict[str, Spec]
     actions: Spaces
-    # How many actions a policy gives at once. None is one, with no axis for it.
+    # How many actions a policy gives at once. None means a single action, with no chunk axis.
     chunk: int | None = None
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class NetworkFactory:
         return self.policy(squashed=recipe.get("squashed", False), head=settings)
 
     def lagged(self, network: nn.Module, rate: float, *, every: int = 1) -> "TargetNetwork":
-        """A target network: every `every` updates, target += rate * (network - target)."""
+        """A target network. Every `every` updates, the learner moves it `rate` of the way."""
         return TargetNetwork(network, rate, every)
 
     def require_continuous(self, algorithm: str, instead: str) -> None:
@@ -93,7 +93,10 @@ class Network(nn.Module):
 
 
 class PolicyNetwork(Network):
-    """Maps a batch to a distribution over actions. `at` is as in `Trunk.forward`."""
+    """Maps a batch to a distribution over actions. `at` names a view: "next" reads `next_obs`.
+
+    `distributions.py` has its methods: `log_prob(action)`, `mode()` and `sample(noise)`.
+    """
 
     def __init__(self, factory: NetworkFactory, squashed: bool, head: HeadSettings | None) -> None:
         super().__init__()
@@ -145,7 +148,10 @@ class QNetwork(Network):
         self.head = mlp(width, self.trunk.hidden or (256, 256), 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
-        """`action` may have a leading axis of samples. An `encoded` one is scaled to [-1, 1]."""
+        """`action` may have a leading axis of samples.
+
+        Pass `encoded=True` if it is already scaled to [-1, 1], or one-hot.
+        """
         encoded_action = action if encoded else self.actions.encode(action)
         return self._q(self.trunk(batch, at), encoded_action)
 

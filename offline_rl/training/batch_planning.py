@@ -196,7 +196,8 @@ def _check_chunks(request: RunRequest, needs: _Needs, chain: Chain) -> None:
     if needs.n_step not in (None, "chunk"):
         raise UserError(
             f"{type(request.algorithm).__name__} learns from single transitions, which do not go "
-            "with chunks of actions. Leave out --chunk (chunk=), or train BC or Flow."
+            "with chunks of actions. Leave out --chunk (chunk=), or train BC or Flow. In your own "
+            "algorithm, needs() may give n_step='chunk'."
         )
     if "action_mask" in chain.outputs:
         raise UserError(

@@ -195,10 +195,11 @@ class Learner:
         return tensors
 
     def _weights_and_buffers(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
         # The policy comes first, so that its file has the frozen parts that all networks share.
-        policy = self.acting_networks["policy"]
-        acting = policy.state_dict(prefix=_POLICY, keep_vars=True)
-        tensors = acting | self._networks.state_dict(prefix="networks.", keep_vars=True) | acting
+        networks = {"policy": self.acting_networks["policy"]} | self.acting_networks
+        for name, network in networks.items():
+            tensors |= network.state_dict(prefix=f"networks.{name}.", keep_vars=True)
         if self._average:
             tensors |= self._networks["policy"].state_dict(prefix=_TRAINED, keep_vars=True)
         return distinct_tensors(tensors)

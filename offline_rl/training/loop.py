@@ -9,8 +9,8 @@ from offline_rl.training import devices
 from offline_rl.training.learner import Learner
 from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask
 
-# Several learners have to agree on stopping, so they ask only about this often.
-_ASK_EVERY_SECONDS, _MOST_STEPS_UNASKED = 0.25, 10
+# Several learners have to agree on stopping, so they report only about this often.
+_REPORT_EVERY_SECONDS, _MOST_STEPS_UNREPORTED = 0.25, 10
 
 
 def learn(
@@ -26,23 +26,24 @@ def learn(
     group.wait_for_all()
     timer = _Timer()
     state = task.start
-    ask_at = 0
+    next_report = 0
 
     def report(with_metrics: bool, with_state: bool) -> bool:
-        nonlocal state, ask_at
-        affordable = int(_ASK_EVERY_SECONDS / max(timer.last_step, 1e-6))
+        """Reports to the listener, and says whether to stop."""
+        nonlocal state, next_report
         metrics = timer.take_metrics(learner) if with_metrics else None
-        if with_state:
-            state = LearnerState(learner.step, learner.snapshot(), loader.cursor)
         about = learner.describe() if learner.step == task.start.step + 1 else None
         news = LearnerReport(learner.step, metrics, about=about)
         if with_state:
+            state = LearnerState(learner.step, learner.snapshot(), loader.cursor)
             news = dataclasses.replace(news, state=state, networks=learner.acting_networks)
-        answer = (
-            [listener(news), min(affordable, _MOST_STEPS_UNASKED)] if group.rank == 0 else [0, 0]
-        )
-        stops, steps_unasked = group.largest(answer)
-        ask_at = learner.step + steps_unasked
+        # Rank 0 decides. The others give zeros, so the maximum broadcasts its decision.
+        decision = [0, 0]
+        if group.rank == 0:
+            interval = int(_REPORT_EVERY_SECONDS / max(timer.last_step, 1e-6))
+            decision = [listener(news), min(interval, _MOST_STEPS_UNREPORTED)]
+        stops, interval = group.largest(decision)
+        next_report = learner.step + interval
         return bool(stops)
 
     def is_due(every: int | None) -> bool:
@@ -62,7 +63,7 @@ def learn(
             is_last = learner.step == settings.last_step
             saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
             logs = saves or is_due(settings.log_every)
-            reports = logs or not group.connected or learner.step >= ask_at
+            reports = logs or not group.connected or learner.step >= next_report
             if reports and report(logs, saves):
                 if not saves:
                     report(with_metrics=True, with_state=True)

@@ -190,6 +190,9 @@ def train(
             return _result(folder, setup, state, metrics={})
 
         setup.description["versions"] = _versions()
+        if saved.config and "learner" in saved.config:
+            # The next update replaces this, if there is one.
+            setup.description["learner"] = saved.config["learner"]
         folder.write_json(CONFIG, setup.description)
         monitor = RunMonitor(setup, request.settings, folder, callback, progress)
         with monitor.watching():

@@ -59,7 +59,10 @@ class RunSetup:
 def set_up(
     request: RunRequest, start: Start, budget: Budget, shows_progress: bool = False
 ) -> RunSetup:
-    """Opens the data, builds the networks, and describes the run."""
+    """Opens the data, builds the networks, and describes the run.
+
+    `start` supplies what a resumed or warm-started run takes over from an earlier one.
+    """
     algorithm, settings = request.algorithm, request.settings
     if algorithm.batch_size < budget.learners:
         raise UserError(
@@ -68,7 +71,9 @@ def set_up(
 
     # Open the data.
     request.source.limit_to(budget, may_use_disk=not settings.stream)
-    request = start.request(dataclasses.replace(request, source=baked.as_logged(request.source)))
+    # The policy must act on what the environment gives, so prepared data shows its original schema.
+    request = dataclasses.replace(request, source=baked.as_logged(request.source))
+    request = start.request(request)
     consumer = TrainingData(request, start, spaces.declared_by(settings, request.source))
     data, survey = open_data(
         request.source, consumer, algorithm.batch_size, settings.stream, shows_progress

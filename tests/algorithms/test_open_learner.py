@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same_weights, dataset, random_episodes, resume, saved_tensors, train
 
 import offline_rl as orl
-from offline_rl.connectors import FrameStack, NormalizeObs
+from offline_rl.connectors import FrameStack, NormalizeObs, RandomShift
 from offline_rl.core.randomness import below
 from offline_rl.loader.views import Picked, View, last_observation
 from offline_rl.models.action_rules import BestOf
@@ -23,7 +23,7 @@ class SoonAfter(View):
     is_condition = True
 
     def pick(self, samples):
-        later = samples.t + 1 + below(2, samples.keys, samples.t)
+        later = samples.t + 1 + below(2, samples.seeds, samples.t)
         return Picked(samples.entries, np.minimum(later, last_observation(samples.entries)), {})
 
 
@@ -168,3 +168,24 @@ def test_validating_and_evaluating_use_the_learner_s_own_weights(tmp_path, cartp
     settings = {"env": "CartPole-v1", "eval_every": 2, "eval_episodes": 1, "steps": 4}
     result = train(orl.BC(), orl.read(cartpole), tmp_path, **settings)
     assert acted_with == {learners[0].acting_networks["policy"]} and "val_nll" in result.metrics
+
+
+def test_each_view_is_augmented_on_its_own(tmp_path):
+    def same_step(name):
+        return type(
+            name, (View,), {"name": name, "pick": lambda _, s: Picked(s.entries, s.t, {})}
+        )()
+
+    seen = []
+
+    class Looking(orl.BC):
+        def needs(self):
+            return {"views": [same_step("pos"), same_step("pair")]}
+
+        def loss(self, nets, batch, step):
+            seen.extend(batch[name].numpy().tobytes() for name in ("obs", "pos_obs", "pair_obs"))
+            return super().loss(nets, batch, step)
+
+    data = dataset(random_episodes(0, shape=(12, 12)))
+    train(Looking(batch_size=8), data, tmp_path, connectors=[RandomShift(2)], steps=1)
+    assert len(set(seen)) == 3

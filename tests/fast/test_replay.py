@@ -82,11 +82,14 @@ def test_a_user_s_loss_runs_at_every_update(tmp_path, replays):
     assert len(seen) == STEPS and not replays
 
 
-def test_a_loss_that_reads_values_is_not_replayed_and_the_run_says_so(tmp_path, monkeypatch):
+@pytest.mark.parametrize("reads", ["values", "number"])
+def test_a_loss_that_python_steers_is_not_replayed_and_the_run_says_so(
+    tmp_path, monkeypatch, reads
+):
     seen, loss = [], orl.BC.loss
 
     def looking(self, nets, batch, step):
-        seen.append(batch["action"].sum().item())
+        seen.append(step.number if reads == "number" else batch["action"].sum().item())
         return loss(self, nets, batch, step)
 
     monkeypatch.setattr(orl.BC, "loss", looking)

@@ -63,7 +63,7 @@ class Chain:
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
     # The key of each column's last version.
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)
-    # How many actions a sample has, from its own step on. None is one, with no axis for it.
+    # How many actions a sample has, from its own step on. None means one, with no chunk axis.
     chunk: int | None = None
 
     def __post_init__(self) -> None:

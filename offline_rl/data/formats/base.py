@@ -39,7 +39,9 @@ class Shard:
     # The same episodes as columns, with their images still encoded.
     blocks: Iterable[NumberedBlock]
     spaces: Spaces
+    # The `layout=` that was given to `write`.
     layout: str | None
+    # Which source columns had which roles and kinds when the data was read.
     reading: Reading = dataclasses.field(default_factory=Reading)
 
     def __iter__(self) -> Iterator[Episode]:
@@ -58,7 +60,8 @@ class Format:
     # Set this if `read` yields tables with one row a step, rather than `Episode`s.
     yields_steps: ClassVar[bool] = False
     # Which of `split`, `columns`, `kinds`, `policy`, `decimal`, `to_steps` and `shift_rewards` it
-    # takes. The others are refused. None is the usual ones for tables of steps, or for episodes.
+    # takes. The others are refused. None means `TABLE_OPTIONS` if it yields steps, and otherwise
+    # `EPISODE_OPTIONS`.
     options: ClassVar[Collection[str] | None] = None
     # For a format that is a whole folder: the path of a file that such a folder always holds.
     folder_marker: ClassVar[str | None] = None
@@ -85,7 +88,8 @@ class Format:
         """Groups a folder's files into parts that can be read side by side. The default is one.
 
         `files` is the content of a folder that holds `folder_marker`, by path within it. None says
-        that the folder does not have this format after all.
+        that the folder does not have this format after all. A damaged episode ends its part, so
+        `skip_bad` loses least if each episode is a part.
         """
         return [files]
 
@@ -101,7 +105,7 @@ class Format:
         """The name of one of the `count` files that a dataset is written as."""
         return f"part-{number:05d}.{self.name}"
 
-    # The methods below are for formats that work on blocks of columns, as ours do for speed.
+    # A format need not write the methods below. Some of ours do, to yield blocks of columns.
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         """Cuts a file into slices that can be read side by side. By default, one, with `read`."""
@@ -111,10 +115,11 @@ class Format:
         self, files: Mapping[str, File], options: ReadOptions
     ) -> list[FileSlice] | None:
         """As `slices`, for a folder. By default, each of its `folder_parts` with `read_folder`."""
-        parts = self.folder_parts(files)
+        marker = self.folder_marker or ""
+        with parsing(files[marker].name, f"the index of a {self.name} folder"):
+            parts = self.folder_parts(files)
         if parts is None:
             return None
-        marker = self.folder_marker or ""
         folder = files[marker].name.removesuffix(f"/{marker}")
         return [
             self._slice(
@@ -137,7 +142,7 @@ class Format:
     def _read_blocks(
         self, name: str, read: Callable[[ReadOptions], Iterator[Any]], options: ReadOptions
     ) -> Iterator[Block]:
-        """Turns what `read` yields into blocks. Our own formats yield blocks already."""
+        """Turns what `read` yields into blocks. A block passes through as it is."""
         episodes = 0
         rows = 0
         with parsing(name, f"a whole {self.name} file"):
@@ -187,7 +192,7 @@ def _as_columns(episode: Episode) -> Episodes:
     return Episodes.single(columns, episode.id, terminated, truncated, episode.first_step)
 
 
-def check_text_can_go(block: Episodes, layout: str) -> None:
+def check_text_can_be_dropped(block: Episodes, layout: str) -> None:
     """Refuses a text observation or action, and warns if a part of the observation is text."""
     for name, spec in block.specs.items():
         if spec.encoding not in ("text", "bytes"):

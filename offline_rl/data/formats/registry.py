@@ -83,9 +83,14 @@ def are_written_names(names: Collection[str]) -> bool:
     owners = [each for each in _writers() if each.folder_marker in names]
     patterns = [pattern for each in owners for pattern in each.folder_files]
     return all(
-        _without_numbers(name) in shard_names or any(fnmatchcase(name, each) for each in patterns)
+        _without_numbers(name) in shard_names or any(_matches(name, each) for each in patterns)
         for name in names
     )
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """As in a shell, `*` does not match a slash."""
+    return path.count("/") == pattern.count("/") and fnmatchcase(path, pattern)
 
 
 def _without_numbers(name: str) -> str:

@@ -145,7 +145,7 @@ class Reels(orl.Format):
     name = "reels"
     options = ("split",)
     folder_marker = "reels.json"
-    folder_files = ("reels.json", "*.npy")
+    folder_files = ("reels.json", "*/obs.npy", "*/actions.npy")
 
     def folder_parts(self, files):
         with files["reels.json"].open() as stream:
@@ -191,3 +191,16 @@ def test_a_folder_format_s_patterns_do_not_give_away_other_folders(tmp_path):
     np.save(tmp_path / "precious.npy", [1])
     with pytest.raises(orl.UserError, match="files that we did not write"):
         dataset(random_episodes(0)).write(tmp_path, format="reels", overwrite=True)
+
+
+def test_a_user_s_file_in_a_written_folder_is_kept_and_a_bad_index_is_named(tmp_path):
+    orl.register_format(Reels())
+    data = dataset(random_episodes(0))
+    data.write(tmp_path, format="reels")
+    (tmp_path / "mine/deep").mkdir(parents=True)
+    np.save(tmp_path / "mine/deep/obs.npy", [1])
+    with pytest.raises(orl.UserError, match="files that we did not write"):
+        data.write(tmp_path, format="reels", overwrite=True)
+    (tmp_path / "reels.json").write_text('{"episodes": ')
+    with pytest.raises(orl.DataError, match=r"reels\.json: expected the index"):
+        orl.read(tmp_path)

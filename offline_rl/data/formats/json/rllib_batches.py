@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError
-from offline_rl.data.formats.base import check_text_can_go
+from offline_rl.data.formats.base import check_text_can_be_dropped
 from offline_rl.data.tables import packed
 
 # Far below the reader's limit for a line.
@@ -23,7 +23,7 @@ def sample_batches(block: Episodes, first_id: int) -> Iterator[dict[str, Any]]:
             "Write them as parquet or tfrecord."
         )
     text = [name for name, spec in block.specs.items() if spec.encoding in ("text", "bytes")]
-    check_text_can_go(block, "RLlib JSON")
+    check_text_can_be_dropped(block, "RLlib JSON")
     columns = {name: column for name, column in block.columns.items() if name not in text}
     numbers = block.replace(columns=columns)
     step_bytes = sum(spec.nbytes for spec in numbers.specs.values())

@@ -11,7 +11,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
-from offline_rl.data.formats.base import Format, Shard, check_text_can_go
+from offline_rl.data.formats.base import Format, Shard, check_text_can_be_dropped
 from offline_rl.data.formats.tfrecord import atari, control_suite, framing, tf_example
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import File
@@ -117,7 +117,7 @@ def _row(payload: bytes, place: str) -> dict[str, Any]:
 def _record_writer(block: Episodes, layout: str | None) -> RecordWriter:
     if not block.ordered and (layout == "episodes" or block.history != atari.STACK - 1):
         raise UserError("Single transitions cannot be written as episodes. Write them as parquet.")
-    check_text_can_go(block, "A TFRecord shard")
+    check_text_can_be_dropped(block, "A TFRecord shard")
     if atari.can_hold(block):
         as_transitions = layout == "transitions" or not block.ordered
         return atari.transition_records if as_transitions else atari.episode_records
