@@ -52,7 +52,7 @@ def test_a_damaged_latest_checkpoint(cartpole, tmp_path, file):
     for name in ("whole", "damaged"):
         train(orl.BC(), orl.read(cartpole), tmp_path / name, steps=6, checkpoint_every=3)
     victim = tmp_path / "damaged" / "checkpoints" / "step-00000006" / file
-    victim.write_bytes(victim.read_bytes().replace(b"16", b"17", 1))
+    victim.write_bytes(victim.read_bytes().replace(b"128", b"129", 1))
     with pytest.raises(orl.UserError, match=r"step-00000006 is damaged.*Open .*step-00000003"):
         orl.load_policy(tmp_path / "damaged")
     with pytest.warns(orl.OfflineRLWarning, match="Going on from the one at step 3"):

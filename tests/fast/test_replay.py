@@ -95,7 +95,9 @@ def test_a_loss_that_python_steers_is_not_replayed_and_the_run_says_so(
     monkeypatch.setattr(orl.BC, "loss", looking)
     train(orl.BC(batch_size=32), logs(), tmp_path, steps=STEPS)
     assert len(set(seen)) == STEPS
-    assert json.loads((tmp_path / "config.json").read_text())["learner"]["fast_paths"] == []
+    assert json.loads((tmp_path / "config.json").read_text())["learner"]["fast_paths"] == [
+        "sparse products"
+    ]
 
 
 @pytest.mark.parametrize("kind", [orl.BC, orl.MARWIL, orl.IQL, orl.CQL])

@@ -9,6 +9,7 @@ import os
 import posixpath
 import shutil
 import tempfile
+import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
@@ -27,6 +28,8 @@ from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
 
 NPY_MAGIC = b"\x93NUMPY"
+# NumPy parses a header with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_parsing_header = threading.Lock()
 
 
 class NPZ(Format):
@@ -168,6 +171,8 @@ def is_npz(file: File) -> bool:
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    if np.lib.format.read_magic(stream) == (1, 0):
-        return np.lib.format.read_array_header_1_0(stream)
-    return np.lib.format.read_array_header_2_0(stream)
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    with _parsing_header:
+        if is_first_version:
+            return np.lib.format.read_array_header_1_0(stream)
+        return np.lib.format.read_array_header_2_0(stream)
