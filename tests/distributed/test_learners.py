@@ -145,7 +145,7 @@ import datetime, os, sys, time, torch.distributed as dist, offline_rl as orl
 data, meeting, rank = sys.argv[1:]
 soon = datetime.timedelta(seconds=8)
 dist.init_process_group("gloo", f"file://{meeting}", soon, rank=int(rank), world_size=2)
-settings = {"out": "run", "model": orl.Model(hidden=(16,)), "device": "cpu", "resume": True}
+settings = {"out": "run", "model": orl.Model(hidden=(128,)), "device": "cpu", "resume": True}
 orl.train(orl.BC(), orl.read(data), steps=5, callback=lambda _: time.sleep(10), **settings)
 orl.train(steps=10, **settings)
 """
@@ -310,7 +310,7 @@ def test_torchrun(cartpole, tmp_path):
         "--steps",
         20,
         "--hidden",
-        16,
+        128,
         "--device",
         "cpu",
     ]

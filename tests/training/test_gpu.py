@@ -83,7 +83,7 @@ def test_ranks_on_one_gpu_match_a_plain_run(tmp_path, ranks):
         "--steps",
         20,
         "--hidden",
-        16,
+        128,
         "--out",
         tmp_path / "ranks",
     ]
