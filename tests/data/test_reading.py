@@ -297,3 +297,10 @@ def test_numbered_arrays_with_numbered_rewards_are_episodes(tmp_path):
     assert [episode.obs.tolist() for episode in orl.read(tmp_path).episodes()] == [
         [[n, n]] * 4 for n in (1, 2, 3)
     ]
+
+
+def test_single_decisions_with_no_reward_are_no_false_steps():
+    obs = np.random.default_rng(0).normal(size=(400, 2))
+    rewards = 1.0 * (obs[:, 0] > 0.5)
+    data = orl.from_arrays(obs, obs[:, 1], rewards, next_obs=obs, terminated=np.ones(400, bool))
+    assert orl.inspect(data)["steps"] == 400

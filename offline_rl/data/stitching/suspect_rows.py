@@ -61,7 +61,9 @@ def across_resets(evidence: Evidence, links: Links, zero_rewards: int, choice: s
         return none
     is_earliest = np.zeros(len(first), bool)
     is_earliest[np.unique(first["agent"], return_index=True)[1]] = True
-    suspects = first["first_reward_is_zero"] & ~is_earliest
+    # A row that ends its episode is a real step, as each row of a log of single decisions is.
+    is_whole_episode = (links.lengths == 1) & last["ended"]
+    suspects = first["first_reward_is_zero"] & ~is_earliest & ~is_whole_episode
     has_chain = bool(last["has_next"].any())
     if has_chain:
         final_obs = last["next_obs"][last["ended"] & last["has_next"]]
