@@ -60,6 +60,17 @@ class Algorithm(Configurable):
         """How the policy acts, and through which of the networks."""
         return ActionRule()
 
+    def critics(self) -> tuple[str, ...]:
+        """The names of the value networks, or of the Q networks, whose mean is `Policy.values`."""
+        return ()
+
+    def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+        """The scale and the shift that turn those networks' outputs into sums of rewards.
+
+        `state` is the networks' `state_dict`.
+        """
+        return 1 / getattr(self, "reward_scale", 1), 0
+
     def learning_rate(self, network: str) -> float:
         """The learning rate for the network of this name."""
         return self.lr

@@ -38,6 +38,8 @@ class CQL(Algorithm):
         policy_lr: Continuous: the actor's learning rate, if not `lr`.
         target_rate: How far the target networks follow after each update.
         reward_scale: Multiplies the rewards.
+        learns_values: Discrete, with no pictures: also fits a Q network with no penalty, for
+            `Policy.values`. The penalty makes an action look worse for being rare.
     """
 
     alpha: float = 1.0
@@ -47,6 +49,7 @@ class CQL(Algorithm):
     policy_lr: float | None = None
     target_rate: float = 0.01
     reward_scale: float = 1.0
+    learns_values: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +64,11 @@ class CQL(Algorithm):
         if all(make.discrete):
             # The policy's logits are the Q values.
             policy = make.policy()
-            return {"policy": policy, "target": make.lagged(policy, self.target_rate)}
+            networks = {"policy": policy, "target": make.lagged(policy, self.target_rate)}
+            has_pictures = any(spec.is_image for spec in make.inputs.values())
+            if self.learns_values and not has_pictures:
+                networks["unpenalised"] = make.q()
+            return networks
         if any(make.discrete):
             raise UserError(
                 "CQL needs all parts of the action discrete, or all continuous. Use IQL."
@@ -78,6 +85,9 @@ class CQL(Algorithm):
             **critics,
             **targets,
         }
+
+    def critics(self) -> tuple[str, ...]:
+        return ("unpenalised", *_CRITICS)
 
     def learning_rate(self, network: str) -> float:
         if network == "policy" and self.policy_lr:
@@ -102,7 +112,10 @@ class CQL(Algorithm):
         q_loss = 0.5 * (q - td_target) ** 2
         # logsumexp(Q) - Q(a) is the negative log-likelihood under softmax(Q).
         penalty = -q_values.log_prob(batch["action"])
-        return {"loss": q_loss + self.alpha * penalty, "q_loss": q_loss, "penalty": penalty, "q": q}
+        loss = q_loss + self.alpha * penalty
+        if "unpenalised" in nets:
+            loss = loss + 0.5 * (nets["unpenalised"](batch, batch["action"]) - td_target) ** 2
+        return {"loss": loss, "q_loss": q_loss, "penalty": penalty, "q": q}
 
     def _continuous_loss(
         self, nets: Networks, batch: Batch, step: UpdateContext

@@ -46,6 +46,9 @@ class IQL(Algorithm):
         }
         return {"policy": make.policy(), "value": make.value(), **critics, **targets}
 
+    def critics(self) -> tuple[str, ...]:
+        return ("q1", "q2")
+
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         action = batch["action"]
         with torch.no_grad():

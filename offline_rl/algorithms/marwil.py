@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,6 +61,16 @@ class MARWIL(Algorithm):
             for name in ("return_mean", "return_variance", "advantage_square")
         }
         return {"policy": make.policy(), "value": make.value(), **means}
+
+    def critics(self) -> tuple[str, ...]:
+        return ("value",)
+
+    def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+        mean, variance = (
+            float(state[f"{name}.total"] / state[f"{name}.weight"].clamp(min=self.scale_rate))
+            for name in ("return_mean", "return_variance")
+        )
+        return math.sqrt(variance), mean
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         # The value network predicts standardised returns, so any scale of reward will do.

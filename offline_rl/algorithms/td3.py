@@ -61,6 +61,9 @@ class TD3Base(Algorithm):
         }
         return {**online, **targets}
 
+    def critics(self) -> tuple[str, ...]:
+        return ("q1", "q2")
+
     def learning_rate(self, network: str) -> float:
         if network == "policy" and self.policy_lr:
             return self.policy_lr

@@ -71,6 +71,7 @@ class _Policy(TypedDict):
     model: _Model
     actions: dict[str, SpaceJson]
     networks: dict[str, _Network]
+    critics: dict[str, _Network]
     rule: Described
     conditions: list[str]
     env: str | None
@@ -157,6 +158,7 @@ def _is_base64_of_hashes(text: str) -> bool:
 class _Sketch(TypedDict):
     hashes: Annotated[str, Predicate(_is_base64_of_hashes)]
     by_id: bool
+    is_whole: bool
 
 
 class CheckpointManifest(RunConfig):

@@ -7,6 +7,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict
 
+from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.checkpoints import shapes
 from offline_rl.connectors.builtin.observations import FrameStack
@@ -16,8 +17,11 @@ from offline_rl.core.serialization import Described
 # The fields that these classes gained, with the values that give the behaviour from before.
 _ADDED_FIELDS: dict[type, dict[str, Any]] = {
     MARWIL: {"episode_weight": 0.0, "lapses": False},
+    CQL: {"learns_values": False},
     FrameStack: {"pad": "zeros"},
 }
+# A sketch kept at most 4,096 hashes of eight bytes, in base64.
+_FULL_SKETCH_CHARACTERS = 4096 * 8 * 4 // 3
 
 
 class _Features(TypedDict, total=False):
@@ -34,6 +38,10 @@ class _Data(TypedDict):
     read: dict[str, Any] | None
 
 
+class _Sketch(TypedDict):
+    hashes: str
+
+
 class _Version1(TypedDict):
     """The parts that are read here. The result is checked in full afterwards."""
 
@@ -42,6 +50,7 @@ class _Version1(TypedDict):
     connectors: list[Described]
     settings: dict[str, Any]
     data: _Data
+    trained_on: NotRequired[_Sketch]
     cursors: NotRequired[list[shapes.Cursor]]
 
 
@@ -58,6 +67,9 @@ def upgraded(saved: Any) -> Any:
     run["data"] = _data(run["data"])
     # It named one of two ways to sample, and now there is one.
     run.pop("sampling", None)
+    if "trained_on" in run:
+        is_whole = len(run["trained_on"]["hashes"]) < _FULL_SKETCH_CHARACTERS
+        run["trained_on"] = run["trained_on"] | {"is_whole": is_whole}
     if "cursors" in run:
         # Each learner of a stream had its own. The furthest repeats no data.
         run["cursor"] = max(run.pop("cursors"), key=lambda each: each.get("pass", -1), default={})
@@ -75,6 +87,7 @@ def _policy(saved: dict[str, Any]) -> dict[str, Any]:
     policy["networks"] = {"policy": network}
     policy["rule"] = {"name": "offline_rl.ActionRule", "fields": {}}
     policy["conditions"] = []
+    policy["critics"] = {}
     features = {"reading": {}, "labels": {}, "fills": False} | saved.get("features", {})
     labels = {name: {"has_others": False} | each for name, each in features["labels"].items()}
     policy["features"] = features | {"labels": labels}

@@ -98,6 +98,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
 @click.argument("run")
 @options.data("The rows to act on. They need no action or reward.")
 @click.option("--out", required=True, metavar="FILE", help="A .csv, .parquet or .jsonl file.")
+@click.option("--values", is_flag=True, help="Add the critic's value of each action.")
 @options.best
 @_memory_budget
 @options.overwrite
@@ -108,6 +109,7 @@ def predict(
     data: tuple[str, ...],
     out: str,
     read: options.Reader,
+    values: bool,
     best: bool,
     memory_budget: str | None,
     overwrite: bool,
@@ -120,7 +122,7 @@ def predict(
         raise orl.UserError("There are no rows to act on. Give them with --data.")
     table_files.check_target(out, overwrite)
     policy = orl.load_policy(run, best=best, code=code)
-    table = policy.predict(list(data), memory_budget=memory_budget, **read.keywords)
+    table = policy.predict(list(data), values=values, memory_budget=memory_budget, **read.keywords)
     table_files.write(table, out)
     options.show_table(
         {

@@ -1,4 +1,4 @@
-"""`EpisodeSketch`: hashes of some of a run's training episodes, by which to know them again."""
+"""`EpisodeSketch`: hashes of a run's training episodes, by which to know them again."""
 
 import base64
 import dataclasses
@@ -12,7 +12,7 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
 
-_MOST_HASHES = 4096
+_MOST_HASHES = 2**18
 _RARE_COPIES = 0.01
 
 
@@ -26,37 +26,46 @@ class EpisodeSketch:
     hashes: Array
     # In a small problem, episodes are alike by chance, and only their ids tell them apart.
     by_id: bool
+    # Otherwise, nothing is known of an episode whose hash is above these.
+    is_whole: bool
 
     @staticmethod
-    def of(table: Columns) -> "EpisodeSketch":
+    def of(table: Columns, earlier: "EpisodeSketch | None" = None) -> "EpisodeSketch":
+        """The sketch of these episodes, and of the `earlier` ones."""
         contents = _hashes(table, by_id=False)
         by_id = len(np.unique(contents)) < (1 - _RARE_COPIES) * len(contents)
-        return EpisodeSketch(np.unique(_hashes(table, by_id))[:_MOST_HASHES], by_id)
+        earlier = earlier or EpisodeSketch(contents[:0], by_id, is_whole=True)
+        joined = np.union1d(earlier.hashes, _hashes(table, earlier.by_id))
+        kept = joined[earlier._is_known(joined)][:_MOST_HASHES]
+        return EpisodeSketch(kept, earlier.by_id, earlier.is_whole and len(kept) == len(joined))
 
-    def share_of(self, table: Columns) -> float:
-        """About what share of these episodes are the sketched ones. 0 if chance may explain it."""
-        share, count = self._matches(table)
-        if not self.by_id or not count:
-            # Other data may match about twice as often as the sketched episodes match each other.
-            return share if share > 3 * _RARE_COPIES else 0.0
-        by_chance, _ = self._matches({**table, "id": np.roll(table["id"], 1)})
-        return share if share > by_chance + 2.5 / np.sqrt(count) else 0.0
-
-    def _matches(self, table: Columns) -> tuple[float, int]:
+    def may_hold(self, table: Columns) -> Array:
+        """Marks the episodes that may be sketched ones: none, if chance explains the matches."""
         hashes = _hashes(table, self.by_id)
-        if len(self.hashes) == _MOST_HASHES:
-            hashes = hashes[hashes <= self.hashes[-1]]
-        return float(np.isin(hashes, self.hashes).sum() / max(1, len(hashes))), len(hashes)
+        is_match, is_known = np.isin(hashes, self.hashes), self._is_known(hashes)
+        known = max(1, is_known.sum())
+        if self.by_id:
+            # With other episodes' ids, any match is one by chance.
+            shuffled = _hashes({**table, "id": np.roll(table["id"], 1)}, by_id=True)
+            by_chance = np.isin(shuffled, self.hashes).sum() + 2.5 * np.sqrt(known)
+        else:
+            # Other data may match about twice as often as the sketched episodes match each other.
+            by_chance = 0 if self.is_whole else 3 * _RARE_COPIES * known
+        if is_match.sum() <= by_chance:
+            return np.zeros(len(hashes), bool)
+        return np.asarray(is_match | ~is_known)
+
+    def _is_known(self, hashes: Array) -> Array:
+        return np.asarray(self.is_whole | (hashes <= self.hashes.max(initial=0)))
 
     def to_json(self) -> dict[str, Any]:
         packed = base64.b64encode(self.hashes.astype("<u8").tobytes())
-        return {"hashes": packed.decode(), "by_id": self.by_id}
+        return {"hashes": packed.decode(), "by_id": self.by_id, "is_whole": self.is_whole}
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "EpisodeSketch":
-        return EpisodeSketch(
-            np.frombuffer(base64.b64decode(fields["hashes"]), "<u8"), fields["by_id"]
-        )
+        hashes = np.frombuffer(base64.b64decode(fields["hashes"]), "<u8")
+        return EpisodeSketch(hashes, fields["by_id"], fields["is_whole"])
 
 
 def _hashes(table: Columns, by_id: bool) -> Array:

@@ -1,6 +1,5 @@
-"""`BehaviourModel`: how likely the logging policy was to take an action, learned from the log."""
+"""`Behaviour`: how the logging policy chose its actions, learned from the log."""
 
-import copy
 import math
 
 import numpy as np
@@ -10,84 +9,68 @@ from torch.nn import functional
 
 from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
-from offline_rl.evaluation.ensemble import BATCH, Ensemble, in_batches
-from offline_rl.evaluation.transitions import Transitions
-from offline_rl.models.actions import Actions
+from offline_rl.evaluation.ensemble import WIDTH, Halves, Layers, in_batches
+from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Log
 
-_CHECKS, _CHECKED_STEPS = 20, 2048
-_LOWEST_LOG_STD = -4.0
-# A choice is rare below this probability, or below a fifth of an even share if that is less.
-_RARE = 0.02
-# A continuous action is rare if it is less likely than all but this share of the logged ones.
-_RARE_QUANTILE = 0.01
+_LEAST_STD = 0.01
+# Choices are numbered from the commonest. Those past this many share one probability.
+_MOST_CHOICES = 256
 
 
-class BehaviourModel:
-    """An ensemble that predicts the logged actions. It is fitted when made.
+class Behaviour:
+    """A categorical for the choice, and a Gaussian for the amounts. It is fitted when made.
 
-    Each step is judged by members that did not learn from it.
+    Each step is judged by the members of an ensemble that did not learn from it.
     """
 
-    def __init__(self, data: Transitions, logged: Tensor, actions: Actions, progress: bool) -> None:
-        self._data = data
-        self.logged = logged
-        self._components = actions.components
-        # A mean and a spread, or a logit for each choice and one for those that the policy lacks.
-        self._widths = [each.space.size * (each.choices + 1) for each in self._components]
-        self._networks = Ensemble(data.features.shape[1], sum(self._widths))
-        self._all_steps = torch.arange(len(logged))
-        updates = int(np.clip(5 * data.steps // BATCH, 100, 3000))
-        with (
-            torch.enable_grad(),
-            Progress("Fitting the behaviour", "update", updates, progress) as bar,
-        ):
-            self._fit(updates, bar)
-        self.logged_log_probs = self._held_out_log_probs(logged, self._all_steps)
+    def __init__(self, log: Log, halves: Halves, updates: int, bar: Progress) -> None:
+        self._log = log
+        self._halves = halves
+        self._classes = min(log.choices, _MOST_CHOICES + 1)
+        self._size = log.actions.amounts.shape[1]
+        self._choices = torch.from_numpy(log.actions.choice).clamp(max=self._classes - 1)
+        self._amounts = torch.from_numpy(log.actions.amounts)
+        self._networks = Layers(log.inputs.shape[1], WIDTH, WIDTH, self._classes + 2 * self._size)
+        halves.fit(self._networks, self._loss, updates, bar)
 
-    def is_rare(self, encoded: Tensor) -> Array:
-        """Whether the log seldom has each step's action in such a state."""
-        log_probs = self._held_out_log_probs(encoded, self._all_steps)
-        if not all(each.space.discrete for each in self._components):
-            return np.asarray(log_probs < np.quantile(self.logged_log_probs, _RARE_QUANTILE))
-        even_share = math.prod(each.choices**-each.space.size for each in self._components)
-        return np.asarray(np.exp(log_probs) < min(_RARE, even_share / 5))
+        predicted = in_batches(self._held_out, torch.arange(log.steps)).numpy()
+        # `[steps, classes]`, and two of `[steps, size]`.
+        self.probabilities, self.mean, square = np.split(
+            predicted, [self._classes, self._classes + self._size], 1
+        )
+        self.std = np.sqrt(np.maximum(square - self.mean**2, _LEAST_STD**2))
 
-    def _fit(self, updates: int, bar: Progress) -> None:
-        """Keeps the weights that were best on held-out steps, as overconfidence ruins a ratio."""
-        draw = self._data.halves.sampler()
-        checked = self._all_steps[:: math.ceil(len(self.logged) / _CHECKED_STEPS)]
-        best_fit, best_weights = -math.inf, self._networks.state_dict()
-        for update in range(updates):
-            steps = draw()
-            self._networks.learn(-self._log_probs(self.logged, steps).mean(), update / updates)
-            bar.advance(1)
-            if update % (updates // _CHECKS) == 0 or update == updates - 1:
-                fit = self._held_out_log_probs(self.logged, checked).mean()
-                if fit > best_fit:
-                    best_fit, best_weights = fit, copy.deepcopy(self._networks.state_dict())
-        self._networks.load_state_dict(best_weights)
+    def chance_of(self, choice: Array) -> Array:
+        """`[steps]`: the probability of a choice at each step."""
+        chance = self.probabilities[np.arange(len(choice)), choice.clip(0, self._classes - 1)]
+        if self._log.choices > self._classes:
+            is_rare = choice >= _MOST_CHOICES
+            chance = np.where(is_rare, chance / (self._log.choices - _MOST_CHOICES), chance)
+        return np.where(choice == NEVER_LOGGED, 0.0, chance)
 
-    def _held_out_log_probs(self, encoded: Tensor, steps: Tensor) -> Array:
-        def of_batch(batch: Tensor) -> Tensor:
-            probabilities = self._log_probs(encoded, batch).double().exp()
-            return self._data.halves.held_out_mean(probabilities, batch).clamp(min=1e-300).log()
+    def log_density(self, amounts: Array, blur: Array | float = 0) -> Array:
+        """`[steps]`: the log-density of amounts, with noise of the spread `blur` added to ours."""
+        variance = self.std**2 + np.square(blur)
+        terms = (amounts - self.mean) ** 2 / variance + np.log(2 * math.pi * variance)
+        return np.asarray(-0.5 * terms.sum(1, dtype=np.float64))
 
-        return in_batches(of_batch, steps)
+    def log_probs(self, actions: Actions) -> Array:
+        chance = np.maximum(self.chance_of(actions.choice), 1e-30)
+        return np.asarray(np.log(chance) + self.log_density(actions.amounts))
 
-    def _log_probs(self, encoded: Tensor, steps: Tensor) -> Tensor:
-        """Each member's log-probability of these steps' encoded actions."""
-        outputs = self._networks(self._data.features[steps])
-        by_component = outputs.split(self._widths, -1)
-        parts = encoded[steps].split([each.width for each in self._components], -1)
-        total = torch.zeros(())
-        for component, part, own in zip(self._components, parts, by_component, strict=True):
-            own = own.unflatten(-1, (component.space.size, -1))
-            if component.space.discrete:
-                one_hot = part.unflatten(-1, (component.space.size, -1))
-                one_hot = torch.cat([one_hot, 1 - one_hot.sum(-1, keepdim=True)], -1)
-                total = total + (one_hot * own.log_softmax(-1)).sum((-2, -1))
-            else:
-                log_std = _LOWEST_LOG_STD + functional.softplus(own[..., 1] + 3)
-                error = (part - own[..., 0]) / log_std.exp()
-                total = total - (0.5 * error**2 + log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
-        return total
+    def _predicted(self, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each member's log-probabilities, mean and standard deviation."""
+        outputs = self._networks(self._log.inputs[steps])
+        logits, mean, raw_std = outputs.split([self._classes, self._size, self._size], -1)
+        return logits.log_softmax(-1), mean, _LEAST_STD + functional.softplus(raw_std)
+
+    def _loss(self, steps: Tensor) -> Tensor:
+        log_probs, mean, std = self._predicted(steps)
+        of_choice = log_probs.gather(-1, self._choices[steps][..., None])[..., 0]
+        of_amounts = 0.5 * ((self._amounts[steps] - mean) / std) ** 2 + std.log()
+        return of_amounts.sum(-1) - of_choice
+
+    def _held_out(self, steps: Tensor) -> Tensor:
+        log_probs, mean, std = self._predicted(steps)
+        moments = torch.cat([log_probs.exp(), mean, mean**2 + std**2], -1)
+        return self._halves.held_out_mean(moments, steps)

@@ -4,51 +4,51 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core.specs import Array
-from offline_rl.inference.policy import Policy
+from offline_rl.evaluation.encoding import ActionCoder
+from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Decisions
 
 _MOST_SWITCHES = 8
 
 
-def describe(policy: Policy, logged: Array, own: Array, is_rare: Array) -> dict[str, Any]:
-    """Sums up how the policy's `own` actions differ from the `logged`, both `[steps, width]`.
+def distance(logged: Actions, decisions: Decisions) -> float:
+    """The share of other choices, plus the mean gap between amounts in standard deviations."""
+    drawn = decisions.drawn
+    gaps = np.linalg.norm(drawn.amounts - logged.amounts[:, None], axis=-1)
+    return float(np.mean(drawn.choice != logged.choice[:, None]) + gaps.mean())
 
-    `switches` are the commonest changes of a discrete choice, each as a share of all steps.
-    `shifts` have the mean and the typical size of the change in a continuous one, each as a share
-    of its range.
+
+def describe(coder: ActionCoder, logged: Actions, decisions: Decisions) -> dict[str, Any]:
+    """Sums up how the policy's first draws differ from the logged actions.
+
+    `switches` are the commonest changes of choice, each as a share of all steps. `shifts` have
+    the mean and the typical size of the change in each amount, in its own units.
     """
-    actions = policy._actor.network.head.actions
-    switches = []
-    shifts = []
-    start = 0
-    for name, component in zip(actions.names, actions.components, strict=True):
-        for dimension in range(component.space.size):
-            label = f"{name}[{dimension}]" if component.space.shape else name
-            columns = slice(start, start + component.choices)
-            start = columns.stop
-            if not component.space.discrete:
-                change = (own[:, columns] - logged[:, columns]) / 2
-                size = float(np.sqrt(np.mean(change**2)))
-                shifts.append({"action": label, "mean": float(change.mean()), "size": size})
-                continue
-            vocabulary = policy._features.labels.get(name)
-            low = int(component.low[dimension])
-            choices = vocabulary.labels if vocabulary else range(low, low + component.choices)
-            switches += _switches(label, choices, logged[:, columns], own[:, columns])
-    switches.sort(key=lambda switch: -switch["share"])
-    described = {"rare_share": float(is_rare.mean()), "shifts": shifts}
-    if not shifts:
-        described["same_share"] = float((logged == own).all(1).mean())
-    return described | {"switches": switches[:_MOST_SWITCHES]}
-
-
-def _switches(label: str, choices: Any, logged: Array, own: Array) -> list[dict[str, Any]]:
-    # The last stands for a logged choice that the policy does not have.
-    names = [*choices, None]
-    before = np.where(logged.any(1), logged.argmax(1), len(choices))
-    pairs, counts = np.unique(before * len(names) + own.argmax(1), return_counts=True)
-    return [
-        {"action": label, "logged": names[old], "policy": names[new], "share": count / len(own)}
-        for old, new, count in zip(*np.divmod(pairs, len(names)), counts.tolist(), strict=True)
-        if old != new
+    own = decisions.draws[0]
+    changes = (own.amounts - logged.amounts) * coder.spread
+    shifts = [
+        {"action": name, "mean": float(change.mean()), "size": float(np.abs(change).mean())}
+        for name, change in zip(coder.amount_names, changes.T, strict=True)
     ]
+    is_switch = own.choice != logged.choice
+    pairs = np.column_stack([logged.choice, own.choice])[is_switch]
+    distinct, counts = np.unique(pairs, axis=0, return_counts=True)
+    switches = [
+        {
+            "logged": _label(coder, distinct[index, 0]),
+            "policy": _label(coder, distinct[index, 1]),
+            "share": float(counts[index] / len(is_switch)),
+        }
+        for index in np.argsort(-counts, kind="stable")[:_MOST_SWITCHES]
+    ]
+    described: dict[str, Any] = {"switches": switches, "shifts": shifts}
+    if not shifts:
+        described["same_share"] = float(1 - is_switch.mean())
+    return described
+
+
+def _label(coder: ActionCoder, choice: int) -> Any:
+    """None stands for an action that the log does not have."""
+    if choice == NEVER_LOGGED:
+        return None
+    entries = coder.labels[choice]
+    return entries[0] if len(entries) == 1 else entries

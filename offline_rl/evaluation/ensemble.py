@@ -1,100 +1,115 @@
-"""`Ensemble`: small networks that each learn from a random half of the episodes.
+"""Ensembles of small networks, each of which learns from a random half of the episodes.
 
 They differ by the luck of the data and by that of the fit, so their spread shows both. And each
 episode has members that never saw it, whose predictions for it are not overfitted.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from offline_rl.core.specs import Array
+from offline_rl.core.progress import Progress
+from offline_rl.evaluation.log import Log
 from offline_rl.models.adam import Adam
 
 MEMBERS = 8
-BATCH = 128
-_FEWEST_TO_HALVE = 10
-_ROWS_AT_ONCE = 2048
-_LR = 3e-3
+WIDTH = 64
+_BATCH = 128
+_ROWS_AT_ONCE = 4096
+_LR = 1e-2
+_CHECKS, _CHECKED_STEPS = 10, 1024
 
 
-class Halves:
-    """Which members learn from which episodes. It follows from the number of episodes alone."""
-
-    def __init__(self, lengths: Array) -> None:
-        halved = np.tile(np.arange(MEMBERS) % 2 == 0, (len(lengths), 1))
-        shuffled = np.random.default_rng(0).permuted(halved, axis=1)
-        self._is_halved = len(lengths) >= _FEWEST_TO_HALVE and shuffled.any(0).all()
-        # `[MEMBERS, episodes]`. With too few episodes to halve, every member learns from all.
-        self.learns: Array = shuffled.T if self._is_halved else np.ones_like(shuffled.T)
-        self._episode_of_step = np.repeat(np.arange(len(lengths)), lengths)
-
-    def means(self, values: Array) -> Array:
-        """Each member's mean over its own episodes. The last axis is that of the episodes."""
-        return np.asarray((values * self.learns).sum(1) / self.learns.sum(1))
-
-    def held_out_mean(self, values: Tensor, steps: Tensor) -> Tensor:
-        """Averages `[MEMBERS, steps]` over the members that did not learn from each step."""
-        learns = torch.from_numpy(self.learns[:, self._episode_of_step[steps.numpy()]])
-        counts = ~learns if self._is_halved else learns
-        return (values * counts).sum(0) / counts.sum(0)
-
-    def sampler(self) -> Callable[[], Tensor]:
-        """A function that draws `[MEMBERS, BATCH]` steps, for each member from its own episodes."""
-        generator = torch.Generator().manual_seed(0)
-        pools = [np.flatnonzero(learns[self._episode_of_step]) for learns in self.learns]
-        steps = torch.from_numpy(np.concatenate(pools))
-        sizes = torch.tensor([len(pool) for pool in pools])[:, None]
-        starts = sizes.cumsum(0) - sizes
-
-        def draw() -> Tensor:
-            offsets = torch.randint(2**62, (MEMBERS, BATCH), generator=generator) % sizes
-            return steps[starts + offsets]
-
-        return draw
+def usual_updates(log: Log) -> int:
+    """A few passes over all but the largest data."""
+    return int(np.clip(6 * log.steps // _BATCH, 300, 2000))
 
 
-class Ensemble(nn.Module):
-    """Maps `[MEMBERS, N, inputs]`, or one `[N, inputs]` for all, to `[MEMBERS, N, outputs]`."""
+class Layers(nn.Module):
+    """An MLP for each member. It maps `[MEMBERS, N, inputs]`, or one `[N, inputs]` for all."""
 
-    def __init__(self, inputs: int, outputs: int, start_at: float = 0) -> None:
+    def __init__(self, *widths: int, seed: int = 0) -> None:
         super().__init__()
-        width = 64 if inputs <= 20 else 128
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
-        for before, after in itertools.pairwise([inputs, width, width, outputs]):
+        for before, after in itertools.pairwise(widths):
             uniform = torch.rand(MEMBERS, before + 1, after, generator=generator)
             initial = (2 * uniform - 1) / before**0.5
             self.weights.append(initial[:, 1:].clone())
             self.biases.append(initial[:, :1].clone())
-        self.biases[-1].data += start_at
         self._layers = list(zip(self.weights, self.biases, strict=True))
-        self._optimizer = Adam("", self)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        features = inputs.expand(MEMBERS, -1, -1)
-        for weight, bias in self._layers[:-1]:
-            features = torch.baddbmm(bias, features, weight).relu_()
-        weight, bias = self._layers[-1]
-        return torch.baddbmm(bias, features, weight)
-
-    def learn(self, loss: Tensor, progress: float) -> None:
-        """One step. In the second half of the fit, the learning rate falls to 0."""
-        loss.backward()
-        with torch.no_grad():
-            self._optimizer.step(_LR * min(1, 2 * (1 - progress)), weight_decay=0, grad_clip=None)
+    def forward(self, inputs: Tensor, members: slice = slice(None)) -> Tensor:
+        """`[members, N, outputs]`."""
+        features = inputs.expand(len(range(MEMBERS)[members]), -1, -1)
+        for number, (weight, bias) in enumerate(self._layers):
+            if number:
+                features = functional.silu(features)
+            if members != slice(None):
+                weight, bias = weight[members], bias[members]
+            features = torch.baddbmm(bias, features, weight)
+        return features
 
 
-@torch.no_grad()
-def in_batches(function: Callable[[Tensor], Tensor], indices: Tensor) -> Array:
-    """`function` of a few of the indices at a time, joined along the last axis."""
-    return torch.cat([function(part) for part in indices.split(_ROWS_AT_ONCE)], -1).double().numpy()
+class Halves:
+    """Which members learn from which steps. Each step is in half of the members' data."""
+
+    def __init__(self, log: Log) -> None:
+        rng = np.random.default_rng(0)
+        is_first = np.array([rng.permutation(log.episodes) % 2 == 0 for _ in range(MEMBERS // 2)])
+        # `[MEMBERS, steps]`.
+        self._learns = torch.from_numpy(np.concatenate([is_first, ~is_first])[:, log.episode])
+
+    def held_out_mean(self, values: Tensor, steps: Tensor) -> Tensor:
+        """Averages `[MEMBERS, steps, X]` over the members that did not learn from each step."""
+        return (values * ~self._learns[:, steps, None]).sum(0) / (MEMBERS // 2)
+
+    def fit(
+        self, networks: nn.Module, loss: Callable[[Tensor], Tensor], updates: int, bar: Progress
+    ) -> None:
+        """Minimises `loss`, which maps `[MEMBERS, N]` steps to as many losses.
+
+        Each member ends with the weights that did best on its held-out steps.
+        """
+        generator = torch.Generator().manual_seed(0)
+        draw = _sampler(self._learns, generator)
+        checked = _sampler(~self._learns, generator)(_CHECKED_STEPS)
+        optimizer = Adam("", networks)
+        best_losses = torch.full((MEMBERS,), math.inf)
+        best_weights = [weight.detach().clone() for weight in networks.parameters()]
+        for update in range(updates):
+            with torch.enable_grad():
+                loss(draw(_BATCH)).mean().backward()
+            optimizer.step(_LR * min(1, 2 * (1 - update / updates)), weight_decay=0, grad_clip=1)
+            bar.advance(1)
+            if (updates - 1 - update) % math.ceil(updates / _CHECKS) == 0:
+                losses = loss(checked).mean(1)
+                is_best = losses < best_losses
+                best_losses[is_best] = losses[is_best]
+                for best, weight in zip(best_weights, networks.parameters(), strict=True):
+                    best[is_best] = weight[is_best]
+        for best, weight in zip(best_weights, networks.parameters(), strict=True):
+            weight.copy_(best)
 
 
-def standardised(features: Tensor) -> Tensor:
-    std = features.std(0, correction=0)
-    return (features - features.mean(0)).div_(torch.where(std > 1e-6, std, 1))
+def _sampler(is_own: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
+    """A function that draws `[MEMBERS, count]` steps, for each member from those that it marks."""
+    steps = is_own.nonzero()[:, 1]
+    sizes = is_own.sum(1, keepdim=True)
+    starts = sizes.cumsum(0) - sizes
+
+    def draw(count: int) -> Tensor:
+        return steps[starts + torch.randint(2**62, (MEMBERS, count), generator=generator) % sizes]
+
+    return draw
+
+
+def in_batches(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """`function` of a few of the rows at a time, joined along the first axis."""
+    return torch.cat([function(part) for part in rows.split(_ROWS_AT_ONCE)])

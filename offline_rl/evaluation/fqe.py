@@ -1,106 +1,192 @@
-"""Fitted Q evaluation (Le et al. 2019), over the horizon that the log covers."""
+"""Fitted Q evaluation (Le et al. 2019) with linear features, which is solved and not trained.
 
-import math
+It regresses the reward and the next state's features on a state's features, over the logged steps
+that act as the policy would. That gives a linear model of the policy's own episodes, and so their
+value. The estimate is a weighted sum of logged rewards, and those weights show what it rests on
+(Duan and Wang 2020).
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offline_rl.core import columns as cols
-from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
-from offline_rl.evaluation.ensemble import BATCH, Ensemble, in_batches
-from offline_rl.evaluation.intervals import Sample
-from offline_rl.evaluation.transitions import Choices, Transitions
-from offline_rl.models.networks import TargetNetwork
+from offline_rl.evaluation.horizon import Horizon
+from offline_rl.evaluation.log import Actions, Log
+from offline_rl.evaluation.outcomes import Outcomes
+from offline_rl.kernels.traces import accumulate
 
-# Makes the time that is left about as prominent as the standardised features.
-_TIME_SCALE = 3
+# For each member of the ensemble. Few features miss detail and many chase noise, so the members'
+# spread shows how much the choice matters.
+_FEATURES = (20, 24, 32, 40, 48, 56, 64, 80)
+_STEPS_A_FEATURE = 20
+_RIDGE = 1e-3
+# The lambda of LSTD(lambda): while the log acts as the policy would, its later rewards count too.
+_TRACE_DECAY = 0.9
+# How often the regressions are weighted anew, and the weight of a state that is never visited.
+_REWEIGHTINGS, _LEAST_WEIGHT = 3, 0.05
 
 
-def updates_needed(data: Transitions) -> int:
-    """The fewest updates for this horizon. Each carries rewards back by a fraction of a step."""
-    return math.ceil(20 * data.horizon.steps)
+class Fit(NamedTuple):
+    """One member's fitted Q for one policy. Its arrays have a row for each step, unless noted."""
+
+    # For each episode: the value of its first state, and its share of the estimate's error.
+    first_values: Array
+    influence: Array
+    # What each step's reward counts for in the value. They sum to the policy's episode length.
+    weights: Array
+    td_errors: Array
+    # How often the policy visits states like each step's, whatever action was logged there.
+    visits: Array
+
+    @property
+    def value(self) -> float:
+        return float(self.first_values.mean())
 
 
-def usual_updates(data: Transitions) -> int:
-    """Enough for the horizon, and for a few passes over all but the largest data."""
-    for_the_data = min(10_000, 5 * data.steps // BATCH)
-    return max(200, for_the_data, min(20_000, 2 * updates_needed(data)))
+class Likeness(NamedTuple):
+    """`[steps]`: how far each logged step can stand for one of a policy's."""
+
+    # From 0 to 1: how near the logged action is to the policy's.
+    matches: Array
+    # The matches over the chance of one, so that states count as often as they were logged.
+    ratios: Array
+
+
+class _Model(NamedTuple):
+    """Two regressions on the N steps that are used, with F features and K action effects."""
+
+    # `[N, F + K]`: their transposes turn targets into coefficients.
+    for_reward: Tensor
+    for_next: Tensor
+    # The coefficients of the reward, `[F + K]`, and of the next features, `[F + K, F]`.
+    reward: Tensor
+    next: Tensor
 
 
 class FittedQ:
-    """An ensemble of critics for the policy that made these choices. It is fitted when made."""
+    """Solves for any policy's value, on the features of one member of the ensemble."""
 
-    def __init__(self, data: Transitions, choices: Choices, updates: int, bar: Progress) -> None:
-        self._data = data
-        self._choices = choices
-        self._time = torch.from_numpy(_TIME_SCALE * data.horizon.share_lost()[data.t]).float()
-        self._rewards = torch.from_numpy(data.rewards).float()
-        self._discounts = torch.from_numpy(data.discounts).float()
+    def __init__(self, log: Log, outcomes: Outcomes, horizon: Horizon, member: int) -> None:
+        self._log = log
+        self._outcomes = outcomes
+        self._horizon = horizon
+        self._member = member
+        self._features = outcomes.features(member, _FEATURES[member])
 
-        # The networks give values in units of `_scale`, and so do the bounds on them.
-        reward_rms = max(1e-9, float(np.sqrt(np.mean(data.rewards**2))))
-        self._scale = reward_rms * math.sqrt(data.horizon.steps)
-        self._low = min(0, data.rewards.min()) * data.horizon.most_steps / self._scale
-        self._high = max(0, data.rewards.max()) * data.horizon.most_steps / self._scale
+    def of_logger(self) -> Fit:
+        ones = np.ones(self._log.steps)
+        return self.of_policy(Likeness(ones, ones), [self._log.actions], reweightings=0)
 
-        inputs = data.features.shape[1] + 1 + choices.logged.shape[1]
-        logged_value = data.logged().returns.mean() / self._scale
-        self._networks = Ensemble(inputs, 1, start_at=float(logged_value))
-        with torch.enable_grad():
-            self._fit(updates, bar)
+    def of_policy(
+        self, likeness: Likeness, draws: list[Actions], reweightings: int = _REWEIGHTINGS
+    ) -> Fit:
+        log, horizon = self._log, self._horizon
+        used = np.flatnonzero(likeness.ratios > 1e-4 * likeness.ratios.mean())
+        ratios = torch.from_numpy(likeness.ratios[used])
+        effective_steps = float(ratios.sum() ** 2 / ratios.square().sum())
+        features = self._features[:, : 1 + int(effective_steps / _STEPS_A_FEATURE)]
+        count = features.shape[1]
 
-    def sample(self) -> Sample:
-        """Each member's mean value of the first states."""
-        first_steps = torch.from_numpy(cols.offsets_of(self._data.lengths)[:-1])
-        values = in_batches(self._state_values, first_steps)
-        return Sample(self._data.halves.means(values), are_refits=True)
+        # The effects of the logged action are regressors too, and are 0 for the policy's own.
+        effects = self._outcomes.action_effects(self._member, draws, used)
+        now = torch.cat([features[used], effects[:, :count]], 1)
+        rewards = torch.from_numpy(log.rewards[used])
+        discounts = torch.from_numpy(log.gamma * ~log.is_last[used])
+        after = features[(used + 1) % log.steps] * discounts[:, None]
+        follows = (np.diff(used, prepend=-2) == 1) & (log.t[used] > 0)
+        decays = _TRACE_DECAY * log.gamma * likeness.matches[used] * follows
+        is_followed = torch.from_numpy(~log.is_cut[used])
+        firsts = features[log.t == 0]
 
-    def per_step(self) -> tuple[Array, Array]:
-        """The value of each logged action and of its state, by critics that did not fit them."""
-        held_out_mean = self._data.halves.held_out_mean
+        # A linear model is most right where its regression has most weight. So it is fitted again,
+        # with more weight on the states that the last fits say the policy visits.
+        emphasis = torch.ones(log.steps, dtype=torch.float64)
+        visits = torch.zeros_like(emphasis)
+        for number in range(1 + (reweightings if horizon.steps > 1 else 0)):
+            if number:
+                emphasis = _LEAST_WEIGHT + visits / number
+            step_weights = ratios * emphasis[used] / (ratios * emphasis[used]).mean()
+            weighted = now * step_weights[:, None]
+            model = _regressed(now, _traced(weighted, decays), rewards, after, is_followed)
+            occupancy = _occupancy(firsts.mean(0), model.next[:count], horizon)
+            paid = torch.from_numpy(horizon.followed) @ occupancy
+            density = features @ _inverse(weighted[:, :count].T @ now[:, :count]) @ paid
+            latest = (density * emphasis).nan_to_num(0, 0, 0).clamp(min=0) + 1e-100
+            visits += latest / (latest[used] @ ratios / ratios.sum())
 
-        def both(steps: Tensor) -> Tensor:
-            q = self._bounded_q(self._networks, steps, self._choices.logged[steps])
-            v = self._state_values(steps)
-            return torch.stack([held_out_mean(q * self._scale, steps), held_out_mean(v, steps)])
+        values_after, values = _values(model.reward[:count], model.next[:count], horizon)
+        weights = model.for_reward[:, :count] @ paid
+        reward_errors = rewards - now @ model.reward
+        next_errors = after - now @ model.next
+        through_next = model.for_next[:, :count] @ (occupancy.T @ values_after)
+        influence = weights * reward_errors + (through_next * next_errors).sum(1)
 
-        q, v = in_batches(both, torch.arange(self._data.steps))
-        return q, v
+        # At a step's logged time, values are those of that time's stage.
+        t = log.t[used]
+        by_stage = values / torch.from_numpy(horizon.followed).clamp(min=1e-9)[:, None]
+        own_rewards = rewards - now[:, count:] @ model.reward[count:]
+        value_now = (now[:, :count] * by_stage[horizon.stage_at(t)]).sum(1)
+        value_after = (after * by_stage[horizon.stage_at(t + 1)]).sum(1)
 
-    def _fit(self, updates: int, bar: Progress) -> None:
-        data = self._data
-        # A short fit needs faster targets, to carry rewards back over the whole horizon.
-        target_rate = max(0.02, min(1, 8 * data.horizon.steps / updates))
-        targets = TargetNetwork(self._networks, target_rate)
-        draw = data.halves.sampler()
-        for update in range(updates):
-            steps = draw()
-            with torch.no_grad():
-                td_targets = self._td_targets(targets, steps, update)
-            targets.follow()
-            q = self._q(self._networks, steps, self._choices.logged[steps])
-            self._networks.learn((q - td_targets).square().mean(), update / updates)
-            bar.advance(1)
+        per_step = np.zeros((3, log.steps))
+        per_step[:, used] = torch.stack([influence, weights, own_rewards + value_after - value_now])
+        first_values = firsts @ values[0]
+        of_starts = (first_values - first_values.mean()).numpy() / log.episodes
+        of_episodes = log.sums(per_step[0]) + of_starts
+        return Fit(first_values.numpy(), of_episodes, per_step[1], per_step[2], latest.numpy())
 
-    def _td_targets(self, targets: nn.Module, steps: Tensor, update: int) -> Tensor:
-        drawn = self._choices.drawn
-        # An episode's last step has a discount of 0, so any step may stand for its next.
-        next_steps = (steps + 1).clamp(max=len(drawn) - 1)
-        next_q = self._bounded_q(targets, next_steps, drawn[next_steps, update % drawn.shape[1]])
-        return self._rewards[steps] / self._scale + self._discounts[steps] * next_q
 
-    def _q(self, networks: nn.Module, steps: Tensor, actions: Tensor) -> Tensor:
-        inputs = [self._data.features[steps], self._time[steps, None], actions]
-        q: Tensor = networks(torch.cat(inputs, -1))
-        return q[..., 0]
+def _traced(rows: Tensor, decays: Array) -> Tensor:
+    """Eligibility traces: `trace[i] = rows[i] + decays[i] * trace[i - 1]`."""
+    traces = rows.clone()
+    accumulate(traces.numpy(), decays)
+    return traces
 
-    def _bounded_q(self, networks: nn.Module, steps: Tensor, actions: Tensor) -> Tensor:
-        return self._q(networks, steps, actions).clamp(self._low, self._high)
 
-    def _state_values(self, steps: Tensor) -> Tensor:
-        """`[members, steps]`, in the rewards' units: the mean over the policy's actions."""
-        drawn = self._choices.drawn[steps].unbind(1)
-        values = [self._bounded_q(self._networks, steps, actions) for actions in drawn]
-        return torch.stack(values).mean(0) * self._scale
+def _regressed(
+    now: Tensor, traces: Tensor, rewards: Tensor, after: Tensor, is_followed: Tensor
+) -> _Model:
+    """Least squares, with the traces as instruments. Only the reward is known after a cut."""
+    products = traces.T @ now
+    for_reward = for_next = traces @ _inverse(products).T
+    if not is_followed.all():
+        of_cuts = traces[~is_followed].T @ now[~is_followed]
+        for_next = (traces * is_followed[:, None]) @ _inverse(products - of_cuts).T
+    return _Model(for_reward, for_next, for_reward.T @ rewards, for_next.T @ after)
+
+
+def _inverse(products: Tensor) -> Tensor:
+    ridge = torch.full((len(products),), _RIDGE, dtype=torch.float64)
+    # Shrinking the constant would lose a little of every episode at every step.
+    ridge[0] = 1e-9
+    inverse: Tensor = torch.linalg.inv_ex(products + ridge.diag()).inverse
+    return inverse
+
+
+def _staying(step_model: Tensor, horizon: Horizon) -> Tensor:
+    """The sum of the step model's powers, over the steps for which an episode stays in a stage."""
+    identity = torch.eye(len(step_model), dtype=torch.float64)
+    summed: Tensor = torch.linalg.inv_ex(identity - (1 - horizon.pace) * step_model).inverse
+    return summed
+
+
+def _values(reward_model: Tensor, step_model: Tensor, horizon: Horizon) -> tuple[Tensor, Tensor]:
+    """Two of `[stages, F]`: the coefficients of the value after a step, and of that before it."""
+    staying = _staying(step_model, horizon)
+    values = torch.zeros(horizon.stages + 1, len(step_model), dtype=torch.float64)
+    for stage in reversed(range(horizon.stages)):
+        moving_on = horizon.pace * step_model @ values[stage + 1]
+        values[stage] = staying @ (horizon.followed[stage] * reward_model + moving_on)
+    return torch.lerp(values[:-1], values[1:], horizon.pace), values[:-1]
+
+
+def _occupancy(first: Tensor, step_model: Tensor, horizon: Horizon) -> Tensor:
+    """`[stages, F]`: the expected sum of the features over an episode's steps in each stage."""
+    staying = _staying(step_model, horizon)
+    sums = [first @ staying]
+    while len(sums) < horizon.stages:
+        sums.append(horizon.pace * sums[-1] @ step_model @ staying)
+    return torch.stack(sums)

@@ -1,33 +1,46 @@
-"""`Horizon`: how far a log follows its episodes, so that every estimate can stop there too."""
+"""`Horizon`: how far the log follows its episodes, so that every estimate can stop there too."""
+
+import math
 
 import numpy as np
 
 from offline_rl.core.specs import Array
+from offline_rl.evaluation.log import Log
+
+_MOST_STAGES = 32
+# With no time limit, the horizon is this many mean lengths, by when few episodes are still on.
+_MEAN_LENGTHS = 5
+_DISCOUNT_SPANS = 7
 
 
 class Horizon:
-    """For each time step, the chance that an episode which would go on is cut after it.
+    """Divides an episode's time into stages, each of which has its own value function.
 
-    It is the Kaplan-Meier estimate. A time limit gives 1 at its last step, and 0 before.
+    A short horizon has a stage for each step. In a long one, each step moves on to the next stage
+    with the chance `pace`. That takes one linear solve a stage, in the place of one a step.
     """
 
-    def __init__(self, lengths: Array, terminated: Array, gamma: float) -> None:
-        self.longest = int(lengths.max())
-        cut = np.bincount(lengths[~terminated] - 1, minlength=self.longest)
-        longer = len(lengths) - np.cumsum(np.bincount(lengths - 1))
-        self.cut_chance: Array = cut / np.maximum(1, cut + longer)
-        # About how many steps of reward make up a value.
-        self.steps = min(1 / max(1 - gamma, 1e-9), self.longest)
-        has_limit = self.cut_chance[-1] == 1
-        self.most_steps = self.steps if has_limit else 1 / max(1 - gamma, 1e-4)
+    def __init__(self, log: Log) -> None:
+        longest = int(log.lengths.max())
+        # The Kaplan-Meier estimate of the chance that an episode which would go on is cut after t.
+        cut = np.bincount(log.lengths[~log.ends] - 1, minlength=longest)
+        longer = log.episodes - np.cumsum(np.bincount(log.lengths - 1))
+        cut_chance = cut / np.maximum(1, cut + longer)
 
-    def share_lost(self) -> Array:
-        """For each time step: the share of the future that lies beyond the cuts.
+        self.steps = longest
+        if cut[-1] < 2 and longest > 1:
+            cut_chance[-1] = 0
+            self.steps = max(longest, round(_MEAN_LENGTHS * log.lengths.mean()))
+        if log.gamma < 1:
+            # Rewards further on than this are discounted to nothing.
+            self.steps = min(self.steps, math.ceil(_DISCOUNT_SPANS / (1 - log.gamma)))
+        self.stages = min(self.steps, _MOST_STAGES)
+        self.pace = self.stages / self.steps
 
-        A critic needs it to tell the last steps before a time limit. Elsewhere it is near 0.
-        """
-        decay = 1 - 1 / max(self.steps, 2)
-        lost = np.zeros(self.longest + 1)
-        for t in reversed(range(self.longest)):
-            lost[t] = self.cut_chance[t] + (1 - self.cut_chance[t]) * decay * lost[t + 1]
-        return lost[:-1]
+        hazards = np.pad(cut_chance, (1, self.steps))[: self.steps]
+        stage = self.stage_at(np.arange(self.steps))
+        # For each stage, the chance that the log still follows an episode that is in it.
+        self.followed: Array = np.bincount(stage, np.cumprod(1 - hazards)) / np.bincount(stage)
+
+    def stage_at(self, t: Array) -> Array:
+        return np.minimum(t * self.stages // self.steps, self.stages - 1)

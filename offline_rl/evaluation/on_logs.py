@@ -1,192 +1,285 @@
-"""Judges several policies on the same logged episodes, by the one estimator that suits them all."""
+"""`judge`: the one driver of evaluation on logged data, for one policy or several."""
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from offline_rl.core.column_names import root
+from offline_rl.core import column_names
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Columns
 from offline_rl.core.errors import UserError
-from offline_rl.core.progress import Progress
-from offline_rl.data.opening import read
+from offline_rl.core.specs import Array
 from offline_rl.data.source import Source
-from offline_rl.evaluation import cautions, departures, fqe
-from offline_rl.evaluation.behaviour import BehaviourModel
-from offline_rl.evaluation.estimators import Logged
-from offline_rl.evaluation.intervals import Sample
-from offline_rl.evaluation.offline import has_returns, within_budget
-from offline_rl.evaluation.ranking import Comparison
-from offline_rl.evaluation.scoring import Scorer, Scores, is_discrete, score
-from offline_rl.evaluation.transitions import Choices, Transitions
+from offline_rl.data.tables import roles
+from offline_rl.evaluation import departures, encoding, scoring, segments, sources
+from offline_rl.evaluation.deciding import FunctionDecider, PolicyDecider
+from offline_rl.evaluation.estimating import Estimates, estimate_all
+from offline_rl.evaluation.intervals import Estimate
+from offline_rl.evaluation.log import Decisions, Log
+from offline_rl.evaluation.players import Player
+from offline_rl.evaluation.scoring import Decider, Scores
+from offline_rl.evaluation.support import FEWEST_EPISODES
 from offline_rl.inference.policy import Policy
 
-# Below this, a few episodes carry an estimate, and its interval is too narrow.
-_FEWEST_EFFECTIVE_EPISODES = 30
-# The weights' mean should be 1. It is far less where the log lacks what the policy would do.
-_LEAST_MEAN_WEIGHT = 0.5
-_MOST_RARE_SHARE = 0.1
+# With more different whole numbers than this, an action that no policy knows is an amount.
+_MOST_CHOICES = 256
+_MASKS = ("action_mask", "obs/action_mask")
 
 
-def compared(
-    names: Sequence[str],
-    policies: Sequence[Policy],
-    source: Source,
-    *,
-    gamma: float,
-    greedy: bool,
-    fqe_updates: int | None,
-    progress: bool,
-) -> Comparison:
-    """Estimates each return: doubly robust if the weights allow that, and otherwise by fitted Q."""
-    if "reward" not in source.schema.specs:
-        raise UserError(
-            "Comparing on data needs its rewards. Name their column with --column reward=SOURCE, "
-            "or compare in an environment with --env (env=)."
-        )
-    passes = []
-    for name, policy in zip(names, policies, strict=True):
-        own = _with_columns_of(policy, name, source)
-        try:
-            scorer = Scorer(policy, own, greedy=greedy, for_models=True, may_lack_actions=True)
-        except UserError as error:
-            raise type(error)(f"{name}: {error}") from error
-        passes.append(score(scorer, own, progress, len(policies)))
-    # The memory budget may have left each policy another share of the episodes.
-    share = min(each.share for each in passes)
-    passes = [each.sampled(share) for each in passes]
-    scored = passes[0]
-    by_policy = [each.scores for each in passes]
-    if not all(np.array_equal(each.table["length"], scored.table["length"]) for each in passes):
-        raise UserError(
-            "The policies read other columns, and find other episodes in them. Repair the bad "
-            "records that are skipped, or compare in an environment with --env (env=)."
-        )
-    if not has_returns(source, scored):
-        raise UserError(
-            "Comparing on data needs whole episodes, and these are single transitions with no time "
-            "order. Compare in an environment with --env (env=)."
-        )
-    data = Transitions(by_policy, gamma)
-    choices = [Choices.of(scores) for scores in by_policy]
-    models = _behaviour_models(data, policies, choices, progress)
-    weighted = [
-        _weighted(data, scores, model, is_discrete(policy._actor.network.head))
-        for policy, scores, model in zip(policies, by_policy, models, strict=True)
-    ]
-    usable = [each for each in weighted if each is not None and _has_enough_weight(each)]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to judge. `compare` and `evaluate_offline` explain these."""
 
-    updates = fqe_updates or fqe.usual_updates(data)
-    all_usable = len(usable) == len(policies)
-    result = _estimated(data, choices, usable if all_usable else None, updates, progress)
-    result.can_tell = result.episodes >= cautions.FEWEST_EPISODES
-    result.warnings = [
-        *scored.warnings,
-        *cautions.few_episodes(result.episodes, data.steps),
-        *cautions.short_fit(data, updates),
-    ]
-    if result.method == "doubly robust" and "logged_log_prob" not in by_policy[0].steps:
-        result.warnings.append(cautions.FITTED_BEHAVIOUR)
-    result.departures = []
-    for index, (name, policy) in enumerate(zip(names, policies, strict=True)):
-        logged, drawn = choices[index]
-        chosen = drawn[:, 0]
-        is_rare = models[index].is_rare(chosen)
-        result.departures.append(
-            departures.describe(policy, logged.numpy(), chosen.numpy(), is_rare)
+    gamma: float = 1.0
+    greedy: bool = True
+    fqe_updates: int | None = None
+    fits_behaviour: bool = True
+    by: str | None = None
+    ignore: Sequence[str] = ()
+    progress: bool = False
+    # Whether a logged label that a policy lacks is only an action that it never takes.
+    may_lack_actions: bool = True
+
+
+@dataclasses.dataclass
+class Judged:
+    """The outcome on some episodes. Its estimates pair up with each other and with `logged`."""
+
+    # The mean return of all the episodes, and the least and the most that one could earn.
+    logged: Estimate
+    bounds: tuple[float, float]
+    # How many episodes the policies were judged on, and the steps of the longest.
+    episodes: int
+    longest: int
+    # For each policy.
+    estimates: list[Estimates]
+    distances: list[float]
+    departures: list[dict[str, Any]]
+
+
+@dataclasses.dataclass
+class Judgement:
+    # None if the data has no whole episodes with rewards.
+    overall: Judged | None
+    # For each player: `nll`, `accuracy` or `mse`, where it has them.
+    fits: list[dict[str, float]]
+    steps: int
+    segments: dict[str, Judged] = dataclasses.field(default_factory=dict)
+    # What was decided on the way, as sentences.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def judge(
+    names: Sequence[str], players: Sequence[Player], source: Source, options: Options
+) -> Judgement:
+    """Runs the players over the data, and estimates the return of each."""
+    scores, fits = _scored(names, players, source, options)
+    result = Judgement(None, fits, int(scores.episodes["length"].sum()))
+    is_whole = source.schema.ordered or bool(scores.episodes["terminated"].all())
+    if not is_whole or "reward" not in source.schema.specs:
+        return result
+
+    coder = _action_coder(scores, players, source)
+    log = _log(scores, players, coder, options.gamma)
+    mask = next((scores.steps[name] for name in _MASKS if name in scores.steps), None)
+    decisions = [_decisions(scores.of_player(n), coder, mask) for n in range(len(players))]
+    unused = _unused_columns(scores, players, source, options.ignore)
+    is_fresh, refusals = _fresh_episodes(names, players, scores, result.notes)
+    if scores.share < 1:
+        result.warnings.append(
+            f"To keep within the memory budget, the estimates use a random {log.episodes:,} of the "
+            f"{len(scores.is_sampled):,} episodes. For more, raise --memory-budget (memory_budget=)."
         )
-        result.warnings += cautions.trained_on(name, policy, passes[index].table)
-        if is_rare.mean() > _MOST_RARE_SHARE:
-            result.warnings.append(
-                f"In {is_rare.mean():.0%} of the steps, {name} takes an action that the data "
-                "seldom shows there. Its estimate rests on guesses, which its interval leaves out."
-            )
+
+    def judged(is_in: Array) -> Judged:
+        """Judges on the episodes that `is_in` marks, without those that a policy trained on."""
+        whole = log.select(is_in)
+        is_used = is_in & is_fresh if (is_in & is_fresh).any() else is_in
+        used, steps = log.select(is_used), np.flatnonzero(is_used[log.episode])
+        own = [each.at(steps) for each in decisions]
+        estimates = estimate_all(
+            used,
+            own,
+            cols.take_all(unused, steps),
+            options.fqe_updates,
+            options.fits_behaviour,
+            options.progress,
+        )
+        logged = Estimate.mean_of(whole.returns)
+        # A gain is measured on the same episodes. Added to the whole log's return, it is a value.
+        offset = logged - Estimate.mean_of(used.returns).among(is_used[is_in])
+        for number, each in enumerate(estimates):
+            for name, found in each.found.items():
+                each.found[name] = found.among(is_used[is_in]) + offset
+            if refusals[number] or not is_fresh[is_in].any():
+                estimates[number] = Estimates.withheld(refusals[number] or _ALL_TRAINED_ON)
+        distances = [departures.distance(used.actions, each) for each in own]
+        described = [departures.describe(coder, used.actions, each) for each in own]
+        longest = int(whole.lengths.max())
+        return Judged(logged, whole.bounds, used.episodes, longest, estimates, distances, described)
+
+    masks = {}
+    if options.by is not None:
+        column = segments.column_named(options.by, scores.steps, source.reading)
+        masks = segments.of(cols.take(column, np.flatnonzero(log.t == 0)))
+    result.overall = judged(np.ones(log.episodes, bool))
+    result.segments = {label: judged(is_in) for label, is_in in masks.items()}
     return result
 
 
-def _with_columns_of(policy: Policy, name: str, source: Source) -> Source:
-    """The data, read again if the policy observes other columns of it than it was read with."""
-    wanted = policy._features.reading.roles
-    reading = source.reading
-    has = {*reading.extras, *(column for columns in reading.roles.values() for column in columns)}
-    has_all = all(has.issuperset(columns) for columns in wanted.values())
-    if not wanted or not has_all or wanted == reading.of_observations().roles:
-        return source
-    if source.arguments is None or "path" not in source.arguments:
-        raise UserError(
-            f"{name} observes {dict(wanted)}, and this data was read with other columns. To have "
-            "it read for each policy, give a Dataset that comes straight from files."
-        )
-    own = policy._provenance.read_options()
-    columns = {
-        ours: theirs for ours, theirs in source.arguments["columns"].items() if root(ours) != "obs"
-    }
-    for ours, theirs in wanted.items():
-        columns[ours] = list(theirs) if len(theirs) > 1 else theirs[0]
-    observed = {column for theirs in wanted.values() for column in theirs}
-    dropped = {each for theirs in reading.of_observations().roles.values() for each in theirs}
-    kinds = {column: kind for column, kind in source.kinds.items() if column not in dropped}
-    kinds |= {column: kind for column, kind in own.get("kinds", {}).items() if column in observed}
-    changes: dict[str, Any] = {"columns": columns, "kinds": kinds, "fill": own.get("fill")}
-    return within_budget(read(**source.arguments | changes), source.budget.nbytes)
+def _scored(
+    names: Sequence[str], players: Sequence[Player], source: Source, options: Options
+) -> tuple[Scores, list[dict[str, float]]]:
+    """One pass over the data, and one more for each policy that observes other columns of it."""
+    passes: dict[Source, dict[int, Any]] = {}
+    if not all(isinstance(each, Policy) for each in players):
+        passes[source] = {}
+    trained: dict[int, PolicyDecider] = {}
+    for number, (name, player) in enumerate(zip(names, players, strict=True)):
+        with _blamed(name if len(players) > 1 or options.may_lack_actions else None):
+            if isinstance(player, Policy):
+                own = sources.with_columns_of(player, source)
+                decider = PolicyDecider(player, own, options.greedy, options.may_lack_actions)
+                passes.setdefault(own, {})[number] = trained[number] = decider
+            elif callable(player):
+                passes[source][number] = _named(name, FunctionDecider(player, source))
+    needs_pictures = not any(each.gives_features for each in trained.values())
+    # The data as it was given comes first, since its unused columns are those of the result.
+    in_order = sorted(passes, key=lambda own: own is not source)
+    scored = [scoring.score(own, passes[own], needs_pictures, options.progress) for own in in_order]
+    fits = [trained[number].fit if number in trained else {} for number in range(len(players))]
+    return scoring.joined(scored), fits
 
 
-def _behaviour_models(
-    data: Transitions, policies: Sequence[Policy], choices: Sequence[Choices], progress: bool
-) -> list[BehaviourModel]:
-    """A behaviour model for each policy. Policies that encode actions alike share one."""
-    models: list[BehaviourModel] = []
-    for policy, (logged, _) in zip(policies, choices, strict=True):
-        model = next((each for each in models if torch.equal(each.logged, logged)), None)
-        if model is None:
-            model = BehaviourModel(data, logged, policy._actor.network.head.actions, progress)
-        models.append(model)
-    return models
+@contextlib.contextmanager
+def _blamed(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if name is None:
+            raise
+        raise type(error)(f"{name}: {error}") from error
 
 
-def _weighted(
-    data: Transitions, scores: Scores, model: BehaviourModel, may_use_model: bool
-) -> Logged | None:
-    """The episodes with a policy's importance ratios, if it has any."""
-    logged = scores.steps.get("logged_log_prob", model.logged_log_probs if may_use_model else None)
-    if logged is None or "log_prob" not in scores.steps:
-        return None
-    return data.logged(scores.steps["log_prob"] - logged)
+def _named(name: str, decider: Decider) -> Decider:
+    return _blamed(name)(decider)
 
 
-def _has_enough_weight(logged: Logged) -> bool:
-    is_spread = logged.effective_episodes >= _FEWEST_EFFECTIVE_EPISODES
-    return is_spread and bool(np.mean(logged.final_weights) >= _LEAST_MEAN_WEIGHT)
+def _action_coder(
+    scores: Scores, players: Sequence[Player], source: Source
+) -> encoding.ActionCoder:
+    """A part of the action is discrete if the policies say so, or else if its values look it."""
+    logged = {name: scores.steps[name] for name in column_names.under("action", scores.steps)}
+    spaces = [each._actor.env_spec.actions for each in players if isinstance(each, Policy)]
+    discrete = []
+    for name, column in logged.items():
+        known = [each[name] for each in spaces or [source.spaces] if name in each]
+        if not isinstance(column, np.ndarray):
+            is_discrete = True
+        elif known:
+            is_discrete = all(space.discrete for space in known)
+        else:
+            drawn = [scores.of_player(number).get(name, column) for number in range(len(players))]
+            numbers = [each for each in (column, *drawn) if each.dtype.kind == "f"]
+            are_whole = not any((each % 1).any() for each in numbers)
+            is_discrete = are_whole and len(np.unique(column)) <= _MOST_CHOICES
+        if is_discrete:
+            discrete.append(name)
+    return encoding.ActionCoder(logged, discrete)
 
 
-def _estimated(
-    data: Transitions,
-    choices: Sequence[Choices],
-    weighted: Sequence[Logged] | None,
-    updates: int,
-    progress: bool,
-) -> Comparison:
-    samples = []
-    with Progress("Fitting Q", "update", updates * len(choices), progress) as bar:
-        for index, own in enumerate(choices):
-            critic = fqe.FittedQ(data, own, updates, bar)
-            if weighted:
-                samples.append(Sample(weighted[index].doubly_robust_returns(*critic.per_step())))
-            else:
-                samples.append(critic.sample())
-    returns = data.logged().returns
-    what = f"The return at a discount of {data.gamma:g}, for as long as the log follows an episode"
-    if data.horizon.longest == 1:
-        what = "The reward of one decision"
-    if weighted:
-        how = f"a doubly robust estimate from {len(returns):,} episodes, with 95% intervals"
-        return Comparison(
-            "doubly robust", f"{what}: {how}.", len(returns), samples, Sample(returns)
-        )
-    how = (
-        f"a fitted Q estimate from {len(returns):,} episodes. Its intervals show how refits on "
-        "other episodes vary, and not an error that all refits share"
+def _log(
+    scores: Scores, players: Sequence[Player], coder: encoding.ActionCoder, gamma: float
+) -> Log:
+    steps = scores.steps
+    observed = [*column_names.under("obs", steps), *sorted(_extra_inputs(players) & steps.keys())]
+    learned = [scores.of_player(number).get("features") for number in range(len(players))]
+    columns = [steps[name] for name in observed] + [each for each in learned if each is not None]
+    return Log(
+        lengths=scores.episodes["length"][scores.is_sampled],
+        terminated=scores.episodes["terminated"][scores.is_sampled].astype(bool),
+        states=encoding.states(columns or [np.zeros(len(steps["reward"]))]),
+        actions=coder.logged,
+        choices=len(coder.labels),
+        rewards=steps["reward"].astype(np.float64),
+        log_probs=steps.get(scoring.LOGGER),
+        gamma=gamma,
     )
-    by_member = data.halves.means(returns)
-    logged = Sample(by_member - by_member.mean() + returns.mean(), are_refits=True)
-    return Comparison("fitted Q", f"{what}: {how}.", len(returns), samples, logged)
+
+
+def _decisions(columns: Columns, coder: encoding.ActionCoder, mask: Array | None) -> Decisions:
+    """Only random play has no columns."""
+    if not columns:
+        return coder.random(mask)
+    drawn = {name: columns[name] for name in column_names.under("action", columns)}
+    return Decisions(coder(drawn), columns.get("log_prob"))
+
+
+def _extra_inputs(players: Sequence[Player]) -> set[str]:
+    """The columns that a policy reads besides observations, actions and rewards."""
+    return {name for each in players if isinstance(each, Policy) for name in each._extra_names}
+
+
+def _unused_columns(
+    scores: Scores, players: Sequence[Player], source: Source, ignore: Sequence[str]
+) -> Columns:
+    """The columns with one value a step that have no role, and that no policy reads."""
+    extras = {
+        name: column
+        for name, column in scores.steps.items()
+        if name[0] != "@" and not roles.has_role(name) and np.ndim(column[:1]) < 2
+    }
+    known = set(map(roles.plain, [*extras, *source.reading.extras]))
+    for name in ignore:
+        if roles.plain(name) not in known:
+            listed = roles.listing(list(extras))
+            raise UserError(f"There is no unused column {name!r} to ignore. They are: {listed}.")
+    policies = [each for each in players if isinstance(each, Policy)]
+    observed = [each._features.reading.roles.values() for each in policies]
+    used = {*ignore, *_extra_inputs(players)}
+    used.update(name for by_role in observed for names in by_role for name in names)
+    plain = set(map(roles.plain, used))
+    return {name: column for name, column in extras.items() if roles.plain(name) not in plain}
+
+
+_ALL_TRAINED_ON = "a policy trained on all of these episodes"
+
+
+def _fresh_episodes(
+    names: Sequence[str], players: Sequence[Player], scores: Scores, notes: list[str]
+) -> tuple[Array, list[str | None]]:
+    """Marks the sampled episodes that no policy trained on, and adds a note for each that did.
+
+    A policy that would leave too few of them is not judged, and gets the reason.
+    """
+    seen = [_trained_on(each, scores.episodes)[scores.is_sampled] for each in players]
+    is_fresh = np.ones(scores.is_sampled.sum(), bool)
+    refusals: list[str | None] = [None] * len(players)
+    for number in np.argsort([each.sum() for each in seen], kind="stable"):
+        if not seen[number].any():
+            continue
+        share = f"trained on about {seen[number].mean():.0%} of these episodes"
+        if (is_fresh & ~seen[number]).sum() < FEWEST_EPISODES:
+            refusals[number] = f"it {share}, which leaves too few to judge it on. Give new ones"
+        else:
+            is_fresh &= ~seen[number]
+            notes.append(f"{names[number]} {share}, so those are left out of the estimates.")
+    return is_fresh, refusals
+
+
+def _trained_on(player: Player, episodes: Columns) -> Array:
+    if not isinstance(player, Policy):
+        return np.zeros(len(episodes["length"]), bool)
+    origin = player._provenance
+    if origin.trained_on is not None:
+        return origin.trained_on.may_hold(episodes)
+    # With no record of the episodes, as for single transitions, the totals have to do.
+    is_same = origin.data.get("steps") == episodes["length"].sum() and math.isclose(
+        origin.data["reward_sum"], episodes["return"].sum(), rel_tol=1e-6
+    )
+    return np.full(len(episodes["length"]), is_same)

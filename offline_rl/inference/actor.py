@@ -81,6 +81,7 @@ class Observed(NamedTuple):
     outputs: dict[str, Any]
     history: StepReader
     state: Tensors
+    mask: Tensor | None
 
 
 class Actor(nn.Module):
@@ -182,6 +183,15 @@ class Actor(nn.Module):
         shape = self.rule.noise_shape(self.network.head)
         return None if shape is None else Spec(shape, "float32")
 
+    def noise(self, count: int, greedy: bool, generator: torch.Generator) -> Tensor | None:
+        """What the rule samples from, for each of `count` environments. None is greedy."""
+        if self.noise_spec is not None:
+            return torch.randn((count, *self.noise_spec.shape), generator=generator)
+        if greedy:
+            return None
+        shape = (count, *self.network.head.uniform_shape)
+        return torch.rand(shape, generator=generator).clamp(1e-6, 1 - 1e-6)
+
     def forward(
         self, inputs: Tensors, state: Tensors, noise: Tensor | None = None
     ) -> tuple[Tensors, Tensors]:
@@ -196,24 +206,26 @@ class Actor(nn.Module):
         reader, state = self._with_inputs(inputs, state)
         return self._values(reader), state
 
-    def observe(self, inputs: Tensors, state: Tensors) -> Observed:
-        """Runs the chain and the networks."""
+    def observe(
+        self, inputs: Tensors, state: Tensors, critics: Mapping[str, Network] | None = None
+    ) -> Observed:
+        """Runs the chain and the networks, and any `critics` beside those."""
         reader, state = self._with_inputs(inputs, state)
         values = self._values(reader)
         for condition in self.conditions:
             values |= self._condition_values(condition, inputs, state)
         mask = values.get("action_mask", self.allowed)
         outputs = {}
-        for name, network in self.networks.items():
+        for name, network in {**self.networks, **(critics or {})}.items():
             features, memory = network.trunk.step(values, state.get(_memory_name(name)))
             if memory is not None:
                 state[_memory_name(name)] = memory
             outputs[name] = network.from_features(features, mask)
-        return Observed(outputs, reader, state)
+        return Observed(outputs, reader, state, mask)
 
     def choose(self, observed: Observed, noise: Tensor | None) -> tuple[Tensors, Tensors]:
         """Applies the action rule, and turns its action or chunk into the environment's action."""
-        outputs, history, state = observed
+        outputs, history, state, _ = observed
         parts = column_names.flatten("action", self.rule.choose(outputs, self.network.head, noise))
         actions = {name: self.chain.undone(name, parts[name], history) for name in parts}
         if self.chain.chunk:
@@ -283,11 +295,14 @@ class Actor(nn.Module):
 
     def _commit(self, actions: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
         """Turns actions in the data's units into the environment's, and remembers them."""
+        return self.in_env_space(actions), self.remember(actions, state)
+
+    def in_env_space(self, actions: Tensors) -> Tensors:
         env_actions = {}
         for name, component in zip(self.env_spec.actions, self.bounds, strict=True):
             assert isinstance(component, ActionComponent)
             env_actions[name] = self._in_env_space(component, actions[name])
-        return env_actions, self.remember(actions, state)
+        return env_actions
 
     def _in_env_space(self, component: ActionComponent, action: Tensor) -> Tensor:
         """Gives an action in the data's units the environment's shape, type and bounds."""

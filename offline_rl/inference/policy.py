@@ -12,6 +12,7 @@ from offline_rl.core.memory import budget_bytes
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import lines
 from offline_rl.inference.actor import Actor, Tensors, as_condition, zeros
+from offline_rl.inference.critic import Critic
 from offline_rl.inference.features import Features
 from offline_rl.inference.provenance import Provenance
 
@@ -20,11 +21,16 @@ class Policy:
     """A trained policy with its connectors. Get one from `load_policy` or from `train`."""
 
     def __init__(
-        self, actor: Actor, env: str | None = None, features: Features | None = None
+        self,
+        actor: Actor,
+        env: str | None = None,
+        features: Features | None = None,
+        critic: Critic | None = None,
     ) -> None:
         self._actor = actor.eval()
         self._env = env
         self._features = features or Features()
+        self._critic = critic
         self._provenance = Provenance()
         specs = actor.input_specs
         self._inputs = {
@@ -71,26 +77,37 @@ class Policy:
         the seed of `reset`, or from `noise=`, which is what its export takes.
         """
         given_noise = extras.pop("noise", None) if self._actor.noise_spec else None
-        if unused := [name for name in extras if name not in self._extra_names]:
-            known = ", ".join(f"{name}=" for name in ["reward", "greedy", *self._extra_names])
-            raise UserError(f"This policy's act() takes no {unused[0]}=. It takes {known}.")
-        conditions = {name: extras.pop(name, None) for name in self._actor.conditions}
-        inputs, batched = self._tensors(self._inputs, obs, reward, extras)
-        count = _row_count(inputs)
-        for name, value in conditions.items():
-            inputs |= self._condition_tensors(name, value, count)
-        noise = self._noise(count, greedy, given_noise)
-        device = self._actor.device
-        inputs = {name: values.to(device) for name, values in inputs.items()}
-        noise = None if noise is None else noise.to(device)
+        inputs, batched = self._checked_inputs(obs, reward, extras)
+        noise = self._noise(_row_count(inputs), greedy, given_noise)
         with torch.no_grad():
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
+
+    def values(self, obs: Any, *, reward: Any = None, **extras: Any) -> Any:
+        """The critic's expected return: for each choice of a discrete action, or else the state's.
+
+        It takes what `act` takes, and leaves the episode as it is. Values are in the units of the
+        logged rewards, discounted by the algorithm's `gamma`. Choices are in order, and labels
+        sorted. One that is masked out, or was never logged, has NaN.
+        """
+        critic = self._required_critic()
+        if any(network.trunk.memory for network in critic.networks.values()):
+            raise UserError("A recurrent critic needs whole episodes. Use predict(values=True).")
+        inputs, batched = self._checked_inputs(obs, reward, extras)
+        count = _row_count(inputs)
+        state = self._state_for(inputs) if self._actor.state_specs else {}
+        noise = self._actor.noise(count, True, torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            observed = self._actor.observe(inputs, state, critic.networks)
+            chosen = self._actor.rule.choose(observed.outputs, self._actor.network.head, noise)
+            values = critic.values(observed.outputs, chosen, observed.mask).numpy()
+        return values if batched else values[0]
 
     def predict(
         self,
         table: Any,
         *,
+        values: bool = False,
         memory_budget: int | str | None = None,
         progress: bool = True,
         **options: Any,
@@ -100,32 +117,52 @@ class Policy:
         `table` is a pandas, Polars or Arrow table, which gives one of its kind, or files, which
         give an Arrow table. The rows keep their order, and any order gives the same history. They
         are read as the run read its own, unless `options` has other keywords of `read`.
+        `values` adds what `Policy.values` gives, as `value_CHOICE`s or as `value`.
         """
         from offline_rl.inference.predicting import predict
 
         budget = budget_bytes(memory_budget)
+        critic = self._required_critic() if values else None
         return predict(
-            self._actor, self._features, self._provenance, table, options, budget, progress
+            self._actor, self._features, critic, self._provenance, table, options, budget, progress
         )
 
     def _new_player(self) -> "Policy":
         """A policy with the same weights, and episodes of its own."""
         return Policy(self._actor, self._env, self._features)
 
+    def _required_critic(self) -> Critic:
+        if self._critic is None:
+            raise UserError(
+                "This policy has no critic to give values. Train IQL, which has one. A run from "
+                "before critics were saved gets its own when you resume it for one more step."
+            )
+        return self._critic
+
+    def _checked_inputs(
+        self, obs: Any, reward: Any, extras: dict[str, Any]
+    ) -> tuple[Tensors, bool]:
+        """The actor's inputs on its device, and whether a batch came."""
+        if unused := [name for name in extras if name not in self._extra_names]:
+            known = ", ".join(f"{name}=" for name in ["reward", "greedy", *self._extra_names])
+            raise UserError(f"This policy's act() takes no {unused[0]}=. It takes {known}.")
+        conditions = {name: extras.pop(name, None) for name in self._actor.conditions}
+        inputs, batched = self._tensors(self._inputs, obs, reward, extras)
+        count = _row_count(inputs)
+        for name, value in conditions.items():
+            inputs |= self._condition_tensors(name, value, count)
+        return {name: each.to(self._actor.device) for name, each in inputs.items()}, batched
+
     def _noise(self, count: int, greedy: bool, given: Any) -> torch.Tensor | None:
-        """What the head samples from, for each of `count` environments. None is greedy."""
-        spec = self._actor.noise_spec
-        if spec is not None and given is None:
-            return torch.randn((count, *spec.shape), generator=self._generator)
-        if spec is not None:
-            noise = torch.tensor(np.asarray(given), dtype=torch.float32)
-            if squeezed(noise.shape) != squeezed((count, *spec.shape)):
-                raise UserError(f"noise needs shape {[count, *spec.shape]}, not {[*noise.shape]}.")
-            return noise.reshape(count, *spec.shape)
-        if greedy:
-            return None
-        shape = (count, *self._actor.network.head.uniform_shape)
-        return torch.rand(shape, generator=self._generator).clamp(1e-6, 1 - 1e-6)
+        """The actor's noise: new, unless the caller has `given` it."""
+        spec, device = self._actor.noise_spec, self._actor.device
+        if spec is None or given is None:
+            drawn = self._actor.noise(count, greedy, self._generator)
+            return None if drawn is None else drawn.to(device)
+        noise = torch.tensor(np.asarray(given), dtype=torch.float32)
+        if squeezed(noise.shape) != squeezed((count, *spec.shape)):
+            raise UserError(f"noise needs shape {[count, *spec.shape]}, not {[*noise.shape]}.")
+        return noise.reshape(count, *spec.shape).to(device)
 
     def _state_for(self, inputs: Tensors) -> Tensors:
         """The state of the episodes under way, or a new one with a row for each observation."""

@@ -26,6 +26,7 @@ from offline_rl.core.specs import (
     specs_to_json,
 )
 from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
+from offline_rl.inference.critic import Critic
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
@@ -35,6 +36,8 @@ from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors
 from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
+# Among a checkpoint's tensors: the scale and the shift that give a critic's values their units.
+CRITIC_UNITS = "critic_units"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,8 @@ class PolicySpec:
     # How many actions the network gives at once, and how many of them are played.
     chunk: int | None = None
     play: int = 1
+    # For each network that gives `Policy.values`: its `recipe`.
+    critics: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -92,10 +97,15 @@ class PolicySpec:
         chain = self._chain(stats_from(tensors))
         inputs = model_inputs(chain.output_specs, self.conditions)
         factory = NetworkFactory(self.model, inputs, self.actions, self.chunk)
+        recipes = self.networks | self.critics
         with seeded():
-            networks = {name: factory.from_recipe(each) for name, each in self.networks.items()}
-        _load_weights(nn.ModuleDict(networks), with_prefix_removed("networks.", tensors))
-        return self._acting_with(chain, networks)
+            networks = {name: factory.from_recipe(each) for name, each in recipes.items()}
+        _load_weights(nn.ModuleDict(networks).eval(), with_prefix_removed("networks.", tensors))
+        critic = None
+        if self.critics:
+            critics = {name: networks[name] for name in self.critics}
+            critic = Critic(critics, *tensors[CRITIC_UNITS].tolist())
+        return self._acting_with(chain, {name: networks[name] for name in self.networks}, critic)
 
     @contextlib.contextmanager
     def borrowing(
@@ -119,9 +129,11 @@ class PolicySpec:
                 )
         return chain
 
-    def _acting_with(self, chain: Chain, networks: Mapping[str, Network]) -> Policy:
+    def _acting_with(
+        self, chain: Chain, networks: Mapping[str, Network], critic: Critic | None = None
+    ) -> Policy:
         actor = Actor(chain, networks, self.rule, self.env_spec, self.play)
-        return Policy(actor, self.env, self.features)
+        return Policy(actor, self.env, self.features, critic)
 
     def to_json(self, factory: NetworkFactory, chain: Chain) -> dict[str, Any]:
         pairs = zip(self.connectors, probing.described(chain), strict=True)
@@ -136,6 +148,7 @@ class PolicySpec:
             "model": saving.describe(factory),
             "actions": spaces_to_json(self.actions),
             "networks": self.networks,
+            "critics": self.critics,
             "rule": serialization.describe(self.rule),
             "conditions": list(self.conditions),
             "env": self.env,
@@ -171,6 +184,7 @@ class PolicySpec:
             conditions=tuple(fields["conditions"]),
             chunk=fields["chunk"],
             play=fields["play"],
+            critics=fields["critics"],
         )
 
 

@@ -23,9 +23,10 @@ from offline_rl.data.source import Source
 from offline_rl.data.tables import acting
 from offline_rl.data.tables.roles import MissingColumnError
 from offline_rl.inference.actor import Actor
+from offline_rl.inference.critic import Critic
 from offline_rl.inference.features import Features
+from offline_rl.inference.predictor import Predictor, require_room
 from offline_rl.inference.provenance import Provenance
-from offline_rl.inference.stepping import Stepper, require_room
 
 # A row's id has its position in these low bits, and its file's number above them.
 _ROW_BITS = 40
@@ -34,6 +35,7 @@ _ROW_BITS = 40
 def predict(
     actor: Actor,
     features: Features,
+    critic: Critic | None,
     provenance: Provenance,
     data: Any,
     given: Mapping[str, Any],
@@ -53,9 +55,7 @@ def predict(
     has_whole_episodes = any(each.whole_episodes for each in slices)
     if wanted.has_history and not has_whole_episodes:
         _check_order_is_known(provenance, source)
-    predicted = _predicted(
-        Stepper(actor, features, source.schema, budget), source, features, progress
-    )
+    predicted = _predicted(Predictor(actor, features, critic, source), source, features, progress)
 
     if has_whole_episodes or not _has_a_row_a_step(predicted):
         keys = {name: predicted[f"@{name}"] for name in ("episode_id", "t")}
@@ -152,12 +152,14 @@ def _opened(
     raise errors[0]
 
 
-def _predicted(stepper: Stepper, source: Source, features: Features, progress: bool) -> pa.Table:
+def _predicted(
+    predictor: Predictor, source: Source, features: Features, progress: bool
+) -> pa.Table:
     tables = []
     nbytes = 0
     unknown: collections.Counter[str] = collections.Counter()
     with Progress("Predicting", "row", None, progress) as bar:
-        for table, counts in source.map(stepper):
+        for table, counts in source.map(predictor):
             tables.append(table)
             nbytes += table.nbytes
             require_room(nbytes, source.budget.nbytes)

@@ -22,6 +22,7 @@ from offline_rl.evaluation.online import check_actions
 from offline_rl.inference.actor import EnvSpec
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import stats_from
+from offline_rl.inference.provenance import Provenance
 from offline_rl.models.networks import distinct_tensors
 from offline_rl.training.start import Description, FirstState, Start, allowed_by_either
 from offline_rl.training.task import LearnerState
@@ -45,6 +46,7 @@ class Resumed(Start):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self.trained_on = Provenance.of(checkpoint.manifest, None).trained_on
         self._policy = checkpoint.manifest["policy"]
         self._features = Features.from_json(self._policy["features"])
 

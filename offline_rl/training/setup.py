@@ -3,10 +3,12 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from offline_rl.checkpoints import shapes
 from offline_rl.connectors import base
+from offline_rl.connectors.builtin.rewards import fitted_scale
 from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core import serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
@@ -19,7 +21,12 @@ from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
-from offline_rl.inference.policy_spec import PolicySpec, stats_to_tensors
+from offline_rl.inference.policy_spec import (
+    CRITIC_UNITS,
+    PolicySpec,
+    stats_to_tensors,
+    with_prefix_removed,
+)
 from offline_rl.loader.opening import OpenData, Survey, open_data
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.stores.loading import load_held_out
@@ -47,10 +54,14 @@ class RunSetup:
     summary: str
 
     def policy_tensors(self, state: LearnerState) -> dict[str, Tensor]:
-        """All that acting needs: the acting networks' weights and the chain's statistics."""
-        prefixes = tuple(f"networks.{name}." for name in self.policy_spec.networks)
-        weights = {name: each for name, each in state.tensors.items() if name.startswith(prefixes)}
-        return weights | stats_to_tensors(self.task.batch_plan.chain.stats)
+        """The weights of the acting networks and the critics, and the chain's statistics."""
+        spec, chain = self.policy_spec, self.task.batch_plan.chain
+        prefixes = tuple(f"networks.{name}." for name in spec.networks | spec.critics)
+        tensors = {name: each for name, each in state.tensors.items() if name.startswith(prefixes)}
+        if spec.critics:
+            units = self.task.algorithm.value_units(with_prefix_removed("networks.", state.tensors))
+            tensors[CRITIC_UNITS] = torch.tensor(units) / fitted_scale(chain.stages.values())
+        return tensors | stats_to_tensors(chain.stats)
 
     def policy(self, state: LearnerState) -> Policy:
         return self.policy_spec.policy(self.policy_tensors(state))
@@ -105,6 +116,7 @@ def set_up(
         features=start.features(features),
         conditions=conditions,
         play=settings.played,
+        critics={name: networks[name].recipe for name in algorithm.critics() if name in networks},
     )
     if settings.env is not None:
         spaces.check_shapes(consumer.declared, policy_spec.inputs, "obs", labelled=survey.labels)
@@ -120,9 +132,9 @@ def set_up(
     state, notes = start.first_state(description, networks)
     has_pictures = any(spec.is_image for spec in inputs.values())
     task = LearnerTask(algorithm, networks, data, settings.for_learners(), state, has_pictures)
-    trained_on = (
-        EpisodeSketch.of(data.holdout.training_rows(stats.table)) if stats.ordered else None
-    )
+    trained_on = start.trained_on
+    if stats.ordered:
+        trained_on = EpisodeSketch.of(data.holdout.training_rows(stats.table), trained_on)
     summary = lines([*_summary(data, survey, actions, settings.played), *notes])
     return RunSetup(task, policy_spec, held_out, trained_on, description, summary)
 

@@ -12,6 +12,7 @@ from torch import nn
 from offline_rl.connectors.base import Connector, Stats
 from offline_rl.core.specs import Spaces
 from offline_rl.data.labels import LabelCoder, Labels
+from offline_rl.data.sketch import EpisodeSketch
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.actor import EnvSpec
@@ -32,6 +33,9 @@ class FirstState(NamedTuple):
 
 class Start:
     """Each method gets what a new run would use, and returns what this run uses."""
+
+    # The episodes that the weights have already been trained on.
+    trained_on: EpisodeSketch | None = None
 
     def request(self, request: RunRequest) -> RunRequest:
         return request

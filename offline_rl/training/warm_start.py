@@ -31,6 +31,7 @@ from offline_rl.data.stats import DatasetStats
 from offline_rl.inference.actor import EnvSpec
 from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import connectors_from_json, stats_from
+from offline_rl.inference.provenance import Provenance
 from offline_rl.loader.preparing import baked
 from offline_rl.training import resuming
 from offline_rl.training.request import RunRequest
@@ -46,6 +47,7 @@ class WarmStart(Start):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self.trained_on = Provenance.of(checkpoint.manifest, None).trained_on
         self._policy = checkpoint.manifest["policy"]
         self._inputs = specs_from_json(self._policy["inputs"])
         self._features = Features.from_json(self._policy["features"])

@@ -120,6 +120,6 @@ def test_predictions_that_would_not_fit_are_refused_before_they_are_made(tmp_pat
     obs = np.linspace(0, 1, 5000)
     policy = train(orl.BC(), orl.from_arrays(obs, np.arange(5000)), tmp_path, steps=1).policy
     assert policy.predict({"obs": obs[:9]}, memory_budget="70MB").shape == (9, 5001)
-    monkeypatch.delattr("offline_rl.inference.stepping.Stepper._outputs")
+    monkeypatch.delattr("offline_rl.inference.predictor.Predictor._outputs")
     with pytest.raises(orl.UserError, match="predictions needs at least 300 MB"):
         policy.predict({"obs": obs}, memory_budget="70MB")

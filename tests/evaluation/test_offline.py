@@ -5,9 +5,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import dataset, random_episodes, step_rows, train, write_parquet
+from offline_rl.evaluation.estimators import Logged
 
 import offline_rl as orl
-from offline_rl.evaluation.estimators import Logged
 
 
 def test_a_short_fit_is_not_passed_off_as_an_estimate(log, policy):

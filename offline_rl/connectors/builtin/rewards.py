@@ -1,7 +1,9 @@
 """Connectors on rewards: clipping, and the scaling of the IQL paper."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,3 +83,9 @@ class _ByRangeOfReturns(Fitted):
 
     def __call__(self, reward: Tensor, episode_return: Tensor, *, scale: Tensor) -> Tensor:
         return reward * scale
+
+
+def fitted_scale(stages: Iterable[Any]) -> float:
+    """What any `ScaleRewards` among a chain's stages multiply the rewards by."""
+    scaling = [stage for stage in stages if isinstance(stage.connector, _ByRangeOfReturns)]
+    return math.prod(float(stage.stats["scale"]) for stage in scaling)

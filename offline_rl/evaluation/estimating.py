@@ -1,0 +1,216 @@
+"""`estimate_all`: each policy's value on a log, by every estimator that the data supports."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from offline_rl.core.columns import Column
+from offline_rl.core.progress import Progress
+from offline_rl.core.specs import Array
+from offline_rl.evaluation import confounding, support
+from offline_rl.evaluation.behaviour import Behaviour
+from offline_rl.evaluation.ensemble import MEMBERS, Halves, usual_updates
+from offline_rl.evaluation.fqe import Fit, FittedQ
+from offline_rl.evaluation.horizon import Horizon
+from offline_rl.evaluation.importance import Weighted
+from offline_rl.evaluation.intervals import Estimate
+from offline_rl.evaluation.log import Decisions, Log
+from offline_rl.evaluation.outcomes import Outcomes
+from offline_rl.evaluation.support import Support
+
+ESTIMATORS = ("is", "wis", "dr", "fqe")
+# A policy's value is that of the first of these that it has.
+_METHODS = {"dr": "doubly robust", "fqe": "fitted Q", "wis": "weighted importance sampling"}
+
+
+@dataclasses.dataclass
+class Estimates:
+    """What the estimators found for one policy. Each is either in `found` or in `left_out`."""
+
+    found: dict[str, Estimate] = dataclasses.field(default_factory=dict)
+    # The reasons, as clauses.
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The shares of logged steps, and of its own episodes, in which it takes an untried action.
+    untried: float | None = None
+    leaving: float = 0
+    # Of its importance weights, if it has any.
+    effective_episodes: float | None = None
+
+    @staticmethod
+    def withheld(reason: str) -> "Estimates":
+        return Estimates(left_out=dict.fromkeys(ESTIMATORS, reason))
+
+    @property
+    def best(self) -> Estimate | None:
+        return next((self.found[name] for name in _METHODS if name in self.found), None)
+
+    @property
+    def method(self) -> str | None:
+        return next((_METHODS[name] for name in _METHODS if name in self.found), None)
+
+    @property
+    def reason(self) -> str | None:
+        return None if self.best else self.left_out["fqe"]
+
+    def leave_out(self, reason: str, *names: str) -> None:
+        for name in names:
+            self.found.pop(name, None)
+            self.left_out.setdefault(name, reason)
+
+
+@torch.no_grad()
+def estimate_all(
+    log: Log,
+    decisions: Sequence[Decisions],
+    unused: Mapping[str, Column],
+    updates: int | None,
+    fits_behaviour: bool,
+    progress: bool,
+) -> list[Estimates]:
+    """Fits the models of the log once, and judges each policy with them.
+
+    Args:
+        unused: The data's columns that no policy observes, with a row for each step.
+        updates: The length of the networks' fit. 0 leaves out the estimators that need a critic.
+        fits_behaviour: Whether fitted probabilities may stand in for the logger's.
+    """
+    if reason := support.too_few_episodes(log):
+        return [Estimates.withheld(reason) for _ in decisions]
+    if updates == 0 and not fits_behaviour:
+        return [_estimates(log, each, None, None, [], []) for each in decisions]
+
+    halves = Halves(log)
+    for_critic = usual_updates(log) if updates is None else updates
+    for_behaviour = usual_updates(log) // 2
+    with Progress("Fitting", "update", for_behaviour + for_critic, progress) as bar:
+        behaviour = Behaviour(log, halves, for_behaviour, bar)
+        outcomes = Outcomes(log, halves, for_critic, bar) if for_critic else None
+    # The logger's own probabilities allow for whatever it decided by.
+    if log.log_probs is None or not log.is_discrete:
+        reason = confounding.reason_to_withhold(log, behaviour, unused)
+        if reason:
+            return [Estimates.withheld(reason) for _ in decisions]
+
+    supports = [Support(log, behaviour, each) for each in decisions]
+    of_logger, by_policy = _fits(log, outcomes, decisions, supports, progress)
+    stand_in = behaviour if fits_behaviour else None
+    return [
+        _estimates(log, own, stand_in, supported, fits, of_logger)
+        for own, supported, fits in zip(decisions, supports, by_policy, strict=True)
+    ]
+
+
+def _fits(
+    log: Log,
+    outcomes: Outcomes | None,
+    decisions: Sequence[Decisions],
+    supports: Sequence[Support],
+    progress: bool,
+) -> tuple[list[Fit], list[list[Fit]]]:
+    """Each member's fitted Q: for the logger, and for each policy that some step is like."""
+    of_logger: list[Fit] = []
+    by_policy: list[list[Fit]] = [[] for _ in decisions]
+    if outcomes is None:
+        return of_logger, by_policy
+    horizon = Horizon(log)
+    with Progress("Estimating", "fit", MEMBERS, progress) as bar, np.errstate(all="ignore"):
+        for member in range(MEMBERS):
+            critic = FittedQ(log, outcomes, horizon, member)
+            of_logger.append(critic.of_logger())
+            for own, supported, fits in zip(decisions, supports, by_policy, strict=True):
+                if supported.likeness.matches.sum() > 1:
+                    fits.append(critic.of_policy(supported.likeness, own.draws))
+            bar.advance(1)
+    return of_logger, by_policy
+
+
+def _estimates(
+    log: Log,
+    decisions: Decisions,
+    behaviour: Behaviour | None,
+    supported: Support | None,
+    fits: list[Fit],
+    of_logger: list[Fit],
+) -> Estimates:
+    result = Estimates()
+    members = [member for member, fit in enumerate(fits) if support.is_sound(fit)]
+    sound = [fits[member] for member in members]
+    if supported is not None:
+        result.untried = float(supported.untried.mean())
+        result.leaving = supported.leaving(sound)
+        if reason := support.too_many_leave(result.leaving, supported.untried):
+            result.leave_out(reason, *ESTIMATORS)
+            return result
+
+    if not of_logger:
+        result.leave_out("fqe_updates is 0", "fqe")
+    elif reason := support.unsound_fits(log, sound, MEMBERS):
+        result.leave_out(reason, "fqe")
+    else:
+        result.found["fqe"] = _fitted_q(log, sound, [of_logger[member] for member in members])
+
+    _add_weighted(result, log, decisions, behaviour, sound)
+    result.found = {
+        name: _widened(each, log, result.leaving) for name, each in result.found.items()
+    }
+    return result
+
+
+def _fitted_q(log: Log, fits: Sequence[Fit], of_logger: Sequence[Fit]) -> Estimate:
+    """The log's mean return, plus the members' median gain over their own value of the logger."""
+    logged = Estimate.mean_of(log.returns)
+    gains = np.array([fit.value - base.value for fit, base in zip(fits, of_logger, strict=True)])
+    deviations = np.abs(gains - np.median(gains))
+    # The member that strays furthest has more noise than the median does.
+    central = np.argsort(deviations)[:-1]
+    influence = np.mean([fits[i].influence - of_logger[i].influence for i in central], 0)
+    # Two signs of the models' error: that members disagree, and that they miss the log's return.
+    missed = np.median([base.value for base in of_logger]) - logged.value
+    doubt = math.hypot(1.25 * deviations[central].mean(), missed)
+    gain = Estimate(float(np.median(gains)), influence, support.fitted_episodes(log, fits), doubt)
+    return logged + gain
+
+
+def _add_weighted(
+    result: Estimates,
+    log: Log,
+    decisions: Decisions,
+    behaviour: Behaviour | None,
+    fits: Sequence[Fit],
+) -> None:
+    """Adds the estimators that need importance weights, or the reasons for leaving them out."""
+    names = ("is", "wis", "dr")
+    if not log.is_discrete and decisions.log_probs is None:
+        return result.leave_out("the policy's continuous actions have no density", *names)
+    if log.log_probs is None and (behaviour is None or not log.is_discrete):
+        advice = " (--fit-behaviour learns them)" if log.is_discrete else ""
+        reason = f"the data has no 'action_logp' or 'action_prob' column{advice}"
+        return result.leave_out(reason, *names)
+    chances = support.probabilities(log, decisions)
+    weighted = Weighted(log, chances / support.logger_probabilities(log, behaviour))
+    result.effective_episodes = weighted.effective_episodes
+    if unsound := support.unsound_weights(weighted):
+        return result.leave_out(unsound, *names)
+
+    result.found["is"] = weighted.importance_sampling()
+    result.found["wis"] = weighted.weighted_importance_sampling()
+    if not fits:
+        return result.leave_out(result.left_out["fqe"], "dr")
+    first_values: Array = np.mean([fit.first_values for fit in fits], 0)
+    td_errors: Array = np.mean([fit.td_errors for fit in fits], 0)
+    result.found["dr"] = weighted.doubly_robust(first_values, td_errors)
+    return None
+
+
+def _widened(estimate: Estimate, log: Log, leaving: float) -> Estimate:
+    """Allows for what the episodes that an estimate rests on cannot show.
+
+    One more of them might have had any logged return. So might each that takes an untried action.
+    """
+    worst, best = log.returns.min(), log.returns.max()
+    doubt = math.hypot(estimate.doubt, (best - worst) / 2 / estimate.episodes)
+    slack = leaving * max(0, estimate.value - worst), leaving * max(0, best - estimate.value)
+    return estimate.replace(doubt=doubt, slack=slack)

@@ -1,0 +1,35 @@
+"""What can be evaluated: a trained policy, a function of the observation, or random play."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from offline_rl.core.errors import UserError
+from offline_rl.data.storage.store import PathLike
+from offline_rl.inference.loading import load_policy
+from offline_rl.inference.policy import Policy
+
+RANDOM: Literal["random"] = "random"
+Function = Callable[[Any], Any]
+PolicyLike = Policy | PathLike | Function
+Player = Policy | Function | Literal["random"]
+
+
+def as_player(given: PolicyLike) -> Player:
+    """Opens a run's path. `random` is random play, unless a run has that name."""
+    if isinstance(given, Policy) or callable(given):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise UserError(
+            f"Expected a run's path, a Policy, a function or 'random', but found {given!r:.60}. For "
+            "a constant action, give a function that returns it."
+        )
+    if given == RANDOM and not os.path.isdir(f"{RANDOM}/checkpoints"):
+        return RANDOM
+    return load_policy(given)
+
+
+def start_episode(function: Function) -> None:
+    """A function that keeps state has a `reset` method, as in `record`."""
+    if hasattr(function, "reset"):
+        function.reset()

@@ -1,0 +1,46 @@
+"""`Critic`: the networks of a run that say what a state or an action is worth."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offline_rl.models.networks import Network, QNetwork
+
+
+@dataclasses.dataclass(frozen=True)
+class Critic:
+    """The mean of some value networks, or of some Q networks, in the units of the rewards."""
+
+    networks: Mapping[str, Network]
+    # A value is `scale * output + shift`.
+    scale: float
+    shift: float
+
+    def values(self, outputs: Mapping[str, Any], chosen: Any, mask: Tensor | None) -> Tensor:
+        """`[N, choices]` for Q networks over one discrete action, and otherwise `[N]`.
+
+        `outputs` has each network's `from_features`, and `chosen` is the policy's action. A choice
+        that `mask` forbids has the value NaN.
+        """
+        each = [_values(self.networks[name], outputs[name], chosen) for name in self.networks]
+        values = self.scale * torch.stack(each).mean(0) + self.shift
+        if values.ndim == 1 or mask is None:
+            return values
+        return values.masked_fill(mask == 0, torch.nan)
+
+
+def _values(network: Network, output: Any, chosen: Any) -> Tensor:
+    if not isinstance(network, QNetwork):
+        values: Tensor = output
+        return values
+    (component, *others) = network.actions.components
+    if others or network.chunk or not component.space.discrete or component.space.size > 1:
+        values = output(chosen)
+        return values
+    (own,) = network.actions.parts(chosen)
+    choices = range(int(component.low), int(component.high) + 1)
+    actions = [network.actions.whole([torch.full_like(own, choice)]) for choice in choices]
+    return torch.stack([output(action) for action in actions], 1)
