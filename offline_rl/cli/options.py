@@ -22,6 +22,12 @@ code = click.option(
     help="A Python file with your own connectors, model, algorithm or format.",
 )
 best = click.option("--best", is_flag=True, help="Take the run's best checkpoint, not its latest.")
+ignore = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="COLUMN",
+    help="On data: an unused column that only follows from the action.",
+)
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what is there.")
 _READING = {
     "--column": {

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import offline_rl as orl
-from offline_rl.cli import options, recalling
+from offline_rl.cli import options, players, recalling
 from offline_rl.core.terminal import lines
 
 _ESTIMATORS = {
@@ -17,16 +17,17 @@ _ESTIMATORS = {
 
 
 @click.command()
-@click.argument("run")
+@click.argument("policy")
 @click.option("--env", metavar="ID", help="Play here. The default is the run's own environment.")
 @click.option("--episodes", type=int, help="[default: 10]")
 @click.option("--seed", type=int)
 @click.option("--video", metavar="FILE", help="Film the first episode as .gif or .mp4.")
 @options.data("Evaluate the policy on this data instead.")
-@click.option("--gamma", type=float, help="With --data: the discount.  [default: 0.99]")
+@click.option("--gamma", type=float, help="With --data: the discount.  [default: 1]")
 @click.option(
-    "--fqe-updates", type=int, help="With --data: 0 leaves fitted Q out.  [default: 5000]"
+    "--fqe-updates", type=int, help="With --data: the length of the networks' fit, or 0 for none."
 )
+@options.ignore
 @click.option(
     "--fit-behaviour", is_flag=True, help="With --data: learn action probabilities that it lacks."
 )
@@ -41,7 +42,7 @@ _ESTIMATORS = {
 @options.as_json
 @options.reading
 def evaluate(
-    run: str,
+    policy: str,
     data: tuple[str, ...],
     read: options.Reader,
     greedy: bool | None,
@@ -50,22 +51,29 @@ def evaluate(
     as_json: bool,
     **arguments: Any,
 ) -> None:
-    """Evaluate a policy in an environment, or on logged data."""
+    """Evaluate a policy in an environment, or on logged data.
+
+    POLICY is a run's folder, random, always:ACTION, or FILE.py:FUNCTION.
+    """
     online_options = options.given(arguments)
     offline_options = options.take(
-        online_options, "gamma", "fqe_updates", "fit_behaviour", "memory_budget"
+        online_options, "gamma", "fqe_updates", "fit_behaviour", "ignore", "memory_budget"
     )
     if data and online_options:
         raise orl.UserError(f"{_first_flag(online_options)} does not go with --data.")
     if not data and offline_options:
         raise orl.UserError(f"{_first_flag(offline_options)} needs --data.")
 
-    policy = orl.load_policy(run, best=best, code=code)
-    if data:
-        dataset = recalling.read_as_run_did(data, read, policy._provenance.data)
-        result = orl.evaluate_offline(policy, dataset, greedy=greedy, **offline_options)
+    if players.is_rule(policy):
+        player = players.of(policy)
     else:
-        result = orl.evaluate(policy, greedy=greedy is not False, **online_options)
+        player = orl.load_policy(policy, best=best, code=code)
+    if data:
+        saved = player._provenance.data if isinstance(player, orl.Policy) else {}
+        dataset = recalling.read_as_run_did(data, read, saved)
+        result = orl.evaluate_offline(player, dataset, greedy=greedy, **offline_options)
+    else:
+        result = orl.evaluate(player, greedy=greedy is not False, **online_options)
 
     if as_json:
         options.show_json(result)
@@ -90,18 +98,26 @@ def _online_table(result: dict[str, Any]) -> dict[str, str]:
 
 
 def _offline_table(result: dict[str, Any]) -> dict[str, str]:
-    metrics = [name for name in ("nll", "accuracy", "mse") if name in result]
-    fit = ", ".join(f"{name} {result[name]:.4g}" for name in metrics)
-    table = {
-        "Fit": f"{fit}, over {result['steps']:,} steps",
-        "Estimates of": f"the {result['policy']} policy's return at gamma {result['gamma']}",
-    }
+    from offline_rl.evaluation.verdicts import interval
+
+    table = {}
+    if metrics := [name for name in ("nll", "accuracy", "mse") if name in result]:
+        fit = ", ".join(f"{name} {result[name]:.4g}" for name in metrics)
+        table["Fit"] = f"{fit}, over {result['steps']:,} steps"
+    summed = "total reward" if result["gamma"] == 1 else f"return at gamma {result['gamma']:g}"
+    table["Estimates of"] = f"the {result['policy']} policy's {summed}, with 95% intervals"
     if "data_return" in result:
-        table["The data's own"] = _with_interval(result["data_return"])
+        table["The data's own"] = interval(result["data_return"])
+    if result["value"] is None:
+        table["The policy's"] = f"no estimate: {result['reason']}"
+    else:
+        gain = result["over_logged"]
+        table["The policy's"] = f"{interval(result)}, by {result['method']}"
+        table["Against the log"] = f"{gain['verdict']}: {interval(gain, signed=True)}"
     for key, label in _ESTIMATORS.items():
         if key in result["estimates"]:
-            table[label] = _with_interval(result["estimates"][key], is_fitted=key == "fqe")
-        else:
+            table[label] = interval(result["estimates"][key])
+        elif result["left_out"][key] != result["reason"]:
             table[label] = f"left out: {result['left_out'][key]}"
     if "effective_sample_size" in result:
         table["Effective samples"] = (
@@ -110,11 +126,6 @@ def _offline_table(result: dict[str, Any]) -> dict[str, str]:
     if result["notes"]:
         table["Note"] = lines(result["notes"])
     return table
-
-
-def _with_interval(estimate: dict[str, float], is_fitted: bool = False) -> str:
-    kind = "refits vary from" if is_fitted else "95% interval"
-    return f"{estimate['value']:.4g}  ({kind} {estimate['low']:.4g} to {estimate['high']:.4g})"
 
 
 @click.command()

@@ -108,7 +108,7 @@ class PolicyDecider:
             own = columns[name][:, 0].reshape(block.steps, -1)
             logged = cols.unpacked(block.columns[name]).reshape(block.steps, -1)
             differences[space.discrete].append(own - logged)
-        figures = {}
+        figures: dict[str, Any] = {}
         if differences[True]:
             figures["accuracy"] = ~np.hstack(differences[True]).any(1)
         if differences[False]:

@@ -85,7 +85,7 @@ class ActionCoder:
         return Actions(choice, amounts.astype(np.float32))
 
     def random(self, mask: Array | None) -> Decisions:
-        """Uniform over the logged choices that `mask` allows, and over the logged amounts' range."""
+        """Uniform over the logged choices that `mask` allows, and the logged amounts' range."""
         rng = np.random.default_rng(0)
         steps, size = self.logged.amounts.shape
         # Evenly spaced draws from a random start cover the distribution well.

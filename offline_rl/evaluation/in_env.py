@@ -86,7 +86,7 @@ def played(
     return comparison, {
         "outcome": outcome,
         "method": "played",
-        "measure": f"The {outcome}, over the same {episodes:,} seeds in {where}, with 95% intervals.",
+        "measure": f"The {outcome}, on the same {episodes:,} seeds in {where}, with 95% intervals.",
         "episodes": episodes,
         "notes": notes,
         "warnings": [],
@@ -111,7 +111,8 @@ def _is_clipped_atari(logged: _Logged, env: EnvLike) -> bool:
     if logged.largest.max() > 1 or logged.smallest.min() < 1:
         return False
     with making.create(env) as made:
-        return hasattr(made.unwrapped, "ale")
+        is_atari = hasattr(made.unwrapped, "ale")
+    return is_atari
 
 
 def _mismatch(logged: _Logged, rewards: Sequence[Sequence[Array]]) -> str | None:
@@ -120,12 +121,12 @@ def _mismatch(logged: _Logged, rewards: Sequence[Sequence[Array]]) -> str | None
     sizes = np.abs(np.concatenate(episodes))
     sizes = sizes[sizes > 0]
     smallest, largest = logged.smallest.min(), logged.largest.max()
-    if len(sizes) and largest:
-        if sizes.min() > _OTHER_UNITS * largest or _OTHER_UNITS * sizes.max() < smallest:
-            return (
-                f"its rewards reach {largest:.3g} and the environment's {sizes.max():.3g}, so they "
-                "are in other units"
-            )
+    both_pay = len(sizes) and largest
+    if both_pay and max(sizes.min() / largest, smallest / sizes.max()) > _OTHER_UNITS:
+        return (
+            f"its rewards reach {largest:.3g} and the environment's {sizes.max():.3g}, so they are "
+            "in other units"
+        )
     limit = logged.lengths.max()
     has_limit = ((logged.lengths == limit) & (logged.terminated == 0)).sum() > 1
     longest = max(map(len, episodes))

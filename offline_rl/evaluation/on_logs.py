@@ -93,7 +93,8 @@ def judge(
     if scores.share < 1:
         result.warnings.append(
             f"To keep within the memory budget, the estimates use a random {log.episodes:,} of the "
-            f"{len(scores.is_sampled):,} episodes. For more, raise --memory-budget (memory_budget=)."
+            f"{len(scores.is_sampled):,} episodes. For more, raise --memory-budget "
+            "(memory_budget=)."
         )
 
     def judged(is_in: Array) -> Judged:

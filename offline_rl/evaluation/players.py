@@ -16,17 +16,20 @@ Player = Policy | Function | Literal["random"]
 
 
 def as_player(given: PolicyLike) -> Player:
-    """Opens a run's path. `random` is random play, unless a run has that name."""
+    """Opens a run's path."""
     if isinstance(given, Policy) or callable(given):
         return given
     if not isinstance(given, str | os.PathLike):
         raise UserError(
-            f"Expected a run's path, a Policy, a function or 'random', but found {given!r:.60}. For "
-            "a constant action, give a function that returns it."
+            f"Expected a run's path, a Policy, a function or 'random', but found {given!r:.60}. "
+            "For a constant action, give a function that returns it."
         )
-    if given == RANDOM and not os.path.isdir(f"{RANDOM}/checkpoints"):
-        return RANDOM
-    return load_policy(given)
+    return RANDOM if is_random(given) else load_policy(given)
+
+
+def is_random(path: PathLike) -> bool:
+    """`random` is random play, unless a run has that name."""
+    return path == RANDOM and not os.path.isdir(f"{RANDOM}/checkpoints")
 
 
 def start_episode(function: Function) -> None:

@@ -28,8 +28,8 @@ def with_columns_of(policy: Policy, source: Source) -> Source:
         return source
     if source.arguments is None or "path" not in source.arguments:
         raise UserError(
-            f"The policy observes {dict(wanted)}, and this data was read with other columns. To have "
-            "it read for each policy, give a Dataset that comes straight from files."
+            f"The policy observes {dict(wanted)}, and this data was read with other columns. To "
+            "have it read for each policy, give a Dataset that comes straight from files."
         )
     own = policy._provenance.read_options()
     columns = {

@@ -147,10 +147,11 @@ def number(value: float, digits: int | None = None) -> str:
     return f"{round(value, digits) + 0:,.{max(0, digits)}f}"
 
 
-def interval(estimate: Result) -> str:
+def interval(estimate: Result, signed: bool = False) -> str:
     if estimate["value"] is None:
         return "no estimate"
-    value, low, high = (number(estimate[end], _digits(estimate)) for end in NO_ESTIMATE)
+    texts = [number(estimate[end], _digits(estimate)) for end in NO_ESTIMATE]
+    value, low, high = (f"+{text}" if signed and text[0] != "-" else text for text in texts)
     return f"{value} ({low} to {high})"
 
 

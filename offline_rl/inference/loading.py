@@ -88,5 +88,10 @@ def checkpoint_address(path: PathLike, checkpoint: Checkpoint) -> str:
     return checkpoint_in(run.absolute_address, checkpoint.step)
 
 
+def holds_policy(path: PathLike) -> bool:
+    folder = RunFolder(path)
+    return bool(folder.steps()) or _is_one_checkpoint(folder)
+
+
 def _is_one_checkpoint(folder: RunFolder) -> bool:
     return folder.storage.exists(f"{folder.path}/{checkpoint_files.MANIFEST}")

@@ -54,9 +54,9 @@ class Logs:
         """Draws the curves if `plot` is set, and uploads the files if the folder is remote."""
         with self._folder.writing():
             if plot and self.records:
-                from offline_rl.training.curves import draw
+                from offline_rl.evaluation import curves
 
-                draw(self.records, self._local / PLOT)
+                curves.save(self.records, self._local / PLOT)
         if self._staging:
             self._upload()
 
