@@ -58,7 +58,7 @@ def _ray_only_where_it_is_needed(request):
 def _no_plots(request, monkeypatch):
     """Drawing takes longer than most of these runs do."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("offline_rl.training.curves.draw", lambda records, file: None)
+        monkeypatch.setattr("offline_rl.evaluation.curves.save", lambda records, file: None)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ _ESTIMATORS = {
 
 
 @click.command()
-@click.argument("policy")
+@click.argument("named", metavar="POLICY")
 @click.option("--env", metavar="ID", help="Play here. The default is the run's own environment.")
 @click.option("--episodes", type=int, help="[default: 10]")
 @click.option("--seed", type=int)
@@ -42,7 +42,7 @@ _ESTIMATORS = {
 @options.as_json
 @options.reading
 def evaluate(
-    policy: str,
+    named: str,
     data: tuple[str, ...],
     read: options.Reader,
     greedy: bool | None,
@@ -64,10 +64,10 @@ def evaluate(
     if not data and offline_options:
         raise orl.UserError(f"{_first_flag(offline_options)} needs --data.")
 
-    if players.is_rule(policy):
-        player = players.of(policy)
+    if players.is_rule(named):
+        player = players.of(named)
     else:
-        player = orl.load_policy(policy, best=best, code=code)
+        player = orl.load_policy(named, best=best, code=code)
     if data:
         saved = player._provenance.data if isinstance(player, orl.Policy) else {}
         dataset = recalling.read_as_run_did(data, read, saved)

@@ -50,7 +50,11 @@ class EpisodeSketch:
             by_chance = np.isin(shuffled, self.hashes).sum() + 2.5 * np.sqrt(known)
         else:
             # Other data may match about twice as often as the sketched episodes match each other.
-            by_chance = 0 if self.is_whole else 3 * _RARE_COPIES * known
+            by_chance = 3 * _RARE_COPIES * known
+            if self.is_whole:
+                copies = len(hashes) - len(np.unique(hashes))
+                # Short episodes that are alike within this data may be like sketched ones too.
+                by_chance = min(by_chance, 4 * copies * len(self.hashes) / len(hashes))
         if is_match.sum() <= by_chance:
             return np.zeros(len(hashes), bool)
         return np.asarray(is_match | ~is_known)

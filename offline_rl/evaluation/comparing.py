@@ -110,11 +110,12 @@ def _on_log(
         summed = "total" if options.gamma == 1 else f"discounted (by {options.gamma:g} a step)"
         outcome = f"{summed} {reward} per episode"
         scope = f"{judged.episodes:,} logged episodes, of up to {judged.longest:,} steps"
+    ranked_by = " The ranking goes by their low ends." if len(names) > 1 else ""
     methods = dict.fromkeys(each.method for each in judged.estimates if each.method)
     about: dict[str, Any] = {
         "outcome": outcome,
         "method": " and ".join(sorted(map(str, methods))) or None,
-        "measure": f"The {outcome}, estimated from {scope}, with 95% intervals.",
+        "measure": f"The {outcome}, estimated from {scope}, with 95% intervals.{ranked_by}",
         "episodes": judged.episodes,
         "notes": judgement.notes,
         "warnings": judgement.warnings,

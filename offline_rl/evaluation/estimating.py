@@ -13,7 +13,7 @@ from offline_rl.core.specs import Array
 from offline_rl.evaluation import confounding, support
 from offline_rl.evaluation.behaviour import Behaviour
 from offline_rl.evaluation.ensemble import MEMBERS, Halves, usual_updates
-from offline_rl.evaluation.fqe import Fit, FittedQ
+from offline_rl.evaluation.fqe import Fit, FittedQ, median_length
 from offline_rl.evaluation.horizon import Horizon
 from offline_rl.evaluation.importance import Weighted
 from offline_rl.evaluation.intervals import Estimate
@@ -136,8 +136,7 @@ def _estimates(
     of_logger: list[Fit],
 ) -> Estimates:
     result = Estimates()
-    members = [member for member, fit in enumerate(fits) if support.is_sound(fit)]
-    sound = [fits[member] for member in members]
+    sound = list(filter(support.is_sound, fits))
     if supported is not None:
         result.untried = float(supported.untried.mean())
         result.leaving = supported.leaving(sound)
@@ -150,7 +149,7 @@ def _estimates(
     elif reason := support.unsound_fits(log, sound, MEMBERS):
         result.leave_out(reason, "fqe")
     else:
-        result.found["fqe"] = _fitted_q(log, sound, [of_logger[member] for member in members])
+        result.found["fqe"] = _fitted_q(log, sound, of_logger)
 
     _add_weighted(result, log, decisions, behaviour, sound)
     result.found = {
@@ -160,18 +159,18 @@ def _estimates(
 
 
 def _fitted_q(log: Log, fits: Sequence[Fit], of_logger: Sequence[Fit]) -> Estimate:
-    """The log's mean return, plus the members' median gain over their own value of the logger."""
-    logged = Estimate.mean_of(log.returns)
-    gains = np.array([fit.value - base.value for fit, base in zip(fits, of_logger, strict=True)])
-    deviations = np.abs(gains - np.median(gains))
+    """The members' median value."""
+    values = np.array([fit.value for fit in fits])
+    deviations = np.abs(values - np.median(values))
     # The member that strays furthest has more noise than the median does.
     central = np.argsort(deviations)[:-1]
-    influence = np.mean([fits[i].influence - of_logger[i].influence for i in central], 0)
+    influence = np.mean([fits[member].influence for member in central], 0)
     # Two signs of the models' error: that members disagree, and that they miss the log's return.
-    missed = np.median([base.value for base in of_logger]) - logged.value
+    # That miss builds up step by step, so a policy with shorter episodes has less of it.
+    missed = np.median([fit.value for fit in of_logger]) - log.returns.mean()
+    missed *= median_length(fits) / max(1, median_length(of_logger))
     doubt = math.hypot(1.25 * deviations[central].mean(), missed)
-    gain = Estimate(float(np.median(gains)), influence, support.fitted_episodes(log, fits), doubt)
-    return logged + gain
+    return Estimate(float(np.median(values)), influence, support.fitted_episodes(log, fits), doubt)
 
 
 def _add_weighted(

@@ -6,6 +6,7 @@ value. The estimate is a weighted sum of logged rewards, and those weights show 
 (Duan and Wang 2020).
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ _RIDGE = 1e-3
 _TRACE_DECAY = 0.9
 # How often the regressions are weighted anew, and the weight of a state that is never visited.
 _REWEIGHTINGS, _LEAST_WEIGHT = 3, 0.05
+# The share of episodes that are still on when all count as over.
+_OVER = 1e-3
 
 
 class Fit(NamedTuple):
@@ -44,6 +47,11 @@ class Fit(NamedTuple):
     @property
     def value(self) -> float:
         return float(self.first_values.mean())
+
+
+def median_length(fits: Sequence[Fit]) -> float:
+    """Of the policy's episodes, with discounted steps counting for less."""
+    return float(np.median([fit.weights.sum() for fit in fits]))
 
 
 class Likeness(NamedTuple):
@@ -77,8 +85,9 @@ class FittedQ:
         self._features = outcomes.features(member, _FEATURES[member])
 
     def of_logger(self) -> Fit:
-        ones = np.ones(self._log.steps)
-        return self.of_policy(Likeness(ones, ones), [self._log.actions], reweightings=0)
+        """With no traces, which would follow whichever of several loggers played most."""
+        likeness = Likeness(matches=np.zeros(self._log.steps), ratios=np.ones(self._log.steps))
+        return self.of_policy(likeness, [self._log.actions], reweightings=0)
 
     def of_policy(
         self, likeness: Likeness, draws: list[Actions], reweightings: int = _REWEIGHTINGS
@@ -112,12 +121,13 @@ class FittedQ:
             weighted = now * step_weights[:, None]
             model = _regressed(now, _traced(weighted, decays), rewards, after, is_followed)
             occupancy = _occupancy(firsts.mean(0), model.next[:count], horizon)
-            paid = torch.from_numpy(horizon.followed) @ occupancy
+            followed = torch.from_numpy(horizon.followed) * (occupancy[:, 0] > 0)
+            paid = followed @ occupancy
             density = features @ _inverse(weighted[:, :count].T @ now[:, :count]) @ paid
             latest = (density * emphasis).nan_to_num(0, 0, 0).clamp(min=0) + 1e-100
             visits += latest / (latest[used] @ ratios / ratios.sum())
 
-        values_after, values = _values(model.reward[:count], model.next[:count], horizon)
+        values_after, values = _values(model.reward[:count], model.next[:count], horizon, followed)
         weights = model.for_reward[:, :count] @ paid
         reward_errors = rewards - now @ model.reward
         next_errors = after - now @ model.next
@@ -126,7 +136,7 @@ class FittedQ:
 
         # At a step's logged time, values are those of that time's stage.
         t = log.t[used]
-        by_stage = values / torch.from_numpy(horizon.followed).clamp(min=1e-9)[:, None]
+        by_stage = values / followed.clamp(min=1e-9)[:, None]
         own_rewards = rewards - now[:, count:] @ model.reward[count:]
         value_now = (now[:, :count] * by_stage[horizon.stage_at(t)]).sum(1)
         value_after = (after * by_stage[horizon.stage_at(t + 1)]).sum(1)
@@ -173,20 +183,27 @@ def _staying(step_model: Tensor, horizon: Horizon) -> Tensor:
     return summed
 
 
-def _values(reward_model: Tensor, step_model: Tensor, horizon: Horizon) -> tuple[Tensor, Tensor]:
+def _values(
+    reward_model: Tensor, step_model: Tensor, horizon: Horizon, followed: Tensor
+) -> tuple[Tensor, Tensor]:
     """Two of `[stages, F]`: the coefficients of the value after a step, and of that before it."""
     staying = _staying(step_model, horizon)
     values = torch.zeros(horizon.stages + 1, len(step_model), dtype=torch.float64)
     for stage in reversed(range(horizon.stages)):
         moving_on = horizon.pace * step_model @ values[stage + 1]
-        values[stage] = staying @ (horizon.followed[stage] * reward_model + moving_on)
+        values[stage] = staying @ (followed[stage] * reward_model + moving_on)
     return torch.lerp(values[:-1], values[1:], horizon.pace), values[:-1]
 
 
 def _occupancy(first: Tensor, step_model: Tensor, horizon: Horizon) -> Tensor:
     """`[stages, F]`: the expected sum of the features over an episode's steps in each stage."""
     staying = _staying(step_model, horizon)
-    sums = [first @ staying]
-    while len(sums) < horizon.stages:
-        sums.append(horizon.pace * sums[-1] @ step_model @ staying)
-    return torch.stack(sums)
+    sums = torch.zeros(horizon.stages, len(first), dtype=torch.float64)
+    sums[0] = first @ staying
+    for stage in range(1, horizon.stages):
+        latest = horizon.pace * sums[stage - 1] @ step_model @ staying
+        # The first feature counts steps. Once the episodes are over, only errors are left to grow.
+        if latest[0] < _OVER * sums[0, 0]:
+            break
+        sums[stage] = latest
+    return sums

@@ -23,7 +23,7 @@ border-top:1px solid #eee}.row>div:first-child{padding:.45em 0}
 .grid{top:0;bottom:0;border-left:1px solid #eee}.grid.zero{border-left:1px dashed #333}
 .tick{transform:translateX(-50%);font-size:.85em;white-space:nowrap;color:#555}
 .axis{border:0}.axis>div:first-child{padding:0}.axis .track{border-top:1px solid #999}
-.title{text-align:center;color:#555;font-size:.9em;grid-column:-2}
+.title{text-align:center;color:#555;font-size:.9em;grid-column:-2;padding-bottom:.8em}
 .why{color:#555;padding:.45em 0;align-self:center}
 @media(max-width:40em){.row{grid-template-columns:1fr}.row>div:first-child{padding-bottom:0}
 .why{padding-top:0}}"""
@@ -66,20 +66,20 @@ class Axis:
 
 
 def plot(rows: Sequence[Row], axis: Axis, title: str) -> Html:
-    drawn = []
+    """The rows that have an estimate, then the axis, and then the others with their reasons."""
+    drawn, withheld = [], []
     for row in rows:
         words = tag("div", tag("b", row.label), tag("div", row.words, class_="note"))
         if row.estimate["value"] is None:
-            picture = tag("div", row.reason, class_="why")
+            withheld.append(tag("div", words, tag("div", row.reason, class_="why"), class_="row"))
         else:
-            picture = tag("div", *_grid(axis), *_marks(row.estimate, axis), class_="track")
-        drawn.append(tag("div", words, picture, class_="row"))
-    if any(row.estimate["value"] is not None for row in rows):
+            track = tag("div", *_grid(axis), *_marks(row.estimate, axis), class_="track")
+            drawn.append(tag("div", words, track, class_="row"))
+    if drawn:
         ticks = tag("div", *(_tick(value, axis) for value in axis.ticks), class_="track")
-        drawn.append(
-            tag("div", tag("div"), ticks, tag("div", title, class_="title"), class_="row axis")
-        )
-    return tag("div", *drawn)
+        caption = tag("div", title, class_="title")
+        drawn.append(tag("div", tag("div"), ticks, caption, class_="row axis"))
+    return tag("div", *drawn, *withheld)
 
 
 def colour(estimate: Result) -> str:

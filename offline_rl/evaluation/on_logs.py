@@ -15,14 +15,13 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array
 from offline_rl.data.source import Source
 from offline_rl.data.tables import roles
-from offline_rl.evaluation import departures, encoding, scoring, segments, sources
+from offline_rl.evaluation import departures, encoding, scoring, segments, sources, support
 from offline_rl.evaluation.deciding import FunctionDecider, PolicyDecider
 from offline_rl.evaluation.estimating import Estimates, estimate_all
 from offline_rl.evaluation.intervals import Estimate
 from offline_rl.evaluation.log import Decisions, Log
 from offline_rl.evaluation.players import Player
 from offline_rl.evaluation.scoring import Decider, Scores
-from offline_rl.evaluation.support import FEWEST_EPISODES
 from offline_rl.inference.policy import Policy
 
 # With more different whole numbers than this, an action that no policy knows is an amount.
@@ -90,6 +89,8 @@ def judge(
     decisions = [_decisions(scores.of_player(n), coder, mask) for n in range(len(players))]
     unused = _unused_columns(scores, players, source, options.ignore)
     is_fresh, refusals = _fresh_episodes(names, players, scores, result.notes)
+    for number, each in enumerate(decisions):
+        refusals[number] = support.nothing_logged(each, coder.labels) or refusals[number]
     if scores.share < 1:
         result.warnings.append(
             f"To keep within the memory budget, the estimates use a random {log.episodes:,} of the "
@@ -265,7 +266,7 @@ def _fresh_episodes(
         if not seen[number].any():
             continue
         share = f"trained on about {seen[number].mean():.0%} of these episodes"
-        if (is_fresh & ~seen[number]).sum() < FEWEST_EPISODES:
+        if (is_fresh & ~seen[number]).sum() < support.FEWEST_EPISODES:
             refusals[number] = f"it {share}, which leaves too few to judge it on. Give new ones"
         else:
             is_fresh &= ~seen[number]

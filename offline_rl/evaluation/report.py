@@ -112,7 +112,12 @@ def _pairs(result: Result) -> Iterator[Html]:
 def _segments(result: Result) -> Iterator[Html]:
     if "segments" not in result:
         return
-    by_segment = [_rows(segment) for segment in result["segments"]]
+    # A reason that holds for all the data has been given above.
+    said = {(row.label, row.reason) for row in _rows(result) if row.reason}
+    by_segment = [
+        [row for row in _rows(segment) if (row.label, row.reason) not in said]
+        for segment in result["segments"]
+    ]
     axis = Axis([row.estimate for rows in by_segment for row in rows], are_differences=True)
     yield tag("h2", f"By {result['by']}")
     for segment, rows in zip(result["segments"], by_segment, strict=True):

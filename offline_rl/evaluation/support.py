@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from offline_rl.core.specs import Array
+from offline_rl.data.tables import roles
 from offline_rl.evaluation.behaviour import Behaviour
-from offline_rl.evaluation.fqe import Fit, Likeness
+from offline_rl.evaluation.fqe import Fit, Likeness, median_length
 from offline_rl.evaluation.importance import Weighted
 from offline_rl.evaluation.intervals import effective_count
 from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Decisions, Log
@@ -60,7 +61,7 @@ class Support:
         each_step, length = self.untried.mean(), log.lengths.mean()
         if fits:
             each_step = np.median([np.average(self.untried, weights=fit.visits) for fit in fits])
-            length = np.median([fit.weights.sum() for fit in fits])
+            length = median_length(fits)
         return max(at_start, float(1 - (1 - each_step) ** max(1, length)))
 
     def _likeness(self, decisions: Decisions) -> Likeness:
@@ -119,6 +120,14 @@ def too_few_episodes(log: Log) -> str | None:
     if log.episodes == 1 and log.steps > 1:
         reason += ". If each row is a decision of its own, add --time-limit 1"
     return reason
+
+
+def nothing_logged(decisions: Decisions, labels: Sequence[Sequence[object]]) -> str | None:
+    """`labels` are the log's choices. A rule that takes none of them has likely misspelt one."""
+    if (decisions.drawn.choice != NEVER_LOGGED).any():
+        return None
+    logged = roles.listing([" ".join(map(str, entries)) for entries in labels])
+    return f"the log never tries its actions, and has only {logged}"
 
 
 def too_many_leave(leaving: float, untried: Array) -> str | None:

@@ -146,8 +146,9 @@ def test_recurrent_critics_choose_among_discrete_samples(tmp_path):
     policy = orl.load_policy(tmp_path)
     assert set(policy._actor.state_specs) == {"memory", "memory/q1", "memory/q2"}
     assert (policy.act(np.eye(3)[cue]) == cue).mean() > 0.95
-    with pytest.raises(orl.UserError, match="acts through a critic"):
-        orl.evaluate_offline(policy, data)
+    cue, actions = rng.integers(3, size=(2, 900))
+    fresh = orl.from_arrays(np.eye(3)[cue], actions, 1.0 * (cue == actions), terminated=ends)
+    assert orl.evaluate_offline(policy, fresh)["value"] == pytest.approx(3, abs=0.3)
 
 
 def test_validating_and_evaluating_use_the_learner_s_own_weights(tmp_path, cartpole, monkeypatch):

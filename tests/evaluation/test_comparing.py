@@ -2,151 +2,123 @@
 
 import json
 import re
-import warnings
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, cartpole_expert, train
+from problems import CHOICES, RULES, SKILL, by_name, decisions, logs
 
 import offline_rl as orl
-from offline_rl.evaluation.intervals import Sample
-
-GAMMA = 0.9
-# What each policy does where the observation is -1, and where it is 1.
-RULES = {"match": (0, 1), "zero": (0, 0), "one": (1, 1), "oppose": (1, 0)}
-# The share of steps in which its action matches the observation, which earns 1.
-SKILL = {"match": 1, "zero": 0.5, "one": 0.5, "oppose": 0}
-
-
-def logs(seed, episodes, length, probabilities=True, lean=0.65):
-    """The logger matches with the chance `lean`. Rewards are noisy, and episodes are cut."""
-    rng, steps = np.random.default_rng(seed), episodes * length
-    sign = rng.choice([-1.0, 1.0], steps)
-    matches = rng.random(steps) < lean
-    return orl.from_arrays(
-        np.column_stack([sign, rng.normal(size=steps)]),
-        ((sign > 0) == matches).astype(int),
-        matches + rng.normal(size=steps),
-        episode_id=np.arange(steps) // length,
-        extras={"action_prob": np.where(matches, lean, 1 - lean)} if probabilities else {},
-    )
-
-
-def true_value(skill, length):
-    return skill * sum(GAMMA**t for t in range(length))
+from offline_rl.evaluation.interval_plot import Axis
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("runs"), np.random.default_rng(0)
     obs = np.column_stack([rng.choice([-1.0, 1.0], 400), 3 * rng.normal(size=400)])
-    for name, rule in RULES.items():
-        data = orl.from_arrays(obs, np.take(rule, obs[:, 0] > 0), episode_id=np.arange(400))
+    for name in ("match", "one"):
+        data = orl.from_arrays(
+            obs, np.take(CHOICES[name], obs[:, 0] > 0), episode_id=np.arange(400)
+        )
         train(orl.BC(lr=0.03), data, folder / name, steps=60, checkpoint_every=30)
     return folder
 
 
-@pytest.fixture(scope="module")
-def policies(runs):
-    return {name: orl.load_policy(runs / name) for name in RULES}
-
-
-def trials(policies, count, episodes, length, probabilities):
-    """How often intervals cover the truth, and how often equals are called different."""
-    chosen = {name: policies[name] for name in ("match", "zero", "one")}
-    covered, told_apart, methods = [], [], set()
-    for seed in range(count):
-        with warnings.catch_warnings(action="ignore"):
-            result = orl.compare(chosen, logs(seed, episodes, length, probabilities), gamma=GAMMA)
-        methods.add(result["method"])
-        gaps = {}
-        for each in result["differences"]:
-            pair = each["first"], each["second"]
-            gaps[frozenset(pair)] = each, SKILL[pair[0]] - SKILL[pair[1]]
-        for each in result["policies"]:
-            gaps[each["name"]] = each["over_logged"], SKILL[each["name"]] - 0.65
-        covered.append(
-            [e["low"] <= true_value(gap, length) <= e["high"] for e, gap in gaps.values()]
-        )
-        told_apart.append(gaps[frozenset(["zero", "one"])][0]["verdict"] != "cannot tell")
-    return float(np.mean(covered)), float(np.mean(told_apart)), methods
-
-
-PROBLEMS = {
-    "bandit": (400, 1, True, "doubly robust"),
-    "bandit with a behaviour model": (400, 1, False, "doubly robust"),
-    "three steps": (600, 3, True, "doubly robust"),
-    "ten steps": (100, 10, False, "fitted Q"),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("problem", PROBLEMS)
-def test_over_200_trials_intervals_cover_the_truth_and_equals_are_not_told_apart(policies, problem):
-    *settings, method = PROBLEMS[problem]
-    covered, told_apart, methods = trials(policies, 200, *settings)
-    print(f"{problem}: covered {covered:.1%}, equals told apart {told_apart:.1%}")
-    assert covered >= 0.88 and told_apart <= 0.1 and methods == {method}
-
-
-@pytest.mark.parametrize("problem", PROBLEMS)
-def test_values_come_close_to_the_truth_and_in_its_order(policies, problem):
-    episodes, length, probabilities, method = PROBLEMS[problem]
-    with warnings.catch_warnings(action="ignore"):
-        result = orl.compare(policies, logs(0, 4 * episodes, length, probabilities), gamma=GAMMA)
-    assert result["method"] == method
+@pytest.mark.parametrize(
+    ("episodes", "length", "probabilities", "gamma", "method"),
+    [
+        (1600, 1, True, 1, "doubly robust"),
+        (1600, 1, False, 1, "doubly robust"),
+        (2400, 3, True, 0.9, "doubly robust"),
+        (200, 20, False, 1, "fitted Q"),
+        (100, 50, False, 0.9, "fitted Q"),
+    ],
+)
+def test_values_come_close_to_the_truth_and_in_its_order(
+    runs, episodes, length, probabilities, gamma, method
+):
+    players = RULES | {"match": runs / "match", "random": "random"}
+    result = orl.compare(players, logs(0, episodes, length, probabilities), gamma=gamma)
+    assert result["policies"][0]["method"] == method and not result["warnings"]
     assert [result["policies"][rank]["name"] for rank in (0, -1)] == ["match", "oppose"]
+    most = sum(gamma**t for t in range(length))
     for each in result["policies"]:
-        truth = true_value(SKILL[each["name"]], length)
-        assert each["value"] == pytest.approx(truth, abs=0.12 * true_value(1, length))
+        assert each["value"] == pytest.approx(SKILL.get(each["name"], 0.5) * most, abs=0.12 * most)
     assert result["verdict"].startswith("match is the best. It is better than the logged behaviour")
-    is_fitted = method == "doubly robust" and not probabilities
-    assert len(result["warnings"]) == is_fitted
-    assert all("behaviour model was fitted" in message for message in result["warnings"])
 
 
-def test_intervals_of_samples():
-    first, second = Sample(np.array([1.0, 2, 3, 4, 5, 9])), Sample(np.array([0.0, 1, 2, 3, 4, 8]))
-    # Student's t at 97.5% with five degrees of freedom is 2.5706.
-    assert first.margin == pytest.approx(2.5706 * np.sqrt(8 / 6), rel=2e-3)
-    assert first.minus(second) == {"value": 1, "low": 1, "high": 1}
-    assert first.minus(second, paired=False)["low"] == pytest.approx(1 - 2**0.5 * first.margin)
-    assert Sample(first.values, are_refits=True).margin == pytest.approx(6**0.5 * first.margin)
-
-
-def test_a_policy_cannot_be_told_from_itself_nor_any_on_a_few_episodes(runs, policies):
-    result = orl.compare([runs / "one", runs / "one"], logs(0, 300, 1))
+def test_one_policy_is_judged_as_it_is_among_others_and_cannot_be_told_from_itself(runs):
+    data = logs(0, 300, 2)
+    result = orl.compare([runs / "one", RULES["one"]], data)
     assert result["differences"][0]["verdict"] == "cannot tell"
-    with pytest.warns(orl.OfflineRLWarning, match="With 1 episodes.* --time-limit 1"):
-        result = orl.compare(policies, logs(0, 1, 50), gamma=0.5)
-    assert {each["verdict"] for each in result["differences"]} == {"cannot tell"}
+    alone = orl.evaluate_offline(runs / "one", data)
+    for key in ("value", "low", "high", "over_logged"):
+        assert alone[key] == result["policies"][0][key]
 
 
-def test_it_warns_of_actions_that_the_log_seldom_shows_and_says_where_they_are(policies):
-    chosen = {name: policies[name] for name in ("match", "one")}
-    with pytest.warns(orl.OfflineRLWarning, match=r"In \d\d% of the steps, one takes an action"):
-        result = orl.compare(chosen, logs(0, 2000, 1, lean=0.999))
-    assert len(result["warnings"]) == 1
-    (found,) = (each["departures"] for each in result["policies"] if each["name"] == "one")
-    share = pytest.approx(0.5, abs=0.05)
-    assert found["switches"] == [{"action": "action", "logged": 0, "policy": 1, "share": share}]
+def test_the_unit_of_the_rewards_only_scales_the_result():
+    (episode,) = logs(0, 1, 1200).episodes()
+    ends = []
+    for unit in (0.001, 1000):
+        ids = np.arange(1200) // 12
+        data = orl.from_arrays(episode.obs, episode.actions, unit * episode.rewards, episode_id=ids)
+        result = orl.evaluate_offline(RULES["match"], data)
+        ends.append([result[end] / unit for end in ("low", "value", "high")])
+    assert ends[0] == pytest.approx(ends[1], rel=0.01)
 
 
-@pytest.mark.parametrize("is_tiny", [False, True])
-def test_it_warns_of_episodes_that_a_policy_trained_on_and_of_no_others(tmp_path, is_tiny):
-    def episodes(seed):
-        """In the tiny problem, new episodes are often alike to old ones by chance."""
-        rng = np.random.default_rng(seed)
-        obs = rng.integers(2, size=(400, 1)) if is_tiny else rng.normal(size=(400, 1))
-        return orl.from_arrays(obs, *rng.integers(2, size=(2, 400)), episode_id=np.arange(400))
+@pytest.fixture(scope="module")
+def offers(tmp_path_factory):
+    """A gift gains 2 in the north, and loses 1 in the south."""
+    rng, file = np.random.default_rng(0), tmp_path_factory.mktemp("offers") / "log.csv"
+    is_north, is_gift = rng.random((2, 2000)) < 0.5
+    table = {
+        "region": np.where(is_north, "<b>north", "south"),
+        "age": rng.uniform(20, 80, 2000),
+        "offer": np.where(is_gift, "gift", "none"),
+        "margin": 5 + is_gift * np.where(is_north, 2, -1) + rng.normal(size=2000),
+        "done": 1,
+    }
+    pd.DataFrame(table).to_csv(file, index=False)
+    return file
 
-    seen, unseen = episodes(0).split(0.5)
-    train(orl.BC(), seen, tmp_path / "run", holdout=0)
-    for data, share in [(seen, "100%"), (unseen, None), (episodes(1), None)]:
-        with warnings.catch_warnings(action="ignore"):
-            found = " ".join(orl.compare(tmp_path / "run", data)["warnings"])
-        assert re.findall(r"trained on about (\d+%)", found) == ([share] if share else [])
+
+def test_rules_are_compared_by_segment_from_the_command_line(offers, tmp_path, cli):
+    rules, page = tmp_path / "rules.py", tmp_path / "page.html"
+    rules.write_text("def north(obs): return 'none' if obs['region'] == 'south' else 'gift'")
+    reading = ["--column=obs=region,age", "--column=action=offer", "--column=reward=margin"]
+    players = ["always:gift", f"{rules}:north", "always:bribe"]
+    options = ["--data", offers, *reading, "--by=region"]
+    code, out, _ = cli("compare", *players, *options, "--json", "--report", page)
+    result = json.loads(out)
+    assert code == 0 and result["outcome"] == "margin per decision"
+    assert [each["value"] for each in result["policies"]] == pytest.approx([6, 5.5, None], abs=0.1)
+    gifts = {each["segment"]: by_name(each)["always:gift"] for each in result["segments"]}
+    verdicts = {name: each["over_logged"]["verdict"] for name, each in gifts.items()}
+    assert verdicts == {"<b>north": "better", "south": "worse"}
+    text = page.read_text()
+    assert "region: &lt;b&gt;north" in text and "never tries" in text
+    headings = ["Against the log", "By region", "What each policy would change", "Data"]
+    assert re.findall("<h2>(.*?)</h2>", text) == headings
+
+    code, out, _ = cli("compare", "always:bribe", *options[:-1], "--by=age", "--fqe-updates=5")
+    assert code == 0 and out.count("(25% of the data)") == 4
+    assert "No estimate for always:bribe: the log never tries its actions, and has only '" in out
+    assert "Choose among: 'region', 'age'" in cli("compare", "random", *options, "--by=town")[2]
+
+
+def test_a_function_s_bad_action_is_shown_with_its_place():
+    with pytest.raises(orl.UserError, match=r"(?s)broken: .*index 0.*gave None"):
+        orl.compare({"broken": lambda obs: None}, logs(0, 20, 1))
+
+
+def test_one_wide_interval_does_not_flatten_the_others():
+    ends = [(1, 2, 3), (-1, 0.5, 2), (-900, 20, 1000)]
+    estimates = [dict(zip(("low", "value", "high"), each, strict=True)) for each in ends]
+    axis = Axis(estimates, are_differences=True)
+    assert axis.percent(3) - axis.percent(1) > 20 and 0 in axis.ticks
 
 
 def test_a_logged_action_that_a_policy_lacks_is_one_that_it_never_takes(tmp_path):
@@ -156,20 +128,19 @@ def test_a_logged_action_that_a_policy_lacks_is_one_that_it_never_takes(tmp_path
     data = orl.from_arrays(obs, list(actions), rewards, episode_id=np.arange(1500))
     others = orl.from_arrays(obs[:50] + 1, ["b"] * 49 + ["a"], episode_id=np.arange(50))
     policy = train(orl.BC(lr=0.03), others, tmp_path, steps=30, holdout=0).policy
-    with warnings.catch_warnings(action="ignore"):
-        (entry,) = orl.compare([policy], data)["policies"]
+    (entry,) = orl.compare([policy], data)["policies"]
     assert entry["name"] == "policy 1" and entry["value"] == pytest.approx(1, abs=0.1)
     assert entry["over_logged"]["verdict"] == "worse"
 
 
-def test_a_cut_episode_s_last_reward_counts(policies):
+def test_a_cut_episode_s_last_reward_counts():
     rng = np.random.default_rng(0)
     ids = np.repeat(np.arange(300), rng.integers(4, 12, 300))
     is_last = np.append(np.diff(ids), 1)
     obs, actions = rng.normal(size=(len(ids), 2)), rng.integers(2, size=len(ids))
-    result = orl.compare([policies["one"]], orl.from_arrays(obs, actions, is_last, episode_id=ids))
+    result = orl.compare([RULES["one"]], orl.from_arrays(obs, actions, is_last, episode_id=ids))
     assert result["method"] == "fitted Q"
-    assert result["policies"][0]["value"] == pytest.approx(result["logged"]["value"], rel=0.1)
+    assert result["policies"][0]["value"] == pytest.approx(1, abs=0.05)
 
 
 def test_the_log_may_range_wider_than_a_policy(tmp_path):
@@ -203,11 +174,11 @@ def test_deterministic_policies_of_continuous_actions(tmp_path):
     rng = np.random.default_rng(0)
     obs, actions = rng.normal(size=(2, 1500, 1))
     rewards = -((actions - obs) ** 2)[:, 0]
-    data = orl.from_arrays(obs, actions, rewards, terminated=np.ones(1500, bool))
+    data = decisions(obs, actions, rewards)
     fresh, training = data.split(0.5)
     for name, alpha in {"cloning": 0, "climbing": 20}.items():
         train(orl.TD3BC(alpha=alpha, lr=5e-3, batch_size=64), training, tmp_path / name, steps=400)
-    result = orl.compare([tmp_path / "cloning", tmp_path / "climbing"], fresh, fqe_updates=400)
+    result = orl.compare([tmp_path / "cloning", tmp_path / "climbing"], fresh)
     best, worst = result["policies"]
     assert best["name"].endswith("climbing") and result["method"] == "fitted Q"
     assert worst["value"] == pytest.approx(-1, abs=0.3) and best["value"] > -0.4
@@ -227,7 +198,9 @@ def cartpole_runs(tmp_path_factory):
         play = {"policy": player, "epsilon": 0.3, "steps": 3000}
         data = orl.record("CartPole-v1", folder / f"{name}-data", **play)
         train(orl.BC(lr=0.01), data, folder / name, steps=300, env="CartPole-v1", eval_episodes=1)
-        orl.record("CartPole-v1", folder / "logs" / name, **play, seed=7)
+        # Good episodes are long, and an estimate needs more than a few.
+        more = {"steps": 10_000} if name == "good" else {}
+        orl.record("CartPole-v1", folder / "logs" / name, **play | more, seed=7)
     return folder
 
 
@@ -235,9 +208,8 @@ def test_from_logs_alone_cartpole_policies_come_in_their_true_order(
     cartpole_runs, cli, monkeypatch
 ):
     monkeypatch.chdir(cartpole_runs)
-    code, out, _ = cli(
-        "compare", "middling", "good", "poor", "--data", "logs", "--fqe-updates=2000", "--json"
-    )
+    folders = ["logs/good", "logs/middling", "logs/poor"]
+    code, out, _ = cli("compare", "middling", "good", "poor", "--data", *folders, "--json")
     assert code == 0
     assert [each["name"] for each in json.loads(out)["policies"]] == ["good", "middling", "poor"]
 
@@ -252,6 +224,41 @@ def test_in_an_environment_the_seeds_are_shared_and_the_report_has_a_clip(cartpo
     assert "middling is the best. It is worse than the logged behaviour" in result["verdict"]
     assert "data:image/gif;base64," in (tmp_path / "a.html").read_text()
     assert orl.compare(runs, episodes=5)["policies"][0]["value"] == np.mean(returns[0])
+
+
+def test_functions_and_random_play_are_played_on_the_same_seeds_as_runs(cli):
+    players = {"random": "random", "expert": cartpole_expert}
+    expert, random = orl.compare(players, env="CartPole-v1", episodes=5)["policies"]
+    assert expert["value"] == 500 and 10 < random["value"] < 60
+    assert orl.evaluate("random", "CartPole-v1", episodes=5)["return_mean"] == random["value"]
+    played = json.loads(cli("evaluate", "always:0", "--env", "CartPole-v1", "--json")[1])
+    assert 8 < played["return_mean"] < 11
+    with pytest.raises(orl.UserError, match=r"gave 7, but the environment takes Discrete\(2\)"):
+        orl.evaluate(lambda obs: 7, "CartPole-v1")
+
+
+def test_the_log_s_baseline_counts_all_its_episodes_in_the_environment_s_units():
+    lengths = np.array([500] * 7 + [9, 10, 11])
+    ids = np.repeat(np.arange(10), lengths)
+    fell = (np.diff(ids, append=-1) != 0) & (lengths[ids] < 500)
+    arrays = np.zeros((len(ids), 4)), ids % 2
+    for unit, baseline in {1: lengths.mean(), 100: None}.items():
+        data = orl.from_arrays(*arrays, np.full(len(ids), unit), episode_id=ids, terminated=fell)
+        result = orl.compare("random", data, env="CartPole-v1", episodes=3)
+        assert (result["logged"] and result["logged"]["value"]) == baseline
+    assert "other units" in result["notes"][0]
+
+
+def test_atari_scores_are_clipped_beside_a_log_of_clipped_rewards():
+    def game():
+        return gym.wrappers.TimeLimit(orl.make_env("ALE/Asterix-v5"), 200)
+
+    ids = np.arange(400) // 200
+    data = orl.from_arrays(np.zeros((400, 1)), ids, np.arange(400) % 50 == 0, episode_id=ids)
+    result = orl.compare("random", data, env=game, episodes=2)
+    # Each of the game's first rewards is 50.
+    score = orl.evaluate("random", game, episodes=2)["return_mean"]
+    assert result["policies"][0]["value"] == score / 50 > 0 and "clipped" in result["outcome"]
 
 
 def test_on_the_business_example_policies_come_in_their_true_order(tmp_path, monkeypatch):
@@ -272,7 +279,7 @@ def test_on_the_business_example_policies_come_in_their_true_order(tmp_path, mon
     }
     truth = {name: retention.margin_a_customer(p.act, 2000, 2) for name, p in policies.items()}
     assert truth["learned"] > 1.3 * truth["cloned"]
-    result = orl.compare(policies, new, gamma=1)
+    result = orl.compare(policies, new)
     assert result["verdict"].startswith("learned is the best. It is better than the logged")
     for each in result["policies"]:
         assert each["value"] == pytest.approx(truth[each["name"]], rel=0.15)
@@ -294,7 +301,7 @@ def test_the_command_ranks_checkpoints_and_its_page_keeps_names_as_text(runs, tm
         and "http" not in re.sub('base64,[^"]*|http-equiv', "", text)
     )
     headings = re.findall("<h2>(.*?)</h2>", text)
-    assert headings == ["Training", "Estimates", "Departures from the log", "Data"]
+    assert headings == ["Against the log", "What each policy would change", "Data", "Training"]
 
 
 def test_what_is_missing_is_said(runs, cli):

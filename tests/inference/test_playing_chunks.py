@@ -109,11 +109,6 @@ def test_what_does_not_go_with_chunks_or_flows_says_so(tmp_path):
         train(orl.BC(), rewarded, tmp_path / "b", chunk=4, play=8)
     with pytest.raises(orl.UserError, match="Flow needs continuous actions"):
         train(FLOW, logged(discrete=True), tmp_path / "c")
-    with pytest.raises(orl.UserError, match="has no density"):
-        orl.evaluate_offline(train(FLOW, rewarded, tmp_path / "d").policy, rewarded)
-    with pytest.raises(orl.UserError, match="acts in chunks"):
-        orl.evaluate_offline(
-            train(orl.MARWIL(), rewarded, tmp_path / "e", chunk=2).policy, rewarded
-        )
+    train(orl.MARWIL(), rewarded, tmp_path / "e", chunk=2)
     with pytest.raises(orl.UserError, match=r"chunk\n +saved: 2\n +new: +3"):
         orl.train(data=rewarded, out=tmp_path / "e", resume=True, chunk=3)

@@ -48,7 +48,7 @@ def test_an_outcome_ends_its_episode_and_other_cuts_bootstrap(cost, value, tmp_p
 
 
 @pytest.mark.parametrize("length", [1, 3])
-def test_every_estimator_counts_it(length, tmp_path):
+def test_every_estimator_counts_it(length):
     is_last = np.arange(200 * length) % length == length - 1
     rng = np.random.default_rng(0)
     obs = np.arange(len(is_last)) % length + 0.5
@@ -56,8 +56,7 @@ def test_every_estimator_counts_it(length, tmp_path):
     data = orl.from_arrays(
         obs, rng.integers(2, size=len(obs)), is_last * 1.0, truncated=is_last, extras=extras
     )
-    policy = train(orl.BC(), data, tmp_path, steps=50).policy
-    result = orl.evaluate_offline(policy, data, gamma=1, greedy=False, fqe_updates=300)
+    result = orl.evaluate_offline("random", data)
     values = {name: each["value"] for name, each in result["estimates"].items()}
     assert values == pytest.approx(dict.fromkeys(["is", "wis", "dr", "fqe"], 1), abs=0.1)
     assert result["data_return"]["value"] == 1
