@@ -7,6 +7,7 @@ from offline_rl.core.column_names import root
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import read
+from offline_rl.data.reading import check_same_order
 from offline_rl.data.source import Source
 from offline_rl.inference.policy import Policy
 from offline_rl.loader.preparing import baked
@@ -27,6 +28,7 @@ def with_columns_of(policy: Policy, source: Source) -> Source:
     if not wanted or not has_all or wanted == reading.of_observations().roles:
         return source
     if source.arguments is None or "path" not in source.arguments:
+        check_same_order(policy._features.reading, reading)
         raise UserError(
             f"The policy observes {dict(wanted)}, and this data was read with other columns. To "
             "have it read for each policy, give a Dataset that comes straight from files."
