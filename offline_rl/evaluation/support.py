@@ -32,7 +32,7 @@ _LEAST_NOISE = 0.1
 # The width of the kernel that matches amounts, as a share of the logger's noise.
 _KERNEL_WIDTH = 0.8
 # Fitted Q extrapolates where it gives steps negative weights. This much of the total is allowed.
-_MOST_NEGATIVE = 0.5
+_MOST_NEGATIVE = 0.25
 _FEWEST_FITTED_EPISODES = 7
 _FEWEST_WEIGHTED_EPISODES = 40
 
