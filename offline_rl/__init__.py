@@ -28,6 +28,7 @@ _MODULE_OF = {
     "batches": "loader.batches",
     "Model": "models.config",
     "Algorithm": "algorithms.base",
+    "Auto": "algorithms.auto",
     "BC": "algorithms.bc",
     "MARWIL": "algorithms.marwil",
     "IQL": "algorithms.iql",
@@ -52,7 +53,7 @@ _MODULE_OF = {
     "OfflineRLWarning": "core.errors",
 }
 __all__ = [
-    "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "DataError", "Dataset", "Episode",
+    "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "Auto", "DataError", "Dataset", "Episode",
     "EpisodeBuffer", "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC", "Scaling",
     "TrainingError", "UserError", "batches", "compare", "evaluate", "evaluate_offline", "export",
     "from_arrays", "from_ray", "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare",
@@ -60,6 +61,7 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from offline_rl.algorithms.auto import Auto
     from offline_rl.algorithms.base import Algorithm
     from offline_rl.algorithms.bc import BC
     from offline_rl.algorithms.cql import CQL

@@ -30,13 +30,13 @@ class Run:
 RUNS = {
     "bc": Run(orl.BC(), 30_000),
     "marwil": Run(orl.MARWIL(advantage="td"), 40_000),
-    "iql": Run(orl.IQL(gamma=0.97, beta=20, target_rate=0.02), 80_000, on_rewards=ScaleRewards()),
-    "td3bc": Run(orl.TD3BC(lr=1e-3, target_rate=0.02), 80_000),
-    "cql": Run(orl.CQL(alpha=1.5, samples=1, target_rate=0.02), 30_000),
+    "iql": Run(orl.IQL(gamma=0.97, beta=20), 80_000, on_rewards=ScaleRewards()),
+    "td3bc": Run(orl.TD3BC(alpha=2.5), 80_000),
+    "cql": Run(orl.CQL(alpha=1.5), 30_000),
     "rebrac": Run(orl.ReBRAC(policy_penalty=0.05, critic_penalty=0.1, target_rate=0.04), 40_000),
 }
 BY_TASK = {
-    ("td3bc", "halfcheetah"): Run(orl.TD3BC(alpha=15, lr=1e-3, target_rate=0.02), 80_000),
+    ("td3bc", "halfcheetah"): Run(orl.TD3BC(alpha=15), 80_000),
     # A fall is all that matters here. Longer targets carry it back to its cause sooner.
     ("marwil", "hopper"): Run(
         orl.MARWIL(advantage="td_on_returns", beta=3, gamma=0.997, episode_weight=0), 20_000

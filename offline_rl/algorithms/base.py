@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,8 @@ class Algorithm(Configurable):
     Args:
         batch_size: Samples in one update, over all learners. For a recurrent model, sequences.
         grad_clip: The largest gradient norm, for each network.
-        decay_steps: The learning rate follows a cosine down to 2% over this many updates.
+        decay_steps: The learning rate follows a cosine down to 2% over this many updates. The
+            default is the whole run if its length is left to the data, and otherwise no decay.
     """
 
     lr: float = 1e-3
@@ -31,6 +32,8 @@ class Algorithm(Configurable):
     weight_decay: float = 0.0
     grad_clip: float | None = None
     decay_steps: int | None = None
+    # The fields whose default of None follows the data. A resumed run keeps its own.
+    _from_data: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         require_positive(
@@ -154,8 +157,8 @@ class RunningMean(nn.Module):
         self.register_buffer("weight", torch.zeros((), dtype=torch.float64))
 
     def forward(self, value: Tensor | None = None) -> Tensor:
-        """Returns the average, after updating it with `value` if one is given."""
-        if value is not None:
+        """Returns the average. In training mode, a `value` updates it first."""
+        if value is not None and self.training:
             self.total.lerp_(value.double(), self.rate)
             self.weight.mul_(1 - self.rate).add_(self.rate)
         return (self.total / self.weight.clamp(min=self.rate)).float()

@@ -1,60 +1,51 @@
 """IQL: Kostrikov et al. 2021, "Offline Reinforcement Learning with Implicit Q-Learning"."""
 
 import dataclasses
-import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
+from offline_rl.algorithms.base import Networks, UpdateContext
+from offline_rl.algorithms.q_learning import QLearning
+from offline_rl.algorithms.scales import Tilt, exponential_weights
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.networks import Batch, NetworkFactory
 
+_TARGETS = ("q1_target", "q2_target")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class IQL(Algorithm):
+class IQL(QLearning):
     """Learns the value of the best logged actions, and clones those with exp(beta * advantage).
 
     Args:
         expectile: From 0.5, the data's own value, towards 1, that of its best actions.
-        target_rate: How far the target networks follow after each update.
-        reward_scale: Multiplies the rewards. `beta` assumes advantages of about 1.
+        beta: The paper has 3. By default it follows the size of the advantages: see `Tilt`.
     """
 
     expectile: float = 0.8
-    beta: float = 3.0
-    gamma: float = 0.99
-    n_step: int | tuple[int, int] = 1
-    target_rate: float = 0.01
+    beta: float | None = None
     max_weight: float = 100.0
-    reward_scale: float = 1.0
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "reward_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0.5, 0.9999, expectile=self.expectile)
-        require_positive(target_rate=self.target_rate, max_weight=self.max_weight)
-
-    def needs(self) -> dict[str, Any]:
-        return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
+        require_positive(max_weight=self.max_weight)
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
-        critics = {"q1": make.q(), "q2": make.q()}
-        targets = {
-            f"{name}_target": make.lagged(critic, self.target_rate)
-            for name, critic in critics.items()
-        }
-        return {"policy": make.policy(), "value": make.value(), **critics, **targets}
-
-    def critics(self) -> tuple[str, ...]:
-        return ("q1", "q2")
+        critics = self._with_targets(make, {"q1": make.q(), "q2": make.q()})
+        tilt = {"tilt": Tilt(beta=3)} if self.beta is None else {}
+        return {"policy": make.policy(), "value": make.value(), **critics, **tilt}
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         action = batch["action"]
         with torch.no_grad():
-            q = torch.minimum(nets["q1_target"](batch, action), nets["q2_target"](batch, action))
+            q_targets = torch.stack([nets[name](batch, action) for name in _TARGETS])
+            q = q_targets.amin(0)
             next_value = nets["value"](batch, "next")
-            td_target = self.reward_scale * batch["reward"] + batch["discount"] * next_value
+            td_target = nets["units"](batch, step) + batch["discount"] * next_value
 
         advantage = q - nets["value"](batch)
         expectile_weight = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
@@ -64,13 +55,28 @@ class IQL(Algorithm):
         q2 = nets["q2"](batch, action)
         q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
 
-        log_weight = self.beta * advantage.detach()
-        weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
-        policy_loss = -weight * nets["policy"](batch).log_prob(action)
+        policy = nets["policy"](batch)
+        if self.beta is None:
+            log_weight = _tilt(nets, batch, policy.mode(), q_targets, step)
+        else:
+            log_weight = self.beta * advantage
+        weight = exponential_weights(log_weight, self.max_weight)
+        policy_loss = -weight * policy.log_prob(action)
         return {
             "loss": value_loss + q_loss + policy_loss,
             "value_loss": value_loss,
             "q_loss": q_loss,
             "policy_loss": policy_loss,
+            "weight": weight,
             "q": q,
         }
+
+
+@torch.no_grad()
+def _tilt(nets: Networks, batch: Batch, own: Any, q_targets: Tensor, step: UpdateContext) -> Tensor:
+    """Sets the logged action against the policy's `own`, so that errors about the state cancel."""
+    q_own = torch.stack([nets[name](batch, own) for name in _TARGETS])
+    encode = nets["q1"].actions.encode
+    gain, doubt = (q_targets - q_own).mean(0), q_targets[0] - q_targets[1]
+    log_weight: Tensor = nets["tilt"](gain, doubt, encode(batch["action"]) - encode(own), step)
+    return log_weight

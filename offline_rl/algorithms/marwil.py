@@ -3,16 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
+from offline_rl.algorithms.scales import TINY, Tilt, exponential_weights
 from offline_rl.core.errors import UserError, require_choice, require_positive
 from offline_rl.models.networks import Batch, NetworkFactory
 
-_TINY = 1e-30
+_PAPER_BETA = 2.0
+# A learned advantage is doubted by this much, in units of the TD errors.
+_DOUBT = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,33 +23,44 @@ class MARWIL(Algorithm):
     """Cloning in which each step counts exp(beta * advantage / the advantages' running scale).
 
     Args:
-        advantage: `returns` uses whole episodes. `td` uses one step, for data with no time order.
-            `td_on_returns` learns values as the first does, and judges each action as the second.
+        beta: The default is 2.
+        advantage: By default a network learns the mean TD error of each action. With a `beta`,
+            `episode_weight` or `lapses`, the default is `returns`, which uses whole episodes, as
+            the paper does. `td` uses one step. `td_on_returns` learns values as the first does, and
+            judges each action as the second.
         episode_weight: How much the whole episode's standing adds to a step's advantage. The value
             network may tell who is playing, and good play then has no advantage of its own. 0 is
-            the paper's method, and `td` has no episodes.
+            the paper's method, and one-step advantages have no episodes.
         lapses: For discrete actions, where poor episodes are erratic rather than wrong on purpose.
             Their standing then gives the chance that an action was meant, in place of a weight.
         scale_rate: How fast the running scales follow the batches.
     """
 
-    beta: float = 2.0
+    beta: float | None = None
     gamma: float = 0.99
-    advantage: str = "returns"
+    advantage: str | None = None
     episode_weight: float = 1.0
     lapses: bool = False
     max_weight: float = 20.0
     scale_rate: float = 0.01
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "advantage")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("advantage", self.advantage, "returns", "td", "td_on_returns")
+        require_choice("advantage", self.advantage, None, "returns", "td", "td_on_returns")
         require_positive(max_weight=self.max_weight, scale_rate=self.scale_rate)
         if self.lapses and self.advantage == "td":
             raise UserError("MARWIL's lapses need whole episodes. Choose another advantage.")
 
+    @property
+    def _is_learned(self) -> bool:
+        is_paper_s = self.beta is not None or self.lapses or self.episode_weight != 1
+        return self.advantage is None and not is_paper_s
+
     def needs(self) -> dict[str, Any]:
         needs = {"gamma": self.gamma, "columns": ["reward"]}
+        if self._is_learned:
+            return needs | {"n_step": "chunk"}
         if self.advantage == "td":
             return needs | {"n_step": 1}
         if self.advantage == "td_on_returns":
@@ -60,7 +74,10 @@ class MARWIL(Algorithm):
             name: RunningMean(self.scale_rate)
             for name in ("return_mean", "return_variance", "advantage_square")
         }
-        return {"policy": make.policy(), "value": make.value(), **means}
+        networks = {"policy": make.policy(), "value": make.value(), **means}
+        if self._is_learned:
+            networks |= {"advantage": make.q(), "tilt": Tilt(_PAPER_BETA)}
+        return networks
 
     def critics(self) -> tuple[str, ...]:
         return ("value",)
@@ -78,7 +95,7 @@ class MARWIL(Algorithm):
             returns = self._returns(nets, batch)
             return_mean = nets["return_mean"](step.mean(returns))
             return_variance = nets["return_variance"](step.mean((returns - return_mean) ** 2))
-            return_std = (return_variance + _TINY).sqrt()
+            return_std = (return_variance + TINY).sqrt()
         value_error = (returns - return_mean) / return_std - nets["value"](batch)
 
         residual = value_error.detach() * return_std
@@ -87,21 +104,26 @@ class MARWIL(Algorithm):
             # The luck of all later steps drops out.
             advantage = _td_target(nets, batch) - (returns - residual)
         advantage_square = nets["advantage_square"](step.mean(advantage**2))
-        advantage_scale = (advantage_square + _TINY).sqrt()
-        log_weight = self.beta * advantage / advantage_scale
+        advantage_scale = (advantage_square + TINY).sqrt()
         policy = nets["policy"](batch)
         log_prob = policy.log_prob(batch["action"])
+        value_loss = 0.5 * value_error**2
+        beta = _PAPER_BETA if self.beta is None else self.beta
+        if self._is_learned:
+            log_weight, fit_loss = _learned(nets, batch, policy, advantage / advantage_scale, step)
+            value_loss = value_loss + fit_loss
+        else:
+            log_weight = beta * advantage / advantage_scale
         if self.episode_weight and "mean_return" in batch:
-            standing = self.beta * self.episode_weight * _standing(batch, step)
+            standing = beta * self.episode_weight * _standing(batch, step)
             if self.lapses:
                 log_prob = _with_lapses(log_prob, policy._uniform_log_prob(), standing, step)
             else:
                 log_weight = log_weight + standing
-        weight = log_weight.clamp(max=math.log(self.max_weight)).exp()
+        weight = exponential_weights(log_weight, self.max_weight)
 
         policy_loss = -weight * log_prob
-        value_loss = 0.5 * value_error**2
-        unexplained = _variance(residual, step) / (_variance(returns, step) + _TINY)
+        unexplained = _variance(residual, step) / (_variance(returns, step) + TINY)
         return {
             "loss": policy_loss + value_loss,
             "policy_loss": policy_loss,
@@ -110,19 +132,33 @@ class MARWIL(Algorithm):
             "advantage_scale": advantage_scale,
             "weight": weight,
             "clipped_share": (log_weight > math.log(self.max_weight)).float(),
-            "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + _TINY),
+            "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + TINY),
             "explained_variance": 1 - unexplained,
         }
 
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
         """Each step's return, bootstrapped from the value of the next or the last observation."""
-        if self.advantage == "td":
+        if "returns" not in batch:
             return _td_target(nets, batch)
         bootstrap = 0
         # The batch has no last observations where every episode terminated.
         if "last_obs" in batch:
             bootstrap = batch["last_discount"] * _value(nets, batch, "last")
         return batch["returns"] + bootstrap
+
+
+def _learned(
+    nets: Networks, batch: Batch, policy: Any, td_error: Tensor, step: UpdateContext
+) -> tuple[Tensor, Tensor]:
+    """The log-weights, and the loss of the network that predicts each action's mean TD error."""
+    network = nets["advantage"]
+    predicted = network(batch, batch["action"])
+    with torch.no_grad():
+        own = policy.mode()
+        gain = predicted - network(batch, own)
+        gap = network.actions.encode(batch["action"]) - network.actions.encode(own)
+        log_weight = nets["tilt"](gain, torch.full_like(gain, _DOUBT), gap, step)
+    return log_weight, 0.5 * (predicted - td_error) ** 2
 
 
 @torch.no_grad()
@@ -144,7 +180,7 @@ def _standing(batch: Batch, step: UpdateContext) -> Tensor:
     gain = gain * batch["beyond_horizon"]
     size = step.mean(batch["returns"].abs())
     # Where all returns are equal, this keeps rounding errors from passing for a difference.
-    return gain / (_variance(batch["returns"], step).sqrt() + 1e-3 * size + _TINY)
+    return gain / (_variance(batch["returns"], step).sqrt() + 1e-3 * size + TINY)
 
 
 def _with_lapses(
@@ -156,7 +192,7 @@ def _with_lapses(
     own states, which a good player seldom reaches, without teaching the policy to be erratic.
     """
     is_better = (standing > 0).float()
-    of_the_better = step.mean(is_better * standing) / (step.mean(is_better) + _TINY)
+    of_the_better = step.mean(is_better * standing) / (step.mean(is_better) + TINY)
     log_meant = (standing - of_the_better).clamp(max=0)
     log_lapsed = (-log_meant.expm1()).log()
     return torch.logaddexp(log_meant + log_prob, log_lapsed + uniform_log_prob)

@@ -1,12 +1,14 @@
 """What TD3+BC and ReBRAC take from TD3 (Fujimoto et al. 2018): its networks and its critics."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
+from offline_rl.algorithms.base import Networks, UpdateContext
+from offline_rl.algorithms.q_learning import QLearning
+from offline_rl.algorithms.trust import TrustRegion
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.heads import DeterministicSettings
 from offline_rl.models.networks import Batch, NetworkFactory
@@ -15,59 +17,68 @@ _TINY = 1e-8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TD3Base(Algorithm):
+class TD3Base(QLearning):
     """Twin critics, a deterministic policy that learns less often, and a target network of each.
 
     Args:
         policy_lr: The policy's learning rate, if not `lr`.
         policy_every: The policy and the target networks move once in this many updates.
-        target_rate: How far the target networks then follow.
         target_noise: The spread of the noise on the next action, whose range counts as -1 to 1.
         noise_clip: The limit of that noise.
-        reward_scale: Multiplies the rewards.
     """
 
-    lr: float = 3e-4
-    gamma: float = 0.99
-    n_step: int | tuple[int, int] = 1
     policy_lr: float | None = None
     policy_every: int = 2
-    target_rate: float = 0.005
     target_noise: float = 0.2
     noise_clip: float = 0.5
-    reward_scale: float = 1.0
     _layer_norm: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(
-            policy_lr=self.policy_lr, policy_every=self.policy_every, target_rate=self.target_rate
-        )
+        require_positive(policy_lr=self.policy_lr, policy_every=self.policy_every)
         require_within(0, 2, target_noise=self.target_noise, noise_clip=self.noise_clip)
-
-    def needs(self) -> dict[str, Any]:
-        return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         make.require_continuous(type(self).__name__, instead="IQL or CQL")
-        online = {
+        online: dict[str, nn.Module] = {
             "policy": make.policy(head=DeterministicSettings()),
             "q1": make.q(layer_norm=self._layer_norm),
             "q2": make.q(layer_norm=self._layer_norm),
         }
-        targets = {
-            f"{name}_target": make.lagged(network, self.target_rate, every=self.policy_every)
-            for name, network in online.items()
-        }
-        return {**online, **targets}
-
-    def critics(self) -> tuple[str, ...]:
-        return ("q1", "q2")
+        trust = {"trust": TrustRegion(make)} if self._follows_data else {}
+        return {**self._with_targets(make, online, every=self.policy_every), **trust}
 
     def learning_rate(self, network: str) -> float:
         if network == "policy" and self.policy_lr:
             return self.policy_lr
         return self.lr
+
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
+        with torch.no_grad():
+            next_q = self._next_q(nets, batch, step)
+            td_target = nets["units"](batch, step) + batch["discount"] * next_q
+        q1 = nets["q1"](batch, batch["action"])
+        q2 = nets["q2"](batch, batch["action"])
+        q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
+        terms = {"loss": q_loss, "q_loss": q_loss, "q": q1}
+        if not step.every(self.policy_every):
+            return terms
+
+        action = nets["policy"](batch).encoded
+        if self._follows_data:
+            terms |= nets["trust"](nets["q1"], batch, action, step)
+        else:
+            terms |= self._policy_terms(nets, batch, action, step)
+        return terms | {"loss": q_loss + terms["policy_loss"] + terms.get("clone_loss", 0)}
+
+    def _next_q(self, nets: Networks, batch: Batch, step: UpdateContext) -> Tensor:
+        return self._next_action_and_q(nets, batch, step)[1]
+
+    def _policy_terms(
+        self, nets: Networks, batch: Batch, action: Tensor, step: UpdateContext
+    ) -> dict[str, Tensor]:
+        """The paper's `policy_loss` for the policy's `action`, which is scaled to [-1, 1]."""
+        raise NotImplementedError
 
     def _next_action_and_q(
         self, nets: Networks, batch: Batch, step: UpdateContext
@@ -79,13 +90,6 @@ class TD3Base(Algorithm):
         q1 = nets["q1_target"](batch, action, "next", encoded=True)
         q2 = nets["q2_target"](batch, action, "next", encoded=True)
         return action, torch.minimum(q1, q2)
-
-    def _critic_terms(self, nets: Networks, batch: Batch, next_q: Tensor) -> dict[str, Tensor]:
-        td_target = self.reward_scale * batch["reward"] + batch["discount"] * next_q
-        q1 = nets["q1"](batch, batch["action"])
-        q2 = nets["q2"](batch, batch["action"])
-        q_loss = (q1 - td_target) ** 2 + (q2 - td_target) ** 2
-        return {"loss": q_loss, "q_loss": q_loss, "q": q1}
 
     @staticmethod
     def _normalised(q: Tensor, step: UpdateContext) -> Tensor:

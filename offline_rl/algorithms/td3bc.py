@@ -1,8 +1,8 @@
 """TD3+BC: Fujimoto and Gu 2021, "A Minimalist Approach to Offline Reinforcement Learning"."""
 
 import dataclasses
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import Networks, UpdateContext
@@ -16,28 +16,22 @@ class TD3BC(TD3Base):
     """A deterministic policy that climbs a critic, and is pulled towards the logged actions.
 
     Args:
-        alpha: The critic's weight against that pull. At 0 it only clones.
+        alpha: The critic's weight against that pull. At 0 it only clones, and the paper has 2.5.
+            By default the policy strays about as far as the logger's own noise did.
     """
 
-    alpha: float = 2.5
+    alpha: float | None = None
+    _from_data: ClassVar[tuple[str, ...]] = ("alpha", "reward_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(0, float("inf"), alpha=self.alpha)
+        require_within(0, float("inf"), alpha=self.alpha or 0)
 
-    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
-        with torch.no_grad():
-            _, next_q = self._next_action_and_q(nets, batch, step)
-        terms = self._critic_terms(nets, batch, next_q)
-        if not step.every(self.policy_every):
-            return terms
-
-        action = nets["policy"](batch).encoded
+    def _policy_terms(
+        self, nets: Networks, batch: Batch, action: Tensor, step: UpdateContext
+    ) -> dict[str, Tensor]:
+        assert self.alpha is not None
         q = without_gradient(nets["q1"], batch, action, encoded=True)
         distance = (action - nets["q1"].actions.encode(batch["action"])).square().mean(-1)
         policy_loss = distance - self.alpha * self._normalised(q, step)
-        return terms | {
-            "loss": terms["loss"] + policy_loss,
-            "policy_loss": policy_loss,
-            "distance": distance,
-        }
+        return {"policy_loss": policy_loss, "distance": distance}

@@ -75,9 +75,7 @@ class RunFolder:
         damage = None
         for step in reversed(self.steps()):
             try:
-                checkpoint = checkpoint_files.read(
-                    self.storage, self.checkpoint_path(step), ("policy", "learner")
-                )
+                checkpoint = self._read(step)
             except DamagedError as error:
                 if damage is None:
                     damage = error
@@ -88,6 +86,11 @@ class RunFolder:
         if damage:
             raise UserError(f"{damage} No earlier one is whole. Start a new run in another folder.")
         return None
+
+    def _read(self, step: int) -> Checkpoint:
+        return checkpoint_files.read(
+            self.storage, self.checkpoint_path(step), ("policy", "learner")
+        )
 
     def save(self, checkpoint: Checkpoint) -> None:
         with self.writing():
@@ -100,6 +103,14 @@ class RunFolder:
         steps = [step for step in self.steps() if step <= up_to]
         for step in set(steps[:-last]) - set(also_keep):
             checkpoint_files.remove(self.storage, self.checkpoint_path(step))
+
+    def go_back_to(self, step: int) -> Checkpoint:
+        """Reads this checkpoint, and removes the later ones."""
+        checkpoint = self._read(step)
+        for later in self.steps():
+            if later > step:
+                checkpoint_files.remove(self.storage, self.checkpoint_path(later))
+        return checkpoint
 
     def read_json(self, name: str, shape: Any) -> Any:
         """The content of a JSON file in the folder, or None if there is no such file."""

@@ -170,6 +170,16 @@ class CheckpointManifest(RunConfig):
     files: dict[str, str]
 
 
+class AutoRecord(TypedDict):
+    """`auto.json`, as far as a stopped search needs it."""
+
+    algorithm: Described
+    read: _Read | _Mix | None
+    settings: dict[str, Any]
+    unsaved: list[str]
+    updates: NotRequired[dict[str, Count]]
+
+
 class Best(TypedDict):
     """`best.json`."""
 

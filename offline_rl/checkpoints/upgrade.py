@@ -20,6 +20,7 @@ _ADDED_FIELDS: dict[type, dict[str, Any]] = {
     CQL: {"learns_values": False},
     FrameStack: {"pad": "zeros"},
 }
+_USUAL_STEPS = 5000
 # A sketch kept at most 4,096 hashes of eight bytes, in base64.
 _FULL_SKETCH_CHARACTERS = 4096 * 8 * 4 // 3
 
@@ -64,6 +65,8 @@ def upgraded(saved: Any) -> Any:
     run["algorithm"] = _with_added_fields(run["algorithm"])
     run["connectors"] = list(map(_with_added_fields, run["connectors"]))
     run["settings"] = {"fast": True} | run["settings"]
+    if not run["settings"].get("steps") and not run["settings"].get("max_seconds"):
+        run["settings"]["steps"] = _USUAL_STEPS
     run["data"] = _data(run["data"])
     # It named one of two ways to sample, and now there is one.
     run.pop("sampling", None)

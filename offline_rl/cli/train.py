@@ -22,7 +22,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 
 
 @click.command()
-@click.argument("algorithm", required=False, metavar="bc|marwil|iql|cql|td3bc|rebrac|flow")
+@click.argument("algorithm", required=False, metavar="auto|bc|marwil|iql|cql|td3bc|rebrac|flow")
 @options.data("Files, folders, globs or URIs.")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
 @click.option(
@@ -33,7 +33,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
     help="A run's config.json, to repeat it; or JSON, TOML or YAML with any of these flags.",
 )
 @click.option("--env", metavar="ID", help="Evaluate in this environment.")
-@click.option("--steps", type=int, help="Updates, in total.  [default: 5000]")
+@click.option("--steps", type=int, help="Updates, in total. The default follows the data.")
 @click.option("--max-seconds", type=float, help="Stop after training this long.")
 @click.option("--stop-return", type=float, help="Stop once an evaluation reaches this.")
 @click.option("--batch-size", type=int, help="Over all learners.  [default: 256]")
@@ -42,7 +42,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option(
     "--advantage",
     type=click.Choice(["returns", "td", "td_on_returns"]),
-    help="MARWIL: td is for data with no time order.",
+    help="MARWIL: where advantages come from, if not from a network.",
 )
 @click.option(
     "--set",
@@ -61,7 +61,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 )
 @click.option(
     "--action-scale",
-    type=click.Choice(["raw", "normalized"]),
+    type=click.Choice(["auto", "raw", "normalized"]),
     help="normalized: the data's ±1 means the environment's bounds.",
 )
 @click.option(
@@ -135,7 +135,9 @@ def train(
     is_sweep = bool(sweep) or "seeds" in arguments
     resumed = _saved_config(arguments["out"]) if "resume" in arguments else {}
     saved = resumed or config.run
-    if "resume" in arguments and not saved and not (algorithm and data):
+    if "resume" in arguments and not saved and not algorithm and _is_choosing(arguments["out"]):
+        algorithm = "auto"
+    elif "resume" in arguments and not saved and not (algorithm and data):
         raise orl.UserError(f"{arguments['out']} holds no run to resume. Check the path.")
 
     changes |= options.take(arguments, "batch_size", "lr", "grad_clip", "advantage")
@@ -208,6 +210,13 @@ def _saved_config(out: str) -> dict[str, Any]:
     return RunFolder(out).read_config() or {}
 
 
+def _is_choosing(out: str) -> bool:
+    from offline_rl.checkpoints.folder import RunFolder
+    from offline_rl.training.auto.choosing import has_begun
+
+    return has_begun(RunFolder(out))
+
+
 def _parse_fields(pairs: tuple[str, ...]) -> dict[str, Any]:
     """Reads `--set NAME=VALUE`."""
     split = (pair.partition("=") for pair in pairs)
@@ -240,10 +249,13 @@ def _literal(text: str) -> Any:
 
 def _base_algorithm(name: str | None, saved: dict[str, Any]) -> "orl.Algorithm":
     """The saved run's algorithm, unless `name` asks for another, which starts from its defaults."""
+    from offline_rl.algorithms.td3 import TD3Base
     from offline_rl.core import serialization
 
     family = serialization.family(orl.Algorithm)
-    known = {cls.__name__.lower(): cls for cls in family if cls.loss is not orl.Algorithm.loss}
+    trainable = [cls for cls in family if cls.loss is not orl.Algorithm.loss and cls is not TD3Base]
+    trainable.insert(0, orl.Auto)
+    known = {cls.__name__.lower(): cls for cls in trainable}
     described = saved.get("algorithm")
     if described and (name is None or _class_name(described).lower() == name.lower()):
         return serialization.restore(orl.Algorithm, described, "algorithm")

@@ -101,3 +101,13 @@ def _with_part(
             inner = block.columns.get(column_names.PART, np.zeros(block.steps, np.int32))
             block = block.replace(columns=block.columns | {column_names.PART: first + inner})
         yield block
+
+
+def by_part(block: Episodes) -> Iterator[tuple[int, Episodes]]:
+    """A block's episodes from each dataset of a mix, with its number. Other data is all part 0."""
+    if column_names.PART not in block.columns:
+        yield 0, block
+        return
+    parts = block.columns[column_names.PART][block.offsets[:-1]]
+    for part in np.unique(parts).tolist():
+        yield part, block.select(np.flatnonzero(parts == part))

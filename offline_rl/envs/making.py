@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.envs import registration
 
-from offline_rl.core.errors import UserError, warn
+from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Space, Spaces
 
 Env = gym.Env[Any, Any]
@@ -29,8 +29,8 @@ def make_env(id: str, **kwargs: Any) -> Env:
     """The Gymnasium environment with this id. `kwargs` go to `gymnasium.make`.
 
     Atari games follow RL Unplugged: sticky actions 0.25, frame skip 4, single grey 84x84 frames,
-    no start no-ops, and games of at most 27,000 steps. An id that ends in `?sticky=0` has no
-    sticky actions.
+    no start no-ops, and games of at most 27,000 steps. A v4 id has no sticky actions, as its name
+    means, and an id that ends in `?sticky=0.25` or `?sticky=0` chooses.
     """
     id, sticky = _split_sticky(id)
     try:
@@ -39,11 +39,8 @@ def make_env(id: str, **kwargs: Any) -> Env:
             if sticky:
                 raise UserError(f"?sticky is for Atari games, and {id!r} is none.")
             return gym.make(id, **kwargs)
-        if _STICKY not in sticky | kwargs and spec.kwargs.get(_STICKY) == 0:
-            warn(
-                f"{id} is played with sticky actions of 0.25, as in RL Unplugged, though its name "
-                f"means none. Choose with the id '{id}?sticky=0' or '{id}?sticky=0.25'."
-            )
+        if spec.kwargs.get(_STICKY) == 0:
+            sticky = {_STICKY: 0.0} | sticky
         emulator = gym.make(spec.id, **(ATARI | sticky | kwargs))
         return gym.wrappers.AtariPreprocessing(emulator, noop_max=0)
     except (gym.error.Error, ImportError) as error:

@@ -76,8 +76,7 @@ def compare(
         env = env or in_env.own_env(players)
         comparison, about = in_env.played(players, env, source, episodes, seed, greedy, progress)
 
-    ranking = verdicts.ranked(names, comparison)
-    result = {"verdict": verdicts.verdict(ranking, about["outcome"]), **ranking, **about}
+    result = _result(names, comparison, about)
     for message in result["warnings"]:
         warn(message)
     if report is not None:
@@ -85,6 +84,21 @@ def compare(
 
         write_report(report, result, [players[index] for index in comparison.order], source, env)
     return result
+
+
+def cross_fitted(
+    pairs: Mapping[str, Sequence[Player]], source: Source, progress: bool
+) -> dict[str, Any]:
+    """As `compare`, for pairs of policies that trained on opposite halves of `source`."""
+    players = [player for pair in pairs.values() for player in pair]
+    names = [name for name in pairs for _ in range(2)]
+    options = on_logs.Options(progress=progress, cross_fitted=True)
+    return _result(list(pairs), *_on_log(names, players, source, options))
+
+
+def _result(names: Sequence[str], comparison: Comparison, about: dict[str, Any]) -> dict[str, Any]:
+    ranking = verdicts.ranked(names, comparison)
+    return {"verdict": verdicts.verdict(ranking, about["outcome"]), **ranking, **about}
 
 
 def _on_log(

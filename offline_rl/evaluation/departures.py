@@ -17,6 +17,12 @@ def distance(logged: Actions, decisions: Decisions) -> float:
     return float(np.mean(drawn.choice != logged.choice[:, None]) + gaps.mean())
 
 
+def energy_score(logged: Actions, decisions: Decisions) -> float:
+    """It is lowest for the logger's own distribution (Gneiting and Raftery 2007)."""
+    among_draws = np.mean([distance(each, decisions) for each in decisions.draws])
+    return distance(logged, decisions) - float(among_draws) / 2
+
+
 def describe(coder: ActionCoder, logged: Actions, decisions: Decisions) -> dict[str, Any]:
     """Sums up how the policy's first draws differ from the logged actions.
 

@@ -19,7 +19,7 @@ from offline_rl.evaluation import departures, encoding, scoring, segments, sourc
 from offline_rl.evaluation.deciding import FunctionDecider, PolicyDecider
 from offline_rl.evaluation.estimating import Estimates, estimate_all
 from offline_rl.evaluation.intervals import Estimate
-from offline_rl.evaluation.log import Decisions, Log
+from offline_rl.evaluation.log import Actions, Decisions, Log
 from offline_rl.evaluation.players import Player
 from offline_rl.evaluation.scoring import Decider, Scores
 from offline_rl.inference.policy import Policy
@@ -42,6 +42,9 @@ class Options:
     progress: bool = False
     # Whether a logged label that a policy lacks is only an action that it never takes.
     may_lack_actions: bool = True
+    # The players come in pairs that trained on opposite halves of this data. Each pair is judged as
+    # one policy, in each episode by the member that did not train on it.
+    cross_fitted: bool = False
 
 
 @dataclasses.dataclass
@@ -88,7 +91,12 @@ def judge(
     mask = next((scores.steps[name] for name in _MASKS if name in scores.steps), None)
     decisions = [_decisions(scores.of_player(n), coder, mask) for n in range(len(players))]
     unused = _unused_columns(scores, players, source, options.ignore)
-    is_fresh, refusals = _fresh_episodes(names, players, scores, result.notes)
+    if options.cross_fitted:
+        decisions = _of_pairs(players, decisions, scores, log)
+        seen = [np.zeros(log.episodes, bool) for _ in decisions]
+    else:
+        seen = [_trained_on(each, scores.episodes)[scores.is_sampled] for each in players]
+    is_fresh, refusals = _fresh_episodes(names, seen, result.notes)
     for number, each in enumerate(decisions):
         refusals[number] = support.nothing_logged(each, coder.labels) or refusals[number]
     if scores.share < 1:
@@ -132,6 +140,14 @@ def judge(
     result.overall = judged(np.ones(log.episodes, bool))
     result.segments = {label: judged(is_in) for label, is_in in masks.items()}
     return result
+
+
+def misfits(names: Sequence[str], players: Sequence[Player], source: Source) -> list[float]:
+    """For each player, how unlike its sampled actions are to the logged ones."""
+    scores, _ = _scored(names, players, source, Options(greedy=False))
+    coder = _action_coder(scores, players, source)
+    drawn = [_decisions(scores.of_player(n), coder, None) for n in range(len(players))]
+    return [departures.energy_score(coder.logged, each) for each in drawn]
 
 
 def _scored(
@@ -253,15 +269,14 @@ _ALL_TRAINED_ON = "a policy trained on all of these episodes"
 
 
 def _fresh_episodes(
-    names: Sequence[str], players: Sequence[Player], scores: Scores, notes: list[str]
+    names: Sequence[str], seen: Sequence[Array], notes: list[str]
 ) -> tuple[Array, list[str | None]]:
     """Marks the sampled episodes that no policy trained on, and adds a note for each that did.
 
     A policy that would leave too few of them is not judged, and gets the reason.
     """
-    seen = [_trained_on(each, scores.episodes)[scores.is_sampled] for each in players]
-    is_fresh = np.ones(scores.is_sampled.sum(), bool)
-    refusals: list[str | None] = [None] * len(players)
+    is_fresh = np.ones(len(seen[0]), bool)
+    refusals: list[str | None] = [None] * len(seen)
     for number in np.argsort([each.sum() for each in seen], kind="stable"):
         if not seen[number].any():
             continue
@@ -272,6 +287,18 @@ def _fresh_episodes(
             is_fresh &= ~seen[number]
             notes.append(f"{names[number]} {share}, so those are left out of the estimates.")
     return is_fresh, refusals
+
+
+def _of_pairs(
+    players: Sequence[Player], decisions: Sequence[Decisions], scores: Scores, log: Log
+) -> list[Decisions]:
+    merged = []
+    for player, first, second in zip(players[::2], decisions[::2], decisions[1::2], strict=True):
+        is_seen = _trained_on(player, scores.episodes)[scores.is_sampled][log.episode]
+        choice = np.where(is_seen[:, None], second.drawn.choice, first.drawn.choice)
+        amounts = np.where(is_seen[:, None, None], second.drawn.amounts, first.drawn.amounts)
+        merged.append(Decisions(Actions(choice, amounts)))
+    return merged
 
 
 def _trained_on(player: Player, episodes: Columns) -> Array:

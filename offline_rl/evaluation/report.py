@@ -1,7 +1,7 @@
 """Shows a comparison, or one run, as a self-contained HTML page."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from offline_rl.checkpoints.folder import RunFolder
@@ -38,21 +38,31 @@ def write_report(
     env: EnvLike | None,
 ) -> None:
     """Writes the page for a result of `compare`. `players` are in its order, best first."""
+    count = len(result["policies"])
+    title = result["policies"][0]["name"] if count == 1 else f"{count} policies compared"
+    write_page(path, title, result["verdict"], sections(result, players, source, env))
+
+
+def write_page(path: PathLike, title: str, verdict: str, body: Iterable[Html]) -> None:
+    head = [tag("h1", title), tag("p", verdict, class_="verdict")]
+    page.write(path, title, [*head, *body], _STYLE + interval_plot.STYLE)
+
+
+def sections(
+    result: Result, players: Sequence[Player], source: Source | None, env: EnvLike | None
+) -> Iterator[Html]:
     names = [entry["name"] for entry in result["policies"]]
     pairs = zip(names, players, strict=True)
     trained = [(name, player) for name, player in pairs if isinstance(player, Policy)]
-    title = names[0] if len(names) == 1 else f"{len(names)} policies compared"
-    body = [tag("h1", title), tag("p", result["verdict"], class_="verdict")]
     if result["warnings"]:
-        body.append(page.warnings(result["warnings"]))
-    body += _estimates(result)
-    body += _segments(result)
-    body += _departures(result)
+        yield page.warnings(result["warnings"])
+    yield from _estimates(result)
+    yield from _segments(result)
+    yield from _departures(result)
     if env is not None:
-        body += _clip(names[0], players[0], env)
-    body += _data(source, trained)
-    body += _curves(trained)
-    page.write(path, title, body, _STYLE + interval_plot.STYLE)
+        yield from _clip(names[0], players[0], env)
+    yield from _data(source, trained)
+    yield from _curves(trained)
 
 
 def _estimates(result: Result) -> Iterator[Html]:

@@ -32,7 +32,7 @@ from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.config import Model
-from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors
+from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors, evaluating
 from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
@@ -113,12 +113,8 @@ class PolicySpec:
     ) -> Iterator[Policy]:
         """A policy that acts with a learner's own networks, on their device, during the block."""
         acting = {name: networks[name] for name in self.networks}
-        modes = {module: module.training for each in acting.values() for module in each.modules()}
-        try:
+        with evaluating(acting.values()):
             yield self._acting_with(self._chain(stats), acting)
-        finally:
-            for module, is_training in modes.items():
-                module.training = is_training
 
     def _chain(self, stats: Mapping[str, Stats]) -> Chain:
         chain = build(self.connectors, self.inputs, stats, chunk=self.chunk)

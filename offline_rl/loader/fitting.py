@@ -1,9 +1,10 @@
 """Fits a chain's statistics, such as a normaliser's, where the data is read."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -16,6 +17,7 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Spec
+from offline_rl.data.mixing import by_part
 from offline_rl.data.prepared import cache
 from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.source import Source
@@ -29,6 +31,8 @@ Summaries = dict[str, Stats]
 Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 
 _PIECE_BYTES, _MIN_PIECE_ROWS = 2**23, 8
+# With this many copies of a mix's lightest part, the others' shares are right to 3%.
+_LEAST_COPIES = 16
 
 
 def fitted(chain: Chain, source: Source) -> Chain:
@@ -41,8 +45,8 @@ def fitted(chain: Chain, source: Source) -> Chain:
         known = {stage.name: _recall(source, plan.chain, stage) for stage in stages}
         if all(known.values()):
             return {name: stats for name, stats in known.items() if stats}
-        summarise_block = functools.partial(_summarise_episodes, plan, stages)
-        stats = _finished(stages, source.map(summarise_block, source.request(plan.wanted)))
+        summarise = _by_weight if source.shares else _by_size
+        stats = _finished(stages, summarise(plan, stages, source))
         for stage in stages:
             _remember(source, plan.chain, stage, stats[stage.name])
         return stats
@@ -107,6 +111,41 @@ def _merge(stages: list[Stage], left: Summaries, right: Summaries) -> Summaries:
     return merged
 
 
+def _by_size(plan: BatchPlan, stages: list[Stage], source: Source) -> Iterable[Summaries]:
+    of_block = functools.partial(_summarise_episodes, plan, stages)
+    return source.map(of_block, source.request(plan.wanted))
+
+
+def _by_weight(plan: BatchPlan, stages: list[Stage], source: Source) -> Iterator[Summaries]:
+    """For a mix: each part's summary, as often as gives the part its share of the rows.
+
+    A connector can only merge summaries, so a summary is doubled by merging it with itself.
+    """
+    totals: dict[int, Summaries] = collections.defaultdict(dict)
+    steps: collections.Counter[int] = collections.Counter()
+    of_block = functools.partial(_summarise_parts, plan, stages)
+    for found in source.map(of_block, source.request(plan.wanted)):
+        for part, count, summaries in found:
+            totals[part] = _merge(stages, totals[part], summaries)
+            steps[part] += count
+    weights = {part: source.shares[part] / count for part, count in steps.items()}
+    for part, summaries in totals.items():
+        copies = round(_LEAST_COPIES * weights[part] / min(weights.values()))
+        while copies:
+            if copies % 2:
+                yield summaries
+            summaries, copies = _merge(stages, summaries, summaries), copies // 2
+
+
+def _summarise_parts(
+    plan: BatchPlan, stages: list[Stage], block: Episodes
+) -> list[tuple[int, int, Summaries]]:
+    """For each part of a mix: its number, its steps and its summaries."""
+    return [
+        (part, own.steps, _summarise_episodes(plan, stages, own)) for part, own in by_part(block)
+    ]
+
+
 def _summarise_episodes(plan: BatchPlan, stages: list[Stage], block: Episodes) -> Summaries:
     return _summarise_arrays(plan, stages, plan.to_arrays(block))
 
@@ -146,5 +185,5 @@ def _cache_path(source: Source, chain: Chain, stage: Stage) -> Path | None:
     stages = chain.stages_for([stage.output])
     if not (source.key and source.prepared and all(each.is_built_in for each in stages)):
         return None
-    name = key_of(source.key, [each.signature for each in stages], chain.chunk)
+    name = key_of(source.key, [each.signature for each in stages], chain.chunk, *source.shares)
     return source.prepared[0].node_entry().path / f"fitted-{name}"

@@ -1,8 +1,9 @@
 """Policy, value, Q and target networks, and the factory that algorithms make them with."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -233,6 +234,19 @@ def without_gradient(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     finally:
         for weight in learning:
             weight.requires_grad = True
+
+
+@contextlib.contextmanager
+def evaluating(networks: Iterable[nn.Module]) -> Iterator[None]:
+    """Puts the networks in `eval()` mode, and afterwards each of their modules back in its own."""
+    modes = {module: module.training for each in networks for module in each.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
 def distinct_tensors(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -131,7 +131,11 @@ def _usual_chain(model: Model, survey: Survey) -> list[Connector]:
     # A user's encoder may be pretrained, and is promised pixels from 0 to 1.
     has_own_encoder = isinstance(model.encoder, nn.Module)
     pixels = [name for name in unlabelled if has_own_encoder and _holds_pixels(source, name)]
-    return defaults.usual_chain(unlabelled, _discrete_ranges(source, survey.stats), raw=pixels)
+    ids = [name for name, space in source.spaces.items() if space.discrete]
+    # A user's encoder is built for the data's own width.
+    plain = list(unlabelled) if has_own_encoder else ids
+    ranges = _discrete_ranges(source, survey.stats)
+    return defaults.usual_chain(unlabelled, ranges, raw=pixels, plain=plain)
 
 
 def _holds_pixels(source: Source, name: str) -> bool:

@@ -97,8 +97,8 @@ class Learner:
     @property
     def lr_factor(self) -> float:
         """What the algorithm's learning rates are multiplied by now."""
-        algorithm = self._task.algorithm
-        progress = min(1, self.step / algorithm.decay_steps) if algorithm.decay_steps else 0
+        algorithm, decay_steps = self._task.algorithm, self._task.length.decay_steps
+        progress = min(1, self.step / decay_steps) if decay_steps else 0
         decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * progress)) / 2
         return decay * self._task.settings.lr_factor(algorithm.batch_size)
 

@@ -50,7 +50,7 @@ def learn(
         return every is not None and learner.step % every == 0
 
     with devices.true_fp32, learner.sped_up():
-        while learner.step < settings.last_step:
+        while learner.step < task.length.last_step:
             began = time.perf_counter()
             with learner.seeded():
                 batch = next(loader)
@@ -60,8 +60,8 @@ def learn(
             timer.busy += timer.last_step
             timer.samples += task.algorithm.batch_size
 
-            is_last = learner.step == settings.last_step
-            saves = is_last or is_due(settings.checkpoint_every) or is_due(settings.eval_every)
+            is_regular = is_due(settings.checkpoint_every) or is_due(settings.eval_every)
+            saves = is_regular or task.length.saves_at(learner.step)
             logs = saves or is_due(settings.log_every)
             reports = logs or not group.connected or learner.step >= next_report
             if reports and report(logs, saves):

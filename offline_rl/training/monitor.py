@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
 from offline_rl.checkpoints.folder import CONFIG, RunFolder
@@ -18,6 +18,8 @@ from offline_rl.inference.loading import BEST
 from offline_rl.inference.policy import Policy
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
+from offline_rl.training.resuming import state_of
+from offline_rl.training.selection import Selection
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
 from offline_rl.training.task import LearnerReport, LearnerState
@@ -33,12 +35,6 @@ _SHOWN_METRICS = {
     "samples_per_s": ",.0f",
     "data_wait_share": ".0%",
 }
-
-
-class _Best(NamedTuple):
-    step: int
-    metric: str
-    value: float
 
 
 class RunMonitor:
@@ -62,7 +58,8 @@ class RunMonitor:
         self._should_stop = False
         self._logs = Logs(folder)
         self._evaluator = Evaluator(settings)
-        total = None if math.isinf(settings.last_step) else int(settings.last_step)
+        last_step = setup.task.length.last_step
+        total = None if math.isinf(last_step) else int(last_step)
         self._progress = Progress("Training", "update", total, progress, self.state.step)
         self._latest: Record = {}
         self._plotted_at = time.monotonic()
@@ -72,10 +69,11 @@ class RunMonitor:
 
     @property
     def metrics(self) -> Record:
-        """The latest value of each metric."""
+        """The latest value of each metric, up to the last checkpoint."""
         latest: Record = {}
         for record in sorted(self._logs.records, key=lambda record: record["step"]):
-            latest |= record
+            if record["step"] <= self.state.step:
+                latest |= record
         return latest
 
     def rewind(self) -> None:
@@ -115,6 +113,18 @@ class RunMonitor:
 
         out_of_time = seconds - self._seconds_at_start > (self._settings.max_seconds or math.inf)
         return self._should_stop or self.signal is not None or out_of_time
+
+    def undo_overfitting(self) -> LearnerState | None:
+        """Goes back to the checkpoint before the run overfitted, if it may, and gives its state."""
+        if not self._setup.task.length.may_go_back or self.signal:
+            return None
+        self._collect_returns(wait=True)
+        earlier = self._selection().before_overfitting()
+        if earlier is None:
+            return None
+        self.state = state_of(self._folder.go_back_to(earlier.step))
+        self._progress.say(f"The run overfitted after step {earlier.step}, so it ends there.")
+        return self.state
 
     def finish(self) -> None:
         """Evaluates the final policy, unless that is done or the run was interrupted."""
@@ -185,7 +195,8 @@ class RunMonitor:
         # A signal may leave only seconds for the checkpoint.
         if report.state is not None and held_out is not None and not self.signal:
             with self._policy(report.state, report.networks) as policy:
-                metrics |= validate(policy, held_out, self._setup.task.batch_plan)
+                networks = report.networks or self._setup.task.networks_at(report.state)
+                metrics |= validate(policy, held_out, self._setup.task, networks)
         if not metrics:
             return {}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
@@ -236,12 +247,17 @@ class RunMonitor:
         if plot:
             self._plotted_at = time.monotonic()
         with self._warning_on_storage_errors():
-            kept = list(self._evaluator.pending)
-            best = _best_checkpoint(self._logs.records, set(self._folder.steps()))
+            selection = self._selection()
+            best = selection.best()
             if best is not None:
                 self._folder.write_json(BEST, {"step": best.step, best.metric: best.value})
-                kept.append(best.step)
+            kept = [each.step for each in (best, selection.least_error()) if each]
+            kept += self._evaluator.pending
             self._folder.prune(self.state.step, self._settings.keep, kept)
+
+    def _selection(self) -> Selection:
+        improves = "reward" in self._setup.task.algorithm.needs().get("columns", ())
+        return Selection(self._logs.records, set(self._folder.steps()), improves)
 
     @contextlib.contextmanager
     def _warning_on_storage_errors(self) -> Iterator[None]:
@@ -253,17 +269,3 @@ class RunMonitor:
             if not isinstance(cause, StorageError):
                 raise
             warn(f"{cause} The run goes on, and its checkpoints are not affected.")
-
-
-def _best_checkpoint(records: list[Record], saved_steps: set[int]) -> _Best | None:
-    """By return if there is one, and otherwise by the held-out fit. A tie goes to the later."""
-    for metric, sign in (("return_mean", 1), ("val_nll", -1), ("val_mse", -1)):
-        scored = [
-            _Best(int(record["step"]), metric, record[metric])
-            for record in records
-            if math.isfinite(record.get(metric, math.nan))
-        ]
-        if scored:
-            candidates = [each for each in scored if each.step in saved_steps]
-            return max(candidates, key=lambda each: (sign * each.value, each.step), default=None)
-    return None

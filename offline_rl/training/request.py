@@ -16,6 +16,7 @@ from offline_rl.data.mixing import mix
 from offline_rl.data.opening import read
 from offline_rl.data.source import Source
 from offline_rl.envs.making import saved_id
+from offline_rl.loader.preparing.prepare import prepare
 from offline_rl.models import saving
 from offline_rl.models.config import Model, as_model
 from offline_rl.training.settings import Settings
@@ -45,9 +46,7 @@ class RunRequest:
     ) -> "RunRequest":
         """What the user does not give is taken from `saved`, a resumed run's configuration."""
         if saved is not None:
-            algorithm = algorithm or serialization.restore(
-                Algorithm, saved["algorithm"], "algorithm"
-            )
+            algorithm = _resumed_algorithm(algorithm, saved["algorithm"])
             connectors, model, settings = as_saved(saved, connectors, model, settings)
             if data is None:
                 data = read_again(saved["data"]["read"])
@@ -70,6 +69,16 @@ def as_saved(
         connectors = [base.restore(described) for described in saved["connectors"]]
     model = _resumed_model(model, saved["policy"]["model"])
     return connectors, model, _resumed_settings(settings, saved["settings"])
+
+
+def _resumed_algorithm(given: Algorithm | None, saved: Mapping[str, Any]) -> Algorithm:
+    """What a given algorithm leaves to the data stays as the run had it."""
+    if given is None:
+        return serialization.restore(Algorithm, saved, "algorithm")
+    if not isinstance(given, Algorithm) or serialization.name_of(type(given)) != saved["name"]:
+        return given
+    left = [name for name in given._from_data if getattr(given, name) is None]
+    return dataclasses.replace(given, **{name: saved["fields"].get(name) for name in left})
 
 
 def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLike:
@@ -104,3 +113,14 @@ def read_again(arguments: Mapping[str, Any] | None) -> Dataset:
     if "mix" in arguments:
         return mix([read_again(each) for each in arguments["mix"]], arguments["weights"])
     return read(**arguments)
+
+
+def prepared_once(data: Dataset, out: str, memory_budget: Any) -> Mapping[str, Any]:
+    """The arguments with which each of several runs opens the prepared data."""
+    source = source_of(data)
+    if source.prepared and source.arguments:
+        return source.arguments
+    is_files = source.key is not None
+    # Data from memory cannot be told from what an earlier attempt prepared.
+    prepare(data, out, memory_budget=memory_budget, overwrite=not is_files)
+    return {"path": out, "engine": "local"}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Never
 
 from torch import nn
 
+from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import CONFIG, RunFolder
 from offline_rl.core import user_code
@@ -28,6 +29,7 @@ from offline_rl.inference.policy import Policy
 from offline_rl.inference.provenance import Provenance
 from offline_rl.models.config import Model
 from offline_rl.training import devices, launching
+from offline_rl.training.auto import choosing
 from offline_rl.training.loop import learn
 from offline_rl.training.monitor import Callback, RunMonitor
 from offline_rl.training.request import RunRequest
@@ -117,12 +119,14 @@ def train(
         warm_start: A run or checkpoint whose policy to start from, as far as it fits.
         code: Python files that define your own classes, for a resumed run.
         callback: Gets each record of metrics. Returning True stops the run.
-        steps: Updates in total. The default is 5,000, or no limit with `max_seconds` alone.
+        steps: Updates in total. The default follows the size of the data, and goes back to an
+            earlier checkpoint if the run overfits. With `max_seconds` alone there is no limit.
         max_seconds: Stops after training this long.
         stop_return: Stops once an evaluation reaches this return.
         seed: For the initial weights, the batches and evaluation. The default is 0.
         env: An id or a factory. It gives the action space, and is played at the end.
-        action_scale: `raw`, or `normalized` if the data's ±1 means the environment's bounds.
+        action_scale: `raw`, or `normalized` if the data's ±1 means the environment's bounds. The
+            default, `auto`, stops where the data leaves that open.
         action_space: `discrete` or `continuous` overrules what the actions look like.
         seq_len: For a recurrent model, the steps to train on in each sequence. Up to 32 by default.
         burn_in: Earlier steps that only warm its state up. The default is half of `seq_len`.
@@ -151,6 +155,15 @@ def train(
     settings |= unknown
     user_code.load_all(code)
     folder = RunFolder(out)
+    if resume and isinstance(algorithm, Auto) and folder.read_config():
+        # It has chosen, and the run goes on with its choice.
+        algorithm = None
+    if _has_to_choose(algorithm, folder, resume):
+        others = ("connectors", "model", "warm_start", "callback", "progress")
+        given = settings | {name: arguments[name] for name in others}
+        auto = algorithm if isinstance(algorithm, Auto) else None
+        result: Result = choosing.train_best(train, auto, data, folder, given)
+        return result
     with exit_on_termination(), contextlib.ExitStack() as stack:
         # Under torchrun every rank runs this function, and the first writes the folder.
         group = None
@@ -187,6 +200,7 @@ def train(
         if group and not is_first:
             with _signals_ignored():
                 state = learn(setup.task, group, lambda report: False)
+                state = group.from_first(lambda: None) or state
             return _result(folder, setup, state, metrics={})
 
         setup.description["versions"] = _versions()
@@ -196,7 +210,7 @@ def train(
         folder.write_json(CONFIG, setup.description)
         monitor = RunMonitor(setup, request.settings, folder, callback, progress)
         with monitor.watching():
-            if monitor.state.step >= request.settings.last_step:
+            if monitor.state.step >= setup.task.length.last_step:
                 tell(
                     f"The run has already made {monitor.state.step} updates. To extend it, raise "
                     "--steps (steps=)."
@@ -207,6 +221,9 @@ def train(
                 launching.run_on_ray(setup, monitor, resources, tell)
             else:
                 launching.run_here(setup, monitor)
+            earlier_state = monitor.undo_overfitting()
+            if group:
+                group.from_first(lambda: earlier_state)
             monitor.finish()
         interrupted = "Interrupted. " if monitor.signal else ""
         if monitor.state.step:
@@ -216,6 +233,26 @@ def train(
     if monitor.signal:
         raise SystemExit(128 + monitor.signal)
     return _result(folder, setup, monitor.state, monitor.metrics)
+
+
+def _has_to_choose(algorithm: Algorithm | None, folder: RunFolder, resume: bool) -> bool:
+    """Whether this starts the search of `Auto`, or goes on with one that was stopped."""
+    if not isinstance(algorithm, Auto):
+        return (
+            resume and algorithm is None and choosing.has_begun(folder) and not folder.read_config()
+        )
+    if torchrun.is_active():
+        raise UserError("Auto starts its own runs. Use it without torchrun, with --num-learners.")
+    if not folder.is_empty() and not (resume and choosing.has_begun(folder)):
+        raise _not_empty(folder)
+    return True
+
+
+def _not_empty(folder: RunFolder) -> UserError:
+    return UserError(
+        f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or choose "
+        "another --out."
+    )
 
 
 def _open_folder(
@@ -229,13 +266,10 @@ def _open_folder(
             return _Folder(config, Resumed(checkpoint), config.get("warm_start"))
         config = folder.read_config()
         # With data and an empty folder, the same command starts a run and later goes on with it.
-        if config is None and not (has_data and folder.is_empty()):
+        if config is None and not (has_data and (folder.is_empty() or choosing.has_begun(folder))):
             raise UserError(f"{folder.name} holds no run to resume. Check the path.")
     elif not folder.is_empty() and not _holds_failed_start(folder):
-        raise UserError(
-            f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or "
-            "choose another --out."
-        )
+        raise _not_empty(folder)
     if warm_start is None:
         return _Folder(config, Start(), (config or {}).get("warm_start"))
     earlier = open_checkpoint(warm_start, ("policy", "learner"))

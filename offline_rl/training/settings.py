@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from offline_rl.core.limits import parse_size
 from offline_rl.distributed.scaling import Scaling
 from offline_rl.envs.making import EnvLike
 
-USUAL_STEPS = 5000
 _LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 _LR_BATCH_SIZE = 256
 _POSITIVE = (
@@ -41,7 +39,7 @@ class Settings:
     stop_return: float | None = None
     seed: int = 0
     env: EnvLike | None = None
-    action_scale: str = "raw"
+    action_scale: str = "auto"
     action_space: str = "auto"
     seq_len: int | None = None
     burn_in: int | None = None
@@ -67,7 +65,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_positive(**{name: getattr(self, name) for name in _POSITIVE})
-        require_choice("action_scale", self.action_scale, "raw", "normalized")
+        require_choice("action_scale", self.action_scale, "auto", "raw", "normalized")
         require_choice("action_space", self.action_space, "auto", "discrete", "continuous")
         if self.env is not None and self.action_space != "auto":
             raise UserError("An environment has its own action space. Leave out --action-space.")
@@ -106,13 +104,6 @@ class Settings:
         except (MalformedError, TypeError) as error:
             raise UserError(f"In the config's settings, {error}. Repair the file.") from error
         return settings
-
-    @property
-    def last_step(self) -> float:
-        """The step at which the run ends. It is infinite if there is only a time limit."""
-        if self.steps:
-            return self.steps
-        return math.inf if self.max_seconds else USUAL_STEPS
 
     @property
     def played(self) -> int:

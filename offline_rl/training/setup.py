@@ -16,6 +16,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.memory import Budget
 from offline_rl.core.specs import Spaces
 from offline_rl.core.terminal import lines
+from offline_rl.data.labels import action_spaces
 from offline_rl.data.sketch import EpisodeSketch
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
@@ -32,7 +33,8 @@ from offline_rl.loader.preparing import baked
 from offline_rl.loader.stores.loading import load_held_out
 from offline_rl.models.networks import Network, NetworkFactory, PolicyNetwork
 from offline_rl.seeding import seeded
-from offline_rl.training import batch_planning, spaces
+from offline_rl.training import agreeing, batch_planning, spaces
+from offline_rl.training.length import RunLength
 from offline_rl.training.request import RunRequest, saved_arguments
 from offline_rl.training.start import Start
 from offline_rl.training.surveying import TrainingData
@@ -93,8 +95,13 @@ def set_up(
     assert stats is not None
     held_out = load_held_out(source, data.plan, data.memory, data.holdout)
 
+    if settings.action_scale == "auto" and settings.env is not None:
+        scale = agreeing.action_scale(source, stats, consumer.declared)
+        settings = dataclasses.replace(settings, action_scale=scale)
+
     # Build the networks, for the shapes that the chain gives.
-    expected = consumer.expected_actions(survey.labels)
+    normalized = settings.action_scale == "normalized"
+    expected = spaces.expected_in_data(consumer.declared, normalized) | action_spaces(survey.labels)
     actions, env_spec = spaces.of_policy(
         data.plan, survey, settings, consumer.declared, expected, start
     )
@@ -131,7 +138,15 @@ def set_up(
 
     state, notes = start.first_state(description, networks)
     has_pictures = any(spec.is_image for spec in inputs.values())
-    task = LearnerTask(algorithm, networks, data, settings.for_learners(), state, has_pictures)
+    length = RunLength.of(settings, algorithm, stats.steps, has_pictures, held_out is not None)
+    if normalized:
+        notes.append("The data's actions of ±1 stand for the environment's bounds")
+    notes += [f"{each} Such actions are clipped to it." for each in stats.outside.values()]
+    if not settings.steps and not settings.max_seconds:
+        notes.append(f"Making {length.last_step:,} updates, which suits the size of the data")
+    task = LearnerTask(
+        algorithm, networks, data, settings.for_learners(), state, has_pictures, length
+    )
     trained_on = start.trained_on
     if stats.ordered:
         trained_on = EpisodeSketch.of(data.holdout.training_rows(stats.table), trained_on)

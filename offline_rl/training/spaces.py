@@ -15,7 +15,7 @@ from offline_rl.connectors.graph.chain import Chain
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError, UserError, warn
+from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.specs import Space, Spaces, Spec, squeezed
 from offline_rl.data.source import Source
 from offline_rl.data.stats import MOST_COUNTED, DatasetStats
@@ -24,6 +24,7 @@ from offline_rl.inference.actor import EnvSpec
 from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.opening import Survey
+from offline_rl.training import agreeing
 from offline_rl.training.settings import Settings
 from offline_rl.training.start import Start
 
@@ -38,6 +39,7 @@ def declared_by(settings: Settings, source: Source) -> Spaces:
     with making.create(settings.env) as env:
         declared = making.spaces_of(env)
     check_shapes(declared, source.schema.specs, "action")
+    agreeing.check_pixels(source, declared)
     return declared
 
 
@@ -53,7 +55,7 @@ def of_policy(
     chain, stats = plan.chain, survey.stats
     assert stats is not None
     normalized = settings.action_scale == "normalized"
-    logged = _of_data(chain, stats, expected, normalized, settings.action_space)
+    logged = _of_data(chain, stats, expected, settings.action_space)
     _refuse_masked_actions(survey.source, plan, logged)
     model_actions, env_spec = start.actions(
         _of_model(chain, logged, survey.source),
@@ -106,9 +108,7 @@ def check_shapes(
     )
 
 
-def _of_data(
-    chain: Chain, stats: DatasetStats, expected: Spaces, normalized: bool, action_space: str
-) -> Spaces:
+def _of_data(chain: Chain, stats: DatasetStats, expected: Spaces, action_space: str) -> Spaces:
     """The spaces of the logged actions.
 
     Discrete parts are as declared. Continuous ones span the data, within what is declared.
@@ -127,10 +127,6 @@ def _of_data(
             logged = stats.ranges[name]
             low, high = np.clip([logged.low, logged.high], *declared.bounds)
             spaces[name] = Space.of(False, spec.shape, "float32", low, high)
-            if name in stats.outside:
-                warn(f"{stats.outside[name]} Such actions are clipped to it.")
-            elif not normalized:
-                _warn_if_normalized(spaces[name], declared)
     if "action_mask" in chain.outputs:
         return _fitted_to_mask(spaces, chain.output_specs["action_mask"], bool(expected))
     return spaces
@@ -224,16 +220,6 @@ def _env_spec(
         if name in inputs
     }
     return EnvSpec(actions, observations, normalized)
-
-
-def _warn_if_normalized(used: Space, declared: Space) -> None:
-    reach = np.abs(used.bounds).max()
-    limit = np.abs(declared.bounds).max()
-    if 0.9 <= reach <= 1 + 1e-6 and 1.2 < limit < np.inf:
-        warn(
-            f"The data's actions fill only ±1 of the environment's ±{limit:g}. If they were logged "
-            "before rescaling, as RLlib does, train with --action-scale normalized (action_scale=)."
-        )
 
 
 def _fitted_to_mask(spaces: Spaces, mask: Spec, is_declared: bool) -> Spaces:

@@ -42,7 +42,7 @@ class TrainingData:
 
     def survey(self, source: Source, draft: BatchPlan) -> Survey:
         settings = self.request.settings
-        stats = _stats_of(source, draft, self.expected_actions({}))
+        stats = _stats_of(source, draft, self._expected_actions({}))
         _check_values(stats, source, draft)
 
         # Find the labels, and hold out episodes that leave each of them in training.
@@ -57,7 +57,7 @@ class TrainingData:
         # Replace the labels with their codes.
         coded = labels.coded(source, dataclasses.replace(coder, may_drop=holdout.is_held_out))
         if coded is not source:
-            coded_stats = _stats_of(coded, draft, self.expected_actions(coder.labels))
+            coded_stats = _stats_of(coded, draft, self._expected_actions(coder.labels))
             # The counts stay those of all that was read, though a held-out episode may be dropped.
             stats = dataclasses.replace(coded_stats, table=stats.table)
 
@@ -71,7 +71,7 @@ class TrainingData:
     def plan(self, survey: Survey) -> BatchPlan:
         return batch_planning.plan(self.request, survey, self.start)
 
-    def expected_actions(self, found: Labels) -> Spaces:
+    def _expected_actions(self, found: Labels) -> Spaces:
         """The spaces that the logged actions must lie in. Empty if only the data can tell."""
         normalized = self.request.settings.action_scale == "normalized"
         return spaces.expected_in_data(self.declared, normalized) | labels.action_spaces(found)

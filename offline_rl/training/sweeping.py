@@ -15,11 +15,10 @@ from offline_rl.core import serialization
 from offline_rl.core.addresses import joined, without_secrets
 from offline_rl.core.errors import TrainingError, UserError, import_ray, require_positive, warn
 from offline_rl.core.terminal import aligned, say
-from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.store import PathLike
-from offline_rl.loader.preparing.prepare import prepare
 from offline_rl.models.config import Model, as_model
-from offline_rl.training.request import ModelLike, read_again
+from offline_rl.training.request import ModelLike, prepared_once, read_again
 from offline_rl.training.run import train
 from offline_rl.training.settings import Settings
 
@@ -68,7 +67,7 @@ def sweep(
 
     # Workers have another working folder.
     root = folder.absolute_address
-    reading = _prepared_once(data, joined(root, "data"), settings.get("memory_budget"))
+    reading = prepared_once(data, joined(root, "data"), settings.get("memory_budget"))
     runs = [
         [joined(root, f"{_folder_name(point)}seed-{seed}") for seed in seeds] for point in points
     ]
@@ -147,17 +146,6 @@ def _folder_name(point: dict[str, Any]) -> str:
     }
     name = ",".join(f"{name}={text[-_LONGEST_NAME:]}" for name, text in texts.items())
     return f"{name}/" if name else ""
-
-
-def _prepared_once(data: Dataset, out: str, memory_budget: Any) -> Mapping[str, Any]:
-    """The arguments with which each trial opens the prepared data."""
-    source = source_of(data)
-    if source.prepared and source.arguments:
-        return source.arguments
-    is_files = source.key is not None
-    # Data from memory cannot be told from what an earlier attempt prepared.
-    prepare(data, out, memory_budget=memory_budget, overwrite=not is_files)
-    return {"path": out, "engine": "local"}
 
 
 def _trial(reading: Mapping[str, Any], arguments: dict[str, Any]) -> _Outcome:

@@ -1,5 +1,6 @@
 """What the learners are given, and what they report."""
 
+import copy
 import dataclasses
 import functools
 from typing import Any
@@ -10,6 +11,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.core import serialization
 from offline_rl.distributed import node_sharing
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.inference.policy_spec import with_prefix_removed
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.loader import Loader
 from offline_rl.loader.opening import OpenData
@@ -17,6 +19,7 @@ from offline_rl.loader.prefetch import in_background
 from offline_rl.loader.stores.base import Cursor
 from offline_rl.loader.stores.streaming import Feeder
 from offline_rl.models.encoders import own_encoders
+from offline_rl.training.length import RunLength
 from offline_rl.training.settings import Settings
 
 
@@ -54,6 +57,7 @@ class LearnerTask:
     settings: Settings
     start: LearnerState
     has_pictures: bool
+    length: RunLength
 
     @property
     def batch_plan(self) -> BatchPlan:
@@ -62,6 +66,12 @@ class LearnerTask:
     @functools.cached_property
     def has_user_loss_or_model(self) -> bool:
         return not serialization.is_ours(type(self.algorithm)) or bool(own_encoders(self.networks))
+
+    def networks_at(self, state: LearnerState) -> dict[str, nn.Module]:
+        """A copy of the networks with these weights."""
+        networks = copy.deepcopy(self.networks)
+        networks.load_state_dict(with_prefix_removed("networks.", state.tensors), strict=False)
+        return dict(networks.items())
 
     def loader(self, group: LearnerGroup) -> Loader:
         """This learner's rows of the endless batches, from where the start state left off."""

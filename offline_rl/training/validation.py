@@ -6,25 +6,33 @@ import itertools
 import torch
 from torch import Tensor
 
+from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
+from offline_rl.core import serialization
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.distributed.group import LearnerGroup
 from offline_rl.inference.actor import Actor
 from offline_rl.inference.policy import Policy
-from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.collation import Batch
 from offline_rl.loader.loader import Loader
 from offline_rl.loader.stores.resident import ResidentStore
 from offline_rl.models.distributions import chunk_mean
+from offline_rl.models.networks import evaluating
+from offline_rl.training.task import LearnerTask
 
 _STEPS_IN_BATCH, _BATCHES = 256, 16
 _LARGEST_BATCH_BYTES = 2**23
 
 
 @torch.no_grad()
-def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[str, float]:
+def validate(
+    policy: Policy, held_out: EpisodeArrays, task: LearnerTask, networks: Networks
+) -> dict[str, float]:
     """`val_nll`, and `val_accuracy` or `val_mse`: on the same steps every time, not augmented.
 
-    A policy with no density has only `val_mse`, of its actions.
+    A policy with no density has only `val_mse`, of its actions. `val_error` is what an algorithm
+    that improves on the log watches for overfitting.
     """
+    plan = task.batch_plan
     seq_len = plan.sample_spec.seq_len
     device = policy._actor.device
     store = ResidentStore(held_out, plan.sample_spec, device)
@@ -40,6 +48,8 @@ def validate(policy: Policy, held_out: EpisodeArrays, plan: BatchPlan) -> dict[s
     per_step = collections.defaultdict(list)
     for batch in itertools.islice(loader, batches):
         terms = _terms(policy._actor, batch, generator)
+        if task.algorithm._from_data and serialization.is_ours(type(task.algorithm)):
+            terms |= _algorithm_s_error(task.algorithm, networks, batch, terms, device)
         for name, values in terms.items():
             per_step[f"val_{name}"].append(values[batch["mask"]] if seq_len else values)
     return {name: float(torch.cat(values).mean()) for name, values in per_step.items()}
@@ -56,3 +66,24 @@ def _terms(actor: Actor, batch: Batch, generator: torch.Generator) -> dict[str, 
     noise = torch.randn(distribution.encode(logged).shape, generator=generator)
     mse = head.actions.squared_error(distribution.sample(noise.to(actor.device)), logged)
     return {"mse": chunk_mean(mse, batch["chunk_mask"]) if actor.chain.chunk else mse}
+
+
+def _algorithm_s_error(
+    algorithm: Algorithm,
+    networks: Networks,
+    batch: Batch,
+    terms: dict[str, Tensor],
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """The error of its clone of the logger, or the policy's at the weights that it is fitted to."""
+    error = terms["mse"] if "mse" in terms else terms["nll"]
+    generator = torch.Generator(device).manual_seed(0)
+    # Every delayed term is due at update 0.
+    step = UpdateContext(
+        LearnerGroup(device), tuple(error.shape), batch.get("mask"), generator=generator, number=0
+    )
+    with evaluating(networks.values()):
+        of_loss = algorithm.loss(networks, batch, step)
+    if "weight" in of_loss:
+        return {"error": error * of_loss["weight"] / step.mean(of_loss["weight"])}
+    return {"error": of_loss["clone_loss"]} if "clone_loss" in of_loss else {}

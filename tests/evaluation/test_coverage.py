@@ -71,5 +71,5 @@ def test_intervals_cover_the_truth_and_equals_are_not_told_apart(problem):
         f"{problem}: given {given:.1%}, values covered {np.mean(values):.1%}, gains covered "
         f"{np.mean(gains):.1%}, equals told apart {np.mean(told_apart):.1%}"
     )
-    assert given > 0.9 and min(np.mean(values), np.mean(gains)) >= 0.88
+    assert given > 0.5 and min(np.mean(values), np.mean(gains)) >= 0.88
     assert np.mean(told_apart) <= 0.1

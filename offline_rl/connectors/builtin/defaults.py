@@ -10,7 +10,9 @@ from offline_rl.connectors.builtin.observations import (
     FrameStack,
     NormalizeObs,
     OneHot,
+    OneHotAndNumber,
 )
+from offline_rl.connectors.builtin.tails import NormalizeLongTails
 from offline_rl.core import column_names
 from offline_rl.core.specs import Array, Spec
 
@@ -19,12 +21,13 @@ def usual_chain(
     specs: Mapping[str, Spec],
     ranges: Mapping[str, tuple[Array, Array, bool]],
     raw: Container[str] = (),
+    plain: Container[str] = (),
 ) -> list[Connector]:
     """The default connectors for these columns.
 
     Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised.
     `ranges` has the lowest and highest values of the columns that may be one-hot. The
-    `raw` columns are not normalised.
+    `raw` columns are not normalised, and the `plain` ones gain no further features.
     """
     chain: list[Connector] = []
     for name in column_names.under("obs", specs):
@@ -33,8 +36,7 @@ def usual_chain(
             continue
         if spec.encoding:
             chain.append(DecodePNG(column=name))
-        is_grey_frame = spec.is_channels_last_image and spec.shape[2:] in ((), (1,))
-        if is_grey_frame:
+        if _is_grey_frame(spec):
             chain.append(FrameStack(4, column=name))
         if name in raw:
             continue
@@ -42,8 +44,18 @@ def usual_chain(
         if name in ranges:
             low, high, _ = ranges[name]
             has_few_values = high[0] - low[0] < MOST_CATEGORIES
-        chain.append(OneHot(column=name) if has_few_values else NormalizeObs(column=name))
+        if name in plain or len(spec.shape) > 1 or spec.encoding:
+            kind = OneHot if has_few_values else NormalizeObs
+        else:
+            kind = OneHotAndNumber if has_few_values else NormalizeLongTails
+        chain.append(kind(column=name))
     return chain
+
+
+def _is_grey_frame(spec: Spec) -> bool:
+    if spec.is_channels_last_image:
+        return spec.shape[2:] in ((), (1,))
+    return spec.is_image and spec.shape[0] == 1
 
 
 def with_action_mask(chain: Sequence[Connector], specs: Mapping[str, Spec]) -> list[Connector]:

@@ -193,6 +193,16 @@ class OneHot(Fitted):
         return not spec.is_float and not spec.is_image and super()._suits(name, spec)
 
 
+@dataclasses.dataclass(frozen=True)
+class OneHotAndNumber(OneHot):
+    """`OneHot`, and then the number itself, for a lone whole number that may be an amount."""
+
+    def __call__(self, obs: Tensor, *, values: Tensor) -> Tensor:
+        # From -4 to 4. A network learns fastest from its largest input, and this one generalises.
+        number = 8 * (obs.float() - values.float().mean()) / values.shape[0]
+        return torch.cat([super().__call__(obs, values=values), number.reshape(-1, 1)], 1)
+
+
 # The frame stages that release the GIL, and whose results depend only on their settings.
 COMPILED = (DecodePNG, ChannelsFirst, Resize)
 

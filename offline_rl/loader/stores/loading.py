@@ -1,6 +1,7 @@
 """Lays a source out for sampling: the episodes to train on, and those that are held out."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,6 +12,7 @@ from offline_rl.core import memory as budgeting
 from offline_rl.core.columns import Columns
 from offline_rl.core.episode_arrays import EpisodeArrays, Mixture
 from offline_rl.core.episodes import Episodes
+from offline_rl.data.mixing import by_part
 from offline_rl.data.options import Packing
 from offline_rl.data.source import Source
 from offline_rl.loader import memory_plan
@@ -63,21 +65,31 @@ def _decoded(arrays: EpisodeArrays, plan: BatchPlan, memory: MemoryPlan) -> Iter
 def load_held_out(
     source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout
 ) -> EpisodeArrays | None:
-    """The first held-out steps, as many as validation needs."""
+    """The first held-out steps, as many as validation needs. A mix gives as many of each part."""
     if not holdout.threshold:
         return None
     affordable_rows = int(memory_plan.HELD_OUT_SHARE * memory.budget) // memory.row_bytes
     wanted_rows = max(_MIN_HELD_OUT_ROWS, min(_MAX_HELD_OUT_ROWS, affordable_rows))
-    pieces = []
-    rows = 0
-    for block in source.map(holdout.held_out_side, source.request(plan.wanted)):
-        for part in _small_blocks(block, memory):
-            for piece in plan.to_arrays(part).cut(wanted_rows, plan.context):
+    rows_a_part = math.ceil(wanted_rows / max(1, len(source.shares)))
+    pieces, parts = [], []
+    rows = np.zeros(max(1, len(source.shares)), np.int64)
+    for block in filter(len, source.map(holdout.held_out_side, source.request(plan.wanted))):
+        for part, own in by_part(block):
+            small_blocks = map(plan.to_arrays, _small_blocks(own, memory))
+            for piece in (
+                each for whole in small_blocks for each in whole.cut(rows_a_part, plan.context)
+            ):
+                if rows[part] >= rows_a_part:
+                    break
                 pieces.append(plan.decode(piece, pack=True))
-                rows += piece.rows
-                if rows >= wanted_rows:
-                    return EpisodeArrays.concat(pieces)
-    return EpisodeArrays.concat(pieces) if pieces else None
+                parts.append(np.full(len(piece.entries), part))
+                rows[part] += piece.rows
+        if rows.min() >= rows_a_part:
+            break
+    if not pieces:
+        return None
+    mixture = Mixture(np.concatenate(parts), source.shares) if source.shares else None
+    return EpisodeArrays.concat(pieces).replace(mixture=mixture)
 
 
 def _small_blocks(block: Episodes, memory: MemoryPlan) -> Iterator[Episodes]:

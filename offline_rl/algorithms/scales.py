@@ -1,0 +1,94 @@
+"""What makes the defaults suit any log: scales that are measured on the batches, not set."""
+
+import math
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import RunningMean, UpdateContext
+from offline_rl.models.networks import Batch
+
+TINY = 1e-30
+# What is true of the data is averaged over the whole run, and what the networks change is not.
+_DATA_RATE, _NETWORK_RATE = 1e-4, 0.01
+# Continuous actions range from -1 to 1, and those this close count as the same.
+_SAME_ACTION = 0.2
+# Gains count half in a log that acts otherwise than the policy at this share of its steps.
+_FEW_DEPARTURES = 0.1
+
+
+class RunningSize(RunningMean):
+    """The running root mean square of a quantity."""
+
+    def __init__(self, rate: float = _NETWORK_RATE) -> None:
+        super().__init__(rate)
+
+    def of(self, values: Tensor, step: UpdateContext) -> Tensor:
+        return (self(step.mean(values**2)) + TINY).sqrt()
+
+
+class RewardUnits(nn.Module):
+    """Gives the rewards that critics learn from. With a `scale`, it only multiplies by that.
+
+    Otherwise critics learn (value - level) / size. The level is the log's mean value, and the size
+    is that of the TD errors of a critic that always says so. The best policy stays the same.
+    """
+
+    def __init__(self, scale: float | None) -> None:
+        super().__init__()
+        self.scale = scale
+        names = ("reward", "ending", "square") if scale is None else ()
+        self.means = nn.ModuleDict({name: RunningMean(_DATA_RATE) for name in names})
+
+    def forward(self, batch: Batch, step: UpdateContext) -> Tensor:
+        reward: Tensor = batch["reward"]
+        if self.scale is not None:
+            return self.scale * reward
+        ending = 1 - batch["discount"]
+        self.means["reward"](step.mean(reward))
+        self.means["ending"](step.mean(ending))
+        centred = reward - ending * self._level()
+        # Where all rewards are equal, the second term keeps rounding errors small.
+        self.means["square"](step.mean(centred**2 + 1e-8 * reward**2))
+        return centred / self._size()
+
+    def to_values(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+        """The scale and the shift from a critic's output to a value, with the means in `state`."""
+        if self.scale is not None:
+            return 1 / self.scale, 0
+        self.load_state_dict({name: state[f"units.{name}"] for name in self.state_dict()})
+        return float(self._size()), float(self._level())
+
+    def _level(self) -> Tensor:
+        level: Tensor = self.means["reward"]() / self.means["ending"]().clamp(min=1e-4)
+        return level
+
+    def _size(self) -> Tensor:
+        size: Tensor = (self.means["square"]() + TINY).sqrt()
+        return size
+
+
+class Tilt(nn.Module):
+    """Turns gains over the policy's own action into the log-weights of the logged actions.
+
+    Gains count in units of their running size. They count for little in a log that nearly always
+    acts as the policy does, since a critic then has nothing to compare.
+    """
+
+    def __init__(self, beta: float) -> None:
+        super().__init__()
+        self.beta = beta
+        self.size = RunningSize()
+        self.departures = RunningMean(_NETWORK_RATE)
+
+    def forward(self, gain: Tensor, doubt: Tensor, gap: Tensor, step: UpdateContext) -> Tensor:
+        """`doubt` is a critic's error. `gap` is the difference of the two encoded actions."""
+        departs = gap.flatten(gain.ndim).abs().amax(-1) > _SAME_ACTION
+        share = self.departures(step.mean(departs.float()))
+        variety = share**2 / (share**2 + _FEW_DEPARTURES**2)
+        log_weight: Tensor = self.beta * variety * gain / self.size.of(gain.hypot(doubt), step)
+        return log_weight
+
+
+def exponential_weights(log_weights: Tensor, most: float) -> Tensor:
+    return log_weights.detach().clamp(max=math.log(most)).exp()

@@ -1,0 +1,56 @@
+"""Whether the data is in the environment's units. Where it is not, this decides or stops."""
+
+import numpy as np
+
+from offline_rl.core import column_names
+from offline_rl.core.errors import DataError, UserError
+from offline_rl.core.specs import Spaces
+from offline_rl.data.source import Source
+from offline_rl.data.stats import DatasetStats
+
+# A logger's noise may carry this share of its actions past the bounds, where they were clipped.
+_MOST_CLIPPED = 0.5
+
+
+def action_scale(source: Source, stats: DatasetStats, declared: Spaces) -> str:
+    """`raw` or `normalized`, for a run with an environment that was not told which."""
+    for name in column_names.under("action", declared):
+        space = declared[name]
+        if space.discrete:
+            continue
+        logged, limit = stats.ranges[name], np.abs(space.bounds).max()
+        reach = np.abs([logged.low, logged.high]).max()
+        is_unit = 0.9 <= reach <= 1 + 1e-6 and logged.low.min() < 0
+        if is_unit and np.isfinite(limit) and (limit > 1.2 or name in stats.outside):
+            # RLlib logs an action before it stretches it over the bounds.
+            if source.format.startswith("rllib"):
+                return "normalized"
+            raise UserError(
+                f"The data's '{name}' fills ±1, and the environment takes {space}. If ±1 stood for "
+                "its bounds, add --action-scale normalized (action_scale=). If the actions were "
+                "applied as they are, add --action-scale raw."
+            )
+        if name in stats.outside and stats.outside[name].count > _MOST_CLIPPED * stats.steps:
+            raise DataError(
+                f"{stats.outside[name]} That is most of the actions, so they seem to be in other "
+                "units. Convert them, or to have them clipped add --action-scale raw "
+                "(action_scale=)."
+            )
+    return "raw"
+
+
+def check_pixels(source: Source, declared: Spaces) -> None:
+    """Refuses pictures from 0 to 1 beside pictures from 0 to 255, either way round."""
+    for name in column_names.under("obs", declared):
+        spec = source.schema.specs.get(name)
+        if spec is None or not (spec.is_image or spec.is_channels_last_image):
+            continue
+        in_env = float(np.max(declared[name].bounds))
+        in_data = float(source.example.columns[name].max()) if spec.is_float else 255
+        is_dimmer = spec.is_float and 0 < in_data <= 1 and in_env == 255
+        if is_dimmer or (in_env == 1 and in_data > 2):
+            raise UserError(
+                f"The data's '{name}' has pixels up to {1 if is_dimmer else 255}, and the "
+                f"environment's go up to {in_env:g}. Convert the data, or give an environment that "
+                "scales its pictures as the logger did."
+            )

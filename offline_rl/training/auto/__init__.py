@@ -1,0 +1,1 @@
+"""How `train` chooses an algorithm for `Auto`. `choosing.py` is the place to start."""

@@ -1,0 +1,175 @@
+"""`Search`: plans and runs the trials of `Auto`, and reports on them."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.core import page
+from offline_rl.core.addresses import joined
+from offline_rl.core.errors import UserError
+from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.evaluation import sources
+from offline_rl.evaluation.support import FEWEST_EPISODES
+from offline_rl.inference.loading import load_policy
+from offline_rl.training.auto import judging, trials
+from offline_rl.training.auto.candidates import CLONE, Candidate, Facts
+from offline_rl.training.auto.judging import Judgement
+from offline_rl.training.auto.trials import Train, Trial
+from offline_rl.training.request import prepared_once, read_again
+from offline_rl.training.settings import Settings
+
+REPORT = "report.html"
+# These are for the final run alone.
+_FINAL_ONLY = (
+    "steps", "max_seconds", "stop_return", "num_learners", "scaling", "eval_every", "eval_parallel",
+    "callback", "progress",
+)  # fmt: skip
+# A trial on part of the data makes this share of the final run's updates.
+_TRIAL_SHARE = 0.6
+_PILOT_UPDATES = 60
+# The share of a time budget that goes on updates, and the most that it may multiply them by.
+_TRAINING_SHARE, _MOST_STRETCH = 0.65, 5
+_STEPS_TO_STRETCH = 200_000
+
+
+class Search:
+    """The trials of one `Auto` run, on data that is prepared once."""
+
+    def __init__(
+        self,
+        train: Train,
+        data: Dataset,
+        folder: RunFolder,
+        given: Mapping[str, Any],
+        settings: Settings,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._train, self._data, self._folder = train, data, folder
+        self._settings, self._tell, self._progress = settings, tell, given["progress"]
+        self._shared = {name: given[name] for name in given.keys() - set(_FINAL_ONLY)}
+        self._root = joined(folder.absolute_address, "trials")
+        self._reading = prepared_once(data, joined(self._root, "data"), settings.memory_budget)
+        self.facts = Facts.of(source_of(read_again(self._reading)))
+        # Why each candidate that was dropped could not be trained.
+        self._refusals: dict[str, str] = {}
+
+    @property
+    def _parts(self) -> list[tuple[float, int] | None]:
+        """What each candidate's trials train on. There are none if nothing could judge them."""
+        if self._settings.env is not None:
+            return [None]
+        if self.facts.episodes < FEWEST_EPISODES:
+            return []
+        if not self.facts.has_rewards:
+            return [(0.8, 0)]
+        return [(0.5, 0), (0.5, 1)] if source_of(self._data).schema.ordered else []
+
+    def updates(self, found: Mapping[str, Candidate], began: float) -> dict[str, int]:
+        """Each candidate's updates on all the data. A time budget scales them all alike."""
+        wanted = {name: self._settings.steps or each.updates for name, each in found.items()}
+        if not self._settings.max_seconds:
+            return wanted
+        pilots = [
+            Trial(
+                name,
+                joined(self._root, f"pilots/{name}"),
+                None,
+                each._replace(updates=_PILOT_UPDATES),
+            )
+            for name, each in found.items()
+        ]
+        self._tell("Timing the candidates")
+        # The first updates also compile, so only the last third is timed.
+        seconds = {
+            name: wanted[name] * found[name].algorithm.batch_size / metrics["samples_per_s"]
+            for name, metrics in self._run(pilots, log_every=_PILOT_UPDATES // 3).items()
+        }
+        share = 1 if self._settings.env is not None else _TRIAL_SHARE
+        needed = len(self._parts) * share * sum(seconds.values()) + max(seconds.values())
+        left = self._settings.max_seconds - (time.monotonic() - began)
+        may_stretch = self.facts.steps >= _STEPS_TO_STRETCH and not self._settings.steps
+        factor = min(_TRAINING_SHARE * left / needed, _MOST_STRETCH if may_stretch else 1)
+        return {name: max(_PILOT_UPDATES, round(factor * wanted[name])) for name in seconds}
+
+    def judged(self, found: Mapping[str, Candidate]) -> Judgement:
+        """Runs the trials, judges them, and writes the report."""
+        planned = [
+            Trial(name, joined(self._root, f"{name}-{number}"), part, _for_part(each, part))
+            for name, each in found.items()
+            for number, part in enumerate(self._parts, 1)
+        ]
+        if planned:
+            self._tell(f"Trying {', '.join(found)}")
+        policies: dict[str, list[Any]] = {name: [] for name in self._run(planned)}
+        for trial in planned:
+            if trial.name in policies:
+                policies[trial.name].append(load_policy(trial.out, model=self._own_encoder))
+        judgement = self._judge(policies)
+        self._write_report(found, policies, judgement)
+        return judgement
+
+    def clean_up(self) -> None:
+        for name in ("data", "pilots"):
+            self._folder.storage.discard_folder(f"{self._folder.path}/trials/{name}")
+
+    @property
+    def _own_encoder(self) -> Any:
+        encoder = getattr(self._shared.get("model"), "encoder", self._shared.get("model"))
+        return None if isinstance(encoder, str) else encoder
+
+    def _run(self, planned: list[Trial], **more: Any) -> dict[str, dict[str, float]]:
+        """By name, the metrics of the candidates whose trials all finished."""
+        outcomes = trials.run_all(
+            self._train, planned, self._reading, self._shared | more, self._tell
+        )
+        metrics = {}
+        for trial in planned:
+            outcome = outcomes[trial.out]
+            if isinstance(outcome, str):
+                self._refusals[trial.name] = outcome
+            else:
+                metrics[trial.name] = outcome
+        if CLONE in self._refusals:
+            raise UserError(self._refusals[CLONE])
+        return {name: each for name, each in metrics.items() if name not in self._refusals}
+
+    def _judge(self, policies: judging.Policies) -> Judgement:
+        settings = self._settings
+        if not policies:
+            why = f"Judging others needs an environment, or {FEWEST_EPISODES} whole episodes."
+            return Judgement(CLONE, why, {})
+        if settings.env is not None:
+            return judging.in_env(policies, settings.env, settings.seed, self._progress)
+        if self.facts.has_rewards:
+            source = sources.within_budget(self._data, settings.memory_budget)
+            return judging.on_rewards(policies, source, self._progress)
+        held_out = trials.part_of(read_again(self._reading), (0.8, 1))
+        return judging.as_clones(policies, sources.within_budget(held_out, settings.memory_budget))
+
+    def _write_report(
+        self, found: Mapping[str, Candidate], policies: judging.Policies, judgement: Judgement
+    ) -> None:
+        from offline_rl.evaluation import report
+
+        results = dict.fromkeys(found, "not tried") | self._refusals | judgement.results
+        body = [
+            page.tag("h2", "What was tried"),
+            page.table(["Candidate", "Result"], results.items()),
+        ]
+        if judgement.comparison is not None:
+            ranked = [policies[each["name"]][0] for each in judgement.comparison["policies"]]
+            body += report.sections(judgement.comparison, ranked, None, None)
+        verdict = f"Auto chose {judgement.chosen}. {judgement.why}"
+        with tempfile.TemporaryDirectory() as scratch, self._folder.writing():
+            report.write_page(Path(scratch, REPORT), "Choosing an algorithm", verdict, body)
+            content = Path(scratch, REPORT).read_bytes()
+            self._folder.storage.put(f"{self._folder.path}/{REPORT}", content)
+
+
+def _for_part(candidate: Candidate, part: tuple[float, int] | None) -> Candidate:
+    if part is None:
+        return candidate
+    return candidate._replace(updates=max(1, round(_TRIAL_SHARE * candidate.updates)))

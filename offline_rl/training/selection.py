@@ -1,0 +1,65 @@
+"""Chooses among a run's checkpoints, by the metrics that were logged at them."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from offline_rl.training.logs import Record
+
+# A run is overfitted once it has lost this share of what it had gained on held-out episodes.
+# An improving policy's error also rises as it leaves the log, so it must lose all.
+_LOST_SHARE = {False: 0.5, True: 1.0}
+
+
+class Choice(NamedTuple):
+    step: int
+    metric: str
+    value: float
+
+
+class Selection(NamedTuple):
+    """`saved` has the steps that there are checkpoints of."""
+
+    records: Sequence[Record]
+    saved: Container[int]
+    # Whether the algorithm uses rewards, so that being like the log is not its aim.
+    improves: bool
+
+    def best(self) -> Choice | None:
+        """By return if there is one, and otherwise by the held-out episodes."""
+        if self._series("return_mean"):
+            return self._highest("return_mean", sign=1)
+        if self.improves:
+            latest = (each for each in reversed(self._series("loss")) if each.step in self.saved)
+            return self.before_overfitting() or next(latest, None)
+        return self._highest("val_nll", sign=-1) or self._highest("val_mse", sign=-1)
+
+    def least_error(self) -> Choice | None:
+        return self._highest(self._error_metric, sign=-1)
+
+    def before_overfitting(self) -> Choice | None:
+        """The checkpoint with the least held-out error, if the latest is much worse."""
+        errors, least = self._series(self._error_metric), self.least_error()
+        if least is None or least.step == errors[0].step or self._series("return_mean"):
+            return None
+        gained, lost = errors[0].value - least.value, errors[-1].value - least.value
+        return least if lost > _LOST_SHARE[self.improves] * gained else None
+
+    @property
+    def _error_metric(self) -> str:
+        if self.improves:
+            return "val_error"
+        # A few misses can ruin the likelihood of continuous actions that are otherwise right.
+        return "val_mse" if self._series("val_mse") else "val_nll"
+
+    def _series(self, metric: str) -> list[Choice]:
+        return [
+            Choice(int(record["step"]), metric, record[metric])
+            for record in self.records
+            if math.isfinite(record.get(metric, math.nan))
+        ]
+
+    def _highest(self, metric: str, sign: int) -> Choice | None:
+        """A tie goes to the later."""
+        saved = [each for each in self._series(metric) if each.step in self.saved]
+        return max(saved, key=lambda each: (sign * each.value, each.step), default=None)
