@@ -9,17 +9,8 @@ import offline_rl as orl
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = mixtures.cartpole(flags)
-    return common.train(
-        flags,
-        orl.MARWIL(lr=3e-3, decay_steps=flags.steps),
-        data,
-        env="CartPole-v1",
-        model=orl.Model(hidden=(64, 64)),
-    )
+    return common.train(flags, orl.MARWIL(), mixtures.cartpole(flags), env="CartPole-v1")
 
 
 if __name__ == "__main__":
-    common.run(
-        main, common.parser(__doc__, steps=2000, record_steps=50_000).parse_args(), score=450
-    )
+    common.run(main, common.parser(__doc__, record_steps=50_000).parse_args(), score=450)

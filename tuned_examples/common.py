@@ -18,7 +18,9 @@ CACHE = Path(os.environ.get("OFFLINE_RL_CACHE", "~/.cache/offline-rl")).expandus
 NAME = Path(sys.argv[0]).stem
 
 
-def parser(description: str | None, *, steps: int, record_steps: int) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, *, record_steps: int, steps: int | None = None
+) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument(
         "--data", nargs="+", metavar="PATH", help="your data, instead of a recording"

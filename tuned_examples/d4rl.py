@@ -25,8 +25,8 @@ class Run:
     on_rewards: Connector | None = None
 
 
-# The papers make a million updates. These runs are far shorter, so their learning rates decay,
-# and their target networks follow faster.
+# These are the papers' own forms of the algorithms. The papers make a million updates. These runs
+# are far shorter, so their learning rates decay, and their target networks follow faster.
 RUNS = {
     "bc": Run(orl.BC(), 30_000),
     "marwil": Run(orl.MARWIL(advantage="td"), 40_000),

@@ -9,14 +9,8 @@ import offline_rl as orl
 
 
 def main(flags: argparse.Namespace) -> float:
-    data = mixtures.pendulum(flags)
-    algorithm = orl.IQL(
-        lr=3e-3, gamma=0.98, n_step=3, target_rate=0.05, reward_scale=0.3, decay_steps=flags.steps
-    )
-    return common.train(flags, algorithm, data, env="Pendulum-v1", model=orl.Model(hidden=(64, 64)))
+    return common.train(flags, orl.IQL(), mixtures.pendulum(flags), env="Pendulum-v1")
 
 
 if __name__ == "__main__":
-    common.run(
-        main, common.parser(__doc__, steps=4000, record_steps=50_000).parse_args(), score=-250
-    )
+    common.run(main, common.parser(__doc__, record_steps=50_000).parse_args(), score=-250)

@@ -27,7 +27,7 @@ def main(flags: argparse.Namespace) -> float:
     # A customer stays for about five months.
     retention.write_log(log, flags.record_steps // 5, flags.seed)
     data = orl.read(flags.data or log, columns=COLUMNS, fill="mean", engine=flags.engine)
-    algorithm = orl.IQL(gamma=0.9, reward_scale=0.05, batch_size=512, decay_steps=flags.steps)
+    algorithm = orl.IQL(decay_steps=flags.steps)
     model = orl.Model(hidden=(64, 64))
     run = Path(flags.out, "run")
     policy = orl.train(

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from offline_rl.training.logs import Record
 
 # A run is overfitted once it has lost this share of what it had gained on held-out episodes.
-# An improving policy's error also rises as it leaves the log, so it must lose all.
-_LOST_SHARE = {False: 0.5, True: 1.0}
+_LOST_SHARE = 0.6
 
 
 class Choice(NamedTuple):
@@ -43,7 +42,7 @@ class Selection(NamedTuple):
         if least is None or least.step == errors[0].step or self._series("return_mean"):
             return None
         gained, lost = errors[0].value - least.value, errors[-1].value - least.value
-        return least if lost > _LOST_SHARE[self.improves] * gained else None
+        return least if lost > _LOST_SHARE * gained else None
 
     @property
     def _error_metric(self) -> str:

@@ -139,10 +139,8 @@ def test_marwil_says_what_it_lacks_before_training(pong, tmp_path):
     with pytest.raises(orl.UserError, match="MARWIL needs rewards"):
         train(orl.MARWIL(), orl.from_arrays(np.zeros((4, 1)), [0, 1, 0, 1]), tmp_path / "a")
     with pytest.raises(orl.UserError, match="--advantage td"):
-        train(orl.MARWIL(), orl.read(pong / "transitions"), tmp_path / "b")
-    result = train(
-        orl.MARWIL(advantage="td", batch_size=8), orl.read(pong / "transitions"), tmp_path / "b"
-    )
+        train(orl.MARWIL(advantage="returns"), orl.read(pong / "transitions"), tmp_path / "b")
+    result = train(orl.MARWIL(batch_size=8), orl.read(pong / "transitions"), tmp_path / "b")
     assert 0 < result.metrics["effective_sample_share"] <= 1
 
 

@@ -8,6 +8,7 @@ from helpers import dataset, random_episodes
 
 import offline_rl as orl
 from offline_rl.algorithms.base import RunningMean, UpdateContext
+from offline_rl.algorithms.scales import RewardUnits
 from offline_rl.core import serialization
 from offline_rl.core.specs import Space, Spec
 from offline_rl.distributed.group import LearnerGroup
@@ -40,7 +41,7 @@ BATCH = {"action": torch.tensor([0, 1]), "reward": t(1, 2), "discount": t(0.9, 0
 
 
 def loss(algorithm, nets, batch=BATCH):
-    terms = algorithm.loss(nets, batch, UpdateContext(ALONE, (2,)))
+    terms = algorithm.loss({"units": RewardUnits(1)} | nets, batch, UpdateContext(ALONE, (2,)))
     return {name: term.tolist() for name, term in terms.items()}
 
 

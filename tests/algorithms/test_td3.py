@@ -97,7 +97,7 @@ def test_the_policy_and_the_targets_move_every_second_update_and_resume(tmp_path
 
 @pytest.mark.parametrize(
     "algorithm",
-    [orl.TD3BC(alpha=20, **QUICK), orl.ReBRAC(**QUICK)],
+    [orl.TD3BC(alpha=20, **QUICK), orl.ReBRAC(policy_penalty=0.01, **QUICK)],
     ids=["TD3BC", "ReBRAC"],
 )
 def test_it_finds_better_actions_than_the_log_s_and_exports_them(tmp_path, algorithm):

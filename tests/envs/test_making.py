@@ -15,8 +15,8 @@ def test_every_name_of_a_game_gives_the_same_frames(id):
         assert env.observation_space.shape == (84, 84)
 
 
-def test_an_id_that_means_no_sticky_actions_warns_and_its_advice_works():
-    with pytest.warns(orl.OfflineRLWarning, match=r"'PongNoFrameskip-v4\?sticky=0'"):
-        assert sticky(orl.make_env("PongNoFrameskip-v4")) == 0.25
+def test_an_id_that_means_no_sticky_actions_has_none_unless_it_asks():
+    assert sticky(orl.make_env("PongNoFrameskip-v4")) == 0
+    assert sticky(orl.make_env("PongNoFrameskip-v4?sticky=0.25")) == 0.25
     with warnings.catch_warnings(action="error", category=orl.OfflineRLWarning):
         assert sticky(orl.make_env("PongNoFrameskip-v4?sticky=0")) == 0

@@ -272,7 +272,7 @@ def test_on_the_business_example_policies_come_in_their_true_order(tmp_path, mon
         orl.read(tmp_path / f"{n}.csv", columns=COLUMNS, fill="mean") for n in ("old", "new")
     )
     model = orl.Model(hidden=(64, 64))
-    iql = orl.IQL(gamma=0.9, reward_scale=0.05, decay_steps=600)
+    iql = orl.IQL(decay_steps=600)
     policies = {
         "cloned": train(orl.BC(), old, tmp_path / "bc", steps=100, model=model).policy,
         "learned": train(iql, old, tmp_path / "iql", steps=600, model=model).policy,

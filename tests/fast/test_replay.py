@@ -43,7 +43,10 @@ def replays(monkeypatch):
 def test_every_built_in_algorithm_is_tried_here():
     tried = {case[0] for case in CASES}
     public = [getattr(orl, name) for name in orl.__all__]
-    assert {each for each in public if each in family(orl.Algorithm)} == tried | {orl.Algorithm}
+    assert {each for each in public if each in family(orl.Algorithm)} == tried | {
+        orl.Algorithm,
+        orl.Auto,
+    }
 
 
 @pytest.mark.parametrize(("kind", "discrete", "settings"), CASES)

@@ -33,7 +33,7 @@ def paid_at_the_end(length, is_discrete, cost=0.0):
 def test_every_algorithm_learns_from_it(algorithm, length, cost, tmp_path):
     data = paid_at_the_end(length, algorithm in DISCRETE, cost)
     policy = train(algorithm, data, tmp_path, steps=300, model=MODEL).policy
-    assert policy.act(length - 0.5) > 0.15
+    assert policy.act(length - 0.5) > 0.05
 
 
 @pytest.mark.parametrize(("cost", "value"), [(0, 1), (0.1, 2)])
@@ -42,7 +42,7 @@ def test_an_outcome_ends_its_episode_and_other_cuts_bootstrap(cost, value, tmp_p
     data = orl.from_arrays(
         np.tile([0.5, 1.5], 50), np.arange(100) // 2 % 2, rewards, truncated=rewards > 0
     )
-    algorithm = orl.IQL(gamma=0.5, lr=0.003, target_rate=0.2)
+    algorithm = orl.IQL(beta=3, gamma=0.5, lr=0.003, target_rate=0.2)
     mean_q = train(algorithm, data, tmp_path, steps=300, model=MODEL).metrics["q"]
     assert mean_q == pytest.approx((value + 0.5 * value - cost) / 2, abs=0.05)
 

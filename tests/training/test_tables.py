@@ -213,7 +213,7 @@ def test_whole_amounts_beside_labels_are_numbers(tmp_path):
     frame = customers(60).assign(age=np.arange(60) + 20)
     data = orl.read(frame, columns=COLUMNS | {"obs": ["plan", "age"]})
     policy = train(orl.BC(), data, tmp_path / "a").policy
-    assert "NormalizeObs(column='obs/age')" in repr(policy)
+    assert "NormalizeLongTails(column='obs/age')" in repr(policy)
     assert policy.act(next(frame.itertuples())) in OFFERS
     data = orl.read(frame, columns=COLUMNS | {"obs": "age"}, kinds={"age": "number"})
     assert "OneHot" not in repr(train(orl.BC(), data, tmp_path / "b").policy)

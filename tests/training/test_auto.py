@@ -1,0 +1,94 @@
+"""`Auto` ships the best candidate that the evidence supports, and otherwise a clone."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import cartpole_expert, train
+
+import offline_rl as orl
+from offline_rl.training.auto import judging
+
+AUTO = orl.Auto(lr=0.01)
+SETTINGS = {"steps": 150, "model": orl.Model(hidden=(32, 32))}
+NEW = np.random.default_rng(1).normal(size=(300, 2))
+
+
+@pytest.fixture(autouse=True)
+def _on_this_process(monkeypatch):
+    monkeypatch.setattr("offline_rl.training.auto.trials._CPUS_FOR_RAY", 10**6)
+
+
+def offers(explored):
+    """The logger takes the action that pays with this chance."""
+    rng = np.random.default_rng(0)
+    obs, is_right = rng.normal(size=(1500, 2)), rng.random(1500) < explored
+    rewards = is_right + 0.3 * rng.normal(size=1500)
+    return orl.from_arrays(
+        obs, (is_right == (obs[:, 0] > 0)) * 1, rewards, terminated=np.ones(1500, bool)
+    )
+
+
+def choice(run):
+    return json.loads((run / "auto.json").read_text())
+
+
+def test_it_ships_a_policy_that_is_shown_to_be_better_as_an_ordinary_run(tmp_path):
+    train(AUTO, offers(0.3), tmp_path, **SETTINGS)
+    assert choice(tmp_path)["chosen"] in ("IQL", "MARWIL")
+    assert (orl.load_policy(tmp_path).act(NEW) == (NEW[:, 0] > 0)).mean() > 0.9
+    page = (tmp_path / "report.html").read_text()
+    assert "surest gain" in page and "ReBRAC needs continuous actions" in page
+    assert not (tmp_path / "trials" / "data").exists()
+    with pytest.raises(orl.UserError, match="is not empty"):
+        train(AUTO, offers(0.3), tmp_path)
+    assert orl.train(AUTO, offers(0.3), out=tmp_path, resume=True, steps=160).steps == 160
+
+
+def test_it_clones_a_log_that_shows_nothing_else(tmp_path):
+    policy = train(AUTO, offers(0), tmp_path, **SETTINGS).policy
+    assert choice(tmp_path)["chosen"] == "BC"
+    assert (policy.act(NEW) == (NEW[:, 0] <= 0)).mean() > 0.95
+
+
+def test_with_no_rewards_it_chooses_a_flow_for_a_logger_that_goes_either_way(tmp_path):
+    rng = np.random.default_rng(0)
+    actions = rng.choice([-1, 1], (1000, 1)) + 0.02 * rng.normal(size=(1000, 1))
+    data = orl.from_arrays(rng.normal(size=(1000, 2)), actions, episode_id=np.arange(1000) // 5)
+    policy = train(orl.Auto(lr=3e-3), data, tmp_path, **SETTINGS | {"steps": 400}).policy
+    assert choice(tmp_path)["chosen"] == "Flow" and np.abs(policy.act(NEW)).mean() > 0.8
+
+
+def test_too_few_episodes_to_judge_by_are_cloned_with_no_trials(tmp_path):
+    data = orl.from_arrays(NEW, NEW[:, :1], NEW[:, 1], episode_id=np.arange(300) // 100)
+    train(AUTO, data, tmp_path)
+    assert choice(tmp_path)["chosen"] == "BC" and not list((tmp_path / "trials").iterdir())
+
+
+def test_a_stopped_search_goes_on_from_the_command_line_within_its_budget(
+    tmp_path, cli, monkeypatch
+):
+    orl.record("CartPole-v1", tmp_path / "logs", policy=cartpole_expert, epsilon=0.7, steps=1500)
+    flags = ["--data", tmp_path / "logs", "--env=CartPole-v1", "--steps=60", "--max-seconds=500"]
+    out = tmp_path / "run"
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(judging, "in_env", interrupt)
+        assert cli("train", "auto", *flags, "--lr=0.01", "--out", out)[0] == 130
+    trial = out / "trials" / "IQL-1" / "checkpoints" / "step-00000060" / "checkpoint.json"
+    written = trial.stat().st_mtime_ns
+    code, printed, _ = cli("train", "--resume", "--out", out)
+    assert code == 0 and "earned most in the environment" in printed
+    assert trial.stat().st_mtime_ns == written
+    assert json.loads((out / "config.json").read_text())["algorithm"]["fields"]["lr"] == 0.01
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_trials_run_side_by_side_on_ray(tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_rl.training.auto.trials._CPUS_FOR_RAY", 1)
+    policy = train(AUTO, offers(0.3), tmp_path, **SETTINGS).policy
+    assert (policy.act(NEW) == (NEW[:, 0] > 0)).mean() > 0.9

@@ -1,0 +1,127 @@
+"""What a run with no settings decides from its data: its length, its inputs and its units."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import steps_saved, train
+
+import offline_rl as orl
+from offline_rl.connectors.builtin.tails import NormalizeLongTails
+from offline_rl.training.length import usual_updates
+
+
+def decisions(*arrays):
+    return orl.from_arrays(*arrays, terminated=np.ones(len(arrays[0]), bool))
+
+
+def test_a_larger_log_gets_more_updates():
+    found = [usual_updates(steps, has_pictures=False) for steps in (100, 10**5, 10**6, 10**9)]
+    assert found == [5000, 9000, 30_000, 50_000]
+
+
+@pytest.mark.parametrize("algorithm", [orl.BC, orl.IQL])
+def test_a_small_noisy_log_does_not_ship_an_overfitted_policy(algorithm, tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_rl.training.length._FEWEST", 1500)
+    rng = np.random.default_rng(0)
+    obs, new = rng.normal(size=(2, 1000, 10))
+    actions = (obs[:, 0] + 0.8 * rng.normal(size=1000) > 0) * 1
+    rewards = (actions == (obs[:, 0] > 0)) + rng.normal(size=1000)
+    model = orl.Model(hidden=(128, 128))
+    result = orl.train(algorithm(), decisions(obs, actions, rewards), out=tmp_path, model=model)
+    assert result.steps == max(steps_saved(tmp_path)) < 600
+    for policy in (result.policy, orl.load_policy(tmp_path)):
+        assert (policy.act(new) == (new[:, 0] > 0)).mean() > 0.85
+
+
+def test_a_clean_log_is_trained_to_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_rl.training.length._FEWEST", 600)
+    obs = np.random.default_rng(0).normal(size=(200, 2))
+    result = train(orl.BC(), decisions(obs, obs[:, :1] ** 2), tmp_path, steps=None)
+    assert result.steps == 600 and result.metrics["lr"] == pytest.approx(2e-5)
+
+
+def test_best_is_not_the_checkpoint_most_like_the_log(tmp_path):
+    rng = np.random.default_rng(0)
+    obs, actions = rng.normal(size=(5000, 2)), (rng.random(5000) < 0.2) * 1
+    data = decisions(obs, actions, actions * 1.0)
+    train(orl.IQL(), data, tmp_path, steps=200, checkpoint_every=20)
+    assert orl.load_policy(tmp_path, best=True).act(obs).mean() > 0.95
+
+
+@pytest.mark.parametrize("shape", ["outliers", "long tail"])
+def test_extreme_values_do_not_hide_a_feature_from_a_policy_or_its_export(shape, tmp_path):
+    obs, new = np.random.default_rng(0).normal(size=(2, 2000, 2)).astype(np.float32)
+    actions, wanted = (obs[:, 0] > 0) * 1, new[:, 0] > 0
+    if shape == "outliers":
+        obs[:8, 0] = -999_999
+    else:
+        obs, new = np.exp(3 * obs), np.exp(3 * new)
+    policy = train(orl.BC(lr=0.01), decisions(obs, actions), tmp_path / "run", steps=100).policy
+    assert (policy.act(new) == wanted).mean() > 0.95
+    orl.export(tmp_path / "run", tmp_path / "policy.pt2")
+    exported = torch.export.load(tmp_path / "policy.pt2").module()(torch.from_numpy(new))
+    assert np.array_equal(torch.utils._pytree.tree_leaves(exported)[0], policy.act(new))
+
+
+def test_long_tails_are_found_alike_however_the_data_is_cut():
+    rows = torch.from_numpy(np.random.default_rng(0).normal(size=(9000, 3)))
+    rows[:, 1] = (3 * rows[:, 1]).exp()
+    stage = NormalizeLongTails()
+    whole = stage.finish(stage.summarise(rows))
+    cut = stage.finish(stage.merge(stage.summarise(rows[100:]), stage.summarise(rows[:100])))
+    assert whole["tailed"].tolist() == [1] and torch.equal(whole["tails"], cut["tails"])
+
+
+def test_a_lone_whole_amount_is_learned_at_levels_that_the_log_lacks(tmp_path):
+    stock, every = np.random.default_rng(0).integers(1000, size=800), np.arange(1000)
+    policy = train(orl.BC(), decisions(stock, (stock < 500) * 1), tmp_path, steps=100).policy
+    assert (policy.act(every) == (every < 500)).mean() > 0.95
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (16, 16, 1), (1, 16, 16)])
+def test_grey_frames_are_stacked_in_any_layout(shape, tmp_path):
+    frames = np.random.default_rng(0).integers(255, size=(12, *shape), dtype=np.uint8)
+    data = orl.from_arrays(frames, np.arange(12) % 2, episode_id=np.arange(12) // 6)
+    assert "FrameStack" in repr(train(orl.BC(batch_size=4), data, tmp_path, steps=1).policy)
+
+
+def test_a_mix_is_normalised_and_validated_by_its_weights(tmp_path):
+    """The small part is nine tenths of a batch. Its actions are noise, and the other's are 0."""
+    rng = np.random.default_rng(0)
+    few = decisions(rng.normal(size=(1000, 1)), rng.integers(4, size=1000))
+    many = decisions(10 + rng.normal(size=(9000, 1)), np.zeros(9000, int))
+    result = train(orl.BC(lr=0.01), orl.mix([few, many], [9, 1]), tmp_path, steps=50)
+    (stats,) = result.policy._actor.chain.stats.values()
+    assert float(stats["mean"]) == pytest.approx(1, abs=0.15)
+    assert result.metrics["val_accuracy"] == pytest.approx(0.9 / 4 + 0.1, abs=0.15)
+
+
+def test_actions_in_other_units_than_the_environment_s_are_decided_or_stop_the_run(tmp_path):
+    obs = np.random.default_rng(0).uniform(-1, 1, (201, 3))
+    settings = {"env": "Pendulum-v1", "steps": 100, "eval_episodes": 1}
+    with pytest.raises(orl.DataError, match="most of the actions"):
+        train(orl.BC(), decisions(obs, 100 * obs[:, :1]), tmp_path / "a", **settings)
+    actions = np.clip(3 * obs[:, :1], -1, 1)
+    with pytest.raises(orl.UserError, match=r"--action-scale normalized .* --action-scale raw"):
+        train(orl.BC(), decisions(obs, actions), tmp_path / "a", **settings)
+
+    batch = {"obs": obs[:-1], "new_obs": obs[1:], "actions": actions[:-1], "rewards": obs[1:, 0]}
+    batch |= {"eps_id": np.zeros(200, int), "t": np.arange(200)}
+    record = {"type": "SampleBatch"} | {name: column.tolist() for name, column in batch.items()}
+    (tmp_path / "output.json").write_text(json.dumps(record))
+    data = orl.read(tmp_path / "output.json")
+    policy = train(orl.BC(lr=0.01), data, tmp_path / "b", **settings).policy
+    assert policy.act(np.float32([0.8, 0, 0]))[0] > 1.7
+
+
+def test_pictures_in_another_range_than_the_environment_s_stop_the_run(tmp_path):
+    class Lamp(gym.Env):
+        observation_space = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        action_space = gym.spaces.Discrete(2)
+
+    pictures = np.random.default_rng(0).random((10, 8, 8, 3), np.float32)
+    with pytest.raises(orl.UserError, match="pixels up to 1, and the environment's go up to 255"):
+        train(orl.BC(), decisions(pictures, np.arange(10) % 2), tmp_path, env=Lamp)
