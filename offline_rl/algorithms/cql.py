@@ -138,7 +138,7 @@ class CQL(QLearning):
         if self.alpha is None:
             alpha = _ALPHA_AN_ERROR * nets["error_size"].of(critic.q_loss.detach().sqrt(), step)
             terms |= nets["trust"](nets["q1"], batch, action, step)
-            actor_loss = terms["policy_loss"] + terms["clone_loss"]
+            actor_loss = terms["policy_loss"] + terms["error"]
             return terms | {"loss": critic.q_loss + alpha * critic.penalty + actor_loss}
 
         q1 = without_gradient(nets["q1"], batch, action, encoded=True)

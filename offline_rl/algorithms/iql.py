@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.q_learning import QLearning
-from offline_rl.algorithms.scales import Tilt, exponential_weights
+from offline_rl.algorithms.scales import Tilt, exponential_weights, weighted_error
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.networks import Batch, NetworkFactory
 
@@ -62,7 +62,7 @@ class IQL(QLearning):
             log_weight = self.beta * advantage
         weight = exponential_weights(log_weight, self.max_weight)
         policy_loss = -weight * policy.log_prob(action)
-        return {
+        terms = {
             "loss": value_loss + q_loss + policy_loss,
             "value_loss": value_loss,
             "q_loss": q_loss,
@@ -70,6 +70,9 @@ class IQL(QLearning):
             "weight": weight,
             "q": q,
         }
+        if self.beta is None:
+            terms["error"] = weighted_error(policy, action, weight, step)
+        return terms
 
 
 @torch.no_grad()

@@ -9,13 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
-from offline_rl.algorithms.scales import TINY, Tilt, exponential_weights
+from offline_rl.algorithms.scales import (
+    TINY,
+    RewardUnits,
+    RunningSize,
+    Tilt,
+    exponential_weights,
+    weighted_error,
+)
 from offline_rl.core.errors import UserError, require_choice, require_positive
 from offline_rl.models.networks import Batch, NetworkFactory
 
-_PAPER_BETA = 2.0
+_BETA = 2.0
+# A rare choice wins only once its weight makes up for being rare, while an amount moves with any.
+_BETA_FOR_CHOICES = 5.0
 # A learned advantage is doubted by this much, in units of the TD errors.
 _DOUBT = 0.1
+_TARGET_RATE = 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +33,7 @@ class MARWIL(Algorithm):
     """Cloning in which each step counts exp(beta * advantage / the advantages' running scale).
 
     Args:
-        beta: The default is 2.
+        beta: The default is 2, or 5 for the learned advantage of discrete actions.
         advantage: By default a network learns the mean TD error of each action. With a `beta`,
             `episode_weight` or `lapses`, the default is `returns`, which uses whole episodes, as
             the paper does. `td` uses one step. `td_on_returns` learns values as the first does, and
@@ -33,6 +43,7 @@ class MARWIL(Algorithm):
             the paper's method, and one-step advantages have no episodes.
         lapses: For discrete actions, where poor episodes are erratic rather than wrong on purpose.
             Their standing then gives the chance that an action was meant, in place of a weight.
+        max_weight: The default is 20, or 100 with a learned advantage, which is less noisy.
         scale_rate: How fast the running scales follow the batches.
     """
 
@@ -41,9 +52,9 @@ class MARWIL(Algorithm):
     advantage: str | None = None
     episode_weight: float = 1.0
     lapses: bool = False
-    max_weight: float = 20.0
+    max_weight: float | None = None
     scale_rate: float = 0.01
-    _from_data: ClassVar[tuple[str, ...]] = ("beta", "advantage")
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "advantage", "max_weight")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,19 +81,29 @@ class MARWIL(Algorithm):
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         if self.lapses and (make.chunk or not all(make.discrete)):
             raise UserError("MARWIL's lapses need discrete actions, and no chunks. Leave them out.")
+        policy, value = make.policy(), make.value()
+        if self._is_learned:
+            return {
+                "policy": policy,
+                "value": value,
+                "value_target": make.lagged(value, _TARGET_RATE),
+                "advantage": make.q(),
+                "units": RewardUnits(None),
+                "error_size": RunningSize(self.scale_rate),
+                "tilt": Tilt(_BETA_FOR_CHOICES if all(make.discrete) else _BETA),
+            }
         means = {
             name: RunningMean(self.scale_rate)
             for name in ("return_mean", "return_variance", "advantage_square")
         }
-        networks = {"policy": make.policy(), "value": make.value(), **means}
-        if self._is_learned:
-            networks |= {"advantage": make.q(), "tilt": Tilt(_PAPER_BETA)}
-        return networks
+        return {"policy": policy, "value": value, **means}
 
     def critics(self) -> tuple[str, ...]:
         return ("value",)
 
     def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+        if self._is_learned:
+            return RewardUnits(None).to_values(state)
         mean, variance = (
             float(state[f"{name}.total"] / state[f"{name}.weight"].clamp(min=self.scale_rate))
             for name in ("return_mean", "return_variance")
@@ -90,6 +111,38 @@ class MARWIL(Algorithm):
         return math.sqrt(variance), mean
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
+        policy = nets["policy"](batch)
+        log_prob = policy.log_prob(batch["action"])
+        beta = _BETA if self.beta is None else self.beta
+        if self._is_learned:
+            log_weight, terms = _learned_advantage(nets, batch, policy.mode(), step)
+        else:
+            terms = self._logged_advantage(nets, batch, step)
+            log_weight = beta * terms["advantage"] / terms["advantage_scale"]
+        if self.episode_weight and "mean_return" in batch:
+            standing = beta * self.episode_weight * _standing(batch, step)
+            if self.lapses:
+                log_prob = _with_lapses(log_prob, policy._uniform_log_prob(), standing, step)
+            else:
+                log_weight = log_weight + standing
+        max_weight = self.max_weight or (100 if self._is_learned else 20)
+        weight = exponential_weights(log_weight, max_weight)
+        if self._is_learned:
+            terms["error"] = weighted_error(policy, batch["action"], weight, step)
+
+        policy_loss = -weight * log_prob
+        return terms | {
+            "loss": policy_loss + terms["value_loss"],
+            "policy_loss": policy_loss,
+            "weight": weight,
+            "clipped_share": (log_weight > math.log(max_weight)).float(),
+            "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + TINY),
+        }
+
+    def _logged_advantage(
+        self, nets: Networks, batch: Batch, step: UpdateContext
+    ) -> dict[str, Tensor]:
+        """The value network's terms, where the advantage is that of what followed in the log."""
         # The value network predicts standardised returns, so any scale of reward will do.
         with torch.no_grad():
             returns = self._returns(nets, batch)
@@ -104,36 +157,11 @@ class MARWIL(Algorithm):
             # The luck of all later steps drops out.
             advantage = _td_target(nets, batch) - (returns - residual)
         advantage_square = nets["advantage_square"](step.mean(advantage**2))
-        advantage_scale = (advantage_square + TINY).sqrt()
-        policy = nets["policy"](batch)
-        log_prob = policy.log_prob(batch["action"])
-        value_loss = 0.5 * value_error**2
-        beta = _PAPER_BETA if self.beta is None else self.beta
-        if self._is_learned:
-            log_weight, fit_loss = _learned(nets, batch, policy, advantage / advantage_scale, step)
-            value_loss = value_loss + fit_loss
-        else:
-            log_weight = beta * advantage / advantage_scale
-        if self.episode_weight and "mean_return" in batch:
-            standing = beta * self.episode_weight * _standing(batch, step)
-            if self.lapses:
-                log_prob = _with_lapses(log_prob, policy._uniform_log_prob(), standing, step)
-            else:
-                log_weight = log_weight + standing
-        weight = exponential_weights(log_weight, self.max_weight)
-
-        policy_loss = -weight * log_prob
-        unexplained = _variance(residual, step) / (_variance(returns, step) + TINY)
         return {
-            "loss": policy_loss + value_loss,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
+            "value_loss": 0.5 * value_error**2,
             "advantage": advantage,
-            "advantage_scale": advantage_scale,
-            "weight": weight,
-            "clipped_share": (log_weight > math.log(self.max_weight)).float(),
-            "effective_sample_share": step.mean(weight) ** 2 / (step.mean(weight**2) + TINY),
-            "explained_variance": 1 - unexplained,
+            "advantage_scale": (advantage_square + TINY).sqrt(),
+            "explained_variance": _explained(returns, residual, step),
         }
 
     def _returns(self, nets: Networks, batch: Batch) -> Tensor:
@@ -147,18 +175,29 @@ class MARWIL(Algorithm):
         return batch["returns"] + bootstrap
 
 
-def _learned(
-    nets: Networks, batch: Batch, policy: Any, td_error: Tensor, step: UpdateContext
-) -> tuple[Tensor, Tensor]:
-    """The log-weights, and the loss of the network that predicts each action's mean TD error."""
+def _learned_advantage(
+    nets: Networks, batch: Batch, own: Any, step: UpdateContext
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The log-weights of the logged actions beside the policy's `own`, and the critics' terms."""
+    with torch.no_grad():
+        next_value = nets["value_target"](batch, "next")
+        td_target = nets["units"](batch, step) + batch["discount"] * next_value
+    value_error = td_target - nets["value"](batch)
+    td_error = value_error.detach()
+    size = nets["error_size"].of(td_error, step)
+
     network = nets["advantage"]
     predicted = network(batch, batch["action"])
     with torch.no_grad():
-        own = policy.mode()
         gain = predicted - network(batch, own)
         gap = network.actions.encode(batch["action"]) - network.actions.encode(own)
         log_weight = nets["tilt"](gain, torch.full_like(gain, _DOUBT), gap, step)
-    return log_weight, 0.5 * (predicted - td_error) ** 2
+    return log_weight, {
+        "value_loss": 0.5 * value_error**2 + 0.5 * (predicted - td_error / size) ** 2,
+        "advantage": td_error,
+        "advantage_scale": size,
+        "explained_variance": _explained(td_target, td_error, step),
+    }
 
 
 @torch.no_grad()
@@ -196,6 +235,10 @@ def _with_lapses(
     log_meant = (standing - of_the_better).clamp(max=0)
     log_lapsed = (-log_meant.expm1()).log()
     return torch.logaddexp(log_meant + log_prob, log_lapsed + uniform_log_prob)
+
+
+def _explained(targets: Tensor, errors: Tensor, step: UpdateContext) -> Tensor:
+    return 1 - _variance(errors, step) / (_variance(targets, step) + TINY)
 
 
 def _variance(values: Tensor, step: UpdateContext) -> Tensor:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import RunningMean, UpdateContext
@@ -92,3 +94,13 @@ class Tilt(nn.Module):
 
 def exponential_weights(log_weights: Tensor, most: float) -> Tensor:
     return log_weights.detach().clamp(max=math.log(most)).exp()
+
+
+@torch.no_grad()
+def weighted_error(policy: Any, action: Any, weight: Tensor, step: UpdateContext) -> Tensor:
+    """How far the policy is from the actions that it is fitted to. It tells of overfitting."""
+    # A few misses can ruin the likelihood of continuous actions that are otherwise right.
+    error = policy.agreement(action).get("mse")
+    error = -policy.log_prob(action) if error is None else error
+    weighted: Tensor = error * weight / step.mean(weight)
+    return weighted

@@ -69,7 +69,7 @@ class TD3Base(QLearning):
             terms |= nets["trust"](nets["q1"], batch, action, step)
         else:
             terms |= self._policy_terms(nets, batch, action, step)
-        return terms | {"loss": q_loss + terms["policy_loss"] + terms.get("clone_loss", 0)}
+        return terms | {"loss": q_loss + terms["policy_loss"] + terms.get("error", 0)}
 
     def _next_q(self, nets: Networks, batch: Batch, step: UpdateContext) -> Tensor:
         return self._next_action_and_q(nets, batch, step)[1]

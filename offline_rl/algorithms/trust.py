@@ -30,7 +30,10 @@ class TrustRegion(nn.Module):
     def forward(
         self, critic: QNetwork, batch: Batch, action: Tensor, step: UpdateContext
     ) -> dict[str, Tensor]:
-        """The terms of the loss for the policy's `action`, which is scaled to [-1, 1]."""
+        """The losses of the policy's `action`, which is scaled to [-1, 1], and of the clone.
+
+        The clone's is named `error`.
+        """
         logged = critic.actions.encode(batch["action"])
         action, cloned = _unsaturated(action), _unsaturated(self.clone(batch).encoded)
         errors = cloned - logged
@@ -46,7 +49,7 @@ class TrustRegion(nn.Module):
         distance = (action - logged).square().sum(-1)
         return {
             "policy_loss": distance / 2 - _REACH * noise * q / worth,
-            "clone_loss": errors.square().sum(-1),
+            "error": errors.square().sum(-1),
             "distance": distance,
             "logger_noise": noise,
         }

@@ -42,6 +42,9 @@ class Selection(NamedTuple):
         if least is None or least.step == errors[0].step or self._series("return_mean"):
             return None
         gained, lost = errors[0].value - least.value, errors[-1].value - least.value
+        if self.improves and (in_training := self._series("error")):
+            # This error also rises as the weights change, and then it does so in training too.
+            lost = min(lost, errors[-1].value - in_training[-1].value)
         return least if lost > _LOST_SHARE * gained else None
 
     @property

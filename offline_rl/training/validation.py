@@ -49,7 +49,7 @@ def validate(
     for batch in itertools.islice(loader, batches):
         terms = _terms(policy._actor, batch, generator)
         if task.algorithm._from_data and serialization.is_ours(type(task.algorithm)):
-            terms |= _algorithm_s_error(task.algorithm, networks, batch, terms, device)
+            terms |= _algorithm_s_error(task.algorithm, networks, batch, next(iter(terms.values())))
         for name, values in terms.items():
             per_step[f"val_{name}"].append(values[batch["mask"]] if seq_len else values)
     return {name: float(torch.cat(values).mean()) for name, values in per_step.items()}
@@ -69,21 +69,13 @@ def _terms(actor: Actor, batch: Batch, generator: torch.Generator) -> dict[str, 
 
 
 def _algorithm_s_error(
-    algorithm: Algorithm,
-    networks: Networks,
-    batch: Batch,
-    terms: dict[str, Tensor],
-    device: torch.device,
+    algorithm: Algorithm, networks: Networks, batch: Batch, like: Tensor
 ) -> dict[str, Tensor]:
-    """The error of its clone of the logger, or the policy's at the weights that it is fitted to."""
-    error = terms["mse"] if "mse" in terms else terms["nll"]
-    generator = torch.Generator(device).manual_seed(0)
+    """The term `error` of its loss, if it has one. `like` has the shape and device of a term."""
+    generator = torch.Generator(like.device).manual_seed(0)
+    group = LearnerGroup(like.device)
     # Every delayed term is due at update 0.
-    step = UpdateContext(
-        LearnerGroup(device), tuple(error.shape), batch.get("mask"), generator=generator, number=0
-    )
+    step = UpdateContext(group, tuple(like.shape), batch.get("mask"), generator=generator, number=0)
     with evaluating(networks.values()):
-        of_loss = algorithm.loss(networks, batch, step)
-    if "weight" in of_loss:
-        return {"error": error * of_loss["weight"] / step.mean(of_loss["weight"])}
-    return {"error": of_loss["clone_loss"]} if "clone_loss" in of_loss else {}
+        terms = algorithm.loss(networks, batch, step)
+    return {"error": terms["error"]} if "error" in terms else {}
