@@ -33,6 +33,11 @@ class Facts(NamedTuple):
     has_rewards: bool
     has_pictures: bool
 
+    @property
+    def trial_share(self) -> float:
+        """A trial's share of the final run's updates. A small log has none to spare."""
+        return 0.6 if self.steps >= _LARGE_LOG else 1
+
     @staticmethod
     def of(source: Source) -> "Facts":
         of_block = functools.partial(DatasetStats.of, spaces={}, fills=True)
@@ -73,6 +78,9 @@ def for_data(auto: Auto, facts: Facts) -> dict[str, Candidate]:
         is_short = facts.all_end and facts.steps <= _SHORT_EPISODE * facts.episodes
         algorithms |= {"MARWIL": MARWIL(), "IQL": IQL(gamma=1) if is_short else IQL()}
         algorithms["ReBRAC"] = ReBRAC()
+        if not is_short:
+            # It stays near the better episodes, so a log can judge it where it cannot the others.
+            algorithms["MARWIL-with-lapses"] = MARWIL(lapses=True)
     else:
         algorithms |= {"BC-with-decay": BC(weight_decay=0.3), "Flow": Flow()}
     return {

@@ -27,8 +27,6 @@ _FINAL_ONLY = (
     "steps", "max_seconds", "stop_return", "num_learners", "scaling", "eval_every", "eval_parallel",
     "callback", "progress",
 )  # fmt: skip
-# A trial on part of the data makes this share of the final run's updates.
-_TRIAL_SHARE = 0.6
 _PILOT_UPDATES = 60
 # The share of a time budget that goes on updates, and the most that it may multiply them by.
 _TRAINING_SHARE, _MOST_STRETCH = 0.65, 5
@@ -87,7 +85,7 @@ class Search:
             name: wanted[name] * found[name].algorithm.batch_size / metrics["samples_per_s"]
             for name, metrics in self._run(pilots, log_every=_PILOT_UPDATES // 3).items()
         }
-        share = 1 if self._settings.env is not None else _TRIAL_SHARE
+        share = 1 if self._settings.env is not None else self.facts.trial_share
         needed = len(self._parts) * share * sum(seconds.values()) + max(seconds.values())
         left = self._settings.max_seconds - (time.monotonic() - began)
         may_stretch = self.facts.steps >= _STEPS_TO_STRETCH and not self._settings.steps
@@ -97,7 +95,7 @@ class Search:
     def judged(self, found: Mapping[str, Candidate]) -> Judgement:
         """Runs the trials, judges them, and writes the report."""
         planned = [
-            Trial(name, joined(self._root, f"{name}-{number}"), part, _for_part(each, part))
+            Trial(name, joined(self._root, f"{name}-{number}"), part, self._for_part(each, part))
             for name, each in found.items()
             for number, part in enumerate(self._parts, 1)
         ]
@@ -114,6 +112,11 @@ class Search:
     def clean_up(self) -> None:
         for name in ("data", "pilots"):
             self._folder.storage.discard_folder(f"{self._folder.path}/trials/{name}")
+
+    def _for_part(self, candidate: Candidate, part: tuple[float, int] | None) -> Candidate:
+        if part is None:
+            return candidate
+        return candidate._replace(updates=max(1, round(self.facts.trial_share * candidate.updates)))
 
     @property
     def _own_encoder(self) -> Any:
@@ -167,9 +170,3 @@ class Search:
             report.write_page(Path(scratch, REPORT), "Choosing an algorithm", verdict, body)
             content = Path(scratch, REPORT).read_bytes()
             self._folder.storage.put(f"{self._folder.path}/{REPORT}", content)
-
-
-def _for_part(candidate: Candidate, part: tuple[float, int] | None) -> Candidate:
-    if part is None:
-        return candidate
-    return candidate._replace(updates=max(1, round(_TRIAL_SHARE * candidate.updates)))
