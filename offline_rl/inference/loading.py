@@ -28,7 +28,8 @@ def load_policy(
     """Opens a run's latest checkpoint, or one checkpoint's folder, on the CPU.
 
     Args:
-        best: Takes the run's best checkpoint: by return, or without an `env` by held-out loss.
+        best: Takes the run's best checkpoint: by return, or without an `env` by held-out loss. For
+            an algorithm that improves on the log, that is the latest that is not overfitted.
         code: Python files that define your own connectors or model, if not yet imported.
         model: Your own encoder, where its class and arguments could not be saved.
     """

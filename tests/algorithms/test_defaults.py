@@ -61,6 +61,20 @@ def test_it_clones_a_log_that_never_explored(kind, tmp_path):
     assert np.abs(policy.act(NEW)[:, 0] - 0.5 * NEW[:, 1]).mean() < 0.06
 
 
+def test_marwil_s_values_settle_where_no_episode_ends(tmp_path):
+    """A point circles for ever, and is paid its height less 5."""
+    angles = np.random.default_rng(0).uniform(0, 2 * np.pi, (20, 1)) + 0.3 * np.arange(101)
+    obs = np.stack([np.cos(angles), np.sin(angles)], -1)
+    now, after = obs[:, :-1].reshape(-1, 2), obs[:, 1:].reshape(-1, 2)
+    is_cut = np.arange(2000) % 100 == 99
+    data = orl.from_arrays(
+        now, np.arange(2000) % 2, now[:, 1] - 5, next_obs=after, truncated=is_cut
+    )
+    algorithm = orl.MARWIL(lr=3e-3, decay_steps=500)
+    policy = train(algorithm, data, tmp_path, steps=500, model=SMALL).policy
+    assert np.abs(policy.values(now) + 500).max() < 15
+
+
 def test_standardised_rewards_give_back_the_true_values():
     """An episode of rewards 1, 5 and 3 is worth 1 + 0.5 * 5 + 0.25 * 3 at its start."""
     units = RewardUnits(None)

@@ -11,6 +11,7 @@ from helpers import steps_saved, train
 import offline_rl as orl
 from offline_rl.connectors.builtin.tails import NormalizeLongTails
 from offline_rl.training.length import usual_updates
+from offline_rl.training.selection import Selection
 
 
 def decisions(*arrays):
@@ -34,6 +35,15 @@ def test_a_small_noisy_log_does_not_ship_an_overfitted_policy(algorithm, tmp_pat
     assert result.steps == max(steps_saved(tmp_path)) < 600
     for policy in (result.policy, orl.load_policy(tmp_path)):
         assert (policy.act(new) == (new[:, 0] > 0)).mean() > 0.85
+
+
+@pytest.mark.parametrize(("in_training", "goes_back_to"), [(0.3, 16), (1.2, None)])
+def test_an_error_that_rose_in_training_too_is_not_overfitting(in_training, goes_back_to):
+    errors = {1: 1.34, 16: 0.83, 1000: 1.25, 5000: 1.23}
+    records = [{"step": step, "val_error": error} for step, error in errors.items()]
+    records[-1]["error"] = in_training
+    earlier = Selection(records, set(errors), improves=True).before_overfitting()
+    assert (earlier and earlier.step) == goes_back_to
 
 
 def test_a_clean_log_is_trained_to_the_end(tmp_path, monkeypatch):
