@@ -53,6 +53,9 @@ class Axis:
                 points.append(each["value"])
             elif 0 < _TOO_WIDE * span < width:
                 is_any_cut = True
+                # A clear gain or loss has to be seen to lie beyond the others.
+                if not each["low"] <= 0 <= each["high"] and are_differences:
+                    points += [each["low" if each["low"] > 0 else "high"], each["value"]]
             else:
                 points += [each["low"], each["high"]]
         low, high = min(points, default=0), max(points, default=0)

@@ -121,6 +121,13 @@ def test_one_wide_interval_does_not_flatten_the_others():
     assert axis.percent(3) - axis.percent(1) > 20 and 0 in axis.ticks
 
 
+def test_the_axis_reaches_a_wide_interval_that_is_a_clear_gain():
+    ends = [(-34, -10, 13), (40, 177, 315), (155, 349, 543)]
+    estimates = [dict(zip(("low", "value", "high"), each, strict=True)) for each in ends]
+    axis = Axis(estimates, are_differences=True)
+    assert 0 < axis.percent(-34) < axis.percent(177) < axis.percent(349) < 100
+
+
 def test_a_logged_action_that_a_policy_lacks_is_one_that_it_never_takes(tmp_path):
     rng = np.random.default_rng(0)
     obs, actions = rng.normal(size=(1500, 1)), rng.choice(["a", "b", "c"], 1500)

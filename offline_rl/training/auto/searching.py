@@ -157,7 +157,9 @@ class Search:
     ) -> None:
         from offline_rl.evaluation import report
 
-        results = dict.fromkeys(found, "not tried") | self._refusals | judgement.results
+        # What follows a refusal's first sentence is advice for those who chose the algorithm.
+        refusals = {name: why.partition(". ")[0] for name, why in self._refusals.items()}
+        results = dict.fromkeys(found, "not tried") | refusals | judgement.results
         body = [
             page.tag("h2", "What was tried"),
             page.table(["Candidate", "Result"], results.items()),
