@@ -30,7 +30,7 @@ def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | 
         return
     block = _without_unwanted_extras(block, options)
     if options.shift_rewards:
-        block = _shift_rewards(block)
+        block = shift_rewards(block)
     if options.time_limit is not None and block.ordered:
         block = _truncate_at_limit(block, options.time_limit)
     yield block
@@ -45,7 +45,7 @@ def _without_unwanted_extras(block: Episodes, options: ReadOptions) -> Episodes:
     return block.replace(columns=columns)
 
 
-def _shift_rewards(block: Episodes) -> Episodes:
+def shift_rewards(block: Episodes) -> Episodes:
     """Moves rewards that were stored one step early to the action that earned them."""
     if not block.ordered:
         raise DataError(

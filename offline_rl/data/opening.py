@@ -60,7 +60,7 @@ def read(
         policy: The one policy to read from multi-agent data.
         split: Of RLDS, LeRobot or OGBench data, or a robomimic mask.
         shards: For `rlu://`, how many shards to download, or which.
-        shift_rewards: Moves rewards one step later, which corrects RL Unplugged's Atari episodes.
+        shift_rewards: Moves rewards that were stored one step early to the next step.
         skip_bad: Leaves bad records out and counts them, instead of stopping.
         to_steps: Your own function from a block of the file to a table with one row a step.
         filesystem: A pyarrow or fsspec file system that the paths are on.

@@ -16,8 +16,8 @@ from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import keyed
 from offline_rl.data.formats.keyed import KeyChoice, StoredEpisode
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.storage.files import File
+from offline_rl.data.tables import roles
 
 # By key. Each has a `shape` and a `dtype`, and reads rows when it is sliced.
 Arrays = Mapping[str, Any]
@@ -28,6 +28,10 @@ _OGBENCH_KEYS = {"observations", "actions", "terminals"}
 _OGBENCH_NAME = re.compile(r".*-(navigate|stitch|explore|play|noisy)(-\w+)*-v\d+(-\w+)*\.npz")
 _EPISODE_NAME = re.compile(r"(episode_\d+|\d{8}T\d{6}[-_]\w+)[-_]\d+\.npz")
 _DREAMER_FLAGS = ("is_first", "is_last", "is_terminal", "discount", "step_type")
+# Neither observed nor flags: Dreamer's logs, and the agent's own states that version 3 saves.
+_DREAMER_OTHERS = re.compile(
+    r"action|reward|physics|logprob|stepid|consec|deter|stoch|log_.*|(log|dyn|enc|dec)/.*"
+)
 _FIRST_STEP, _LAST_STEP = 0, 2
 
 
@@ -53,8 +57,8 @@ class Family:
     bookkeeping: tuple[str, ...]
     spans: Callable[[Arrays], list[Span]]
     options: frozenset[str] = keyed.OPTIONS
-    # Whether an extra key, such as `physics`, goes with its row's observation and not its action.
-    extras_describe_obs: bool = False
+    # The roles whose rows describe the step that led to them, and not the one that follows.
+    late: tuple[str, ...] = ()
 
     def slices(
         self, file: File, opener: Opener, arrays: Arrays, options: ReadOptions
@@ -99,8 +103,8 @@ class Family:
     def _stored_episode(self, arrays: Arrays, row_bytes: int, span: Span) -> StoredEpisode:
         def load(key: str, role: str) -> Array:
             rows = span.observations if role == "obs" else span.steps
-            if role not in CORE_COLUMNS and self.extras_describe_obs:
-                rows = slice(rows.start - 1, rows.stop - 1)
+            if role in self.late:
+                rows = slice(rows.start + 1, rows.stop + 1)
             return np.asarray(arrays[key][rows])
 
         nbytes = row_bytes * (span.observations.stop - span.observations.start)
@@ -114,7 +118,7 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
     if has_imitation_keys and arrays["indices"].shape[:1] != arrays["acts"].shape[:1]:
         usual = {"obs": "obs", "action": "acts", "reward": "rews"}
         return Family("imitation", "at indices", usual, ("indices", "terminal"), _imitation_spans)
-    has_only_states = keys - {"qpos", "qvel", "button_states"} == _OGBENCH_KEYS
+    has_only_states = keys >= _OGBENCH_KEYS and not any(map(_is_step_s_key, keys - _OGBENCH_KEYS))
     if has_only_states and ("qpos" in keys or _OGBENCH_NAME.fullmatch(file_name)):
         usual = {"obs": "observations", "action": "actions"}
         return Family(
@@ -125,10 +129,10 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
             _ogbench_spans,
             options=keyed.OPTIONS | {"split"},
         )
-    if _starts_with_a_reset(arrays, file_name):
-        others = ("action", "reward", "physics", "logprob", *_DREAMER_FLAGS)
-        series = [key for key in arrays if arrays[key].shape]
-        observed = [key for key in series if key not in others and not key.startswith("log_")]
+    is_dreamer_3 = {"stepid", "is_first", "is_terminal", "action", "reward"} <= keys
+    if is_dreamer_3 or _starts_with_a_reset(arrays, file_name):
+        series = [key for key in arrays if arrays[key].shape and key not in _DREAMER_FLAGS]
+        observed = [key for key in series if not _DREAMER_OTHERS.fullmatch(key)]
         usual = keyed.observation_names({key: key for key in observed})
         usual |= {"action": "action", "reward": "reward"}
         return Family(
@@ -137,9 +141,14 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
             usual,
             _DREAMER_FLAGS,
             _dreamer_spans,
-            extras_describe_obs=True,
+            late=("reward",) if is_dreamer_3 else ("action", "reward"),
         )
     return None
+
+
+def _is_step_s_key(key: str) -> bool:
+    """Whether it has a role, as `rewards` and `timeouts` do. OGBench stores no such key."""
+    return roles.role_named(key) is not None
 
 
 def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
@@ -210,7 +219,7 @@ def _imitation_spans(arrays: Arrays) -> list[Span]:
 
 def _ogbench_spans(arrays: Arrays) -> list[Span]:
     rows = len(arrays["terminals"])
-    _require_rows(arrays, rows, *arrays)
+    _require_rows(arrays, rows, *(key for key in arrays if arrays[key].shape))
     is_final = np.ravel(arrays["terminals"][:]) != 0
     stops = (np.flatnonzero(is_final[:-1]) + 1).tolist()
     return [
@@ -231,7 +240,7 @@ def _dreamer_spans(arrays: Arrays) -> list[Span]:
     return [
         Span(
             slice(start, stop),
-            slice(start + 1, stop),
+            slice(start, stop - 1),
             bool(is_terminal[stop - 1]),
             bool(is_last[stop - 1]),
         )

@@ -45,7 +45,7 @@ class KeyChoice:
     @staticmethod
     def of(
         keys: Collection[str],
-        usual: Mapping[str, str],
+        usual: Mapping[str, str | list[str]],
         cameras: Collection[str],
         options: ReadOptions,
         place: str,

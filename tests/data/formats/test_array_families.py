@@ -31,7 +31,10 @@ def assert_aligned(episodes, terminated):
             np.testing.assert_array_equal(episode.rewards, episode.obs[:-1, 0] + 0.25)
 
 
-@pytest.mark.parametrize(("name", "more"), [("a.npz", {"qpos": T}), ("maze-play-v0.npz", {})])
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [("a.npz", {"qpos": T}), ("maze-play-v0.npz", {}), ("scene-play-v0.npz", {"solved": T > 1})],
+)
 def test_ogbench(tmp_path, name, more):
     arrays = {"observations": T[:, None], "actions": T[:, None] + 0.5, "terminals": IS_LAST}
     assert_aligned(read(saved(tmp_path / name, **arrays, **more)), [False, False])
@@ -53,6 +56,13 @@ def test_dreamer(tmp_path):
         arrays = {"position": T[:, None], **DREAMER, **flags}
         saved(tmp_path / f"{number}.npz", **{key: arrays[key][rows] for key in arrays})
     assert_aligned(read(tmp_path), [True, False])
+
+
+def test_dreamer_3_has_only_its_rewards_late(tmp_path):
+    flags = {"is_first": IS_FIRST, "is_last": IS_LAST, "is_terminal": T == 3}
+    arrays = {"position": T[:, None], "action": np.where(IS_LAST, 0, T + 0.5)[:, None], **flags}
+    arrays |= {"reward": DREAMER["reward"], "stepid": np.zeros((7, 20), "u1"), "dyn/deter": T}
+    assert_aligned(read(saved(tmp_path / "chunk.npz", **arrays)), [True, False])
 
 
 def test_exorl(tmp_path):

@@ -87,9 +87,9 @@ def test_training_decodes_each_frame_once(folder, tmp_path, monkeypatch, budget,
     counts = []
     usual = video.VideoReader.read
 
-    def counting(reader, first, count):
-        counts.append(count)
-        return usual(reader, first, count)
+    def counting(reader, frames):
+        counts.append(len(frames))
+        return usual(reader, frames)
 
     monkeypatch.setattr(video.VideoReader, "read", counting)
     data = orl.read(folder, columns={"obs": [TOP, "state"]})
@@ -109,21 +109,16 @@ def test_the_end_time_may_be_that_of_the_last_frame(folder):
     assert_numbered(read(folder))
 
 
+WITH_A_GAP = [*range(12), *range(13, 31)]
 DAMAGE = {
     "episode 2: its length is given as 13, but .* has 14 rows": lambda f: edit_episode(
         f, 2, length=13
     ),
-    "episode 2: its length is given as 14, but .* has 0 rows": lambda f: edit_episode(
-        f, 2, **{"data/file_index": 1}
-    ),
-    "episode 2: it has 14 rows, but 17 frames": lambda f: edit_episode(
-        f, 2, **{f"videos/{TOP}/to_timestamp": 2.7}
-    ),
-    "episode 3: it needs frames 24 to 30 .* which has 29": lambda f: write_video(
+    "episode 3: step 5 needs a frame at 2.900 s.* It has 29 frames": lambda f: write_video(
         f / TOP_VIDEO, range(29), robots.B_FRAMES
     ),
-    "episode 2: frame 23 .* lacks frames": lambda f: write_video(
-        f / TOP_VIDEO, range(31), robots.B_FRAMES, [*range(12), *range(13, 32)]
+    "episode 2: step 2 needs a frame at 1.200 s": lambda f: write_video(
+        f / TOP_VIDEO, WITH_A_GAP, robots.B_FRAMES, WITH_A_GAP
     ),
     "episode 3: its file data/chunk-000/file-001.parquet is missing": lambda f: (
         f / "data/chunk-000/file-001.parquet"
@@ -146,14 +141,66 @@ def test_a_mismatch_names_the_episode_and_can_be_skipped(folder, message):
     assert_numbered(kept, [episode.id for episode in kept])
 
 
-@pytest.mark.parametrize("frames", [13, 15])
-def test_a_video_of_version_2_has_exactly_the_episode_s_frames(tmp_path, frames):
+def test_a_video_may_have_spare_frames_but_lack_none(tmp_path):
     folder = write_lerobot(tmp_path / "data", "v2.0")
-    write_video(folder / f"videos/chunk-000/{TOP}/000002.mp4", range(frames), robots.MPEG4)
-    with pytest.raises(
-        orl.DataError, match=f"episode 2: it has 14 rows, but .* has {frames} frames"
-    ):
+    path = folder / f"videos/chunk-000/{TOP}/000002.mp4"
+    write_video(path, [*steps_of(2), 255], robots.MPEG4)
+    assert_numbered(read(folder))
+    path.unlink()
+    write_video(path, steps_of(2)[:-1], robots.MPEG4)
+    with pytest.raises(orl.DataError, match=r"episode 2: step 13 needs a frame.* It has 13 frames"):
         read(folder)
+
+
+def test_a_video_may_have_a_higher_rate_than_the_rows(folder, monkeypatch):
+    monkeypatch.setattr(robots, "FPS", 30)
+    numbers = [number for step in range(31) for number in (step, 255, 255)]
+    write_video(folder / TOP_VIDEO, numbers, robots.B_FRAMES)
+    assert_numbered(read(folder))
+
+
+def test_an_episode_is_found_in_whichever_table_holds_it(folder):
+    for number, stale in ((2, 1), (3, 0), (5, 7)):
+        edit_episode(folder, number, **{"data/file_index": stale})
+    assert_numbered(read(folder))
+
+
+def test_a_list_of_episodes_that_was_cut_short_names_a_way_to_the_steps(folder):
+    path = folder / "meta/episodes/chunk-000/file-000.parquet"
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(orl.DataError, match=f"interrupted.* name the folder {folder}/data"):
+        orl.read(folder, skip_bad=True)
+    with pytest.warns(orl.OfflineRLWarning):
+        assert [len(episode) for episode in read(folder / "data")] == list(LENGTHS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_depth_pictures_and_annotations_are_not_observed(folder):
+    more = {
+        "observation.images.far": {"dtype": "image", "info": {"is_depth_map": True}},
+        "observation.depth": {"dtype": "image", "shape": [8, 8, 1]},
+        "language_events": {"dtype": "language"},
+    }
+    edit_info(folder, lambda info: info["features"].update(more))
+    events = [[{"camera": "top", "content": "go"}] * (row % 3) for row in range(24)]
+    for path in folder.glob("data/*/*.parquet"):
+        pq.write_table(pq.read_table(path).append_column("language_events", [events]), path)
+    episodes = read(folder)
+    assert set(episodes[0].obs) == {"state", "images.top", "images.wrist"}
+    assert not [name for name in episodes[0].extras if "language" in name]
+
+
+def test_what_we_write_has_percentiles(tmp_path):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(5 * part, 1, (steps, 2)) for part, steps in enumerate((3000, 40, 900))]
+    data = orl.from_arrays(
+        *[np.concatenate(parts)] * 2, episode_id=np.repeat([0, 1, 2], [3000, 40, 900])
+    )
+    data.write(tmp_path / "out", format="lerobot")
+    stats = json.loads((tmp_path / "out/meta/stats.json").read_text())["action"]
+    for name, share in {"q01": 0.01, "q50": 0.5, "q99": 0.99}.items():
+        below = (np.concatenate(parts) <= stats[name]).mean(0)
+        np.testing.assert_allclose(below, share, atol=0.002)
 
 
 def test_a_camera_with_no_files_is_left_out_with_a_warning(folder):

@@ -1,6 +1,7 @@
 """Files that other projects wrote, against what their own readers find in them."""
 
 import functools
+import gzip
 import json
 import runpy
 import sys
@@ -12,6 +13,7 @@ from helpers import SHARED, assert_same_episodes, train
 
 import offline_rl as orl
 from offline_rl.core import column_names
+from offline_rl.data.formats.tfrecord import tf_example
 
 EXPECTED = json.loads((SHARED / "expected.json").read_text())["datasets"] if SHARED.is_dir() else {}
 READABLE = [name for name, facts in EXPECTED.items() if "inspect" in facts]
@@ -93,10 +95,16 @@ def test_one_policy_of_two(shared):
     assert sum(steps) == 149 and min(steps) > 0
 
 
-def test_shifted_rewards_come_one_step_later(shared):
-    path = shared / "real/rl_unplugged/atari_episodes_ordered/Asterix"
-    stored, shifted = (next(orl.read(path, shift_rewards=s).episodes()) for s in (False, True))
-    assert list(np.flatnonzero(shifted.rewards)) == list(np.flatnonzero(stored.rewards) + 1)
+@pytest.mark.parametrize("layout", ["atari_episodes", "atari_episodes_ordered"])
+def test_the_published_atari_rewards_are_moved_to_their_actions_once(shared, layout, tmp_path):
+    path = shared / "real/rl_unplugged" / layout / "Asterix"
+    records = gzip.decompress(min(path.iterdir()).read_bytes())
+    first = tf_example.parse(records[12 : 12 + int.from_bytes(records[:8], "little")])
+    stored = tf_example.column(first, "clipped_rewards")
+    orl.read(path).write(tmp_path / "copy", format="tfrecord", layout="episodes")
+    for data in (orl.read(path), orl.read(path, shift_rewards=True), orl.read(tmp_path / "copy")):
+        rewards = next(data.episodes()).rewards
+        assert list(np.flatnonzero(rewards)) == list(np.flatnonzero(stored) + 1) != []
 
 
 @pytest.mark.parametrize(
@@ -117,9 +125,8 @@ def test_bc_solves_pendulum_once_its_actions_are_rescaled(shared, cli, tmp_path)
         "--env",
         "Pendulum-v1",
     )
-    with warnings.catch_warnings(action="default", category=orl.OfflineRLWarning):
-        _, _, error = cli(*command, "--out", tmp_path / "raw", "--steps", 1, "--eval-episodes", 1)
-    assert "only ±1 of the environment's ±2" in error
+    code, _, error = cli(*command, "--out", tmp_path / "raw", "--steps", 1)
+    assert code == 2 and "fills ±1" in error and "--action-scale normalized" in error
     cli(*command, "--out", tmp_path / "run", "--steps", 2000, "--action-scale", "normalized")
     assert orl.evaluate(tmp_path / "run", episodes=32)["return_mean"] >= -200
 

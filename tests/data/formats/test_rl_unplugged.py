@@ -12,7 +12,7 @@ def test_control_suite_and_real_world_alignment(tmp_path, separator, actions):
         f"observation{separator}x": [1.0, 2, 3],
         "action": actions,
         "reward": [np.nan, 7, 8],
-        "discount": [0.0, 1, 1],
+        "discount": [np.nan if separator == "/" else 0.0, 1, 1],
         "step_type": [0.0, 1, 2],
     }
     write_records(
@@ -25,6 +25,20 @@ def test_control_suite_and_real_world_alignment(tmp_path, separator, actions):
         truncated=True,
     )
     assert_same_episodes(read(tmp_path), [expected])
+
+
+@pytest.mark.parametrize("steps", [39, 12])
+def test_a_window_has_each_reward_beside_its_action_and_may_be_padded(tmp_path, steps):
+    t = np.arange(40.0)
+    has_ended = steps < 39
+    rows = {"observation/x": t, "action": t + 0.5, "reward": t + 0.25}
+    rows["discount"] = 1.0 * (t < steps - 1 if has_ended else t >= 0)
+    rows["step_type"] = np.where(has_ended & (t == steps), 2.0, 1.0)
+    write_records(tmp_path / "train-00000-of-00001", [rows])
+    (episode,) = read(tmp_path)
+    assert episode.obs["x"][:, 0].tolist() == list(range(steps + 1))
+    assert episode.rewards.tolist() == (episode.actions[:, 0] - 0.25).tolist()
+    assert (len(episode), episode.terminated) == (steps, has_ended)
 
 
 def test_a_zero_discount_ends_a_transition_and_bc_leaves_the_next_frames_alone(tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -77,3 +79,34 @@ def test_the_simulator_s_states_are_not_taken_for_observations(file):
     with pytest.raises(orl.DataError, match="--column obs=states"):
         orl.read(file)
     assert read(file, columns={"obs": "states"})[0].obs.shape == (6, 5)
+
+
+@pytest.fixture
+def libero(tmp_path):
+    """Action `t + 0.5` is taken in state `t`. The row's observation is the one that it led to."""
+    t = np.arange(5.0)[:, None]
+    for width, task in enumerate(["open the drawer", "turn on the stove"], 1):
+        with h5py.File(tmp_path / f"{width}_demo.hdf5", "w") as top:
+            demo = top.create_group("data/demo_0")
+            top["data"].attrs["problem_info"] = json.dumps({"language_instruction": task})
+            demo["obs/ee_pos"], demo["robot_states"] = t + 1, t + 1
+            demo["actions"], demo["states"] = t + 0.5, t.repeat(width, 1)
+            demo["rewards"] = demo["dones"] = (t[:, 0] == 4).astype("u1")
+    return tmp_path
+
+
+def test_libero_s_actions_are_taken_from_the_row_before(libero):
+    for episode in read(libero):
+        assert episode.obs["ee_pos"].ravel().tolist() == [1, 2, 3, 4, 5]
+        assert episode.actions.ravel().tolist() == [1.5, 2.5, 3.5, 4.5]
+        assert episode.extras["robot_states"].ravel().tolist() == [1, 2, 3, 4]
+        assert episode.rewards.tolist() == [0, 0, 0, 1] and episode.terminated
+    (episode,) = read(libero / "1_demo.hdf5", columns={"obs": ["ee_pos", "states"]})
+    assert episode.obs.tolist() == [[1, 1], [2, 2], [3, 3], [4, 4]]
+
+
+def test_a_libero_suite_is_one_dataset_with_its_tasks(libero):
+    assert orl.inspect(orl.read(libero))["steps"] == 8
+    first, second = read(libero, columns={"obs": ["ee_pos", "task"]})
+    assert list(first.obs["task"]) == ["open the drawer"] * 5
+    assert set(second.obs["task"]) == set(read(libero)[1].extras["task"]) == {"turn on the stove"}

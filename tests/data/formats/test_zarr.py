@@ -114,3 +114,17 @@ def test_clocks_and_other_forms_of_the_action_are_not_observed(tmp_path):
         root.array(f"data/{key}", np.arange(20.0))
     first = read(tmp_path / "a.zarr")[0]
     assert set(first.obs) == {"img", "state"} and set(first.extras) == {"timestamp", "abs_action"}
+
+
+def test_umi_s_action_is_the_next_pose(tmp_path):
+    root = zarr.open_group(str(tmp_path / "a.zarr"), "w")
+    poses = RNG.normal(size=(20, 7)).astype("f4")
+    parts = {"eef_pos": slice(3), "eef_rot_axis_angle": slice(3, 6), "gripper_width": slice(6, 7)}
+    for name, part in parts.items():
+        root.array(f"data/robot0_{name}", poses[:, part])
+    root.array("meta/episode_ends", np.array([7, 20]))
+    _, second = read(tmp_path / "a.zarr")
+    np.testing.assert_array_equal(second.obs["robot0_eef_pos"], poses[7:, :3])
+    np.testing.assert_array_equal(second.actions, poses[8:])
+    _, second = read(tmp_path / "a.zarr", columns={"action": "robot0_eef_pos"})
+    np.testing.assert_array_equal(second.actions, poses[8:, :3])

@@ -28,6 +28,8 @@ from offline_rl.data.storage.files import File
 from offline_rl.data.tables import roles, scalars, values
 
 _BOOKKEEPING = ("episode_index", "frame_index", "index")
+# Lists of any length, which no column can hold.
+_ANNOTATIONS = ("language_persistent", "language_events")
 # `next.done` mostly marks just the last row. These mean that the episode could not go on.
 _TERMINATIONS = ("next.success", "success", *roles.USUAL_NAMES["terminated"])
 # Longer videos are read in several slices, side by side.
@@ -98,16 +100,15 @@ def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, st
     """The cameras that cannot be read, each with the reason."""
     unusable = {}
     for key in meta.of_type("video"):
-        details = meta.features[key].get("info") or meta.features[key].get("video_info") or {}
         if not any(key in each.clips and each.clips[key].path in files for each in meta.episodes):
             unusable[key] = "it has no video files"
-        elif details.get("video.is_depth_map") or details.get("is_depth_map"):
+        elif _is_marked_as_depth(meta.features[key]):
             unusable[key] = "depth video is not read"
     return unusable
 
 
 def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptions) -> KeyChoice:
-    keys = [key for key in meta.features if key not in (*_BOOKKEEPING, *unusable)]
+    keys = [key for key in meta.features if key not in (*_BOOKKEEPING, *_ANNOTATIONS, *unusable)]
     if meta.tasks and "task_index" in keys and TASK not in keys:
         keys.append(TASK)
     cameras = [key for key in meta.of_type("video", "image") if key in keys]
@@ -116,7 +117,7 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
     if set(observed) <= set(cameras):
         observed += [key for key in keys if key not in observed and _is_named_as_obs(key)]
     observed += [key for key in cameras if key not in observed and not key.startswith(EXTRA)]
-    observed.sort(key=keys.index)
+    observed = [key for key in keys if key in observed and not _is_depth(key, meta)]
     usual = keyed.observation_names({keyed.short_name(k): k for k in observed})
     actions = [key for key in keys if roles.role_named(key) == "action"]
     if actions:
@@ -135,6 +136,20 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
         if not chooses_obs:
             warn(f"{meta.name}: the camera '{key}' is left out: {why}.")
     return KeyChoice.of(keys, usual, cameras, options, meta.name)
+
+
+def _is_marked_as_depth(feature: Mapping[str, Any]) -> bool:
+    details = feature.get("info") or feature.get("video_info") or {}
+    return bool(details.get("video.is_depth_map") or details.get("is_depth_map"))
+
+
+def _is_depth(key: str, meta: Metadata) -> bool:
+    """Depth is stored as TIFF or as 16-bit PNG, which the default chain does not take."""
+    if key not in meta.of_type("image"):
+        return False
+    shape = meta.features[key].get("shape") or ()
+    has_one_channel = len(shape) == 2 or 1 in shape
+    return _is_marked_as_depth(meta.features[key]) or ("depth" in key and has_one_channel)
 
 
 def _is_named_as_obs(key: str) -> bool:
@@ -246,8 +261,8 @@ class _EpisodeReader:
                     f"{episode.table_path} has {count:,} rows, but the dataset lists only "
                     f"{self._meta.steps:,} steps"
                 )
-            # Each row's episode number is held while the table is open.
-            self._options.require_room(8 * count, f"{self._meta.name}/{episode.table_path}")
+            # Each row's episode number and place are held while the table is open.
+            self._options.require_room(16 * count, f"{self._meta.name}/{episode.table_path}")
             self._table = _Table(table, keys)
         rows = self._table.rows_of(episode.number)
         if len(rows) != episode.length or not len(rows):
@@ -283,33 +298,22 @@ class _EpisodeReader:
         if key not in self._videos:
             self._videos[key] = self._stack.enter_context(video.opened(self._file(clip.path)))
         reader = self._videos[key]
-        first = _first_frame(clip, count, reader.index, self._meta.fps)
+        frames = _frames_of_rows(clip, count, reader.index, self._meta.fps)
         self._options.require_room(count * int(np.prod(reader.index.shape)), clip.path)
-        return reader.read(first, count)
+        return reader.read(frames)
 
 
-def _first_frame(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> int:
-    """Where the clip starts, as a frame number: float32 times are too coarse for a long video."""
-    if clip.start_seconds is None or clip.end_seconds is None:
-        if len(index) != rows:
-            raise MalformedError(f"it has {rows} rows, but {clip.path} has {len(index)} frames")
-        return 0
-    first = round(clip.start_seconds * fps)
-    frames = round(clip.end_seconds * fps) - first
-    # Some writers give the time of the last frame, and others that of the next.
-    if frames not in (rows, rows - 1):
-        raise MalformedError(f"it has {rows} rows, but {frames} frames of {clip.path}")
-    if not 0 <= first <= len(index) - rows:
+def _frames_of_rows(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> list[int]:
+    """Each row's frame is found by its time, as LeRobot does. A video may have more frames."""
+    wanted = clip.start_seconds + np.arange(rows) / fps
+    frames = index.nearest(wanted)
+    (lacking,) = np.nonzero(~(np.abs(index.seconds[frames] - wanted) * fps < 0.5))
+    if len(lacking):
         raise MalformedError(
-            f"it needs frames {first} to {first + rows - 1} of {clip.path}, which has {len(index)}"
+            f"step {lacking[0]} needs a frame at {wanted[lacking[0]]:.3f} s, but {clip.path} has "
+            f"none there. It has {len(index)} frames, up to {index.seconds[-1]:.3f} s"
         )
-    last = first + rows - 1
-    if max(abs(index.seconds_to(frame) * fps - frame) for frame in (first, last)) > 0.5:
-        raise MalformedError(
-            f"frame {last} of {clip.path} is at {index.seconds_to(last):.3f} s, and not at "
-            f"{last / fps:.3f} s: the video lacks frames, or does not have {fps:g} a second"
-        )
-    return first
+    return list(frames.tolist())
 
 
 class _Table:
@@ -319,13 +323,16 @@ class _Table:
         self._file = file
         self._columns = [n for n in file.schema_arrow.names if n in (*keys, "frame_index")]
         numbers = file.read(["episode_index"])["episode_index"]
-        self._episodes = np.ravel(values.to_columns("", numbers)[""])
+        episodes = np.ravel(values.to_columns("", numbers)[""])
+        self._rows_by_episode = np.argsort(episodes, kind="stable")
+        self._sorted_episodes = episodes[self._rows_by_episode]
         self._first_row: int
         self._held: pa.Table
         self._rewind()
 
     def rows_of(self, episode: int) -> pa.Table:
-        rows = np.flatnonzero(self._episodes == episode)
+        start, stop = np.searchsorted(self._sorted_episodes, [episode, episode + 1])
+        rows = self._rows_by_episode[start:stop]
         if not len(rows):
             return pa.table({})
         if rows[0] < self._first_row:

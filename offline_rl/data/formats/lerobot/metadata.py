@@ -1,6 +1,8 @@
 """The `meta` folder of a LeRobot dataset: its features, its tasks, and where each episode lies."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +17,7 @@ from offline_rl.core import documents, limits
 from offline_rl.core.documents import Count, Positive
 from offline_rl.core.errors import DataError, MalformedError
 from offline_rl.core.specs import Shape
-from offline_rl.data.bad_records import parsing
+from offline_rl.data.bad_records import BadRecordError, parsing
 from offline_rl.data.storage.files import File
 
 INFO = "meta/info.json"
@@ -44,9 +46,8 @@ class Clip(NamedTuple):
     """One camera's frames for one episode."""
 
     path: str
-    # In version 3, where they lie in a longer video. In version 2 they are all of it.
-    start_seconds: float | None = None
-    end_seconds: float | None = None
+    # In version 3, a video holds several episodes.
+    start_seconds: float = 0
 
 
 class EpisodePlace(NamedTuple):
@@ -107,13 +108,21 @@ def read(info: Mapping[str, Any], files: Mapping[str, File]) -> Metadata:
     episodes = []
     for path, file in files.items():
         if path.startswith(listing) and path.endswith((".parquet", ".jsonl")):
-            with parsing(file.name, "LeRobot's list of episodes"):
-                episodes += [place_of(row, info, videos) for row in _rows(file)]
+            try:
+                with parsing(file.name, "LeRobot's list of episodes"):
+                    episodes += [place_of(row, info, videos) for row in _rows(file)]
+            except BadRecordError as error:
+                raise DataError(
+                    f"{error.problem}. A recording that was interrupted leaves it so. To read the "
+                    f"steps without the cameras, name the folder {name}/data."
+                ) from error
     if not episodes:
         raise DataError(f"{name} has no episodes in {listing}. Name the whole dataset's folder.")
     if len({episode.number for episode in episodes}) < len(episodes):
         raise DataError(f"{name}: {listing} lists an episode twice. Repair the dataset.")
     episodes.sort(key=lambda episode: episode.number)
+    if is_v3:
+        episodes = _in_their_real_tables(episodes, files)
     splits = info.get("splits") or {}
     steps = sum(episode.length for episode in episodes)
     declared = info.get("total_episodes")
@@ -140,7 +149,6 @@ def _place_in_v3(
         key: Clip(
             path("video_path", f"videos/{key}", video_key=key),
             float(row[f"videos/{key}/from_timestamp"]),
-            float(row[f"videos/{key}/to_timestamp"]),
         )
         for key in videos
         if f"videos/{key}/file_index" in row
@@ -148,6 +156,31 @@ def _place_in_v3(
     return EpisodePlace(
         int(row["episode_index"]), int(row["length"]), path("data_path", "data"), clips
     )
+
+
+def _in_their_real_tables(
+    episodes: list[EpisodePlace], files: Mapping[str, File]
+) -> list[EpisodePlace]:
+    """LeRobot never looks at the listed `data/file_index`, so stale ones get published."""
+    tables = [path for path in files if path.startswith("data/") and path.endswith(".parquet")]
+    spans = {path: _episodes_in(files[path]) for path in tables}
+    places = []
+    for episode in episodes:
+        likely_first = itertools.chain([episode.table_path], tables)
+        holders = (path for path in likely_first if episode.number in spans.get(path, ()))
+        places.append(episode._replace(table_path=next(holders, episode.table_path)))
+    return places
+
+
+def _episodes_in(table: File) -> range:
+    """From the table's footer. One that does not say is left to be judged when it is read."""
+    with contextlib.suppress(BadRecordError), parsing(table.name, "a footer"), table.open() as file:
+        footer = pq.read_metadata(file)
+        column = [each.path for each in footer.schema].index("episode_index")
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        spans = [group.column(column).statistics for group in groups]
+        return range(min(each.min for each in spans), max(each.max for each in spans) + 1)
+    return range(0)
 
 
 def _filled(template: str, **fields: Any) -> str:

@@ -30,8 +30,16 @@ class FrameIndex:
     def __len__(self) -> int:
         return len(self.times)
 
-    def seconds_to(self, frame: int) -> float:
-        return (self.times[frame] - self.times[0]) * self.seconds_per_tick
+    @functools.cached_property
+    def seconds(self) -> Array:
+        return (np.array(self.times) - self.times[0]) * self.seconds_per_tick
+
+    def nearest(self, seconds: Array) -> Array:
+        """The number of the frame that is nearest to each of these times."""
+        later = np.searchsorted(self.seconds, seconds).clip(max=len(self) - 1)
+        earlier = np.maximum(later - 1, 0)
+        is_nearer = seconds - self.seconds[earlier] < self.seconds[later] - seconds
+        return np.where(is_nearer, earlier, later)
 
 
 class VideoReader:
@@ -45,19 +53,19 @@ class VideoReader:
         self._next_frame: int | None = None
         self.index = _index_of(file)
 
-    def read(self, first: int, count: int) -> Array:
-        """`[count, H, W, 3]`, in RGB."""
-        if first != self._next_frame:
-            self._seek(first)
+    def read(self, frames: list[int]) -> Array:
+        """`[frames, H, W, 3]`, in RGB. The frames' numbers must rise."""
+        if frames[0] != self._next_frame:
+            self._seek(frames[0])
         self._next_frame = None
-        pixels = np.empty((count, *self.index.shape), np.uint8)
-        for number in range(first, first + count):
-            frame = next(self._frames, None)
-            if frame is None or frame.pts != self.index.times[number] or frame.is_corrupt:
+        pixels = np.empty((len(frames), *self.index.shape), np.uint8)
+        for row, number in enumerate(frames):
+            time = self.index.times[number]
+            frame = next((each for each in self._frames if each.pts >= time), None)
+            if frame is None or frame.pts != time or frame.is_corrupt:
                 raise MalformedError(f"frame {number} of its video cannot be decoded")
-            rgb = self._converter.reformat(frame, format="rgb24", threads=1)
-            pixels[number - first] = rgb.to_ndarray()
-        self._next_frame = first + count
+            pixels[row] = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        self._next_frame = frames[-1] + 1
         return pixels
 
     def _seek(self, frame: int) -> None:
@@ -65,8 +73,7 @@ class VideoReader:
         key_times = self.index.key_frame_times
         key_time = key_times[max(0, bisect.bisect_right(key_times, time) - 1)]
         self._container.seek(key_time, stream=self._stream)
-        decoded = self._container.decode(self._stream)
-        self._frames = (each for each in decoded if each.pts >= time)
+        self._frames = self._container.decode(self._stream)
 
 
 @contextlib.contextmanager

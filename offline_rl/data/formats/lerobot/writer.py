@@ -39,6 +39,9 @@ _TASKS_IN_PANDAS = {
 # LeRobot's own default, for data that has no timestamps.
 _USUAL_FPS = 30
 _PICTURES_SAMPLED = 16
+# Some of LeRobot's policies normalise by these percentiles.
+_PERCENTILES = (1, 10, 50, 90, 99)
+_RANKS_KEPT = 500
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
@@ -144,6 +147,9 @@ class _Statistics:
 
     def __init__(self) -> None:
         self._blocks: list[tuple[int, Array, Array, Array, Array]] = []
+        # Of each block: values at evenly spaced ranks, and the rows that each stands for.
+        self._ranked: list[Array] = []
+        self._weights: list[Array] = []
 
     def add(self, column: Column) -> None:
         if isinstance(column, np.ndarray):
@@ -155,17 +161,27 @@ class _Statistics:
             channels = pictures.shape[3:] or (1,)
             rows = pictures.reshape(-1, *channels, 1, 1) / 255
         self._blocks.append((len(column), rows.min(0), rows.max(0), rows.mean(0), rows.var(0)))
+        kept = min(len(rows), _RANKS_KEPT)
+        ranks = ((np.arange(kept) + 0.5) * len(rows) / kept).astype(int)
+        self._ranked.append(np.sort(rows, 0)[ranks])
+        self._weights.append(np.full(kept, len(column) / kept))
 
     def to_json(self) -> dict[str, Any]:
         counts, lows, highs, means, variances = map(np.array, zip(*self._blocks, strict=True))
         mean = np.average(means, 0, counts)
         std = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        ranked, weights = np.concatenate(self._ranked), np.concatenate(self._weights)
+        percentiles = np.percentile(ranked, _PERCENTILES, 0, method="inverted_cdf", weights=weights)
         return {
             "min": lows.min(0).tolist(),
             "max": highs.max(0).tolist(),
             "mean": mean.tolist(),
             "std": std.tolist(),
             "count": [int(counts.sum())],
+            **{
+                f"q{n:02d}": each.tolist()
+                for n, each in zip(_PERCENTILES, percentiles, strict=True)
+            },
         }
 
 

@@ -11,10 +11,9 @@ from typing_extensions import TypedDict
 
 from offline_rl.core import documents
 from offline_rl.core.documents import Count
-from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, import_extra, warn
 from offline_rl.data.bad_records import parsing
-from offline_rl.data.blocks import Block, FileSlice, ReadWarning
+from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import keyed
 from offline_rl.data.formats.base import Format
 from offline_rl.data.formats.rlds import features
@@ -61,10 +60,16 @@ class RLDS(Format):
             return None
         described = files[_FEATURES]
         with parsing(described.name, "a TFDS description of RLDS steps"):
-            leaves = features.step_leaves(described.read_metadata())
+            leaves, beside_steps = features.described_leaves(described.read_metadata())
         sources = roles.resolve(leaves, _without_loose_roles(options), described.name)
-        parser = features.EpisodeParser(leaves, sources, options.suspect_rows == "keep")
-        reading = _reading(sources)
+        # They are repeated for each step, which pictures are too large for.
+        of_episode = {
+            roles.extra_name(name, sources): (name, leaf)
+            for name, leaf in beside_steps.items()
+            if "image" not in leaf.dtype
+        }
+        parser = features.EpisodeParser(leaves, sources, of_episode, options.suspect_rows)
+        reading = _reading(sources | {ours: name for ours, (name, _) in of_episode.items()})
         slices = []
         for file, container in _shards(files, options.split):
             read = functools.partial(_read, file, container, parser)
@@ -143,16 +148,7 @@ def _read(
         records = enumerate(_parquet_records(file), 1)
     else:
         records = framing.payloads(file, options)
-    for block in framing.read_episodes(file, records, parser, options):
-        if isinstance(block, Episodes):
-            last_reward = block.columns.pop(features.LAST_REWARD, None)
-            if last_reward is not None and last_reward.any() and options.suspect_rows == "auto":
-                yield ReadWarning(
-                    f"{posixpath.dirname(file.name)}: some episodes have a reward on their last "
-                    "row, which in RLDS holds only the final observation. That reward is left out. "
-                    "If the row is a step, read with --suspect-rows keep (suspect_rows=)."
-                )
-        yield block
+    return framing.read_episodes(file, records, parser, options)
 
 
 def _array_records(file: File) -> Iterator[bytes]:

@@ -19,8 +19,6 @@ from offline_rl.data.formats.tfrecord import tf_example
 from offline_rl.data.tables import packed, roles, scalars
 
 MARKS = ("is_first", "is_last", "is_terminal")
-# A temporary column: the reward of the final row, which is no step. The reader warns of it.
-LAST_REWARD = "@last_reward"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +31,17 @@ class Leaf:
     encoding: str = "none"
 
 
-def step_leaves(description: bytes) -> dict[str, Leaf]:
+def described_leaves(description: bytes) -> tuple[dict[str, Leaf], dict[str, Leaf]]:
+    """The features of each step, and those of the whole episode."""
     # Only TFDS's message types are used: its feature classes would import what the file names.
     from tensorflow_datasets.core.proto import feature_pb2
 
     top = json_format.Parse(description, feature_pb2.Feature(), ignore_unknown_fields=True)
     if "steps" not in top.features_dict.features:
         raise MalformedError("expected a 'steps' feature, as TFDS 4.5 and later describe it")
-    return _leaves("", top.features_dict.features["steps"].sequence.feature)
+    of_steps = _leaves("", top.features_dict.features["steps"].sequence.feature)
+    del top.features_dict.features["steps"]
+    return of_steps, _leaves("", top)
 
 
 def _leaves(name: str, feature: Any) -> dict[str, Leaf]:
@@ -77,22 +78,31 @@ class EpisodeParser:
 
     leaves: dict[str, Leaf]
     sources: roles.Sources
-    # By the standard, the last row gives only the final observation. Some builders make it a step.
-    last_row_is_step: bool
+    # The episode's own features, each with its name in the record, by the name of its column.
+    of_episode: dict[str, tuple[str, Leaf]]
+    # `keep` makes the last row a step, and `drop` leaves its reward out.
+    suspect_rows: str
 
     def __call__(self, features: tf_example.Features, number: int) -> Episodes:
         rows = len(tf_example.column(features, "steps/is_first"))
         columns = {}
         for ours, theirs in self.sources.items():
             parts = [
-                _column(features, name, self.leaves[name], rows) for name in roles.names_of(theirs)
+                _column(features, f"steps/{name}", self.leaves[name], rows)
+                for name in roles.names_of(theirs)
             ]
             columns[ours] = parts[0] if isinstance(theirs, str) else np.column_stack(parts)
+        for ours, (name, leaf) in self.of_episode.items():
+            if name in features:
+                columns[ours] = cols.take(_column(features, name, leaf, 1), np.zeros(rows, int))
         terminated = "is_terminal" in columns and bool(columns["is_terminal"][-1])
-        steps = rows if self.last_row_is_step else rows - 1
+        # By the standard, the last row gives only the final observation.
+        steps = rows if self.suspect_rows == "keep" else rows - 1
         if "reward" in columns:
             columns["reward"] = scalars.to_scalars(columns["reward"])
-            columns[LAST_REWARD] = np.full(steps, columns["reward"][steps:].sum())
+            # Many builders put the reward for success there. The step before it earned that.
+            if self.suspect_rows == "auto" and steps:
+                columns["reward"][-2] += np.nan_to_num(columns["reward"][-1])
 
         kept = {}
         for name, column in columns.items():
@@ -105,7 +115,9 @@ class EpisodeParser:
 
 
 def _column(features: tf_example.Features, name: str, leaf: Leaf, rows: int) -> Column:
-    flat = tf_example.column(features, f"steps/{name}")
+    # TFDS stores a sequence within a sequence as ragged, even if its length is fixed.
+    ragged = f"{name}/ragged_flat_values"
+    flat = tf_example.column(features, ragged if ragged in features else name)
     size = math.prod(leaf.shape)
     if leaf.dtype == "float image":
         pictures = _float_images(flat)
@@ -123,9 +135,7 @@ def _column(features: tf_example.Features, name: str, leaf: Leaf, rows: int) -> 
             chunks = [zlib.decompressobj().decompress(chunk, most) for chunk in chunks]
         flat = np.frombuffer(b"".join(chunks), dtype)
     if len(flat) != rows * size:
-        raise MalformedError(
-            f"expected {rows} x {size} values in 'steps/{name}', but found {len(flat)}"
-        )
+        raise MalformedError(f"expected {rows} x {size} values in '{name}', but found {len(flat)}")
     return flat.astype(dtype).reshape(rows, *leaf.shape)
 
 

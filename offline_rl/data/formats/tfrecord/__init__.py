@@ -11,6 +11,7 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
+from offline_rl.data.episode_options import shift_rewards
 from offline_rl.data.formats.base import Format, Shard, check_text_can_be_dropped
 from offline_rl.data.formats.tfrecord import atari, control_suite, framing, tf_example
 from offline_rl.data.options import ReadOptions
@@ -43,7 +44,10 @@ class TFRecord(Format):
         elif atari.holds_episode(features):
             layout = "rlu-atari-episodes"
             reading = atari.EPISODES_READING
-            read = functools.partial(_read_episodes, file, atari.to_episode)
+            # `shift_rewards` does the same later, and they must move only once.
+            moves_rewards = atari.has_early_rewards(features) and not options.shift_rewards
+            to_episode = _with_rewards_moved if moves_rewards else atari.to_episode
+            read = functools.partial(_read_episodes, file, to_episode)
         elif control_suite.holds_episode(features):
             is_real_world = control_suite.is_real_world(features)
             layout = "rlu-real-world" if is_real_world else "rlu-control-suite"
@@ -102,6 +106,10 @@ def _read_episodes(
     file: File, to_episode: Callable[[tf_example.Features, int], Episodes], options: ReadOptions
 ) -> Iterator[Block]:
     return framing.read_episodes(file, framing.payloads(file, options), to_episode, options)
+
+
+def _with_rewards_moved(features: tf_example.Features, number: int) -> Episodes:
+    return shift_rewards(atari.to_episode(features, number))
 
 
 def _row(payload: bytes, place: str) -> dict[str, Any]:

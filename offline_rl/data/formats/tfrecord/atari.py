@@ -82,6 +82,12 @@ def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -
         return fragments(steps)
 
 
+def has_early_rewards(features: tf_example.Features) -> bool:
+    """Whether the record is a published one. Only those that we write have both kinds of id."""
+    is_ours = "episode_id" in features and "episode_idx" in features
+    return "episode_return" in features and not is_ours
+
+
 def to_episode(features: tf_example.Features, number: int) -> Episodes:
     columns = {
         ours: tf_example.column(features, theirs)

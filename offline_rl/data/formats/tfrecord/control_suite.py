@@ -39,19 +39,21 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
             "expected two or more rows in 'discount'. Single time steps with a 'step_type' do not "
             "say which action their reward follows; align them with a to_steps function"
         )
-    # The control suite's other shards hold pairs of steps, with the reward beside the action.
-    is_pair = rows == 2 and not np.isnan(discounts[0]) and not is_real_world(features)
-    outcome = slice(0, 1) if is_pair else slice(1, None)
-    known_rows = rows - 1 if tf_example.FINAL_OBS_KNOWN in features else rows
+    # The other shards hold windows of 2 or 40 rows, with each reward beside its action.
+    may_be_window = not np.isnan(discounts[0]) and not is_real_world(features)
+    is_window = may_be_window and (rows == 2 or "episode_id" not in features)
+    steps = _steps_in_window(discounts, step_types) if is_window else rows - 1
+    outcome = slice(0, steps) if is_window else slice(1, None)
+    known_rows = steps if tf_example.FINAL_OBS_KNOWN in features else steps + 1
     actions = _rows(features, "action", rows)
     columns: dict[str, Column] = {
-        "action": actions[1:] if is_real_world(features) else actions[:-1],
+        "action": actions[1:] if is_real_world(features) else actions[:steps],
         "reward": tf_example.column(features, "reward")[outcome],
     }
     if actions.dtype.kind == "i" and actions.shape[1:] == (1,):
         columns["action"] = columns["action"][:, 0]
     if "action_logp" in features:
-        columns["action_logp"] = tf_example.column(features, "action_logp")[:-1]
+        columns["action_logp"] = tf_example.column(features, "action_logp")[:steps]
     for name in sorted(features):
         path = name.replace(":", "/")
         if column_names.root(path) == "observation":
@@ -62,8 +64,14 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
     if "episode_id" in features:
         id_ = int(tf_example.column(features, "episode_id")[0])
     terminated = bool(discounts[outcome][-1] == 0)
-    episode = Episodes.single(columns, id_, terminated, bool(step_types[-1] == _LAST_STEP))
-    return episode.replace(ordered=not is_pair)
+    episode = Episodes.single(columns, id_, terminated, bool(step_types[steps] == _LAST_STEP))
+    return episode.replace(ordered=not is_window or rows > 2)
+
+
+def _steps_in_window(discounts: Array, step_types: Array) -> int:
+    """Whatever follows the episode's end is padding."""
+    ends = np.flatnonzero((discounts[:-1] == 0) | (step_types[1:] == _LAST_STEP))
+    return int(ends[0]) + 1 if len(ends) else len(discounts) - 1
 
 
 def _rows(features: tf_example.Features, name: str, rows: int) -> Array:

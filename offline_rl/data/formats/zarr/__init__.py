@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.core import limits, memory
+from offline_rl.core import column_names, limits, memory
 from offline_rl.core.errors import DataError, MalformedError, warn
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing
@@ -29,6 +29,8 @@ _ENDS = "meta/episode_ends"
 _MARKER = f"{_ENDS}/.zarray"
 # A robot is not given these when it acts.
 _NOT_OBSERVED = re.compile(r"timestamps?|stage|.*action.*|.*demo_end_pose")
+# UMI stores no actions. A gripper's action is the pose that it has at the next step.
+_UMI_POSE = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _SLICE_BYTES = 2**28
 # Chunks of nothing but zeros may be left out of a store.
 _MOST_ABSENT_CHUNKS = 2**17
@@ -187,7 +189,10 @@ def _choose_keys(
             )
     role_of = {key: roles.role_named(key) for key in arrays}
     observed = [k for k in arrays if role_of[k] in (None, "obs") and not _NOT_OBSERVED.fullmatch(k)]
-    usual = keyed.observation_names({key: key for key in observed})
+    usual: roles.Sources = {**keyed.observation_names({key: key for key in observed})}
+    poses = [f"robot{number}_{part}" for number in (0, 1) for part in _UMI_POSE]
+    if poses[0] in arrays:
+        usual["action"] = [key for key in poses if key in arrays]
     usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
     cameras = [key for key in arrays if keyed.is_picture(arrays[key].shape[1:])]
     return KeyChoice.of(arrays, usual, cameras, options, name)
@@ -202,12 +207,16 @@ def _read(
     options: ReadOptions,
 ) -> Iterator[Block]:
     row_bytes = sum(headers[key].row_bytes for key in choice.keys_for(options))
+    action_keys = roles.used(choice.sources, column_names.under("action", choice.sources))
+    aims_at_next_pose = all(key.partition("_")[2] in _UMI_POSE for key in action_keys)
 
     def find(bounds: tuple[int, int]) -> StoredEpisode:
         start, stop = bounds
 
         def load(key: str, role: str) -> Any:
             rows = arrays[key].rows(start, stop)
+            if aims_at_next_pose and role != "obs":
+                rows = rows[1:] if role == "action" else rows[:-1]
             return _as_pixels(rows) if keyed.is_picture(rows.shape[1:]) else rows
 
         return StoredEpisode(load, (stop - start) * row_bytes)
