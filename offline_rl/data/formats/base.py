@@ -130,6 +130,10 @@ class Format:
             for number, part in enumerate(parts, 1)
         ]
 
+    def groups(self, files: Sequence[File]) -> list[dict[str, File]]:
+        """For folders that have no marker: those of these files that `folder_slices` is to get."""
+        return []
+
     def check_loose_files(self, files: Sequence[File]) -> None:
         """Warns or raises if these files, which no folder claims, are a part of such a folder."""
 

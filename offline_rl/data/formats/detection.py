@@ -19,6 +19,7 @@ from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
 from offline_rl.data.formats import registry
 from offline_rl.data.formats.base import HEAD_BYTES, Format
+from offline_rl.data.formats.pytorch import WAY_IN_FOR_PICKLES
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
@@ -37,6 +38,7 @@ _OTHER_ENDINGS = frozenset({
     ".pdf", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".mp4", ".pt", ".pth", ".ckpt", ".onnx",
     ".safetensors",
 })  # fmt: skip
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # With no leading zero, which would make `07` and `7` one.
@@ -86,6 +88,11 @@ def _folder_slices(
             if claimed is not None:
                 slices += _with_options(claimed, format)
                 loose = {path: file for path, file in loose.items() if path not in inside}
+    for format in formats:
+        for group in format.groups(list(loose.values())):
+            slices += _with_options(format.folder_slices(group, options) or [], format)
+            for file in group.values():
+                del loose[file.path]
     return slices, list(loose.values())
 
 
@@ -144,10 +151,14 @@ def _file_slices(file: File, formats: Sequence[Format], options: ReadOptions) ->
     if head.startswith(ZIP) and file.zip_member is None:
         members = _zip_members(file, formats)
         return [each for member in members for each in _slices_or_warning(member, formats, options)]
+    if _PICKLE.match(head):
+        raise DataError(
+            f"{file.name} is a pickle, and loading one could run code. {WAY_IN_FOR_PICKLES}"
+        )
     raise BadRecordError(
-        f"{file.name}: expected JSON or CSV in UTF-8, Parquet, TFRecord, HDF5 or NPZ, but the file "
-        f"starts with {head[:12]!r}, which is none of them (pickles and UTF-16 are not read, and "
-        "a format of your own needs --code FILE or register_format)"
+        f"{file.name}: expected JSON, CSV, Parquet, Arrow, TFRecord, HDF5, NPZ, .pt or .xlsx, but "
+        f"the file starts with {head[:12]!r}, which is none of them (a format of your own needs "
+        "--code FILE or register_format)"
     )
 
 
@@ -166,11 +177,6 @@ def _detects(format: Format, file: File, head: bytes) -> bool:
 def _zip_members(file: File, formats: Sequence[Format]) -> list[File]:
     with parsing(file.name, "a whole zip archive"):
         members = file.members()
-    if any(member.name.endswith(("workbook.xml", "data.pkl")) for member in members):
-        raise DataError(
-            f"{file.name} is an Excel or PyTorch archive, which is not read. Load it yourself and "
-            "give read the table, or from_arrays the arrays. Or save it as CSV or Parquet."
-        )
     for format in formats:
         format.check_loose_files(members)
     return members

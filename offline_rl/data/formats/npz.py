@@ -1,5 +1,6 @@
-"""NumPy's archives: plain arrays, or those of OGBench, Dreamer, ExORL and imitation."""
+"""NumPy's archives and folders of arrays: plain, or OGBench's, Dreamer's, ExORL's, imitation's."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ import shutil
 import tempfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -43,8 +44,8 @@ class NPZ(Format):
         if head.startswith(NPY_MAGIC):
             raise DataError(
                 f"{file.name} is a single NumPy array, which does not say what its columns are. "
-                "Load your arrays and use from_arrays, or save them together with "
-                "numpy.savez(path, observations=..., actions=..., rewards=..., dones=...)."
+                "Name a folder that holds observations.npy, actions.npy and the others, or load "
+                "your arrays and use from_arrays."
             )
         with opened(file) as arrays:
             family = array_families.family_of(arrays, posixpath.basename(file.name))
@@ -56,6 +57,22 @@ class NPZ(Format):
                 return family.slices(file, opened, arrays, options)
         read = functools.partial(_read, file)
         return [FileSlice(file.name, self.name, file.size, read, self_contained=True)]
+
+    def groups(self, files: Sequence[File]) -> list[dict[str, File]]:
+        """The `.npy` files of a folder are one archive."""
+        by_folder: dict[str, dict[str, File]] = collections.defaultdict(dict)
+        for file in files:
+            folder, name = posixpath.split(file.path)
+            if name.endswith(".npy"):
+                by_folder[folder][name] = file
+        return [group for group in by_folder.values() if len(group) > 1]
+
+    def folder_slices(self, files: Mapping[str, File], options: ReadOptions) -> list[FileSlice]:
+        first = next(iter(files.values()))
+        size = sum(file.size for file in files.values())
+        folder = dataclasses.replace(first, name=posixpath.dirname(first.name) or ".", size=size)
+        read = functools.partial(_read_folder, folder, files)
+        return [FileSlice(folder.name, "npy", size, read, self_contained=True)]
 
 
 def _is_in_split(file: File, split: str | None) -> bool:
@@ -73,6 +90,16 @@ def _nothing(options: ReadOptions) -> Iterator[Block]:
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
     with opened(file, options.budget) as arrays:
         yield from named_arrays.read(file, arrays, operator.getitem, options)
+
+
+def _read_folder(folder: File, files: Mapping[str, File], options: ReadOptions) -> Iterator[Block]:
+    with contextlib.ExitStack() as stack:
+        arrays = {}
+        for name, file in files.items():
+            with parsing(file.name, "a whole NumPy array"):
+                array = _stored(name, stack.enter_context(file.open()), options.budget, stack)
+            arrays[array.name] = array
+        yield from named_arrays.read(folder, arrays, operator.getitem, options)
 
 
 @dataclasses.dataclass
@@ -145,23 +172,28 @@ class StoredArray:
 
 @contextlib.contextmanager
 def opened(file: File, budget: int | None = None) -> Iterator[dict[str, StoredArray]]:
-    most_held = limits.DECOMPRESSED_BYTES if budget is None else memory.workspace(budget) // 16
     with contextlib.ExitStack() as stack:
         stack.enter_context(parsing(file.name, "a whole NumPy archive"))
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
+        arrays = [
+            _stored(member, stack.enter_context(archive.open(member)), budget, stack)
+            for member in archive.namelist()
+        ]
+        yield {array.name: array for array in arrays}
 
-        def spill() -> IO[bytes]:
-            return stack.enter_context(tempfile.TemporaryFile())
 
-        arrays = {}
-        for member in archive.namelist():
-            name = member.removesuffix(".npy")
-            stream = stack.enter_context(archive.open(member))
-            shape, is_fortran, dtype = _header(stream)
-            arrays[name] = StoredArray(
-                name, stream, shape, dtype, is_fortran, stream.tell(), most_held, spill
-            )
-        yield arrays
+def _stored(
+    file_name: str, stream: IO[bytes], budget: int | None, stack: contextlib.ExitStack
+) -> StoredArray:
+    """`stack` closes any temporary file that it comes to need."""
+
+    def spill() -> IO[bytes]:
+        return stack.enter_context(tempfile.TemporaryFile())
+
+    most_held = limits.DECOMPRESSED_BYTES if budget is None else memory.workspace(budget) // 16
+    shape, is_fortran, dtype = _header(stream)
+    name = file_name.removesuffix(".npy")
+    return StoredArray(name, stream, shape, dtype, is_fortran, stream.tell(), most_held, spill)
 
 
 def is_npz(file: File) -> bool:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offline_rl.core import limits, memory
@@ -124,7 +123,7 @@ def _read_groups(
         row = groups.first_row
         rows_at_once = min(block_rows, _safe_rows(parquet, options.budget))
         batches = parquet.iter_batches(rows_at_once, groups.numbers, columns)
-        for table in _joined(batches, block_rows, options.block_bytes):
+        for table in arrow_tables.joined(batches, block_rows, options.block_bytes):
             yield from arrow_tables.read_table(table, f"{file.name}, row", row, options)
             row += table.num_rows
 
@@ -135,23 +134,6 @@ def _safe_rows(parquet: pq.ParquetFile, budget: int | None) -> int:
     if budget and has_text:
         return memory.workspace(budget) // _LONG_TEXT_BYTES
     return sys.maxsize
-
-
-def _joined(batches: Iterator[pa.RecordBatch], rows: int, nbytes: int) -> Iterator[pa.Table]:
-    """Joins the batches into tables, each of which ends once it has `rows` or `nbytes`."""
-    pending = []
-    pending_rows = pending_bytes = 0
-    for batch in batches:
-        batch.validate(full=True)
-        pending.append(batch)
-        pending_rows += batch.num_rows
-        pending_bytes += batch.get_total_buffer_size()
-        if pending_rows >= rows or pending_bytes >= nbytes:
-            yield pa.Table.from_batches(pending).combine_chunks()
-            pending = []
-            pending_rows = pending_bytes = 0
-    if pending:
-        yield pa.Table.from_batches(pending).combine_chunks()
 
 
 def _row_bytes(

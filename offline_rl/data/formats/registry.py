@@ -10,6 +10,7 @@ from offline_rl.core.errors import UserError, require_choice, warn
 from offline_rl.data.blocks import FORMAT_OPTIONS
 from offline_rl.data.formats import (
     csv,
+    excel,
     hdf5,
     json,
     lerobot,
@@ -17,11 +18,13 @@ from offline_rl.data.formats import (
     npz,
     parquet,
     prepared,
+    pytorch,
     rlds,
     robomimic,
     tfrecord,
     zarr,
 )
+from offline_rl.data.formats.arrow import ipc
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINT_GROUP = "offline_rl.formats"
@@ -35,9 +38,12 @@ _BUILT_IN: tuple[Format, ...] = (
     zarr.Zarr(),
     robomimic.Robomimic(),
     parquet.Parquet(),
+    ipc.ArrowIPC(),
     tfrecord.TFRecord(),
     hdf5.HDF5(),
     npz.NPZ(),
+    pytorch.PyTorch(),
+    excel.Excel(),
     json.JSON(),
     csv.CSV(),
 )

@@ -83,6 +83,23 @@ def needed_columns(
     return [name for name in schema.names if name in used]
 
 
+def joined(batches: Iterator[pa.RecordBatch], rows: int, nbytes: int) -> Iterator[pa.Table]:
+    """Joins the batches into tables, each of which ends once it has `rows` or `nbytes`."""
+    pending = []
+    pending_rows = pending_bytes = 0
+    for batch in batches:
+        batch.validate(full=True)
+        pending.append(batch)
+        pending_rows += batch.num_rows
+        pending_bytes += batch.get_total_buffer_size()
+        if pending_rows >= rows or pending_bytes >= nbytes:
+            yield pa.Table.from_batches(pending).combine_chunks()
+            pending = []
+            pending_rows = pending_bytes = 0
+    if pending:
+        yield pa.Table.from_batches(pending).combine_chunks()
+
+
 def read_in_blocks(
     table: pa.Table, label: str, first_row: int, options: ReadOptions
 ) -> Iterator[Block]:

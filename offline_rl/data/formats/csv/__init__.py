@@ -1,7 +1,10 @@
 """CSV with one row a step."""
 
+import codecs
 import collections
+import contextlib
 import functools
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +15,7 @@ from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import TABLE_OPTIONS, Block
 from offline_rl.data.formats.base import Format
-from offline_rl.data.formats.csv import csv_header
+from offline_rl.data.formats.csv import copies, csv_header
 from offline_rl.data.formats.csv.csv_header import Header
 from offline_rl.data.formats.csv.csv_rows import RowParser, Rows
 from offline_rl.data.options import ReadOptions
@@ -33,19 +36,41 @@ class CSV(Format):
     options = TABLE_OPTIONS | {"decimal"}
 
     def detect(self, file: File, head: bytes) -> bool:
+        is_utf_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         # A pickle starts with 0x80.
-        return b"\0" not in head and not head.startswith((b"\x80", ZIP))
+        return is_utf_16 or (b"\0" not in head and not head.startswith((b"\x80", ZIP)))
 
     def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
-        with parsing(file.name, "CSV in UTF-8"):
-            header = _header_of(file, options)
+        with parsing(file.name, "CSV in UTF-8"), _in_utf_8(file) as text:
+            header = _header_of(text, options)
             if header is not None:
-                yield from _Reader(file, header, options).blocks()
+                yield from _Reader(text, header, options).blocks()
+
+
+@contextlib.contextmanager
+def _in_utf_8(file: File) -> Iterator[File]:
+    """Excel saves text as Windows-1252 or UTF-16, unless it is told otherwise."""
+    import ftfy
+
+    start = _first_lines(file)
+    # UTF-16 needs an even number of bytes.
+    _, encoding = ftfy.guess_bytes(start + b"\0" * (len(start) % 2))
+    if encoding.startswith("utf-8"):
+        yield file
+        return
+    with file.open() as stream:
+        text = io.TextIOWrapper(stream, encoding, newline="")
+        with copies.with_text(file, iter(lambda: text.read(_FIRST_BYTES), "")) as copy:
+            yield copy
+
+
+def _first_lines(file: File) -> bytes:
+    with file.open() as stream:
+        return stream.read(_FIRST_BYTES) + stream.readline(limits.RECORD_BYTES)
 
 
 def _header_of(file: File, options: ReadOptions) -> Header | None:
-    with file.open() as stream:
-        text = stream.read(_FIRST_BYTES) + stream.readline(limits.RECORD_BYTES)
+    text = _first_lines(file)
     header = csv_header.find_header(text, functools.partial(roles.holds_steps, options=options))
     if header is None or options.to_steps is not None:
         return header

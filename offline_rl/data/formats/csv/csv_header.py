@@ -11,7 +11,7 @@ from typing import Any
 from offline_rl.core import limits
 
 DELIMITERS = ",;\t|"
-_LINES_SEARCHED = 64
+LINES_SEARCHED = 64
 _EXCEL_DELIMITER = re.compile(rb'"?sep=(.)"?[\r\n]')
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?|\[.*\]")
 
@@ -40,7 +40,7 @@ class Header:
 
 def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None:
     """The first line whose names `fits` accepts, or else the first of the widest."""
-    lines = text.splitlines(keepends=True)[:_LINES_SEARCHED]
+    lines = text.splitlines(keepends=True)[:LINES_SEARCHED]
     stated = _EXCEL_DELIMITER.match(text.removeprefix(codecs.BOM_UTF8))
     delimiters = stated[1].decode() if stated else DELIMITERS + " "
     candidates = []

@@ -1,0 +1,105 @@
+"""One table, saved in each of the ways that people do, gives the same episodes."""
+
+import pickle
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pytest
+import torch
+from helpers import assert_same_episodes, read
+
+import offline_rl as orl
+
+ARRAYS = {
+    "obs": np.arange(7) / 4,
+    "action": np.arange(7) % 3,
+    "reward": np.arange(7) - 2.5,
+    "done": np.isin(np.arange(7), [2, 6]),
+}
+TABLE = pd.DataFrame(ARRAYS)
+
+
+def assert_whole(path):
+    assert_same_episodes(read(path), orl.read(TABLE).episodes())
+
+
+def test_feather(tmp_path):
+    pyarrow.feather.write_feather(TABLE, tmp_path / "log.feather", chunksize=2)
+    assert_whole(tmp_path / "log.feather")
+
+
+def test_an_arrow_stream_and_one_that_is_cut_short(tmp_path):
+    path, table = tmp_path / "data.arrow", pa.table(TABLE)
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    assert_whole(path)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(orl.DataError, match=r"data\.arrow: expected a whole arrow file"):
+        read(path)
+
+
+def test_a_folder_of_arrays(tmp_path):
+    for name, array in ARRAYS.items():
+        np.save(tmp_path / name, array)
+    np.save(tmp_path / "infos", np.array([{}] * 7))
+    assert_whole(tmp_path)
+    with pytest.raises(orl.DataError, match="Name a folder"):
+        read(tmp_path / "obs.npy")
+
+
+@pytest.mark.parametrize("layout", ["tensors", "lists", "episodes"])
+def test_plain_tensors(tmp_path, layout):
+    tensors = {name: torch.from_numpy(array) for name, array in ARRAYS.items()}
+    tensors["obs"] = tensors["obs"].bfloat16().requires_grad_()
+    content = {
+        "tensors": tensors,
+        "lists": {name: list(tensor.detach()) for name, tensor in tensors.items()},
+        "episodes": [{k: v[rows] for k, v in tensors.items()} for rows in (slice(3), slice(3, 7))],
+    }
+    torch.save(content[layout], tmp_path / "log.pt")
+    assert_whole(tmp_path / "log.pt")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("save", [torch.save, pickle.dump])
+def test_other_objects_are_never_loaded(tmp_path, save):
+    with open(tmp_path / "log.bin", "wb") as stream:
+        save({"obs": Trap(tmp_path / "ran")}, stream)
+    with pytest.raises(orl.DataError, match=r"could run code.*from_arrays"):
+        read(tmp_path / "log.bin", skip_bad=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_workbook_with_a_title_notes_and_a_sheet_for_each_episode(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["About this log"])
+    for rows in (TABLE[:3], TABLE[3:]):
+        sheet = workbook.create_sheet()
+        for row in [["Trials; first week"], [], list(TABLE), *rows.astype(object).to_numpy()]:
+            sheet.append(list(row))
+        sheet["G5"] = 'checked, "twice"'
+    workbook.save(tmp_path / "log.xlsx")
+    assert_whole(tmp_path / "log.xlsx")
+    sheet["C6"] = None
+    workbook.save(tmp_path / "log.xlsx")
+    with pytest.raises(orl.DataError, match=r"sheet 'Sheet2', line 6, column 'reward'"):
+        read(tmp_path / "log.xlsx")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_text_as_excel_saves_it(tmp_path, encoding, monkeypatch):
+    monkeypatch.setattr("offline_rl.data.formats.csv._FIRST_BYTES", 90)
+    labels = np.array(["Köln", "5 €", "día"])[ARRAYS["action"]]
+    table = TABLE.assign(action=labels)
+    table.to_csv(tmp_path / "log.csv", sep="\t", index=False, encoding=encoding)
+    assert_same_episodes(read(tmp_path / "log.csv"), orl.read(table).episodes())
