@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core.columns import Column
 from offline_rl.core.errors import BadRowError
 from offline_rl.data.reading import CATEGORY, NUMBER, TIME, is_time, is_time_format
-from offline_rl.data.tables import scalars, times, values
+from offline_rl.data.tables import amounts, scalars, times, values
 
 # A block may hold too little to tell: no value at all, or only words such as `yes` and `no`.
 # The other blocks then decide.
@@ -55,6 +55,7 @@ def _infer(column: Column, is_action: bool) -> str | None:
     if time_format is not None:
         return time_format
     numbers = sum(map(_looks_like_number, words - set(scalars.FLAG_WORDS)))
+    numbers = max(numbers, _amounts(distinct, len(words), is_action))
     # A few words among numbers are more likely damage than labels, so they are refused.
     return NUMBER if 2 * numbers >= len(words) else CATEGORY
 
@@ -100,6 +101,13 @@ def agreed(kinds: Iterable[str]) -> str | None:
 
 def _are_flags(words: set[str]) -> bool:
     return any(words <= pair for pair in _FLAG_PAIRS) or words in _LETTER_PAIRS
+
+
+def _amounts(texts: list[str], words: int, is_action: bool) -> int:
+    """How many are amounts. `5 mg` is a label in an action, and beside other units or words."""
+    found = list(filter(None, map(amounts.parse, texts)))
+    are_all_alike = len(found) >= words and len({each.unit for each in found}) == 1
+    return sum(not each.is_measure or (are_all_alike and not is_action) for each in found)
 
 
 def _looks_like_number(word: str) -> bool:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from offline_rl.core.columns import Column
 from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
+from offline_rl.data.tables import amounts
 from offline_rl.data.tables.values import MissingValueError
 
 # A spreadsheet writes its flags in its own language.
@@ -30,15 +31,22 @@ def distinct_values(column: pa.Array) -> tuple[list[str], Array]:
 
 
 def to_numbers(column: Column, keep_missing: bool = False) -> Array:
-    """Numbers, also from text such as `1.5` or `TRUE`."""
+    """Numbers, also from text such as `1.5`, `TRUE` or `$1,200`."""
     if isinstance(column, np.ndarray):
         return column
     if not pa.types.is_large_string(column.type):
         raise BadRowError(0, f"expected a number, but found {reprlib.repr(column[0].as_py())}")
     texts, indices = distinct_values(column)
     numbers = np.empty(len(texts))
+    unit = None
     for index, text in enumerate(texts):
         number = as_number(text)
+        if number is None and (amount := amounts.parse(text)):
+            number = amount.number
+            unit = unit or amount.unit
+            if amount.unit != unit:
+                problem = f"expected an amount in {unit}, but found {reprlib.repr(text)}"
+                raise BadRowError(int(np.argmax(indices == index)), problem)
         if number is None and not (keep_missing and word(text) in MISSING_WORDS):
             row = int(np.argmax(indices == index))
             problem = f"expected a number, but found {reprlib.repr(text)}"

@@ -26,6 +26,9 @@ _ARROW = (pa.Array, pa.ChunkedArray)
 _LONGEST_TUPLE = 64
 # Hugging Face's `Image`.
 _IMAGE_FIELDS = {"bytes", "path"}
+# Of JPEG and PNG files, in bytes.
+_PICTURE_STARTS = (list(b"\xff\xd8\xff"), list(b"\x89PN"))
+_SMALLEST_PICTURE = 64
 
 
 class MissingValueError(BadRowError):
@@ -75,6 +78,10 @@ def dicts_as_columns(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def tensor_column(column: Any, field: pa.Field) -> Any:
     """Gives Ray's tensor columns their shape. Other columns pass through."""
     metadata = field.metadata or {}
+    # The type is an extension type only where Ray has been imported.
+    kind = getattr(column.type, "extension_name", "").encode()
+    if b"ray.data.arrow_variable_shaped_tensor" in (kind, metadata.get(b"ARROW:extension:name")):
+        return _ragged(_storage(column))
     if b"ray.data.arrow_tensor" in metadata.get(b"ARROW:extension:name", b""):
         shape = json.loads(metadata[b"ARROW:extension:metadata"])
     elif isinstance(column.type, pa.FixedShapeTensorType):
@@ -147,6 +154,8 @@ class _Flattener:
             return self.flatten(name, pa.array(array))
         if array.dtype.kind not in "biuf":
             return self.flatten(name, array.tolist())
+        if _are_padded_pictures(array):
+            return self.flatten(name, [row.tobytes().rstrip(b"\0") for row in array])
         return _unless_empty(name, array.astype(array.dtype.newbyteorder("="), copy=False))
 
     def _from_arrow(self, name: str, values: Any) -> Columns:
@@ -252,12 +261,35 @@ def _nested(items: pa.Array, shape: list[int]) -> pa.Array:
     return items
 
 
+def _ragged(tensors: pa.StructArray) -> pa.Array:
+    """Nested lists, from each row's flat `data` and its `shape`."""
+    if tensors.null_count or not len(tensors):
+        return tensors
+    shapes = tensors.field("shape").flatten().to_numpy().reshape(len(tensors), -1)
+    items = tensors.field("data").flatten()
+    # Flattened lists have to match their shapes, which also bounds what is allocated here.
+    if (shapes < 1).any() or shapes.prod(1, dtype=float).sum() != len(items):
+        return tensors
+    for axis in reversed(range(shapes.shape[1])):
+        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(1))
+        items = pa.LargeListArray.from_arrays(np.r_[0, lengths.cumsum()], items)
+    return items
+
+
 def _logical_tensors(values: Any) -> Array:
     """Arrow stores tensors in their physical order, and says how the axes were permuted."""
     stored = _storage(values).flatten().to_numpy(zero_copy_only=False)
     stored = stored.reshape(len(values), *values.type.shape)
     axes = values.type.permutation or range(len(values.type.shape))
     return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
+
+
+def _are_padded_pictures(array: Array) -> bool:
+    """ALOHA stores each JPEG file as a row of bytes, with zeros up to the longest."""
+    if array.dtype != np.uint8 or array.ndim != 2 or array.shape[1] < _SMALLEST_PICTURE:
+        return False
+    starts = array[:, :3]
+    return bool(len(array)) and any((starts == magic).all() for magic in _PICTURE_STARTS)
 
 
 def _unless_empty(name: str, array: Array) -> Columns:

@@ -2,11 +2,14 @@
 
 import pickle
 
+import h5py
+import imagecodecs
 import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import assert_same_episodes, read
@@ -103,3 +106,36 @@ def test_text_as_excel_saves_it(tmp_path, encoding, monkeypatch):
     table = TABLE.assign(action=labels)
     table.to_csv(tmp_path / "log.csv", sep="\t", index=False, encoding=encoding)
     assert_same_episodes(read(tmp_path / "log.csv"), orl.read(table).episodes())
+
+
+def test_pictures_that_are_padded_with_zeros(tmp_path):
+    pictures = np.random.default_rng(0).integers(0, 255, (3, 12, 16, 3), np.uint8)
+    pictures[1] = 9
+    files = [imagecodecs.jpeg8_encode(each) for each in pictures]
+    with h5py.File(tmp_path / "episode_0.hdf5", "w") as top:
+        top["obs"] = np.array([list(each.ljust(2000, b"\0")) for each in files], np.uint8)
+        top["action"], top["done"] = np.zeros(3), [0, 0, 1]
+    (episode,) = read(tmp_path)
+    np.testing.assert_array_equal(episode.obs, list(map(imagecodecs.jpeg8_decode, files)))
+
+
+@pytest.mark.parametrize("lengths", [(3, 3), (2, 4)])
+def test_ray_s_tensors_with_an_episode_a_row(tmp_path, lengths):
+    rng = np.random.default_rng(0)
+    obs = [rng.normal(size=(steps + 1, 2)) for steps in lengths]
+    rewards = [rng.normal(size=steps) for steps in lengths]
+    fields, columns = [], []
+    for name, rows in {"obs": obs, "actions": rewards, "rewards": rewards}.items():
+        kind, about = "arrow_tensor_v2", list(rows[0].shape)
+        cells = [row.ravel() for row in rows]
+        if lengths[0] != lengths[1]:
+            kind, about = "arrow_variable_shaped_tensor", rows[0].ndim
+            cells = [{"data": row.ravel(), "shape": row.shape} for row in rows]
+        columns.append(pa.array(cells))
+        marks = {"ARROW:extension:name": f"ray.data.{kind}", "ARROW:extension:metadata": str(about)}
+        fields.append(pa.field(name, columns[-1].type, metadata=marks))
+    table = pa.table(columns, schema=pa.schema(fields)).append_column("done", [[True, True]])
+    pq.write_table(table, tmp_path / "log.parquet")
+    for episode, own_obs, own_rewards in zip(read(tmp_path), obs, rewards, strict=True):
+        np.testing.assert_allclose(episode.obs, own_obs, rtol=1e-6)
+        np.testing.assert_allclose(episode.rewards, own_rewards, rtol=1e-6)

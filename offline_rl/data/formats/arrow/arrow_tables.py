@@ -118,6 +118,8 @@ def read_table(
         return
     rows = np.arange(first_row, first_row + table.num_rows)
     layout = layout_of(table.schema, label.rpartition(", ")[0], options)
+    if layout is Layout.STEPS and options.to_steps is None:
+        table = _with_tensors_shaped(table)
     if options.to_steps is not None:
         yield from records.read_through_hook(table, label, rows, options)
     elif layout is Layout.NATIVE:
@@ -134,10 +136,14 @@ def read_steps(
     table: pa.Table, label: str, first_row: int, options: ReadOptions
 ) -> Iterator[Block]:
     """Reads a table that is known to have one row a step."""
-    pairs = zip(table.columns, table.schema, strict=True)
-    columns = {field.name: values.tensor_column(column, field) for column, field in pairs}
+    columns = dict(zip(table.column_names, table.columns, strict=True))
     rows = np.arange(first_row, first_row + table.num_rows)
     return steps.to_steps(columns, label, rows, options)
+
+
+def _with_tensors_shaped(table: pa.Table) -> pa.Table:
+    pairs = zip(table.columns, table.schema, strict=True)
+    return pa.table({field.name: values.tensor_column(column, field) for column, field in pairs})
 
 
 def as_table(table: Any) -> pa.Table:

@@ -151,7 +151,7 @@ def _episode_bounds(header: Header, paths: list[str], fetch: Fetch) -> Array:
 def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) -> Header:
     """The header, with `may_lack_chunks` set if its missing chunks seem to be left-out zeros.
 
-    Some writers leave those out. That is believed of rewards, and where a stored row is zeros too.
+    Some writers leave those out. That is believed of rewards, and where most stored rows are zeros.
     """
     is_small = header.shape[0] * header.row_bytes <= _SLICE_BYTES
     role = roles.role_named(header.path.removeprefix("data/"))
@@ -166,7 +166,7 @@ def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) ->
     stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
     fill_value = header.fill_value or 0
     is_blank_row = (stored_rows == fill_value).all(axis=tuple(range(1, rows.ndim)))
-    if not is_blank_row.any() and role != "reward":
+    if 2 * is_blank_row.sum() <= len(is_blank_row) and role != "reward":
         return header
     warn(
         f"{name}: {(~is_stored).sum()} chunks of '{header.path}' are missing, and read "
