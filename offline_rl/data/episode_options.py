@@ -14,6 +14,7 @@ from offline_rl.data.bad_records import BadRecordError, skip_or_raise
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.schema import CORE_COLUMNS
+from offline_rl.data.shifting import shift_rewards
 
 
 def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | ReadWarning]:
@@ -42,20 +43,6 @@ def _without_unwanted_extras(block: Episodes, options: ReadOptions) -> Episodes:
         return is_core or name.startswith("@") or options.wants(name)
 
     columns = {name: column for name, column in block.columns.items() if is_kept(name)}
-    return block.replace(columns=columns)
-
-
-def shift_rewards(block: Episodes) -> Episodes:
-    """Moves rewards that were stored one step early to the action that earned them."""
-    if not block.ordered:
-        raise DataError(
-            f"{block.place('action', 0)}: single transitions have no next step to move a reward "
-            "to. Leave out --shift-rewards."
-        )
-    columns = dict(block.columns)
-    for name in {"reward", "unclipped_reward"} & set(columns):
-        columns[name] = np.roll(columns[name], 1)
-        columns[name][block.offsets[:-1]] = 0
     return block.replace(columns=columns)
 
 

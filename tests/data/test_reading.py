@@ -259,7 +259,7 @@ def test_a_side_file_is_left_out_but_a_damaged_log_is_not(tmp_path):
     saved(tmp_path, *rows("t,obs,action", lambda t: f"{t},1,0"))
     (tmp_path / "params.json").write_text('{"lr": 0.1}')
     (tmp_path / "plot.png").write_bytes(b"\x89PNG\0\0")
-    assert warnings_of(tmp_path).count("is left out") == 2
+    assert warnings_of(tmp_path).count("Left out") == 1
     (tmp_path / "b.json").write_text('{"t": 0, "obs": 1}')
     with pytest.raises(orl.DataError, match=r"b\.json.* 'action'"):
         lengths(tmp_path)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from offline_rl.core import addresses
-from offline_rl.core.errors import DataError, UserError
+from offline_rl.core.errors import DataError, UserError, abridged
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
 from offline_rl.data.formats import registry
@@ -23,10 +23,12 @@ from offline_rl.data.formats.pytorch import WAY_IN_FOR_PICKLES
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
+from offline_rl.data.tables.records import NoStepsError
 from offline_rl.data.tables.roles import MissingColumnError
 
 _FILES_AT_ONCE = 8
 _TRIAL_BYTES = 2**16
+_SIDE_FILES_NAMED = 3
 _USUAL_NAMES = re.compile(
     r"(.*[_.-])?(config|cfg|params|hparams|args|settings|meta|metadata|info|stats|statistics"
     r"|summary|manifest|schema|progress|result|results|metrics|monitor)",
@@ -54,10 +56,11 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     suspects = _possible_side_files(files)
     keys = _hive_keys(loose_files)
 
-    def of_file(file: File) -> list[FileSlice]:
+    def of_file(file: File) -> list[FileSlice] | None:
+        """None for a side file."""
         own_options = options.replace(folder_keys=keys[file.path])
         if file in suspects and _is_side_file(file, formats, own_options):
-            return [_side_file_slice(file)]
+            return None
         with_keys = []
         for each in _slices_or_warning(file, formats, own_options):
             read = functools.partial(_read_with_keys, each.read, keys[file.path])
@@ -65,9 +68,10 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
         return with_keys
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        for file_slices in pool.map(of_file, loose_files):
-            slices += file_slices
-    return slices
+        found = dict(zip(loose_files, pool.map(of_file, loose_files), strict=True))
+    slices += [each for own in found.values() for each in own or ()]
+    side_files = [file for file, own in found.items() if own is None]
+    return slices + ([_side_files_slice(side_files)] if side_files else [])
 
 
 def _folder_slices(
@@ -121,11 +125,13 @@ def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -
     return False
 
 
-def _side_file_slice(file: File) -> FileSlice:
-    warning = ReadWarning(f"{file.name} is left out: it holds no observations and actions.")
-    reading = Reading(left_out={file.name: "no steps"})
+def _side_files_slice(files: list[File]) -> FileSlice:
+    """One line for them all."""
+    names = abridged([file.name for file in files], _SIDE_FILES_NAMED)
+    warning = ReadWarning(f"Left out, for holding no observations and actions: {names}.")
+    reading = Reading(left_out={names: "no steps"})
     read = functools.partial(_yield_warning, warning)
-    return FileSlice(file.name, "", 0, read, whole_episodes=True, reading=reading)
+    return FileSlice(files[0].name, "", 0, read, whole_episodes=True, reading=reading)
 
 
 def _slices_or_warning(
@@ -201,7 +207,8 @@ def _possible_side_files(files: Sequence[File]) -> set[File]:
 def _shows_side_file(file: File, error: DataError) -> bool:
     """Whether a suspect that raised this error is a side file, rather than damaged data."""
     has_no_steps = isinstance(error, MissingColumnError) and error.lacks_both
-    return has_no_steps or _ending(file) in _OTHER_ENDINGS
+    is_other_json = isinstance(error.__cause__, NoStepsError) and _is_named_as_side_file(file)
+    return has_no_steps or is_other_json or _ending(file) in _OTHER_ENDINGS
 
 
 def _is_named_as_side_file(file: File) -> bool:

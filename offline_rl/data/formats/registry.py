@@ -12,6 +12,7 @@ from offline_rl.data.formats import (
     csv,
     excel,
     hdf5,
+    ipc,
     json,
     lerobot,
     minari,
@@ -24,7 +25,6 @@ from offline_rl.data.formats import (
     tfrecord,
     zarr,
 )
-from offline_rl.data.formats.arrow import ipc
 from offline_rl.data.formats.base import Format
 
 ENTRY_POINT_GROUP = "offline_rl.formats"

@@ -61,6 +61,12 @@ def proven_marks(columns: Iterable[pa.Array]) -> set[str]:
     return marks
 
 
+def may_be_thousands(texts: pa.Array) -> bool:
+    """Whether cells such as `1.200` stand beside others such as `950`."""
+    patterns = (r"^-?\d{1,3}\.\d{3}$", r"^-?\d+$")
+    return all(pc.any(pc.match_substring_regex(texts, each)).as_py() for each in patterns)
+
+
 def with_decimal_point(texts: pa.Array, mark: str) -> pa.Array:
     """Rewrites the numbers that have this mark, if the column is mostly those."""
     is_number = pc.match_substring_regex(texts, _NUMBER[mark])

@@ -22,6 +22,10 @@ Numbered = tuple[int, Any]
 _ONE_A_STEP = ("reward", "t", *roles.FLAGS)
 
 
+class NoStepsError(MalformedError):
+    """A record is sound, and has no steps anywhere in it."""
+
+
 class Content(enum.Enum):
     """What a record holds."""
 
@@ -149,7 +153,7 @@ def _read_container(record: Any, place: str, options: ReadOptions) -> Iterator[B
     with parsing(place, "episodes or steps"):
         groups = list(nesting.groups(record, options))
         if not groups and not nesting.is_empty_episode(record):
-            raise MalformedError(
+            raise NoStepsError(
                 f"expected a JSON object or a list of steps, but found {record!r:.40}"
             )
     for group in groups:

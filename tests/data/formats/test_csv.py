@@ -11,6 +11,8 @@ from helpers import (
     without,
 )
 
+import offline_rl as orl
+
 EPISODES = random_episodes(0, final=True)
 ROWS = step_rows(EPISODES)
 
@@ -65,3 +67,15 @@ def test_csv_with_named_columns(tmp_path, cli):
         "inspect", tmp_path, "--column", "obs=speed,angle", "--column", "action=push", "--json"
     )
     assert json.loads(out)["episodes"] == 2
+
+
+@pytest.mark.parametrize(("delimiter", "obs"), [("\t", "1,5"), (",", '"1,5"'), (";", "1")])
+def test_a_point_between_thousands_is_never_taken_for_a_decimal_point(tmp_path, delimiter, obs):
+    rows = [("obs", "action", "reward", "done"), (obs, "0", "950", "0"), (obs, "1", "1.200", "1")]
+    (tmp_path / "log.csv").write_text("\n".join(map(delimiter.join, rows)))
+    options = {}
+    if delimiter == ";":
+        with pytest.raises(orl.DataError, match=r"column 'reward'.* --decimal ,"):
+            read(tmp_path)
+        options = {"decimal": ","}
+    assert read(tmp_path, **options)[0].rewards.tolist() == [950, 1200]

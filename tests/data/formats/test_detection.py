@@ -1,4 +1,7 @@
+import pytest
 from helpers import assert_same_episodes, random_episodes, read, step_rows, write_parquet
+
+import offline_rl as orl
 
 EPISODES = random_episodes(0, final=True)
 ROWS = step_rows(EPISODES)
@@ -9,3 +12,13 @@ def test_markers_hidden_files_and_a_readme_are_ignored(tmp_path):
     for name in ("_SUCCESS", ".part-0.parquet.crc", "README.md", "README"):
         (tmp_path / name).write_text("not data")
     assert_same_episodes(read(tmp_path), EPISODES)
+
+
+def test_side_files_get_one_line(tmp_path):
+    for number in range(6):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/log.csv").write_text(f"obs,action,done\n{number},0,1")
+        (tmp_path / f"{number}/manifest.json").write_text('["obs", "action"]')
+    with pytest.warns(orl.OfflineRLWarning, match="Left out.*manifest.json") as caught:
+        assert len(read(tmp_path)) == 6
+    assert len(caught) == 1

@@ -87,7 +87,7 @@ def test_labels_in_brackets_are_labels(tmp_path):
         ("t;obs;action\n0;1.234,5;0\n1;2;1", [1234.5, 2]),
         ("t;obs;action;reward\n0;1.234;0;0,5\n1;2;1;1", [1234, 2]),
         ("t;obs;action\n0;1 234,5;0\n1;2;1", [1234.5, 2]),
-        ("t;obs;action\n0;1.234;0\n1;2;1", [1.234, 2]),
+        ("t;obs;action\n0;1.234;0\n1;2.000;1", [1.234, 2]),
         ('t,obs,action\n0,"1,234.5",0\n1,2,1', [1234.5, 2]),
         ('t,obs,action\n0,"0,5",0\n1,"1,234",1', [0.5, 1.234]),
         ("t,obs,action\n0,1.5,0\nt,obs,action\n1,2.5,1", [1.5, 2.5]),

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,11 @@ def _header_of(file: File, options: ReadOptions) -> Header | None:
     return header
 
 
+def _starts_with_decimal_commas(file: File, header: Header) -> bool:
+    cell = rb'"-?[\d.]+,\d+"' if header.delimiter == "," else rb"\d,\d"
+    return re.search(cell, file.read(_FIRST_BYTES)) is not None
+
+
 class _Reader:
     """Gives a file's columns their types, and reads them as steps."""
 
@@ -110,6 +116,8 @@ class _Reader:
             yield Reading(left_out={f"line 1 to {header.line - 1}": "above the header"})
         # Beside a decimal comma, `1.234` is a thousand and more, which Arrow would misread.
         may_have_comma = header.delimiter == ";" or options.decimal == cells.COMMA
+        if not may_have_comma and _starts_with_decimal_commas(self._file, header):
+            may_have_comma = self._proven_marks == {cells.COMMA}
         has_comma = may_have_comma and self._decimal_mark == cells.COMMA
         as_text = set(header.named if has_comma else self._labels)
         label = f"{self._file.name}, line"
@@ -139,20 +147,33 @@ class _Reader:
             texts = cells.with_decimal_point(texts, self._decimal_mark)
         return cells.typed(texts, is_id=name in self._ids)
 
-    @functools.cached_property
+    @property
     def _decimal_mark(self) -> str | None:
-        """The mark of the first unambiguous cells, however far into the file, or None."""
+        if len(self._proven_marks) == 2:
+            return cells.POINT if self._header.delimiter == "," else cells.COMMA
+        return min(self._proven_marks, default=None)
+
+    @functools.cached_property
+    def _proven_marks(self) -> set[str]:
+        """The decimal marks of the first unambiguous cells, however far into the file."""
         if self._options.decimal is not None:
-            return self._options.decimal
+            return {self._options.decimal}
         parser = RowParser(self._file, self._header, as_text=set(self._header.named))
+        unclear: set[str] = set()
         for rows in parser.rows(_FIRST_BYTES, self._check_length):
             if isinstance(rows, Rows):
-                marks = cells.proven_marks(map(cells.trimmed, rows.columns.values()))
-                if len(marks) == 2:
-                    return cells.POINT if self._header.delimiter == "," else cells.COMMA
-                if marks:
-                    return marks.pop()
-        return None
+                columns = {name: cells.trimmed(each) for name, each in rows.columns.items()}
+                if marks := cells.proven_marks(columns.values()):
+                    return marks
+                numeric = columns.keys() - self._ids - self._labels
+                unclear |= {name for name in numeric if cells.may_be_thousands(columns[name])}
+        if unclear and self._header.delimiter == ";":
+            raise DataError(
+                f"{self._file.name}, column '{min(unclear)}': beside whole numbers, one such as "
+                "1.200 may be a thousand and more. If it is, add --decimal , and if not, "
+                "--decimal . (decimal=)."
+            )
+        return set()
 
 
 def _label_columns(sources: roles.Sources, options: ReadOptions) -> set[str]:

@@ -11,10 +11,10 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning
-from offline_rl.data.episode_options import shift_rewards
 from offline_rl.data.formats.base import Format, Shard, check_text_can_be_dropped
 from offline_rl.data.formats.tfrecord import atari, control_suite, framing, tf_example
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.shifting import shift_rewards
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
 
