@@ -5,6 +5,9 @@ from offline_rl.core.process import importing
 # This is often where a program first imports torch.
 with importing:
     from offline_rl.connectors.base import Augmentation, Connector, Decoder, Fitted, Target
+
+    # A saved run looks its connectors up among the imported classes, the default chain's too.
+    from offline_rl.connectors.builtin import tabular, tails  # noqa: F401
     from offline_rl.connectors.builtin.actions import ActionMask, RelativeActions
     from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
     from offline_rl.connectors.builtin.observations import (

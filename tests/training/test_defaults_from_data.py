@@ -1,6 +1,8 @@
 """What a run with no settings decides from its data: its length, its inputs and its units."""
 
 import json
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -135,3 +137,11 @@ def test_pictures_in_another_range_than_the_environment_s_stop_the_run(tmp_path)
     pictures = np.random.default_rng(0).random((10, 8, 8, 3), np.float32)
     with pytest.raises(orl.UserError, match="pixels up to 1, and the environment's go up to 255"):
         train(orl.BC(), decisions(pictures, np.arange(10) % 2), tmp_path, env=Lamp)
+
+
+def test_a_policy_with_the_default_chain_acts_in_a_new_process(tmp_path):
+    obs = np.random.default_rng(0).lognormal(0, 3, (200, 2))
+    policy = train(orl.IQL(), decisions(obs, obs[:, 0] > 1, obs[:, 1]), tmp_path).policy
+    program = "import sys, offline_rl as orl; print(orl.load_policy(sys.argv[1]).act([9.0, 2.0]))"
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert printed.strip() == str(policy.act([9.0, 2.0]))
