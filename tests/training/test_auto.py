@@ -45,6 +45,16 @@ def test_it_ships_a_policy_that_is_shown_to_be_better_as_an_ordinary_run(tmp_pat
     assert orl.train(AUTO, offers(0.3), out=tmp_path, resume=True, steps=160).steps == 160
 
 
+def test_a_large_log_is_judged_on_a_sample_and_the_winner_is_not_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setattr("offline_rl.training.auto.searching._STEPS_JUDGED", 900)
+    monkeypatch.setattr("offline_rl.training.auto.searching._PILOT_UPDATES", 150)
+    result = train(AUTO, offers(0.3), tmp_path, **SETTINGS, max_seconds=0.01)
+    assert choice(tmp_path)["comparison"]["episodes"] == 900
+    assert result.steps == 150 and (result.policy.act(NEW) == (NEW[:, 0] > 0)).mean() > 0.9
+    settings = json.loads((tmp_path / "config.json").read_text())["settings"]
+    assert settings["max_seconds"] is None
+
+
 def test_it_clones_a_log_that_shows_nothing_else(tmp_path):
     policy = train(AUTO, offers(0), tmp_path, **SETTINGS).policy
     assert choice(tmp_path)["chosen"] == "BC"

@@ -56,7 +56,8 @@ def train_best(
     winner = found[judgement.chosen]
     arguments = trials.arguments_for(winner, given)
     if settings.max_seconds:
-        arguments["max_seconds"] = max(1, settings.max_seconds - (time.monotonic() - began))
+        # The budget has set its length. Cut short, it would not be the policy that was judged.
+        arguments["max_seconds"] = None
     elif judgement.chosen == CLONE and not settings.steps:
         # Nothing has shown that this length does not overfit, so the run watches for that.
         arguments |= {"algorithm": winner.algorithm, "steps": None}

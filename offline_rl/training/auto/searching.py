@@ -31,6 +31,8 @@ _PILOT_UPDATES = 60
 # The share of a time budget that goes on updates, and the most that it may multiply them by.
 _TRAINING_SHARE, _MOST_STRETCH = 0.65, 5
 _STEPS_TO_STRETCH = 200_000
+# Judging takes time in proportion to the steps, so a larger log gives a sample of its episodes.
+_STEPS_JUDGED, _FEWEST_JUDGED_EPISODES = 200_000, 200
 
 
 class Search:
@@ -147,10 +149,15 @@ class Search:
         if settings.env is not None:
             return judging.in_env(policies, settings.env, settings.seed, self._progress)
         if self.facts.has_rewards:
-            source = sources.within_budget(self._data, settings.memory_budget)
+            source = sources.within_budget(self._to_judge_on(), settings.memory_budget)
             return judging.on_rewards(policies, source, self._progress)
         held_out = trials.part_of(read_again(self._reading), (0.8, 1))
         return judging.as_clones(policies, sources.within_budget(held_out, settings.memory_budget))
+
+    def _to_judge_on(self) -> Dataset:
+        share = max(_STEPS_JUDGED / self.facts.steps, _FEWEST_JUDGED_EPISODES / self.facts.episodes)
+        # With the trials' seed, the sample would lie within one of their halves.
+        return self._data if share >= 1 else self._data.split(share, seed=1)[0]
 
     def _write_report(
         self, found: Mapping[str, Candidate], policies: judging.Policies, judgement: Judgement
