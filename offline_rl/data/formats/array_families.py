@@ -118,7 +118,8 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
     if has_imitation_keys and arrays["indices"].shape[:1] != arrays["acts"].shape[:1]:
         usual = {"obs": "obs", "action": "acts", "reward": "rews"}
         return Family("imitation", "at indices", usual, ("indices", "terminal"), _imitation_spans)
-    has_only_states = keys >= _OGBENCH_KEYS and not any(map(_is_step_s_key, keys - _OGBENCH_KEYS))
+    # OGBench stores no further key that has a role, such as `rewards` or `timeouts`.
+    has_only_states = keys >= _OGBENCH_KEYS and not any(map(roles.role_named, keys - _OGBENCH_KEYS))
     if has_only_states and ("qpos" in keys or _OGBENCH_NAME.fullmatch(file_name)):
         usual = {"obs": "observations", "action": "actions"}
         return Family(
@@ -144,11 +145,6 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
             late=("reward",) if is_dreamer_3 else ("action", "reward"),
         )
     return None
-
-
-def _is_step_s_key(key: str) -> bool:
-    """Whether it has a role, as `rewards` and `timeouts` do. OGBench stores no such key."""
-    return roles.role_named(key) is not None
 
 
 def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Any, ClassVar, NamedTuple
@@ -194,6 +195,12 @@ def _as_columns(episode: Episode) -> Episodes:
     terminated = bool(episode.terminated)
     truncated = bool(episode.truncated)
     return Episodes.single(columns, episode.id, terminated, truncated, episode.first_step)
+
+
+def zipped(file: File) -> dict[str, int]:
+    """The names in this zip archive, with their sizes."""
+    with parsing(file.name, "a whole zip archive"), file.open() as stream:
+        return {each.filename: each.file_size for each in zipfile.ZipFile(stream).infolist()}
 
 
 def check_text_can_be_dropped(block: Episodes, layout: str) -> None:

@@ -11,7 +11,7 @@ from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
-from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.base import Format, zipped
 from offline_rl.data.formats.csv import CSV, copies
 from offline_rl.data.formats.csv.csv_header import LINES_SEARCHED
 from offline_rl.data.options import ReadOptions
@@ -28,7 +28,7 @@ class Excel(Format):
     options = CSV.options
 
     def detect(self, file: File, head: bytes) -> bool:
-        return head.startswith(ZIP) and "xl/workbook.xml" in file.zipped()
+        return head.startswith(ZIP) and "xl/workbook.xml" in zipped(file)
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         with _opened(file, options) as sheets:
@@ -54,7 +54,7 @@ def _opened(file: File, options: ReadOptions) -> Iterator[dict[str, Any]]:
     """The sheets, by name. A formula gives the value that was saved with it."""
     import openpyxl
 
-    sizes = file.zipped()
+    sizes = zipped(file)
     # The sheets are streamed, and their texts are not.
     options.require_room(sizes.get("xl/sharedStrings.xml", 0), file.name)
     with parsing(file.name, "a whole Excel workbook"), file.open() as stream:

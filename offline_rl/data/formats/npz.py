@@ -23,7 +23,7 @@ from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import array_families, named_arrays
-from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.base import Format, zipped
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import ZIP, File
@@ -197,8 +197,7 @@ def _stored(
 
 
 def is_npz(file: File) -> bool:
-    with parsing(file.name, "a whole zip archive"), file.open() as stream:
-        names = zipfile.ZipFile(stream).namelist()
+    names = zipped(file)
     return bool(names) and all(name.endswith(".npy") for name in names)
 
 

@@ -14,7 +14,7 @@ from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import named_arrays
-from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.base import Format, zipped
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.storage.files import ZIP, File
 
@@ -29,7 +29,7 @@ class PyTorch(Format):
     options = named_arrays.OPTIONS
 
     def detect(self, file: File, head: bytes) -> bool:
-        return head.startswith(ZIP) and any(name.endswith("/data.pkl") for name in file.zipped())
+        return head.startswith(ZIP) and any(name.endswith("/data.pkl") for name in zipped(file))
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
         read = functools.partial(_read, file)
@@ -39,7 +39,7 @@ class PyTorch(Format):
 def _read(file: File, options: ReadOptions) -> Iterator[Block]:
     import torch
 
-    options.require_room(sum(file.zipped().values()), file.name)
+    options.require_room(sum(zipped(file).values()), file.name)
     with parsing(file.name, "a whole PyTorch file"):
         try:
             with file.open() as stream:

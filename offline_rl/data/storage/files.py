@@ -159,12 +159,6 @@ class File:
         with self._checked_unchanged():
             return self.storage.read(self.path)
 
-    def zipped(self) -> dict[str, int]:
-        """The names in this zip archive, with their sizes. Empty if it is damaged."""
-        with contextlib.suppress(zipfile.BadZipFile), self.open() as stream:
-            return {each.filename: each.file_size for each in zipfile.ZipFile(stream).infolist()}
-        return {}
-
     def members(self) -> list["File"]:
         """The data files in this zip archive."""
         with self.open() as stream:

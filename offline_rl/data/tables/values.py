@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.core import column_names
+from offline_rl.core import column_names, images
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
@@ -26,8 +26,7 @@ _ARROW = (pa.Array, pa.ChunkedArray)
 _LONGEST_TUPLE = 64
 # Hugging Face's `Image`.
 _IMAGE_FIELDS = {"bytes", "path"}
-# Of JPEG and PNG files, in bytes.
-_PICTURE_STARTS = (list(b"\xff\xd8\xff"), list(b"\x89PN"))
+# In bytes, as a JPEG or PNG file.
 _SMALLEST_PICTURE = 64
 
 
@@ -289,7 +288,9 @@ def _are_padded_pictures(array: Array) -> bool:
     if array.dtype != np.uint8 or array.ndim != 2 or array.shape[1] < _SMALLEST_PICTURE:
         return False
     starts = array[:, :3]
-    return bool(len(array)) and any((starts == magic).all() for magic in _PICTURE_STARTS)
+    return bool(len(array)) and any(
+        (starts == list(magic[:3])).all() for magic in (images.JPEG, images.PNG)
+    )
 
 
 def _unless_empty(name: str, array: Array) -> Columns:

@@ -42,27 +42,27 @@ class CSV(Format):
         return is_utf_16 or (b"\0" not in head and not head.startswith((b"\x80", ZIP)))
 
     def read(self, file: File, options: ReadOptions) -> Iterator[Block]:
-        with parsing(file.name, "CSV in UTF-8"), _in_utf_8(file) as text:
-            header = _header_of(text, options)
+        with parsing(file.name, "CSV in UTF-8"), _in_utf_8(file) as (text, start):
+            header = _header_of(text, start, options)
             if header is not None:
-                yield from _Reader(text, header, options).blocks()
+                yield from _Reader(text, header, options).blocks(start)
 
 
 @contextlib.contextmanager
-def _in_utf_8(file: File) -> Iterator[File]:
-    """Excel saves text as Windows-1252 or UTF-16, unless it is told otherwise."""
+def _in_utf_8(file: File) -> Iterator[tuple[File, bytes]]:
+    """The file and its first lines. Excel saves text as Windows-1252 or UTF-16 by default."""
     import ftfy
 
     start = _first_lines(file)
     # UTF-16 needs an even number of bytes.
     _, encoding = ftfy.guess_bytes(start + b"\0" * (len(start) % 2))
     if encoding.startswith("utf-8"):
-        yield file
+        yield file, start
         return
     with file.open() as stream:
         text = io.TextIOWrapper(stream, encoding, newline="")
         with copies.with_text(file, iter(lambda: text.read(_FIRST_BYTES), "")) as copy:
-            yield copy
+            yield copy, _first_lines(copy)
 
 
 def _first_lines(file: File) -> bytes:
@@ -70,9 +70,8 @@ def _first_lines(file: File) -> bytes:
         return stream.read(_FIRST_BYTES) + stream.readline(limits.RECORD_BYTES)
 
 
-def _header_of(file: File, options: ReadOptions) -> Header | None:
-    text = _first_lines(file)
-    header = csv_header.find_header(text, functools.partial(roles.holds_steps, options=options))
+def _header_of(file: File, start: bytes, options: ReadOptions) -> Header | None:
+    header = csv_header.find_header(start, functools.partial(roles.holds_steps, options=options))
     if header is None or options.to_steps is not None:
         return header
     if header.is_data and not roles.holds_steps(header.names, options):
@@ -83,9 +82,9 @@ def _header_of(file: File, options: ReadOptions) -> Header | None:
     return header
 
 
-def _starts_with_decimal_commas(file: File, header: Header) -> bool:
+def _starts_with_decimal_commas(start: bytes, header: Header) -> bool:
     cell = rb'"-?[\d.]+,\d+"' if header.delimiter == "," else rb"\d,\d"
-    return re.search(cell, file.read(_FIRST_BYTES)) is not None
+    return re.search(cell, start[:_FIRST_BYTES]) is not None
 
 
 class _Reader:
@@ -109,14 +108,15 @@ class _Reader:
         if options.acting and options.acting.gives_keys:
             self._labels = set(header.named)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, start: bytes) -> Iterator[Block]:
+        """`start` is the file's first lines."""
         header = self._header
         options = self._options
         if header.line > 1:
             yield Reading(left_out={f"line 1 to {header.line - 1}": "above the header"})
         # Beside a decimal comma, `1.234` is a thousand and more, which Arrow would misread.
         may_have_comma = header.delimiter == ";" or options.decimal == cells.COMMA
-        if not may_have_comma and _starts_with_decimal_commas(self._file, header):
+        if not may_have_comma and _starts_with_decimal_commas(start, header):
             may_have_comma = self._proven_marks == {cells.COMMA}
         has_comma = may_have_comma and self._decimal_mark == cells.COMMA
         as_text = set(header.named if has_comma else self._labels)

@@ -18,7 +18,7 @@ from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import keyed
-from offline_rl.data.formats.base import Format
+from offline_rl.data.formats.base import Format, zipped
 from offline_rl.data.formats.keyed import KeyChoice, StoredEpisode
 from offline_rl.data.formats.zarr.arrays import NO_NUMBERS, Fetch, Header, ZarrArray
 from offline_rl.data.options import ReadOptions
@@ -50,10 +50,10 @@ class Zarr(Format):
             raise DataError(
                 f"{file.name} is Zarr 3, which is not read. Save it with zarr_format=2."
             )
-        return head.startswith(ZIP) and any(name.endswith(_MARKER) for name in _names_in_zip(file))
+        return head.startswith(ZIP) and any(name.endswith(_MARKER) for name in zipped(file))
 
     def slices(self, file: File, head: bytes, options: ReadOptions) -> list[FileSlice]:
-        names = _names_in_zip(file)
+        names = zipped(file)
         slices = []
         for root in [name.removesuffix(_MARKER) for name in names if name.endswith(_MARKER)]:
             paths = [name.removeprefix(root) for name in names if name.startswith(root)]
@@ -65,11 +65,6 @@ class Zarr(Format):
         name = files[_MARKER].name.removesuffix(f"/{_MARKER}")
         size = sum(file.size for file in files.values())
         return _slices(name, list(files), functools.partial(_open_folder, files), size, options)
-
-
-def _names_in_zip(file: File) -> list[str]:
-    with parsing(file.name, "a whole zip archive"), file.open() as stream:
-        return list(dict.fromkeys(zipfile.ZipFile(stream).namelist()))
 
 
 @contextlib.contextmanager
