@@ -47,6 +47,7 @@ def us(
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
 CSV, JSON_LINES = data.cartpole_csv, data.cartpole_json_lines
+SMALL = data.small_files
 CONTROL = data.control_arrays
 BF16 = {"bf16": ("bf16",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
@@ -79,6 +80,9 @@ TABLE = {
     "csv": Row(0.4, 2_000_000, us("episodes", CSV), [Entry("pyarrow", "csv", CSV)]),
     "json_lines": Row(
         0.4, 2_000_000, us("episodes", JSON_LINES), [Entry("pyarrow", "json_lines", JSON_LINES)]
+    ),
+    "small_files": Row(
+        0.5, 2_000_000, us("step_rows", SMALL), [Entry("pyarrow", "small_files", SMALL)]
     ),
     "lerobot": Row(
         50,

@@ -92,6 +92,11 @@ class ReadOptions(TypedDict, total=False):
     suspect_rows: str
     episode_ids: str
     time_limit: Positive | None
+    ends: str
+    newest_first: bool
+    time_axis: int | None
+    shift: dict[str, str]
+    pictures: str | None
     policy: str | int | None
     split: str | None
     shift_rewards: bool

@@ -33,12 +33,13 @@ _READING = {
     "--column": {
         "multiple": True,
         "metavar": "NAME=SOURCE",
-        "help": "Read obs, action, reward... from this column, or from A,B,C.",
+        "help": "Read obs, action, reward... from this column, from A,B,C or A*, or from -A, "
+        "its opposite. The name unused takes a column's role away.",
     },
     "--kind": {
         "multiple": True,
         "metavar": "SOURCE=KIND",
-        "help": "Read a column as number, category, time, index, or a format such as %d/%m/%Y.",
+        "help": "Read a column as number, category, picture, time, index, or a format: %d/%m/%Y.",
     },
     "--fill": {
         "type": click.Choice(["mean", "zero"]),
@@ -58,13 +59,22 @@ _READING = {
         "type": click.Choice(["auto", "global", "per_file"]),
         "help": "What an episode id covers.",
     },
+    "--ends": {
+        "type": click.Choice(["auto", "as_logged", "terminated"]),
+        "help": "Whether the end flags are right as logged, or unmarked ends are terminations.",
+    },
+    "--newest-first": {"is_flag": True, "help": "The rows of each file go back in time."},
+    "--shift": {
+        "multiple": True,
+        "metavar": "ROLE=WHEN",
+        "help": "The action or the reward is stored a row late or early, as in reward=late.",
+    },
+    "--time-axis": {"type": int, "help": "0 or 1, for arrays with an axis of episodes too."},
+    "--pictures": {"metavar": "FOLDER", "help": "Where the pictures are that a column names."},
     "--policy": {"help": "The one policy to read from multi-agent data."},
     "--split": {"help": "The split of an RLDS folder."},
     "--shards": {"type": int, "help": "How many rlu:// shards to download."},
-    "--shift-rewards": {
-        "is_flag": True,
-        "help": "Correct the early rewards of RL Unplugged's Atari episodes.",
-    },
+    "--shift-rewards": {"is_flag": True, "help": "Short for --shift reward=early."},
     "--skip-bad": {"is_flag": True, "help": "Leave bad records out, and count them."},
 }
 
@@ -96,7 +106,9 @@ def reading(command: Command) -> Command:
         if "column" in options:
             options["columns"] = _parse_columns(options.pop("column"))
         if "kind" in options:
-            options["kinds"] = _parse_kinds(options.pop("kind"))
+            options["kinds"] = _parse_pairs(options.pop("kind"), "--kind", "zip=category")
+        if "shift" in options:
+            options["shift"] = _parse_pairs(options["shift"], "--shift", "reward=late")
         return command(read=functools.partial(orl.read, **options), **arguments)
 
     for flag, settings in reversed(_READING.items()):
@@ -104,26 +116,28 @@ def reading(command: Command) -> Command:
     return wrapper
 
 
-def _parse_columns(pairs: Sequence[str]) -> dict[str, str | list[str]]:
-    columns: dict[str, str | list[str]] = {}
+def _parse_columns(pairs: Sequence[str]) -> Any:
+    from offline_rl.data.options import ColumnChoices, with_columns_added
+
+    columns: ColumnChoices = {}
     for pair in pairs:
         name, _, source = pair.partition("=")
         if not name or not source:
             raise orl.UserError(f"--column takes NAME=SOURCE, such as obs=state, but got {pair!r}.")
-        columns[name] = source.split(",") if "," in source else source
+        columns = with_columns_added(
+            columns, {name: source.split(",") if "," in source else source}
+        )
     return columns
 
 
-def _parse_kinds(pairs: Sequence[str]) -> dict[str, str]:
-    kinds = {}
+def _parse_pairs(pairs: Sequence[str], flag: str, example: str) -> dict[str, str]:
+    parsed = {}
     for pair in pairs:
-        name, _, kind = pair.rpartition("=")
-        if not name or not kind:
-            raise orl.UserError(
-                f"--kind takes SOURCE=KIND, such as zip=category, but got {pair!r}."
-            )
-        kinds[name] = kind
-    return kinds
+        name, _, value = pair.rpartition("=")
+        if not name or not value:
+            raise orl.UserError(f"{flag} takes a pair such as {example}, but got {pair!r}.")
+        parsed[name] = value
+    return parsed
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

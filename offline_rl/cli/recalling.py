@@ -1,20 +1,20 @@
 """Reads new data as a run read its own, so that its flags need not be given again."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import offline_rl as orl
-from offline_rl.cli.options import Reader, flag_of
+from offline_rl.cli.options import Reader
 from offline_rl.core.terminal import say
 
 # These describe a table's own columns, and are dropped for data that lacks those.
-_OF_COLUMNS = ("columns", "kinds", "decimal", "policy")
+_OF_COLUMNS = ("columns", "kinds", "decimal", "policy", "newest_first", "shift")
 
 
 def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]) -> "orl.Dataset":
     """Reads `paths` with the options in `saved`, the run's record of its data. New flags win."""
     from offline_rl.data.dataset import source_of
+    from offline_rl.data.questions import as_flags
     from offline_rl.data.tables.roles import MissingColumnError
     from offline_rl.inference.provenance import Provenance
 
@@ -43,22 +43,7 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
             errors.append(error)
     else:
         raise errors[0]
-    flags = _as_flags({name: value for name, value in recalled.items() if name not in given})
+    flags = as_flags({name: value for name, value in recalled.items() if name not in given})
     if flags:
         say(f"Reading as the run did: {flags}", to_stderr=True, essential=False)
     return data
-
-
-def _as_flags(options: Mapping[str, Any]) -> str:
-    words = []
-    for name, value in options.items():
-        flag = flag_of(name)
-        if isinstance(value, Mapping):
-            for key, item in value.items():
-                text = item if isinstance(item, str) else ",".join(item)
-                words += [flag.removesuffix("s"), f"{key}={text}"]
-        elif value is True:
-            words.append(flag)
-        else:
-            words += [flag, str(value)]
-    return shlex.join(words)

@@ -1,7 +1,7 @@
 """What formats hand on: slices of files, which are read as blocks of steps or of episodes."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
+from offline_rl.data.storage.files import File
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +35,13 @@ BlockReader = Callable[[ReadOptions], Iterator[Block]]
 HAS_NEXT = "@has_next"
 # A row with no action, which can only be an episode's final observation.
 IS_FINAL = "@is_final"
-# The times of a column that has no role, to test the order of the rows against.
-CLOCK = "@clock"
 
 # The options of `read` that only some formats take. Giving one to another format is refused.
-EPISODE_OPTIONS = frozenset({"shift_rewards"})
-TABLE_OPTIONS = EPISODE_OPTIONS | {"columns", "kinds", "policy", "to_steps"}
-FORMAT_OPTIONS = TABLE_OPTIONS | {"decimal", "split"}
+EPISODE_OPTIONS = frozenset({"shift"})
+TABLE_OPTIONS = EPISODE_OPTIONS | {
+    "columns", "kinds", "newest_first", "pictures", "policy", "to_steps"
+}  # fmt: skip
+FORMAT_OPTIONS = TABLE_OPTIONS | {"decimal", "split", "time_axis"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,14 @@ class FileSlice:
     reading: Reading = dataclasses.field(default_factory=Reading)
     # The options of `read` that it takes, if they are not the usual ones for steps or episodes.
     options: Collection[str] | None = None
+    # The loose files that it reads, by name: one, or many small ones.
+    files: Mapping[str, File] = dataclasses.field(default_factory=dict)
+
+    def file_of(self, label: str) -> File | None:
+        """The file that rows with a label such as `a.json, line` are from."""
+        while label and label not in self.files:
+            label = label.rpartition(", ")[0]
+        return self.files.get(label)
 
     def takes(self, option: str) -> bool:
         usual = EPISODE_OPTIONS if self.whole_episodes else TABLE_OPTIONS

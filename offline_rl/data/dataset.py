@@ -14,12 +14,16 @@ from offline_rl.core.errors import UserError, import_ray, warn
 from offline_rl.core.specs import Array
 from offline_rl.data import writing
 from offline_rl.data.formats.arrow import native
+from offline_rl.data.questions import EVERY_DOUBT, Doubt
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
 from offline_rl.data.storage.store import PathLike
 
 if TYPE_CHECKING:
     import ray.data
+
+# With one of these doubts open, it is not known what the episodes are.
+_OF_EPISODES: tuple[Doubt, ...] = ("steps", "order")
 
 
 class Dataset:
@@ -33,6 +37,7 @@ class Dataset:
 
     def episodes(self) -> Iterator[Episode]:
         """Each episode, with its images decoded."""
+        self._source.stop_if_in_doubt(_OF_EPISODES)
         for block in self._source.map():
             yield from block
 
@@ -86,6 +91,8 @@ class Dataset:
         TFRecord shards.
         """
         source = self._source
+        # Our own files keep a question about ends for the jobs that it affects.
+        source.stop_if_in_doubt((*_OF_EPISODES, "rewards") if format == "parquet" else EVERY_DOUBT)
         if source.shares:
             warn("Files hold no weights, so each episode of the mix is written once.")
         writing.write(
@@ -104,6 +111,7 @@ class Dataset:
         from offline_rl.execution.ray_engine import RayEngine
 
         source = self._source
+        source.stop_if_in_doubt(_OF_EPISODES)
         tasks = [functools.partial(_tables, each, source.schema) for each in source.partitions]
         engine = source.reading_engine
         ray_engine = RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here)
@@ -111,6 +119,7 @@ class Dataset:
 
     def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
         """For each partition, an array with one value for each of its episodes."""
+        self._source.stop_if_in_doubt(_OF_EPISODES)
         blocks: list[list[Array]] = [[] for _ in self._source.partitions]
         for partition, values in self._source.map_by_partition(function, self._source.request()):
             blocks[partition].append(values)

@@ -14,11 +14,13 @@ from offline_rl.data.bad_records import BadRecordError, skip_or_raise
 from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.schema import CORE_COLUMNS
-from offline_rl.data.shifting import shift_rewards
+from offline_rl.data.shifting import shifted
 
 
 def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | ReadWarning]:
     """Warnings for the episodes that are left out, and then the rest, if any."""
+    if options.shift:
+        block = shifted(block, options.shift, keeps_steps=options.acting is not None)
     if not block.lengths.all():
         yield ReadWarning("Records that hold no step, only an observation, are left out.")
         block = block.select(np.flatnonzero(block.lengths))
@@ -30,8 +32,8 @@ def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | 
     if not len(block):
         return
     block = _without_unwanted_extras(block, options)
-    if options.shift_rewards:
-        block = shift_rewards(block)
+    if options.ends == "terminated":
+        block = block.replace(terminated=~block.truncated)
     if options.time_limit is not None and block.ordered:
         block = _truncate_at_limit(block, options.time_limit)
     yield block

@@ -106,8 +106,8 @@ def refuse_idle_options(slices: list[FileSlice], options: ReadOptions, descripti
     for name in sorted(FORMAT_OPTIONS - options.recalled):
         takes = [each.takes(name) for each in slices]
         # Shifting only some of the rewards would be wrong. Other options may be for some files.
-        applies = all(takes) if name == "shift_rewards" else any(takes)
-        if slices and not applies and getattr(options, name):
+        applies = all(takes) if name == "shift" else any(takes)
+        if slices and not applies and getattr(options, name) != getattr(ReadOptions(), name):
             raise UserError(
                 f"The option '{name}' does not apply to {description}, whose format is "
                 f"{' and '.join(sorted(formats))}. Leave it out."

@@ -1,6 +1,7 @@
 """Tables and arrays that are already in memory, as slices."""
 
 import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from offline_rl.core.errors import DataError, UserError
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import parts, steps
+from offline_rl.data.tables import axes, parts, roles, steps
 
 _TABLE = "the table"
 
@@ -27,6 +28,10 @@ def table_slice(frame: Any, options: ReadOptions) -> FileSlice:
         table = arrow_tables.as_table(frame)
     except (pa.ArrowException, AttributeError, TypeError) as error:
         raise UserError(f"Cannot read this {type(frame).__name__} as a table: {error}.") from error
+    has_numbered_rows = hasattr(frame, "iloc") and frame.index.dtype.kind == "i"
+    if has_numbered_rows and frame.index.name is None and options.to_steps is None:
+        # It still shows the order that the rows had before they were shuffled.
+        table = table.append_column(roles.INDEX, pa.array(frame.index.to_numpy()))
     layout = arrow_tables.layout_of(table.schema, _TABLE, options)
     # Rows are counted from 0, as the table's own library counts them.
     read = functools.partial(arrow_tables.read_in_blocks, table, f"{_TABLE}, row", 0)
@@ -40,15 +45,18 @@ def named_columns(table: pa.Table, options: ReadOptions) -> Mapping[str, Any]:
     )
 
 
-def arrays_slice(arrays: Mapping[str, Any]) -> FileSlice:
+def arrays_slice(arrays: Mapping[str, Any], options: ReadOptions) -> FileSlice:
     table = {name: _as_rows(rows) for name, rows in arrays.items()}
+    size = cols.nbytes({name: rows for name, rows in table.items() if not isinstance(rows, list)})
+    if shape := axes.leading_shape(table, roles.resolve(table, options, "arrays"), options):
+        read = functools.partial(axes.read, table, operator.getitem, shape, "arrays")
+        return FileSlice("arrays", "arrays", size, read)
     lengths = {name: _length(rows) for name, rows in table.items()}
     if len(set(lengths.values())) != 1:
         raise DataError(
             f"Every array needs one row a step, but their lengths are {lengths}. "
             "Give final observations as next_obs."
         )
-    size = cols.nbytes({name: rows for name, rows in table.items() if not isinstance(rows, list)})
     return FileSlice("arrays", "arrays", size, functools.partial(_read_arrays, table, size))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core import column_names, memory, page
 from offline_rl.core.episode_arrays import ENTRY, computable
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import muted
+from offline_rl.core.errors import muted, safe_to_show
 from offline_rl.core.specs import Array, Spaces, Spec
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
@@ -17,7 +17,7 @@ from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.source import Source
 from offline_rl.data.stats import MOST_COUNTED, DatasetStats
 from offline_rl.data.storage.store import PathLike
-from offline_rl.data.suspicions import suspicions
+from offline_rl.data.tables import roles
 
 
 def inspect(
@@ -73,7 +73,10 @@ def _summary(
     has_reward_sum = has_rewards and "reward" not in stats.not_finite
     returns = stats.finite_returns
     ended = stats.total("terminated") + stats.total("truncated")
-    findings = [*stats.not_finite.values(), *stats.outside.values()]
+    # An extra column may well have gaps.
+    findings = [stats.not_finite[name] for name in stats.not_finite if roles.has_role(name)]
+    findings += stats.outside.values()
+    questions = [safe_to_show(*each.as_warning()) for each in source.reading.questions]
     return {
         "format": source.format,
         "reading": source.reading.to_json(),
@@ -91,7 +94,7 @@ def _summary(
         "spaces": _spaces(specs, stats, declared),
         "memory_bytes": {"decoded": _decoded_bytes(specs, stats), "encoded": stats.size.nbytes},
         "skipped_records": source.warnings.skipped,
-        "warnings": [*source.warnings.messages, *map(str, findings), *suspicions(stats)],
+        "warnings": [*questions, *source.warnings.messages, *map(str, findings)],
     }
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ MOST_LABELS = 1024
 _SPARSITY = 4
 _SMALL_RANGE = 64
 _LABELS_SHOWN = 8
+_WORDS = re.compile(r"[^\W\d_]{2,}([\s_-].*)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +79,11 @@ class Vocabulary:
         labels = pa.array(self.labels, pa.large_string())
         codes = pc.index_in(texts, labels)
         if codes.null_count:
+            trimmed = pc.index_in(pc.utf8_trim_whitespace(texts), pc.utf8_trim_whitespace(labels))
             plain = _plain(labels).to_pylist()
             counts = collections.Counter(plain)
             clear = pa.array([each if counts[each] == 1 else None for each in plain], labels.type)
-            codes = pc.coalesce(codes, pc.index_in(_plain(texts), clear, skip_nulls=True))
+            codes = pc.coalesce(codes, trimmed, pc.index_in(_plain(texts), clear, skip_nulls=True))
         return np.array(codes.fill_null(UNKNOWN), np.int64)
 
     def __str__(self) -> str:
@@ -170,6 +173,8 @@ def fit(
                 "choices. If they are amounts, read them with --kind action=number (kinds=), and "
                 "train with --action-space continuous (action_space=)."
             )
+        if spec.encoding:
+            counts = _with_one_spelling(counts)
         kept = sorted(counts)
         if not is_action:
             repeated = {label: n for label, n in counts.items() if n > 1 or keeps_unique}
@@ -179,6 +184,17 @@ def fit(
             tuple(kept), spec.shape, dtype, has_others=len(kept) < len(counts)
         )
     return labels
+
+
+def _with_one_spelling(counts: collections.Counter[str]) -> collections.Counter[str]:
+    """Counts `Call` and `call ` as the commonest of them. In codes like `Bxc3`, case matters."""
+    merged: collections.Counter[str] = collections.Counter()
+    spellings: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        word = label.strip()
+        plain = word.lower() if _WORDS.fullmatch(word) else word
+        merged[spellings.setdefault(plain, label)] += counts[label]
+    return merged
 
 
 def _commonest(name: str, counts: Mapping[Any, int], warns: bool) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from offline_rl.core import column_names
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError, import_ray, require_choice, require_positive
-from offline_rl.data import file_sources, in_memory, reading
+from offline_rl.data import file_sources, in_memory, reading, shifting
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.options import Acting, ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
@@ -37,6 +37,11 @@ def read(
     engine: str = "auto",
     episode_ids: str = "auto",
     time_limit: int | None = None,
+    ends: str = "auto",
+    newest_first: bool = False,
+    shift: Mapping[str, str] | None = None,
+    time_axis: int | None = None,
+    pictures: PathLike | None = None,
     policy: str | None = None,
     split: str | None = None,
     shards: int | Iterable[int] | None = None,
@@ -49,18 +54,26 @@ def read(
     """Opens a file, folder, glob or URI, or a list of them, or a pandas, Polars or Arrow table.
 
     Args:
-        columns: Our name for a column, and the table's: `{"obs": "o", "action": ["x", "y"]}`.
-        kinds: For a source column: `number`, `category`, `time`, `index` or a `strptime` format.
+        columns: Our name for a column, and the table's: `{"obs": "joint_*", "action": ["x", "y"]}`.
+            `-alive` is that column's opposite, and `unused` names those that have no role.
+        kinds: For a source column: `number`, `category`, `picture`, `time`, `index` or a `strptime`
+            format.
         fill: `mean` or `zero` allows missing values in observations, and flags them for the model.
         decimal: `,` or `.`, where a CSV file does not show its decimal mark.
         suspect_rows: `keep` or `drop` rows that look like no real steps. `auto` drops sure ones.
         engine: `local`, `ray`, or `auto`, which reads up to 1 GiB in this process.
         episode_ids: `global` or `per_file`, where `auto` cannot tell what an id covers.
         time_limit: Episodes that end at this step are truncated, and unmarked ones are cut there.
+        ends: `terminated` if episodes with no end flag ended for good, unless they reach the end of
+            the log. `as_logged` says that the flags, or their absence, are right as they are.
+        newest_first: The rows of each file go back in time.
+        shift: `action` or `reward`, and whether it is stored a row `late` or `early`.
+        time_axis: 0 or 1, for arrays that also have an axis of episodes or environments.
+        pictures: The folder of the pictures that a column names, if it is not the table's own.
         policy: The one policy to read from multi-agent data.
         split: Of RLDS, LeRobot or OGBench data, or a robomimic mask.
         shards: For `rlu://`, how many shards to download, or which.
-        shift_rewards: Moves rewards that were stored one step early to the next step.
+        shift_rewards: Short for `shift={"reward": "early"}`.
         skip_bad: Leaves bad records out and counts them, instead of stopping.
         to_steps: Your own function from a block of the file to a table with one row a step.
         filesystem: A pyarrow or fsspec file system that the paths are on.
@@ -74,6 +87,11 @@ def read(
         suspect_rows=suspect_rows,
         episode_ids=episode_ids,
         time_limit=time_limit,
+        ends=ends,
+        newest_first=newest_first,
+        shift=shift,
+        time_axis=time_axis,
+        pictures=pictures,
         policy=policy,
         split=split,
         shift_rewards=shift_rewards,
@@ -98,7 +116,7 @@ def open_for_acting(
     **others: Any,
 ) -> tuple[Source, ReadOptions]:
     """As `read`, for rows that need no action. `given` has the options that the user passed."""
-    if unknown := others.keys() - ReadOptions().saved().keys():
+    if unknown := others.keys() - ReadOptions().saved().keys() - {"shift_rewards"}:
         raise UserError(f"There is no option {min(unknown)!r} for reading these rows.")
     options = _options(columns, kinds, acting=acting, **others)
     options = options.replace(
@@ -204,6 +222,10 @@ def from_ray(
     suspect_rows: str = "auto",
     episode_ids: str = "auto",
     time_limit: int | None = None,
+    ends: str = "auto",
+    newest_first: bool = False,
+    shift: Mapping[str, str] | None = None,
+    pictures: PathLike | None = None,
     policy: str | None = None,
     skip_bad: bool = False,
     to_steps: StepsHook | None = None,
@@ -220,6 +242,10 @@ def from_ray(
         suspect_rows=suspect_rows,
         episode_ids=episode_ids,
         time_limit=time_limit,
+        ends=ends,
+        newest_first=newest_first,
+        shift=shift,
+        pictures=pictures,
         policy=policy,
         skip_bad=skip_bad,
         to_steps=to_steps,
@@ -243,8 +269,16 @@ def from_arrays(
     kinds: Mapping[str, str] | None = None,
     fill: str | None = None,
     suspect_rows: str = "auto",
+    columns: ColumnChoices | None = None,
+    ends: str = "auto",
+    newest_first: bool = False,
+    shift: Mapping[str, str] | None = None,
+    time_axis: int | None = None,
 ) -> Dataset:
-    """Reads arrays with one row a step. `obs` and `actions` may be dicts or tuples of arrays."""
+    """Reads arrays with one row a step, or with an axis of episodes too. Options: see `read`.
+
+    `obs` and `actions` may be dicts or tuples of arrays.
+    """
     named = {
         "obs": obs,
         "action": actions,
@@ -259,27 +293,52 @@ def from_arrays(
     leaves = column_names.flatten("", {**extras, **named})
     arrays = {name: rows for name, rows in leaves.items() if rows is not None}
     options = _options(
-        None, kinds=kinds, fill=fill, suspect_rows=suspect_rows, time_limit=time_limit
+        None,
+        kinds=kinds,
+        fill=fill,
+        suspect_rows=suspect_rows,
+        time_limit=time_limit,
+        ends=ends,
+        newest_first=newest_first,
+        shift=shift,
+        time_axis=time_axis,
     )
     # The arguments say what each array is, so nothing is guessed from a loose name.
     loose = frozenset(name for name in extras if roles.plain(name) in roles.LOOSE_NAMES)
     options = options.replace(roleless=loose)
-    slices = [in_memory.arrays_slice(arrays)]
     for ours, theirs in roles.resolve(arrays, options, "arrays").items():
         if ours in (*named, "done", "discount") and column_names.root(str(theirs)) in extras:
             raise UserError(
                 f"The extra column {theirs!r} would be read as '{ours}'. Rename it, or give its "
                 "values as one of the named arguments."
             )
+    options = options.replace(columns=roles.canonical(columns or {}))
+    slices = [in_memory.arrays_slice(arrays, options)]
     source = Source.of_slices(slices, options, engines.Engine(), "arrays")
     source.is_in_memory = True
     return Dataset(source)
 
 
 def _options(
-    columns: ColumnChoices | None, kinds: Mapping[str, str] | None, **others: Any
+    columns: ColumnChoices | None,
+    kinds: Mapping[str, str] | None,
+    shift: Mapping[str, str] | None = None,
+    shift_rewards: bool = False,
+    pictures: PathLike | None = None,
+    **others: Any,
 ) -> ReadOptions:
-    options = ReadOptions(roles.canonical(columns or {}), dict(kinds or {}), **others)
+    options = ReadOptions(
+        roles.canonical(columns or {}),
+        dict(kinds or {}),
+        shift=({"reward": "early"} if shift_rewards else {}) | dict(shift or {}),
+        pictures=None if pictures is None else _absolute(pictures),
+        **others,
+    )
+    require_choice("ends", options.ends, "auto", "as_logged", "terminated")
+    require_choice("time_axis", options.time_axis, None, 0, 1)
+    for role, when in options.shift.items():
+        require_choice("What to shift", role, *shifting.MOVED)
+        require_choice(f"The shift of '{role}'", when, *shifting.OFFSETS)
     require_choice("episode_ids", options.episode_ids, "auto", "global", "per_file")
     require_choice("fill", options.fill, None, *FILLS)
     require_choice("decimal", options.decimal, None, ".", ",")

@@ -10,12 +10,14 @@ from offline_rl.core import column_names, memory
 
 # Our name for a column, and the table's column, or its columns that make up one value.
 ColumnChoices = Mapping[str, str | Sequence[str]]
+# In `columns`, this names those that have no role, whatever their names suggest.
+UNUSED = "unused"
 StepsHook = Callable[[pa.Table], Any]
 # A record is held as it is stored, as it is parsed, and as columns.
 _RECORD_COPIES = 3
 _SAVED = (
     "columns", "kinds", "fill", "decimal", "suspect_rows", "episode_ids", "time_limit",
-    "policy", "split", "shift_rewards", "skip_bad",
+    "ends", "newest_first", "time_axis", "shift", "pictures", "policy", "split", "skip_bad",
 )  # fmt: skip
 
 
@@ -54,9 +56,13 @@ class ReadOptions:
     suspect_rows: str = "auto"
     episode_ids: str = "auto"
     time_limit: int | None = None
+    ends: str = "auto"
+    newest_first: bool = False
+    time_axis: int | None = None
+    shift: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    pictures: str | None = None
     policy: str | None = None
     split: str | None = None
-    shift_rewards: bool = False
     skip_bad: bool = False
     to_steps: StepsHook | None = None
 
@@ -75,6 +81,10 @@ class ReadOptions:
     recalled_kinds: frozenset[str] = frozenset()
     # Whether this is the first pass, which gathers evidence on the reading.
     is_indexing: bool = False
+    # Whether that pass indexes every row on its own, so that repeated rows can be compared.
+    row_by_row: bool = False
+    # Whether records of several steps are cut from a log anywhere, and so are not episodes.
+    records_are_chunks: bool = False
     # Columns whose name suggests a role that their values do not fit.
     roleless: frozenset[str] = frozenset()
     # The `key=value` folders that the file is in, which are columns of its table.
@@ -92,5 +102,26 @@ class ReadOptions:
         what = f"{place}: a record that has to be read whole"
         memory.require(_RECORD_COPIES * nbytes, self.budget, what)
 
+    def with_added(self, added: Mapping[str, Any]) -> "ReadOptions":
+        """With more keywords of `read`, as when flags are added to a command."""
+        changes = dict(added)
+        for name in changes.keys() & {"kinds", "shift"}:
+            changes[name] = {**getattr(self, name), **added[name]}
+        if "columns" in added:
+            changes["columns"] = with_columns_added(self.columns, added["columns"])
+        return self.replace(**changes)
+
     def replace(self, **changes: Any) -> "ReadOptions":
         return dataclasses.replace(self, **changes)
+
+
+def with_columns_added(columns: ColumnChoices, added: ColumnChoices) -> ColumnChoices:
+    """A later choice for a name replaces an earlier one, but unused columns add up."""
+    joined = {**columns, **added}
+    if UNUSED in columns and UNUSED in added:
+        joined[UNUSED] = [*names_of(columns[UNUSED]), *names_of(added[UNUSED])]
+    return joined
+
+
+def names_of(source: str | Sequence[str]) -> list[str]:
+    return [source] if isinstance(source, str) else list(source)

@@ -10,13 +10,15 @@ from typing_extensions import TypedDict
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, abridged
+from offline_rl.data.questions import Question, QuestionJson
 
 # The kinds of a column. A `strptime` format, such as `%d/%m/%Y`, is a time too.
 NUMBER = "number"
 CATEGORY = "category"
 TIME = "time"
 INDEX = "index"
-KINDS = (NUMBER, CATEGORY, TIME, INDEX)
+PICTURE = "picture"
+KINDS = (NUMBER, CATEGORY, TIME, INDEX, PICTURE)
 _MOST_NAMES_SHOWN = 12
 
 
@@ -34,6 +36,8 @@ class ReadingJson(TypedDict, total=False):
     extras: list[str]
     left_out: dict[str, str]
     ends: list[str]
+    decisions: list[str]
+    questions: list[QuestionJson]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +54,13 @@ class Reading:
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The rules that end an episode, as phrases that complete "An episode ends".
     ends: tuple[str, ...] = ()
-    # Columns that are named like a role that their values do not fit, with any warning of that.
-    roleless: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    # The columns of dates and times that the order of the rows is tested against.
-    clock: tuple[str, ...] = ()
+    # What the data settled, and what it left open.
+    decisions: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
+    # Columns that are named like a role that their values do not fit.
+    roleless: frozenset[str] = frozenset()
+    # Our names for the extra columns that the first pass left on the disk.
+    unread: frozenset[str] = frozenset()
 
     @staticmethod
     def merge(readings: Iterable["Reading"]) -> "Reading":
@@ -66,8 +73,10 @@ class Reading:
                 extras=tuple(dict.fromkeys([*total.extras, *reading.extras])),
                 left_out=_union(total.left_out, reading.left_out),
                 ends=tuple(dict.fromkeys([*total.ends, *reading.ends])),
-                roleless=_union(total.roleless, reading.roleless),
-                clock=total.clock or reading.clock,
+                decisions=tuple(dict.fromkeys([*total.decisions, *reading.decisions])),
+                questions=_first_of_each_doubt([*total.questions, *reading.questions]),
+                roleless=total.roleless | reading.roleless,
+                unread=total.unread | reading.unread,
             )
         extras = tuple(name for name in total.extras if name not in total.left_out)
         return dataclasses.replace(total, extras=extras)
@@ -91,7 +100,7 @@ class Reading:
         lines += [f"left out: {name} ({why})" for name, why in self.left_out.items()]
         if self.ends:
             lines.append(f"an episode ends {'; or '.join(self.ends)}")
-        return lines
+        return [*lines, *self.decisions]
 
     def _with_kind(self, source: str) -> str:
         kind = self.kinds.get(source, NUMBER)
@@ -104,6 +113,8 @@ class Reading:
             "extras": list(self.extras),
             "left_out": dict(self.left_out),
             "ends": list(self.ends),
+            "decisions": list(self.decisions),
+            "questions": [question.to_json() for question in self.questions],
         }
 
     @staticmethod
@@ -115,6 +126,8 @@ class Reading:
             extras=tuple(fields.get("extras", ())),
             left_out=dict(fields.get("left_out", {})),
             ends=tuple(fields.get("ends", ())),
+            decisions=tuple(fields.get("decisions", ())),
+            questions=tuple(map(Question.from_json, fields.get("questions", ()))),
         )
 
     @staticmethod
@@ -132,6 +145,14 @@ def check_same_order(expected: Reading, found: Reading) -> None:
                 f"'{role}' is made of {_listed(others)} here, but was of {_listed(sources)}. Read "
                 f"it in that order, with --column {shlex.quote(role + '=' + ','.join(sources))}."
             )
+
+
+def _first_of_each_doubt(questions: Iterable[Question]) -> tuple[Question, ...]:
+    """A later one may only follow from the first."""
+    by_doubt: dict[str, Question] = {}
+    for question in questions:
+        by_doubt.setdefault(question.doubt, question)
+    return tuple(by_doubt.values())
 
 
 def _union(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from offline_rl.data.episode_options import apply_options
 from offline_rl.data.options import Packing, ReadOptions
 from offline_rl.data.prepared.folder import PreparedFolder, as_one
 from offline_rl.data.prepared.manifest import key_of
-from offline_rl.data.reading import Reading, check_same_order
+from offline_rl.data.questions import Doubt, stop_at_first
+from offline_rl.data.reading import PICTURE, Reading, check_same_order
 from offline_rl.data.schema import Schema
 from offline_rl.data.stats import DataSize
 from offline_rl.data.stitching.partitions import plan_partitions
@@ -65,7 +66,8 @@ class Contents(NamedTuple):
     ) -> "Contents":
         plan = plan_partitions(slices, options, engine, budget)
         partitions: list[Partition] = [
-            functools.partial(_read_partition, reader, options) for reader in plan.readers
+            functools.partial(_read_partition, reader, own)
+            for reader, own in zip(plan.readers, plan.options, strict=True)
         ]
         return Contents(
             partitions, plan.extents, plan.warnings, plan.release, plan.reading, plan.reads_here
@@ -146,6 +148,16 @@ class Source:
     @property
     def reading(self) -> Reading:
         return self.known_reading or self._contents.reading
+
+    @property
+    def content_key(self) -> str | None:
+        """The cache key, unless the files name pictures, which may change while they do not."""
+        names_pictures = PICTURE in self.reading.kinds.values() and not self.prepared
+        return None if names_pictures else self.key
+
+    def stop_if_in_doubt(self, doubts: Collection[Doubt]) -> None:
+        """Raises if the data leaves a question open that a job with these doubts depends on."""
+        stop_at_first(self.reading.questions, doubts)
 
     @property
     def index_warnings(self) -> Sequence[ReadWarning]:

@@ -16,8 +16,6 @@ from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array, Space, Spaces
 
-# Episodes that agree in id and in this many first steps are taken for copies.
-_COMPARED_STEPS = 4
 # The columns of the table that add up over an episode's transitions.
 _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
 # A float column holds choices only if they are whole numbers below this.
@@ -262,7 +260,6 @@ def _episode_table(block: Episodes) -> Columns:
         "terminated": block.terminated,
         "truncated": block.truncated,
         "lacks_final_obs": ~block.has_final_obs,
-        "opening": _opening_hashes(block) if block.ordered else no_hashes,
         "content": content_hashes(block) if block.ordered else no_hashes,
         "task": _task_hashes(block),
         column_names.FILE: cols.take(block.columns[column_names.FILE], last_steps),
@@ -287,24 +284,6 @@ def _task_hashes(block: Episodes) -> Array:
             stays = (start == middle) & (start == end) & (start == np.floor(start))
             stays &= block.lengths[:, None] > 1
             parts.append(cols.fingerprint(np.where(stays, start, 0.5)))
-    return mix(*parts)
-
-
-def _opening_hashes(block: Episodes) -> Array:
-    """For each episode, a hash of its id and first steps. A copy has the same, even if longer."""
-    first_steps = block.offsets[:-1]
-    parts = [cols.fingerprint(block.ids) if block.ids.dtype.kind == "U" else block.ids]
-    parts.append(block.first_step)
-    if "agent" in block.columns:
-        parts.append(cols.fingerprint(cols.take(block.columns["agent"], first_steps)))
-    steps = np.minimum(np.arange(_COMPARED_STEPS), block.lengths[:, None] - 1)
-    for name in block.columns:
-        if column_names.root(name) in ("obs", "action"):
-            rows = (block.offsets_for(name)[:-1, None] + steps).ravel()
-            hashes = cols.fingerprint(cols.take(block.columns[name], rows))
-            parts.extend(hashes.reshape(steps.shape).T)
-    # One-step episodes may well be alike, so they count as copies only in the same row of a file.
-    parts.append(np.where(block.lengths < 2, block.columns[column_names.ROW][first_steps], 0))
     return mix(*parts)
 
 

@@ -13,6 +13,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Columns
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array
+from offline_rl.data.questions import EVERY_DOUBT
 from offline_rl.data.source import Source
 from offline_rl.data.tables import roles
 from offline_rl.evaluation import departures, encoding, scoring, segments, sources, support
@@ -80,6 +81,7 @@ def judge(
     names: Sequence[str], players: Sequence[Player], source: Source, options: Options
 ) -> Judgement:
     """Runs the players over the data, and estimates the return of each."""
+    source.stop_if_in_doubt(EVERY_DOUBT[:3] if "reward" in source.schema.specs else ["steps"])
     scores, fits = _scored(names, players, source, options)
     result = Judgement(None, fits, int(scores.episodes["length"].sum()))
     is_whole = source.schema.ordered or bool(scores.episodes["terminated"].all())

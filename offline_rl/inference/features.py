@@ -1,20 +1,23 @@
 """`Features`: how a policy takes values by their column names, and gives labels back."""
 
+import contextlib
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.core import column_names
+from offline_rl.core import column_names, images
 from offline_rl.core.errors import BadRowError, UserError, warn
 from offline_rl.core.specs import Array, Spec, squeezed
-from offline_rl.data import in_memory
+from offline_rl.data import in_memory, pictures
 from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
-from offline_rl.data.reading import CATEGORY, NUMBER, TIME, Reading, is_time
-from offline_rl.data.tables import kinds, roles, times, values
+from offline_rl.data.reading import CATEGORY, NUMBER, PICTURE, TIME, Reading, is_time
+from offline_rl.data.tables import kinds, printed, roles, times, values
+from offline_rl.data.tables.features import with_printed_parsed
 from offline_rl.inference.actor import as_condition
 
 _ABSENT = object()
@@ -60,6 +63,9 @@ class Features:
         """Builds each input in `specs` whose source columns are in `obs`, a dict or a table."""
         names = column_names.under("obs", specs)
         named = _as_named_values(obs) if names else None
+        if named is None and names and _is_text(obs):
+            # It is the cell of the one column that the observation came from.
+            named = {re.split("[./]", roles.plain(self.sources_of(names[0])[0]))[0]: obs}
         if named is None:
             return {}
         found: dict[str, Any] = {}
@@ -121,6 +127,10 @@ class Features:
         if array.dtype.kind in "biuf":
             return array
         kind = self.reading.kinds.get(source)
+        if kind == PICTURE or (array.size and isinstance(array.flat[0], bytes)):
+            return _pictures(source, value)
+        if array.dtype.kind == "U" and printed.is_printed(cells := pa.array(array.ravel())):
+            return np.array(printed.parse_column(cells), float).reshape(*array.shape, -1)
         flat = _converted(source, value, kind if is_time(kind) else NUMBER)
         return np.asarray(flat).reshape(array.shape)
 
@@ -156,8 +166,43 @@ def _as_named_values(obs: Any) -> dict[str, Any] | None:
 
 def _value_of(source: str, named: Mapping[str, Any]) -> Any:
     """A source column's value, or `_ABSENT`. The source `obs.cash` is also found as `cash`."""
-    name = roles.plain(source)
-    return named.get(name, named.get(name.partition(".")[2], _ABSENT))
+    path = roles.plain(source).split(".")
+    for stop in range(len(path), 0, -1):
+        for start in (0, 1):
+            value = named.get(".".join(path[start:stop]), _ABSENT)
+            if value is not _ABSENT and stop < len(path):
+                value = _part_of(value, ".".join(["cell", *path[stop:]]))
+            if value is not _ABSENT:
+                return value
+    return _ABSENT
+
+
+def _part_of(cell: Any, path: str) -> Any:
+    """A part of a list or of printed text, as reading splits it. `cell` may be a batch of those."""
+    for rows, chosen in (([cell], 0), (cell, slice(None))):
+        with contextlib.suppress(BadRowError):
+            parts = with_printed_parsed(values.to_columns("cell", rows, keep_missing=True), True)
+            for name, column in parts.items():
+                if roles.plain(name) == path:
+                    return np.asarray(column)[chosen]
+    return _ABSENT
+
+
+def _is_text(value: Any) -> bool:
+    """Whether this is a text, or a batch of them."""
+    return isinstance(value[0] if isinstance(value, list) and value else value, str)
+
+
+def _pictures(source: str, value: Any) -> Array:
+    """Decodes a picture, or a batch of them, from their paths or their files' content."""
+    cells = [value] if isinstance(value, str | bytes) else list(value)
+    try:
+        contents = [c if isinstance(c, bytes) else pictures.from_own_path(c) for c in cells]
+        encoded = pa.array(contents, pa.large_binary())
+        pixels = images.decode(encoded, images.image_spec(encoded))
+    except (OSError, ValueError) as error:
+        raise UserError(f"The policy cannot open the picture of '{source}': {error!r}.") from error
+    return pixels[0] if isinstance(value, str | bytes) else pixels
 
 
 def _converted(source: str, value: Any, kind: str | None) -> Any:

@@ -81,7 +81,7 @@ def _stand_ins(actor: Actor, features: Features) -> dict[str, Any]:
 
 
 def _check_order_is_known(provenance: Provenance, source: Source) -> None:
-    """Checks that the data has episode and step columns, if the run's own data had them."""
+    """Checks that the data marks its episodes, if the run's own did, and that they are in order."""
     trained = provenance.data.get("reading", {}).get("roles", {})
     found = source.reading.roles
     has_ends = found.keys() & {"episode_id", "terminated", "truncated", "done", "episode_start"}
@@ -91,11 +91,7 @@ def _check_order_is_known(provenance: Provenance, source: Source) -> None:
             f"'{trained['episode_id'][0]}' to tell episodes apart. Add it, or name another with "
             "--column episode_id=SOURCE (columns=)."
         )
-    if "t" in trained and "t" not in found and not source.reading.clock:
-        warn(
-            f"There is no column '{trained['t'][0]}', so each episode's rows are taken in the "
-            "order that they come. If another gives their order, add --column t=SOURCE (columns=)."
-        )
+    source.stop_if_in_doubt(["steps", "order"])
 
 
 def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]]:
@@ -106,7 +102,7 @@ def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]
     found = {
         ours: sources[0] if len(sources) == 1 else list(sources)
         for ours, sources in roles.items()
-        if column_names.root(ours) in ("obs", "action", "reward", "episode_id", "t")
+        if column_names.root(ours) in ("obs", "action", "reward", "episode_id", "t", "order_by")
     }
     # A column of dates may give the order of the rows without having a role.
     formats = {name: kind for name, kind in saved.get("kinds", {}).items() if is_time_format(kind)}

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from offline_rl.data.reading import CATEGORY, is_time_format
+from offline_rl.data.reading import CATEGORY, PICTURE, is_time_format
 from offline_rl.data.sketch import EpisodeSketch
 
 # The keywords of `read` that carry over from a run's data to new data.
 _RECALLED = (
     "columns", "kinds", "decimal", "policy", "fill", "suspect_rows", "episode_ids", "time_limit",
-    "shift_rewards",
+    "ends", "newest_first", "shift", "shift_rewards",
 )  # fmt: skip
 
 
@@ -40,7 +40,7 @@ class Provenance:
         found = {
             name: kind
             for name, kind in reading.get("kinds", {}).items()
-            if name in with_role and (kind == CATEGORY or is_time_format(kind))
+            if name in with_role and (kind in (CATEGORY, PICTURE) or is_time_format(kind))
         }
         options["kinds"] = found | options.get("kinds", {})
         return {

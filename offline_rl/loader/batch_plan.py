@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +21,7 @@ from offline_rl.core.errors import BadRowError, DataError, UserError
 from offline_rl.core.packed_rows import CELL
 from offline_rl.core.specs import Array
 from offline_rl.data.prepared.shards import WIDE_ROW_BYTES
+from offline_rl.data.questions import Doubt
 from offline_rl.data.schema import Schema
 from offline_rl.loader import row_stages
 from offline_rl.loader.sample_spec import SampleSpec
@@ -86,6 +88,20 @@ class BatchPlan:
         history = -min(earliest for earliest, _ in spans)
         context = self.sample_spec.context(history)
         return context.union(Context(after=self._later_actions))
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """What has to be known of the data, for these batches to be right."""
+        context = self.context
+        looks_ahead = self.has_targets or bool(self.sample_spec.views)
+        looks_around = looks_ahead or context != Context() or self.sample_spec.seq_len
+        is_needed: dict[Doubt, Any] = {
+            "steps": True,
+            "order": looks_around,
+            "rewards": "reward" in self.wanted,
+            "ends": "reward" in self.wanted and looks_ahead,
+        }
+        return [doubt for doubt in is_needed if is_needed[doubt]]
 
     @property
     def _later_actions(self) -> int:

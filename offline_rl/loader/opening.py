@@ -86,7 +86,9 @@ def open_data(
 ) -> tuple[OpenData, Survey]:
     """Reads the files once, surveys the data, fits the chain, and loads the data if it fits."""
     # A draft from the first rows shows a wrong chain at once, and says which columns to read.
+    source.stop_if_in_doubt(["steps"])
     draft = consumer.plan(consumer.glance(source))
+    source.stop_if_in_doubt(draft.doubts)
 
     # The one pass over the files, into memory or into the cache. Later passes read that.
     source, is_streamed = staging.staged(source, draft, stream, shows_progress)

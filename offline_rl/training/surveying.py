@@ -7,13 +7,12 @@ import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import DataError, UserError, warn
+from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.specs import Spaces
 from offline_rl.data import labels
 from offline_rl.data.labels import LabelCoder, Labels
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
-from offline_rl.data.suspicions import suspicions
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
 from offline_rl.loader.opening import Survey
@@ -93,7 +92,7 @@ def _stats_of(source: Source, plan: BatchPlan, expected: Spaces) -> DatasetStats
 
 
 def _check_values(stats: DatasetStats, source: Source, plan: BatchPlan) -> None:
-    """Refuses values that are not finite, and warns of what looks wrong."""
+    """Refuses values that are not finite."""
     for name, finding in stats.not_finite.items():
         if column_names.root(name) in plan.wanted:
             fill = ""
@@ -103,9 +102,6 @@ def _check_values(stats: DatasetStats, source: Source, plan: BatchPlan) -> None:
                 f"{finding} Repair the data, {fill}or leave such episodes out with --skip-bad "
                 "(skip_bad=True)."
             )
-    # Where episodes end matters only to an algorithm that uses rewards.
-    for message in suspicions(stats, time_limits="reward" in plan.wanted):
-        warn(message)
 
 
 def _label_notes(found: Labels, stats: DatasetStats) -> list[str]:

@@ -153,6 +153,19 @@ def cartpole_csv(folder: Path, steps: int) -> None:
 
 
 @cached
+def small_files(folder: Path, steps: int) -> None:
+    """A Parquet file for each episode of 200 steps."""
+    rng = np.random.default_rng(0)
+    t = np.arange(200)
+    for number in range(steps // len(t)):
+        obs = pa.FixedSizeListArray.from_arrays(rng.standard_normal(4 * len(t), np.float32), 4)
+        columns = {"episode_id": np.full(len(t), number), "t": t, "obs": obs}
+        outcome = {"action": rng.integers(2, size=len(t)), "reward": rng.random(len(t), np.float32)}
+        table = pa.table(columns | outcome | {"terminated": t == t[-1]})
+        pq.write_table(table, folder / f"episode_{number}.parquet")
+
+
+@cached
 def cartpole_json_lines(folder: Path, steps: int) -> None:
     with (folder / "steps.jsonl").open("w") as stream:
         for table in _cartpole_tables(steps):

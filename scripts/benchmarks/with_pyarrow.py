@@ -1,8 +1,9 @@
-"""The bare parse of a file into one table, with pyarrow's defaults, which use every core."""
+"""The bare parse of files into one table, with pyarrow's defaults, which use every core."""
 
 from pathlib import Path
 
 import pyarrow.csv
+import pyarrow.dataset
 import pyarrow.json
 import timing
 from timing import Result
@@ -14,6 +15,11 @@ def csv(folder: Path) -> Result:
 
 def json_lines(folder: Path) -> Result:
     return timing.drain(lambda: map(pyarrow.json.read_json, folder.iterdir()))
+
+
+def small_files(folder: Path) -> Result:
+    pyarrow.dataset.dataset(min(folder.iterdir())).to_table()
+    return timing.drain(lambda: [pyarrow.dataset.dataset(folder).to_table()])
 
 
 if __name__ == "__main__":

@@ -26,7 +26,11 @@ def test_inspect_gives_the_place_of_a_finding(tmp_path, change, finding):
 def test_inspect_finds_inverted_flags_and_actions_outside_the_space():
     data = orl.from_arrays(np.zeros((20, 4)), np.arange(20) % 3, terminated=np.arange(20) % 10 != 9)
     found = "\n".join(orl.inspect(data, env="CartPole-v1")["warnings"])
-    assert "look inverted" in found and "index 2" in found and "outside the action space" in found
+    assert (
+        "--column terminated=-terminated" in found
+        and "index 2" in found
+        and "outside the action space" in found
+    )
 
 
 def test_a_report_is_self_contained_and_keeps_text_as_text(tmp_path, cli):

@@ -30,8 +30,14 @@ def warnings_of(path, **options):
     return " ".join(orl.inspect(orl.read(path, **options))["warnings"])
 
 
-def test_the_awkward_cases_are_all_right(shared):
-    check = subprocess.run([sys.executable, shared / "awkward/check.py"], capture_output=True)
+def decisions_of(path, **options):
+    return " ".join(orl.inspect(orl.read(path, **options))["reading"]["decisions"])
+
+
+@pytest.mark.parametrize("folder", ["awkward", "outsiders"])
+def test_the_awkward_cases_are_all_right(shared, folder):
+    command = [sys.executable, shared / "awkward/check.py", shared / folder]
+    check = subprocess.run(command, capture_output=True)
     assert check.returncode == 0, check.stdout.decode()
 
 
@@ -70,20 +76,15 @@ ADVICE = {
         r"--column truncated=hit_time_limit",
         {"terminated": 1, "truncated": 1},
     ),
-    "players": (
-        rows("episode,player,obs,action", lambda t: f"0,{'ab'[t % 2]},{t}.5,1"),
-        r"--column env_id=player",
+    "workers": (
+        rows("episode,worker,obs,action", lambda t: f"0,{'ab'[t % 2]},{t}.5,1"),
+        r"--column env_id=worker",
         {"episodes": 2},
     ),
     "an index": (
         rows("step_no,obs,action", lambda t: f"{t % 4},{t}.5,1"),
         r"--column t=step_no",
         {"episodes": 3},
-    ),
-    "a reward": (
-        rows("t,obs,action,step_reward", lambda t: f"{t},{t}.5,1,2"),
-        r"--column reward=step_reward",
-        {"reward_sum": 24},
     ),
     "lost steps": (
         rows("episode,step,obs,action", lambda t: f"0,{t * t * 2},{t}.5,1"),
@@ -112,27 +113,27 @@ ADVICE = {
     ),
     "an agent who serves": (
         rows("episode,agent,obs,action", lambda t: f"0,{'ab'[t // 6]},{t}.5,1"),
-        r"--column agent_name=agent",
+        r"--column unused=agent",
         {"episodes": 1},
     ),
     "another date": (
         rows("episode,order_date,obs,action", lambda t: f"0,2024-01-{20 - t:02d},{t}.5,1"),
-        r"--column t=order_date",
+        r"--newest-first",
         {"episodes": 1, "steps": 12},
     ),
     "an inverted flag": (
         rows("obs,action,not_done", lambda t: f"{t}.5,1,{t % 4 != 3}"),
-        r"--column discount=not_done",
+        r"--column done=-not_done",
         {"episodes": 3, "terminated": 3},
     ),
     "clocks put back": (
         rows("episode,date,obs,action", lambda t: f"0,2024-10-27 02:{t % 6}{t // 6},{t}.5,1"),
-        r"--column label=date",
+        r"--column unused=date",
         {"episodes": 1},
     ),
     "late actions": (
-        rows("episode,obs,action,reward", lambda t: f"{t // 4},{t}.5,{t % 4 / 7},{t % 4}"),
-        r"--suspect-rows drop",
+        rows("episode,obs,action,reward", lambda t: f"{t // 4},{t}.5,{t % 4 * t / 7},{t % 4}"),
+        r"--shift action=late --shift reward=late",
         {"steps": 9, "reward_sum": 18, "without_final_obs": 0},
     ),
 }
@@ -146,7 +147,7 @@ def test_advice_works_when_followed(tmp_path, cli, case):
     flags = shlex.split(re.search(pattern, out + error)[0])
     found = json.loads(cli("inspect", file, "--json", *flags)[1])
     assert {name: found[name] for name in expected} == expected
-    assert flags[1] not in " ".join(found["warnings"])
+    assert not found["warnings"]
 
 
 def vector_log(steps=60):
@@ -170,26 +171,27 @@ def test_the_false_step_across_a_reset_is_dropped_unless_kept(tmp_path):
     file = json_lines(tmp_path / "a.json", log)
     found = orl.inspect(orl.read(file))
     assert found["steps"] == found["reward_sum"] == sum(row["reward"] for row in log) < len(log)
-    assert "across a reset" in found["warnings"][0]
+    assert "across a reset" in decisions_of(file)
     assert all(np.abs(episode.obs[0]).max() <= 0.05 for episode in orl.read(file).episodes())
     assert sum(lengths(file, suspect_rows="keep")) == len(log)
 
 
-def test_without_next_obs_that_step_is_only_reported(tmp_path):
+def test_without_next_obs_that_step_is_asked_about(tmp_path):
     log = [{name: row[name] for name in row if name != "next_obs"} for row in vector_log()]
     file = json_lines(tmp_path / "a.json", log)
-    assert "--suspect-rows drop" in warnings_of(file) and sum(lengths(file)) == len(log)
+    with pytest.raises(orl.DataError, match="--suspect-rows drop"):
+        lengths(file)
+    assert sum(lengths(file, suspect_rows="keep")) == len(log)
     assert sum(lengths(file, suspect_rows="drop")) == sum(row["reward"] for row in log)
 
 
-@pytest.mark.parametrize(("last_flag", "steps"), [(True, 6), (False, 10)])
-def test_a_buffer_s_unfilled_rows_are_dropped_only_after_an_end(tmp_path, last_flag, steps):
+@pytest.mark.parametrize("last_flag", [True, False])
+def test_a_buffer_s_unfilled_rows_are_dropped(tmp_path, last_flag):
     obs, dones = np.zeros((10, 3)), np.zeros(10, bool)
     obs[:6], dones[[2, 5]] = RNG.normal(size=(6, 3)), [True, last_flag]
     np.savez(tmp_path / "a.npz", obs=obs, act=np.int64(obs[:, 0] != 0), dones=dones)
-    assert "4 rows hold nothing but zeros" in warnings_of(tmp_path)
-    assert sum(lengths(tmp_path)) == steps
-    assert lengths(tmp_path, suspect_rows="drop") == [3, 3]
+    assert "4 rows are blank" in decisions_of(tmp_path)
+    assert lengths(tmp_path) == lengths(tmp_path, suspect_rows="drop") == [3, 3]
     assert sum(lengths(tmp_path, suspect_rows="keep")) == 10
 
 
@@ -259,7 +261,8 @@ def test_a_side_file_is_left_out_but_a_damaged_log_is_not(tmp_path):
     saved(tmp_path, *rows("t,obs,action", lambda t: f"{t},1,0"))
     (tmp_path / "params.json").write_text('{"lr": 0.1}')
     (tmp_path / "plot.png").write_bytes(b"\x89PNG\0\0")
-    assert warnings_of(tmp_path).count("Left out") == 1
+    (left_out,) = orl.inspect(orl.read(tmp_path))["reading"]["left_out"]
+    assert "params.json" in left_out and "plot.png" in left_out
     (tmp_path / "b.json").write_text('{"t": 0, "obs": 1}')
     with pytest.raises(orl.DataError, match=r"b\.json.* 'action'"):
         lengths(tmp_path)

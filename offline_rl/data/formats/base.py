@@ -60,9 +60,8 @@ class Format:
     name: ClassVar[str]
     # Set this if `read` yields tables with one row a step, rather than `Episode`s.
     yields_steps: ClassVar[bool] = False
-    # Which of `split`, `columns`, `kinds`, `policy`, `decimal`, `to_steps` and `shift_rewards` it
-    # takes. The others are refused. None means `TABLE_OPTIONS` if it yields steps, and otherwise
-    # `EPISODE_OPTIONS`.
+    # Which of `FORMAT_OPTIONS`, such as `split` and `columns`, it takes. The others are refused.
+    # None means `TABLE_OPTIONS` if it yields steps, and otherwise `EPISODE_OPTIONS`.
     options: ClassVar[Collection[str] | None] = None
     # For a format that is a whole folder: the path of a file that such a folder always holds.
     folder_marker: ClassVar[str | None] = None

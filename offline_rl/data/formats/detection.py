@@ -17,7 +17,7 @@ from offline_rl.core import addresses
 from offline_rl.core.errors import DataError, UserError, abridged
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning
-from offline_rl.data.formats import registry
+from offline_rl.data.formats import bundles, registry, small_parquet
 from offline_rl.data.formats.base import HEAD_BYTES, Format
 from offline_rl.data.formats.pytorch import WAY_IN_FOR_PICKLES
 from offline_rl.data.options import ReadOptions
@@ -34,12 +34,12 @@ _USUAL_NAMES = re.compile(
     r"|summary|manifest|schema|progress|result|results|metrics|monitor)",
     re.IGNORECASE,
 )
+_PICTURE_ENDINGS = frozenset({".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp"})
 # Files with these endings are seldom logs of steps.
-_OTHER_ENDINGS = frozenset({
+_OTHER_ENDINGS = _PICTURE_ENDINGS | {
     ".yaml", ".yml", ".toml", ".ini", ".cfg", ".log", ".txt", ".py", ".ipynb", ".sh", ".html",
-    ".pdf", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".mp4", ".pt", ".pth", ".ckpt", ".onnx",
-    ".safetensors",
-})  # fmt: skip
+    ".pdf", ".svg", ".mp4", ".pt", ".pth", ".ckpt", ".onnx", ".safetensors",
+}  # fmt: skip
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -56,22 +56,45 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
     suspects = _possible_side_files(files)
     keys = _hive_keys(loose_files)
 
-    def of_file(file: File) -> list[FileSlice] | None:
-        """None for a side file."""
-        own_options = options.replace(folder_keys=keys[file.path])
-        if file in suspects and _is_side_file(file, formats, own_options):
-            return None
-        with_keys = []
-        for each in _slices_or_warning(file, formats, own_options):
-            read = functools.partial(_read_with_keys, each.read, keys[file.path])
-            with_keys.append(dataclasses.replace(each, read=read))
-        return with_keys
+    def of_run(run: list[File]) -> tuple[list[FileSlice], list[File]]:
+        """The slices of these files, and the side files among them."""
+        own_keys = {file.path: keys[file.path] for file in run}
+        sides = [
+            file
+            for file in run
+            if file.path in suspects
+            and _is_side_file(file, formats, options.replace(folder_keys=keys[file.path]))
+        ]
+        data = [file for file in run if file not in sides] if sides else run
+        own_slices = functools.partial(_own_slices, formats, options, own_keys)
+        found = own_slices(data[0]) if data else []
+        if len(data) < 2:
+            return found, sides
+        if [each.format for each in found] == ["parquet"] and options.to_steps is None:
+            read = functools.partial(small_parquet.read, data, own_keys, own_slices)
+            size, by_name = sum(file.size for file in data), {file.name: file for file in data}
+            return [dataclasses.replace(found[0], size=size, read=read, files=by_name)], sides
+        return bundles.joined(found + [s for file in data[1:] for s in own_slices(file)]), sides
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        found = dict(zip(loose_files, pool.map(of_file, loose_files), strict=True))
-    slices += [each for own in found.values() for each in own or ()]
-    side_files = [file for file, own in found.items() if own is None]
+        found = list(pool.map(of_run, bundles.runs_of_files(loose_files)))
+    slices += [each for own, _ in found for each in own]
+    side_files = [file for _, sides in found for file in sides]
     return slices + ([_side_files_slice(side_files)] if side_files else [])
+
+
+def _own_slices(
+    formats: Sequence[Format], options: ReadOptions, keys: small_parquet.Keys, file: File
+) -> list[FileSlice]:
+    slices = _slices_or_warning(file, formats, options.replace(folder_keys=keys[file.path]))
+    return [
+        dataclasses.replace(
+            each,
+            read=functools.partial(_read_with_keys, each.read, keys[file.path]),
+            files={each.name: dataclasses.replace(file, name=each.name)},
+        )
+        for each in slices
+    ]
 
 
 def _folder_slices(
@@ -116,6 +139,8 @@ def _read_with_keys(
 
 def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -> bool:
     """Tries to read the file's first block, and judges by the error, if there is one."""
+    if _ending(file) in _PICTURE_ENDINGS:
+        return True
     trial = options.replace(skip_bad=False, block_bytes=_TRIAL_BYTES)
     try:
         for each in _file_slices(file, formats, trial)[:1]:
@@ -128,10 +153,12 @@ def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -
 def _side_files_slice(files: list[File]) -> FileSlice:
     """One line for them all."""
     names = abridged([file.name for file in files], _SIDE_FILES_NAMED)
-    warning = ReadWarning(f"Left out, for holding no observations and actions: {names}.")
-    reading = Reading(left_out={names: "no steps"})
-    read = functools.partial(_yield_warning, warning)
-    return FileSlice(files[0].name, "", 0, read, whole_episodes=True, reading=reading)
+    reading = Reading(left_out={names: "no observations and actions"})
+    return FileSlice(files[0].name, "", 0, _nothing, whole_episodes=True, reading=reading)
+
+
+def _nothing(options: ReadOptions) -> Iterator[Block]:
+    yield from ()
 
 
 def _slices_or_warning(
@@ -188,8 +215,8 @@ def _zip_members(file: File, formats: Sequence[Format]) -> list[File]:
     return members
 
 
-def _possible_side_files(files: Sequence[File]) -> set[File]:
-    """The files that may be side files: found in a folder, and named unlike most of the data."""
+def _possible_side_files(files: Sequence[File]) -> set[str]:
+    """The paths of the files that may be side files: in a folder, and named unlike the data."""
     sizes: collections.Counter[str] = collections.Counter()
     for file in files:
         if not _is_named_as_side_file(file):
@@ -198,7 +225,7 @@ def _possible_side_files(files: Sequence[File]) -> set[File]:
         return set()
     usual_ending, _ = sizes.most_common(1)[0]
     return {
-        file
+        file.path
         for file in files
         if file.is_in_folder and (_is_named_as_side_file(file) or _ending(file) != usual_ending)
     }

@@ -163,7 +163,7 @@ def _chosen(
         raise DataError(
             f"{place}: this format says itself what '{ours}' is. Leave that column out."
         )
-    found = [_key_named(name, keys, ours, place) for name in roles.names_of(theirs)]
+    found = [key for name in roles.names_of(theirs) for key in _keys_named(name, keys, ours, place)]
     if len(found) == 1:
         return {ours: found[0]}
     if any(key in (*cameras, TASK) for key in found):
@@ -175,14 +175,15 @@ def short_name(key: str) -> str:
     return key.removeprefix("observation.").removeprefix("obs/")
 
 
-def _key_named(name: str, keys: Collection[str], ours: str, place: str) -> str:
+def _keys_named(name: str, keys: Collection[str], ours: str, place: str) -> list[str]:
     matches = [name] if name in keys else [key for key in keys if short_name(key) == name]
+    matches = matches[:1] or roles.matching(name, keys)
     if not matches:
         raise DataError(
             f"{place}: there is no key {name!r} to read '{ours}' from. The keys are: "
             f"{roles.listing(list(keys))}."
         )
-    return matches[0]
+    return matches
 
 
 def _joined(name: str, parts: list[Columns]) -> Any:

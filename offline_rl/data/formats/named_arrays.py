@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,15 @@ import numpy as np
 from offline_rl.core import column_names, limits
 from offline_rl.core.errors import MalformedError
 from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import TABLE_OPTIONS, Block, ReadWarning
+from offline_rl.data.blocks import TABLE_OPTIONS, Block
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
-from offline_rl.data.tables import roles, steps
+from offline_rl.data.tables import axes, hints, roles, steps
+from offline_rl.data.tables.axes import Arrays, Load
 
 # `to_steps` takes a table, which these arrays are not.
-OPTIONS = TABLE_OPTIONS - {"to_steps"}
-# By path. Each has a `shape` and `nbytes`, and is not read yet.
-Arrays = Mapping[str, Any]
-# Reads some rows of such an array, or with `()` its single value.
-Load = Callable[[Any, Any], Any]
-
+OPTIONS = TABLE_OPTIONS - {"to_steps"} | {"time_axis"}
 _EPISODE_GROUP = re.compile(
     r"(.*/)?(demo|demonstration|episode|ep|traj|trajectory|rollout)[_-]?\d+"
 )
@@ -87,16 +83,17 @@ def _without_numbers(path: str) -> str:
 
 
 def _has_numbered_episodes(arrays: Arrays) -> bool:
-    """Whether `obs_0`, `actions_0` and `rewards_0` are the arrays of episode 0.
+    """Whether `obs_0` and `actions_0` are the arrays of episode 0.
 
-    In a table, `obs_0` would be one column of the observation, and rewards have no number.
+    In a table, `obs_0` would be one column of the observation, with one number a step.
     """
-    first = {
-        roles.role_named(name.removesuffix("_0")): arrays[name]
-        for name in arrays
-        if name.endswith("_0")
-    }
-    return {"obs", "action", "reward"} <= first.keys() and len(first["obs"].shape) > 1
+    numbers = collections.defaultdict(set)
+    has_vectors = False
+    for name, array in arrays.items():
+        if match := _OF_NUMBERED_EPISODE.fullmatch(name):
+            numbers[roles.role_named(match["name"])].add(match["episode"])
+            has_vectors |= roles.role_named(match["name"]) == "obs" and len(array.shape) > 1
+    return has_vectors and numbers["obs"] == numbers["action"]
 
 
 def _numbered_episodes(arrays: Arrays, load: Load) -> dict[str, Arrays]:
@@ -138,6 +135,10 @@ class _Table:
     def blocks(self, starts_episode: bool) -> Iterator[Block]:
         with parsing(self._place, "arrays with one row a step"):
             sources = roles.resolve(self._arrays, self._options, self._place)
+            if shape := axes.leading_shape(self._arrays, sources, self._options):
+                self._require_stored(*self._arrays)
+                yield from axes.read(self._arrays, self._load, shape, self._place, self._options)
+                return
             role_of = roles.roles_by_source(sources)
             actions = roles.used(sources, column_names.under("action", sources))
             count = len(self._arrays[actions[0]])
@@ -151,7 +152,9 @@ class _Table:
                     left_out[name] = why_not
             if "episode_start" not in sources:
                 arrays |= self._starts_from_bounds(left_out, count)
-            yield Reading(left_out=left_out)
+            unread = self._unread(arrays, sources)
+            arrays = {name: arrays[name] for name in arrays if name not in unread.values()}
+            yield Reading(extras=(*unread.values(),), left_out=left_out, unread=frozenset(unread))
             for name in [name for name in arrays if role_of.get(name) in roles.FLAGS]:
                 arrays[name] = yield from self._end_flags(name, count)
             yield from self._read_rows(arrays, count, starts_episode)
@@ -169,14 +172,29 @@ class _Table:
             problem = None if role in (*roles.FLAGS, *roles.IDS) else "a single value"
         elif len(array) not in lengths:
             problem = f"{len(array)} rows"
-        elif array.nbytes > max(limits.DECOMPRESSED_BYTES, _BEST_COMPRESSION * self._file.size):
-            # HDF5 reads chunks that were never written as zeros, however many the shape claims.
-            raise MalformedError(f"'{name}' claims {array.nbytes:,} bytes, more than is stored")
-        elif role is None and column_names.root(name) == "metadata":
+        else:
+            self._require_stored(name)
+        if problem is None and role is None and column_names.root(name) == "metadata":
             return "metadata"
         if problem and role and roles.plain(name) not in roles.LOOSE_NAMES:
             raise MalformedError(f"expected {count} rows of '{name}', but found {problem}")
         return problem
+
+    def _require_stored(self, *names: str) -> None:
+        """HDF5 reads chunks that were never written as zeros, however many the shape claims."""
+        for name in names:
+            nbytes = self._arrays[name].nbytes
+            if nbytes > max(limits.DECOMPRESSED_BYTES, _BEST_COMPRESSION * self._file.size):
+                raise MalformedError(f"'{name}' claims {nbytes:,} bytes, more than is stored")
+
+    def _unread(self, arrays: Arrays, sources: roles.Sources) -> dict[str, str]:
+        """The extra arrays that this pass leaves on the disk, by our names for them."""
+        extras = {ours: name for ours, name in sources.items() if ours == name and name in arrays}
+        return {
+            ours: name
+            for ours, name in extras.items()
+            if len(arrays[name].shape) > 1 and not hints.is_needed(ours, self._options)
+        }
 
     def _starts_from_bounds(self, left_out: dict[str, str], count: int) -> dict[str, Any]:
         """Start flags, from an array with each episode's end or length. It is then not left out."""
@@ -193,7 +211,7 @@ class _Table:
             return {"episode_start": np.isin(np.arange(count), [0, *ends])}
         return {}
 
-    def _end_flags(self, name: str, count: int) -> Generator[ReadWarning, None, Any]:
+    def _end_flags(self, name: str, count: int) -> Generator[Reading, None, Any]:
         """An end flag for each step. In a group that is an episode, only the last can be set."""
         array = self._arrays[name]
         if array.shape and (not self._is_one_episode or roles.is_chosen(name, self._options)):
@@ -204,11 +222,9 @@ class _Table:
         flags = self._rows(array, slice(None))
         if not flags[:-1].any():
             return flags
-        yield ReadWarning(
-            f"{self._file.name}: '{name}' is set before the last step of some groups, as where it "
-            f"marks success. Each group is read as one episode. To end one at every flag, add "
-            f"--column {roles.role_named(name)}={name}."
-        )
+        choice = f"--column {roles.role_named(name)}={name}"
+        decision = f"each group is one episode, though '{name}' is set earlier; {choice} cuts there"
+        yield Reading(decisions=(decision,))
         return flags.reshape(count) * is_last
 
     def _read_rows(self, arrays: Arrays, count: int, starts_episode: bool) -> Iterator[Block]:

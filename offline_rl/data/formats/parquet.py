@@ -116,7 +116,11 @@ def _read_groups(
 ) -> Iterator[Block]:
     with parsing(file.name, "a whole Parquet file"), file.open() as stream:
         parquet = open_parquet(stream)
-        columns = arrow_tables.needed_columns(parquet.schema_arrow, layout, file.name, options)
+        schema = parquet.schema_arrow
+        unread = arrow_tables.unread_columns(schema, layout, file.name, options)
+        columns = [name for name in schema.names if name not in unread] if unread else None
+        if options.is_indexing:
+            yield Reading(extras=tuple(unread), unread=frozenset(unread.values()))
         row_bytes = _row_bytes(parquet, groups.numbers, columns, options.block_bytes)
         options.require_room(row_bytes, file.name)
         block_rows = max(1, options.block_bytes // row_bytes)

@@ -18,7 +18,7 @@ class Prepared(Format):
 
     name = FORMAT_NAME
     folder_marker = MANIFEST
-    # Those that it was prepared with are in its values. `shift_rewards` would shift them twice.
+    # Those that it was prepared with are in its values. `shift` would shift them twice.
     options = ()
 
     def folder_slices(

@@ -12,8 +12,9 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import IS_FINAL, BlockReader
+from offline_rl.data.blocks import IS_FINAL
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.stitching.indexing import TableReader
 from offline_rl.data.stitching.shaping import STRUCTURE, Shaper
 
 # Each row's episode, and its position in that.
@@ -26,7 +27,7 @@ class TaggedSlice:
     """A slice, with the episode and the position of each of its segments."""
 
     name: str
-    read_blocks: BlockReader
+    read_blocks: TableReader
     # Of `STRETCH`, in the order of the slice's rows.
     stretches: Array
     episode: Array
@@ -68,7 +69,8 @@ class TaggedSlice:
 
     def _conformed(self, block: Columns, options: ReadOptions) -> Columns:
         """The wanted columns, in the schema's types."""
-        steps = {}
+        unread = set(map(column_names.root, filter(options.wants, self.read_blocks.unread)))
+        steps = {name: block[name] for name in block if column_names.root(name) in unread}
         for name, empty in self.schema.items():
             is_needed = column_names.root(name) in STRUCTURE or name.startswith("@")
             if not (is_needed or options.wants(name)):

@@ -16,6 +16,7 @@ from offline_rl.execution.ray_transport import CompactPickler
 _MOST_IN_MEMORY = 256 * 2**20
 _SHARE_OF_BUDGET = 0.25
 _ROOM_ASKED_AT_ONCE = 2**26
+_NO_ROOM = Budget(0)
 
 
 class BlockFiles:
@@ -60,7 +61,7 @@ class KeptBlocks:
 class BlockKeeper:
     """Takes the blocks of one slice after another. What finds no room is read again later."""
 
-    def __init__(self, budget: Budget, in_process: bool) -> None:
+    def __init__(self, budget: Budget = _NO_ROOM, in_process: bool = True) -> None:
         share = min(_MOST_IN_MEMORY, int(_SHARE_OF_BUDGET * budget.nbytes))
         # Tasks in other processes cannot use this one's memory.
         self._memory_bytes = share if in_process else 0

@@ -17,6 +17,7 @@ from offline_rl.core import memory
 from offline_rl.core.columns import Columns
 from offline_rl.core.memory import Budget
 from offline_rl.core.specs import Array
+from offline_rl.data import pictures
 from offline_rl.data.bad_records import skipping
 from offline_rl.data.blocks import Block, BlockReader, FileSlice, ReadWarning, merge_small
 from offline_rl.data.options import ReadOptions
@@ -24,7 +25,8 @@ from offline_rl.data.reading import Reading
 from offline_rl.data.stitching.gathering import EPISODE_NUMBER, EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.indexing import TableReader
 from offline_rl.data.stitching.keeping import BlockFiles, BlockKeeper
-from offline_rl.data.stitching.stitcher import stitch
+from offline_rl.data.stitching.settling import read_tables
+from offline_rl.data.stitching.stitcher import Stitched
 from offline_rl.execution.engines import Engine
 
 # Rows count as scattered once reading by partition would read the data this many times.
@@ -42,6 +44,8 @@ _PARTITION_BYTES = 2**26
 @dataclasses.dataclass
 class PartitionPlan:
     readers: list[BlockReader] = dataclasses.field(default_factory=list)
+    # For each reader. Those of tables have what the first pass settled.
+    options: list[ReadOptions] = dataclasses.field(default_factory=list)
     # As `Contents.extents`.
     extents: list[int] = dataclasses.field(default_factory=list)
     reading: Reading = dataclasses.field(default_factory=Reading)
@@ -63,30 +67,48 @@ def plan_partitions(
     options = options.replace(budget=budget.nbytes, block_bytes=block_bytes)
     tables = [each for each in slices if not each.whole_episodes]
     others = [each for each in slices if each.whole_episodes]
-    plan = _plan_tables(tables, options, engine, budget) if tables else PartitionPlan()
+    plan = PartitionPlan()
+    if tables:
+        keeper = BlockKeeper(budget, engine.in_process)
+        stitched = read_tables(tables, options, engine, keeper)
+        plan = _plan_tables(stitched, engine, budget)
+        plan.readers = pictures.loading(plan.readers, stitched.reading, tables)
+        plan.options = [stitched.options] * len(plan.readers)
+    plan.options += [options] * len(others)
     plan.readers += [functools.partial(_merged_blocks, each.read) for each in others]
     plan.extents += [1] * len(others)
-    plan.reading = Reading.merge([plan.reading, *(each.reading for each in others)])
+    plan.reading = Reading.merge([plan.reading, *(_unanswered(each, options) for each in others)])
     return plan
+
+
+def _unanswered(whole_episodes: FileSlice, options: ReadOptions) -> Reading:
+    """Data that we wrote keeps the questions of its source. Only options about ends still apply."""
+    reading = whole_episodes.reading
+    if not reading.questions:
+        return reading
+    questions = []
+    for question in reading.questions:
+        if question.doubt != "ends" or (options.ends == "auto" and options.time_limit is None):
+            problem = (
+                f"{question.problem}. The flags below are for that file, which this data is from"
+            )
+            questions.append(dataclasses.replace(question, problem=problem))
+    return dataclasses.replace(reading, questions=tuple(questions))
 
 
 def _merged_blocks(read: BlockReader, options: ReadOptions) -> Iterator[Block]:
     return merge_small(skipping(read(options), options), options.block_bytes)
 
 
-def _plan_tables(
-    slices: list[FileSlice], options: ReadOptions, engine: Engine, budget: Budget
-) -> PartitionPlan:
-    keeper = BlockKeeper(budget, engine.in_process)
-    stitched = stitch(slices, options, engine, keeper)
-    index = stitched.index
-    plan = PartitionPlan([], [], stitched.reading, index.evidence.warnings, index.readers)
-    plan.reads_here = keeper.has_spilled
+def _plan_tables(stitched: Stitched, engine: Engine, budget: Budget) -> PartitionPlan:
+    index, options, slices = stitched.index, stitched.options, stitched.index.slices
+    plan = PartitionPlan([], [], [], stitched.reading, stitched.warnings, index.readers)
+    plan.reads_here = index.has_spilled
     everything = stitched.gatherer
     if everything is None:
         return plan
-    nbytes = sum(each.nbytes for each in index.indices)
-    bytes_a_row = _GATHERING_COPIES * nbytes / index.evidence.rows
+    nbytes = index.nbytes
+    bytes_a_row = _GATHERING_COPIES * nbytes / sum(each.rows for each in everything.slices)
     number = everything.episodes["rows"].argmax()
     longest = int(everything.episodes["rows"][number])
     name = next(each.name for each in everything.slices if number in each.episode)

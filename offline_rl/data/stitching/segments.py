@@ -1,327 +1,247 @@
-"""The index of step tables. Segments are stretches of rows that plainly follow each other."""
+"""Cuts blocks of steps into segments: runs of rows that plainly follow each other.
 
+The index has a row for each segment, so a tidy log needs about one for each episode.
+"""
+
+import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.core import column_names, images, memory
+from offline_rl.core import column_names, images
 from offline_rl.core import columns as cols
+from offline_rl.core.column_names import FILE, ROW
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL, Block, ReadWarning, row_type
-from offline_rl.data.reading import Reading
-from offline_rl.data.stitching import lookalikes
-from offline_rl.data.tables import roles
+from offline_rl.data.blocks import HAS_NEXT, IS_FINAL
+from offline_rl.data.options import ReadOptions
+from offline_rl.data.tables import hints, roles
+from offline_rl.data.tables.hints import Hint
 
-SEGMENT = np.dtype(
-    [
-        ("slice", "i4"),
-        ("file", "i4"),
-        # Where its first row was read: an index into the labels, and the number that follows.
-        ("label", "i4"),
-        ("row", "i8"),
-        ("length", "i4"),
-        # How many bad records were skipped before it.
-        ("skips", "i4"),
-        # Its episode id: at first an index into the slice's, and then its rank among all.
-        ("id", "i8"),
-        # A hash of the agent, the policy and the environment.
-        ("agent", "u8"),
-        ("t", "f8"),
-        ("first_clock", "f8"),
-        ("last_clock", "f8"),
-        ("starts", "?"),
-        ("ended", "?"),
-        ("has_next", "?"),
-        # It is one row, which has no action.
-        ("is_final", "?"),
-        # Rows of other segments lie between its own.
-        ("takes_turns", "?"),
-        # Its rows hold nothing but zeros.
-        ("is_blank", "?"),
-        ("first_reward_is_zero", "?"),
-        ("first_action_is_zero", "?"),
-        ("last_action_is_zero", "?"),
-        # Hashes of the first observation, the first step, and the observation after the last.
-        ("first_obs", "u8"),
-        ("first_step", "u8"),
-        ("next_obs", "u8"),
-    ]
-)
 # Neighbouring rows of one segment, and where in it they start. Most segments are one stretch.
 STRETCH = np.dtype([("length", "i4"), ("segment", "i4"), ("position", "i4")])
-# With fewer segments in a block, joining those that take turns saves nothing.
-_FEWEST_JOINED = 1024
-_FIELDS_OF_LAST_ROW = ("ended", "has_next", "last_clock", "last_action_is_zero", "next_obs")
-# A segment is held as indexed, as joined and as sorted, beside the linker's own arrays.
-_BYTES_A_SEGMENT = 4 * SEGMENT.itemsize
+# What loggers fill an action with where there is none. An index has its position here, from 1.
+DUMMIES = (0, -1)
+# With fewer changes of trajectory in a block, sorting its rows by trajectory saves nothing.
+_FEWEST_TURNS = 1024
 
 
-def require_room(segments: int, stretches: int, budget: int | None) -> None:
-    memory.require(
-        segments * _BYTES_A_SEGMENT + 2 * stretches * STRETCH.itemsize,
-        budget,
-        f"An index of {stretches:,} or more rows that do not follow each other",
-        ", or sort the rows by episode and step",
-    )
+class Trend(NamedTuple):
+    """How a watched column changes from one row to the next, in some pairs of rows."""
+
+    pairs: int = 0
+    rises: int = 0
+    falls: int = 0
+    # The pairs in whose first row it is not 0.
+    sets: int = 0
+
+    @staticmethod
+    def of(before: Array, after: Array) -> "Trend":
+        counts = map(np.count_nonzero, (after > before, after < before, before))
+        return Trend(len(before), *map(int, counts))
+
+    def plus(self, other: "Trend") -> "Trend":
+        return Trend(*map(sum, zip(self, other, strict=True)))
+
+    @property
+    def changes(self) -> int:
+        return self.rises + self.falls
 
 
 @dataclasses.dataclass
-class SliceIndex:
-    """What the first pass learns of one slice."""
+class Tally:
+    """What is counted over all rows, and so cannot be told from the ends of segments."""
 
-    segments: Array = dataclasses.field(default_factory=lambda: np.empty(0, SEGMENT))
-    # In the order of the rows.
-    stretches: Array = dataclasses.field(default_factory=lambda: np.empty(0, STRETCH))
-    # Such as `a.json, line`.
-    labels: list[str] = dataclasses.field(default_factory=list)
-    # The distinct episode ids of each block.
-    ids: list[Array] = dataclasses.field(default_factory=list)
-    # Each distinct set of columns, with no rows, by the place where it first appears.
-    schemas: dict[str, Columns] = dataclasses.field(default_factory=dict)
-    readings: list[Reading] = dataclasses.field(default_factory=list)
-    warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
-    # By column.
-    lookalikes: dict[str, ReadWarning] = dataclasses.field(default_factory=dict)
-    policies: set[str] = dataclasses.field(default_factory=set)
-    # Whether an end flag is set inside a record. Then records are chunks of a log, not episodes.
-    ends_inside_a_record: bool = False
-    nbytes: int = 0
-    zero_rewards: int = 0
-    zero_actions: int = 0
+    # Rows, by what they have: `no reward`; a number of `DUMMIES` as the action; or `repeats` of the
+    # row before, with the clock that says so.
+    rows: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    # Within segments.
+    trends: dict[Hint, Trend] = dataclasses.field(default_factory=dict)
+    # For `action` and `reward`: up to two different values that the second step of a segment has.
+    seconds: dict[str, set[int]] = dataclasses.field(default_factory=dict)
+
+    def add(self, other: "Tally") -> None:
+        self.rows.update(other.rows)
+        for hint, trend in other.trends.items():
+            self.trends[hint] = self.trends.get(hint, Trend()).plus(trend)
+        for role, values in other.seconds.items():
+            self.seconds[role] = set(sorted(values | self.seconds.get(role, set()))[:2])
 
 
-@dataclasses.dataclass(frozen=True)
-class Indexer:
-    """Cuts blocks of steps into segments."""
+def cut(steps: Columns, options: ReadOptions, by_record: bool) -> tuple[Columns, Array, Tally]:
+    """The block's segments, in the order of their first rows; its stretches; and its tally.
 
-    # Makes a segment of every row, so that single rows can be compared.
-    row_by_row: bool
-    # Where nothing else tells, a record of several steps is an episode.
-    by_record: bool
-    budget: int | None = None
+    `by_record` makes each record of several steps an episode.
+    """
+    ended = steps["terminated"] | steps["truncated"]
+    if by_record:
+        ended |= _at_edge_of_long_record(in_same_record(steps)) & ~steps[HAS_NEXT]
+    steps = steps | {"@ended": ended, "@actor": _actors(steps)}
+    order = _reading_order(steps, options)
+    if order is not None:
+        steps = cols.take_all(steps, order)
+    dummy = _dummy_actions(steps)
+    is_paid = steps["reward"] != 0 if "reward" in steps else np.zeros(len(ended), bool)
+    is_blank = _blank_rows(steps, (dummy == 1) & ~is_paid)
+    follows = _follows(steps) & (is_blank[1:] == is_blank[:-1]) & (not options.row_by_row)
+    first = np.flatnonzero(np.append(True, ~follows))
+    last = np.append(first[1:], len(ended)) - 1
 
-    def index(self, blocks: Iterable[Block]) -> Iterator[Columns | SliceIndex]:
-        """Passes each block of steps on, and ends with the index of them all."""
-        index = SliceIndex()
-        parts = [index.segments]
-        all_stretches = [index.stretches]
-        skips = 0
-        seen_types = []
-        for block in blocks:
-            if isinstance(block, ReadWarning):
-                skips += block.skipped
-                # Every block of a file may give the same one.
-                if block not in index.warnings[-8:]:
-                    index.warnings.append(block)
-            elif isinstance(block, Reading):
-                if block not in index.readings[-8:]:
-                    index.readings.append(block)
-            elif isinstance(block, dict):
-                types = {
-                    name: (row_type(column), getattr(column, "dtype", None))
-                    for name, column in block.items()
-                }
-                if types not in seen_types and not block[IS_FINAL].all():
-                    seen_types.append(types)
-                    index.schemas[cols.origin_of(block, 0)] = _without_rows(block)
-                segments = self._index_block(block, index)
-                segments, stretches = self._join_interleaved(segments, has_t="t" in block)
-                segments["skips"] = skips
-                stretches["segment"] += sum(map(len, parts))
-                parts.append(segments)
-                all_stretches.append(stretches)
-                require_room(sum(map(len, parts)), sum(map(len, all_stretches)), self.budget)
-                yield block
-        index.segments = np.concatenate(parts)
-        index.stretches = np.concatenate(all_stretches)
-        yield index
+    outcomes = {role: _hashes(steps, role) for role in ("action", "reward")}
+    contents = outcomes["action"] + 3 * outcomes["reward"]
+    segments = _ends_of_segments(steps, first, last) | {
+        # Its rows hold nothing but zeros, or nothing at all.
+        "is_blank": is_blank[first],
+        "first_is_paid": is_paid[first],
+        "first_dummy": dummy[first],
+        "last_dummy": dummy[last],
+        # A hash of all its actions and rewards. Those of neighbouring segments add up.
+        "content": np.add.reduceat(contents, first),
+    }
+    is_step = ~is_blank & ~steps[IS_FINAL]
+    tally = Tally(collections.Counter({"no reward": np.count_nonzero(is_step & ~is_paid)}))
+    for number in range(1, len(DUMMIES) + 1):
+        tally.rows[number] = int((is_step & (dummy == number)).sum())
+    for role, hashes in outcomes.items():
+        tally.seconds[role] = set(np.unique(hashes[first[last > first] + 1])[:2].tolist())
+    for hint, values in hints.among(steps).items():
+        tally.trends[hint] = Trend.of(values[:-1][follows], values[1:][follows])
+        if hint.role in ("t", "clock"):
+            is_alike = (np.diff(values) == 0) & (np.diff(contents) == 0)
+            rows = np.flatnonzero(is_alike)
+            repeats = _hashes(steps, "obs", rows) == _hashes(steps, "obs", rows + 1)
+            tally.rows["repeats", hint] = int(repeats.sum())
 
-    def _join_interleaved(self, segments: Array, has_t: bool) -> tuple[Array, Array]:
-        """Joins a block's segments that go on after rows of others, and gives their stretches.
-
-        Otherwise a log of environments that take turns would need a segment for every row.
-        """
-        stretches = np.zeros(len(segments), STRETCH)
-        stretches["length"] = segments["length"]
-        stretches["segment"] = np.arange(len(segments))
-        if self.row_by_row or len(segments) < _FEWEST_JOINED:
-            return segments, stretches
-        order = np.lexsort((segments["id"], segments["agent"]))
-        ordered = segments[order]
-        starts = np.append(True, ~_go_on(ordered[:-1], ordered[1:], has_t))
-        firsts = np.flatnonzero(starts)
-        lasts = np.append(firsts[1:], len(order)) - 1
-        rows_before = cols.offsets_of(ordered["length"])
-        joined = ordered[firsts]
-        joined["length"] = rows_before[lasts + 1] - rows_before[firsts]
-        joined["takes_turns"] = lasts > firsts
-        for name in _FIELDS_OF_LAST_ROW:
-            joined[name] = ordered[name][lasts]
-
-        # Segments stay in the order of their first rows.
-        by_first_row = np.argsort(order[firsts])
-        group = np.cumsum(starts) - 1
-        stretches["segment"][order] = np.argsort(by_first_row)[group]
-        stretches["position"][order] = rows_before[:-1] - rows_before[firsts][group]
-        return joined[by_first_row], stretches
-
-    def _index_block(self, steps: Columns, index: SliceIndex) -> Array:
-        zero_reward = _is_zero(steps, "reward")
-        zero_action = _is_zero(steps, "action")
-        ended = steps["terminated"] | steps["truncated"]
-        if self.by_record and "episode_id" not in steps and "t" not in steps:
-            in_same_record = _in_same_record(steps)
-            index.ends_inside_a_record |= bool((ended & in_same_record).any())
-            ended |= _at_edge_of_long_record(in_same_record) & ~steps[HAS_NEXT]
-        may_be_blank = zero_action & ~ended
-        if "reward" in steps:
-            may_be_blank &= zero_reward
-        is_blank = _blank_rows(steps, may_be_blank)
-
-        same_episode = _in_same_episode(steps, ended)
-        reading = index.readings[-1] if index.readings else Reading()
-        index.lookalikes = lookalikes.find(steps, same_episode, reading) | index.lookalikes
-        follows = same_episode & _observations_follow(steps) & (is_blank[1:] == is_blank[:-1])
-        if CLOCK in steps:
-            follows &= np.diff(steps[CLOCK]) >= 0
-        if self.row_by_row:
-            follows[:] = False
-        first = np.flatnonzero(np.append(True, ~follows))
-        last = np.append(first[1:], len(ended)) - 1
-
-        segments = self._segments_of(steps, first, last, ended)
-        labels = steps[column_names.FILE]
-        segments["label"] = len(index.labels) + labels.indices.to_numpy()[first]
-        if "episode_id" in steps:
-            ids, positions = np.unique(steps["episode_id"][first], return_inverse=True)
-            segments["id"] = sum(map(len, index.ids)) + positions
-            index.ids.append(ids)
-        segments["is_blank"] = is_blank[first]
-        segments["first_reward_is_zero"] = zero_reward[first]
-        segments["first_action_is_zero"] = zero_action[first]
-        segments["last_action_is_zero"] = zero_action[last]
-        index.labels += labels.dictionary.to_pylist()
-        index.nbytes += cols.nbytes(steps)
-        index.zero_rewards += int(zero_reward.sum())
-        index.zero_actions += int(zero_action.sum())
-        if "policy" in steps:
-            index.policies.update(np.unique(steps["policy"]).astype(str).tolist())
-        return segments
-
-    def _segments_of(self, steps: Columns, first: Array, last: Array, ended: Array) -> Array:
-        """The segments from rows `first` to rows `last`, with the fields that link them."""
-        segments = np.zeros(len(first), SEGMENT)
-        segments["length"] = last - first + 1
-        segments["row"] = steps[column_names.ROW][first]
-        segments["starts"] = steps["episode_start"][first]
-        segments["ended"] = ended[last]
-        segments["has_next"] = steps[HAS_NEXT][last]
-        segments["is_final"] = steps[IS_FINAL][first]
-        if "t" in steps:
-            segments["t"] = steps["t"][first]
-        segments["first_clock"] = steps[CLOCK][first] if CLOCK in steps else np.nan
-        segments["last_clock"] = steps[CLOCK][last] if CLOCK in steps else np.nan
-        actors = [_as_integers(steps[name][first]) for name in ("agent", "policy") if name in steps]
-        segments["agent"] = mix(*actors, _hashes(steps, _environments(steps), first))
-        segments["first_obs"] = _hashes(steps, column_names.under("obs", steps), first)
-        segments["next_obs"] = _hashes(steps, column_names.under("next_obs", steps), last)
-        if self.row_by_row:
-            outcome = [*column_names.under("action", steps), *column_names.under("reward", steps)]
-            segments["first_step"] = mix(
-                segments["first_obs"], _hashes(steps, outcome, first), ended
-            )
-        return segments
+    if order is None:
+        stretches = np.zeros(len(first), STRETCH)
+        stretches["length"], stretches["segment"] = segments["length"], np.arange(len(first))
+        return segments, stretches, tally
+    by_first_row = np.argsort(-order[first] if options.newest_first else order[first])
+    stretches = _stretches(order, segments["length"], np.argsort(by_first_row))
+    return cols.take_all(segments, by_first_row), stretches, tally
 
 
-def _go_on(before: Array, after: Array, has_t: bool) -> Array:
-    """Whether each pair would have been one segment, had their rows been neighbours."""
-    goes_on = ~(before["ended"] | before["is_final"] | before["is_blank"])
-    goes_on &= ~(after["starts"] | after["is_final"] | after["is_blank"])
-    goes_on &= (before["id"] == after["id"]) & (before["agent"] == after["agent"])
-    goes_on &= ~before["has_next"] | (before["next_obs"] == after["first_obs"])
-    goes_on &= np.isnan(before["last_clock"]) | (after["first_clock"] >= before["last_clock"])
-    if has_t:
-        goes_on &= after["t"] == before["t"] + before["length"]
-    return np.asarray(goes_on)
-
-
-def _without_rows(steps: Columns) -> Columns:
-    kept = {name: column for name, column in steps.items() if name != CLOCK}
-    return cols.take_all(kept, np.empty(0, np.int64))
-
-
-def _in_same_episode(steps: Columns, ended: Array) -> Array:
-    """For each row but the last: whether the ids, flags and index put the next in its episode."""
-    is_final = steps[IS_FINAL]
-    same = ~(ended[:-1] | is_final[:-1] | is_final[1:] | steps["episode_start"][1:])
-    for name in roles.IDS:
-        if name in steps:
-            same &= steps[name][1:] == steps[name][:-1]
-    for name in _environments(steps):
-        same &= _equal_rows(steps[name][:-1], steps[name][1:])
+def _ends_of_segments(steps: Columns, first: Array, last: Array) -> Columns:
+    """What linking needs to know of the segments from rows `first` to rows `last`."""
+    segments = {
+        "length": (last - first + 1).astype(np.int32),
+        # Where its first row was read: an index into the labels, and the number that follows.
+        "label": steps[FILE].indices.to_numpy()[first].astype(np.int32),
+        "row": steps[ROW][first],
+        # A hash of the agent, the policy and the environment.
+        "actor": steps["@actor"][first],
+        "starts": steps["episode_start"][first],
+        "ended": steps["@ended"][last],
+        "terminated": steps["terminated"][last],
+        "has_next": steps[HAS_NEXT][last],
+        # It is one row, which has no action.
+        "is_final": steps[IS_FINAL][first],
+        # Hashes of its first observation, and of the one after its last.
+        "first_obs": _hashes(steps, "obs", first),
+        "next_obs": _hashes(steps, "next_obs", last),
+    }
+    if "episode_id" in steps:
+        segments["id"] = steps["episode_id"][first]
     if "t" in steps:
-        same &= np.diff(steps["t"].astype(np.float64)) == 1
-    return np.asarray(same)
+        segments["t"] = steps["t"][first].astype(np.float64)
+    for hint, values in hints.among(steps).items():
+        # Each has its first and its last value.
+        segments[hint.key] = np.column_stack([values[first], values[last]])
+    return segments
 
 
-def _observations_follow(steps: Columns) -> Array:
-    """For each row but the last: whether its `next_obs`, if it has one, is the next row's `obs`."""
+def _reading_order(steps: Columns, options: ReadOptions) -> Array | None:
+    """The block's rows in the order to cut them in, or None for their own.
+
+    Where trajectories take turns, each row would be a segment unless they were brought together.
+    """
+    rows = np.arange(len(steps[ROW]))[:: -1 if options.newest_first else 1]
+    keys = [steps[name][rows] for name in ("@actor", "episode_id") if name in steps]
+    turns = np.any([key[1:] != key[:-1] for key in keys], axis=0).sum()
+    if turns >= _FEWEST_TURNS:
+        rows = rows[np.lexsort([*keys, steps[FILE].indices.to_numpy()[rows]])]
+    return rows if (np.diff(rows) != 1).any() else None
+
+
+def _stretches(order: Array, lengths: Array, numbers: Array) -> Array:
+    """A stretch for each row, in the file's order. `numbers` are those of the segments."""
+    stretches = np.ones(len(order), STRETCH)
+    stretches["segment"][order] = np.repeat(numbers, lengths)
+    stretches["position"][order] = cols.ranges(np.zeros_like(lengths), lengths)
+    return stretches
+
+
+def _follows(steps: Columns) -> Array:
+    """For each row but the last: whether everything says that the next row is its next step."""
+    is_final = steps[IS_FINAL]
+    follows = ~(steps["@ended"][:-1] | is_final[:-1] | is_final[1:] | steps["episode_start"][1:])
+    follows &= np.diff(steps[FILE].indices.to_numpy()) == 0
+    for name in steps.keys() & {"@actor", "episode_id"}:
+        follows &= steps[name][1:] == steps[name][:-1]
+    if "t" in steps:
+        follows &= np.diff(steps["t"].astype(np.float64)) == 1
     has_next = steps[HAS_NEXT][:-1]
-    follows = np.ones(len(has_next), bool)
-    if not has_next.any():
-        return follows
-    for name in column_names.under("obs", steps):
-        follows &= _equal_rows(steps[f"next_{name}"][:-1], steps[name][1:])
-    return np.asarray(follows | ~has_next)
+    for name in column_names.under("obs", steps) if has_next.any() else ():
+        follows &= _equal_rows(steps[f"next_{name}"][:-1], steps[name][1:]) | ~has_next
+    return np.asarray(follows)
 
 
-def _environments(steps: Columns) -> list[str]:
-    return [name for name in steps if roles.plain(name) in roles.ENVIRONMENT]
+def _actors(steps: Columns) -> Array:
+    actors = np.zeros(len(steps[ROW]), np.uint32)
+    for ids in (steps[name] for name in roles.ACTORS if name in steps):
+        numbers = cols.fingerprint(ids) if ids.dtype.kind == "U" else ids
+        actors = mix(actors, numbers).astype(np.uint32)
+    return actors
 
 
-def _is_zero(steps: Columns, role: str) -> Array:
-    """The rows in which all of a role's columns are zero."""
-    columns = [steps[name] for name in column_names.under(role, steps)]
-    count = len(steps[column_names.ROW])
-    if not columns or not all(isinstance(column, np.ndarray) for column in columns):
-        return np.zeros(count, bool)
-    return _all_zero(columns, np.arange(count))
+def _dummy_actions(steps: Columns) -> Array:
+    """For each row: the position of its action in `DUMMIES`, from 1, or else 0."""
+    actions = [steps[name] for name in column_names.under("action", steps)]
+    rows = np.arange(len(steps[ROW]))
+    dummy = np.zeros(len(rows), np.int8)
+    for number, value in enumerate(DUMMIES, 1):
+        dummy[_all_equal(actions, rows, value)] = number
+    return dummy
 
 
-def _blank_rows(steps: Columns, candidates: Array) -> Array:
-    """Those of the candidates whose observations are zeros. One number alone may well be 0."""
+def _blank_rows(steps: Columns, has_no_outcome: Array) -> Array:
+    """The rows that are all zeros, or that have no action and NaN for an observation."""
     names = [*column_names.under("obs", steps), *column_names.under("next_obs", steps)]
     columns = [steps[name] for name in names]
+    is_blank = np.zeros_like(has_no_outcome)
     if not all(isinstance(column, np.ndarray) for column in columns):
-        return np.zeros_like(candidates)
-    if sum(column[0].size for column in columns) <= 2:
-        return np.zeros_like(candidates)
-    return _all_zero(columns, np.flatnonzero(candidates))
+        return is_blank
+    # One number alone may well be 0.
+    if sum(column[0].size for column in columns) > 2:
+        is_blank[_all_equal(columns, np.flatnonzero(has_no_outcome), 0)] = True
+    finals = np.flatnonzero(steps[IS_FINAL])
+    is_nan = np.isnan(columns[0][finals])
+    is_blank[finals] = is_nan.all(axis=tuple(range(1, is_nan.ndim)))
+    return is_blank
 
 
-def _all_zero(columns: list[Array], rows: Array) -> Array:
-    """A mask over all rows, of those among `rows` that are zero in every column."""
-    count = len(columns[0])
+def _all_equal(columns: Sequence[Column], rows: Array, value: int) -> Array:
+    """Those of `rows` in which every column holds only this value."""
+    if not columns or not all(isinstance(column, np.ndarray) for column in columns):
+        return rows[:0]
     for column in columns:
-        flat = column.reshape(count, -1)
+        flat = column.reshape(len(column), -1)
         # The first number rules out most rows, at little cost.
-        rows = rows[flat[rows, 0] == 0]
+        rows = rows[flat[rows, 0] == value]
         if flat.shape[1] > 1:
-            rows = rows[~flat[rows].any(axis=1)]
-    mask = np.zeros(count, bool)
-    mask[rows] = True
-    return mask
+            rows = rows[(flat[rows] == value).all(axis=1)]
+    return rows
 
 
-def _in_same_record(steps: Columns) -> Array:
+def in_same_record(steps: Columns) -> Array:
     """For each row: whether the next is from the same record."""
-    record = steps[column_names.ROW]
-    label = steps[column_names.FILE].indices.to_numpy()
+    record = steps[ROW]
+    label = steps[FILE].indices.to_numpy()
     return np.append((record[1:] == record[:-1]) & (label[1:] == label[:-1]), False)
 
 
@@ -332,12 +252,12 @@ def _at_edge_of_long_record(goes_on: Array) -> Array:
     return np.asarray(is_last | is_before_first)
 
 
-def _hashes(steps: Columns, names: Sequence[str], rows: Array) -> Array:
-    return mix(*(cols.fingerprint(cols.take(steps[name], rows)) for name in sorted(names)))
-
-
-def _as_integers(ids: Array) -> Array:
-    return cols.fingerprint(ids).view(np.int64) if ids.dtype.kind == "U" else ids
+def _hashes(steps: Columns, role: str, rows: Array | slice = slice(None)) -> Array:
+    """A hash of a role's columns in these rows. A row with no action has no outcome either."""
+    hashes = np.zeros(len(steps[ROW][rows]), np.uint64)
+    for name in sorted(column_names.under(role, steps)):
+        hashes = 31 * hashes + cols.fingerprint(cols.take(steps[name], rows))
+    return hashes * ~steps[IS_FINAL][rows] if role == "action" else hashes
 
 
 def _equal_rows(left: Column, right: Column) -> Array:

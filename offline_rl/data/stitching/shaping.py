@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pyarrow as pa
 
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
@@ -10,7 +11,6 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
 from offline_rl.data.blocks import HAS_NEXT, IS_FINAL
-from offline_rl.data.stitching.suspect_rows import Placeholder
 
 # What the first pass found out about an episode.
 EPISODE = np.dtype(
@@ -20,6 +20,8 @@ EPISODE = np.dtype(
         # Its id, where the data has none. The pieces of one that is cut take the numbers after it.
         ("number", "i8"),
         ("drops_first_row", "?"),
+        # With no end flag, it is truncated: it reaches the end of the log.
+        ("goes_on", "?"),
     ]
 )
 # These columns say how the rows make episodes, and are not part of them.
@@ -34,7 +36,12 @@ class Shaper:
     """Turns sorted rows into `Episodes`: sets end flags, and drops rows that are not steps."""
 
     ordered: bool = True
-    placeholder: Placeholder | None = None
+    # Whether each episode's last row is only its final observation, although it has an action.
+    has_final_rows: bool = False
+    # Leaves a final observation's row as a step, for a late reward to be moved from.
+    keeps_final_rows: bool = False
+    # Adds that row's reward to the last step's.
+    keeps_final_rewards: bool = True
     # The time limit to cut episodes at, where the data does not mark it.
     cut_at: int | None = None
 
@@ -48,16 +55,19 @@ class Shaper:
         is_obs = is_step.copy()
 
         # Such an episode has its final observation in a row of its own.
-        has_final_row = steps[IS_FINAL][last] | (self.placeholder is not None)
-        without_action = first if self.placeholder is Placeholder.FIRST else last
-        is_step[without_action[has_final_row]] = False
+        has_final_row = steps[IS_FINAL][last] | self.has_final_rows
         has_next = steps[HAS_NEXT][last] & ~has_final_row
         # Its end flag may be in that row, or in the one before.
         flagged = np.where(has_final_row, np.maximum(first, last - 1), last)
         terminated = steps["terminated"][last] | steps["terminated"][flagged]
-        truncated = (steps["truncated"][last] | steps["truncated"][flagged]) & ~terminated
+        truncated = steps["truncated"][last] | steps["truncated"][flagged] | episodes["goes_on"]
+        has_final_row &= not self.keeps_final_rows
+        is_step[last[has_final_row]] = False
 
         columns = _step_columns(steps)
+        if self.keeps_final_rewards and has_final_row.any() and "reward" in columns:
+            columns["reward"] = rewards = columns["reward"].copy()
+            rewards[flagged[has_final_row]] += rewards[last[has_final_row]]
         if not is_step.all():
             columns = cols.take_all(columns, np.flatnonzero(is_step))
         observations = _observations(steps, is_obs, last[has_next])
@@ -67,7 +77,7 @@ class Shaper:
             ids=steps["episode_id"][last] if "episode_id" in steps else episodes["number"].copy(),
             first_step=episodes["first_step"].copy(),
             terminated=terminated,
-            truncated=truncated,
+            truncated=truncated & ~terminated,
             has_final_obs=has_next | has_final_row,
             ordered=self.ordered,
         )
@@ -92,8 +102,9 @@ def _step_columns(steps: Columns) -> Columns:
     not_per_step = ("obs", *STRUCTURE)
     columns = {name: steps[name] for name in steps if column_names.root(name) not in not_per_step}
     # NumPy's text is for ids only.
-    if "agent" in columns and columns["agent"].dtype.kind == "U":
-        del columns["agent"]
+    for name in columns.keys() & {"agent", "env_id"}:
+        if columns[name].dtype.kind == "U":
+            columns[name] = pa.array(columns[name], pa.large_string())
     return columns
 
 

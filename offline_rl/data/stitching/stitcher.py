@@ -1,171 +1,202 @@
-"""`stitch`: from the slices of step tables to a plan of their episodes."""
+"""`stitch`: from the index of step tables to their episodes, and what is found wrong with those."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
 from offline_rl.core import columns as cols
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import FileSlice, ReadWarning
+from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.questions import Answer, Question
 from offline_rl.data.reading import Reading
-from offline_rl.data.stitching import suspect_rows
-from offline_rl.data.stitching.evidence import Evidence
+from offline_rl.data.stitching import checks, linking, ordering, suspect_rows, unused_columns
+from offline_rl.data.stitching.findings import Findings
 from offline_rl.data.stitching.gathering import EpisodeGatherer, TaggedSlice
-from offline_rl.data.stitching.indexing import TableIndex, index_tables
-from offline_rl.data.stitching.keeping import BlockKeeper
-from offline_rl.data.stitching.linking import Linker, Links
-from offline_rl.data.stitching.ordering import RepeatedStepsError, order_of
+from offline_rl.data.stitching.indexing import TableIndex, all_stretches
+from offline_rl.data.stitching.linking import Links
 from offline_rl.data.stitching.shaping import EPISODE, Shaper
 from offline_rl.data.tables import roles
-from offline_rl.execution.engines import Engine
 
 
 @dataclasses.dataclass
 class Stitched:
     index: TableIndex
+    options: ReadOptions
     reading: Reading
+    # The likeliest cause comes first.
+    questions: list[Question]
+    warnings: list[ReadWarning]
     # For all the episodes. None if the tables have no rows.
     gatherer: EpisodeGatherer | None = None
+    # Such as `30 episodes and 689 steps`.
+    outcome: str = "no steps"
 
 
-def stitch(
-    slices: Sequence[FileSlice], options: ReadOptions, engine: Engine, keeper: BlockKeeper
-) -> Stitched:
-    """Indexes the slices and links their rows. If step indices repeat, it indexes every row."""
-    try:
-        return _stitch(slices, options, engine, keeper, row_by_row=False)
-    except RepeatedStepsError:
-        return _stitch(slices, options, engine, keeper, row_by_row=True)
+def stitch(index: TableIndex, options: ReadOptions) -> Stitched:
+    warnings = [warning for part in index.parts for warning in part.warnings]
+    if not index.segments:
+        return Stitched(index, options, index.reading, [], warnings)
+    if options.episode_ids == "auto" and all(each.self_contained for each in index.slices):
+        scope = options.replace(episode_ids="per_file")
+    else:
+        scope = options
+    found = Findings(index, scope, list(index.reading.questions))
 
+    # Put the segments in order, and link them.
+    segments = ordering.by_trajectory(index.segments, per_file=scope.episode_ids == "per_file")
+    segments = suspect_rows.without_padding(segments, found)
+    if index.has_ids and options.episode_ids != "per_file" and not options.acting:
+        segments = ordering.without_copied_episodes(segments, found)
+    in_files = segments["number"]
+    if index.has_t:
+        segments = ordering.by_step(segments, found)
+    is_shuffled = (
+        len(in_files) == len(segments["number"]) and (in_files != segments["number"]).any()
+    )
+    links = linking.link(segments, found)
 
-def _stitch(
-    slices: Sequence[FileSlice],
-    options: ReadOptions,
-    engine: Engine,
-    keeper: BlockKeeper,
-    row_by_row: bool,
-) -> Stitched:
-    index = index_tables(slices, options, engine, keeper, row_by_row)
-    if not len(index.evidence.segments):
-        return Stitched(index, index.reading)
-    choice = options.suspect_rows
-    is_filled = ~suspect_rows.unfilled(index.evidence, choice)
-    evidence = index.evidence
-    if not is_filled.all():
-        evidence = dataclasses.replace(evidence, segments=evidence.segments[is_filled])
-    links = Linker(evidence, order_of(evidence, row_by_row), options).link()
-
-    unfilled_rows = index.evidence.rows - evidence.rows
-    zero_rewards = sum(each.zero_rewards for each in index.indices) - unfilled_rows
-    zero_actions = sum(each.zero_actions for each in index.indices) - unfilled_rows
-    episodes = np.zeros(len(links.lengths), EPISODE)
+    # Find the rows that are no steps, and check the result.
+    shaper = Shaper(
+        links.ordered,
+        has_final_rows=links.ordered and suspect_rows.has_final_rows(links, found),
+        keeps_final_rows="late" in options.shift.values(),
+        keeps_final_rewards=options.suspect_rows != "drop",
+    )
+    episodes = np.zeros(len(links.firsts), EPISODE)
     episodes["rows"] = links.lengths
-    episodes["first_step"] = links.first_step
-    episodes["drops_first_row"] = suspect_rows.across_resets(evidence, links, zero_rewards, choice)
-    is_vector = getattr(index.schema.get("action"), "ndim", 1) > 1
-    placeholder = suspect_rows.placeholder(evidence, links, zero_actions, is_vector, choice)
-    has_other_rows = placeholder is not None or episodes["drops_first_row"].any()
-    cut_at = None if has_other_rows else _unmarked_limit(evidence, links, options.time_limit)
-    pieces = -(-links.lengths // cut_at) if cut_at else np.ones_like(links.lengths)
+    episodes["first_step"] = _first_steps(links)
+    episodes["drops_first_row"] = links.ordered and suspect_rows.across_resets(links, found)
+    if options.ends == "terminated":
+        episodes["goes_on"] = ~checks.stops_early(links, found)
+    if not (shaper.has_final_rows or episodes["drops_first_row"].any()):
+        shaper = dataclasses.replace(shaper, cut_at=_unmarked_limit(links, found))
+    _check(links, found, shaper.cut_at)
+
+    # Episodes are numbered as they appear in the files, or by id if the rows are shuffled.
+    order = np.arange(len(episodes))
+    if not is_shuffled:
+        place_in_files = np.argsort(index.segments["number"])
+        order = np.argsort(place_in_files[segments["number"][links.firsts]])
+    episodes = episodes[order]
+    pieces = -(-episodes["rows"] // (shaper.cut_at or episodes["rows"]))
     episodes["number"] = cols.offsets_of(pieces)[:-1]
+    gatherer = EpisodeGatherer(_tagged_slices(index, links, np.argsort(order)), 0, episodes, shaper)
 
-    _check_agents(evidence, links, index.reading, options)
-    if options.episode_ids == "auto" and not cut_at and slices[0].format != "arrays":
-        _check_marked(evidence, slices[0].name)
-    tagged = _tagged_slices(slices, index, links, is_filled)
-    gatherer = EpisodeGatherer(tagged, 0, episodes, Shaper(links.ordered, placeholder, cut_at))
-    ends = _ends(index.reading, evidence, links, cut_at)
-    return Stitched(index, dataclasses.replace(index.reading, ends=ends), gatherer)
+    policies = sorted(set().union(*(part.policies for part in index.parts)))
+    if len(policies) > 1:
+        found.decisions.append(f"all the policies {policies} are read; --policy chooses one")
+    reading = dataclasses.replace(
+        index.reading,
+        ends=_ends(index, links, shaper.cut_at),
+        decisions=(*index.reading.decisions, *found.decisions),
+    )
+    outcome = _outcome(links, shaper, episodes, int(pieces.sum()), options)
+    warnings += links.warnings
+    return Stitched(index, options, reading, found.questions, warnings, gatherer, outcome)
 
 
-def _unmarked_limit(evidence: Evidence, links: Links, time_limit: int | None) -> int | None:
+def _check(links: Links, found: Findings, cut_at: int | None) -> None:
+    """Adds questions, in the order in which one may explain the next."""
+    of_linking, found.questions = found.questions, []
+    checks.check_observation(links, found)
+    unused_columns.check_order(links, found)
+    checks.check_agents(links, found)
+    found.questions += of_linking
+    checks.check_flags(links, found)
+    if cut_at is None:
+        unused_columns.check_boundaries(links, found)
+    if cut_at is None and links.ordered:
+        checks.check_single_steps(links, found)
+        checks.check_chain(links, found)
+        suspect_rows.check_alignment(links, found)
+        checks.check_time_limit(links, found)
+        checks.check_unmarked_ends(links, found)
+
+
+def _unmarked_limit(links: Links, found: Findings) -> int | None:
     """The time limit, if episodes go past it and nothing in the data says that they do."""
-    if time_limit is None or not links.ordered:
+    index, limit = found.index, found.options.time_limit
+    if limit is None or not links.ordered:
         return None
-    has_final_row = evidence.segments["is_final"][links.last_segment]
-    too_long = links.lengths - has_final_row > time_limit
+    too_long = links.steps - ("late" in found.options.shift.values()) > limit
     if not too_long.any():
         return None
-    first = evidence.segments[links.first_segment]
-    index_restarts = evidence.has_t and len(np.unique(first["t"])) < len(first)
-    if evidence.has_ids or index_restarts or has_final_row.any():
-        finding = f"this episode is longer than the time limit of {time_limit}. Check --time-limit."
-        evidence.warn(first, too_long, finding)
+    starts = links.segments["t"][links.firsts] if index.has_t else np.arange(0)
+    if index.has_ids or len(np.unique(starts)) < len(starts) or links.segments["is_final"].any():
+        longest = int(links.steps.max())
+        problem = f"this episode is longer than the time limit of {limit}"
+        answer = Answer("the longest episode shows the limit", {"time_limit": longest})
+        place = index.place(links.segments, links.marking(too_long))
+        found.ask("too long", "ends", place, problem, [answer])
         return None
-    return time_limit
+    return limit
 
 
-def _check_agents(evidence: Evidence, links: Links, reading: Reading, options: ReadOptions) -> None:
-    """Warns where a column named `agent` splits episodes: it may only say who served a customer."""
-    source = reading.roles.get("agent", ("",))[0]
-    if roles.plain(source) != "agent" or roles.is_chosen(source, options) or not evidence.has_ids:
-        return
-    last = evidence.segments[links.last_segment]
-    _, id_number, counts = np.unique(last["id"], return_inverse=True, return_counts=True)
-    evidence.warn(
-        evidence.segments[links.first_segment],
-        (counts[id_number] > 1) & ~last["ended"],
-        f"each '{source}' of an episode id is read as having an episode of its own. Confirm that "
-        f"with --column agent={source}, or else rename it with --column agent_name={source}.",
-    )
+def _first_steps(links: Links) -> Array | int:
+    if not links.counts_steps:
+        return 0
+    t = links.segments["t"][links.firsts]
+    t = t - (t.min() == 1)
+    # An index that runs on from one episode to the next says nothing about where they start.
+    runs_on = len(t) > 1 and (t == 0).sum() <= 1 and links.segments["ended"].sum() > 1
+    return 0 if t.min() < 0 or runs_on else t
 
 
-def _check_marked(evidence: Evidence, file_name: str) -> None:
-    segments = evidence.segments
-    marks = segments["ended"] | segments["starts"] | segments["has_next"] | segments["is_final"]
-    if not (evidence.has_ids or evidence.has_t or marks.any()):
-        message = (
-            f"{file_name}: no id, step index or end flag marks the episodes, so a file is read as "
-            "one. If a column does, name it with --column episode_id=SOURCE or done=SOURCE. If "
-            "they all have one length, give it with --time-limit. If a file is an episode, say "
-            "--episode-ids per_file."
-        )
-        evidence.warnings.append(ReadWarning(message))
-
-
-def _tagged_slices(
-    slices: Sequence[FileSlice], index: TableIndex, links: Links, is_filled: Array
-) -> list[TaggedSlice]:
-    episode = np.full(len(is_filled), -1)
-    episode[is_filled] = links.episode
-    position = np.zeros(len(is_filled), np.int64)
-    position[is_filled] = links.position
+def _tagged_slices(index: TableIndex, links: Links, numbers: Array) -> list[TaggedSlice]:
+    """`numbers` are those of the episodes. A segment that is left out has episode -1."""
+    group = cols.offsets_of(~links.joined)
+    rows_before = cols.offsets_of(links.segments["length"])
+    episode = np.full(len(index.segments["number"]), -1)
+    episode[links.segments["number"]] = numbers[group]
+    position = np.zeros(len(episode), np.int64)
+    position[links.segments["number"]] = rows_before[:-1] - rows_before[links.firsts][group]
     tagged = []
     start = 0
-    for file_slice, reader, own in zip(slices, index.readers, index.indices, strict=True):
-        rows = slice(start, start + len(own.segments))
+    for file_slice, reader, part in zip(index.slices, index.readers, index.parts, strict=True):
+        own = slice(start, start := start + part.segment_count)
+        stretches = all_stretches(part)
         tagged.append(
             TaggedSlice(
-                file_slice.name, reader, own.stretches, episode[rows], position[rows], index.schema
+                file_slice.name, reader, stretches, episode[own], position[own], index.schema
             )
         )
-        start = rows.stop
     return tagged
 
 
-def _ends(
-    reading: Reading, evidence: Evidence, links: Links, cut_at: int | None
-) -> tuple[str, ...]:
+def _outcome(
+    links: Links, shaper: Shaper, episodes: Array, count: int, options: ReadOptions
+) -> str:
+    has_final_row = links.segments["is_final"][links.lasts]
+    has_final_row = has_final_row | shaper.has_final_rows | shaper.keeps_final_rows
+    steps = links.rows - has_final_row.sum() - episodes["drops_first_row"].sum()
+    if not links.ordered:
+        return f"{steps:,} transitions in no order"
+    terminated = links.any_in_episode("terminated") & (links.steps != options.time_limit)
+    unmarked = options.ends == "terminated" and not links.segments["ended"].any()
+    terminations = (~episodes["goes_on"] if unmarked else terminated).sum()
+    return f"{count:,} episodes, {terminations:,} of them terminated, and {steps:,} steps"
+
+
+def _ends(index: TableIndex, links: Links, cut_at: int | None) -> tuple[str, ...]:
     """The rules by which an episode ends, in words."""
     if not links.ordered:
         return ("after each step, since the rows have no time order",)
 
     def named(*names: str) -> str:
-        return " or ".join(f"'{reading.roles[name][0]}'" for name in names if name in reading.roles)
+        return " or ".join(f"'{index.source(name)}'" for name in names if index.source(name))
 
-    has_chain = evidence.segments["has_next"].any() and not evidence.has_ids
+    has_chain = links.segments["has_next"].any() and not index.has_ids
     # Each rule, and whether it applies.
     rules = {
         f"where {named(*roles.FLAGS)} is set": named(*roles.FLAGS),
         f"where {named('discount')} is 0": named("discount"),
         f"before {named('episode_start')} is set": named("episode_start"),
-        f"where {named('episode_id')} changes": evidence.has_ids,
-        f"where {named('t')} restarts or has a gap": evidence.has_t,
-        "where next_obs is not the next obs": has_chain and not evidence.has_t,
-        "at a row with no action": evidence.segments["is_final"].any(),
+        f"where {named('episode_id')} changes": index.has_ids,
+        f"where {named('t')} restarts or has a gap": named("t"),
+        "where next_obs is not the next obs": has_chain and not index.has_t,
+        "at a row with no action": links.segments["is_final"].any(),
         f"after {cut_at} steps": cut_at,
     }
-    found = (*(rule for rule, applies in rules.items() if applies), *reading.ends)
+    found = (*(rule for rule, applies in rules.items() if applies), *index.reading.ends)
     return found or ("with its file or record",)

@@ -1,129 +1,186 @@
 """Rows that loggers write but that are no steps. `suspect_rows` says what becomes of them."""
 
-import enum
+from collections.abc import Sequence
 
 import numpy as np
 
+from offline_rl.core import columns as cols
+from offline_rl.core.columns import Columns
 from offline_rl.core.specs import Array
-from offline_rl.data.stitching.evidence import Evidence
-from offline_rl.data.stitching.linking import Links
+from offline_rl.data.questions import Answer, Doubt
+from offline_rl.data.stitching.findings import Findings
+from offline_rl.data.stitching.linking import Links, late_answer
+from offline_rl.data.stitching.ordering import same
+from offline_rl.data.stitching.segments import DUMMIES
+from offline_rl.data.tables import roles
 
-# Rows are left out unasked only if real steps would look so with less than this probability.
+# A pattern counts only if real steps would show it with less than this probability.
 _CHANCE = 1e-3
 _FEWEST_EPISODES = 3
-_DROPPED = "Such rows are left out. To keep them, read with --suspect-rows keep (suspect_rows=)."
-_KEPT = (
-    "Such rows are read as steps. Leave them out with --suspect-rows drop (suspect_rows=), or "
-    "confirm them with --suspect-rows keep."
-)
+DROP = {"suspect_rows": "drop"}
+_KEEP = Answer("they are steps like any other", {"suspect_rows": "keep"})
 
 
-class Placeholder(enum.Enum):
-    """The row of each episode whose action is only there to fill the column."""
+def without_padding(segments: Columns, found: Findings) -> Columns:
+    """Leaves out the blank rows that fill a buffer, or that pad episodes to one length."""
+    choice = found.options.suspect_rows
+    goes_on = same(segments, "trajectory") & same(segments, "file")
+    is_blank, ended = segments["is_blank"], segments["ended"]
+    if choice == "drop" and found.index.has_ids:
+        # Some loggers pad with the last step, end flag and all.
+        is_blank = is_blank | np.append(
+            False, goes_on & ended[:-1] & ended[1:] & (segments["length"][1:] == 1)
+        )
+    if choice == "keep" or is_blank.all() or not is_blank.any():
+        return segments
+    run = cols.offsets_of(~(goes_on & is_blank[1:] & is_blank[:-1]))
+    is_tail = is_blank & np.isin(run, run[np.append(~goes_on, True)])
+    if not is_tail.any():
+        return segments
+    rows = int(segments["length"][is_tail].sum())
+    run_lengths = np.bincount(run, segments["length"] * is_blank)
+    longest_elsewhere = run_lengths[run[is_blank & ~is_tail]].max(initial=0)
+    if choice == "auto" and run_lengths[run[is_tail]].max() < 10 * longest_elsewhere:
+        return segments
 
-    FIRST = "first"
-    LAST = "last"
+    # Zeros are surely no steps after an episode's end, or in numbers at the end of a file.
+    starts = np.flatnonzero(is_tail & (np.diff(run, prepend=-1) != 0))
+    has_left = segments["has_next"] & (segments["next_obs"] != np.roll(segments["first_obs"], -1))
+    last_of_file = np.zeros(segments["file"].max() + 1, int)
+    np.maximum.at(last_of_file, segments["file"], segments["number"])
+    ends_file = np.isin(run[starts], run[np.isin(segments["number"], last_of_file)])
+    is_sure = (ended | has_left)[starts - 1] | (
+        (ends_file | (not found.index.has_ids)) & (rows > 1)
+    )
+    if choice == "auto" and rows < 2 and not is_sure.all():
+        return segments
+    problem = f"{rows:,} rows are blank, like padding or the unfilled part of a buffer"
+    place = found.index.place(segments, is_tail)
+    if _drops(found, "steps", place, problem, bool(is_sure.all() and not longest_elsewhere)):
+        return cols.take_all(segments, np.flatnonzero(~is_tail))
+    return segments
 
 
-def unfilled(evidence: Evidence, choice: str) -> Array:
-    """The segments to leave out, as the part of a replay buffer that was never written."""
-    segments = evidence.segments
-    is_blank = segments["is_blank"]
-    ends_file = np.append(np.diff(segments["file"]) != 0, True)
-    none = np.zeros(len(segments), bool)
-    if choice == "keep" or is_blank.all() or not (is_blank & ends_file).any():
-        return none
-    stretch = np.cumsum(~is_blank)
-    is_trailing = is_blank & np.isin(stretch, stretch[is_blank & ends_file])
-    # Without next observations, zeros in the middle may as well be real.
-    suspects = is_blank if segments["has_next"][is_blank].all() else is_trailing
-    is_first = suspects & ~np.append(False, suspects[:-1])
-    previous = segments[np.flatnonzero(is_first) - 1]
-    chain_breaks = previous["has_next"] & (previous["next_obs"] != segments["first_obs"][is_first])
-    is_sure = bool((previous["ended"] | chain_breaks).all()) and (suspects == is_blank).all()
-    rows = int(segments["length"][suspects].sum())
-    if rows < 2 and not is_sure and choice == "auto":
-        return none
-    finding = f"{rows} rows hold nothing but zeros, as the unfilled rows of a buffer do."
-    drops = _should_drop(evidence, segments, is_first, finding, choice, is_sure)
-    return suspects if drops else none
-
-
-def across_resets(evidence: Evidence, links: Links, zero_rewards: int, choice: str) -> Array:
+def across_resets(links: Links, found: Findings) -> Array:
     """The episodes whose first row to leave out, as a vector environment's step across a reset.
 
     That step starts from the final observation of the episode before, and has no reward.
     """
-    first = evidence.segments[links.first_segment]
-    last = evidence.segments[links.last_segment]
-    none = np.zeros(len(first), bool)
-    if choice == "keep" or not links.ordered or not last["ended"].any():
+    first = {name: links.segments[name][links.firsts] for name in ("actor", "number", "first_obs")}
+    is_unpaid = ~links.segments["first_is_paid"][links.firsts]
+    ended = links.segments["ended"][links.lasts]
+    none = np.zeros_like(ended)
+    if found.options.suspect_rows == "keep" or "reward" not in found.index.schema:
         return none
-    is_earliest = np.zeros(len(first), bool)
-    is_earliest[np.unique(first["agent"], return_index=True)[1]] = True
+    by_number = np.argsort(first["number"])
+    is_earliest = np.zeros_like(ended)
+    is_earliest[by_number[np.unique(first["actor"][by_number], return_index=True)[1]]] = True
     # A row that ends its episode is a real step, as each row of a log of single decisions is.
-    is_whole_episode = (links.lengths == 1) & last["ended"]
-    suspects = first["first_reward_is_zero"] & ~is_earliest & ~is_whole_episode
-    has_chain = bool(last["has_next"].any())
-    if has_chain:
-        final_obs = last["next_obs"][last["ended"] & last["has_next"]]
+    suspects = is_unpaid & ~is_earliest & ~((links.lengths == 1) & ended)
+    has_final_obs = links.segments["has_next"][links.lasts]
+    if has_final_obs.any():
+        final_obs = links.segments["next_obs"][links.lasts][ended & has_final_obs]
         true_starts = first["first_obs"][is_earliest]
         suspects &= np.isin(first["first_obs"], np.setdiff1d(final_obs, true_starts))
-        is_pattern = 2 * suspects.sum() >= last["ended"].sum()
+        is_pattern = 2 * suspects.sum() >= ended.sum()
     else:
-        is_pattern = np.array_equal(first["first_reward_is_zero"], ~is_earliest)
-    count = int(suspects.sum())
-    zero_share = (zero_rewards - count + 1) / (evidence.rows - count + 2)
-    is_unlikely = zero_share**count < _CHANCE
-    if not (count and is_pattern and (has_chain or is_unlikely)):
+        is_pattern = np.array_equal(is_unpaid, ~is_earliest)
+    is_unlikely = _is_unlikely(int(suspects.sum()), "no reward", links, found)
+    if not (ended.any() and suspects.any() and is_pattern and (has_final_obs.any() or is_unlikely)):
         return none
-    start = "from the last one's final observation, " if has_chain else ""
-    finding = (
-        f"an episode starts {start}with no reward, like the false step that a vector environment "
-        "logs across a reset."
+    problem = (
+        f"{suspects.sum():,} episodes start with no reward, like the false step that a vector "
+        "environment logs across a reset"
     )
-    is_sure = has_chain and is_unlikely
-    drops = _should_drop(evidence, first, suspects, finding, choice, is_sure)
-    return suspects if drops else none
+    place = found.index.place(cols.take_all(links.segments, links.firsts[suspects][:1]))
+    is_sure = bool(has_final_obs.any()) and is_unlikely
+    return suspects if _drops(found, "order", place, problem, is_sure) else none
 
 
-def placeholder(
-    evidence: Evidence, links: Links, zero_actions: int, is_vector: bool, choice: str
-) -> Placeholder | None:
-    """Finds the row with a dummy action of zeros, in logs that have T+1 rows for T steps."""
-    first = evidence.segments[links.first_segment]
-    last = evidence.segments[links.last_segment]
-    count = len(first)
-    # A discrete action may well be 0 by chance.
-    is_too_few = count < _FEWEST_EPISODES and not is_vector and choice == "auto"
-    if choice == "keep" or is_too_few or links.lengths.min() < 2:
+def has_final_rows(links: Links, found: Findings) -> bool:
+    """Whether each episode's last row is only its final observation, with a dummy action."""
+    segments, index = links.segments, found.index
+    if found.options.suspect_rows == "keep" or found.options.shift.get("action") == "late":
+        return False
+    if links.lengths.min() < 2 or (segments["has_next"] | segments["is_final"])[links.lasts].any():
+        return False
+    place = index.place(cols.take_all(segments, links.lasts[:1]))
+    names = [roles.plain(index.source(role)) for role in ("episode_start", "done", "terminated")]
+    if names == ["is_first", "is_last", "is_terminal"]:
+        problem = "in RLDS, the action in the row that 'is_last' marks was never taken"
+        return _drops(found, "steps", place, problem, is_sure=True)
+    value = _dummy_value(segments["last_dummy"][links.lasts], links, found)
+    if value is None:
+        return False
+    problem = (
+        f"every episode's last action is {value}, and hardly any other. That row may hold only the "
+        "final observation"
+    )
+    return _drops(found, "steps", place, problem, is_sure=False)
+
+
+def check_alignment(links: Links, found: Findings) -> None:
+    """Asks about actions and rewards that seem to be stored with the observation after them."""
+    segments, index, options = links.segments, found.index, found.options
+    if options.suspect_rows == "keep" or options.shift or links.lengths.max() < 2:
+        return
+    has_rewards = "reward" in index.schema
+    is_unpaid = has_rewards and not segments["first_is_paid"][links.firsts].any()
+    first_dummy = segments["first_dummy"][links.firsts]
+    place = index.place(segments)
+    # Values that go only by the step's number, as a counter does, say nothing of their alignment.
+    varies = {role: len(values) != 1 for role, values in index.tally.seconds.items()}
+    has_late_rewards = (
+        is_unpaid and varies["reward"] and _is_unlikely(len(first_dummy), "no reward", links, found)
+    )
+    value = _dummy_value(first_dummy, links, found) if varies["action"] else None
+    if has_late_rewards and first_dummy.all() and np.ptp(first_dummy) == 0:
+        value = DUMMIES[first_dummy[0] - 1]
+
+    is_paid_at_end = (segments["is_final"] & segments["first_is_paid"]).any()
+    is_paid_earlier = index.tally.rows["no reward"] < links.steps.sum()
+    if value is not None and not segments["has_next"].any():
+        answers = [late_answer("action", "reward")] if has_rewards else []
+        answers.insert(len(answers) if is_unpaid else 0, late_answer("action"))
+        problem = f"every episode's first action is {value}, as where there was none yet"
+        is_settled = options.suspect_rows == "drop"
+        found.ask("late", "steps", place, problem, [*answers, _KEEP], is_settled)
+    elif is_paid_at_end and is_paid_earlier and options.suspect_rows == "auto":
+        answers = [
+            late_answer("reward"),
+            Answer("it belongs to the last step, beside that step's own", _KEEP.options),
+            Answer("it means nothing", DROP),
+        ]
+        place = index.place(segments, segments["is_final"] & segments["first_is_paid"])
+        found.ask("late", "rewards", place, "a row with no action has a reward", answers, is_unpaid)
+    elif has_late_rewards and not segments["has_next"].any():
+        problem = "every episode's first reward is 0, and few others are"
+        found.ask("late", "rewards", place, problem, [late_answer("reward"), _KEEP])
+
+
+def _dummy_value(dummies: Array, links: Links, found: Findings) -> int | None:
+    """The dummy action that one row of each episode has, if few other rows have it."""
+    count = len(dummies)
+    # One number may well be 0 by chance.
+    is_vector = getattr(found.index.schema.get("action"), "ndim", 1) > 1
+    is_too_few = count < _FEWEST_EPISODES and not is_vector and found.options.suspect_rows == "auto"
+    if is_too_few or not dummies.all() or np.ptp(dummies) or links.lengths.min() < 2:
         return None
-    is_otherwise_rare = zero_actions - count < 0.01 * evidence.rows
-    if not is_otherwise_rare or (last["has_next"] | last["is_final"]).any():
-        return None
-    everywhere = np.ones(count, bool)
-    if first["first_action_is_zero"].all():
-        found = Placeholder.FIRST
-        finding = (
-            "every episode's first action is zero, and hardly any other. Actions and rewards may "
-            "be stored one step late, beside the observation that they led to."
-        )
-    elif last["last_action_is_zero"].all():
-        found = Placeholder.LAST
-        finding = (
-            "every episode's last action is zero, and hardly any other. That row may hold only "
-            "the final observation."
-        )
-    else:
-        return None
-    drops = _should_drop(evidence, first, everywhere, finding, choice, is_sure=False)
-    return found if drops else None
+    others = found.index.tally.rows[int(dummies[0])] - count
+    return DUMMIES[dummies[0] - 1] if others < min(count, 0.01 * links.rows) else None
 
 
-def _should_drop(
-    evidence: Evidence, segments: Array, where: Array, finding: str, choice: str, is_sure: bool
-) -> bool:
-    """Whether to leave the rows out. The user hears of it, unless they chose that themselves."""
-    if choice == "auto":
-        evidence.warn(segments, where, f"{finding} {_DROPPED if is_sure else _KEPT}")
-    return is_sure or choice == "drop"
+def _is_unlikely(count: int, tallied: str, links: Links, found: Findings) -> bool:
+    """Whether `count` given rows would hardly all have this by chance, going by the other rows."""
+    share = (found.index.tally.rows[tallied] - count + 1) / (links.rows - count + 2)
+    return bool(share < 0.5 and share**count < _CHANCE)
+
+
+def _drops(found: Findings, doubt: Doubt, place: str, problem: str, is_sure: bool) -> bool:
+    """Whether to leave the rows out. If neither the data nor the user has said, it asks."""
+    if is_sure or found.options.suspect_rows == "drop":
+        found.decisions.append(f"{problem}; such rows are no steps, as at {place}")
+        return True
+    answers: Sequence[Answer] = [Answer("such rows are no steps", DROP), _KEEP]
+    found.ask(problem, doubt, place, problem, answers)
+    return False

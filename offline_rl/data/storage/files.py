@@ -175,8 +175,13 @@ class File:
 
 
 def check_unchanged(files: Sequence[File]) -> None:
+    remote = [file for file in files if not file.storage.is_local]
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        list(pool.map(File.check_unchanged, files))
+        list(pool.map(File.check_unchanged, remote))
+    # Threads would take longer than these do.
+    for file in files:
+        if file.storage.is_local:
+            file.check_unchanged()
 
 
 def is_data(relative_path: str) -> bool:

@@ -115,6 +115,9 @@ class Storage:
         return f"{prefix}{place.repo_id}@{repo.sha}/{place.path_in_repo}".rstrip("/")
 
     def read(self, path: str) -> bytes:
+        if self.is_local:
+            with open(path, "rb") as stream:
+                return stream.read()
         return bytes(self.request("read", path, lambda: self.filesystem.cat_file(path)))
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pyarrow as pa
 from offline_rl.core import column_names
 from offline_rl.core.columns import Columns
 from offline_rl.core.specs import Array
-from offline_rl.data.options import ReadOptions
+from offline_rl.data.options import UNUSED, ReadOptions
 from offline_rl.data.tables import final_rows, roles, values
 
 # An extra column: whether the step lacks an action or a reward that the policy reads later on.
@@ -39,14 +39,14 @@ def as_steps(
     }
     dropped += [ours for ours in gaps if gaps[ours].all()]
     chosen = {
-        ours: theirs
+        ours: f"-{theirs}" if roles.is_opposite(ours, sources, options) else theirs
         for ours, theirs in sources.items()
         if ours not in dropped and (is_read[ours] or ours in options.columns)
     }
-    unused = set(roles.used(sources, dropped)) - set(roles.used(chosen, chosen))
+    unused = set(roles.used(sources, dropped)) - set(roles.used(sources, chosen))
     kept = {name: column for name, column in table.items() if name not in unused}
     for ours in gaps.keys() & chosen.keys():
-        for name in kept.keys() & roles.names_of(chosen[ours]):
+        for name in kept.keys() & roles.names_of(sources[ours]):
             kept[name] = values.with_stand_ins(kept[name], ~gaps[ours])
 
     present = set(map(column_names.root, chosen))
@@ -62,6 +62,8 @@ def as_steps(
         added["terminated"] = np.ones(count, bool)
     kept |= {f"@{ours}": column for ours, column in added.items()}
     chosen |= {ours: f"@{ours}" for ours in added}
+    if UNUSED in options.columns:
+        chosen[UNUSED] = roles.names_of(options.columns[UNUSED])
     return kept, options.replace(columns=chosen)
 
 
@@ -73,7 +75,7 @@ def _gaps(table: Table, source: str | list[str], count: int) -> Array:
 
 def keys(table: Table, options: ReadOptions, place: str) -> Columns:
     """The columns that may identify a row: all with one value a row, but for the observations."""
-    left_out = observation_columns(table, options, place)
+    left_out = observation_columns(table, options, place) | {roles.INDEX}
     found = {name: _as_arrow(column) for name, column in table.items() if name not in left_out}
     return {name: column for name, column in found.items() if column is not None}
 

@@ -42,6 +42,14 @@ def typed(texts: pa.Array, is_id: bool) -> Any:
     return texts
 
 
+def has_leading_zeros(texts: pa.Array) -> bool:
+    """Whether some cell is a code such as `007`."""
+    padded = texts.filter(
+        pc.and_(pc.starts_with(texts, "0"), pc.greater(pc.binary_length(texts), 1))
+    )
+    return bool(pc.any(pc.ascii_is_decimal(padded)).as_py())
+
+
 def has_marked_numbers(texts: pa.Array) -> bool:
     """Whether some cell is a number with a decimal comma, or with its thousands apart."""
     pattern = r"^[-+]?[\d.]*[,' \x{a0}\x{202f}]\d[\d.,' eE+-]*$"

@@ -10,10 +10,10 @@ from offline_rl.core import column_names
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError, MalformedError, UserError
 from offline_rl.core.specs import Array
-from offline_rl.data.blocks import CLOCK, HAS_NEXT, IS_FINAL
-from offline_rl.data.options import ReadOptions
+from offline_rl.data.blocks import HAS_NEXT, IS_FINAL
+from offline_rl.data.options import UNUSED, ReadOptions
 from offline_rl.data.reading import INDEX, NUMBER, Reading, is_time
-from offline_rl.data.tables import clocks, final_rows, flags, kinds, roles, scalars, times, values
+from offline_rl.data.tables import final_rows, flags, hints, kinds, roles, scalars, times, values
 from offline_rl.data.tables.features import FeatureReader, in_column, with_printed_parsed
 
 _SCALARS: dict[str, Callable[[Column], Array]] = {
@@ -24,21 +24,24 @@ _SCALARS: dict[str, Callable[[Column], Array]] = {
     "episode_start": scalars.to_flags,
     "discount": scalars.to_finite,
     "t": scalars.to_finite,
+    "order_by": scalars.to_finite,
     "episode_id": scalars.to_ids,
+    "env_id": scalars.to_ids,
     "agent": scalars.to_ids,
     "policy": scalars.to_ids,
     "action_prob": scalars.to_scalars,
     "action_logp": scalars.to_scalars,
 }
+_LATE_REWARD_ADVICE = (
+    "If it is an episode's first row, and each row has the reward that led to it, add --shift "
+    "reward=late (shift=). Otherwise repair it, or leave it out with --skip-bad (skip_bad=True)."
+)
+# An order of several numbers, such as a year and a month, takes this many values of each later one.
+_ORDER_RADIX = 2**16
 
 
 class UnfitColumnError(Exception):
-    """A column's values do not fit the role that its name suggests."""
-
-    def __init__(self, source: str, warning: str | None = None) -> None:
-        super().__init__(source, warning)
-        self.source = source
-        self.warning = warning
+    """A column's values do not fit the role that its name suggests. The argument is its name."""
 
 
 class Converter:
@@ -52,10 +55,9 @@ class Converter:
         self._count = count
         self._options = options
         self._is_final = final_rows.find(table, sources, count)
+        self._lacks_reward = np.zeros(count, bool)
         self._left_out: dict[str, str] = {}
-        self._clock: tuple[str, ...] = ()
         self._features = FeatureReader(options)
-        self.warnings: list[str] = []
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -71,8 +73,8 @@ class Converter:
             if role in ("obs", "action"):
                 steps |= self._features.read(ours, source, self._columns_of(ours))
             elif roles.has_role(ours):
-                steps |= self._read_scalar(ours, source)
-            elif self._options.wants(ours) or roles.plain(ours) in roles.ENVIRONMENT:
+                steps |= self._read_role(ours, roles.names_of(source))
+            elif self._options.wants(ours):
                 steps |= self._read_extra(ours, source)
         required = ("obs",) if self._is_final.all() else ("obs", "action")
         for role in required:
@@ -81,10 +83,16 @@ class Converter:
         self._add_next_obs(steps)
         self._check_lengths(steps)
         flags.settle(steps, self._table, self._count)
-        steps.setdefault("episode_start", np.zeros(self._count, bool))
+        steps["episode_start"] = steps.get("episode_start", False) | self._lacks_reward
         steps[IS_FINAL] = self._is_final
-        if self._options.is_indexing and "t" not in steps:
-            self._add_clock(steps)
+        if self._options.shift.get("action") == "late":
+            # No action led to an episode's first observation.
+            steps["episode_start"] = steps["episode_start"] | self._is_final
+            steps[IS_FINAL] = np.zeros(self._count, bool)
+        if "order_by" in steps:
+            steps["t"] = steps.pop("order_by")
+        if self._options.is_indexing:
+            steps |= self._hints()
         return steps
 
     def reading(self) -> Reading:
@@ -97,8 +105,11 @@ class Converter:
         nested = [ours for ours in self.sources if column_names.root(ours) in roles.NESTED]
         with_role = set(roles.used(self.sources, nested))
         with_role.update(*found.values())
-        extras = [name for name in self._table if name not in with_role]
-        return Reading(found, self.kinds, tuple(extras), self._left_out, clock=self._clock)
+        extras = [name for name in self._table if name not in {*with_role, roles.INDEX}]
+        for role in found.keys() & _SCALARS.keys():
+            if roles.is_opposite(role, self.sources, self._options):
+                found[role] = (f"-{self.sources[role]}",)
+        return Reading(found, self.kinds, tuple(extras), self._left_out)
 
     def _columns_of(self, ours: str) -> dict[str, Any]:
         """The source columns. Where final rows have no value, another row's stands in."""
@@ -107,41 +118,75 @@ class Converter:
             return dict(values.with_stand_ins(columns, ~self._is_final))
         return columns
 
-    def _read_scalar(self, ours: str, source: str | list[str]) -> Columns:
-        names = roles.names_of(source)
-        if ours == "t" and len(names) == 2:
+    def _read_role(self, role: str, names: list[str]) -> Columns:
+        """A role with one value a row. An id or an order may be made of several columns."""
+        takes_several = role in (*roles.IDS, "t", "order_by")
+        if role not in _SCALARS or (len(names) > 1 and not takes_several):
+            raise UserError(f"'{column_names.root(role)}' takes one column, but got {names}.")
+        parts = [self._read_scalar(role, name) for name in names]
+        for name, part in zip(names, parts, strict=True):
+            if part is None and len(names) > 1:
+                raise in_column(name, BadRowError(0, "the column is empty"))
+        column = parts[0]
+        for name, part in zip(names[1:], parts[1:], strict=True):
+            column = self._joined(role, column, part, name)
+        if column is None:
+            return {}
+        if roles.is_opposite(role, self.sources, self._options):
+            column = ~column if column.dtype == bool and role != "reward" else 0.0 - column
+        return {role: column}
+
+    def _joined(self, role: str, first: Any, second: Any, second_source: str) -> Any:
+        if role in roles.IDS:
+            return np.char.add(np.char.add(first.astype(str), "/"), second.astype(str))
+        if is_time(self.kinds[second_source]):
             # A date, and a time of day.
-            date, time = (self._read_scalar(ours, name).get(ours) for name in names)
-            if date is None or time is None:
-                empty = names[0] if date is None else names[1]
-                raise in_column(empty, BadRowError(0, "the column is empty"))
-            if all(is_time(self.kinds[name]) for name in names):
-                return {ours: date + time}
-        if len(names) > 1 or ours not in _SCALARS:
-            raise UserError(f"'{column_names.root(ours)}' takes one column, but got {names}.")
-        name = names[0]
+            return first + second
+        is_odd = (second < 0) | (second >= _ORDER_RADIX)
+        if is_odd.any():
+            problem = f"expected a number from 0 to {_ORDER_RADIX - 1}, as a later part of an order"
+            raise in_column(second_source, BadRowError(int(is_odd.argmax()), problem))
+        return first * float(_ORDER_RADIX) + second
+
+    def _read_scalar(self, ours: str, name: str) -> Any:
+        """The column's values, or None if it has none."""
         raw = self._columns_of(ours)[name]
         present = values.present_rows(raw)
         if present is not None and not present.any():
-            return {}
+            return np.zeros(self._count) if ours == "reward" and self._is_final.all() else None
         is_loose = roles.plain(name) in (*roles.LOOSE_NAMES, "discount", "discounts")
         is_loose = is_loose and not roles.is_chosen(name, self._options)
         try:
-            if present is not None and ours in (*roles.FLAGS, "episode_start"):
+            if ours == "reward":
+                column = self._rewards(name, raw)
+            elif present is not None and ours in (*roles.FLAGS, "episode_start"):
                 column = self._sparse_flags(ours, name, raw, present)
             else:
                 column = self._scalar(ours, name, raw)
         except BadRowError as error:
-            if not is_loose:
-                raise in_column(name, error) from error
-            if ours in ("agent", "discount"):
-                # These often mean something else, so it is no sign of damage.
+            if is_loose:
                 raise UnfitColumnError(name) from None
-            warning = f"The column '{name}' is not read as '{ours}': {error}."
-            raise UnfitColumnError(name, warning) from None
+            raise in_column(name, error) from error
         if is_loose and not self._fits(ours, raw, column):
             raise UnfitColumnError(name)
-        return {ours: column}
+        return column
+
+    def _rewards(self, source: str, raw: Any) -> Array:
+        """A row with no action may lack one, and so may an episode's first if rewards are late."""
+        is_late = self._options.shift.get("reward") == "late"
+        may_lack = is_late or self._is_final.any()
+        lacks = final_rows.is_missing(raw, self._count) if may_lack else self._is_final
+        lacks = lacks & (self._is_final | is_late)
+        if is_late:
+            self._lacks_reward = lacks & ~self._is_final
+        try:
+            if not lacks.any():
+                return self._scalar("reward", source, raw)
+            if lacks.all():
+                return np.zeros(self._count)
+            return self._scalar("reward", source, values.with_stand_ins(raw, ~lacks)) * ~lacks
+        except values.MissingValueError as error:
+            raise BadRowError(error.row, error.problem, _LATE_REWARD_ADVICE) from error
 
     def _fits(self, role: str, raw: Any, column: Array) -> bool:
         if role == "discount":
@@ -154,14 +199,15 @@ class Converter:
     def _scalar(self, role: str, source: str, raw: Any) -> Array:
         if role in roles.IDS and pa.types.is_decimal(getattr(raw, "type", pa.null())):
             raw = scalars.exact_decimals(raw)
-        columns = values.to_columns(role, raw, keep_times=role == "t")
+        columns = values.to_columns(role, raw, keep_times=role in ("t", "order_by"))
         if role not in roles.IDS:
             columns = with_printed_parsed(columns)
         if list(columns) != [role]:
             found = f"the part '{next(iter(columns))}'" if columns else "none"
             hint = "from pandas, write JSON with orient='records'"
             raise BadRowError(0, f"expected one value, but found {found} ({hint})")
-        column = self._step_index(source, columns[role]) if role == "t" else columns[role]
+        is_order = role in ("t", "order_by")
+        column = self._step_index(source, columns[role]) if is_order else columns[role]
         return _SCALARS[role](column)
 
     def _step_index(self, source: str, column: Column) -> Column:
@@ -194,15 +240,9 @@ class Converter:
                 return {ours: np.column_stack(numbers)}
             present = values.present_rows(raws[source])
             if present is None or present.any():
-                return values.to_columns(ours, raws[source])
+                return values.to_columns(ours, raws[source], keep_missing=True)
         except BadRowError:
-            self._left_out |= dict.fromkeys(raws, "it has gaps or unlike values")
-            # A user who picks the observation's columns does not miss the others.
-            was_passed_over = "obs" in self._options.columns and ours not in self._options.columns
-            if column_names.root(ours) not in ("info", "infos") and not was_passed_over:
-                self.warnings.append(
-                    f"The extra column '{ours}' is left out: it has gaps or unlike values."
-                )
+            self._left_out |= dict.fromkeys(raws, "its values are unlike each other")
         return {}
 
     def _add_next_obs(self, steps: Columns) -> None:
@@ -243,17 +283,21 @@ class Converter:
                     f"expected {self._count} rows of '{source}', but found {len(column)}"
                 )
 
-    def _add_clock(self, steps: Columns) -> None:
+    def _hints(self) -> Columns:
+        """Columns that the user named are not watched, unless as part of the observation."""
+        role_of = roles.roles_by_source(self.sources)
         unused = {
             name: raw
             for name, raw in self._table.items()
-            if self.sources.get(name) == name and not roles.has_role(name)
+            if name not in role_of and not roles.is_chosen(name, self._options)
         }
-        clock = clocks.find(unused, self._features.settled_kind, self.warnings)
-        if clock is not None:
-            steps[CLOCK] = clock.seconds
-            self._clock = tuple(clock.kinds)
-            self.kinds.update(clock.kinds)
+        said_unused = roles.names_of(self._options.columns.get(UNUSED, ()))
+        observed = {
+            name: self._table[name]
+            for name, role in role_of.items()
+            if role == "obs" and name not in said_unused
+        }
+        return hints.watched(unused, observed)
 
 
 def _shape_or_type(column: Column) -> str:

@@ -123,6 +123,8 @@ def in_column(source: str, error: BadRowError, advice: str | None = None) -> Bad
     problem = f"column '{source}': {error.problem}"
     if isinstance(error, times.AmbiguousDatesError):
         return times.AmbiguousDatesError(error.row, problem, times.format_advice(source))
+    if isinstance(error, kinds.FileNamesError):
+        return kinds.FileNamesError(0, problem, str(error.advice).replace("SOURCE", source))
     return BadRowError(error.row, problem, advice or error.advice)
 
 

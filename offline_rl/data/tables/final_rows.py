@@ -12,37 +12,28 @@ from offline_rl.core import column_names
 from offline_rl.core.specs import Array
 from offline_rl.data.tables import roles, values
 
-# The roles in which a final row still has a value.
-_ROLES = ("obs", "t", "episode_start", *roles.IDS, *roles.FLAGS)
+# The roles in which a final row may still have a value.
+_ROLES = ("obs", "reward", "t", "order_by", "episode_start", *roles.IDS, *roles.FLAGS)
 
 
 def have(ours: str) -> bool:
     """Whether final rows have a value in this column."""
-    return column_names.root(ours) in _ROLES or roles.plain(ours) in roles.ENVIRONMENT
+    return column_names.root(ours) in _ROLES
 
 
 def find(table: Mapping[str, Any], sources: roles.Sources, count: int) -> Array:
-    """The rows with no action, and no reward that an action could have earned."""
+    """The rows with no action."""
     actions = [table[name] for name in roles.used(sources, column_names.under("action", sources))]
     no_action = is_missing(actions[0], count)
     if not no_action.any():
         return no_action
     for action in actions[1:]:
         no_action &= is_missing(action, count)
+    if values.present_rows(actions[0]) is not None:
+        return no_action
     # A NaN may as well be a policy's fault, unless the reward is missing too.
-    is_nan = values.present_rows(actions[0]) is None
-    if "reward" not in sources:
-        return np.zeros(count, bool) if is_nan else no_action
-    rewards = table[roles.names_of(sources["reward"])[0]]
-    no_reward = is_missing(rewards, count)
-    if not is_nan:
-        for row in np.flatnonzero(no_action & ~no_reward):
-            no_reward[row] = _is_zero(rewards[row])
-    return no_action & no_reward
-
-
-def _is_zero(value: Any) -> bool:
-    return bool(np.all((value.as_py() if isinstance(value, pa.Scalar) else value) == 0))
+    rewards = table[roles.names_of(sources["reward"])[0]] if "reward" in sources else None
+    return no_action & is_missing(rewards, count)
 
 
 def is_missing(raw: Any, count: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_rl.core.columns import Column
 from offline_rl.core.errors import BadRowError
-from offline_rl.data.reading import CATEGORY, NUMBER, TIME, is_time, is_time_format
+from offline_rl.data.reading import CATEGORY, NUMBER, PICTURE, TIME, is_time, is_time_format
 from offline_rl.data.tables import amounts, scalars, times, values
 
 # A block may hold too little to tell: no value at all, or only words such as `yes` and `no`.
@@ -20,7 +20,15 @@ _FLAG_PAIRS = ({"true", "false"}, {"yes", "no"})
 _LETTER_PAIRS = ({"t", "f"}, {"y", "n"})
 # With separators, a currency or a percent sign.
 _FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£¥]? ?[-+]?\d[\d.,' \xa0]*[%$€£¥]?\)?")
+_PICTURE_FILE = re.compile(r".+\.(png|jpe?g|bmp|gif|p[gp]m|tiff?|webp)")
+_OTHER_FILE = re.compile(r".+\.(np[yz]|pt|pkl|h5|hdf5|mp4|avi|wav|bin|pcd|ply|exr|dcm|json|csv)")
+BASE64_PICTURE = re.compile(r"(?P<header>data:image/\w+;base64,)?(iVBORw0KGgo|/9j/)")
+_ZERO_PADDED = re.compile(r"0\d+")
 _MOST_VALUES_TRIED = 10_000
+
+
+class FileNamesError(BadRowError):
+    """An observation is only the name of the file that holds it."""
 
 
 def kind_of(column: Column, settled: str | None, is_action: bool = False) -> str | None:
@@ -51,6 +59,19 @@ def _infer(column: Column, is_action: bool) -> str | None:
         return BLANK
     if words <= {"true", "false"} or (not is_action and _are_flags(words)):
         return YES_OR_NO
+    if is_action and any(map(_ZERO_PADDED.fullmatch, words)):
+        return CATEGORY
+    if not is_action and all(map(_PICTURE_FILE.fullmatch, words)):
+        return PICTURE
+    if not is_action and BASE64_PICTURE.match(distinct[0]):
+        return PICTURE
+    if not is_action and all(map(_OTHER_FILE.fullmatch, words)):
+        raise FileNamesError(
+            0,
+            f"it holds names of files, such as {distinct[0][:80]!r}, and only pictures are loaded",
+            "Load them in a function of your own, and give that to read as to_steps=. If the names "
+            "are only labels, read them with --kind SOURCE=category (kinds=).",
+        )
     time_format = None if is_action else times.find_format(column)
     if time_format is not None:
         return time_format
@@ -64,7 +85,7 @@ def convert(column: Column, kind: str | None, keep_missing: bool) -> Column:
     """Text for a category, and numbers for the rest."""
     if kind is None or (kind == BLANK and not values.is_text(column)):
         return column
-    if kind in (CATEGORY, BLANK):
+    if kind in (CATEGORY, BLANK, PICTURE):
         return scalars.to_text(column)
     if times.is_temporal(column):
         return times.to_seconds(column)

@@ -95,7 +95,7 @@ def _for_all_steps(parent: Record, options: ReadOptions) -> dict[str, Any]:
             continue
         role = roles.role_named(name)
         is_usual = role in _INHERITED_ROLES and roles.plain(name) != "episodes"
-        if is_usual or roles.plain(name) in roles.ENVIRONMENT or roles.is_chosen(name, options):
+        if is_usual or roles.is_chosen(name, options):
             found[name] = value
     has_id = any(roles.role_named(name) == "episode_id" for name in found)
     has_own_steps = any(_starts_with_step(child, options) for child in parent.values())

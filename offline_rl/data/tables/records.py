@@ -11,8 +11,9 @@ import pyarrow as pa
 from offline_rl.core.errors import MalformedError, UserError
 from offline_rl.core.specs import Array
 from offline_rl.data.bad_records import parsing, skipping
-from offline_rl.data.blocks import Block, ReadWarning
+from offline_rl.data.blocks import Block
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.reading import Reading
 from offline_rl.data.tables import batches, nesting, roles, steps, values
 from offline_rl.data.tables.batches import Record
 
@@ -20,6 +21,7 @@ from offline_rl.data.tables.batches import Record
 Numbered = tuple[int, Any]
 # A step has one number in each of these, so a list there means several steps.
 _ONE_A_STEP = ("reward", "t", *roles.FLAGS)
+_DEMONSTRATIONS = "a record is several steps, by its shapes; if it is one, add a column 't'"
 
 
 class NoStepsError(MalformedError):
@@ -42,7 +44,10 @@ class Classifier:
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
-        self._chosen = {roles.plain(str(source)): role for role, source in options.columns.items()}
+        self._chosen = {
+            roles.plain(str(source).removeprefix("-")): role
+            for role, source in options.columns.items()
+        }
         # Most records have the keys of the one before.
         self._keys: Any = None
         self._key_of: dict[str, str] = {}
@@ -122,7 +127,7 @@ def read_records(
                 yield from skipping(_read_container(record, f"{label} {number}", options), options)
         else:
             if content is Content.DEMONSTRATION:
-                yield _demonstration_warning(label)
+                yield Reading(decisions=(_DEMONSTRATIONS,))
             for number, record in group:
                 blocks = batches.read_batch(_unwrapped(record), label, number, options, opens)
                 yield from skipping(blocks, options)
@@ -187,10 +192,3 @@ def _nested_rows(obs: Any) -> int:
     """How many observations this would be, if it is a list of them."""
     is_nested = isinstance(obs, list) and obs and isinstance(obs[0], list | dict)
     return len(obs) if is_nested else 0
-
-
-def _demonstration_warning(label: str) -> ReadWarning:
-    return ReadWarning(
-        f"{label.partition(', ')[0]}: with no reward or step index to tell, each record is read "
-        "as several steps. If it is one, add a column 't'."
-    )

@@ -1,20 +1,25 @@
 """Which of a table's columns are the observation, the action and so on, going by their names."""
 
+import fnmatch
 import functools
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, abridged
-from offline_rl.data.options import ColumnChoices, ReadOptions
+from offline_rl.data.options import UNUSED, ColumnChoices, ReadOptions
+from offline_rl.data.options import names_of as names_of
 
 # Before Gymnasium, a time limit set `done` and left its mark in the step's info.
 TIME_LIMIT_MARKS = ("timelimit.truncated", "info.timelimit.truncated", "infos.timelimit.truncated")
-# Extra columns that tell apart the environments of a vectorised logger.
-ENVIRONMENT = ("env_id", "env_index", "env_idx")
 FLAGS = ("terminated", "truncated", "done")
-IDS = ("episode_id", "agent", "policy")
+# Each agent, policy and environment has episodes of its own.
+ACTORS = ("agent", "policy", "env_id")
+IDS = ("episode_id", *ACTORS)
+# A DataFrame's index, or the first column of a CSV file if that has no name.
+INDEX = "@index"
 
 # For each role, in order of preference. Case, spaces and hyphens do not count, and `/` is `.`.
 USUAL_NAMES = {
@@ -41,6 +46,9 @@ USUAL_NAMES = {
         "trajectory_id", "traj_id", "traj_ids", "collector.traj_ids",
     ),
     "t": ("t", "step", "frame_index", "step_index", "timestep"),
+    # It only sorts the rows, where `t` also shows gaps.
+    "order_by": (),
+    "env_id": ("env_id", "env_index", "env_idx"),
     "agent": ("agent_index", "agent_id", "agent"),
     "policy": ("module_id", "policy_id", "policy"),
     "action_prob": ("action_prob",),
@@ -50,12 +58,14 @@ USUAL_NAMES = {
 # stays an extra column either way.
 LOOSE_NAMES = frozenset({
     "rew", "rews", "is_terminal", "episode_terminals", "is_last", *USUAL_NAMES["episode_start"],
-    "traj_ids", "collector.traj_ids", "agent", "policy",
+    "traj_ids", "collector.traj_ids", "agent", "policy", "env_index", "env_idx",
 })  # fmt: skip
 # Connectors write these for the model, so a stored column of that name must not reach it unasked.
 _RESERVED = ("prev_action", "prev_reward", "state_in", "next_state_in", "chunk_mask")
 # The roles whose value can have several columns.
 NESTED = ("obs", "next_obs", "action")
+# For these, `-SOURCE` is the column's opposite: a flag negated, an order reversed, a cost.
+_SIGNED = (*FLAGS, "episode_start", "t", "order_by", "reward")
 # A folder named `step=500` is mostly a checkpoint's, and one named `reward=dense` a variant's.
 _ROLES_OF_FOLDER_KEYS = (*IDS, "action", *FLAGS)
 _NEXT_OBS_PATTERNS = ("next.{}", "next_{}", "{}_next", "new_{}")
@@ -72,7 +82,7 @@ class MissingColumnError(DataError):
     lacks_both = True
 
 
-class _Question(NamedTuple):
+class _Request(NamedTuple):
     """All that the roles depend on, in a form that can be cached."""
 
     found: tuple[str, ...]
@@ -93,9 +103,9 @@ def resolve(found: Iterable[str], options: ReadOptions, place: str) -> Sources:
     )
     keys = tuple(key for key in options.folder_keys if key not in own)
     required = options.acting.reads - {"action", "reward"} if options.acting else None
-    question = _Question(own, chosen, options.roleless, keys, options.policy is not None, required)
+    request = _Request(own, chosen, options.roleless, keys, options.policy is not None, required)
     try:
-        return dict(_resolve(question))
+        return dict(_resolve(request))
     except DataError as error:
         error.args = (f"{place}: {error}",)
         raise
@@ -127,10 +137,6 @@ def extra_name(name: str, sources: Sources) -> str:
     return f"extra_{name}" if is_ours or name in sources else name
 
 
-def names_of(source: str | Sequence[str]) -> list[str]:
-    return [source] if isinstance(source, str) else list(source)
-
-
 def used(sources: Sources, ours: Iterable[str]) -> list[str]:
     """The table's columns behind some of ours."""
     return [theirs for name in ours for theirs in names_of(sources[name])]
@@ -152,7 +158,20 @@ def is_chosen(source: str, options: ReadOptions) -> bool:
 
 def chosen_names(options: ReadOptions) -> list[str]:
     """The table's columns that the user named."""
-    return [name for source in options.columns.values() for name in names_of(source)]
+    names = [name for source in options.columns.values() for name in names_of(source)]
+    return [name.removeprefix("-") for name in names]
+
+
+def is_opposite(role: str, sources: Sources, options: ReadOptions) -> bool:
+    """Whether the user chose `-SOURCE` for this role."""
+    return options.columns.get(role) == f"-{sources[role]}"
+
+
+def matching(pattern: str, found: Iterable[str]) -> list[str]:
+    """The names that a pattern such as `joint_*` matches, in an order that all files share."""
+    wildcard = plain(pattern).replace("[", "[[]")
+    names = [name for name in found if fnmatch.fnmatchcase(plain(name), wildcard)]
+    return sorted(names, key=column_names.natural_key)
 
 
 @functools.lru_cache(4096)
@@ -184,55 +203,86 @@ def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
 _ROLE_BY_NAME = {name: role for role, names in USUAL_NAMES.items() for name in names}
 
 
-# A file with one batch a line asks the same question for every line.
+# A file with one batch a line asks the same request for every line.
 @functools.lru_cache(256)
-def _resolve(question: _Question) -> Sources:
-    found = [*question.found, *question.folder_keys]
-    sources: Sources = {}
-    for ours, theirs in question.chosen:
-        try:
-            sources |= _chosen(ours, theirs, found)
-        except MissingColumnError:
-            if question.required is None or column_names.root(ours) in question.required:
-                raise
+def _resolve(request: _Request) -> Sources:
+    found = [*request.found, *request.folder_keys]
+    sources = _chosen_sources(request, found)
     chosen = set(used(sources, sources))
 
     for role in USUAL_NAMES:
-        if not column_names.under(role, sources):
-            sources |= _by_name(role, sources, question)
+        if not column_names.under(role, sources) and not (role == "t" and "order_by" in sources):
+            sources |= _by_name(role, sources, request)
     needed = ["obs", "action"]
-    if question.required:
-        needed = [role for role in needed if role in question.required]
+    if request.required:
+        needed = [role for role in needed if role in request.required]
     absent = [role for role in needed if not column_names.under(role, sources)]
     if absent:
         role = absent[0]
+        example = next(
+            (f"{name}_*" for name in USUAL_NAMES[role] if matching(f"{name}_*", found)), ""
+        )
+        advice = f", such as {shlex.quote(f'{role}={example}')}" if example else ""
         error = MissingColumnError(
             f"expected a column for '{role}', named {' or '.join(USUAL_NAMES[role][:3])}. "
             f"The columns are: {listing(found)}. Name it with --column {role}=SOURCE "
-            f"(columns={{'{role}': SOURCE}})."
+            f"(columns={{'{role}': SOURCE}}){advice}."
         )
         error.lacks_both = absent == needed
         raise error
 
-    taken = set(used(sources, sources))
+    taken = {INDEX, *used(sources, sources)}
     for name in found:
         if name not in taken or (plain(name) in LOOSE_NAMES and name not in chosen):
             sources[extra_name(name, sources)] = name
     return sources
 
 
-def _chosen(ours: str, theirs: str | tuple[str, ...], found: Sequence[str]) -> Sources:
+def _chosen_sources(request: _Request, found: Sequence[str]) -> Sources:
+    """The user's choices. A column that is also said to be unused keeps no role but a feature's."""
+    choices = {ours: theirs for ours, theirs in request.chosen if ours != UNUSED}
+    named = {plain(name.removeprefix("-")) for each in choices.values() for name in names_of(each)}
+    sources: Sources = {}
+    for ours, theirs in choices.items():
+        # A wildcard takes no column that has another role.
+        is_free = {name: role_named(name) in (None, ours) for name in found}
+        free = [name for name in _not_unused(found, request) if is_free[name]]
+        free = [name for name in free if plain(name) not in named and name != INDEX]
+        try:
+            sources |= _chosen(ours, theirs, found, free)
+        except MissingColumnError:
+            if request.required is None or column_names.root(ours) in request.required:
+                raise
+    if "env_id" in sources and sources["env_id"] == sources.get("episode_id"):
+        del sources["episode_id"]
+    return {
+        ours: theirs
+        for ours, theirs in sources.items()
+        if column_names.root(ours) in ("obs", "action") or _not_unused(names_of(theirs), request)
+    }
+
+
+def _not_unused(names: Iterable[str], request: _Request) -> list[str]:
+    patterns = names_of(dict(request.chosen).get(UNUSED, ()))
+    unused = {name for pattern in patterns for name in matching(pattern, request.found)}
+    return [name for name in names if name not in unused]
+
+
+def _chosen(
+    ours: str, theirs: str | tuple[str, ...], found: Sequence[str], free: Sequence[str]
+) -> Sources:
+    """`free` are the columns that a wildcard may match."""
     if isinstance(theirs, str):
-        matched = _match(ours, theirs, found)
-        if not matched:
-            raise _no_such_column(ours, theirs, found)
-        return matched
+        is_opposite = ours in _SIGNED and theirs not in found
+        if matched := _match(ours, theirs.removeprefix("-") if is_opposite else theirs, found):
+            return matched
     names = []
-    for name in theirs:
+    for name in names_of(theirs):
         same = _same_name(name, found, ours)
-        if same is None:
+        matches = [same] if same else matching(name, free)
+        if not matches:
             raise _no_such_column(ours, name, found)
-        names.append(same)
+        names += matches
     return {ours: names}
 
 
@@ -242,23 +292,23 @@ def _no_such_column(ours: str, theirs: str, found: Sequence[str]) -> DataError:
     )
 
 
-def _by_name(role: str, sources: Sources, question: _Question) -> Sources:
+def _by_name(role: str, sources: Sources, request: _Request) -> Sources:
     """The columns that have one of the role's usual names, and no role yet."""
-    taken = {*used(sources, sources), *question.roleless}
-    free = [name for name in question.found if name not in taken]
+    taken = {*used(sources, sources), *request.roleless}
+    free = [name for name in _not_unused(request.found, request) if name not in taken]
     if role == "next_obs" and (counterparts := _next_obs_like_obs(sources, free)):
         return counterparts
     names = USUAL_NAMES[role]
-    if role in FLAGS and any(plain(name) == "next.terminated" for name in question.found):
+    if role in FLAGS and any(plain(name) == "next.terminated" for name in request.found):
         # TorchRL's flags outside `next` describe the observation before the step.
         names = names[:1]
-    if role == "policy" and not question.chooses_policy:
+    if role == "policy" and not request.chooses_policy:
         # In an A/B test it may change with every step, and must not cut the episodes.
         names = tuple(name for name in names if name not in LOOSE_NAMES)
 
     candidates = [free]
     if role in _ROLES_OF_FOLDER_KEYS:
-        candidates.append([key for key in question.folder_keys if key not in taken])
+        candidates.append([key for key in request.folder_keys if key not in taken])
     matches = (_match(role, name, columns) for columns in candidates for name in names)
     return next(filter(None, matches), {})
 

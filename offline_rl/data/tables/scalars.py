@@ -72,8 +72,8 @@ def to_scalars(column: Column) -> Array:
         raise BadRowError(
             0,
             f"expected one number, but found shape {list(numbers.shape[1:])}",
-            "If that is an axis of environments or of steps, reshape the arrays to one row a step, "
-            "and give them to from_arrays with an episode_id.",
+            "If arrays have an axis of episodes or environments, say which axis is time, with "
+            "--time-axis 0 or 1 (time_axis=).",
         )
     return numbers.reshape(len(numbers))
 

@@ -16,7 +16,7 @@ from offline_rl.data.bad_records import BadRecordError, skip_or_raise
 from offline_rl.data.blocks import HAS_NEXT, Block, ReadWarning, origin
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import NUMBER, Reading
-from offline_rl.data.tables import acting, parts, roles, times
+from offline_rl.data.tables import acting, hints, kinds, parts, roles, times
 from offline_rl.data.tables.converter import Converter, UnfitColumnError
 from offline_rl.data.tables.fragments import fragments
 
@@ -52,13 +52,13 @@ def to_steps(
         try:
             yield from _blocks(converter, label, rows[own_rows], options, opens and not span.start)
         except UnfitColumnError as unfit:
-            options = options.replace(roleless=options.roleless | {unfit.source})
-            yield Reading(roleless={unfit.source: unfit.warning})
+            options = options.replace(roleless=options.roleless.union(unfit.args))
+            yield Reading(roleless=frozenset(unfit.args))
             pending.append(span)
         except BadRowError as error:
             bad = span.start + error.row
             fault = BadRecordError(f"{label} {rows[bad]}, {error}", error.advice)
-            if isinstance(error, times.AmbiguousDatesError):
+            if isinstance(error, times.AmbiguousDatesError | kinds.FileNamesError):
                 raise DataError(str(fault)) from error
             warning = skip_or_raise(fault, options)
             pending += [range(bad + 1, span.stop), warning, range(span.start, bad)]
@@ -92,7 +92,11 @@ def _converter(table: Mapping[str, Any], label: str, count: int, options: ReadOp
 
 def _with_folder_keys(table: Mapping[str, Any], count: int, options: ReadOptions) -> dict[str, Any]:
     """The table, with a constant column for each `key=value` folder that its file is in."""
-    keys = {key: pa.repeat(value, count) for key, value in options.folder_keys.items()}
+    keys = {
+        # Files that are read as one table have a value for each row already.
+        key: value if isinstance(value, pa.Array) else pa.repeat(value, count)
+        for key, value in options.folder_keys.items()
+    }
     return {**keys, **table}
 
 
@@ -108,11 +112,10 @@ def _blocks(
     if options.is_indexing:
         ends = ("where its group or list ends",) if opens else ()
         yield dataclasses.replace(converter.reading(), ends=ends)
-    yield from map(ReadWarning, converter.warnings)
     if options.policy is not None:
         steps = _of_policy(steps, options.policy, f"{label} {rows[0]}")
     if is_transition_table(converter.sources) and _holds_stacks(steps):
-        yield fragments(steps)
+        yield fragments({name: steps[name] for name in steps if not hints.is_hint(name)})
     elif len(steps[column_names.ROW]):
         yield steps
 

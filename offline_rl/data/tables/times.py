@@ -62,12 +62,22 @@ def to_seconds(column: pa.Array) -> Array:
 
 
 def find_format(texts: pa.Array) -> str | None:
-    """`time` for ISO 8601, or the `strptime` format of most of the texts, or None for no times."""
+    """The one of `possible_formats`, or None for no times."""
+    formats = possible_formats(texts)
+    if len(formats) > 1:
+        example = _without_missing(texts).drop_null()[0].as_py()
+        problem = f"dates such as {example!r} could be '{formats[0]}' or '{formats[1]}'"
+        raise AmbiguousDatesError(0, problem)
+    return formats[0] if formats else None
+
+
+def possible_formats(texts: pa.Array) -> list[str]:
+    """`time` for ISO 8601, or the `strptime` formats that read most of the texts."""
     given = _without_missing(texts.unique()).drop_null()
     if not len(given) or not any(map(_LOOKS_LIKE_TIME.match, given[:3].to_pylist())):
-        return None
+        return []
     if _from_iso(given) is not None:
-        return TIME
+        return [TIME]
     sample = given[:3]
     parsed = {
         format: _strptime(given, format)
@@ -77,14 +87,9 @@ def find_format(texts: pa.Array) -> str | None:
     fewest_failures = min((times.null_count for times in parsed.values()), default=len(given))
     if 2 * fewest_failures >= len(given):
         # One damaged text among ISO times is reported by its place when they are parsed.
-        return TIME if any(_from_iso(sample[i : i + 1]) for i in range(len(sample))) else None
+        return [TIME] if any(_from_iso(sample[i : i + 1]) for i in range(len(sample))) else []
     best, *others = [name for name, times in parsed.items() if times.null_count == fewest_failures]
-    for other in others:
-        if not parsed[other].equals(parsed[best]):
-            raise AmbiguousDatesError(
-                0, f"dates such as {given[0].as_py()!r} could be '{best}' or '{other}'"
-            )
-    return best
+    return [best, *(other for other in others if not parsed[other].equals(parsed[best]))]
 
 
 def parse(texts: pa.Array, format: str, keep_missing: bool = False) -> Array:

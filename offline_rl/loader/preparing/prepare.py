@@ -48,6 +48,7 @@ def prepare(
         raise UserError("Prepared data holds no weights. Prepare each dataset, and mix those.")
     source.limit_to(Budget(memory.budget_bytes(memory_budget)), may_use_disk=True)
     source.check_files()
+    source.stop_if_in_doubt(["steps"])
     recipe = _recipe(baked.as_logged(source), connectors)
     storage, path = locate(out)
     writer = FolderWriter(storage, path, addresses.bare(out), _key(recipe))
@@ -99,7 +100,7 @@ def _key(recipe: Recipe) -> str:
     settings = [(each.get("name"), each.get("fields"), each.get("function")) for each in described]
     origins = [each.get("origin", {}) for each in recipe.connectors]
     code = [[each.get(key) for key in ("instructions", "numbers", "results")] for each in origins]
-    return key_of(recipe.source.key or uuid.uuid4().hex, settings, code)
+    return key_of(recipe.source.content_key or uuid.uuid4().hex, settings, code)
 
 
 def _check_target(writer: FolderWriter, source: Source, overwrite: bool) -> None:

@@ -97,7 +97,7 @@ def _read_once(recipe: Recipe, plan: BatchPlan, shows_progress: bool) -> Source:
     """Reads the source into memory, and moves on to the cache if it turns out not to fit."""
     source = recipe.source
     settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
-    key = source.key and f"{source.key}-{settings}"
+    key = source.content_key and f"{source.content_key}-{settings}"
     if (key and (cache.root() / key).exists()) or source.size > source.budget.nbytes:
         return _cached(recipe, key, shows_progress)
 

@@ -1,4 +1,3 @@
-import pytest
 from helpers import assert_same_episodes, random_episodes, read, step_rows, write_parquet
 
 import offline_rl as orl
@@ -19,6 +18,6 @@ def test_side_files_get_one_line(tmp_path):
         (tmp_path / str(number)).mkdir()
         (tmp_path / f"{number}/log.csv").write_text(f"obs,action,done\n{number},0,1")
         (tmp_path / f"{number}/manifest.json").write_text('["obs", "action"]')
-    with pytest.warns(orl.OfflineRLWarning, match="Left out.*manifest.json") as caught:
-        assert len(read(tmp_path)) == 6
-    assert len(caught) == 1
+    found = orl.inspect(orl.read(tmp_path))
+    (left_out,) = found["reading"]["left_out"]
+    assert (found["episodes"], found["warnings"]) == (6, []) and "manifest.json" in left_out

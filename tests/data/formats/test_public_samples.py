@@ -72,15 +72,14 @@ def test_both_engines_give_the_same_episodes(shared, name):
     assert_same_episodes(on_ray.episodes(), local.episodes())
 
 
-@pytest.mark.parametrize(
-    ("name", "finding"),
-    [
-        ("written/rllib_recorded/rows_cartpole_repeated", "duplicate"),
-        ("real/rllib_json/pendulum_large.json", "--time-limit 200"),
-    ],
-)
-def test_inspect_finds(shared, name, finding):
-    assert finding in " ".join(orl.inspect(orl.read(shared / name))["warnings"])
+def test_rllib_s_writes_that_repeat_the_earlier_ones_are_read_once(shared):
+    found = orl.inspect(orl.read(shared / "written/rllib_recorded/rows_cartpole_repeated"))
+    assert [found[name] for name in ("steps", "terminated", "truncated")] == [90, 4, 1]
+
+
+def test_rllib_s_dones_at_a_time_limit_are_truncations(shared):
+    found = orl.inspect(orl.read(shared / "real/rllib_json/pendulum_large.json"))
+    assert (found["terminated"], found["truncated"], found["warnings"]) == (0, 30, [])
 
 
 def test_a_folder_with_no_shards_is_refused(shared):

@@ -44,7 +44,7 @@ def test_scattered_rows_are_sorted_on_disk(tmp_path, monkeypatch, engine):
 def test_episodes_that_take_turns_are_indexed_as_one_segment_each(
     tmp_path, monkeypatch, seed, left_out
 ):
-    monkeypatch.setattr("offline_rl.data.stitching.segments._FEWEST_JOINED", 2)
+    monkeypatch.setattr("offline_rl.data.stitching.segments._FEWEST_TURNS", 2)
     episodes = random_episodes(seed, count=20, longest=30, final="next_obs" not in left_out)
     rows = sorted(step_rows(episodes), key=lambda row: row["t"] + row["episode_id"] // 3)
     spread_over_files(tmp_path, without(rows, *left_out), np.random.default_rng(seed))
@@ -87,5 +87,5 @@ def test_a_time_limit_turns_terminations_at_it_into_truncations():
 def test_a_gap_cuts_the_episode_and_is_reported(tmp_path):
     rows = [{"episode": 0, "t": t, "obs": [t], "action": 0} for t in (0, 1, 2, 3, 7, 8)]
     data = orl.read(write_parquet(tmp_path / "a.parquet", rows))
-    with pytest.warns(orl.OfflineRLWarning, match="a.parquet, row 5: a gap"):
-        assert [(e.first_step, len(e)) for e in data.episodes()] == [(0, 4), (7, 2)]
+    assert [(e.first_step, len(e)) for e in data.episodes()] == [(0, 4), (7, 2)]
+    assert orl.inspect(data)["reading"]["decisions"][0].endswith("a.parquet, row 5")

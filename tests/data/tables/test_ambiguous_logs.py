@@ -52,16 +52,15 @@ def test_environments_that_take_turns_are_kept_apart(tmp_path, index, names):
 def test_turns_with_no_known_column_for_them_are_refused(tmp_path):
     rows = [{"lane": n, "t": t, "obs": [n, t], "action": 0} for t in range(6) for n in range(2)]
     file = saved(tmp_path / "a.json", rows)
-    with pytest.raises(orl.DataError, match=r"line 4: the step index .* env_id=SOURCE"):
+    with pytest.raises(orl.DataError, match=r"(?s)line 4: 't' repeats.* env_id=lane"):
         lengths(orl.read(file))
     assert lengths(orl.read(file, columns={"env_id": "lane"})) == [6, 6]
 
 
 def test_demonstrations_without_rewards_are_episodes(tmp_path):
     rows = [{"episode": n, "obs": np.eye(5).tolist(), "actions": [0] * (4 + n)} for n in range(2)]
-    with pytest.warns(orl.OfflineRLWarning, match="each record is read as several steps"):
-        assert lengths(orl.read(saved(tmp_path / "a.json", rows[:1]))) == [4]
-        assert lengths(orl.read(write_parquet(tmp_path / "a.parquet", rows[1:]))) == [5]
+    assert lengths(orl.read(saved(tmp_path / "a.json", rows[:1]))) == [4]
+    assert lengths(orl.read(write_parquet(tmp_path / "a.parquet", rows[1:]))) == [5]
     assert lengths(orl.read(saved(tmp_path / "b.json", [rows[1] | {"t": 0}]))) == [1]
 
 
@@ -96,10 +95,10 @@ def test_ids_that_look_like_equal_floats_stay_apart(tmp_path):
 
 
 def test_a_table_with_no_boundaries_says_that_it_is_one_episode(tmp_path):
-    file = saved(tmp_path / "a.csv", "obs,action,over\n0,0,1\n1,0,1")
-    with pytest.warns(orl.OfflineRLWarning, match="read as one.* done=SOURCE"):
-        assert lengths(orl.read(file)) == [2]
-    assert lengths(orl.read(file, columns={"done": "over"})) == [1, 1]
+    file = saved(tmp_path / "a.csv", "obs,action,stop\n0,0,1\n1,0,1")
+    assert lengths(orl.read(file)) == [2]
+    assert orl.inspect(orl.read(file))["reading"]["ends"] == ["with its file or record"]
+    assert lengths(orl.read(file, columns={"done": "stop"})) == [1, 1]
 
 
 def test_flags_may_be_logged_only_where_they_are_set(tmp_path):
@@ -151,15 +150,15 @@ def test_a_record_of_several_steps_with_no_id_is_an_episode(tmp_path):
 
 def test_a_regular_clock_shows_its_gaps_and_an_irregular_one_does_not(tmp_path):
     ticks = np.delete(np.arange(30) * 0.02, [10, 11])
-    with pytest.warns(orl.OfflineRLWarning, match="index 10: a gap"):
-        assert lengths(orl.from_arrays(ticks, np.zeros(28), t=ticks)) == [10, 18]
+    assert lengths(orl.from_arrays(ticks, np.zeros(28), t=ticks)) == [10, 18]
     assert lengths(orl.from_arrays(ticks, np.zeros(28), t=ticks**2)) == [28]
 
 
 def test_an_end_flag_that_the_id_and_the_index_contradict_is_reported(tmp_path):
     file = saved(tmp_path / "a.csv", "episode,t,obs,action,discount\n0,0,0,0,0\n0,1,1,0,0.9")
-    with pytest.warns(orl.OfflineRLWarning, match="line 3: the id and the index go on"):
-        assert lengths(orl.read(file)) == [1, 1]
+    with pytest.raises(orl.DataError, match="line 3: 'episode' goes on after 'discount'"):
+        lengths(orl.read(file))
+    assert lengths(orl.read(file, columns={"env_id": "episode"})) == [1, 1]
     assert lengths(orl.read(file, columns={"rebate": "discount"})) == [2]
 
 

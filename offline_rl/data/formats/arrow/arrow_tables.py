@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.core import column_names
 from offline_rl.core.errors import DataError
 from offline_rl.data.blocks import Block
 from offline_rl.data.formats.arrow import native, rllib_episodes
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.tables import parts, records, roles, steps, values
+from offline_rl.data.tables import hints, parts, records, roles, steps, values
 
 
 class Layout(enum.Enum):
@@ -56,31 +55,36 @@ def layout_of(schema: pa.Schema, place: str, options: ReadOptions) -> Layout:
     return Layout.STEPS
 
 
-def needed_columns(
+def unread_columns(
     schema: pa.Schema, layout: Layout, place: str, options: ReadOptions
-) -> list[str] | None:
-    """The table's columns that a pass has to read. None is all."""
-    if options.wanted is None or options.to_steps is not None:
-        return None
-    if layout in (Layout.RLLIB_EPISODES, Layout.RLLIB_BATCHES, Layout.NESTED):
-        return None
+) -> dict[str, str]:
+    """The table's columns that a pass can leave on the disk, each with our name for it."""
     if layout is Layout.NATIVE:
-        return [name for name in schema.names if name.startswith("@") or options.wants(name)]
-    names = _column_names(schema, options)
-    if names != schema.names:
-        return None
-    sources = roles.resolve(names, options, place)
-    # Besides what the pass wants, these decide where episodes end and what a row is.
-    structural = {*roles.USUAL_NAMES, *roles.ENVIRONMENT, "type", "info", "infos"}
-    if layout is Layout.TRANSITIONS:
-        structural.remove("next_obs")
-    needed = [
-        name
-        for name in sources
-        if roles.plain(column_names.root(name)) in structural or options.wants(name)
-    ]
-    used = roles.used(sources, needed)
-    return [name for name in schema.names if name in used]
+        return {n: n for n in schema.names if not (n.startswith("@") or options.wants(n))}
+    has_flat_steps = layout in (Layout.STEPS, Layout.TRANSITIONS) and options.to_steps is None
+    if not has_flat_steps or (options.acting and options.acting.gives_keys):
+        return {}
+    sources = roles.resolve(_column_names(schema, options), options, place)
+    needed = [ours for ours in sources if hints.is_needed(ours, options)]
+    if layout is Layout.TRANSITIONS and not options.wants("next_obs"):
+        needed = [ours for ours in needed if ours != "next_obs"]
+    # A part of a map is named after it.
+    used = {*roles.used(sources, needed)}
+    used |= {name.partition(".")[0] for name in used if name not in schema.names}
+    unread = {
+        name: ours
+        for ours in sources
+        for name in roles.names_of(sources[ours])
+        if name in schema.names and name not in used
+    }
+    if options.is_indexing:
+        # These are small, may be flags or clocks, and change their type where they have gaps.
+        return {name: unread[name] for name in unread if not _is_whole(schema.field(name).type)}
+    return unread
+
+
+def _is_whole(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_primitive(kind) and not pa.types.is_floating(kind))
 
 
 def joined(batches: Iterator[pa.RecordBatch], rows: int, nbytes: int) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """Our own layout, for Parquet and for ray.data: one row an episode, one list a column."""
 
+import dataclasses
 import json
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class Header(NamedTuple):
     """What the schema's metadata says of the data."""
 
     spaces: Spaces
-    # Only the names and kinds of the observation's source columns are stored.
+    # Only the names and kinds of the observation's source columns are stored, and open questions.
     reading: Reading
 
 
@@ -62,7 +63,9 @@ def header_of(schema: pa.Schema, name: str) -> Header:
     in_roles = [name for name in schema.names if column_names.root(name) in CORE_COLUMNS]
     extras = [name for name in schema.names if name not in in_roles and not name.startswith("@")]
     roles = {name: stored.roles.get(name, (name,)) for name in in_roles}
-    reading = Reading(roles, stored.kinds, tuple(extras), ends=("with its row",))
+    reading = Reading(
+        roles, stored.kinds, tuple(extras), ends=("with its row",), questions=stored.questions
+    )
     return Header(spaces_from_json(fields.get("spaces", {})), reading)
 
 
@@ -79,7 +82,9 @@ def to_table(episodes: Episodes, header: Header | None = None) -> pa.Table:
     fields = {
         "version": VERSION,
         "spaces": spaces_to_json(spaces),
-        "reading": reading.of_observations().to_json(),
+        "reading": dataclasses.replace(
+            reading.of_observations(), questions=reading.questions
+        ).to_json(),
     }
     return pa.table(table, metadata={_METADATA_KEY: json.dumps(fields)})
 

@@ -3,6 +3,7 @@
 import codecs
 import collections
 import contextlib
+import dataclasses
 import functools
 import io
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from offline_rl.core import limits
+from offline_rl.core import column_names, limits
 from offline_rl.core.errors import DataError
 from offline_rl.data.bad_records import BadRecordError, parsing, skip_or_raise
 from offline_rl.data.blocks import TABLE_OPTIONS, Block
@@ -74,6 +75,8 @@ def _header_of(file: File, start: bytes, options: ReadOptions) -> Header | None:
     header = csv_header.find_header(start, functools.partial(roles.holds_steps, options=options))
     if header is None or options.to_steps is not None:
         return header
+    if not header.names[0]:
+        header = dataclasses.replace(header, names=[roles.INDEX, *header.names[1:]])
     if header.is_data and not roles.holds_steps(header.names, options):
         raise roles.MissingColumnError(
             f"{file.name} has no header: line {header.line} holds numbers. Add a first line that "
@@ -99,11 +102,13 @@ class _Reader:
             if count > 1:
                 raise DataError(f"{file.name}: two columns are named '{name}'. Rename one.")
         self._ids: set[str] = set()
+        self._actions: set[str] = set()
         self._labels: set[str] = set()
         if options.to_steps is None:
             place = f"{file.name}, line {header.line}, which has to be the header"
             sources = roles.resolve(header.named, options, place)
             self._ids = set(roles.used(sources, sources.keys() & roles.IDS))
+            self._actions = set(roles.used(sources, column_names.under("action", sources)))
             self._labels = _label_columns(sources, options)
         if options.acting and options.acting.gives_keys:
             self._labels = set(header.named)
@@ -121,7 +126,7 @@ class _Reader:
         has_comma = may_have_comma and self._decimal_mark == cells.COMMA
         as_text = set(header.named if has_comma else self._labels)
         label = f"{self._file.name}, line"
-        parser = RowParser(self._file, header, as_text, self._ids)
+        parser = RowParser(self._file, header, as_text, self._ids, self._actions)
         for rows in parser.rows(options.block_bytes, self._check_length):
             if isinstance(rows, BadRecordError):
                 yield skip_or_raise(rows, options)
@@ -139,8 +144,13 @@ class _Reader:
     def _typed(self, name: str, column: Any, has_comma: bool) -> Any:
         if column.type not in (pa.string(), pa.large_string()):
             return column
+        may_be_code = name in self._ids | self._actions
+        if may_be_code and name not in self._labels and not cells.has_leading_zeros(column):
+            # Most are plain integers, which need none of the slower steps below.
+            with contextlib.suppress(pa.ArrowInvalid):
+                return column.cast(pa.int64())
         texts = cells.trimmed(column)
-        if name in self._labels:
+        if name in self._labels or (may_be_code and cells.has_leading_zeros(texts)):
             return texts
         has_marks = name not in self._ids and (has_comma or cells.has_marked_numbers(texts))
         if has_marks and self._decimal_mark is not None:

@@ -28,7 +28,7 @@ class Header:
 
     @property
     def named(self) -> list[str]:
-        """A column with no name, such as pandas' index, is not read."""
+        """A column with no name is not read."""
         return [name for name in self.names if name]
 
     @property

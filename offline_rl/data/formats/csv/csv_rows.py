@@ -18,6 +18,7 @@ from offline_rl.data.formats import lines
 from offline_rl.data.formats.csv import csv_header
 from offline_rl.data.formats.csv.csv_header import Header
 from offline_rl.data.storage.files import File
+from offline_rl.data.tables import roles
 
 _ARROW_THREAD_BYTES = 2**19
 # A float holds whole numbers exactly up to here.
@@ -41,6 +42,8 @@ class RowParser:
     as_text: set[str]
     # These must not become floats.
     ids: set[str] = dataclasses.field(default_factory=set)
+    # Nor must these, or the ids, lose leading zeros.
+    actions: set[str] = dataclasses.field(default_factory=set)
 
     def rows(self, chunk_bytes: int, check: lines.LengthCheck) -> Iterator[Rows | BadRecordError]:
         with self.file.open() as stream:
@@ -86,6 +89,8 @@ class RowParser:
         if pa.types.is_floating(column.type):
             first = next((value.as_py() for value in column[:8] if value.is_valid), 0)
             return name in self.ids or _EXACT_FLOATS <= abs(first) < math.inf
+        if pa.types.is_integer(column.type):
+            return name in self.ids or name in self.actions
         return pa.types.is_temporal(column.type) or pa.types.is_binary(column.type)
 
     def _parse_with_python(self, text: bytes, first_line: int) -> Iterator[Rows | BadRecordError]:
@@ -95,7 +100,7 @@ class RowParser:
         for row in reader:
             number = first_line + reader.line_num - 1
             # Files that were joined with `cat` repeat their header.
-            if not any(cell.strip() for cell in row) or row == self.header.names:
+            if not any(cell.strip() for cell in row) or self._is_header(row):
                 continue
             if len(row) >= width and not any(row[width:]):
                 pending[number] = row
@@ -104,6 +109,9 @@ class RowParser:
                 pending = {}
                 yield self._wrong_width(row, number)
         yield from self._by_column(pending)
+
+    def _is_header(self, row: list[str]) -> bool:
+        return [row[0] or roles.INDEX, *row[1:]] == self.header.names or row == self.header.names
 
     def _wrong_width(self, row: list[str], number: int) -> BadRecordError:
         width = len(self.header.names)
@@ -122,9 +130,10 @@ class RowParser:
 
 
 def _may_repeat_header(table: pa.Table) -> bool:
-    first = table.column(0)
+    position = int(table.column_names[0] == roles.INDEX)
+    first = table.column(position)
     is_text = pa.types.is_string(first.type)
-    return bool(is_text and pc.index(first, table.column_names[0]).as_py() >= 0)
+    return bool(is_text and pc.index(first, table.column_names[position]).as_py() >= 0)
 
 
 def _filled_rows(table: pa.Table, first_line: int) -> Iterator[Rows]:

@@ -14,7 +14,7 @@ from offline_rl.data.blocks import Block, FileSlice, ReadWarning
 from offline_rl.data.formats.base import Format, Shard, check_text_can_be_dropped
 from offline_rl.data.formats.tfrecord import atari, control_suite, framing, tf_example
 from offline_rl.data.options import ReadOptions
-from offline_rl.data.shifting import shift_rewards
+from offline_rl.data.shifting import shifted
 from offline_rl.data.storage.files import File
 from offline_rl.data.tables import records
 
@@ -44,8 +44,8 @@ class TFRecord(Format):
         elif atari.holds_episode(features):
             layout = "rlu-atari-episodes"
             reading = atari.EPISODES_READING
-            # `shift_rewards` does the same later, and they must move only once.
-            moves_rewards = atari.has_early_rewards(features) and not options.shift_rewards
+            # The option `shift` does the same later, and they must move only once.
+            moves_rewards = atari.has_early_rewards(features) and "reward" not in options.shift
             to_episode = _with_rewards_moved if moves_rewards else atari.to_episode
             read = functools.partial(_read_episodes, file, to_episode)
         elif control_suite.holds_episode(features):
@@ -109,7 +109,7 @@ def _read_episodes(
 
 
 def _with_rewards_moved(features: tf_example.Features, number: int) -> Episodes:
-    return shift_rewards(atari.to_episode(features, number))
+    return shifted(atari.to_episode(features, number), {"reward": "early"})
 
 
 def _row(payload: bytes, place: str) -> dict[str, Any]:
