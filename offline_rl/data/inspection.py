@@ -107,7 +107,7 @@ def _spaces(specs: Mapping[str, Spec], stats: DatasetStats, declared: Spaces) ->
         spaces[name] = str(declared.get(name) or stats.inferred_space(name, spec.shape, spec.dtype))
     for name in labels.labelled_columns(stats, specs, declared):
         if len(stats.counts.get(name, ())) <= MOST_COUNTED:
-            spaces[name] = str(labels.fit([name], stats, specs, warns=False)[name])
+            spaces[name] = str(labels.fit([name], stats, specs)[name])
     return spaces
 
 

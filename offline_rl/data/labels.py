@@ -14,7 +14,7 @@ from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import BadRowError, DataError, UserError, abridged, warn
+from offline_rl.core.errors import BadRowError, DataError, UserError, abridged
 from offline_rl.core.specs import Array, Space, Spaces, Spec
 from offline_rl.data.source import Source
 from offline_rl.data.stats import (
@@ -151,7 +151,6 @@ def fit(
     names: list[str],
     stats: DatasetStats,
     specs: Mapping[str, Spec],
-    warns: bool = True,
     keeps_unique: bool = False,
 ) -> Labels:
     """The vocabularies of these columns, from the data that `stats` is of.
@@ -178,7 +177,7 @@ def fit(
         kept = sorted(counts)
         if not is_action:
             repeated = {label: n for label, n in counts.items() if n > 1 or keeps_unique}
-            kept = _commonest(name, repeated, warns)
+            kept = _commonest(repeated)
         dtype = TEXT if spec.encoding else spec.dtype
         labels[name] = Vocabulary(
             tuple(kept), spec.shape, dtype, has_others=len(kept) < len(counts)
@@ -197,14 +196,8 @@ def _with_one_spelling(counts: collections.Counter[str]) -> collections.Counter[
     return merged
 
 
-def _commonest(name: str, counts: Mapping[Any, int], warns: bool) -> list[Any]:
-    by_count = sorted(counts, key=lambda label: (-counts[label], label))
-    if len(by_count) > MOST_LABELS and warns:
-        warn(
-            f"'{name}' has more than {MOST_LABELS:,} different labels, so the model tells only the "
-            "commonest apart. If it is an id or free text, leave it out with --column obs=A,B,C."
-        )
-    return sorted(by_count[:MOST_LABELS])
+def _commonest(counts: Mapping[Any, int]) -> list[Any]:
+    return sorted(sorted(counts, key=lambda label: (-counts[label], label))[:MOST_LABELS])
 
 
 def draft_coder(source: Source) -> "LabelCoder":
@@ -214,7 +207,7 @@ def draft_coder(source: Source) -> "LabelCoder":
     if not names:
         return LabelCoder({})
     stats = DatasetStats.of(source.example, {})
-    return LabelCoder(fit(names, stats, specs, warns=False, keeps_unique=True))
+    return LabelCoder(fit(names, stats, specs, keeps_unique=True))
 
 
 def coded(source: Source, coder: "LabelCoder") -> Source:

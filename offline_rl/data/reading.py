@@ -18,7 +18,9 @@ CATEGORY = "category"
 TIME = "time"
 INDEX = "index"
 PICTURE = "picture"
-KINDS = (NUMBER, CATEGORY, TIME, INDEX, PICTURE)
+# An id whose spelling may vary.
+NAME = "name"
+KINDS = (NUMBER, CATEGORY, TIME, INDEX, PICTURE, NAME)
 _MOST_NAMES_SHOWN = 12
 
 

@@ -18,7 +18,7 @@ from offline_rl.core.specs import Array, Space, Spaces
 
 # The columns of the table that add up over an episode's transitions.
 _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
-# A float column holds choices only if they are whole numbers below this.
+# A float column holds choices only if they are whole numbers that are smaller than this.
 _MOST_FLOAT_CHOICES = 256
 _TABLES_MERGED_AT_ONCE = 64
 # The parts, their join, and what sorting it takes.
@@ -155,7 +155,11 @@ class DatasetStats:
         first_choice = np.minimum(low, 0)
         is_discrete = is_whole and (high - first_choice).max() < limits.DISCRETE_CHOICES
         if np.dtype(dtype).kind == "f":
-            is_discrete = is_discrete and not shape and 0 <= low[0] < high[0] < _MOST_FLOAT_CHOICES
+            is_discrete = (
+                is_discrete
+                and not shape
+                and -_MOST_FLOAT_CHOICES < low[0] < high[0] < _MOST_FLOAT_CHOICES
+            )
             dtype = "int64"
         if is_discrete:
             return Space.of(True, shape, dtype, first_choice, np.maximum(high, 1))

@@ -13,6 +13,7 @@ from offline_rl.data.source import Source
 from offline_rl.data.storage.store import PathLike
 from offline_rl.envs.making import EnvLike
 from offline_rl.evaluation import in_env, on_logs, sources, verdicts
+from offline_rl.evaluation.estimating import Estimates
 from offline_rl.evaluation.players import Player, PolicyLike, as_player
 from offline_rl.evaluation.verdicts import Comparison
 
@@ -69,7 +70,7 @@ def compare(
             ignore=ignore,
             progress=progress,
         )
-        comparison, about = _on_log(names, players, source, options)
+        comparison, about, _ = _on_log(names, players, source, options)
     elif by is not None:
         raise UserError("--by (by=) divides logged episodes. Give --data, and no --env.")
     else:
@@ -88,12 +89,16 @@ def compare(
 
 def cross_fitted(
     pairs: Mapping[str, Sequence[Player]], source: Source, progress: bool
-) -> dict[str, Any]:
-    """As `compare`, for pairs of policies that trained on opposite halves of `source`."""
+) -> tuple[dict[str, Any], dict[str, Estimates]]:
+    """As `compare`, for pairs of policies that trained on opposite halves of `source`.
+
+    It also gives all that the estimators found for each pair.
+    """
     players = [player for pair in pairs.values() for player in pair]
     names = [name for name in pairs for _ in range(2)]
     options = on_logs.Options(progress=progress, cross_fitted=True)
-    return _result(list(pairs), *_on_log(names, players, source, options))
+    comparison, about, estimates = _on_log(names, players, source, options)
+    return _result(list(pairs), comparison, about), dict(zip(pairs, estimates, strict=True))
 
 
 def _result(names: Sequence[str], comparison: Comparison, about: dict[str, Any]) -> dict[str, Any]:
@@ -103,8 +108,8 @@ def _result(names: Sequence[str], comparison: Comparison, about: dict[str, Any])
 
 def _on_log(
     names: Sequence[str], players: Sequence[Player], source: Source, options: on_logs.Options
-) -> tuple[Comparison, dict[str, Any]]:
-    """The comparison, and the result's other keys."""
+) -> tuple[Comparison, dict[str, Any], list[Estimates]]:
+    """The comparison, the result's other keys, and each policy's estimates."""
     if "reward" not in source.schema.specs:
         raise UserError(
             "Comparing on data needs its rewards. Name their column with --column reward=SOURCE, "
@@ -143,7 +148,7 @@ def _on_log(
             about["segments"].append(
                 said | {"verdict": verdicts.verdict(ranking, outcome), **ranking}
             )
-    return Comparison.on_log(judged), about
+    return Comparison.on_log(judged), about, judged.estimates
 
 
 def _named(policies: Any, checkpoints: bool) -> list[tuple[str, PolicyLike]]:

@@ -24,6 +24,8 @@ from offline_rl.evaluation.support import Support
 ESTIMATORS = ("is", "wis", "dr", "fqe")
 # A policy's value is that of the first of these that it has.
 _METHODS = {"dr": "doubly robust", "fqe": "fitted Q", "wis": "weighted importance sampling"}
+# The lambda of generalised advantage estimation, and the most that one step can count for.
+_ADVANTAGE_DECAY, _MOST_RATIO = 0.9, 10
 
 
 @dataclasses.dataclass
@@ -38,6 +40,8 @@ class Estimates:
     leaving: float = 0
     # Of its importance weights, if it has any.
     effective_episodes: float | None = None
+    # See `_advantage`. It needs only that the log tries the policy's actions.
+    advantage: Estimate | None = None
 
     @staticmethod
     def withheld(reason: str) -> "Estimates":
@@ -143,6 +147,7 @@ def _estimates(
         if reason := support.too_many_leave(result.leaving, supported.untried):
             result.leave_out(reason, *ESTIMATORS)
             return result
+        result.advantage = _advantage(log, supported, of_logger) if of_logger else None
 
     if not of_logger:
         result.leave_out("fqe_updates is 0", "fqe")
@@ -156,6 +161,18 @@ def _estimates(
         name: _widened(each, log, result.leaving) for name, each in result.found.items()
     }
     return result
+
+
+def _advantage(log: Log, supported: Support, of_logger: Sequence[Fit]) -> Estimate:
+    """What the policy's actions gain on the logger's, summed over a logged episode's states.
+
+    This is the gain in return to first order (Kakade and Langford 2002): it leaves out that the
+    policy would come to other states.
+    """
+    td_errors = np.mean([fit.td_errors for fit in of_logger], 0)
+    advantages = log.to_go(td_errors, np.array([_ADVANTAGE_DECAY * log.gamma]))[:, 0]
+    ratios = np.minimum(supported.likeness.ratios, _MOST_RATIO)
+    return Estimate.mean_of(log.sums((ratios - ratios.mean()) * advantages))
 
 
 def _fitted_q(log: Log, fits: Sequence[Fit], of_logger: Sequence[Fit]) -> Estimate:

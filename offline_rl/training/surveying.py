@@ -50,6 +50,7 @@ class TrainingData:
         if coder is None:
             names = labels.labelled_columns(stats, specs, self.declared, settings.action_space)
             coder = LabelCoder(self.start.labels(labels.fit(names, stats, specs)))
+        _check_something_is_observed(coder.labels, source)
         notes = _label_notes(coder.labels, stats)
         holdout = Holdout.choose(source, stats, coder.labels, settings.holdout)
 
@@ -104,12 +105,23 @@ def _check_values(stats: DatasetStats, source: Source, plan: BatchPlan) -> None:
             )
 
 
+def _check_something_is_observed(found: Labels, source: Source) -> None:
+    names = column_names.under("obs", source.schema.specs)
+    if all(name in found and not found[name].labels for name in names):
+        raise DataError(
+            f"{source.description}: the observation is text that never repeats, so no label can be "
+            "learned from it. Name columns of numbers or categories, with --column obs=A,B,C."
+        )
+
+
 def _label_notes(found: Labels, stats: DatasetStats) -> list[str]:
-    return [
-        f"{name}: text that only one row has is not learned from, or saved"
-        for name, vocabulary in found.items()
-        if vocabulary.has_others and 1 in stats.counts.get(name, {}).values()
-    ]
+    notes = []
+    for name, vocabulary in found.items():
+        if vocabulary.has_others and 1 in stats.counts.get(name, {}).values():
+            notes.append(f"{name}: text that only one row has is not learned from, or saved")
+        if vocabulary.has_others and len(vocabulary.labels) == labels.MOST_LABELS:
+            notes.append(f"{name}: only its {labels.MOST_LABELS:,} commonest labels are told apart")
+    return notes
 
 
 def _rewards_are_outcomes(stats: DatasetStats) -> bool:

@@ -33,7 +33,7 @@ def test_the_message_names_the_real_cause(log, tmp_path, cli):
 
 
 def test_data_takes_the_paths_that_a_shell_makes_of_a_glob(log, tmp_path, cli):
-    (second := tmp_path / "second.csv").write_text(log.read_text())
+    (second := tmp_path / "second.csv").write_text(log.read_text().replace("\n", "\n10"))
     run = tmp_path / "run"
     assert cli("train", "bc", "--data", log, second, "--out", run, "--steps", 1)[0] == 0
     assert "over 120 steps" in cli("evaluate", run, "--data", log, second, "--fqe-updates", 0)[1]

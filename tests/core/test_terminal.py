@@ -30,8 +30,13 @@ def test_names_from_files_never_act_on_the_terminal(tmp_path, cli):
     with pytest.raises(orl.DataError) as error:
         orl.inspect(orl.read(write_parquet(tmp_path / f"{TITLE}.parquet", [{"x": 1}])))
     gap = write_parquet(tmp_path / TITLE / "a", [rows[0], rows[3]])
-    with pytest.warns(orl.OfflineRLWarning) as warned:
-        assert len(list(orl.read(gap).episodes())) == 2
-    for text in (*shown, str(error.value), str(warned[0].message)):
+    shown.append(cli("inspect", gap)[1])
+    with pytest.raises(orl.DataError) as question:
+        list(
+            orl.read(
+                write_parquet(gap, [row | {"episode": 0, "done": 1} for row in rows])
+            ).episodes()
+        )
+    for text in (*shown, str(error.value), str(question.value)):
         assert "\x1b" not in text and r"\x1b]0;title" in text
         assert "\nForged" not in text and r"\nForged" in text

@@ -249,9 +249,7 @@ def test_text_goes_from_a_recording_to_play(tmp_path, settings):
 def test_a_report_lists_labels_as_text_and_lossy_formats_refuse_them(tmp_path):
     data = orl.from_arrays({"<i>": ["a", "A "]}, ["<b>", "x"])
     found = orl.inspect(data, report=tmp_path / "a.html")
-    assert (
-        found["spaces"]["action"] == "one of '<b>', 'x'" and "count as two" in found["warnings"][0]
-    )
+    assert found["spaces"]["action"] == "one of '<b>', 'x'"
     assert not re.search("<[bi]>", (tmp_path / "a.html").read_text())
     for format in ("json", "tfrecord"):
         with pytest.raises(orl.UserError, match="'action' is text"):

@@ -190,8 +190,10 @@ def _file_slices(file: File, formats: Sequence[Format], options: ReadOptions) ->
         )
     raise BadRecordError(
         f"{file.name}: expected JSON, CSV, Parquet, Arrow, TFRecord, HDF5, NPZ, .pt or .xlsx, but "
-        f"the file starts with {head[:12]!r}, which is none of them (a format of your own needs "
-        "--code FILE or register_format)"
+        f"the file starts with {head[:12]!r}, which is none of them",
+        "If it is sound, load it with its own library, as in table = pandas.read_stata(path), and "
+        "save it with orl.read(table).write('logs'). A format of your own needs --code FILE or "
+        "register_format. If it is damaged, replace it, or leave it out with --skip-bad.",
     )
 
 
@@ -244,7 +246,7 @@ def _is_named_as_side_file(file: File) -> bool:
 
 
 def _ending(file: File) -> str:
-    return posixpath.splitext(file.path.removesuffix(".gz"))[1].lower()
+    return posixpath.splitext(re.sub(r"\.(gz|bz2|xz)$", "", file.path))[1].lower()
 
 
 def _hive_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:

@@ -7,6 +7,7 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.specs import Array
 from offline_rl.data.questions import Answer, Doubt
+from offline_rl.data.reading import CATEGORY, NAME
 from offline_rl.data.stitching import ordering
 from offline_rl.data.stitching.findings import (
     AS_LOGGED,
@@ -19,7 +20,7 @@ from offline_rl.data.stitching.findings import (
 from offline_rl.data.stitching.linking import Links
 from offline_rl.data.stitching.ordering import same
 from offline_rl.data.stitching.suspect_rows import DROP
-from offline_rl.data.tables import roles
+from offline_rl.data.tables import roles, scalars
 
 # With fewer steps or episodes, a pattern may well be chance.
 _FEWEST = 10
@@ -50,6 +51,27 @@ def check_observation(links: Links, found: Findings) -> None:
             answers.append(Answer(meaning, {"shift": {role: "late"}}))
             problem = f"'{leaked[0]}' is part of '{name}', but it holds the step's own {role}"
             found.ask("leak", "steps", index.place(links.segments), problem, answers)
+
+
+def check_spelling(links: Links, found: Findings) -> None:
+    """Are two ids one name? A key such as `aB3` differs from `Ab3`, so the user has to say."""
+    index = found.index
+    sources = index.reading.roles.get("episode_id", ())
+    if index.ids.dtype.kind != "U" or any(source in index.reading.kinds for source in sources):
+        return
+    _, name_of, counts = np.unique(
+        scalars.as_names(index.ids), return_inverse=True, return_counts=True
+    )
+    alike = np.flatnonzero(name_of == counts.argmax())
+    if len(alike) > 1:
+        first, second = index.ids[alike[:2]].tolist()
+        answers = [
+            Answer("they are one", {"kinds": dict.fromkeys(sources, NAME)}),
+            Answer("they are two", {"kinds": dict.fromkeys(sources, CATEGORY)}),
+        ]
+        place = index.place(links.segments, links.segments["id"] == alike[0])
+        problem = f"the ids {first!a} and {second!a} differ only in their spelling"
+        found.ask("spelling", "order", place, problem, answers)
 
 
 def check_agents(links: Links, found: Findings) -> None:
@@ -160,13 +182,9 @@ def check_chain(links: Links, found: Findings) -> None:
     breaks = links.joined & links.chain_breaks & ~links.segments["is_final"][1:]
     if not breaks.any():
         return
-    by_role = index.reading.roles
-    sources = [s for name in column_names.under("next_obs", by_role) for s in by_role[name]]
-    patterns = {s.partition("/")[0] for s in sources}
-    ignoring = unused(*sorted(patterns))
-    answers = [Answer("the next row's obs is the right one", ignoring.options)]
+    answers = [found.without_next_obs()]
     if not index.has_t:
-        ids = by_role["episode_id"]
+        ids = index.reading.roles["episode_id"]
         answers += [*found.as_ids(), *found.as_orders()]
         answers.append(named("steps are missing there", "env_id", *ids))
     doubt: Doubt = "ends" if index.has_t or found.hints("t") else "order"
@@ -276,7 +294,11 @@ def check_unmarked_ends(links: Links, found: Findings) -> None:
     has_flags = index.source(*roles.FLAGS, "discount")
     if has_flags or "reward" not in index.schema or found.options.ends != "auto":
         return
-    is_early = stops_early(links, found) & (links.lengths < links.lengths.max())
+    if len(links.firsts) == 1:
+        _check_one_long_episode(links, found)
+    # A length that nearly all episodes have is a limit, though a few may overrun it.
+    usual = np.quantile(links.lengths, 0.97, method="lower")
+    is_early = stops_early(links, found) & (links.lengths < usual)
     # Rewards that come only at an episode's end are its outcome, whatever the flags.
     paid = links.steps.sum() - index.tally.rows["no reward"]
     if is_early.sum() < max(_FEWEST, 0.05 * len(is_early)) or paid <= len(is_early):
@@ -293,6 +315,17 @@ def check_unmarked_ends(links: Links, found: Findings) -> None:
     found.ask(
         "unmarked", "ends", index.place(links.segments, links.marking(is_early)), problem, answers
     )
+
+
+def _check_one_long_episode(links: Links, found: Findings) -> None:
+    """It may as well be many decisions that have nothing to do with each other."""
+    index = found.index
+    is_marked = index.has_ids or index.has_t or links.has_chain or links.segments["is_final"].any()
+    is_confirmed = index.options.episode_ids != "auto" or index.slices[0].format == "arrays"
+    if links.rows >= 10 * _FEWEST and not (is_marked or is_confirmed):
+        answers = [ONE_STEP_EACH, *found.as_ids(), Answer("each row leads to the next", AS_LOGGED)]
+        problem = "no id, index or end flag marks the episodes, so all the rows are read as one"
+        found.ask("unmarked", "ends", index.place(links.segments), problem, answers)
 
 
 def _end_marks(links: Links, found: Findings) -> list[str]:

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from offline_rl.core import column_names
+from offline_rl.core.errors import abridged
 from offline_rl.data.options import UNUSED, ReadOptions
 from offline_rl.data.questions import Answer, Doubt, Question
 from offline_rl.data.reading import is_time_format
 from offline_rl.data.stitching.indexing import TableIndex
-from offline_rl.data.tables import hints, roles
+from offline_rl.data.tables import hints
 from offline_rl.data.tables.hints import Hint
 
 NEWEST_FIRST = Answer("the newest row comes first", {"newest_first": True})
@@ -55,6 +57,14 @@ class Findings:
         meaning = f"'{hint.name}' is part of" if others else f"'{hint.name}' is"
         return named(f"{meaning} the episode's id", "episode_id", *others, hint.name)
 
+    def without_next_obs(self) -> Answer:
+        by_role = self.index.reading.roles
+        sources = [
+            each for name in column_names.under("next_obs", by_role) for each in by_role[name]
+        ]
+        ignoring = unused(*dict.fromkeys(source.partition("/")[0] for source in sources))
+        return Answer("the next row's obs is the right one", ignoring.options)
+
     def as_orders(self) -> list[Answer]:
         """For each column that may give the order of the steps, the answer that it does."""
         return [as_order(hint) for hint in self.hints("t", "clock")]
@@ -66,7 +76,7 @@ def named(meaning: str, role: str, *sources: str) -> Answer:
 
 def unused(*sources: str) -> Answer:
     names = [name.removeprefix("-") for name in sources]
-    return named(f"{roles.listing(names)} means something else", UNUSED, *names)
+    return named(f"{abridged(list(map(repr, names)), 3)} means something else", UNUSED, *names)
 
 
 def as_order(hint: Hint) -> Answer:

@@ -97,6 +97,8 @@ class TableIndex:
     # In the order of the files. Besides those of `segments.cut`: the `file`, the `number` of the
     # segment as it was indexed, and how many bad records `skips` before it. An `id` is its rank.
     segments: Columns
+    # By rank.
+    ids: Array
     labels: list[str]
     tally: Tally
     has_spilled: bool
@@ -164,7 +166,7 @@ def index_tables(
         reader.unread = reading.unread
         tally.add(part.tally)
     labels = [label for part in parts for label in part.labels]
-    segments = _all_segments(slices, parts, options.newest_first)
+    segments, ids = _all_segments(slices, parts, options.newest_first)
     return TableIndex(
         slices,
         readers,
@@ -173,6 +175,7 @@ def index_tables(
         reading,
         schema,
         segments,
+        ids,
         labels,
         tally,
         keeper.has_spilled,
@@ -289,7 +292,7 @@ def _agreed_kind(source: str, places: dict[str, str]) -> str:
 
 def _all_segments(
     slices: Sequence[FileSlice], parts: Sequence[SliceIndex], newest_first: bool
-) -> Columns:
+) -> tuple[Columns, Array]:
     """Takes the segments out of the parts, and numbers their labels, files and ids across all."""
     file_numbers: dict[str, int] = {}
     blocks: list[Columns] = []
@@ -307,16 +310,16 @@ def _all_segments(
         skips += sum(warning.skipped for warning in part.warnings)
         labels += len(part.labels)
     if not blocks:
-        return {}
+        return {}, np.empty(0)
     shared = [name for name in blocks[0] if all(name in block for block in blocks)]
     # If some ids are text, this makes the others text too.
     in_order = blocks[::-1] if newest_first else blocks
     segments = {name: np.concatenate([block.pop(name) for block in in_order]) for name in shared}
-    ids = segments.get("id", np.zeros(count, bool))
-    segments["id"] = np.unique(ids, return_inverse=True)[1].astype(np.int32)
+    ids, ranks = np.unique(segments.get("id", np.zeros(count, bool)), return_inverse=True)
+    segments["id"] = ranks.astype(np.int32)
     if newest_first:
-        return cols.take_all(segments, np.argsort(segments["file"], kind="stable"))
-    return segments
+        segments = cols.take_all(segments, np.argsort(segments["file"], kind="stable"))
+    return segments, ids
 
 
 def all_stretches(part: SliceIndex) -> Array:

@@ -14,7 +14,7 @@ from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.questions import Answer
 from offline_rl.data.reading import INDEX
 from offline_rl.data.stitching import ordering
-from offline_rl.data.stitching.findings import NEWEST_FIRST, Findings
+from offline_rl.data.stitching.findings import NEWEST_FIRST, Findings, named
 from offline_rl.data.stitching.ordering import same
 from offline_rl.data.tables import hints
 
@@ -153,6 +153,16 @@ def _join_by_position(links: Links, found: Findings) -> None:
         if 2 * (breaks & leads_to_previous).sum() > breaks.sum():
             problem = "each row's next_obs is the obs of the row before"
             found.ask("chain", "order", index.place(segments), problem, [NEWEST_FIRST], True)
+        elif index.has_ids and (np.diff(segments["number"]) == 1)[links.may_join].mean() > 0.9:
+            problem = "an episode's rows come together, but next_obs is seldom the next row's obs"
+            shuffled = named("the rows have no order", "env_id", *index.reading.roles["episode_id"])
+            found.ask(
+                "chain",
+                "order",
+                index.place(segments),
+                problem,
+                [found.without_next_obs(), shuffled],
+            )
         links.ordered = False
         links.joined = np.zeros_like(breaks)
         return

@@ -101,6 +101,7 @@ def _check(links: Links, found: Findings, cut_at: int | None) -> None:
     of_linking, found.questions = found.questions, []
     checks.check_observation(links, found)
     unused_columns.check_order(links, found)
+    checks.check_spelling(links, found)
     checks.check_agents(links, found)
     found.questions += of_linking
     checks.check_flags(links, found)
@@ -175,7 +176,8 @@ def _outcome(
     terminated = links.any_in_episode("terminated") & (links.steps != options.time_limit)
     unmarked = options.ends == "terminated" and not links.segments["ended"].any()
     terminations = (~episodes["goes_on"] if unmarked else terminated).sum()
-    return f"{count:,} episodes, {terminations:,} of them terminated, and {steps:,} steps"
+    counted = "1 episode" if count == 1 else f"{count:,} episodes"
+    return f"{counted}, {terminations:,} of them terminated, and {steps:,} steps"
 
 
 def _ends(index: TableIndex, links: Links, cut_at: int | None) -> tuple[str, ...]:

@@ -85,7 +85,7 @@ def across_resets(links: Links, found: Findings) -> Array:
         is_pattern = 2 * suspects.sum() >= ended.sum()
     else:
         is_pattern = np.array_equal(is_unpaid, ~is_earliest)
-    is_unlikely = _is_unlikely(int(suspects.sum()), "no reward", links, found)
+    is_unlikely = _is_unlikely(int(suspects.sum()), links, found)
     if not (ended.any() and suspects.any() and is_pattern and (has_final_obs.any() or is_unlikely)):
         return none
     problem = (
@@ -130,15 +130,19 @@ def check_alignment(links: Links, found: Findings) -> None:
     place = index.place(segments)
     # Values that go only by the step's number, as a counter does, say nothing of their alignment.
     varies = {role: len(values) != 1 for role, values in index.tally.seconds.items()}
+    # Nor do rewards that come only once, at the end.
+    is_unpaid = is_unpaid and links.steps.sum() - _rows_with("no reward", links, found) > len(
+        first_dummy
+    )
     has_late_rewards = (
-        is_unpaid and varies["reward"] and _is_unlikely(len(first_dummy), "no reward", links, found)
+        is_unpaid and varies["reward"] and _is_unlikely(len(first_dummy), links, found)
     )
     value = _dummy_value(first_dummy, links, found) if varies["action"] else None
     if has_late_rewards and first_dummy.all() and np.ptp(first_dummy) == 0:
         value = DUMMIES[first_dummy[0] - 1]
 
     is_paid_at_end = (segments["is_final"] & segments["first_is_paid"]).any()
-    is_paid_earlier = index.tally.rows["no reward"] < links.steps.sum()
+    is_paid_earlier = _rows_with("no reward", links, found) < links.steps.sum()
     if value is not None and not segments["has_next"].any():
         answers = [late_answer("action", "reward")] if has_rewards else []
         answers.insert(len(answers) if is_unpaid else 0, late_answer("action"))
@@ -166,14 +170,20 @@ def _dummy_value(dummies: Array, links: Links, found: Findings) -> int | None:
     is_too_few = count < _FEWEST_EPISODES and not is_vector and found.options.suspect_rows == "auto"
     if is_too_few or not dummies.all() or np.ptp(dummies) or links.lengths.min() < 2:
         return None
-    others = found.index.tally.rows[int(dummies[0])] - count
+    others = _rows_with(int(dummies[0]), links, found) - count
     return DUMMIES[dummies[0] - 1] if others < min(count, 0.01 * links.rows) else None
 
 
-def _is_unlikely(count: int, tallied: str, links: Links, found: Findings) -> bool:
-    """Whether `count` given rows would hardly all have this by chance, going by the other rows."""
-    share = (found.index.tally.rows[tallied] - count + 1) / (links.rows - count + 2)
+def _is_unlikely(count: int, links: Links, found: Findings) -> bool:
+    """Whether `count` rows would hardly all lack a reward by chance, going by the other rows."""
+    share = (_rows_with("no reward", links, found) - count + 1) / (links.rows - count + 2)
     return bool(share < 0.5 and share**count < _CHANCE)
+
+
+def _rows_with(tallied: str | int, links: Links, found: Findings) -> int:
+    """A count of the tally, which leaves out blank rows, with those of them that are steps."""
+    blank = links.segments["length"][links.segments["is_blank"]].sum()
+    return int(found.index.tally.rows[tallied] + blank * (tallied in ("no reward", 1)))
 
 
 def _drops(found: Findings, doubt: Doubt, place: str, problem: str, is_sure: bool) -> bool:

@@ -1,14 +1,16 @@
 """`File`: a data file, local or remote, as it was when it was listed."""
 
+import bz2
 import contextlib
 import dataclasses
+import lzma
 import os
 import re
 import shutil
 import socket
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -24,6 +26,13 @@ from offline_rl.data.storage.store import Storage
 GZIP = b"\x1f\x8b\x08"
 ZIP = b"PK\x03\x04"
 
+# By the pattern that such a file starts with.
+_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    GZIP: lambda stream: igzip.IGzipFile(fileobj=stream),
+    rb"BZh\d1AY&SY": bz2.BZ2File,
+    b"\xfd7zXZ": lzma.LZMAFile,
+}
+_MAGIC_BYTES = 10
 _NOT_DATA = re.compile(
     r"[._].*|~\$.*|(readme|licen[cs]e|notice)(\..*)?|.*\.(md|crc)|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
@@ -95,14 +104,15 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The content, out of its archive and gunzipped."""
+        """The content, out of its archive and decompressed."""
         with self._checked_unchanged(), contextlib.ExitStack() as stack:
             stream = stack.enter_context(self.storage.open(self.path, self.stamp.size))
             if self.zip_member is not None:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.zip_member))
-            gzipped = stream.read(len(GZIP)) == GZIP
+            start = stream.read(_MAGIC_BYTES)
             stream.seek(0)
-            content: Any = igzip.IGzipFile(fileobj=stream) if gzipped else stream
+            openers = (opener for magic, opener in _COMPRESSED.items() if re.match(magic, start))
+            content = next(openers, lambda stream: stream)(stream)
             yield stack.enter_context(content)
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Numbers that are written with a unit: `25%`, `$1,200.50`, `1.200,50 €`, `3.2 kg`."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 _SYMBOL = "[$€£¥₹₩₽₺₪]"
@@ -24,19 +25,21 @@ class Amount(NamedTuple):
     @property
     def is_measure(self) -> bool:
         """Whether its unit is a word, as in `5 mg`. Such text may as well be a label."""
-        return not re.fullmatch(f"%|{_SYMBOL}|{_CURRENCY_CODE}", self.unit)
+        return not re.fullmatch(f"|%|{_SYMBOL}|{_CURRENCY_CODE}", self.unit)
 
 
 def parse(text: str) -> Amount | None:
     """It goes by this cell alone, so that a policy reads one row as training read all of them."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
-    # An accountant's ($5) is -5.
-    is_in_brackets = text.startswith("(") and text.endswith(")")
-    sign = -1 if is_in_brackets or text.startswith("-") else 1
-    match = _AMOUNT.fullmatch(text[1:-1] if is_in_brackets else text.lstrip("+-"))
-    if match is None or bool(match["before"]) == bool(match["after"]):
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
+    # An accountant's ($5) and 5- are -5.
+    negative = re.fullmatch(r"\((.*)\)|(.*\d)-", text)
+    sign = -1 if negative or text.startswith("-") else 1
+    match = _AMOUNT.fullmatch((negative[1] or negative[2] or "") if negative else text.lstrip("+-"))
+    if match is None or (match["before"] and match["after"]):
         return None
-    unit = (match["before"] or match["after"]).strip()
+    unit = (match["before"] or match["after"] or "").strip()
+    if not (unit or negative):
+        return None
     numbers = {
         mark: float(re.sub(rf"[^-\d{mark}]", "", match["number"]).replace(mark, "."))
         for mark, pattern in _NUMBER.items()

@@ -12,7 +12,7 @@ from offline_rl.core.errors import BadRowError, MalformedError, UserError
 from offline_rl.core.specs import Array
 from offline_rl.data.blocks import HAS_NEXT, IS_FINAL
 from offline_rl.data.options import UNUSED, ReadOptions
-from offline_rl.data.reading import INDEX, NUMBER, Reading, is_time
+from offline_rl.data.reading import INDEX, NAME, NUMBER, Reading, is_time
 from offline_rl.data.tables import final_rows, flags, hints, kinds, roles, scalars, times, values
 from offline_rl.data.tables.features import FeatureReader, in_column, with_printed_parsed
 
@@ -119,8 +119,8 @@ class Converter:
         return columns
 
     def _read_role(self, role: str, names: list[str]) -> Columns:
-        """A role with one value a row. An id or an order may be made of several columns."""
-        takes_several = role in (*roles.IDS, "t", "order_by")
+        """A role with one value a row. An id, an order or a reward may have several columns."""
+        takes_several = role in (*roles.IDS, "t", "order_by", "reward")
         if role not in _SCALARS or (len(names) > 1 and not takes_several):
             raise UserError(f"'{column_names.root(role)}' takes one column, but got {names}.")
         parts = [self._read_scalar(role, name) for name in names]
@@ -139,8 +139,8 @@ class Converter:
     def _joined(self, role: str, first: Any, second: Any, second_source: str) -> Any:
         if role in roles.IDS:
             return np.char.add(np.char.add(first.astype(str), "/"), second.astype(str))
-        if is_time(self.kinds[second_source]):
-            # A date, and a time of day.
+        if role == "reward" or is_time(self.kinds[second_source]):
+            # Parts of a reward add up, and so do a date and a time of day.
             return first + second
         is_odd = (second < 0) | (second >= _ORDER_RADIX)
         if is_odd.any():
@@ -208,7 +208,11 @@ class Converter:
             raise BadRowError(0, f"expected one value, but found {found} ({hint})")
         is_order = role in ("t", "order_by")
         column = self._step_index(source, columns[role]) if is_order else columns[role]
-        return _SCALARS[role](column)
+        result = _SCALARS[role](column)
+        if role in roles.IDS and (kind := self._features.settled_kind(source)):
+            self.kinds[source] = kind
+            return scalars.as_names(result) if kind == NAME and result.dtype.kind == "U" else result
+        return result
 
     def _step_index(self, source: str, column: Column) -> Column:
         kind = kinds.kind_of(column, self._features.settled_kind(source, "t"))
@@ -263,7 +267,8 @@ class Converter:
             expected = _shape_or_type(steps[name])
             found = _shape_or_type(steps.setdefault(f"next_{name}", steps[name]))
             if found != expected:
-                raise BadRowError(0, f"column 'next_{name}': expected {expected}, found {found}")
+                problem = f"column 'next_{name}': expected {expected}, found {found}"
+                raise BadRowError(0, problem, "Name the same columns for obs and next_obs.")
         steps[HAS_NEXT] = has_next & bool(following)
 
     def _rows_with_next_obs(self, sources: list[str]) -> Array:

@@ -25,6 +25,8 @@ _CONSTANTS = {
     "np.False_": False, "None": None, "null": None,
 }  # fmt: skip
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
+# An accountant's `(5)` or `(1,200.50)`. Python prints `(5,)` and `(1, 200.5)`.
+_NEGATIVE_AMOUNT = re.compile(r"\s*\(([\d.]+|\d{1,3}(,\d{3})+\.\d+)\)\s*")
 _CELLS_TRIED = 20
 
 
@@ -76,6 +78,8 @@ def _parses(cell: str) -> bool:
 
 
 def _parse(cell: str) -> Any:
+    if _NEGATIVE_AMOUNT.fullmatch(cell):
+        raise ValueError(cell)
     try:
         return jiter.from_json(cell.encode())
     except ValueError:
@@ -92,9 +96,6 @@ def _parse_python(cell: str) -> Any:
                 raise ValueError(cell)
         elif token.lastgroup == "closing":
             if _CLOSING.get(stack[-1].opening[-1:]) != text:
-                raise ValueError(cell)
-            # `(5)` is an accountant's -5. Python prints `(5,)`.
-            if stack[-1].opening == "(" and len(stack[-1].items) == 1 and "," not in cell:
                 raise ValueError(cell)
             value = _closed(stack.pop())
             stack[-1].items.append(value)

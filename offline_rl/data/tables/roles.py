@@ -186,7 +186,9 @@ def role_named(name: str) -> str | None:
 
 
 def listing(found: Sequence[str]) -> str:
-    return abridged([repr(name[:40]) for name in found], _MOST_NAMES_LISTED) or "none"
+    return (
+        abridged([repr(name[:40]) for name in found if name != INDEX], _MOST_NAMES_LISTED) or "none"
+    )
 
 
 def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
@@ -316,11 +318,13 @@ def _by_name(role: str, sources: Sources, request: _Request) -> Sources:
 def _next_obs_like_obs(sources: Sources, free: Sequence[str]) -> Sources:
     """For every column of the observation, one named like it: `next/pixels`, `obs_next.cash`."""
     by_plain_name = {plain(name): name for name in free}
+    has_several = len(used(sources, column_names.under("obs", sources))) > 1
     counterparts: Sources = {}
     for ours in column_names.under("obs", sources):
         names = []
         for source in names_of(sources[ours]):
-            matches = [name for name in names_after(plain(source)) if name in by_plain_name]
+            patterns = [*names_after(plain(source)), *[f"next_{plain(source)}"] * has_several]
+            matches = [name for name in patterns if name in by_plain_name]
             if not matches:
                 return {}
             names.append(by_plain_name[matches[0]])
@@ -332,7 +336,7 @@ def names_after(source: str) -> list[str]:
     """What the next step's value of an observation column may be named."""
     stem = re.match(rf"(?:{'|'.join(USUAL_NAMES['obs'])})(?![a-z])", source)
     if stem is None:
-        # `next_price` may as well be a forecast.
+        # On its own, `next_price` may as well be a forecast.
         return [f"next.{source}"]
     return [pattern.format(stem[0]) + source[stem.end() :] for pattern in _NEXT_OBS_PATTERNS]
 

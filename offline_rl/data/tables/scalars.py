@@ -1,6 +1,7 @@
 """Columns with one value a row, as numbers, flags or ids."""
 
 import reprlib
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -44,7 +45,7 @@ def to_numbers(column: Column, keep_missing: bool = False) -> Array:
         if number is None and (amount := amounts.parse(text)):
             number = amount.number
             unit = unit or amount.unit
-            if amount.unit != unit:
+            if amount.unit not in (unit, ""):
                 problem = f"expected an amount in {unit}, but found {reprlib.repr(text)}"
                 raise BadRowError(int(np.argmax(indices == index)), problem)
         if number is None and not (keep_missing and word(text) in MISSING_WORDS):
@@ -61,7 +62,8 @@ def as_number(text: str) -> float | None:
         return FLAG_WORDS[word(text)]
     try:
         # Python alone would read `1_2` as 12.
-        return None if "_" in text else float(text.replace("\N{MINUS SIGN}", "-"))
+        plain = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+        return None if "_" in text else float(plain)
     except ValueError:
         return None
 
@@ -102,11 +104,17 @@ def to_ids(column: Column) -> Array:
     """Integers where the ids are whole numbers, and otherwise text."""
     if not isinstance(column, np.ndarray):
         ids, indices = distinct_values(column)
-        texts = [id_.hex() if isinstance(id_, bytes) else id_ for id_ in ids]
+        texts = [id_.hex() if isinstance(id_, bytes) else id_.strip() for id_ in ids]
         return np.asarray(np.array(texts, str)[indices])
     numbers = to_finite(column)
     is_whole = numbers.dtype.kind != "f" or ((numbers % 1 == 0) & (np.abs(numbers) < 2**63)).all()
     return numbers.astype(np.int64 if is_whole else str, copy=False)
+
+
+def as_names(ids: Array) -> Array:
+    """Text ids in the form in which `Bob`, `BOB` and `bob.` are one."""
+    folded = pc.utf8_lower(pc.utf8_normalize(pa.array(ids, pa.large_string()), "NFKC"))
+    return np.asarray(pc.utf8_rtrim(folded, ". ").to_numpy(zero_copy_only=False), str)
 
 
 def exact_decimals(column: pa.Array) -> pa.Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from offline_rl.data.source import Source
 from offline_rl.envs.making import EnvLike
 from offline_rl.evaluation import comparing, on_logs
+from offline_rl.evaluation.estimating import Estimates
 from offline_rl.evaluation.verdicts import interval, number
 from offline_rl.inference.policy import Policy
 from offline_rl.training.auto.candidates import CLONE
@@ -36,7 +37,7 @@ def in_env(policies: Policies, env: EnvLike, seed: int, progress: bool) -> Judge
 
 def on_rewards(policies: Policies, source: Source, progress: bool) -> Judgement:
     """Chooses the largest gain over the log, less about one standard error."""
-    comparison = comparing.cross_fitted(policies, source, progress)
+    comparison, estimates = comparing.cross_fitted(policies, source, progress)
     gains = {each["name"]: each["over_logged"] for each in comparison["policies"]}
     likely = {
         name: (gain["value"] + gain["low"]) / 2
@@ -45,13 +46,37 @@ def on_rewards(policies: Policies, source: Source, progress: bool) -> Judgement:
     }
     best = max(likely, key=likely.__getitem__, default=CLONE)
     if best == CLONE or likely[best] <= 0:
-        why = "No other candidate was shown to beat cloning on episodes that it had not seen."
-        return Judgement(CLONE, why, _results(comparison), comparison)
+        return Judgement(*_by_advantage(estimates), _results(comparison), comparison)
     why = (
         f"On episodes that it had not seen, it has the surest gain over the log: "
         f"{interval(gains[best], signed=True)} in {comparison['outcome']}."
     )
     return Judgement(best, why, _results(comparison), comparison)
+
+
+def _by_advantage(estimates: Mapping[str, Estimates]) -> tuple[str, str]:
+    """The choice and its reason, where no whole episode's return shows a gain.
+
+    A few hundred long episodes seldom show all that a policy would come to. They can still show
+    that in the logged states, its actions are followed by more reward than the clone's.
+    """
+    of_clone = estimates[CLONE].advantage
+    gains = {
+        name: each.advantage - of_clone
+        for name, each in estimates.items()
+        if of_clone and each.advantage and each.best is None
+    }
+    best = max(gains, key=lambda name: gains[name].low, default=CLONE)
+    if best == CLONE or gains[best].low <= 0:
+        return (
+            CLONE,
+            "No other candidate was shown to beat cloning on episodes that it had not seen.",
+        )
+    return best, (
+        "The log is too small to show its return. But on episodes that it had not seen, it keeps "
+        "to actions that the log tries, and those were followed by clearly more reward than the "
+        "clone's. Try it before you rely on it."
+    )
 
 
 def as_clones(policies: Policies, held_out: Source) -> Judgement:

@@ -19,7 +19,7 @@ def test_an_amount(text):
     assert amounts.parse(text).number == pytest.approx(WRITTEN[text])
 
 
-@pytest.mark.parametrize("text", ["1,200 kg", "SKU 12", "4G", "$", "1.2.3%", "$5 off", "12", "(5)"])
+@pytest.mark.parametrize("text", ["1,200 kg", "SKU 12", "4G", "$", "1.2.3%", "$5 off", "12"])
 def test_what_is_no_amount_or_reads_two_ways(text):
     assert amounts.parse(text) is None
 

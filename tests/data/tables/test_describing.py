@@ -276,3 +276,49 @@ def test_many_small_files_are_read_in_bundles_and_keep_their_places(tmp_path, en
             message = str(error)
         assert f"episode_id=70/a.{ending}" in message and f" {len(rows)}" in message
         assert place in message
+
+
+@pytest.mark.parametrize("ending", ["", ".bz2", ".xz"])
+@pytest.mark.parametrize("header", [True, False])
+def test_columns_by_position_and_a_reward_in_parts(tmp_path, ending, header):
+    rows = pd.DataFrame([[0, 1, 2, 3], [0.5, 0, 4, -1]])
+    rows.to_csv(tmp_path / f"a.csv{ending}", header=header, index=False)
+    columns = {"obs": "0", "action": "1", "reward": ["2", "3"]}
+    (episode,) = orl.read(tmp_path, columns=columns).episodes()
+    assert (episode.obs.tolist(), episode.rewards.tolist()) == ([0, 0.5], [5, 3])
+
+
+def test_next_values_of_all_observed_columns_are_the_next_observation():
+    table = {"s0": [1.0, 2], "s1": [3.0, 4], "next_s0": [2.0, 7], "next_s1": [4.0, 8], "action": 0}
+    (episode,) = episodes(table, columns={"obs": "s*"})
+    assert episode.obs.tolist() == [[1, 3], [2, 4], [7, 8]]
+
+
+def test_rows_that_nothing_marks_may_be_single_decisions(tmp_path):
+    table = customers().drop(columns=["episode_id", "date"])
+    with pytest.raises(orl.DataError, match=r"220 episodes.* --time-limit 1"):
+        train(orl.IQL(), orl.read(table), tmp_path)
+
+
+def test_floats_that_are_always_one_or_minus_one_are_choices():
+    data = orl.from_arrays(np.arange(4.0), [-1.0, 1, 1, -1])
+    assert orl.inspect(data)["spaces"]["action"].startswith("Discrete")
+
+
+def test_an_observation_of_text_that_never_repeats_is_refused(tmp_path):
+    data = orl.from_arrays([f"board {number} x" for number in range(20)], np.arange(20) % 2)
+    with pytest.raises(orl.DataError, match="text that never repeats"):
+        train(orl.BC(), data, tmp_path)
+
+
+def test_ids_that_differ_only_in_spelling_are_asked_about():
+    table = {"episode": ["Zoë", "ZOË.", " Zoë "], "obs": [0, 1, 2], "action": 0}
+    with pytest.raises(orl.DataError, match="--kind episode=name"):
+        episodes(table)
+    assert list(map(len, episodes(table, kinds={"episode": "name"}))) == [3]
+    assert list(map(len, episodes(table, kinds={"episode": "category"}))) == [2, 1]
+
+
+def test_an_accountant_s_negative_numbers():
+    table = {"obs": [0, 1, 2], "action": 0, "reward": ["(1,200.50)", "12-", "3"]}
+    assert episodes(table)[0].rewards.tolist() == [-1200.5, -12, 3]

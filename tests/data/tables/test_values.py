@@ -139,8 +139,7 @@ def test_an_npz_file_is_never_unpickled(tmp_path):
 
 
 def test_an_accountant_s_negative_number_is_not_a_tuple(tmp_path):
-    with pytest.raises(orl.DataError, match=r"'reward': expected a number, but found '\(5\)'"):
-        only(saved(tmp_path, obs=[0, 1], reward=["(5)", "(3)"]))
+    assert only(saved(tmp_path, obs=[0, 1], reward=["(5)", "(3)"])).rewards.tolist() == [-5, -3]
 
 
 def test_a_masked_value_is_missing():

@@ -291,7 +291,7 @@ def test_what_is_baked_never_runs_twice_or_out_of_order(tmp_path):
             join()
     with pytest.raises(orl.UserError, match="Put the prepared connectors first"):
         orl.batches(baked, connectors=[Resize(8), Inverted()])
-    with pytest.raises(orl.UserError, match="shift_rewards"):
+    with pytest.raises(orl.UserError, match="'shift' does not apply"):
         orl.read(tmp_path / "plain", shift_rewards=True)
 
 

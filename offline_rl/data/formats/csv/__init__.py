@@ -73,14 +73,18 @@ def _first_lines(file: File) -> bytes:
 
 def _header_of(file: File, start: bytes, options: ReadOptions) -> Header | None:
     header = csv_header.find_header(start, functools.partial(roles.holds_steps, options=options))
+    chosen = roles.chosen_names(options)
+    if chosen and all(map(str.isdigit, chosen)):
+        header = csv_header.by_position(start)
     if header is None or options.to_steps is not None:
         return header
     if not header.names[0]:
         header = dataclasses.replace(header, names=[roles.INDEX, *header.names[1:]])
     if header.is_data and not roles.holds_steps(header.names, options):
         raise roles.MissingColumnError(
-            f"{file.name} has no header: line {header.line} holds numbers. Add a first line that "
-            "names the columns, such as obs_0,obs_1,action,reward,done."
+            f"{file.name} has no header: line {header.line} holds numbers. Name the columns by "
+            "their positions from 0, as in --column obs=0,1 --column action=2, or add a first line "
+            "such as obs_0,obs_1,action,reward,done."
         )
     return header
 
@@ -105,7 +109,7 @@ class _Reader:
         self._actions: set[str] = set()
         self._labels: set[str] = set()
         if options.to_steps is None:
-            place = f"{file.name}, line {header.line}, which has to be the header"
+            place = f"{file.name}, with line {header.line} as its header"
             sources = roles.resolve(header.named, options, place)
             self._ids = set(roles.used(sources, sources.keys() & roles.IDS))
             self._actions = set(roles.used(sources, column_names.under("action", sources)))

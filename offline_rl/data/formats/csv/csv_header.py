@@ -55,7 +55,16 @@ def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None
             break
     # A title's words are no columns.
     delimited = [header for header in candidates if header.delimiter != " "]
-    return max(delimited or candidates, key=lambda header: len(header.named), default=None)
+    return max(delimited or candidates, key=lambda header: len(header.names), default=None)
+
+
+def by_position(text: bytes) -> Header | None:
+    """For columns that the user names by number. The file has no header, unless that counts too."""
+    first = find_header(text, lambda names: True)
+    if first is None or first.named == list(map(str, range(len(first.named)))):
+        return first
+    mark = len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
+    return Header(list(map(str, range(len(first.names)))), first.delimiter, 1, 0, mark)
 
 
 def reader(lines: Iterable[str], delimiter: str) -> Any:

@@ -161,7 +161,9 @@ def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) ->
     stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
     fill_value = header.fill_value or 0
     is_blank_row = (stored_rows == fill_value).all(axis=tuple(range(1, rows.ndim)))
-    if 2 * is_blank_row.sum() <= len(is_blank_row) and role != "reward":
+    # Rewards may be sparse, but not if every stored one is paid.
+    is_sparse = role == "reward" and (is_blank_row.any() or not len(is_blank_row))
+    if 2 * is_blank_row.sum() <= len(is_blank_row) and not is_sparse:
         return header
     warn(
         f"{name}: {(~is_stored).sum()} chunks of '{header.path}' are missing, and read "
