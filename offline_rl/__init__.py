@@ -15,6 +15,7 @@ __version__ = VERSION
 _MODULE_OF = {
     "read": "data.opening",
     "from_arrays": "data.opening",
+    "from_episodes": "data.opening",
     "from_ray": "data.opening",
     "mix": "data.mixing",
     "init_ray": "execution.choice",
@@ -56,8 +57,8 @@ __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "Auto", "DataError", "Dataset", "Episode",
     "EpisodeBuffer", "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC", "Scaling",
     "TrainingError", "UserError", "batches", "compare", "evaluate", "evaluate_offline", "export",
-    "from_arrays", "from_ray", "init_ray", "inspect", "load_policy", "make_env", "mix", "prepare",
-    "read", "record", "register_format", "sweep", "train",
+    "from_arrays", "from_episodes", "from_ray", "init_ray", "inspect", "load_policy", "make_env",
+    "mix", "prepare", "read", "record", "register_format", "sweep", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ if TYPE_CHECKING:
     from offline_rl.data.formats.registry import register_format
     from offline_rl.data.inspection import inspect
     from offline_rl.data.mixing import mix
-    from offline_rl.data.opening import from_arrays, from_ray, read
+    from offline_rl.data.opening import from_arrays, from_episodes, from_ray, read
     from offline_rl.distributed.scaling import Scaling
     from offline_rl.envs.making import make_env
     from offline_rl.evaluation.comparing import compare

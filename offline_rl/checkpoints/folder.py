@@ -22,6 +22,9 @@ from offline_rl.data.storage.store import PathLike, locate
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
+# All that a run writes. The configurations are last, since they show that the rest is ours.
+_OWN_FOLDERS = ("checkpoints", "tensorboard", "trials")
+_OWN_FILES = (METRICS, "best.json", "curves.png", "report.html", "auto.json", CONFIG)
 
 
 def checkpoint_in(run: str, step: int) -> str:
@@ -69,6 +72,15 @@ class RunFolder:
         """Whether the folder holds nothing but hidden and half-written files."""
         names = self.storage.entries(self.path)
         return all(name.startswith(".") or name.endswith(".new") for name in names)
+
+    def remove_run(self) -> None:
+        """Deletes what a run has written, and leaves any other files."""
+        with self.writing():
+            for name in _OWN_FOLDERS:
+                self.storage.discard_folder(f"{self.path}/{name}")
+            for name in _OWN_FILES:
+                if self.storage.exists(f"{self.path}/{name}"):
+                    self.storage.remove(f"{self.path}/{name}")
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named, and left where they are."""

@@ -24,7 +24,10 @@ _out = click.option("--out", required=True, metavar="DIR", help="A new folder or
 @click.command()
 @click.argument("paths", nargs=-1, required=True)
 @click.option("--env", metavar="ID", help="Check the actions against this environment's space.")
-@click.option("--report", metavar="FILE.html", help="Write a page with plots and sample frames.")
+@click.option("--report", metavar="FILE.html", help="Write a page with statistics and plots.")
+@click.option(
+    "--episode", type=int, multiple=True, metavar="N", help="Play this episode on that page."
+)
 @_memory_budget
 @options.as_json
 @options.code
@@ -37,7 +40,7 @@ def inspect(
     **arguments: Any,
 ) -> None:
     """Show what a dataset holds, and what looks wrong in it."""
-    from offline_rl.data.report import facts
+    from offline_rl.data.report.text import facts
 
     user_code.load_all(code)
     summary = orl.inspect(read(paths), **arguments)
@@ -101,7 +104,8 @@ def prepare(
     (folder,) = prepared._source.prepared
     count = len(folder.manifest.shards)
     shards = "shards" if count > 1 else "shard"
-    say(f"Prepared {without_secrets(out)}: {format_size(folder.nbytes)} in {count:,} {shards}")
+    nbytes = folder.nbytes + folder.manifest.example.nbytes + folder.manifest.source_example.nbytes
+    say(f"Prepared {without_secrets(out)}: {format_size(nbytes)} in {count:,} {shards}")
 
 
 @click.command()

@@ -105,6 +105,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
     "--eval-parallel", is_flag=True, help="Evaluate in another process while training goes on."
 )
 @click.option("--resume", is_flag=True, help="Go on with the run in --out, and its settings.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 @click.option("--warm-start", metavar="RUN", help="Start from this run's weights, where they fit.")
 @options.code
 @options.reading
@@ -162,6 +163,8 @@ def train(
         dataset, arguments = _repeated(config.run, dataset, arguments)
     if not is_sweep:
         _show_metrics(orl.train(chosen, dataset, **arguments).metrics)
+    elif "overwrite" in arguments:
+        raise orl.UserError("A sweep does not overwrite. Choose another --out, or add --resume.")
     elif dataset is None:
         raise orl.UserError("There is no data to train on. Give it with --data.")
     else:

@@ -11,19 +11,21 @@ import numpy as np
 from offline_rl.core import column_names, images
 from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
-from offline_rl.core.errors import BadRowError, DataError, MalformedError, UserError
+from offline_rl.core.errors import BadRowError, DataError, MalformedError, UserError, abridged
 from offline_rl.core.specs import Array, Spec
+from offline_rl.core.terminal import printable
 
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
 # The columns that are fields of an `Episode`, and not its extras.
 _OWN_FIELDS = ("obs", "action", "reward")
+_EXTRAS_SHOWN = 6
 _DECODE_BLOCK_ROWS = 1024
 _CHECK_SLICE_BYTES = 2**22
 # Of the arrays in `PER_EPISODE`: three integers and three flags.
 _BYTES_PER_EPISODE = 27
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Episode:
     """T steps. `obs` has T+1 rows, or T where the final observation is unknown.
 
@@ -42,6 +44,55 @@ class Episode:
 
     def __len__(self) -> int:
         return len(next(iter(column_names.flatten("action", self.actions).values())))
+
+    def __getitem__(self, steps: slice) -> "Episode":
+        """These steps, with the observation after them. Only the last keeps the end flags."""
+        if not isinstance(steps, slice) or steps.step not in (None, 1):
+            raise UserError(
+                f"An episode takes a range of steps, as in episode[10:50], but got {steps!r}. For "
+                "one step's values, index episode.obs or episode.actions."
+            )
+        start, stop, _ = steps.indices(len(self))
+        stop = max(start, stop)
+        is_last = stop == len(self)
+        return self.replace(
+            obs=_sliced(self.obs, start, stop + 1),
+            actions=_sliced(self.actions, start, stop),
+            rewards=_sliced(self.rewards, start, stop),
+            extras=_sliced(self.extras, start, stop),
+            terminated=self.terminated and is_last,
+            truncated=self.truncated and is_last,
+            first_step=self.first_step + start,
+        )
+
+    def replace(self, **changes: Any) -> "Episode":
+        """A copy with other values for these fields, as in `replace(rewards=2 * rewards)`."""
+        fields = [field.name for field in dataclasses.fields(self)]
+        if unknown := changes.keys() - set(fields):
+            raise UserError(f"An episode has no {min(unknown)!r}. It has {', '.join(fields)}.")
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        ending = (
+            "terminated" if self.terminated else "truncated" if self.truncated else "unfinished"
+        )
+        parts = [f"id={self.id!r}", f"{len(self):,} steps", ending]
+        if self.rewards is not None:
+            parts.append(f"return {np.sum(self.rewards):.5g}")
+        named = {"obs": self.obs, "actions": self.actions}
+        for name, rows in column_names.flatten("", named).items():
+            parts.append(f"{name} {np.asarray(rows).dtype}{list(np.shape(rows))}")
+        if self.extras:
+            parts.append(f"extras {abridged(list(self.extras), _EXTRAS_SHOWN)}")
+        return printable(f"Episode({', '.join(parts)})")
+
+
+def _sliced(rows: Any, start: int, stop: int) -> Any:
+    if isinstance(rows, Mapping):
+        return {key: _sliced(part, start, stop) for key, part in rows.items()}
+    if isinstance(rows, tuple):
+        return tuple(_sliced(part, start, stop) for part in rows)
+    return None if rows is None else rows[start:stop]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -61,6 +61,8 @@ class FileSlice:
     reading: Reading = dataclasses.field(default_factory=Reading)
     # The options of `read` that it takes, if they are not the usual ones for steps or episodes.
     options: Collection[str] | None = None
+    # How many episodes it gives, if its metadata says.
+    episodes: int | None = None
     # The loose files that it reads, by name: one, or many small ones.
     files: Mapping[str, File] = dataclasses.field(default_factory=dict)
 

@@ -1,18 +1,21 @@
 """`Dataset`: logged episodes, read when they are needed."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pyarrow as pa
 
 from offline_rl.core import columns as cols
+from offline_rl.core import page
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError, import_ray, warn
 from offline_rl.core.specs import Array
-from offline_rl.data import writing
+from offline_rl.core.terminal import lines, printable
+from offline_rl.data import editing, figures, frames, writing
 from offline_rl.data.formats.arrow import native
 from offline_rl.data.questions import EVERY_DOUBT, Doubt
 from offline_rl.data.schema import Schema
@@ -20,20 +23,122 @@ from offline_rl.data.source import Partition, ReadRequest, Source, checked_block
 from offline_rl.data.storage.store import PathLike
 
 if TYPE_CHECKING:
+    import pandas
     import ray.data
 
 # With one of these doubts open, it is not known what the episodes are.
 _OF_EPISODES: tuple[Doubt, ...] = ("steps", "order")
+# Small blocks, so that indexing stops soon after its episode.
+_INDEXING_BYTES = 2**20
 
 
 class Dataset:
-    """Logged episodes. Make one with `read`, `from_arrays` or `from_ray`; `a + b` joins two."""
+    """A sequence of episodes, which are read when they are needed. `a + b` joins two.
+
+    Make one with `read`, `from_arrays`, `from_episodes` or `from_ray`.
+    """
 
     def __init__(self, source: Source) -> None:
+        if not isinstance(source, Source):
+            raise UserError("Make a Dataset with read, from_arrays, from_episodes or from_ray.")
         self._source = source
 
     def __repr__(self) -> str:
-        return f"Dataset({self._source.description}, format={self._source.format})"
+        return printable(f"Dataset({self._source.description}, format={self._source.format})")
+
+    def _repr_html_(self) -> str:
+        """For notebooks. It reads only the first episodes, unless a table has to be indexed."""
+        source = self._source
+        facts = {"Dataset": source.description, "Format": source.format}
+        if None not in self._counts:
+            facts["Episodes"] = f"{len(self):,}"
+        facts["Columns"] = lines(f"{name}: {spec}" for name, spec in source.schema.specs.items())
+        if source.reading.questions:
+            facts["Open question"] = lines(source.reading.questions[0].as_warning())
+        return page.facts(facts).replace(
+            "<td>", '<td style="text-align:left;white-space:pre-line">'
+        )
+
+    def __len__(self) -> int:
+        """The number of episodes. Where no index or metadata tells it, they are read once."""
+        self._source.stop_if_in_doubt(_OF_EPISODES)
+        if None in self._counts:
+            self._counts = list(map(len, self._per_episode(lambda block: block.ids, frozenset())))
+        return sum(filter(None, self._counts))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Episode]:
+        return self.episodes()
+
+    @overload
+    def __getitem__(self, chosen: int) -> Episode: ...
+
+    @overload
+    def __getitem__(self, chosen: slice | Collection[Any]) -> "Dataset": ...
+
+    def __getitem__(self, chosen: Any) -> "Episode | Dataset":
+        """One episode; or for a slice, positions or a mask, those episodes in their own order."""
+        if isinstance(chosen, int | np.integer):
+            self._source.stop_if_in_doubt(_OF_EPISODES)
+            return next(iter(self._block_of(int(chosen))))
+        positions = np.arange(len(self))
+        try:
+            positions = positions[chosen if isinstance(chosen, slice) else np.asarray(chosen)]
+        except IndexError as error:
+            raise UserError(
+                f"A dataset of {len(self):,} episodes takes a position, a slice, a list of "
+                f"positions, or one true or false for each ({error})."
+            ) from error
+        if (np.diff(positions) <= 0).any():
+            raise UserError("A selection keeps the order. For another, use from_episodes.")
+        return self._select(self._counts, np.isin(np.arange(len(self)), positions), "a selection")
+
+    @functools.cached_property
+    def _counts(self) -> list[Any]:
+        """The episodes of each partition, or None where that is not known yet."""
+        return self._source.known_counts
+
+    def _block_of(self, position: int) -> Episodes:
+        """Reads only the partitions that it cannot count past, and those only up to the episode."""
+        source = self._source
+        left = position + len(self) if position < 0 else position
+        for number, partition in enumerate(source.partitions if left >= 0 else ()):
+            if self._counts[number] is None or left < self._counts[number]:
+                seen = 0
+                request = dataclasses.replace(source.request(), block_bytes=_INDEXING_BYTES)
+                for block in checked_blocks(partition, request, source.schema):
+                    if isinstance(block, Episodes) and left < (seen := seen + len(block)):
+                        own = left - seen + len(block)
+                        return block.select(slice(own, own + 1))
+                self._counts[number] = seen
+            left -= self._counts[number]
+        raise IndexError(f"There is no episode {position}, in a dataset of {len(self):,}.")
+
+    def map(self, function: editing.Edit) -> "Dataset":
+        """What `function` gives for each episode: an `Episode`, a list of them, or None.
+
+        It runs whenever the data is read, on Ray if the data is large, and has to give the same
+        result each time.
+        """
+        return Dataset(editing.mapped(self._source, function))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row a step. A vector has a column for each number, and a picture is an array."""
+        import pandas
+
+        source = self._source
+        source.stop_if_in_doubt(_OF_EPISODES)
+        tables = source.map(functools.partial(frames.steps_of, reading=source.reading))
+        return pandas.concat(map(pandas.DataFrame, tables), ignore_index=True)
+
+    def summary(self) -> "pandas.DataFrame":
+        """One row an episode, with its length, return, other figures, and why it `stands_out`."""
+        import pandas
+
+        self._source.stop_if_in_doubt(_OF_EPISODES)
+        return pandas.DataFrame(figures.of_episodes(self._source))
 
     def episodes(self) -> Iterator[Episode]:
         """Each episode, with its images decoded."""
@@ -44,7 +149,7 @@ class Dataset:
     def filter(self, keep: Callable[[Episode], bool]) -> "Dataset":
         """The episodes for which `keep` is true."""
         kept = self._per_episode(lambda block: np.array([bool(keep(each)) for each in block]))
-        return self._select(kept, np.concatenate(kept), "a selection")
+        return self._select(list(map(len, kept)), np.concatenate(kept), "a selection")
 
     def top(self, fraction: float) -> "Dataset":
         """This share of the episodes, rounded up: those with the highest returns."""
@@ -57,7 +162,7 @@ class Dataset:
         # Rounding first keeps 0.1 * 30 from becoming 4.
         count = math.ceil(round(fraction * len(best_first), 6))
         ranks = np.argsort(best_first)
-        return self._select(returns, ranks < count, f"the top {fraction:.0%}")
+        return self._select(list(map(len, returns)), ranks < count, f"the top {fraction:.0%}")
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """This share of the episodes, chosen at random, and the rest."""
@@ -72,7 +177,10 @@ class Dataset:
         first_count = min(count - 1, max(1, round(fraction * count)))
         ranks = np.random.default_rng(seed).permutation(count)
         first = ranks[episode] < first_count
-        return self._select(ids, first, "one side"), self._select(ids, ~first, "the other side")
+        counts = list(map(len, ids))
+        return self._select(counts, first, "one side"), self._select(
+            counts, ~first, "the other side"
+        )
 
     def __add__(self, other: "Dataset") -> "Dataset":
         return Dataset(self._source.join(source_of(other)))
@@ -117,21 +225,25 @@ class Dataset:
         ray_engine = RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here)
         return ray_engine.dataset(tasks)
 
-    def _per_episode(self, function: Callable[[Episodes], Array]) -> list[Array]:
+    def _per_episode(
+        self, function: Callable[[Episodes], Array], wanted: frozenset[str] | None = None
+    ) -> list[Array]:
         """For each partition, an array with one value for each of its episodes."""
         self._source.stop_if_in_doubt(_OF_EPISODES)
         blocks: list[list[Array]] = [[] for _ in self._source.partitions]
-        for partition, values in self._source.map_by_partition(function, self._source.request()):
+        for partition, values in self._source.map_by_partition(
+            function, self._source.request(wanted)
+        ):
             blocks[partition].append(values)
         # So that a partition with no episodes gets the dtype of the others.
         empty = next(values for partition in blocks for values in partition)[:0]
         return [np.concatenate([empty, *partition]) for partition in blocks]
 
-    def _select(self, by_partition: list[Array], kept: Array, what: str) -> "Dataset":
-        """`kept` marks the episodes of all partitions, and `by_partition` gives their counts."""
+    def _select(self, counts: list[int], kept: Array, what: str) -> "Dataset":
+        """`kept` marks the episodes of all partitions, and `counts` are those of each."""
         if not kept.any():
             raise UserError(f"No episode is left in {what} of {self._source.description}.")
-        bounds = cols.offsets_of(np.array([len(values) for values in by_partition]))
+        bounds = cols.offsets_of(np.array(counts))
         return Dataset(self._source.select(np.split(kept, bounds[1:-1]), what))
 
 
@@ -139,7 +251,7 @@ def source_of(data: Any) -> Source:
     if not isinstance(data, Dataset):
         raise UserError(
             f"Expected a Dataset, but found a {type(data).__name__}. "
-            "Make one with read, from_arrays or from_ray."
+            "Make one with read, from_arrays, from_episodes or from_ray."
         )
     return data._source
 

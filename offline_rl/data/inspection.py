@@ -1,7 +1,7 @@
 """`inspect`: what a dataset holds, and what looks wrong in it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core import column_names, memory, page
 from offline_rl.core.episode_arrays import ENTRY, computable
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import muted, safe_to_show
+from offline_rl.core.errors import UserError, muted, safe_to_show
 from offline_rl.core.specs import Array, Spaces, Spec
 from offline_rl.data import labels
 from offline_rl.data.dataset import Dataset, source_of
@@ -25,17 +25,22 @@ def inspect(
     *,
     env: Any = None,
     report: PathLike | None = None,
+    episode: int | Sequence[int] = (),
     memory_budget: int | str | None = None,
 ) -> dict[str, Any]:
     """Reads everything once, and gives counts, spaces, spreads, memory needs and `warnings`.
 
     Args:
         env: An id or a factory, whose action space the logged actions are checked against.
-        report: An HTML file to write, with plots and sample frames.
+        report: An HTML file to write, with statistics, plots and a table of the episodes.
+        episode: The positions of episodes to show there in full, with their cameras as video.
         memory_budget: The most that reading may take. The default is half of the machine's memory.
     """
     if report is not None:
         page.check_target(report)
+    positions = np.ravel(episode).tolist()
+    if positions and report is None:
+        raise UserError("An episode is shown in the report. Add --report FILE.html (report=).")
     source = source_of(data)
     budget = memory.budget_bytes(memory_budget)
     source.budget = memory.Budget(budget)
@@ -52,9 +57,13 @@ def inspect(
         stats = DatasetStats.merge(source.map(count, source.request()), budget)
     summary = _summary(source, specs, stats, declared)
     if report is not None:
-        from offline_rl.data.report import write_report
+        from offline_rl.data.report.sections import write_report
 
-        write_report(report, source, stats, summary)
+        if any(not 0 <= position < stats.size.entries for position in positions):
+            raise UserError(f"--episode (episode=) must be from 0 to {stats.size.entries - 1}.")
+        with muted():
+            shown = {position: data._block_of(position) for position in positions}
+            write_report(report, source, stats, summary, shown)
     return summary
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from offline_rl.core import column_names
 from offline_rl.core.addresses import without_secrets
+from offline_rl.core.episodes import Episode
 from offline_rl.core.errors import UserError, import_ray, require_choice, require_positive
-from offline_rl.data import file_sources, in_memory, reading, shifting
+from offline_rl.data import editing, file_sources, in_memory, reading, shifting
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.options import Acting, ColumnChoices, ReadOptions, StepsHook
 from offline_rl.data.source import Source
@@ -252,6 +253,14 @@ def from_ray(
     )
     slices = ray_input.slices_of(dataset, options)
     return Dataset(Source.of_slices(slices, options, ray_engine.RayEngine(), "a ray.data dataset"))
+
+
+def from_episodes(episodes: Iterable[Episode], *, fill: str | None = None) -> Dataset:
+    """Holds a copy of these episodes in memory. If none has an id, they are numbered."""
+    require_choice("fill", fill, None, *FILLS)
+    return Dataset(
+        editing.of_episodes([episodes] if isinstance(episodes, Episode) else episodes, fill)
+    )
 
 
 def from_arrays(

@@ -59,6 +59,8 @@ class Contents(NamedTuple):
     reading: Reading = Reading()
     # Whether the partitions use files that only this node has.
     reads_here: bool = False
+    # Each partition's episodes, where that is known without reading it. Empty if none is.
+    counts: Sequence[int | None] = ()
 
     @staticmethod
     def of_slices(
@@ -70,7 +72,13 @@ class Contents(NamedTuple):
             for reader, own in zip(plan.readers, plan.options, strict=True)
         ]
         return Contents(
-            partitions, plan.extents, plan.warnings, plan.release, plan.reading, plan.reads_here
+            partitions,
+            plan.extents,
+            plan.warnings,
+            plan.release,
+            plan.reading,
+            plan.reads_here,
+            plan.counts,
         )
 
 
@@ -132,13 +140,18 @@ class Source:
             self.warnings.record(warning)
         return contents
 
-    def _contents_within(self, budget: Budget) -> Contents:
+    def contents_within(self, budget: Budget) -> Contents:
         self.budget = budget
         return self._contents
 
     @property
     def partitions(self) -> list[Partition]:
         return self._contents.partitions
+
+    @property
+    def known_counts(self) -> list[int | None]:
+        """For each partition: its episodes, or None if only reading it tells."""
+        return list(self._contents.counts) or [None] * len(self.partitions)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -273,7 +286,9 @@ class Source:
         extents = [int(mask.sum()) for mask in masks if mask.any()]
         return dataclasses.replace(
             self,
-            index=lambda budget: self._contents._replace(partitions=partitions, extents=extents),
+            index=lambda budget: self._contents._replace(
+                partitions=partitions, extents=extents, counts=extents
+            ),
             description=f"{what} of {self.description}",
             size=int(self.size * np.concatenate(masks).mean()),
             arguments=None,
@@ -294,9 +309,9 @@ class Source:
         """A copy whose partitions are read by calling `wrap(partition, request)`."""
 
         def index(budget: Budget) -> Contents:
-            contents = self._contents_within(budget)
+            contents = self.contents_within(budget)
             wrapped: list[Partition] = [functools.partial(wrap, each) for each in self.partitions]
-            return contents._replace(partitions=wrapped)
+            return contents._replace(partitions=wrapped, counts=())
 
         return dataclasses.replace(self, index=index, **changes)
 
@@ -310,14 +325,20 @@ class Source:
             other.release()
 
         def index(budget: Budget) -> Contents:
-            first = self._contents_within(budget)
-            second = other._contents_within(budget)
+            first = self.contents_within(budget)
+            second = other.contents_within(budget)
             check_same_order(first.reading, second.reading)
             reading = Reading.merge([first.reading, second.reading])
             reads_here = self.reading_engine.reads_here or other.reading_engine.reads_here
             partitions = [*first.partitions, *second.partitions]
             return Contents(
-                partitions, first.extents + second.extents, (), release, reading, reads_here
+                partitions,
+                first.extents + second.extents,
+                (),
+                release,
+                reading,
+                reads_here,
+                self.known_counts + other.known_counts,
             )
 
         has_other_data = not (self.prepared and other.prepared)
@@ -382,6 +403,8 @@ def _selected(
         seen += len(block)
         if len(chosen):
             yield block.select(chosen)
+        if not mask[seen:].any():
+            return
 
 
 def _transformed(

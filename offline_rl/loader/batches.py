@@ -94,6 +94,7 @@ def batches(
     vocabularies: labels.Labels = {}
     if isinstance(data, EpisodeBuffer):
         plan = consumer.plan_for_buffer(data)
+        data._needed |= plan.wanted
         if steps and not plan.has_targets:
             store = LiveStore(data, spec, batch_size)
         else:

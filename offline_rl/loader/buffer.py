@@ -5,12 +5,14 @@ import dataclasses
 
 import numpy as np
 
+from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episode_arrays import ENTRY, EpisodeArrays, computable
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.limits import parse_size
 from offline_rl.core.specs import Array
+from offline_rl.data.schema import CORE_COLUMNS
 
 _ROW_NUMBER = np.uint32
 
@@ -44,6 +46,8 @@ class EpisodeBuffer:
         self._max_steps = steps
         self._max_bytes = None if bytes is None else parse_size(bytes)
         self._columns: dict[str, Array] = {}
+        # By top-level name: the columns that no episode may lack, since some loader reads them.
+        self._needed = set(CORE_COLUMNS)
         self._has_held_any = False
         self.clear()
 
@@ -76,7 +80,7 @@ class EpisodeBuffer:
         """
         piece = EpisodeArrays.of(Episodes.from_episode(episode))
         columns = {name: rows for name, rows in piece.columns.items() if rows.dtype.kind in "biuf"}
-        self._check_columns(columns)
+        columns = self._checked_columns(columns)
         slot = self._slot_continued_by(episode)
         earlier_steps = 0 if slot is None else int(self._entries["length"][slot])
         if not self._fits(earlier_steps + piece.steps, earlier_steps + piece.rows):
@@ -121,14 +125,16 @@ class EpisodeBuffer:
     def _row_bytes(self) -> int:
         return sum(column[:1].nbytes for column in self._columns.values())
 
-    def _check_columns(self, given: dict[str, Array]) -> None:
-        """The first episode that is taken decides the columns, and later ones must fit them."""
+    def _checked_columns(self, given: dict[str, Array]) -> dict[str, Array]:
+        """The first episode decides the columns. An extra is kept while every episode has it."""
         if not self._has_held_any:
             self._columns = {}
             for name, column in given.items():
                 dtype = np.float32 if name == "reward" else computable(column.dtype)
                 self._columns[name] = np.empty((1, *column.shape[1:]), dtype)
-        for name in {**self._columns, **given}:
+        in_some = self._columns.keys() ^ given.keys()
+        unshared = {name for name in in_some if column_names.root(name) not in self._needed}
+        for name in {**self._columns, **given}.keys() - unshared:
             held = self._columns.get(name)
             new = given.get(name)
             if held is None or new is None or not _can_hold(held, new):
@@ -136,6 +142,8 @@ class EpisodeBuffer:
                     f"'{name}' is {_describe(new)} in this episode, but {_describe(held)} in the "
                     "buffer."
                 )
+        self._columns = {name: rows for name, rows in self._columns.items() if name not in unshared}
+        return {name: given[name] for name in self._columns}
 
     def _fits(self, steps: int, rows: int) -> bool:
         if self._max_steps is not None and steps > self._max_steps:

@@ -76,6 +76,7 @@ def train(
     connectors: Sequence[Any] | None = None,
     model: Model | str | nn.Module | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     warm_start: PathLike | None = None,
     code: PathLike | Sequence[PathLike] = (),
     callback: Callback | None = None,
@@ -116,6 +117,7 @@ def train(
         connectors: The chain. The default is the usual one for the data.
         model: A `Model`; `auto`, `mlp`, `cnn`, `lstm` or `gru`; or your own encoder.
         resume: Goes on with the run in `out`. What is not given again is taken from there.
+        overwrite: Replaces a run that `out` holds, once the new one is ready to start.
         warm_start: A run or checkpoint whose policy to start from, as far as it fits.
         code: Python files that define your own classes, for a resumed run.
         callback: Gets each record of metrics. Returning True stops the run.
@@ -155,14 +157,15 @@ def train(
     settings |= unknown
     user_code.load_all(code)
     folder = RunFolder(out)
+    replaces = overwrite and _holds_run_to_replace(folder, resume)
     if resume and isinstance(algorithm, Auto) and folder.read_config():
         # It has chosen, and the run goes on with its choice.
         algorithm = None
-    if _has_to_choose(algorithm, folder, resume):
+    if _has_to_choose(algorithm, folder, resume, replaces):
         others = ("connectors", "model", "warm_start", "callback", "progress")
         given = settings | {name: arguments[name] for name in others}
         auto = algorithm if isinstance(algorithm, Auto) else None
-        result: Result = choosing.train_best(train, auto, data, folder, given)
+        result: Result = choosing.train_best(train, auto, data, folder, given, replaces)
         return result
     with exit_on_termination(), contextlib.ExitStack() as stack:
         # Under torchrun every rank runs this function, and the first writes the folder.
@@ -173,7 +176,7 @@ def train(
 
         def open_folder() -> _Folder:
             stack.enter_context(folder.owned())
-            return _open_folder(folder, resume, warm_start, has_data=data is not None)
+            return _open_folder(folder, resume, replaces, warm_start, has_data=data is not None)
 
         # Other nodes may not see the folder.
         saved = group.from_first(open_folder) if group else open_folder()
@@ -207,6 +210,8 @@ def train(
         if saved.config and "learner" in saved.config:
             # The next update replaces this, if there is one.
             setup.description["learner"] = saved.config["learner"]
+        if replaces:
+            folder.remove_run()
         folder.write_json(CONFIG, setup.description)
         monitor = RunMonitor(setup, request.settings, folder, callback, progress)
         with monitor.watching():
@@ -235,7 +240,9 @@ def train(
     return _result(folder, setup, monitor.state, monitor.metrics)
 
 
-def _has_to_choose(algorithm: Algorithm | None, folder: RunFolder, resume: bool) -> bool:
+def _has_to_choose(
+    algorithm: Algorithm | None, folder: RunFolder, resume: bool, replaces: bool
+) -> bool:
     """Whether this starts the search of `Auto`, or goes on with one that was stopped."""
     if not isinstance(algorithm, Auto):
         return (
@@ -243,20 +250,20 @@ def _has_to_choose(algorithm: Algorithm | None, folder: RunFolder, resume: bool)
         )
     if torchrun.is_active():
         raise UserError("Auto starts its own runs. Use it without torchrun, with --num-learners.")
-    if not folder.is_empty() and not (resume and choosing.has_begun(folder)):
+    if not (folder.is_empty() or replaces or (resume and choosing.has_begun(folder))):
         raise _not_empty(folder)
     return True
 
 
 def _not_empty(folder: RunFolder) -> UserError:
     return UserError(
-        f"{folder.name} is not empty. Go on with its run with --resume (resume=True), or choose "
-        "another --out."
+        f"{folder.name} is not empty. Go on with its run with --resume (resume=True), replace it "
+        "with --overwrite (overwrite=True), or choose another --out."
     )
 
 
 def _open_folder(
-    folder: RunFolder, resume: bool, warm_start: PathLike | None, has_data: bool
+    folder: RunFolder, resume: bool, replaces: bool, warm_start: PathLike | None, has_data: bool
 ) -> _Folder:
     """Refuses a folder that holds something else than what the user expects there."""
     config = None
@@ -268,7 +275,7 @@ def _open_folder(
         # With data and an empty folder, the same command starts a run and later goes on with it.
         if config is None and not (has_data and (folder.is_empty() or choosing.has_begun(folder))):
             raise UserError(f"{folder.name} holds no run to resume. Check the path.")
-    elif not folder.is_empty() and not _holds_failed_start(folder):
+    elif not (folder.is_empty() or replaces or _holds_failed_start(folder)):
         raise _not_empty(folder)
     if warm_start is None:
         return _Folder(config, Start(), (config or {}).get("warm_start"))
@@ -276,12 +283,26 @@ def _open_folder(
     return _Folder(config, WarmStart(earlier), checkpoint_address(warm_start, earlier))
 
 
+def _holds_run_to_replace(folder: RunFolder, resume: bool) -> bool:
+    if resume:
+        raise UserError("Give --resume or --overwrite, not both.")
+    is_ours = _holds_own_config(folder) or choosing.has_begun(folder)
+    if not (is_ours or folder.is_empty()):
+        raise UserError(
+            f"{folder.name} holds files, but no run to overwrite. Choose another --out."
+        )
+    return is_ours
+
+
 def _holds_failed_start(folder: RunFolder) -> bool:
     """Whether the folder holds a run that never reached a checkpoint, which may be replaced."""
+    return _holds_own_config(folder) and not folder.storage.exists(f"{folder.path}/checkpoints")
+
+
+def _holds_own_config(folder: RunFolder) -> bool:
     config = folder.read_json(CONFIG, Any)
     versions = config.get("versions") if isinstance(config, dict) else None
-    is_ours = isinstance(versions, dict) and "offline-rl" in versions
-    return is_ours and not folder.storage.exists(f"{folder.path}/checkpoints")
+    return isinstance(versions, dict) and "offline-rl" in versions
 
 
 def _result(

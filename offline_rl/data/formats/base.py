@@ -7,11 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager
 from typing import IO, Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episode, Episodes
-from offline_rl.core.errors import MalformedError, UserError, warn
+from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Spaces
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning, with_origin
@@ -19,7 +17,7 @@ from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
-from offline_rl.data.tables import scalars, values
+from offline_rl.data.tables.own_episodes import as_block
 
 HEAD_BYTES = 2**14
 # Opens the file at a path within the folder that is being written.
@@ -175,25 +173,7 @@ def _is_block(item: Any) -> bool:
 
 def _episode_block(episode: Episode, name: str, number: int) -> Iterator[Block]:
     with parsing(f"{name}, episode {number}", "an episode of arrays"):
-        yield with_origin(_as_columns(episode), f"{name}, episode", number)
-
-
-def _as_columns(episode: Episode) -> Episodes:
-    """Unlike `Episodes.from_episode`, this keeps encoded images and text as Arrow columns."""
-    named = {**episode.extras, "obs": episode.obs, "action": episode.actions}
-    if episode.rewards is not None:
-        named["reward"] = np.asarray(episode.rewards)
-    columns: dict[str, Any] = {}
-    for name, rows in named.items():
-        try:
-            columns |= values.to_columns(name, rows)
-            if name == "reward":
-                columns[name] = scalars.to_scalars(columns[name])
-        except MalformedError as error:
-            raise MalformedError(f"'{name}': {error}") from error
-    terminated = bool(episode.terminated)
-    truncated = bool(episode.truncated)
-    return Episodes.single(columns, episode.id, terminated, truncated, episode.first_step)
+        yield with_origin(as_block(episode), f"{name}, episode", number)
 
 
 def zipped(file: File) -> dict[str, int]:

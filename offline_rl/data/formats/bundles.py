@@ -44,7 +44,9 @@ def joined(slices: Sequence[FileSlice]) -> list[FileSlice]:
         files = {name: file for each in alike for name, file in each.files.items()}
         size = sum(each.size for each in alike)
         read = functools.partial(_read_each, alike)
-        bundles.append(dataclasses.replace(alike[0], size=size, read=read, files=files))
+        bundles.append(
+            dataclasses.replace(alike[0], size=size, read=read, files=files, episodes=None)
+        )
     return bundles
 
 

@@ -34,10 +34,11 @@ _FORMAT_NAMES = {
 
 
 class _RowGroups(NamedTuple):
-    """Consecutive row groups, the number of their first row, and their uncompressed size."""
+    """Consecutive row groups, the number of their first row, their rows and uncompressed size."""
 
     numbers: list[int]
     first_row: int
+    rows: int
     nbytes: int
 
 
@@ -69,6 +70,7 @@ class Parquet(Format):
                 layout.has_whole_episodes,
                 header.spaces,
                 reading=header.reading,
+                episodes=group.rows if layout is Layout.NATIVE else None,
             )
             for group in groups
         ]
@@ -106,7 +108,7 @@ def _group_rows(file: File, metadata: pq.FileMetaData) -> Iterator[_RowGroups]:
         rows += group.num_rows
         nbytes += group.total_byte_size
         if nbytes >= _SLICE_BYTES or number + 1 == metadata.num_row_groups:
-            yield _RowGroups(numbers, first_row, nbytes)
+            yield _RowGroups(numbers, first_row, rows, nbytes)
             first_row += rows
             numbers, rows, nbytes = [], 0, 0
 

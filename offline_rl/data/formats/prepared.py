@@ -45,6 +45,7 @@ class Prepared(Format):
                 whole_episodes=True,
                 spaces=manifest.spaces,
                 reading=manifest.reading,
+                episodes=shard.episodes,
             )
             for number, shard in enumerate(manifest.shards)
         ]

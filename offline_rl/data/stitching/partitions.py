@@ -51,6 +51,8 @@ class PartitionPlan:
     reading: Reading = dataclasses.field(default_factory=Reading)
     warnings: list[ReadWarning] = dataclasses.field(default_factory=list)
     table_readers: list[TableReader] = dataclasses.field(default_factory=list)
+    # As `Contents.counts`.
+    counts: list[int | None] = dataclasses.field(default_factory=list)
     # Whether the readers use files that only this node has.
     reads_here: bool = False
 
@@ -74,11 +76,28 @@ def plan_partitions(
         plan = _plan_tables(stitched, engine, budget)
         plan.readers = pictures.loading(plan.readers, stitched.reading, tables)
         plan.options = [stitched.options] * len(plan.readers)
+        plan.counts = _counts(stitched, plan.extents)
+    plan.counts += [None if _may_drop_episodes(options) else each.episodes for each in others]
     plan.options += [options] * len(others)
     plan.readers += [functools.partial(_merged_blocks, each.read) for each in others]
     plan.extents += [1] * len(others)
     plan.reading = Reading.merge([plan.reading, *(_unanswered(each, options) for each in others)])
     return plan
+
+
+def _may_drop_episodes(options: ReadOptions) -> bool:
+    return options.skip_bad or bool(options.shift)
+
+
+def _counts(stitched: Stitched, extents: list[int]) -> list[int | None]:
+    """The extents, unless shaping may cut episodes or leave some out."""
+    gatherer = stitched.gatherer
+    if gatherer is None:
+        return []
+    is_as_linked = gatherer.shaper.ordered and gatherer.shaper.cut_at is None
+    is_as_linked &= not gatherer.episodes["drops_first_row"].any()
+    is_known = is_as_linked and not _may_drop_episodes(stitched.options)
+    return [extent if is_known else None for extent in extents]
 
 
 def _unanswered(whole_episodes: FileSlice, options: ReadOptions) -> Reading:

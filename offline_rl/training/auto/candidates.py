@@ -20,10 +20,12 @@ from offline_rl.training.length import usual_updates
 CLONE = "BC"
 # From this many steps on, noise limits what is learned, and larger batches average it away.
 _LARGE_LOG, _LARGE_BATCH = 100_000, 1024
-# Below this many, a narrower network does as well, in a third of the time.
-_WIDE_LOG = 500_000
+# A narrow network does as well as the default in a third of the time. From here on it is deeper.
+_DEEP_LOG = 500_000
 # Episodes that all end, in this many steps on average, need no discount.
 _SHORT_EPISODE = 30
+# In longer ones than this, targets of several steps carry a late outcome back to its cause sooner.
+_LONG_EPISODE = 100
 
 
 class Facts(NamedTuple):
@@ -63,27 +65,33 @@ class Candidate(NamedTuple):
 
 def for_data(auto: Auto, facts: Facts) -> dict[str, Candidate]:
     """By name, with the clone first. One that does not suit the actions will refuse them."""
-    shared = {}
-    if facts.steps >= _LARGE_LOG and not facts.has_pictures:
-        shared = {"batch_size": _LARGE_BATCH, "lr": 2e-3}
-    updates = usual_updates(facts.steps, facts.has_pictures)
-    updates //= 3 if shared else 1
     defaults = dataclasses.asdict(Auto())
-    shared |= {name: own for name, own in dataclasses.asdict(auto).items() if own != defaults[name]}
-    is_narrow = facts.steps < _WIDE_LOG and not facts.has_pictures
-    model = Model(hidden=(128, 128)) if is_narrow else None
+    chosen = {name: own for name, own in dataclasses.asdict(auto).items() if own != defaults[name]}
+    hidden = (128, 128) if facts.steps < _DEEP_LOG else (128, 128, 128)
+    model = None if facts.has_pictures else Model(hidden=hidden)
+    found = {}
+    for name, algorithm in _algorithms(facts).items():
+        updates = usual_updates(facts.steps, facts.has_pictures)
+        # A critic that its policy climbs needs many updates more than it needs large ones.
+        if facts.steps >= _LARGE_LOG and not facts.has_pictures and name != "ReBRAC":
+            algorithm = dataclasses.replace(algorithm, batch_size=_LARGE_BATCH, lr=2e-3)
+            updates //= 3
+        found[name] = Candidate(dataclasses.replace(algorithm, **chosen), model, updates)
+    return found
 
-    algorithms: dict[str, Algorithm] = {CLONE: BC()}
-    if facts.has_rewards:
-        is_short = facts.all_end and facts.steps <= _SHORT_EPISODE * facts.episodes
-        algorithms |= {"MARWIL": MARWIL(), "IQL": IQL(gamma=1) if is_short else IQL()}
-        algorithms["ReBRAC"] = ReBRAC()
-        if not is_short:
-            # It stays near the better episodes, so a log can judge it where it cannot the others.
-            algorithms["MARWIL-with-lapses"] = MARWIL(lapses=True)
-    else:
-        algorithms |= {"BC-with-decay": BC(weight_decay=0.3), "Flow": Flow()}
-    return {
-        name: Candidate(dataclasses.replace(algorithm, **shared), model, updates)  # type: ignore[arg-type]
-        for name, algorithm in algorithms.items()
+
+def _algorithms(facts: Facts) -> dict[str, Algorithm]:
+    if not facts.has_rewards:
+        return {CLONE: BC(), "BC-with-decay": BC(weight_decay=0.3), "Flow": Flow()}
+    is_short = facts.all_end and facts.steps <= _SHORT_EPISODE * facts.episodes
+    is_long = facts.steps >= _LONG_EPISODE * facts.episodes
+    algorithms: dict[str, Algorithm] = {
+        CLONE: BC(),
+        "MARWIL": MARWIL(),
+        "IQL": IQL(gamma=1) if is_short else IQL(),
+        "ReBRAC": ReBRAC(n_step=5) if is_long else ReBRAC(),
     }
+    if not is_short:
+        # It stays near the better episodes, so a log can judge it where it cannot the others.
+        algorithms["MARWIL-with-lapses"] = MARWIL(lapses=True)
+    return algorithms

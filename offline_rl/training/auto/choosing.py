@@ -11,8 +11,10 @@ from offline_rl.checkpoints.folder import RunFolder
 from offline_rl.core import serialization
 from offline_rl.core.addresses import joined
 from offline_rl.core.errors import UserError
+from offline_rl.core.memory import Budget, budget_bytes
 from offline_rl.core.terminal import say
 from offline_rl.data.dataset import Dataset, source_of
+from offline_rl.data.questions import EVERY_DOUBT
 from offline_rl.envs.making import saved_id
 from offline_rl.training.auto import candidates, trials
 from offline_rl.training.auto.candidates import CLONE
@@ -27,11 +29,16 @@ _UNSAVED = ("connectors", "model", "warm_start")
 
 
 def train_best(
-    train: Train, auto: Auto | None, data: Dataset | None, folder: RunFolder, given: dict[str, Any]
+    train: Train,
+    auto: Auto | None,
+    data: Dataset | None,
+    folder: RunFolder,
+    given: dict[str, Any],
+    replaces: bool,
 ) -> Any:
     """`given` has the other arguments of `train`. What is None is taken from a stopped attempt."""
     began = time.monotonic()
-    record = folder.read_json(RECORD, shapes.AutoRecord)
+    record = None if replaces else folder.read_json(RECORD, shapes.AutoRecord)
     if record is not None:
         auto, data, given = _as_recorded(record, auto, data, given)
     if auto is None or data is None:
@@ -39,7 +46,16 @@ def train_best(
     settings = Settings.of({name: given[name] for name in SETTING_NAMES if name in given})
     tell: Callable[[str], None] = functools.partial(_tell, given["progress"])
 
+    source = source_of(data)
+    source.limit_to(Budget(budget_bytes(settings.memory_budget)), may_use_disk=True)
+    # Otherwise only cloning could be trained, and would win unopposed.
+    source.stop_if_in_doubt(EVERY_DOUBT if "reward" in source.schema.specs else ["steps"])
+
     with folder.owned():
+        if replaces and given.get("warm_start") is not None:
+            raise UserError("With Auto, a warm start needs a new --out, and no --overwrite.")
+        if replaces:
+            folder.remove_run()
         record = record or _new_record(auto, data, given, settings)
         folder.write_json(RECORD, record)
         search = Search(train, data, folder, given, settings, tell)

@@ -11,7 +11,6 @@ from offline_rl.core import page
 from offline_rl.core.addresses import joined
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
-from offline_rl.data.questions import EVERY_DOUBT
 from offline_rl.evaluation import sources
 from offline_rl.evaluation.support import FEWEST_EPISODES
 from offline_rl.inference.loading import load_policy
@@ -52,9 +51,6 @@ class Search:
         self._settings, self._tell, self._progress = settings, tell, given["progress"]
         self._shared = {name: given[name] for name in given.keys() - set(_FINAL_ONLY)}
         self._root = joined(folder.absolute_address, "trials")
-        source = source_of(data)
-        # Otherwise only cloning could be trained, and would win unopposed.
-        source.stop_if_in_doubt(EVERY_DOUBT if "reward" in source.schema.specs else ["steps"])
         self._reading = prepared_once(data, joined(self._root, "data"), settings.memory_budget)
         self.facts = Facts.of(source_of(read_again(self._reading)))
         # Why each candidate that was dropped could not be trained.

@@ -70,7 +70,15 @@ class LeRobot(Format):
             size = sum(episode.length for episode in group) * _step_bytes(meta, used)
             name = f"{meta.name}/{group[0].table_path}"
             slices.append(
-                FileSlice(name, self.name, size, read, whole_episodes=True, reading=reading)
+                FileSlice(
+                    name,
+                    self.name,
+                    size,
+                    read,
+                    whole_episodes=True,
+                    reading=reading,
+                    episodes=len(group),
+                )
             )
         return slices
 
