@@ -47,7 +47,7 @@ def us(
 
 PONG, ARRAYS, ROWS = data.PONG_STEPS, data.pong_arrays, data.cartpole_rows
 CSV, JSON_LINES = data.cartpole_csv, data.cartpole_json_lines
-SMALL = data.small_files
+SMALL, CAMERAS = data.small_files, data.two_cameras
 CONTROL = data.control_arrays
 BF16 = {"bf16": ("bf16",)}
 TF_TRANSITIONS = Entry("tensorflow", "transition_shards", data.transition_shards)
@@ -90,6 +90,12 @@ TABLE = {
         us("lerobot", data.pusht),
         [Entry("lerobot", "lerobot", data.pusht)],
         measure="cpu_rate",
+    ),
+    "cameras": Row(
+        20, 9000, us("cameras", CAMERAS), [Entry("lerobot", "cameras", CAMERAS)], measure="cpu_rate"
+    ),
+    "camera_prepare": Row(
+        0.7, 9000, us("camera_prepare", CAMERAS), [Entry("pyav", "camera_prepare", CAMERAS)]
     ),
     "pong_rllib": Row(
         3,

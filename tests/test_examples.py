@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -8,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_models
 from helpers import ROOT
 
 import offline_rl as orl
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
-# These use public data, and record none.
-EXAMPLES = [name for name in EXAMPLES if not name.startswith(("pusht", "d4rl"))]
+# These use public data or models, and record none.
+EXAMPLES = [name for name in EXAMPLES if not name.startswith(("pusht", "d4rl", "errands"))]
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 
@@ -50,6 +52,25 @@ def test_on_a_small_budget_an_example_runs_and_says_that_it_missed_its_score(run
 )
 def test_an_example_reaches_its_score(run, name):
     assert "scores" in run(name)
+
+
+def test_errands_runs_with_a_text_encoder_and_its_labels_are_at_chance_on_new_wordings(
+    run, tmp_path
+):
+    model = tiny_models.text_model(tmp_path / "model")
+    flags = ["--steps=500", "--record-steps=4000", "--eval-episodes=40", "--min-return=0"]
+    assert "on new ones" in run("errands_bc", "--model", str(model), *flags, "--steps=3")
+    shutil.rmtree(tmp_path / "run")
+    old, new = map(int, re.findall(r"(\d+)% on", run("errands_bc", "--labels", *flags)))
+    assert old >= 50 and new <= 40
+
+
+@pytest.mark.slow
+def test_a_pretrained_encoder_follows_new_wordings(tmp_path):
+    """It downloads the model."""
+    variables = {name: value for name, value in os.environ.items() if name != "HF_ENDPOINT"}
+    script = ROOT / "tuned_examples" / "errands_bc.py"
+    assert subprocess.run([sys.executable, script], cwd=tmp_path, env=variables).returncode == 0
 
 
 @pytest.mark.parametrize("algorithm", ["bc", "marwil", "iql", "td3bc", "cql", "rebrac"])

@@ -23,7 +23,7 @@ CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
 # All that a run writes. The configurations are last, since they show that the rest is ours.
-_OWN_FOLDERS = ("checkpoints", "tensorboard", "trials")
+_OWN_FOLDERS = ("checkpoints", "pretrained", "tensorboard", "trials")
 _OWN_FILES = (METRICS, "best.json", "curves.png", "report.html", "auto.json", CONFIG)
 
 

@@ -55,6 +55,7 @@ class _Features(TypedDict):
     reading: ReadingJson
     labels: dict[str, _Vocabulary]
     fills: bool
+    texts: list[str]
 
 
 class _Network(TypedDict):

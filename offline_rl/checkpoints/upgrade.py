@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.checkpoints import shapes
-from offline_rl.connectors.builtin.observations import FrameStack
+from offline_rl.connectors.builtin.observations import FrameStack, Resize
 from offline_rl.core import documents, serialization
 from offline_rl.core.serialization import Described
 
@@ -19,6 +19,7 @@ _ADDED_FIELDS: dict[type, dict[str, Any]] = {
     MARWIL: {"episode_weight": 0.0, "lapses": False},
     CQL: {"learns_values": False},
     FrameStack: {"pad": "zeros"},
+    Resize: {"antialias": False},
 }
 _USUAL_STEPS = 5000
 # A sketch kept at most 4,096 hashes of eight bytes, in base64.
@@ -93,7 +94,7 @@ def _policy(saved: dict[str, Any]) -> dict[str, Any]:
     policy["critics"] = {}
     features = {"reading": {}, "labels": {}, "fills": False} | saved.get("features", {})
     labels = {name: {"has_others": False} | each for name, each in features["labels"].items()}
-    policy["features"] = features | {"labels": labels}
+    policy["features"] = features | {"labels": labels, "texts": []}
     return policy
 
 

@@ -9,6 +9,7 @@ with importing:
     # A saved run looks its connectors up among the imported classes, the default chain's too.
     from offline_rl.connectors.builtin import tabular, tails  # noqa: F401
     from offline_rl.connectors.builtin.actions import ActionMask, RelativeActions
+    from offline_rl.connectors.builtin.embedding import EmbedImage, EmbedText
     from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
     from offline_rl.connectors.builtin.observations import (
         DecodePNG,
@@ -30,6 +31,8 @@ __all__ = [
     "Connector",
     "DecodePNG",
     "Decoder",
+    "EmbedImage",
+    "EmbedText",
     "Fitted",
     "FrameStack",
     "NormalizeObs",

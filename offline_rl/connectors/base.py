@@ -6,7 +6,7 @@ A subclass is a frozen dataclass with a `__call__`.
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -118,16 +118,35 @@ def merge_ranges(left: Stats, right: Stats) -> Stats:
 
 @dataclasses.dataclass(frozen=True)
 class Decoder(Connector):
-    """Turns a list of stored byte strings into an array like the environment's observations."""
+    """Turns a list of stored byte strings into an array like the environment's observations.
+
+    If its `column` is text, it gets a list of strings, in training and in acting alike.
+    """
 
     def _expand(self, specs: Mapping[str, Spec]) -> list[Connector]:
         parts = column_names.under(self.column, specs)
         if not parts:
             return [self]
-        return [dataclasses.replace(self, column=part) for part in parts if specs[part].encoding]
+        suitable = [part for part in parts if self._suits(part, specs[part])]
+        return [dataclasses.replace(self, column=part) for part in suitable]
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        # Text stays a label unless it is asked for by name.
+        return name == self.column if spec.encoding == "text" else bool(spec.encoding)
 
     def _decode(self, column: pa.Array, spec: Spec) -> Array:
         return np.asarray(self(column.to_pylist()))
+
+
+def text_decoders(connectors: Iterable[Any], specs: Mapping[str, Spec]) -> dict[str, Decoder]:
+    """By column, the decoders that take text as text. Other text becomes labels."""
+    texts = {name: spec for name, spec in specs.items() if spec.encoding == "text"}
+    found: dict[str, Decoder] = {}
+    for decoder in (each for each in connectors if isinstance(each, Decoder)):
+        for name in column_names.under(decoder.column, texts):
+            if decoder._suits(name, texts[name]):
+                found.setdefault(name, decoder)
+    return found
 
 
 @dataclasses.dataclass(frozen=True)

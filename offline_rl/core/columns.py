@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from offline_rl.core import column_names, images
 from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.randomness import mix
 from offline_rl.core.specs import Array, Spec
+from offline_rl.core.video_frames import VideoFrames
 
-# An `Array`, a `pa.Array` or `PackedRows`. Which one follows from the data, so types cannot tell.
+# An `Array`, a `pa.Array`, `PackedRows` or `VideoFrames`. Which one follows from the data, so types
+# cannot tell.
 Column = Any
 Columns = dict[str, Column]
 _FLOAT32_MAX = np.finfo(np.float32).max
@@ -34,13 +36,23 @@ def take_all(columns: Mapping[str, Column], rows: Array | slice) -> Columns:
 def concat(parts: Sequence[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
-    if isinstance(parts[0], PackedRows):
-        return PackedRows.concat(parts)
+    if len({isinstance(part, VideoFrames) for part in parts}) > 1:
+        parts = list(map(unpacked, parts))
+    if isinstance(parts[0], PackedRows | VideoFrames):
+        return parts[0].concat(parts)
     return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else pa.concat_arrays(parts)
 
 
 def unpacked(column: Column) -> Column:
-    return column.unpack() if isinstance(column, PackedRows) else column
+    return column.unpack() if isinstance(column, PackedRows | VideoFrames) else column
+
+
+def in_slices(column: Column, size: int | None = None) -> Iterator[Column]:
+    """The column unpacked, `size` rows at a time. By default that is a few megabytes."""
+    size = size or max(1, _UNPACK_SLICE_BYTES // spec_of(column).nbytes)
+    if isinstance(column, VideoFrames):
+        return column.in_slices(size)
+    return (unpacked(column[start : start + size]) for start in range(0, len(column), size))
 
 
 def concat_all(blocks: Sequence[Mapping[str, Column]]) -> Columns:
@@ -72,6 +84,8 @@ def ranges(starts: Array, lengths: Array) -> Array:
 def spec_of(column: Column) -> Spec:
     if isinstance(column, np.ndarray):
         return Spec(column.shape[1:], column.dtype.name)
+    if isinstance(column, VideoFrames):
+        return column.spec
     if isinstance(column, PackedRows):
         return dataclasses.replace(column.spec, dtype=column.cast or column.spec.dtype)
     if not pa.types.is_large_binary(images.frames(column).type):
@@ -93,10 +107,8 @@ def comparable(column: Array) -> Array:
 
 def fingerprint(column: Column) -> Array:
     """A hash of each row."""
-    if isinstance(column, PackedRows):
-        size = max(1, _UNPACK_SLICE_BYTES // column.spec.nbytes)
-        starts = range(0, max(1, len(column)), size)
-        return np.concatenate([fingerprint(column[at : at + size].unpack()) for at in starts])
+    if isinstance(column, PackedRows | VideoFrames):
+        return np.concatenate([np.empty(0, np.uint64), *map(fingerprint, in_slices(column))])
     if isinstance(column, np.ndarray) and column.dtype.kind != "U":
         values = comparable(column)
         weights = _hash_weights(values.shape[1])

@@ -14,13 +14,13 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError, DataError, MalformedError, UserError, abridged
 from offline_rl.core.specs import Array, Spec
 from offline_rl.core.terminal import printable
+from offline_rl.core.video_frames import VideoFrames
 
 PER_EPISODE = ("lengths", "ids", "first_step", "terminated", "truncated", "has_final_obs")
 # The columns that are fields of an `Episode`, and not its extras.
 _OWN_FIELDS = ("obs", "action", "reward")
 _EXTRAS_SHOWN = 6
 _DECODE_BLOCK_ROWS = 1024
-_CHECK_SLICE_BYTES = 2**22
 # Of the arrays in `PER_EPISODE`: three integers and three flags.
 _BYTES_PER_EPISODE = 27
 
@@ -294,14 +294,23 @@ class Episodes:
             raise self.error_at(name, error) from error
 
     def check_images(self, name: str) -> None:
-        """Raises if an image is broken. It decodes a slice at a time, to keep memory small."""
-        column = self.columns[name]
-        size = max(1, _CHECK_SLICE_BYTES // self.specs[name].nbytes)
-        for start in range(0, len(column), size):
+        """Raises if a PNG, a JPEG or a frame of a video is broken. Other columns pass."""
+        column, spec = self.columns[name], self.specs[name]
+        if spec.encoding != "image" and not isinstance(column, VideoFrames):
+            return
+        start = 0
+        for rows in cols.in_slices(column):
             try:
-                images.decode(cols.unpacked(column[start : start + size]), self.specs[name])
+                if spec.encoding:
+                    images.decode(rows, spec)
             except BadRowError as error:
                 raise self.error_at(name, BadRowError(start + error.row, error.problem)) from error
+            start += len(rows)
+
+    def without_video(self) -> "Episodes":
+        """With the frames of videos decoded into arrays."""
+        decoded = {n: c.unpack() for n, c in self.columns.items() if isinstance(c, VideoFrames)}
+        return self.replace(columns=self.columns | decoded)
 
     def __iter__(self) -> Iterator[Episode]:
         has_images = any(spec.encoding == "image" for spec in self.specs.values())

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +21,7 @@ CELL = np.dtype([("start", "i8"), ("size", "u4"), ("holder", "i4")])
 _MIN_PACKED_ROW_BYTES = 1024
 # Less is not worth waking a thread for.
 _MIN_BYTES_PER_THREAD = 2**20
+_PIECE_BYTES = 2**22
 
 
 class OpenFile:
@@ -31,6 +33,13 @@ class OpenFile:
         self.name = name
         self._lease = lease
         weakref.finalize(self, os.close, descriptor)
+
+
+class OwnFile(OpenFile):
+    """A temporary file with no name. Another process gets its content."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pa.py_buffer, (mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)[:],)
 
 
 class Holders:
@@ -158,6 +167,12 @@ class PackedRows:
         if self.cells.ndim == 1:
             return binary
         return pa.FixedSizeListArray.from_arrays(binary, self.cells.shape[1])
+
+    def stored_bytes(self) -> Iterator[Array]:
+        """The cells' bytes as they are stored, a few megabytes at a time."""
+        size = max(1, _PIECE_BYTES // self.spec.nbytes)
+        for start in range(0, len(self), size):
+            yield self.holders.gather(self.cells[start : start + size].reshape(-1))
 
     def compacted(self) -> "PackedRows":
         """A copy that keeps no other rows alive."""

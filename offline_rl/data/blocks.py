@@ -13,6 +13,7 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Array, Spaces
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
 from offline_rl.data.storage.files import File
@@ -90,8 +91,8 @@ def with_origin(episodes: Episodes, label: str, record: int) -> Episodes:
 
 def row_type(column: Column) -> str:
     """The shape or type of a column's rows, as text. Only columns of one type can be joined."""
-    if isinstance(column, PackedRows):
-        return f"packed {column.spec}"
+    if isinstance(column, PackedRows | VideoFrames):
+        return f"{type(column).__name__} {column.spec}"
     if isinstance(column, np.ndarray):
         return f"shape {list(column.shape[1:])}"
     return str(column.type).replace("large_", "")

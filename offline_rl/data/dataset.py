@@ -259,7 +259,7 @@ def source_of(data: Any) -> Source:
 def _tables(partition: Partition, schema: Schema) -> Iterator[pa.Table]:
     for block in checked_blocks(partition, ReadRequest(), schema):
         if isinstance(block, Episodes):
-            yield native.to_table(block)
+            yield native.to_table(block.without_video())
 
 
 def _check_fraction(fraction: float) -> None:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 
 from offline_rl.core import column_names
 from offline_rl.core import columns as cols
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.core.errors import DataError, MalformedError, UserError
 from offline_rl.core.memory import Budget
+from offline_rl.core.specs import Array
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning, merge_small, with_origin
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.reading import Reading
@@ -89,16 +92,50 @@ def _edited_blocks(
             if isinstance(block, ReadWarning):
                 yield block
                 continue
-            for first_step, episode in zip(block.offsets, block, strict=False):
-                carried = {name: block.columns[name] for name in _CARRIED if name in block.columns}
+            carried = {name: block.columns[name] for name in _CARRIED if name in block.columns}
+            for number, episode in enumerate(block):
+                cameras = _cameras(block, number, episode)
                 for result in _results(edit, episode):
                     made = _checked_block(result, f"What map made of episode {episode.id!r}")
-                    origin = cols.take_all(carried, np.full(made.steps, first_step))
-                    yield made.replace(columns=made.columns | origin)
+                    origin = cols.take_all(carried, np.full(made.steps, block.offsets[number]))
+                    yield made.replace(
+                        columns=made.columns | origin | _still_video(cameras, result)
+                    )
 
     for block in merge_small(blocks(), request.block_bytes):
         assert isinstance(block, Episodes | ReadWarning)
         yield block
+
+
+class _Camera(NamedTuple):
+    """An episode's video, and its pixels as the user's function gets them."""
+
+    frames: VideoFrames
+    pixels: Array
+    checksum: int
+
+
+def _cameras(block: Episodes, number: int, episode: Episode) -> dict[str, _Camera]:
+    rows = slice(*block.obs_offsets[number : number + 2])
+    return {
+        name: _Camera(block.columns[name][rows], pixels, isal_zlib.crc32(pixels))
+        for name, pixels in column_names.flatten("obs", episode.obs).items()
+        if isinstance(block.columns.get(name), VideoFrames)
+    }
+
+
+def _still_video(cameras: Mapping[str, _Camera], result: Episode) -> dict[str, VideoFrames]:
+    """The cameras whose frames were at most trimmed, so that they can be written as video."""
+    kept = {}
+    for name, rows in column_names.flatten("obs", result.obs).items():
+        if name not in cameras or not np.may_share_memory(rows, cameras[name].pixels):
+            continue
+        frames, pixels, checksum = cameras[name]
+        is_a_range = (rows.shape[1:], rows.strides) == (pixels.shape[1:], pixels.strides)
+        if is_a_range and isal_zlib.crc32(pixels) == checksum:
+            start = (rows.ctypes.data - pixels.ctypes.data) // pixels.strides[0]
+            kept[name] = frames[start : start + len(rows)]
+    return kept
 
 
 def _results(edit: Edit, episode: Episode) -> list[Episode]:

@@ -78,9 +78,7 @@ def _broken_images(block: Episodes, name: str) -> dict[int, str]:
     faults = {}
     for episode in range(len(block)):
         try:
-            one = block.select(slice(episode, episode + 1))
-            if one.specs[name].encoding == "image":
-                one.check_images(name)
+            block.select(slice(episode, episode + 1)).check_images(name)
         except DataError as error:
             faults[episode], _, _ = str(error).partition(". Repair")
     return faults

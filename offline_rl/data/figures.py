@@ -60,10 +60,10 @@ def _changes(block: Episodes, role: str) -> Array:
     """`[steps, channels]`: the absolute change from the step before. A first step has 0."""
     channels = []
     for name in sorted(column_names.under(role, block.specs)):
-        column = cols.unpacked(block.columns[name])
+        column, spec = block.columns[name], block.specs[name]
         rows = block.obs_rows if role == "obs" else np.arange(block.steps)
-        if isinstance(column, np.ndarray) and column.ndim <= 2 and column.dtype.kind == "f":
-            values = column[rows].reshape(block.steps, -1).astype(np.float64)
+        if spec.is_float and len(spec.shape) <= 1:
+            values = cols.unpacked(column)[rows].reshape(block.steps, -1).astype(np.float64)
             channels.append(
                 np.nan_to_num(np.abs(np.diff(values, axis=0, prepend=values[:1])), posinf=0)
             )

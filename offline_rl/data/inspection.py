@@ -69,9 +69,8 @@ def inspect(
 
 def _decode_and_count(spaces: Spaces, fills: bool, block: Episodes) -> DatasetStats:
     """Decodes every image too, so that a broken one is found before training meets it."""
-    for name, spec in block.specs.items():
-        if spec.encoding == "image":
-            block.check_images(name)
+    for name in block.specs:
+        block.check_images(name)
     return DatasetStats.of(block, spaces, fills)
 
 

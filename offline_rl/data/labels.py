@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -200,9 +200,8 @@ def _commonest(counts: Mapping[Any, int]) -> list[Any]:
     return sorted(sorted(counts, key=lambda label: (-counts[label], label))[:MOST_LABELS])
 
 
-def draft_coder(source: Source) -> "LabelCoder":
+def draft_coder(source: Source, specs: Mapping[str, Spec]) -> "LabelCoder":
     """A coder that knows only the labels of the first steps, for a trial run of the connectors."""
-    specs = source.schema.specs
     names = text_columns(specs)
     if not names:
         return LabelCoder({})
@@ -238,7 +237,7 @@ class LabelCoder:
 
     @staticmethod
     def for_policy(
-        labels: Labels, inputs: Mapping[str, Any], specs: Mapping[str, Spec]
+        labels: Labels, inputs: Collection[str], specs: Mapping[str, Spec]
     ) -> "LabelCoder":
         """For data with these `specs`, and a trained policy whose chain has these `inputs`."""
         as_numbers = [name for name in text_columns(specs) if name in inputs and name not in labels]

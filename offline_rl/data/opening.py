@@ -149,6 +149,8 @@ def _open(
         is_here = any(map(_is_download, paths))
 
         def engine_for(size: int) -> engines.Engine:
+            # Video is far larger once decoded, and threads decode it as fast as Ray's workers.
+            size = min(size, sum(file.size for file in found))
             return choice.choose_engine(engine, size, ray_options).replace(reads_here=is_here)
 
         source = file_sources.open_files(found, options, engine_for, description)

@@ -12,7 +12,9 @@ from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Spec
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.blocks import ReadWarning
+from offline_rl.data.prepared.compressing import Compressor
 from offline_rl.data.prepared.shards import WIDE_ROW_BYTES
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, checked_blocks
@@ -46,10 +48,14 @@ def read_part(
     request: ReadRequest,
     shard_bytes: int,
     row_bytes: int,
+    held_row_bytes: int,
     part: int,
     partition: Partition,
 ) -> Iterator[Item]:
-    """Cuts a partition into blocks for shards. `row_bytes` estimates one packed row's size."""
+    """Cuts a partition into blocks for shards.
+
+    `row_bytes` estimates one packed row's size, and `held_row_bytes` how much of that is in memory.
+    """
     count = 0
     episodes = 0
     warnings = []
@@ -63,7 +69,7 @@ def read_part(
         place = block.place("action", int(block.offsets[longest]))
         what = f"{place}: an episode of {steps:,} steps"
         advice = ", or make its pictures smaller with Resize"
-        memory.require(_EPISODE_COPIES * steps * row_bytes, request.budget, what, advice)
+        memory.require(_EPISODE_COPIES * steps * held_row_bytes, request.budget, what, advice)
         for piece in block.in_blocks(2 * shard_bytes // row_bytes):
             yield PartBlock(part, count, piece)
             count += 1
@@ -81,13 +87,24 @@ class Packer:
         block = self.bake(block) if self.bake else block
         columns = dict(block.columns)
         for name, column in block.columns.items():
-            if isinstance(column, np.ndarray) and name in self.schema.specs:
+            if isinstance(column, VideoFrames):
+                columns[name] = _packed_video(column)
+            elif isinstance(column, np.ndarray) and name in self.schema.specs:
                 usual = cols.spec_of(column) if name in block.baked else self.schema.specs[name]
                 columns[name] = _packed(column, usual)
         return block.replace(columns=columns)
 
     def of_item(self, item: Item) -> Item:
         return item._replace(block=self(item.block)) if isinstance(item, PartBlock) else item
+
+
+def _packed_video(column: VideoFrames) -> Column:
+    if not PackedRows.suits(column.spec):
+        return column.unpack()
+    compressor = Compressor()
+    for frames in cols.in_slices(column):
+        compressor.add(frames)
+    return compressor.column()
 
 
 def _packed(column: Column, usual: Spec) -> Column:

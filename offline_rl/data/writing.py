@@ -46,6 +46,8 @@ def write(
     if storage.is_file(target):
         raise UserError(f"{path} is a file. Name a new folder to write into.")
     _check_target(list(replacement.old_names()), path, overwrite)
+    if not writer._writes_video:
+        blocks = map(Episodes.without_video, blocks)
     shards = (
         Shard(group, spaces, layout, reading or Reading())
         for group in _group_into_shards(blocks, shard_steps)

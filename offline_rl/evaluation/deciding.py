@@ -46,7 +46,7 @@ class PolicyDecider:
         self._features = policy._features
         check_same_order(self._features.reading, source.reading)
         specs = source.schema.specs
-        coder = labels.LabelCoder.for_policy(self._features.labels, actor.chain.inputs, specs)
+        coder = self._features.coder(actor.chain.inputs, specs)
         self._coder = dataclasses.replace(coder, checks_actions=not may_lack_actions)
         coded = labels.coded(source, self._coder)
         self._runner = Runner(actor, coded, reads_actions=True)

@@ -136,7 +136,9 @@ def _own_columns(block: Episodes, needs_pictures: bool) -> Columns:
         is_picture = spec.encoding == "image" or spec.is_image or spec.is_channels_last_image
         is_observed = column_names.root(name) == "obs"
         if is_picture and is_observed and needs_pictures:
-            column = _thumbnails(block.decoded(name), spec)
+            is_encoded = spec.encoding == "image"
+            slices = [block.decoded(name)] if is_encoded else cols.in_slices(block.columns[name])
+            column = np.concatenate([_thumbnails(pictures, spec) for pictures in slices])
         elif is_picture or spec.encoding == "bytes" or (spec.encoding and spec.shape):
             continue
         else:

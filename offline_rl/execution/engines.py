@@ -60,6 +60,8 @@ class Engine:
     ray_options: RayOptions = dataclasses.field(default_factory=dict)
     # Whether the tasks read files that only this node has.
     reads_here: bool = False
+    # Whether the transform runs a network, and so belongs on the cluster's GPUs if it has any.
+    wants_gpu: bool = False
 
     in_process = True
 

@@ -141,8 +141,10 @@ class RayEngine(Engine):
         `map_batches_kwargs`. The transform is then a `map_batches` step of its own.
         """
         workers = self.workers
+        on_gpus = self.wants_gpu and ray.available_resources().get("GPU", 0) >= 1
+        is_asked = on_gpus or "map_batches_kwargs" in self.ray_options
         transforms_separately = transform is not None and (
-            len(tasks) < workers or self.reads_here or "map_batches_kwargs" in self.ray_options
+            len(tasks) < workers or self.reads_here or is_asked
         )
         groups = np.array_split(np.arange(len(tasks)), min(len(tasks), _TASKS_PER_WORKER * workers))
         fused_transform = None if transforms_separately else transform
@@ -165,6 +167,9 @@ class RayEngine(Engine):
         if not transforms_separately:
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
+        if on_gpus:
+            # Ray would end a worker after each task that has a GPU, and the network with it.
+            options |= {"num_gpus": 1, "max_calls": 0}
         options |= self.ray_options.get("map_batches_kwargs", {})
         return dataset.map_batches(
             _transform_items,  # type: ignore[arg-type]

@@ -3,23 +3,25 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.connectors.base import Decoder
 from offline_rl.core import column_names, images
 from offline_rl.core.errors import BadRowError, UserError, warn
 from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.data import in_memory, pictures
 from offline_rl.data.formats.arrow import arrow_tables
-from offline_rl.data.labels import UNKNOWN, Labels, Vocabulary
+from offline_rl.data.labels import UNKNOWN, LabelCoder, Labels, Vocabulary
 from offline_rl.data.reading import CATEGORY, NUMBER, PICTURE, TIME, Reading, is_time
 from offline_rl.data.tables import kinds, printed, roles, times, values
 from offline_rl.data.tables.features import with_printed_parsed
 from offline_rl.inference.actor import as_condition
 
+TEXT_SPEC = Spec((), "uint8", "text")
 _ABSENT = object()
 
 
@@ -32,6 +34,13 @@ class Features:
     labels: Labels = dataclasses.field(default_factory=dict)
     # Whether the chain fills in missing values.
     fills: bool = False
+    # The columns that a connector takes as text.
+    texts: tuple[str, ...] = ()
+
+    def coder(self, inputs: Collection[str], specs: Mapping[str, Spec]) -> LabelCoder:
+        """Codes the labels of data with these `specs`, for a chain that has these `inputs`."""
+        coded = {name: spec for name, spec in specs.items() if name not in self.texts}
+        return LabelCoder.for_policy(self.labels, inputs, coded)
 
     def sources_of(self, name: str) -> tuple[str, ...]:
         return self.reading.roles.get(name, (name,))
@@ -44,7 +53,8 @@ class Features:
             for by_name in (sources, labels):
                 observed = column_names.under("obs", by_name)
                 by_name.update({as_condition(condition, name): by_name[name] for name in observed})
-        return Features(dataclasses.replace(self.reading, roles=sources), labels, self.fills)
+        reading = dataclasses.replace(self.reading, roles=sources)
+        return dataclasses.replace(self, reading=reading, labels=labels)
 
     def as_columns(self, obs: Any) -> Any:
         """Makes a dict of a list of rows, or of a row that `DataFrame.itertuples` gives."""
@@ -122,6 +132,12 @@ class Features:
             )
         return codes if np.ndim(value) else np.asarray(codes[0])
 
+    def decoded_text(self, name: str, value: Any, decoder: Decoder) -> Array:
+        """What the connector makes of a text, or of a batch of them."""
+        texts = _converted(self.sources_of(name)[0], value, CATEGORY)
+        rows = decoder._decode(texts, TEXT_SPEC)
+        return rows if np.ndim(value) else rows[0]
+
     def _numbers(self, source: str, value: Any) -> Array:
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
@@ -139,12 +155,14 @@ class Features:
             "reading": self.reading.to_json(),
             "labels": {name: dataclasses.asdict(each) for name, each in self.labels.items()},
             "fills": self.fills,
+            "texts": list(self.texts),
         }
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Features":
         labels = {name: Vocabulary.from_json(each) for name, each in fields["labels"].items()}
-        return Features(Reading.from_json(fields["reading"]), labels, fields["fills"])
+        reading = Reading.from_json(fields["reading"])
+        return Features(reading, labels, fields["fills"], tuple(fields["texts"]))
 
 
 def _as_named_values(obs: Any) -> dict[str, Any] | None:

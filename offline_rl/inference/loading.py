@@ -7,6 +7,7 @@ from torch import nn
 from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
 from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
+from offline_rl.connectors.builtin import embedding
 from offline_rl.connectors.graph import probing
 from offline_rl.core import addresses, user_code
 from offline_rl.core.errors import UserError
@@ -55,6 +56,13 @@ def as_policy(policy: Policy | PathLike) -> Policy:
 def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) -> Checkpoint:
     """Reads `parts` of the checkpoint at `path`, or of a run's latest or best checkpoint."""
     run = RunFolder(path)
+    checkpoint = _read(run, parts, best)
+    folder = run.path.rpartition("/checkpoints/step-")[0] if _is_one_checkpoint(run) else run.path
+    embedding.find_in_run(checkpoint.manifest["connectors"], run.storage, folder)
+    return checkpoint
+
+
+def _read(run: RunFolder, parts: tuple[str, ...], best: bool) -> Checkpoint:
     if _is_one_checkpoint(run):
         return checkpoint_files.read(run.storage, run.path, parts)
     steps = run.steps()

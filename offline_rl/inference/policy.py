@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.connectors.base import text_decoders
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
@@ -13,7 +14,7 @@ from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import lines
 from offline_rl.inference.actor import Actor, Tensors, as_condition, zeros
 from offline_rl.inference.critic import Critic
-from offline_rl.inference.features import Features
+from offline_rl.inference.features import TEXT_SPEC, Features
 from offline_rl.inference.provenance import Provenance
 
 
@@ -40,6 +41,8 @@ class Policy:
         }
         # The keywords of `act` that it needs.
         self._extra_names = {column_names.root(name) for name in specs} - {"obs", "reward"}
+        texts = dict.fromkeys(self._features.texts, TEXT_SPEC)
+        self._text_decoders = text_decoders(actor.chain.connectors, texts)
         self._state: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -210,12 +213,15 @@ class Policy:
             if name not in given and implied is not None and inputs:
                 inputs[name] = torch.full((_row_count(inputs),), implied)
                 continue
-            is_label = name in self._features.labels
+            is_label = name in self._features.labels or name in self._text_decoders
             may_be_missing = self._features.fills and column_names.root(name) == "obs"
             if name not in given or (given[name] is None and not (may_be_missing or is_label)):
                 raise _missing_input(name, self._features.sources_of(name), given)
             spec = specs[name]
-            array = self._features.as_numbers(name, given[name])
+            if name in self._text_decoders:
+                array = self._features.decoded_text(name, given[name], self._text_decoders[name])
+            else:
+                array = self._features.as_numbers(name, given[name])
             is_batch = _is_batch(array, spec)
             if not is_batch:
                 _check_shape(name, array, spec)

@@ -27,7 +27,7 @@ from offline_rl.core.specs import (
 )
 from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
 from offline_rl.inference.critic import Critic
-from offline_rl.inference.features import Features
+from offline_rl.inference.features import TEXT_SPEC, Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.action_rules import ActionRule
@@ -137,7 +137,7 @@ class PolicySpec:
             "connectors": [
                 None
                 if connector is None or described is None
-                else described | {"decodes": isinstance(connector, Decoder)}
+                else described | {"decodes": self._only_decodes(connector)}
                 for connector, described in pairs
             ],
             "inputs": specs_to_json(self.inputs),
@@ -156,6 +156,11 @@ class PolicySpec:
             "chunk": self.chunk,
             "play": self.play,
         }
+
+    def _only_decodes(self, connector: Connector) -> bool:
+        """Whether acting can do without it, since an environment gives what it gives."""
+        texts = dict.fromkeys(self.features.texts, TEXT_SPEC)
+        return isinstance(connector, Decoder) and not base.text_decoders([connector], texts)
 
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":

@@ -44,7 +44,7 @@ class Predictor:
             name: features.labels[name] for name in self._read if name in features.labels
         }
         specs = source.schema.specs
-        coder = labels.LabelCoder.for_policy(vocabularies, dict.fromkeys(self._read), specs)
+        coder = dataclasses.replace(features, labels=vocabularies).coder(self._read, specs)
         self._coder = dataclasses.replace(coder, checks_actions=False)
         coded = labels.coded(source, self._coder)
         critics = critic.networks if critic else None

@@ -189,7 +189,7 @@ def _input_specs(actor: Actor, source: Source, reads_actions: bool) -> dict[str,
                 f"The policy needs '{name}', which this data lacks. Name its column with --column "
                 f"{name}=SOURCE."
             )
-        is_raw = found[name].encoding == "bytes"
+        is_raw = found[name].encoding in ("bytes", "text")
         if not is_raw and squeezed(found[name].shape) != squeezed(needed.shape):
             raise DataError(
                 f"The policy needs '{name}' as {needed}, but in this data it is {found[name]}."

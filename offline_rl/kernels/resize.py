@@ -1,46 +1,71 @@
-"""Bilinear resizing of 8-bit planes, with no float copy of them."""
+"""Resizing of 8-bit pictures, with no float copy of them."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from offline_rl.kernels import Array, at, kernel
 
 
-def bilinear(pictures: Array, height: int, width: int, offset: float) -> Array:
-    """Resizes the last two axes as torch's `interpolate` does, adds `offset`, and rounds down."""
-    planes = np.ascontiguousarray(pictures).reshape(-1, *pictures.shape[-2:])
-    out = np.empty((len(planes), height, width), np.uint8)
-    rows, columns = _neighbours(planes.shape[1], height), _neighbours(planes.shape[2], width)
-    line = np.empty(planes.shape[2] + 1, np.float32)
-    _resize(planes, out, *rows, *columns, line, np.float32(offset))
-    return out.reshape(*pictures.shape[:-2], height, width)
+class Taps(NamedTuple):
+    """Along one axis: for each new pixel, the first old one that it blends, and their weights."""
+
+    # `[new]`
+    firsts: Array
+    # `[taps, new]`
+    weights: Array
+
+    @staticmethod
+    def of(shares: Array) -> "Taps":
+        """From `[old, new]`, the share of each old pixel in each new one."""
+        count = int((shares != 0).sum(0).max())
+        firsts = (shares != 0).argmax(0).clip(max=len(shares) - count)
+        weights = np.take_along_axis(shares, firsts + np.arange(count)[:, None], 0)
+        return Taps(firsts.astype(np.uint32), np.ascontiguousarray(weights, np.float32))
 
 
-def _neighbours(old_size: int, new_size: int) -> tuple[Array, Array]:
-    """For each new pixel: the old one before its centre, and the weight of the one after that."""
-    # Rounded to float32 where torch rounds.
-    scale = np.float32(old_size) / np.float32(new_size)
-    centres = ((np.arange(new_size) + 0.5) * scale - 0.5).astype(np.float32).clip(0, old_size - 1)
-    return centres.astype(np.uint32), centres % 1
+def resized(pictures: Array, rows: Taps, columns: Taps, offset: float) -> Array:
+    """Blends the pixels of `[N, C, H, W]` pictures, adds `offset`, and rounds down."""
+    count, channels, height, width = pictures.shape
+    # A camera's pictures lie in memory with their channels last, and are read as they lie.
+    lines = pictures.transpose(0, 2, 3, 1)
+    if not lines.flags.c_contiguous:
+        lines, channels = np.ascontiguousarray(pictures), 1
+    lines = lines.reshape(-1, height, width * channels)
+    size = len(rows.firsts), len(columns.firsts)
+    out = np.empty((len(lines), channels, *size), np.uint8)
+    line = np.empty(width * channels, np.float32)
+    band = np.empty((width * channels, size[0]), np.float32)
+    sums = np.empty(size[0], np.float32)
+    _resize(lines, out, *rows, *columns, line, band, sums, np.float32(offset))
+    return out.reshape(count, -1, *size)
 
 
 @kernel
 def _resize(
-    planes: Array, out: Array, tops: Array, downs: Array, lefts: Array, rights: Array,
-    line: Array, offset: float,
+    pictures: Array, out: Array, tops: Array, downs: Array, lefts: Array, rights: Array,
+    line: Array, band: Array, sums: Array, offset: float,
 ) -> None:  # fmt: skip
-    """Blends two rows into `line`, and then neighbours along `line` into a row of `out`.
-
-    `tops` and `downs` are the rows' `_neighbours`, and `lefts` and `rights` the columns'.
-    """
-    height, width = planes.shape[1:]
-    line[width] = 0
-    for plane in range(len(planes)):
-        for y in range(len(tops)):
-            top, bottom = planes[plane, tops[y]], planes[plane, min(tops[y] + 1, height - 1)]
-            down, row = downs[y], out[plane, y]
-            for x in range(width):
-                upper = np.float32(top[x])
-                line[x] = upper + down * (np.float32(bottom[x]) - upper)
-            for x in range(len(lefts)):
-                left, right = line[lefts[x]], line[at(lefts[x] + 1)]
-                row[x] = np.int32(left + rights[x] * (right - left) + offset)
+    """Blends rows into `band`, which is turned so that its columns can be blended as rows too."""
+    _, channels, height, width = out.shape
+    for number in range(len(pictures)):
+        for y in range(height):
+            for x in range(len(line)):
+                line[x] = 0
+            for tap in range(len(downs)):
+                old, weight = pictures[number, at(tops[y] + tap)], downs[tap, y]
+                for x in range(len(line)):
+                    line[x] += weight * np.float32(old[x])
+            for x in range(len(line)):
+                band[x, y] = line[x]
+        for x in range(width):
+            for channel in range(channels):
+                for y in range(height):
+                    sums[y] = offset
+                for tap in range(len(rights)):
+                    old, weight = band[at((lefts[x] + tap) * channels + channel)], rights[tap, x]
+                    for y in range(height):
+                        sums[y] += weight * old[y]
+                plane = out[number, channel]
+                for y in range(height):
+                    plane[y, x] = np.int32(sums[y])

@@ -25,7 +25,7 @@ from offline_rl.loader import fitting
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.buffer import EpisodeBuffer
 from offline_rl.loader.loader import Loader
-from offline_rl.loader.opening import Survey, open_data
+from offline_rl.loader.opening import Survey, labelled_specs, open_data
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.stores.base import Store
@@ -131,12 +131,12 @@ class _OwnLoop:
     chunk: int | None
 
     def glance(self, source: Source) -> Survey:
-        coder = labels.draft_coder(source)
+        coder = labels.draft_coder(source, labelled_specs(self.connectors, source))
         return Survey(labels.coded(source, coder), coder.labels)
 
     def survey(self, source: Source, draft: BatchPlan) -> Survey:
         """Finds the labels of the text in observations and actions."""
-        names = labels.text_columns(source.schema.specs)
+        names = labels.text_columns(labelled_specs(self.connectors, source))
         if not names:
             return Survey(source, {})
         of_block = functools.partial(DatasetStats.of, spaces={})

@@ -2,12 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from offline_rl.connectors.base import text_decoders
+from offline_rl.connectors.builtin.embedding import EmbedText
 from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Spec
 from offline_rl.data.labels import Labels
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
@@ -75,6 +79,22 @@ class OpenData:
                 return StreamingStore(reader, reuse, feed)
             arrays = load(self.source, self.plan, self.memory, self.holdout, self.fetch)
         return ResidentStore(arrays, self.plan.sample_spec, device, sharers)
+
+
+def labelled_specs(connectors: Any, source: Source) -> dict[str, Spec]:
+    """The specs of the columns that may hold labels: all but the text that a connector takes."""
+    specs = source.schema.specs
+    given = connectors if isinstance(connectors, Sequence) else ()
+    for each in given:
+        is_idle = isinstance(each, EmbedText) and not text_decoders([each], specs)
+        if is_idle and not source.prepared:
+            texts = [name for name in specs if specs[name].encoding == "text"]
+            raise UserError(
+                f"EmbedText finds no text in '{each.column}'. The columns of text are {texts}. "
+                "Make one a part of the observation, as with columns={'obs/task': 'task'}."
+            )
+    taken = text_decoders(given, specs)
+    return {name: spec for name, spec in specs.items() if name not in taken}
 
 
 def open_data(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from offline_rl.connectors.base import Decoder
-from offline_rl.connectors.builtin.observations import ChannelsFirst
+from offline_rl.connectors.builtin.observations import COMPILED, ChannelsFirst
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, column_of
 from offline_rl.core import columns as cols
@@ -14,6 +14,7 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError, DataError
 from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.specs import Array
+from offline_rl.data.prepared.compressing import Compressor
 
 # Turns a column's name and its bad row into an error that says where the row was read.
 Placer = Callable[[str, BadRowError], DataError]
@@ -41,38 +42,39 @@ def computed(
     is_small = not pack and count * row_bytes <= _UNSLICED_BYTES
     size = max(1, count if is_small else _SLICE_BYTES // row_bytes)
     kept = written.intersection(keys)
-    packed: dict[str, list[PackedRows]] = {
-        key: [] for key in kept if pack and PackedRows.suits(chain.spec(key))
-    }
+    packed = {key: Compressor() for key in kept if pack and PackedRows.suits(chain.spec(key))}
     results: Columns = {}
     for key in kept - packed.keys():
         spec = chain.spec(key)
         results[key] = np.empty((count, *spec.shape), spec.dtype)
 
+    slices = {key: cols.in_slices(columns[key], size) for key in read}
     for start in range(0, count, size):
         rows = slice(start, start + size)
-        values = {key: cols.unpacked(columns[key][rows]) for key in read}
+        values = {key: next(slices[key]) for key in read}
         for stage in stages:
             try:
                 values[stage.output] = _run(chain, stage, [values[key] for key in stage.input_keys])
             except BadRowError as error:
                 fault = BadRowError(start + error.row, error.problem)
                 raise place(column_of(stage.inputs[0].key), fault) from error
-        for key, parts in packed.items():
-            parts.append(PackedRows.compress(values[key]))
+        for key, compressor in packed.items():
+            compressor.add(values[key])
         for key, result in results.items():
             if size >= count and values[key].flags.c_contiguous:
                 results[key] = values[key]
             else:
                 result[rows] = values[key]
-    return results | {key: PackedRows.concat(parts) for key, parts in packed.items()}
+    return results | {key: compressor.column() for key, compressor in packed.items()}
 
 
 def repacked(column: Column) -> Column:
     """Compresses a column of frames into a buffer of its own. Other columns are unpacked."""
     if not PackedRows.suits(cols.spec_of(column)):
         return cols.unpacked(column)
-    return column.compacted() if isinstance(column, PackedRows) else PackedRows.compress(column)
+    if isinstance(column, PackedRows):
+        return column.compacted()
+    return PackedRows.compress(cols.unpacked(column))
 
 
 def _run(chain: Chain, stage: Stage, inputs: list[Column]) -> Array:
@@ -81,5 +83,7 @@ def _run(chain: Chain, stage: Stage, inputs: list[Column]) -> Array:
     if isinstance(stage.connector, ChannelsFirst) and inputs[0].ndim == 3:
         # Grey frames only gain an axis, which needs no copy.
         return np.asarray(inputs[0][:, None])
-    # Copies, since a user's stage may change its input in place.
-    return stage(*(torch.from_numpy(column.copy()) for column in inputs)).numpy()
+    # A user's stage may change its input in place.
+    is_safe = type(stage.connector) in COMPILED and inputs[0].flags.writeable
+    arrays = inputs if is_safe else [column.copy() for column in inputs]
+    return stage(*map(torch.from_numpy, arrays)).numpy()

@@ -18,6 +18,7 @@ from offline_rl.core.errors import BadRowError
 from offline_rl.core.packed_rows import FileArray, PackedRows
 from offline_rl.core.randomness import uniform
 from offline_rl.core.specs import Array
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.execution.engines import usable_cpus
 from offline_rl.loader import prefetch
 
@@ -134,7 +135,7 @@ class ArrayStepReader:
 
 
 def _take(column: Column, rows: Array, out: Array | None = None) -> Array:
-    if isinstance(column, PackedRows):
+    if isinstance(column, PackedRows | VideoFrames):
         threads = usable_cpus() // prefetch.THREADS
         return np.asarray(column.take(rows).unpack(out, threads))
     if isinstance(column, FileArray):

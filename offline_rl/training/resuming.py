@@ -51,8 +51,7 @@ class Resumed(Start):
         self._features = Features.from_json(self._policy["features"])
 
     def fixed_coder(self, source: Source) -> LabelCoder:
-        labels = self._features.labels
-        return LabelCoder.for_policy(labels, self._policy["inputs"], source.schema.specs)
+        return self._features.coder(self._policy["inputs"], source.schema.specs)
 
     def stats(
         self, connectors: Sequence[Connector], source: Source, data: DatasetStats

@@ -13,6 +13,7 @@ from torch import nn
 from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints.folder import CONFIG, RunFolder
+from offline_rl.connectors.builtin import embedding
 from offline_rl.core import user_code
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
@@ -213,6 +214,8 @@ def train(
         if replaces:
             folder.remove_run()
         folder.write_json(CONFIG, setup.description)
+        with folder.writing():
+            embedding.save_with_run(setup.policy_spec.connectors, folder.storage, folder.path)
         monitor = RunMonitor(setup, request.settings, folder, callback, progress)
         with monitor.watching():
             if monitor.state.step >= setup.task.length.last_step:
@@ -270,6 +273,7 @@ def _open_folder(
     if resume:
         if checkpoint := folder.latest():
             config = checkpoint.manifest
+            embedding.find_in_run(config["connectors"], folder.storage, folder.path)
             return _Folder(config, Resumed(checkpoint), config.get("warm_start"))
         config = folder.read_config()
         # With data and an empty folder, the same command starts a run and later goes on with it.

@@ -112,7 +112,9 @@ def set_up(
     networks = _build_networks(request, factory)
 
     # Describe the policy and the run, as checkpoints will hold them.
-    features = Features(source.reading.of_observations(), survey.labels, source.fill is not None)
+    texts = tuple(name for name, spec in chain.inputs.items() if spec.encoding == "text")
+    reading = source.reading.of_observations()
+    features = Features(reading, survey.labels, source.fill is not None, texts)
     policy_spec = PolicySpec.of(
         chain,
         factory,
@@ -126,7 +128,7 @@ def set_up(
         critics={name: networks[name].recipe for name in algorithm.critics() if name in networks},
     )
     if settings.env is not None:
-        spaces.check_shapes(consumer.declared, policy_spec.inputs, "obs", labelled=survey.labels)
+        spaces.check_shapes(consumer.declared, policy_spec.inputs, "obs", [*survey.labels, *texts])
     description = {
         "version": shapes.VERSION,
         "policy": policy_spec.to_json(factory, chain),

@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
+from offline_rl.connectors.base import as_connector
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError
-from offline_rl.core.specs import Spaces
+from offline_rl.core.specs import Spaces, Spec
 from offline_rl.data import labels
 from offline_rl.data.labels import LabelCoder, Labels
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.holdout import Holdout
-from offline_rl.loader.opening import Survey
+from offline_rl.loader.opening import Survey, labelled_specs
+from offline_rl.loader.preparing import baked
 from offline_rl.training import batch_planning, spaces
 from offline_rl.training.request import RunRequest
 from offline_rl.training.start import Start
@@ -34,7 +37,7 @@ class TrainingData:
         coder = self.start.fixed_coder(source)
         if coder is None:
             self._refuse_text_for_env(source)
-            coder = labels.draft_coder(source)
+            coder = labels.draft_coder(source, self._labelled_specs(source))
         return Survey(
             labels.coded(source, dataclasses.replace(coder, checks_actions=False)), coder.labels
         )
@@ -46,8 +49,8 @@ class TrainingData:
 
         # Find the labels, and hold out episodes that leave each of them in training.
         coder = self.start.fixed_coder(source)
-        specs = source.schema.specs
         if coder is None:
+            specs = self._labelled_specs(source)
             names = labels.labelled_columns(stats, specs, self.declared, settings.action_space)
             coder = LabelCoder(self.start.labels(labels.fit(names, stats, specs)))
         _check_something_is_observed(coder.labels, source)
@@ -70,6 +73,12 @@ class TrainingData:
 
     def plan(self, survey: Survey) -> BatchPlan:
         return batch_planning.plan(self.request, survey, self.start)
+
+    def _labelled_specs(self, source: Source) -> dict[str, Spec]:
+        given = self.request.connectors or baked.later_connectors(source) or ()
+        if isinstance(given, Sequence):
+            given = baked.with_baked(list(map(as_connector, given)), source)
+        return labelled_specs(given, source)
 
     def _expected_actions(self, found: Labels) -> Spaces:
         """The spaces that the logged actions must lie in. Empty if only the data can tell."""

@@ -202,6 +202,13 @@ def stack_checksums(steps: int) -> set[int]:
     return checksums
 
 
+@cached
+def two_cameras(folder: Path, steps: int) -> None:
+    import cameras
+
+    cameras.write(folder, steps)
+
+
 def pusht(steps: int) -> Path:
     """The 206 demonstrations as a LeRobot folder. It is public data, and not made here."""
     beside = Path(__file__).parents[3] / "shared" / "data" / "robots" / "pusht" / "lerobot_v30"

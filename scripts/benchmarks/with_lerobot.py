@@ -6,6 +6,7 @@ import timing
 import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from timing import BATCH, Result
+from torchvision.transforms import v2
 
 
 def lerobot(folder: Path) -> Result:
@@ -17,6 +18,17 @@ def lerobot(folder: Path) -> Result:
     batches = iter(torch.utils.data.DataLoader(dataset, BATCH, shuffle=True))
     frames = (255 * next(batches)["observation.image"]).round().byte()
     return timing.repeat(lambda: next(batches), BATCH, seconds=15) | timing.pixels(frames)
+
+
+def cameras(folder: Path) -> Result:
+    offsets = {f"observation.images.{name}": [-1 / 30, 0] for name in ("front", "wrist")}
+    dataset = LeRobotDataset(
+        "local/cameras", folder, delta_timestamps=offsets, image_transforms=v2.Resize((224, 224))
+    )
+    torch.set_num_threads(1)
+    size = BATCH // 8
+    batches = iter(torch.utils.data.DataLoader(dataset, size, shuffle=True))
+    return timing.repeat(lambda: next(batches), size, seconds=15)
 
 
 if __name__ == "__main__":

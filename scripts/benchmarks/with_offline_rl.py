@@ -88,6 +88,26 @@ def lerobot(folder: Path) -> Result:
     return timing.drain(lambda: (b["action"] for b in batches())) | pixels
 
 
+def cameras(folder: Path) -> Result:
+    """Ten passes, from opening the folder."""
+    stacks = [
+        FrameStack(2, pad="first", column=f"obs/images.{name}") for name in ("front", "wrist")
+    ]
+
+    def batches() -> Any:
+        chain = [Resize(224), *stacks]
+        return orl.batches(orl.read(folder), connectors=chain, batch_size=BATCH // 8, epochs=10)
+
+    return timing.drain(lambda: (b["action"] for b in batches()))
+
+
+def camera_prepare(folder: Path) -> Result:
+    start = timing.now()
+    prepared = orl.prepare(orl.read(folder), "prepared", connectors=[Resize(224)])
+    shards = prepared._source.prepared[0].manifest.shards
+    return timing.result(sum(shard.rows for shard in shards), start)
+
+
 def from_arrays(folder: Path) -> orl.Dataset:
     obs, action, episode = (
         np.load(folder / f"{n}.npy", mmap_mode="r") for n in ("obs", "action", "episode")

@@ -11,10 +11,14 @@ from offline_rl.connectors.builtin.observations import (
     NormalizeObs,
     OneHot,
     OneHotAndNumber,
+    Resize,
 )
 from offline_rl.connectors.builtin.tails import NormalizeLongTails
 from offline_rl.core import column_names
 from offline_rl.core.specs import Array, Spec
+
+# An hour of two cameras at 96x128 is 8 GB, and a CNN that is trained from scratch needs no more.
+_LARGE_SIDE, _SMALL_SIDE = 192, 128
 
 
 def usual_chain(
@@ -25,9 +29,9 @@ def usual_chain(
 ) -> list[Connector]:
     """The default connectors for these columns.
 
-    Grey frames are stacked, a Discrete observation is one-hot, and the rest is normalised.
-    `ranges` has the lowest and highest values of the columns that may be one-hot. The
-    `raw` columns are not normalised, and the `plain` ones gain no further features.
+    Large pictures are made small, grey frames are stacked, a Discrete observation is one-hot, and
+    the rest is normalised. `ranges` has the lowest and highest values of the columns that may be
+    one-hot. The `raw` columns keep their size and values, and the `plain` ones gain no features.
     """
     chain: list[Connector] = []
     for name in column_names.under("obs", specs):
@@ -36,6 +40,8 @@ def usual_chain(
             continue
         if spec.encoding:
             chain.append(DecodePNG(column=name))
+        if name not in raw:
+            chain += shrinking(name, spec)
         if _is_grey_frame(spec):
             chain.append(FrameStack(4, column=name))
         if name in raw:
@@ -50,6 +56,17 @@ def usual_chain(
             kind = OneHotAndNumber if has_few_values else NormalizeLongTails
         chain.append(kind(column=name))
     return chain
+
+
+def shrinking(name: str, spec: Spec) -> list[Connector]:
+    """A `Resize` that keeps the shape of a camera's pictures, or nothing if they are small."""
+    if spec.dtype != "uint8" or not (spec.is_channels_last_image or spec.is_image):
+        return []
+    sides = spec.shape[:2] if spec.is_channels_last_image else spec.shape[1:]
+    if max(sides) < _LARGE_SIDE:
+        return []
+    height, width = (max(8, round(side * _SMALL_SIDE / max(sides))) for side in sides)
+    return [Resize(height, width, column=name)]
 
 
 def _is_grey_frame(spec: Spec) -> bool:

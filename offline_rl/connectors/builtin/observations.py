@@ -1,6 +1,8 @@
 """Built-in connectors for observations."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +20,7 @@ _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
 # Many resized pixels are exact halves. This keeps a runtime's last digits from deciding them.
 _ROUNDING = 0.501
-_FEWEST_ROWS_FOR_KERNEL = 32
+_FEWEST_ROWS_FOR_KERNEL, _FEWEST_BYTES_FOR_KERNEL = 32, 2**19
 
 
 def _are_frames(obs: Tensor) -> bool:
@@ -28,8 +30,9 @@ def _are_frames(obs: Tensor) -> bool:
 
 def _suits_kernels(pictures: Tensor) -> bool:
     # An export traces with fake tensors, which are a subclass.
-    is_real_batch = type(pictures) is Tensor and len(pictures) >= _FEWEST_ROWS_FOR_KERNEL
-    return is_real_batch and pictures.is_cpu and _are_frames(pictures)
+    if type(pictures) is not Tensor or not pictures.is_cpu or not _are_frames(pictures):
+        return False
+    return len(pictures) >= _FEWEST_ROWS_FOR_KERNEL or pictures.numel() >= _FEWEST_BYTES_FOR_KERNEL
 
 
 def channels_last(pictures: Tensor) -> Tensor:
@@ -51,6 +54,9 @@ class DecodePNG(Decoder):
         if spec.encoding != "image":
             raise ValueError("the column holds neither PNG nor JPEG images; write a Decoder for it")
         return images.decode(column, spec)
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        return spec.encoding in ("image", "bytes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +98,14 @@ class FrameStack(Connector):
 
 @dataclasses.dataclass(frozen=True)
 class Resize(Connector):
-    """Bilinear resizing of `[C, H, W]` pictures, which keep their type."""
+    """Bilinear resizing of `[C, H, W]` pictures, which keep their type.
+
+    With `antialias`, each old pixel has a share in a new one, so thin lines cannot vanish.
+    """
 
     height: int
     width: int | None = None
+    antialias: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         require_positive(height=self.height, width=self.width)
@@ -107,14 +117,35 @@ class Resize(Connector):
         if _suits_kernels(pictures):
             from offline_rl.kernels import resize
 
-            return torch.from_numpy(resize.bilinear(pictures.numpy(), *size, _ROUNDING))
-        resized = functional.interpolate(pictures.float(), size, mode="bilinear")
+            rows = _taps(pictures.shape[2], size[0], self.antialias)
+            columns = _taps(pictures.shape[3], size[1], self.antialias)
+            return torch.from_numpy(resize.resized(pictures.numpy(), rows, columns, _ROUNDING))
+        resized = _bilinear(pictures.float(), size, self.antialias)
         if pictures.is_floating_point():
             return resized
         return (resized + _ROUNDING).to(pictures.dtype)
 
     def _suits(self, name: str, spec: Spec) -> bool:
         return spec.is_image
+
+    def _label(self) -> str:
+        # Prepared shards name their stages by this. With no such word, one does not antialias.
+        label = super()._label()
+        if self.antialias:
+            return f"{label[:-1]}, antialias=True)"
+        return label.replace(", antialias=False", "")
+
+
+def _bilinear(pictures: Tensor, size: tuple[int, int], antialias: bool) -> Tensor:
+    return functional.interpolate(pictures, size, mode="bilinear", antialias=antialias)
+
+
+@functools.lru_cache(maxsize=32)
+def _taps(old: int, new: int, antialias: bool) -> Any:
+    """The weights that torch resizes one axis by, found by resizing single bright pixels."""
+    from offline_rl.kernels.resize import Taps
+
+    return Taps.of(_bilinear(torch.eye(old)[None, None], (old, new), antialias)[0, 0].numpy())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ from offline_rl.connectors.base import (
     Stats,
     Target,
     as_connector,
+    text_decoders,
 )
 from offline_rl.connectors.builtin.actions import RelativeActions
 from offline_rl.connectors.builtin.observations import ChannelsFirst
@@ -57,8 +58,11 @@ def build(
     """
     if not isinstance(connectors, Sequence):
         raise UserError(f"connectors must be a list, but is {connectors!r}.")
+    texts = text_decoders(connectors, specs)
     inputs = {
-        name: _input_spec(name, spec) for name, spec in specs.items() if spec.encoding != "text"
+        name: _input_spec(name, spec)
+        for name, spec in specs.items()
+        if spec.encoding != "text" or name in texts
     }
     listed = [None if item is None else as_connector(item) for item in connectors]
     builder = _Builder(Chain(listed, inputs, chunk=chunk), stats or {}, samples or {})
@@ -88,7 +92,7 @@ def _input_spec(name: str, spec: Spec) -> Spec:
 
 
 def _encoding_name(spec: Spec) -> str:
-    return "PNG or JPEG bytes" if spec.encoding == "image" else "bytes"
+    return "PNG or JPEG bytes" if spec.encoding == "image" else str(spec.encoding)
 
 
 def _decoder_name(spec: Spec) -> str:

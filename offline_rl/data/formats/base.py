@@ -65,6 +65,12 @@ class Format:
     folder_marker: ClassVar[str | None] = None
     # If it has `write_folder`: glob patterns for the paths that it writes. Only those are replaced.
     folder_files: ClassVar[tuple[str, ...]] = ()
+    # Whether it takes `VideoFrames` as they are. Other writers get their pixels.
+    _writes_video: ClassVar[bool] = False
+
+    def _may_replace(self, names: Collection[str]) -> bool:
+        """Whether a folder with these files, which match `folder_files`, holds nothing else."""
+        return True
 
     def detect(self, file: File, head: bytes) -> bool:
         """Whether the file has this format. `head` is its first 16 KiB."""

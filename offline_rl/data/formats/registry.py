@@ -86,7 +86,9 @@ def are_written_names(names: Collection[str]) -> bool:
     """Whether each path of a folder is one that some format gives a file."""
     shard_names = {_without_numbers(each.shard_name(0, 1)) for each in _writers()}
     # A pattern may be as wide as `*.npy`, so it counts only in a folder of its own format.
-    owners = [each for each in _writers() if each.folder_marker in names]
+    owners = [
+        each for each in _writers() if each.folder_marker in names and each._may_replace(names)
+    ]
     patterns = [pattern for each in owners for pattern in each.folder_files]
     return all(
         _without_numbers(name) in shard_names or any(_matches(name, each) for each in patterns)

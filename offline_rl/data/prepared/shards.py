@@ -1,6 +1,7 @@
 """A prepared shard: a block of `Episodes` as an Arrow IPC file, with one row an episode."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,14 @@ _METADATA = b"offline_rl"
 _OWN_PREFIX = "@@"
 
 
-def to_bytes(block: Episodes) -> pa.Buffer:
+def to_pieces(block: Episodes) -> Iterator[Any]:
+    """The shard's bytes, in buffers. Compressed frames come a few at a time."""
     fields = {_OWN_PREFIX + name: _stored(getattr(block, name)) for name in PER_EPISODE}
+    packed_at = {}
     for name, column in block.columns.items():
         values, description = _stored(column)
+        if isinstance(column, PackedRows):
+            packed_at[values.buffers()[2].address] = column
         fields[name] = pa.LargeListArray.from_arrays(block.offsets_for(name), values), description
     header = {
         "history": block.history,
@@ -33,16 +38,30 @@ def to_bytes(block: Episodes) -> pa.Buffer:
     }
     arrays = {name: values for name, (values, _) in fields.items()}
     batch = pa.record_batch(arrays, metadata={_METADATA: json.dumps(header)})
-    sink = pa.BufferOutputStream()
+    sink = _Pieces()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)
-    return sink.getvalue()
+    for piece in sink:
+        column = packed_at.get(getattr(piece, "address", None))
+        yield from [piece] if column is None else column.stored_bytes()
+
+
+class _Pieces(list[Any]):
+    """A file that keeps the buffers which Arrow writes to it, without looking into them."""
+
+    closed = False
+    write = list.append
 
 
 def _stored(column: Column) -> tuple[pa.Array, dict[str, Any]]:
     """A column as Arrow values, and what it takes to get it back."""
     if isinstance(column, PackedRows):
-        return column.to_arrow(), {"as": "lz4", **_description(column.spec.shape, "uint8")}
+        # Arrow wants a column whole, and an episode's frames may not fit in memory. So it gets a
+        # stand-in, which takes no memory since nothing touches it, and `to_pieces` replaces that.
+        bounds = cols.offsets_of(column.cells["size"])
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.empty(bounds[-1], np.uint8))]
+        values = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+        return values, {"as": "lz4", **_description(column.spec.shape, "uint8")}
     if not isinstance(column, np.ndarray):
         return column, {"as": "arrow"}
     rows = np.ascontiguousarray(column)

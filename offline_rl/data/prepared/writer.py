@@ -6,7 +6,6 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from isal import isal_zlib
 
@@ -60,7 +59,7 @@ class FolderWriter:
 
     def exclusively(self) -> contextlib.AbstractContextManager[None]:
         """Locks a local folder, so that a second run waits and then finds the work done."""
-        with cache.writing(None if self.entry else self.name):
+        with self._blamed():
             self.storage.make_folder(self.path)
         if self.storage.is_local:
             return cache.exclusively(Path(self.path, LOCK))
@@ -116,14 +115,16 @@ class FolderWriter:
         }
 
     def write_shard(self, label: str, block: Episodes) -> ShardInfo:
-        content = shards.to_bytes(block)
         name = f"{self._prefix}-{label}.arrow"
-        if content.size > self._room:
-            self.make_room(content.size)
-        self._room -= content.size
-        self._put(name, memoryview(content))
-        rows = int(block.obs_offsets[-1])
-        return ShardInfo(name, content.size, isal_zlib.crc32(content), len(block), rows)
+        if block.nbytes > self._room:
+            self.make_room(block.nbytes)
+        nbytes = crc32 = 0
+        with self._blamed(), self.storage.writing(f"{self.path}/{name}") as stream:
+            for piece in shards.to_pieces(block):
+                nbytes += stream.write(piece)
+                crc32 = isal_zlib.crc32(piece, crc32)
+        self._room -= nbytes
+        return ShardInfo(name, nbytes, crc32, len(block), int(block.obs_offsets[-1]))
 
     def finish_part(self, number: int, count: int, part: Part) -> None:
         self._put(f".{self._prefix}-{number}-of-{count}.json", json.dumps(part.to_json()).encode())
@@ -142,7 +143,10 @@ class FolderWriter:
     def names(self) -> list[str]:
         return list(self.storage.entries(self.path))
 
-    def _put(self, name: str, content: Any) -> None:
-        with cache.writing(None if self.entry else self.name):
+    def _blamed(self) -> contextlib.AbstractContextManager[None]:
+        return cache.writing(None if self.entry else self.name)
+
+    def _put(self, name: str, content: bytes) -> None:
+        with self._blamed():
             # Each shard has a checksum, so one that a power cut damaged is found and made again.
             self.storage.put(f"{self.path}/{name}", content, durable=False)

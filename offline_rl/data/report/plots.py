@@ -1,8 +1,6 @@
 """Small plots, each a picture of its own, so that they wrap to any width of screen."""
 
 import collections
-import os
-import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -71,8 +69,10 @@ def over_time(title: str, series: Mapping[str, Array]) -> Html:
         # The same box in each plot, so that their steps line up.
         axes.set_position((0.13, 0.21, 0.65, 0.66))
         if len(series) > 1:
-            stem = re.match(r"(.*[._])?", os.path.commonprefix(list(series)))
-            labels = [_short(name[stem.end() if stem else 0 :])[:12] for name in series]
+            # Of `obs.arm_0`, the title has the rest.
+            labels = [
+                printable(name).removeprefix(f"{title.replace('/', '.')}_")[:12] for name in series
+            ]
             legend = axes.legend(
                 axes.lines, labels, fontsize=7, loc="upper left", bbox_to_anchor=(1, 1)
             )

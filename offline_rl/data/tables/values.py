@@ -19,6 +19,7 @@ from offline_rl.core import column_names, images
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.errors import BadRowError
 from offline_rl.core.specs import Array
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.tables import packed
 
 _ARROW = (pa.Array, pa.ChunkedArray)
@@ -46,6 +47,8 @@ def to_columns(
         keep_missing: Makes a missing number NaN and a missing text empty, instead of raising.
         keep_times: Leaves dates and times as Arrow has them, instead of counting their units.
     """
+    if isinstance(values, VideoFrames):
+        return {name: values}
     return _Flattener(keep_missing, keep_times).flatten(name, values)
 
 

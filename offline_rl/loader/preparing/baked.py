@@ -8,9 +8,10 @@ from typing import Any
 
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector, Decoder
+from offline_rl.connectors.builtin.observations import Resize
 from offline_rl.connectors.graph import probing
 from offline_rl.connectors.graph.building import build
-from offline_rl.core import column_names
+from offline_rl.core import column_names, serialization
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError
 from offline_rl.data.blocks import ReadWarning
@@ -49,13 +50,16 @@ def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connecto
     described = _baked_descriptions(source)
     positions = _positions(connectors, described)
     first = [
-        base.restore(each) if position is None else connectors[position]
+        base.restore(each) if position is None or _is_resize(each) else connectors[position]
         for each, position in zip(described, positions, strict=True)
     ]
     _require_unchanged(first, source)
-    if None not in positions:
-        return list(connectors)
-    return first + [each for index, each in enumerate(connectors) if index not in positions]
+    others = [each for index, each in enumerate(connectors) if index not in positions]
+    _check_not_enlarged(others, source)
+    if None in positions:
+        return first + others
+    at_position = dict(zip(positions, first, strict=True))
+    return [at_position.get(index, each) for index, each in enumerate(connectors)]
 
 
 def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
@@ -67,6 +71,7 @@ def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
     _check_order(connectors, [position for position in positions if position is not None])
     given = [None if position is None else connectors[position] for position in positions]
     _require_unchanged(given, source)
+    _check_not_enlarged([c for index, c in enumerate(connectors) if index not in positions], source)
     return [
         None if index in positions and not isinstance(each, Decoder) else each
         for index, each in enumerate(connectors)
@@ -108,7 +113,31 @@ def _check_order(connectors: Sequence[Any], positions: list[int]) -> None:
 
 
 def _baked_descriptions(source: Source) -> list[dict[str, Any]]:
-    return source.prepared[0].manifest.connectors if source.prepared else []
+    described = source.prepared[0].manifest.connectors if source.prepared else []
+    # One that does not say so did not antialias.
+    return [
+        each | {"fields": {"antialias": False} | each["fields"]} if _is_resize(each) else each
+        for each in described
+    ]
+
+
+def _is_resize(description: Mapping[str, Any]) -> bool:
+    return description.get("name") == serialization.name_of(Resize)
+
+
+def _check_not_enlarged(others: Sequence[Any], source: Source) -> None:
+    """Raises if a connector that is not baked wants more pixels than the shards have kept."""
+    if not any(map(_is_resize, _baked_descriptions(source))):
+        return
+    specs = source.prepared[0].example().specs
+    for resize in (each for each in others if isinstance(each, Resize)):
+        for name in column_names.under(resize.column, specs):
+            if specs[name].is_image and resize.height > specs[name].shape[1]:
+                height, width = specs[name].shape[1:]
+                raise UserError(
+                    f"'{name}' was prepared at {height}x{width}, so {resize._label()} would only "
+                    "blur it. Prepare the data again with that connector (--resize)."
+                )
 
 
 def _positions(connectors: Sequence[Any], described: list[dict[str, Any]]) -> list[int | None]:
@@ -133,4 +162,7 @@ def _described(item: Any) -> dict[str, Any]:
 
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
     """The description without its `origin`, since the same code may be in another file by now."""
+    if _is_resize(description):
+        # A policy resizes in the way that its shards were resized.
+        return {**description, "fields": {**description["fields"], "antialias": None}}
     return {key: value for key, value in description.items() if key != "origin"}

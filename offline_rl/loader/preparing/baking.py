@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from offline_rl.connectors.base import Augmentation, Fitted, Target
+from offline_rl.connectors.builtin.embedding import Embedding
 from offline_rl.connectors.builtin.observations import COMPILED, ChannelsFirst, DecodePNG
 from offline_rl.connectors.graph.chain import Chain
 from offline_rl.connectors.graph.stage import Stage, column_of
@@ -42,10 +43,16 @@ def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:
     return found
 
 
-def built_in_lineages(chain: Chain) -> Lineages:
-    """The stages to bake into the cache: built-in work on frames that does not enlarge them."""
+def cached_lineages(chain: Chain) -> Lineages:
+    """The stages to bake into the cache: built-in work on frames that does not enlarge them, and
+    all up to a pretrained model.
+    """
+    models = [key for key, stage in chain.stages.items() if isinstance(stage.connector, Embedding)]
+    costly = {stage.output for stage in chain.stages_for(models)}
 
     def accepts(stage: Stage) -> bool:
+        if stage.output in costly:
+            return True
         is_ours = type(stage.connector) in COMPILED
         shrinks = stage.spec.nbytes <= chain.spec(stage.inputs[0].key).nbytes
         return is_ours and shrinks and stage.spec.dtype == "uint8"
@@ -65,15 +72,23 @@ class Baker:
         """By column, the signatures of its stages, as in `Episodes.baked`."""
         return {name: tuple(s.signature for s in stages) for name, stages in self.lineages.items()}
 
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stages in self.lineages.values() for stage in stages]
+
+    @property
+    def runs_a_model(self) -> bool:
+        return any(isinstance(stage.connector, Embedding) for stage in self.stages)
+
     def without_growth(self, example: Episodes) -> "Baker":
         """Leaves out the decoding of large pictures that nothing makes smaller."""
-        baked = self(example)
         kept = dict(self.lineages)
         for name, stages in self.lineages.items():
-            only_decodes = {type(s.connector) for s in stages} == {DecodePNG, ChannelsFirst}
-            nbytes = baked.columns[name].nbytes
-            is_large = nbytes > _LARGE_FRAME_BYTES * len(baked.columns[name])
-            if only_decodes and is_large and nbytes > _MAX_GROWTH * example.columns[name].nbytes:
+            if {type(s.connector) for s in stages} != {DecodePNG, ChannelsFirst}:
+                continue
+            frames = Baker(self.inputs, {name: stages})(example).columns[name]
+            is_large = frames.nbytes > _LARGE_FRAME_BYTES * len(frames)
+            if is_large and frames.nbytes > _MAX_GROWTH * example.columns[name].nbytes:
                 del kept[name]
         return Baker(self.inputs, kept)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offline_rl.connectors import base
+from offline_rl.connectors.builtin import defaults
 from offline_rl.connectors.builtin.observations import DecodePNG
 from offline_rl.connectors.graph import probing
 from offline_rl.connectors.graph.building import build
@@ -13,6 +14,7 @@ from offline_rl.core import addresses, column_names, memory
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.memory import Budget
 from offline_rl.core.signals import exit_on_termination
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.dataset import Dataset, source_of
 from offline_rl.data.opening import read
 from offline_rl.data.prepared import cache
@@ -38,8 +40,9 @@ def prepare(
 
     Args:
         connectors: Stages to bake in, such as `[DecodePNG(), Resize(84)]` or your own that work on
-            one step of one observation. The default decodes images. A policy that is trained on the
-            result has them in its chain, and `batches` does not run them again.
+            one step of one observation. The default decodes images, and makes large video small. A
+            policy that is trained on the result has them in its chain, and `batches` does not run
+            them again.
         overwrite: Replaces other prepared data in `out`, once the new is complete.
         memory_budget: The most that preparing may take. The default is half of the memory.
     """
@@ -66,6 +69,9 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
     if given is None:
         names = column_names.under("obs", specs)
         given = [DecodePNG(column=name) for name in names if specs[name].encoding == "image"]
+        for name in names:
+            if isinstance(source.example.columns[name], VideoFrames):
+                given += defaults.shrinking(name, specs[name])
         given += baked.later_connectors(source) or []
     if not isinstance(given, Sequence):
         raise UserError(f"connectors must be a list, but is {given!r}.")

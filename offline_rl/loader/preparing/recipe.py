@@ -10,8 +10,10 @@ from typing import Any
 
 from offline_rl.connectors.builtin.observations import ChannelsFirst
 from offline_rl.core.episodes import Episodes
+from offline_rl.core.packed_rows import PackedRows
 from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Spec
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data import packing
 from offline_rl.data.packing import Item, Packer, PartEnd
 from offline_rl.data.prepared.folder import PreparedFolder
@@ -54,6 +56,11 @@ class Recipe:
         return self.packer(self.source.example)
 
     @property
+    def videos(self) -> list[str]:
+        columns = self.source.example.columns
+        return [name for name in columns if isinstance(columns[name], VideoFrames)]
+
+    @property
     def turned(self) -> dict[str, tuple[str, int]]:
         """The pictures that are stored channels first, for the manifest.
 
@@ -80,13 +87,22 @@ class Recipe:
         """Reads these partitions. Their blocks come in any order."""
         source = self.source
         budget = source.budget.nbytes
-        engine = source.reading_engine.replace(queue_bytes=budget // 4)
+        engine = source.reading_engine.replace(
+            queue_bytes=budget // 4, wants_gpu=self.baker.runs_a_model
+        )
         usual = min(_LARGEST_SHARD_BYTES, max(_USUAL_SHARD_BYTES, source.size // _USUAL_SHARDS))
         affordable = budget // (_BLOCKS_PER_WORKER * engine.threads)
         shard_bytes = max(_SMALLEST_SHARD_BYTES, min(usual, affordable))
-        row_bytes = -(-self.example.nbytes // int(self.example.obs_offsets[-1]))
+        rows = int(self.example.obs_offsets[-1])
+        # The frames of videos pass through a few at a time.
+        passing = [
+            column.nbytes
+            for name, column in self.example.columns.items()
+            if isinstance(column, PackedRows) and name in self.videos
+        ]
+        sizes = -(-self.example.nbytes // rows), -(-(self.example.nbytes - sum(passing)) // rows)
         request = ReadRequest(self.wanted, shard_bytes, budget)
-        read = functools.partial(packing.read_part, source.schema, request, shard_bytes, row_bytes)
+        read = functools.partial(packing.read_part, source.schema, request, shard_bytes, *sizes)
         tasks = [functools.partial(read, n, source.partitions[n]) for n in numbers]
         yield from engine.run(tasks, self.packer.of_item, ordered=False)
         source.check_files()
@@ -137,7 +153,7 @@ def _manifest(recipe: Recipe, writer: FolderWriter) -> Manifest:
         later_connectors=recipe.later_connectors,
         turned=recipe.turned,
         example=writer.write_shard("example", recipe.example),
-        source_example=writer.write_shard("source-example", source.example),
+        source_example=writer.write_shard("source-example", source.example.without_video()),
         warnings=list(source.index_warnings),
         extent=source.spans[-1][1],
     )

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 from offline_rl.connectors.base import Fitted
+from offline_rl.connectors.builtin import defaults
 from offline_rl.core import column_names, heap
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import warn
@@ -41,9 +42,10 @@ def staged(
             return _with_local_shards(source), False
         if stream and _streams_well(source, plan):
             return source, True
-        if source.is_in_memory and _fits_as_it_is(source, plan):
+        recipe = _recipe(source, plan)
+        if source.is_in_memory and not recipe.baker.runs_a_model and _fits_as_it_is(source, plan):
             return source, False
-        result = _read_once(_recipe(source, plan), plan, shows_progress)
+        result = _read_once(recipe, plan, shows_progress)
     except cache.NoRoomError as error:
         warn(f"{error} Until then it is streamed, with a shuffle that is not global.")
         return source, True
@@ -88,7 +90,7 @@ def _recipe(source: Source, plan: BatchPlan) -> Recipe:
     chain = plan.chain
     fitted = [key for key, stage in chain.stages.items() if isinstance(stage.connector, Fitted)]
     wanted = plan.wanted | {"reward", *map(column_names.root, chain.reach(fitted))}
-    lineages = baking.built_in_lineages(chain)
+    lineages = baking.cached_lineages(chain)
     lineages = {name: lineages[name] for name in lineages if column_names.root(name) in wanted}
     return Recipe(source, baking.Baker(chain.inputs, lineages), wanted)
 
@@ -97,7 +99,9 @@ def _read_once(recipe: Recipe, plan: BatchPlan, shows_progress: bool) -> Source:
     """Reads the source into memory, and moves on to the cache if it turns out not to fit."""
     source = recipe.source
     settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
-    key = source.content_key and f"{source.content_key}-{settings}"
+    # What a user's stage gives depends on its code.
+    has_key = source.content_key and all(stage.is_built_in for stage in recipe.baker.stages)
+    key = f"{source.content_key}-{settings}" if has_key else None
     if (key and (cache.root() / key).exists()) or source.size > source.budget.nbytes:
         return _cached(recipe, key, shows_progress)
 
@@ -142,6 +146,7 @@ def _cached(
 ) -> Source:
     """Prepares the source into the cache, and returns a source that reads those shards."""
     source = recipe.source
+    _refuse_full_size_video(recipe)
     entry = cache.entry(key, source.description)
     writer = FolderWriter.in_cache(entry, key or key_of(entry.path))
     try:
@@ -159,6 +164,19 @@ def _cached(
     return source.with_partitions(
         partitions, engine=Engine(), files=(), key=key, prepared=(folder,), known_size=size
     )
+
+
+def _refuse_full_size_video(recipe: Recipe) -> None:
+    """Unpacked, a camera's video takes some hundred times its size."""
+    for name in recipe.videos:
+        spec = recipe.source.schema.specs[name]
+        is_shrunk = recipe.example.specs[name].nbytes < spec.nbytes
+        if defaults.shrinking(name, spec) and not is_shrunk:
+            raise cache.NoRoomError(
+                f"The video of '{name}' does not fit in memory, and is not unpacked onto the disk "
+                f"at its full size of {spec.shape[0]}x{spec.shape[1]}. Start the chain with Resize "
+                "(--resize), or call prepare with connectors of your choice."
+            )
 
 
 def _shard(folder: PreparedFolder, shard: ShardInfo, request: ReadRequest) -> Iterator[Episodes]:

@@ -46,7 +46,9 @@ def on_rewards(policies: Policies, source: Source, progress: bool) -> Judgement:
     }
     best = max(likely, key=likely.__getitem__, default=CLONE)
     if best == CLONE or likely[best] <= 0:
-        return Judgement(*_by_advantage(estimates), _results(comparison), comparison)
+        worse = [name for name in likely if name != CLONE and gains[name]["high"] < 0]
+        left = {name: each for name, each in estimates.items() if name not in worse}
+        return Judgement(*_by_advantage(left), _results(comparison), comparison)
     why = (
         f"On episodes that it had not seen, it has the surest gain over the log: "
         f"{interval(gains[best], signed=True)} in {comparison['outcome']}."
@@ -64,7 +66,7 @@ def _by_advantage(estimates: Mapping[str, Estimates]) -> tuple[str, str]:
     gains = {
         name: each.advantage - of_clone
         for name, each in estimates.items()
-        if of_clone and each.advantage and each.best is None
+        if of_clone and each.advantage
     }
     best = max(gains, key=lambda name: gains[name].low, default=CLONE)
     if best == CLONE or gains[best].low <= 0:
@@ -73,9 +75,9 @@ def _by_advantage(estimates: Mapping[str, Estimates]) -> tuple[str, str]:
             "No other candidate was shown to beat cloning on episodes that it had not seen.",
         )
     return best, (
-        "The log is too small to show its return. But on episodes that it had not seen, it keeps "
-        "to actions that the log tries, and those were followed by clearly more reward than the "
-        "clone's. Try it before you rely on it."
+        "The log is too small to show a gain in its return. But on episodes that it had not seen, "
+        "it keeps to actions that the log tries, and those were followed by clearly more reward "
+        "than the clone's. Try it before you rely on it."
     )
 
 

@@ -85,17 +85,17 @@ def test_keys_are_chosen_and_an_unused_camera_is_never_opened(folder):
 @pytest.mark.parametrize("budget", [None, "700kB"], ids=["resident", "mapped"])
 def test_training_decodes_each_frame_once(folder, tmp_path, monkeypatch, budget, cache):
     counts = []
-    usual = video.VideoReader.read
+    usual = video.VideoFile.frames
 
     def counting(reader, frames):
         counts.append(len(frames))
         return usual(reader, frames)
 
-    monkeypatch.setattr(video.VideoReader, "read", counting)
+    monkeypatch.setattr(video.VideoFile, "frames", counting)
     data = orl.read(folder, columns={"obs": [TOP, "state"]})
     train(orl.BC(batch_size=2), data, tmp_path / "run", steps=60, memory_budget=budget)
-    # The first few episodes are also read to try the chain on.
-    assert sum(LENGTHS) <= sum(counts) <= sum(LENGTHS) + sum(LENGTHS[:3])
+    # A few steps serve to try the chain on, and an episode is known by its first and last frame.
+    assert sum(LENGTHS) <= sum(counts) <= sum(LENGTHS) + 2 * len(LENGTHS) + 3 * 10
 
 
 def test_splits(folder):

@@ -148,15 +148,15 @@ def test_a_killed_run_goes_on_where_it_was(frame_files, tmp_path):
 
 
 def test_a_full_disk_is_one_error_and_what_was_written_is_kept(frame_files, tmp_path, monkeypatch):
-    put = Storage.put
+    writing = Storage.writing
 
-    def write_until_full(storage, path, content, durable):
+    def write_until_full(storage, path):
         if "-00002-" in path:
             raise OSError(errno.ENOSPC, "No space left on device")
-        put(storage, path, content, durable)
+        return writing(storage, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Storage, "put", write_until_full)
+        patch.setattr(Storage, "writing", write_until_full)
         with pytest.raises(orl.UserError, match=r"Cannot write to .*out.*No space left"):
             orl.prepare(orl.read(frame_files), tmp_path / "out")
     done = inodes(tmp_path / "out")

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offline_rl.core.errors import BadRowError, DataError, MalformedError, warn
-from offline_rl.core.specs import Array
+from offline_rl.core.specs import Array, Spec
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.bad_records import parsing
 from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import keyed
@@ -42,6 +43,7 @@ _TABLE_PATH = re.compile(r"(.*)/data/chunk-\d+/(episode_|file-)\d+\.parquet")
 
 class LeRobot(Format):
     name = "lerobot"
+    _writes_video = True
     folder_marker = metadata.INFO
     folder_files = writer.FILE_PATTERNS
     options = keyed.OPTIONS | {"split"}
@@ -98,6 +100,10 @@ class LeRobot(Format):
                         "These are the tables of a LeRobot dataset, without its cameras. "
                         f"Read {folder} to get those."
                     )
+
+    def _may_replace(self, names: Collection[str]) -> bool:
+        # Videos that we did not copy are somebody's recordings.
+        return writer.COPIED in names or not any(name.endswith(".mp4") for name in names)
 
     def write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
         blocks = ((block.episodes for block in shard.blocks) for shard in shards)
@@ -226,7 +232,7 @@ def _read(
 
 
 class _EpisodeReader:
-    """Reads neighbouring episodes, and keeps their files open from one to the next."""
+    """Reads neighbouring episodes, and keeps their table open from one to the next."""
 
     def __init__(
         self,
@@ -242,7 +248,6 @@ class _EpisodeReader:
         self._options = options
         self._stack = stack
         self._table: _Table | None = None
-        self._videos: dict[str, video.VideoReader] = {}
 
     def find(self, episode: EpisodePlace) -> StoredEpisode:
         rows = self._rows(episode)
@@ -286,7 +291,7 @@ class _EpisodeReader:
 
     def _load(self, episode: EpisodePlace, rows: pa.Table, key: str, role: str) -> Any:
         if key in episode.clips:
-            return self._frames(key, episode.clips[key], episode.length)
+            return self._frames(episode.clips[key], episode.length)
         if key in rows.column_names:
             feature = self._meta.features[key]
             # A vector of one number is stored as that number.
@@ -302,16 +307,13 @@ class _EpisodeReader:
             raise MalformedError(f"its task_index {min(unknown)} is not in the list of tasks")
         return pa.array([self._meta.tasks[index] for index in indices], pa.large_string())
 
-    def _frames(self, key: str, clip: Clip, count: int) -> Array:
-        if key not in self._videos:
-            self._videos[key] = self._stack.enter_context(video.opened(self._file(clip.path)))
-        reader = self._videos[key]
-        frames = _frames_of_rows(clip, count, reader.index, self._meta.fps)
-        self._options.require_room(count * int(np.prod(reader.index.shape)), clip.path)
-        return reader.read(frames)
+    def _frames(self, clip: Clip, count: int) -> VideoFrames:
+        file = video.VideoFile(self._file(clip.path), self._meta.fps)
+        numbers = _frames_of_rows(clip, count, file.index, file.fps)
+        return VideoFrames.of(file, numbers, Spec(file.index.shape, "uint8"), self._options.budget)
 
 
-def _frames_of_rows(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> list[int]:
+def _frames_of_rows(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> Array:
     """Each row's frame is found by its time, as LeRobot does. A video may have more frames."""
     wanted = clip.start_seconds + np.arange(rows) / fps
     frames = index.nearest(wanted)
@@ -321,7 +323,7 @@ def _frames_of_rows(clip: Clip, rows: int, index: video.FrameIndex, fps: float) 
             f"step {lacking[0]} needs a frame at {wanted[lacking[0]]:.3f} s, but {clip.path} has "
             f"none there. It has {len(index)} frames, up to {index.seconds[-1]:.3f} s"
         )
-    return list(frames.tolist())
+    return frames
 
 
 class _Table:

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError, import_extra
 from offline_rl.core.specs import Array
+from offline_rl.data.bad_records import parsing
+from offline_rl.data.prepared import copies
 from offline_rl.data.storage.files import File
 
 # Others, such as playlists, make FFmpeg open more files or addresses.
@@ -34,6 +36,11 @@ class FrameIndex:
     def seconds(self) -> Array:
         return (np.array(self.times) - self.times[0]) * self.seconds_per_tick
 
+    def key_time_before(self, number: int) -> int:
+        """The time of the key frame from which this frame can be decoded."""
+        later = bisect.bisect_right(self.key_frame_times, self.times[number])
+        return self.key_frame_times[max(0, later - 1)]
+
     def nearest(self, seconds: Array) -> Array:
         """The number of the frame that is nearest to each of these times."""
         later = np.searchsorted(self.seconds, seconds).clip(max=len(self) - 1)
@@ -42,60 +49,59 @@ class FrameIndex:
         return np.where(is_nearer, earlier, later)
 
 
-class VideoReader:
-    """Reads runs of frames. A read that starts where the last one ended needs no seek."""
+@dataclasses.dataclass(frozen=True)
+class VideoFile:
+    file: File
+    # The rate at which the dataset's rows take its frames.
+    fps: float
 
-    def __init__(self, file: File, container: Any) -> None:
-        self._container = container
-        self._stream = container.streams.video[0]
-        self._converter = import_extra("av.video.reformatter", "robots").VideoReformatter()
-        self._frames: Iterator[Any] = iter(())
-        self._next_frame: int | None = None
-        self.index = _index_of(file)
+    @property
+    def name(self) -> str:
+        return self.file.name
 
-    def read(self, frames: list[int]) -> Array:
-        """`[frames, H, W, 3]`, in RGB. The frames' numbers must rise."""
-        if frames[0] != self._next_frame:
-            self._seek(frames[0])
-        self._next_frame = None
-        pixels = np.empty((len(frames), *self.index.shape), np.uint8)
-        for row, number in enumerate(frames):
-            time = self.index.times[number]
-            frame = next((each for each in self._frames if each.pts >= time), None)
-            if frame is None or frame.pts != time or frame.is_corrupt:
-                raise MalformedError(f"frame {number} of its video cannot be decoded")
-            pixels[row] = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        self._next_frame = frames[-1] + 1
-        return pixels
+    @property
+    def index(self) -> FrameIndex:
+        return _index_of(self.file)
 
-    def _seek(self, frame: int) -> None:
-        time = self.index.times[frame]
-        key_times = self.index.key_frame_times
-        key_time = key_times[max(0, bisect.bisect_right(key_times, time) - 1)]
-        self._container.seek(key_time, stream=self._stream)
-        self._frames = self._container.decode(self._stream)
-
-
-@contextlib.contextmanager
-def opened(file: File) -> Iterator[VideoReader]:
-    with _container(file) as container:
-        # Files are read side by side, and more threads for one only cost CPU time.
-        container.streams.video[0].thread_count = 1
-        yield VideoReader(file, container)
+    def frames(self, numbers: Sequence[int]) -> Iterator[Array]:
+        """Decodes these frames in turn, to RGB. It seeks only where that saves decoding."""
+        converter = import_extra("av.video.reformatter", "robots").VideoReformatter()
+        with parsing(self.name, "a whole video"), opened(self.file) as container:
+            index = self.index
+            stream = container.streams.video[0]
+            # Files are read side by side, and more threads for one only cost CPU time.
+            stream.thread_count = 1
+            frame = None
+            for number in numbers:
+                time = index.times[number]
+                key_time = index.key_time_before(number)
+                follows_on = frame is not None and number and frame.pts == index.times[number - 1]
+                if not follows_on and (frame is None or not key_time <= frame.pts <= time):
+                    container.seek(key_time, stream=stream)
+                    decoded = container.decode(stream)
+                if frame is None or frame.pts != time:
+                    frame = next((each for each in decoded if each.pts >= time), None)
+                if frame is None or frame.pts != time or frame.is_corrupt:
+                    raise MalformedError(f"its frame {number} cannot be decoded")
+                yield converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
 
 
 @contextlib.contextmanager
-def _container(file: File) -> Iterator[Any]:
+def opened(file: File) -> Iterator[Any]:
+    """The video as a PyAV container."""
     av = import_extra("av", "robots")
     options = {"format_whitelist": _CONTAINERS}
-    with file.open() as stream, av.open(stream, "r", container_options=options) as container:
+    with (
+        copies.opened(file) as stream,
+        av.open(stream, "r", container_options=options) as container,
+    ):
         yield container
 
 
 # Slices of one long video share its index.
 @functools.lru_cache(16)
 def _index_of(file: File) -> FrameIndex:
-    with _container(file) as container:
+    with opened(file) as container:
         stream = container.streams.video[0]
         if stream.width * stream.height > limits.IMAGE_PIXELS:
             raise MalformedError(f"its frames are past the limit of {limits.IMAGE_PIXELS:,} pixels")

@@ -1,10 +1,13 @@
-"""Writes version 3.0 of LeRobot's format. Pictures are PNGs in the tables, so no pixel changes."""
+"""Writes version 3.0 of LeRobot's format. No pixel changes: video is copied, and other pictures
+become PNGs in the tables.
+"""
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,18 +20,24 @@ from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, warn
 from offline_rl.core.specs import Array, Spec
+from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.formats.base import OpenForWriting
+from offline_rl.data.formats.lerobot import video_writer
 from offline_rl.data.formats.lerobot.metadata import INFO
+from offline_rl.data.formats.lerobot.video import VideoFile
+from offline_rl.data.formats.lerobot.video_writer import FILES_IN_CHUNK, CameraWriter
 from offline_rl.data.tables import roles
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 _TASKS = "meta/tasks.parquet"
 _STATS = "meta/stats.json"
-FILE_PATTERNS = (INFO, _EPISODES, _TASKS, _STATS, "data/chunk-*/file-*.parquet")
+# Lists the cameras whose videos are copies.
+COPIED = "meta/copied_videos.json"
+_SHARDS = ("data/chunk-*/file-*.parquet", "videos/*/chunk-*/file-*.mp4")
+FILE_PATTERNS = (INFO, _EPISODES, _TASKS, _STATS, COPIED, *_SHARDS)
 # The prefix for an extra column whose name or kind would give it a role when it is read again.
 EXTRA = "extra_"
-_FILES_IN_CHUNK = 1000
 # LeRobot reads the tasks with pandas, and takes their text from the index.
 _TASKS_IN_PANDAS = {
     "index_columns": ["task"],
@@ -38,7 +47,8 @@ _TASKS_IN_PANDAS = {
 }
 # LeRobot's own default, for data that has no timestamps.
 _USUAL_FPS = 30
-_PICTURES_SAMPLED = 16
+_PICTURES_SAMPLED, _SIDE_SAMPLED = 16, 96
+_AXES = ["height", "width", "channel"]
 # Some of LeRobot's policies normalise by these percentiles.
 _PERCENTILES = (1, 10, 50, 90, 99)
 _RANKS_KEPT = 500
@@ -47,12 +57,12 @@ _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 def write(open_file: OpenForWriting, shards: Iterable[Iterable[Episodes]]) -> None:
     """Each shard becomes one table."""
-    dataset = _Dataset()
-    for number, blocks in enumerate(shards):
-        chunk, file = divmod(number, _FILES_IN_CHUNK)
-        table = pa.concat_tables(dataset.add(block, chunk, file) for block in blocks)
-        with open_file(_DATA_PATH.format(chunk_index=chunk, file_index=file)) as stream:
-            pq.write_table(table, stream, row_group_size=1024)
+    with contextlib.closing(_Dataset(open_file)) as dataset:
+        for number, blocks in enumerate(shards):
+            chunk, file = divmod(number, FILES_IN_CHUNK)
+            table = pa.concat_tables(dataset.add(block, chunk, file) for block in blocks)
+            with open_file(_DATA_PATH.format(chunk_index=chunk, file_index=file)) as stream:
+                pq.write_table(table, stream, row_group_size=1024)
     for path, content in dataset.metadata().items():
         with open_file(path) as stream:
             stream.write(content)
@@ -62,6 +72,8 @@ def write(open_file: OpenForWriting, shards: Iterable[Iterable[Episodes]]) -> No
 class _Dataset:
     """What the `meta` folder will say, gathered as the tables are written."""
 
+    open_file: OpenForWriting
+    cameras: dict[str, CameraWriter] = dataclasses.field(default_factory=dict)
     fps: float | None = None
     steps: int = 0
     features: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -75,6 +87,7 @@ class _Dataset:
         texts = _task_texts(block)
         tasks = np.array([self.tasks.setdefault(text, len(self.tasks)) for text in texts])
         columns = _logged_columns(block) | self._bookkeeping(block, tasks)
+        videos = {key: each for key, each in columns.items() if isinstance(each, VideoFrames)}
         for start, stop in itertools.pairwise(block.offsets.tolist()):
             self.episodes.append({
                 "episode_index": len(self.episodes),
@@ -87,8 +100,13 @@ class _Dataset:
                 "meta/episodes/chunk_index": 0,
                 "meta/episodes/file_index": 0,
             })  # fmt: skip
+            for key, frames in videos.items():
+                camera = self.cameras.setdefault(key, CameraWriter(key, self.open_file))
+                self.episodes[-1] |= camera.add(frames[start:stop])
         self.steps += block.steps
         features = {key: _feature(cols.spec_of(column)) for key, column in columns.items()}
+        for key in videos:
+            features[key] |= {"dtype": "video", "names": _AXES}
         if self.features not in ({}, features):
             raise UserError(
                 f"{block.place('action', 0)}: its columns differ from the first episode's, and "
@@ -98,7 +116,11 @@ class _Dataset:
         for key, column in columns.items():
             if features[key]["dtype"] != "string":
                 self.stats.setdefault(key, _Statistics()).add(column)
-        return pa.table({key: _to_arrow(column) for key, column in columns.items()})
+        return pa.table({key: _to_arrow(columns[key]) for key in columns if key not in videos})
+
+    def close(self) -> None:
+        for camera in self.cameras.values():
+            camera.close()
 
     def _bookkeeping(self, block: Episodes, tasks: Array) -> Columns:
         assert self.fps
@@ -115,19 +137,21 @@ class _Dataset:
         }
 
     def metadata(self) -> dict[str, bytes]:
+        for key, camera in self.cameras.items():
+            self.features[key]["info"] = camera.info
         info = {
             "codebase_version": "v3.0",
             "robot_type": None,
             "total_episodes": len(self.episodes),
             "total_frames": self.steps,
             "total_tasks": len(self.tasks),
-            "chunks_size": _FILES_IN_CHUNK,
+            "chunks_size": FILES_IN_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
             "fps": self.fps,
             "splits": {"train": f"0:{len(self.episodes)}"},
             "data_path": _DATA_PATH,
-            "video_path": None,
+            "video_path": video_writer.PATH if self.cameras else None,
             "features": self.features,
         }
         tasks = pa.table({"task_index": list(self.tasks.values()), "task": list(self.tasks)})
@@ -138,6 +162,7 @@ class _Dataset:
                 tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_IN_PANDAS)})
             ),
             _STATS: json.dumps(stats, indent=1).encode(),
+            **({COPIED: json.dumps(list(self.cameras)).encode()} if self.cameras else {}),
             INFO: json.dumps(info, indent=1).encode(),
         }
 
@@ -157,7 +182,10 @@ class _Statistics:
             rows = column.reshape(len(column), *row_shape).astype(np.float64)
         else:
             sample = column.take(np.linspace(0, len(column) - 1, _PICTURES_SAMPLED).astype(int))
-            pictures = images.decode(sample, cols.spec_of(column))
+            spec = cols.spec_of(column)
+            pictures = images.decode(sample, spec) if spec.encoding else sample.unpack()
+            stride = max(1, spec.shape[0] // _SIDE_SAMPLED)
+            pictures = pictures[:, ::stride, ::stride]
             channels = pictures.shape[3:] or (1,)
             rows = pictures.reshape(-1, *channels, 1, 1) / 255
         self._blocks.append((len(column), rows.min(0), rows.max(0), rows.mean(0), rows.var(0)))
@@ -195,6 +223,10 @@ def _check_fits(block: Episodes, is_first: bool) -> None:
 
 
 def _fps_of(block: Episodes) -> float:
+    for column in block.columns.values():
+        if isinstance(column, VideoFrames) and isinstance(column.videos[0], VideoFile):
+            fps = column.videos[0].fps
+            return int(fps) if fps == int(fps) else fps
     times = block.columns.get("timestamp")
     if not isinstance(times, np.ndarray) or times.dtype.kind != "f" or block.lengths[0] < 2:
         return _USUAL_FPS
@@ -213,8 +245,10 @@ def _task_texts(block: Episodes) -> list[str]:
 
 
 def _by_step(block: Episodes, name: str) -> Column:
-    column = cols.unpacked(block.columns[name])
-    return cols.take(column, block.obs_rows) if column_names.root(name) == "obs" else column
+    column = block.columns[name]
+    if column_names.root(name) == "obs":
+        column = cols.take(column, block.obs_rows)
+    return column if isinstance(column, VideoFrames) else cols.unpacked(column)
 
 
 def _logged_columns(block: Episodes) -> Columns:
@@ -227,7 +261,7 @@ def _logged_columns(block: Episodes) -> Columns:
         if is_unfit or name == "task":
             continue
         column = _by_step(block, name)
-        is_raw_picture = _is_picture(spec) and not spec.encoding
+        is_raw_picture = _is_picture(spec) and isinstance(column, np.ndarray)
         columns[_key_of(name, spec)] = images.encode(column) if is_raw_picture else column
     return columns
 
@@ -254,10 +288,10 @@ def _key_of(name: str, spec: Spec) -> str:
     return prefix + key.removeprefix("obs")
 
 
-def _feature(spec: Spec) -> Mapping[str, Any]:
+def _feature(spec: Spec) -> dict[str, Any]:
     if spec.encoding == "image":
         shape = [*spec.shape, 1][:3]
-        return {"dtype": "image", "shape": shape, "names": ["height", "width", "channel"]}
+        return {"dtype": "image", "shape": shape, "names": _AXES}
     dtype = "string" if spec.encoding else spec.dtype
     return {"dtype": dtype, "shape": list(spec.shape) or [1], "names": None}
 
