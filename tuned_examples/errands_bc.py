@@ -1,21 +1,37 @@
 """BC from instructions, through a frozen text encoder. Follows 85% of wordings it never saw."""
 
 import argparse
+import dataclasses
 import functools
 
 import common
 import errands
+import torch
 
 import offline_rl as orl
-from offline_rl.connectors import EmbedText, NormalizeObs
+from offline_rl.connectors import Augmentation, EmbedText, NormalizeObs
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise(Augmentation):
+    """A hundred wordings are a hundred points, which a network would learn by heart. Noise leaves
+    it only the directions in which their meanings differ most.
+    """
+
+    std: float
+    draws = 384
+
+    def __call__(self, vectors: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+        return vectors + self.std * 12**0.5 * (draws[:, : vectors.shape[1]] - 0.5)
 
 
 def main(flags: argparse.Namespace) -> float:
     data = errands.demonstrations(flags.record_steps, flags.seed)
     # With no connector for it, each wording is a label of its own.
-    connectors = (
-        None if flags.labels else [EmbedText(flags.model, column="obs/task"), NormalizeObs()]
-    )
+    connectors = None
+    if not flags.labels:
+        embed = EmbedText(flags.model, column="obs/task")
+        connectors = [embed, NormalizeObs(column="obs/rooms"), Noise(0.1, column="obs/task")]
     result = orl.train(
         orl.BC(), data, connectors=connectors, steps=flags.steps, seed=flags.seed, out=flags.out
     )
