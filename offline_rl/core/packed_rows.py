@@ -168,11 +168,11 @@ class PackedRows:
             return binary
         return pa.FixedSizeListArray.from_arrays(binary, self.cells.shape[1])
 
-    def stored_bytes(self) -> Iterator[Array]:
+    def stored_bytes(self) -> Iterator[memoryview]:
         """The cells' bytes as they are stored, a few megabytes at a time."""
         size = max(1, _PIECE_BYTES // self.spec.nbytes)
         for start in range(0, len(self), size):
-            yield self.holders.gather(self.cells[start : start + size].reshape(-1))
+            yield self.holders.gather(self.cells[start : start + size].reshape(-1)).data
 
     def compacted(self) -> "PackedRows":
         """A copy that keeps no other rows alive."""

@@ -1,10 +1,10 @@
 """Resizing of 8-bit pictures, with no float copy of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_rl.kernels import Array, at, kernel
+from offline_rl.kernels import Array, at, summing_kernel
 
 
 class Taps(NamedTuple):
@@ -12,7 +12,7 @@ class Taps(NamedTuple):
 
     # `[new]`
     firsts: Array
-    # `[taps, new]`
+    # `[new, taps]`
     weights: Array
 
     @staticmethod
@@ -21,7 +21,7 @@ class Taps(NamedTuple):
         count = int((shares != 0).sum(0).max())
         firsts = (shares != 0).argmax(0).clip(max=len(shares) - count)
         weights = np.take_along_axis(shares, firsts + np.arange(count)[:, None], 0)
-        return Taps(firsts.astype(np.uint32), np.ascontiguousarray(weights, np.float32))
+        return Taps(firsts.astype(np.uint32), np.ascontiguousarray(weights.T, np.float32))
 
 
 def resized(pictures: Array, rows: Taps, columns: Taps, offset: float) -> Array:
@@ -29,43 +29,37 @@ def resized(pictures: Array, rows: Taps, columns: Taps, offset: float) -> Array:
     count, channels, height, width = pictures.shape
     # A camera's pictures lie in memory with their channels last, and are read as they lie.
     lines = pictures.transpose(0, 2, 3, 1)
-    if not lines.flags.c_contiguous:
+    if channels > 4 or not lines.flags.c_contiguous:
         lines, channels = np.ascontiguousarray(pictures), 1
     lines = lines.reshape(-1, height, width * channels)
     size = len(rows.firsts), len(columns.firsts)
     out = np.empty((len(lines), channels, *size), np.uint8)
     line = np.empty(width * channels, np.float32)
-    band = np.empty((width * channels, size[0]), np.float32)
-    sums = np.empty(size[0], np.float32)
-    _resize(lines, out, *rows, *columns, line, band, sums, np.float32(offset))
+    # A tuple's length is a part of its type, so Numba unrolls the loops over these.
+    counts = [(0,) * n for n in (rows.weights.shape[1], columns.weights.shape[1], channels)]
+    _resize(lines, out, *rows, *columns, line, np.float32(offset), *counts)
     return out.reshape(count, -1, *size)
 
 
-@kernel
+@summing_kernel
 def _resize(
     pictures: Array, out: Array, tops: Array, downs: Array, lefts: Array, rights: Array,
-    line: Array, band: Array, sums: Array, offset: float,
+    line: Array, offset: float, row_taps: Any, column_taps: Any, channels: Any,
 ) -> None:  # fmt: skip
-    """Blends rows into `band`, which is turned so that its columns can be blended as rows too."""
-    _, channels, height, width = out.shape
+    """Blends old rows into `line`, and then neighbours along `line` into a row of `out`."""
     for number in range(len(pictures)):
-        for y in range(height):
+        picture, planes = pictures[number], out[number]
+        for y in range(len(tops)):
+            top, weights = tops[y], downs[y]
             for x in range(len(line)):
-                line[x] = 0
-            for tap in range(len(downs)):
-                old, weight = pictures[number, at(tops[y] + tap)], downs[tap, y]
-                for x in range(len(line)):
-                    line[x] += weight * np.float32(old[x])
-            for x in range(len(line)):
-                band[x, y] = line[x]
-        for x in range(width):
-            for channel in range(channels):
-                for y in range(height):
-                    sums[y] = offset
-                for tap in range(len(rights)):
-                    old, weight = band[at((lefts[x] + tap) * channels + channel)], rights[tap, x]
-                    for y in range(height):
-                        sums[y] += weight * old[y]
-                plane = out[number, channel]
-                for y in range(height):
-                    plane[y, x] = np.int32(sums[y])
+                total = np.float32(0)
+                for tap in range(len(row_taps)):
+                    total += weights[tap] * np.float32(picture[at(top + tap), at(x)])
+                line[at(x)] = total
+            for x in range(len(lefts)):
+                left = lefts[at(x)] * len(channels)
+                for channel in range(len(channels)):
+                    total = np.float32(offset)
+                    for tap in range(len(column_taps)):
+                        total += rights[at(x), tap] * line[at(left + tap * len(channels) + channel)]
+                    planes[channel, at(y), at(x)] = np.int32(total)

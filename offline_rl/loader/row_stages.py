@@ -1,5 +1,6 @@
 """Runs the stages that work row by row, a slice at a time, so that their temporaries stay small."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -31,8 +32,12 @@ def computed(
     keys: Sequence[str],
     place: Placer,
     pack: bool = False,
+    room: int = sys.maxsize,
 ) -> Columns:
-    """Runs `stages` on `columns`, and returns their outputs in `keys`. `pack` compresses frames."""
+    """Runs `stages` on `columns`, and returns their outputs in `keys`.
+
+    `pack` compresses frames. Those past `room` bytes of a column go to a temporary file.
+    """
     if not stages:
         return {}
     written = {stage.output for stage in stages}
@@ -42,7 +47,7 @@ def computed(
     is_small = not pack and count * row_bytes <= _UNSLICED_BYTES
     size = max(1, count if is_small else _SLICE_BYTES // row_bytes)
     kept = written.intersection(keys)
-    packed = {key: Compressor() for key in kept if pack and PackedRows.suits(chain.spec(key))}
+    packed = {key: Compressor(room) for key in kept if pack and PackedRows.suits(chain.spec(key))}
     results: Columns = {}
     for key in kept - packed.keys():
         spec = chain.spec(key)

@@ -1,12 +1,14 @@
 """`Auto` ships the best candidate that the evidence supports, and otherwise a clone."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import cartpole_expert, train
 
 import offline_rl as orl
+from offline_rl.evaluation.intervals import Estimate
 from offline_rl.training.auto import judging
 
 AUTO = orl.Auto(lr=0.01)
@@ -102,3 +104,22 @@ def test_trials_run_side_by_side_on_ray(tmp_path, monkeypatch):
     monkeypatch.setattr("offline_rl.training.auto.trials._CPUS_FOR_RAY", 1)
     policy = train(AUTO, offers(0.3), tmp_path, **SETTINGS).policy
     assert (policy.act(NEW) == (NEW[:, 0] > 0)).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("gain", "high", "chosen"),
+    [(3.0, 5.0, "IQL"), (3.0, None, "IQL"), (3.0, -1.0, "BC"), (0.0, 5.0, "BC")],
+    ids=["unsure return", "no return", "shown to be worse", "no advantage"],
+)
+def test_where_returns_show_no_gain_a_clear_advantage_decides(monkeypatch, gain, high, chosen):
+    noise = np.random.default_rng(0).normal(size=(2, 100))
+    estimates = {
+        name: SimpleNamespace(advantage=Estimate.mean_of(each - each.mean() + mean))
+        for name, each, mean in zip(("BC", "IQL"), noise, (0, gain), strict=True)
+    }
+    of_iql = {"value": high and -2.0, "low": high and -9.0, "high": high}
+    gains = {"BC": {"value": 0.0, "low": -1.0, "high": 1.0}, "IQL": of_iql}
+    policies = [{"name": name, "over_logged": each, **each} for name, each in gains.items()]
+    result = {"policies": policies}, estimates
+    monkeypatch.setattr(judging.comparing, "cross_fitted", lambda *given: result)
+    assert judging.on_rewards({}, None, False).chosen == chosen

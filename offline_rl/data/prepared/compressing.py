@@ -10,13 +10,14 @@ from offline_rl.core.specs import Array
 from offline_rl.data.prepared import cache
 from offline_rl.data.storage.files import make_private_folder
 
-_MOST_IN_MEMORY = 2**24
+LEAST_IN_MEMORY = 2**23
 
 
 class Compressor:
-    """Holds the first few megabytes in memory, and moves on to a temporary file in the cache."""
+    """Holds the first `room` bytes in memory, and moves on to a temporary file in the cache."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: int = LEAST_IN_MEMORY) -> None:
+        self._room = room
         self._parts: list[PackedRows] = []
         self._nbytes = 0
         self._file: OwnFile | None = None
@@ -26,7 +27,7 @@ class Compressor:
     def add(self, frames: Array) -> None:
         part = PackedRows.compress(frames)
         self._nbytes += part.nbytes
-        if self._nbytes <= _MOST_IN_MEMORY or not self._parts:
+        if self._nbytes <= self._room or not self._parts:
             self._parts.append(part)
             return
         with cache.writing():

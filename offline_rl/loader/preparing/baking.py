@@ -11,6 +11,7 @@ from offline_rl.connectors.graph.stage import Stage, column_of
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Spec
+from offline_rl.data.prepared.compressing import LEAST_IN_MEMORY
 from offline_rl.data.stats import with_content_hashes
 from offline_rl.loader import row_stages
 
@@ -66,6 +67,8 @@ class Baker:
 
     inputs: Mapping[str, Spec]
     lineages: Lineages
+    # The most that one column of a block's frames may take in memory.
+    room: int = LEAST_IN_MEMORY
 
     @property
     def signatures(self) -> dict[str, tuple[str, ...]]:
@@ -90,7 +93,7 @@ class Baker:
             is_large = frames.nbytes > _LARGE_FRAME_BYTES * len(frames)
             if is_large and frames.nbytes > _MAX_GROWTH * example.columns[name].nbytes:
                 del kept[name]
-        return Baker(self.inputs, kept)
+        return dataclasses.replace(self, lineages=kept)
 
     def __call__(self, block: Episodes) -> Episodes:
         # Which episodes are held out must not depend on what is baked.
@@ -107,7 +110,9 @@ class Baker:
             chain = Chain([], dict(self.inputs), {stage.output: stage for stage in stages})
             given = {remaining[0].inputs[0].key: self._as_input(block, name)}
             key = remaining[-1].output
-            made = row_stages.computed(chain, remaining, given, [key], block.error_at, pack=True)
+            made = row_stages.computed(
+                chain, remaining, given, [key], block.error_at, pack=True, room=self.room
+            )
             columns[name] = made[key]
         return block.replace(columns=columns, baked=baked)
 

@@ -16,6 +16,7 @@ from offline_rl.core.specs import Spec
 from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data import packing
 from offline_rl.data.packing import Item, Packer, PartEnd
+from offline_rl.data.prepared.compressing import LEAST_IN_MEMORY
 from offline_rl.data.prepared.folder import PreparedFolder
 from offline_rl.data.prepared.manifest import Manifest, Part, ShardInfo
 from offline_rl.data.prepared.writer import FolderWriter
@@ -45,11 +46,16 @@ class Recipe:
 
     @functools.cached_property
     def packer(self) -> Packer:
-        baker = self.baker
+        room = self._affordable_block_bytes // max(1, len(self.baker.lineages))
+        baker = dataclasses.replace(self.baker, room=max(LEAST_IN_MEMORY, room))
         if baker.lineages:
             baker = baker.without_growth(self.source.example)
         # With nothing to bake, Ray's workers need not import torch.
         return Packer(self.source.schema, baker if baker.lineages else None)
+
+    @property
+    def _affordable_block_bytes(self) -> int:
+        return self.source.budget.nbytes // (_BLOCKS_PER_WORKER * self.source.engine.threads)
 
     @functools.cached_property
     def example(self) -> Episodes:
@@ -91,8 +97,7 @@ class Recipe:
             queue_bytes=budget // 4, wants_gpu=self.baker.runs_a_model
         )
         usual = min(_LARGEST_SHARD_BYTES, max(_USUAL_SHARD_BYTES, source.size // _USUAL_SHARDS))
-        affordable = budget // (_BLOCKS_PER_WORKER * engine.threads)
-        shard_bytes = max(_SMALLEST_SHARD_BYTES, min(usual, affordable))
+        shard_bytes = max(_SMALLEST_SHARD_BYTES, min(usual, self._affordable_block_bytes))
         rows = int(self.example.obs_offsets[-1])
         # The frames of videos pass through a few at a time.
         passing = [

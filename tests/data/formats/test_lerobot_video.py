@@ -1,4 +1,7 @@
+import pickle
+
 import av
+import fsspec
 import numpy as np
 import pytest
 import robots
@@ -10,6 +13,8 @@ from offline_rl.connectors import Resize
 from offline_rl.core.specs import Spec
 from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.formats.lerobot.video import VideoFile
+from offline_rl.data.prepared.compressing import Compressor
+from offline_rl.data.storage.store import Storage
 
 TOP, WRIST = CAMERAS
 CODECS = ["B_FRAMES", "OPEN_GOP", "AV1", "MPEG4"]
@@ -93,10 +98,6 @@ def test_other_formats_get_the_pixels(tmp_path):
 
 
 def test_a_remote_video_is_opened_once(tmp_path, monkeypatch):
-    import fsspec
-
-    from offline_rl.data.storage.store import Storage
-
     fsspec.filesystem("memory").put(
         str(write_lerobot(tmp_path / "data")), f"/{tmp_path.name}", True
     )
@@ -133,20 +134,16 @@ def test_full_size_video_is_streamed_and_not_cached(large, cache, monkeypatch):
 @pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.ray)])
 def test_frames_that_pass_through_a_file_are_the_same(tmp_path, monkeypatch, engine):
     folder = write_lerobot(tmp_path / "data")
-    monkeypatch.setattr("offline_rl.data.prepared.compressing._MOST_IN_MEMORY", 1)
+    monkeypatch.setattr("offline_rl.loader.preparing.recipe.LEAST_IN_MEMORY", 1)
+    monkeypatch.setattr("offline_rl.loader.preparing.recipe._BLOCKS_PER_WORKER", 2**40)
     monkeypatch.setattr("offline_rl.loader.row_stages._SLICE_BYTES", 1)
     prepared = orl.prepare(orl.read(folder, engine=engine), tmp_path / "prepared")
     assert pixels_of(prepared) == pixels_of(orl.read(folder))
 
 
-def test_a_column_in_a_temporary_file_can_be_sent_to_another_process(monkeypatch):
-    import pickle
-
-    from offline_rl.data.prepared import compressing
-
-    monkeypatch.setattr(compressing, "_MOST_IN_MEMORY", 1)
+def test_a_column_in_a_temporary_file_can_be_sent_to_another_process():
     frames = np.random.default_rng(0).integers(0, 9, (9, 40, 40), "u1")
-    compressor = compressing.Compressor()
+    compressor = Compressor(room=1)
     for part in np.split(frames, 3):
         compressor.add(part)
     assert np.array_equal(pickle.loads(pickle.dumps(compressor.column())).unpack(), frames)
