@@ -168,8 +168,9 @@ class RayEngine(Engine):
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
         if on_gpus:
-            # Ray would end a worker after each task that has a GPU, and the network with it.
-            options |= {"num_gpus": 1, "max_calls": 0}
+            # Ray would end a worker after each task that has a GPU, and the network with it. It
+            # also wants a batch size, where a row is a whole block of ours.
+            options |= {"num_gpus": 1, "max_calls": 0, "batch_size": 1}
         options |= self.ray_options.get("map_batches_kwargs", {})
         return dataset.map_batches(
             _transform_items,  # type: ignore[arg-type]
