@@ -29,7 +29,7 @@ def resized(pictures: Array, rows: Taps, columns: Taps, offset: float) -> Array:
     count, channels, height, width = pictures.shape
     # A camera's pictures lie in memory with their channels last, and are read as they lie.
     lines = pictures.transpose(0, 2, 3, 1)
-    if channels > 4 or not lines.flags.c_contiguous:
+    if channels != 3 or not lines.flags.c_contiguous:
         lines, channels = np.ascontiguousarray(pictures), 1
     lines = lines.reshape(-1, height, width * channels)
     size = len(rows.firsts), len(columns.firsts)
@@ -57,9 +57,18 @@ def _resize(
                     total += weights[tap] * np.float32(picture[at(top + tap), at(x)])
                 line[at(x)] = total
             for x in range(len(lefts)):
-                left = lefts[at(x)] * len(channels)
-                for channel in range(len(channels)):
+                if len(channels) == 3:
+                    red = green = blue = np.float32(offset)
+                    for tap in range(len(column_taps)):
+                        old, weight = at(3 * (lefts[at(x)] + tap)), rights[at(x), tap]
+                        red += weight * line[old]
+                        green += weight * line[old + at(1)]
+                        blue += weight * line[old + at(2)]
+                    planes[0, at(y), at(x)] = np.int32(red)
+                    planes[1, at(y), at(x)] = np.int32(green)
+                    planes[2, at(y), at(x)] = np.int32(blue)
+                else:
                     total = np.float32(offset)
                     for tap in range(len(column_taps)):
-                        total += rights[at(x), tap] * line[at(left + tap * len(channels) + channel)]
-                    planes[channel, at(y), at(x)] = np.int32(total)
+                        total += rights[at(x), tap] * line[at(lefts[at(x)] + tap)]
+                    planes[0, at(y), at(x)] = np.int32(total)
