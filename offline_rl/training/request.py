@@ -8,6 +8,7 @@ from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
+from offline_rl.connectors.builtin.observations import Resize
 from offline_rl.core import serialization
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
@@ -67,6 +68,8 @@ def as_saved(
     """The connectors, the model and the settings, with a run's own where none are given."""
     if connectors is None:
         connectors = [base.restore(described) for described in saved["connectors"]]
+    elif isinstance(connectors, Sequence):
+        connectors = [_resizing_as_saved(each, saved["connectors"]) for each in connectors]
     model = _resumed_model(model, saved["policy"]["model"])
     return connectors, model, _resumed_settings(settings, saved["settings"])
 
@@ -124,3 +127,11 @@ def prepared_once(data: Dataset, out: str, memory_budget: Any) -> Mapping[str, A
     # Data from memory cannot be told from what an earlier attempt prepared.
     prepare(data, out, memory_budget=memory_budget, overwrite=not is_files)
     return {"path": out, "engine": "local"}
+
+
+def _resizing_as_saved(connector: Any, saved: Sequence[Mapping[str, Any]]) -> Any:
+    """A run that began without antialiasing goes on without it."""
+    if type(connector) is not Resize:
+        return connector
+    plain = dataclasses.replace(connector, antialias=False)
+    return plain if base.describe(plain) in saved else connector

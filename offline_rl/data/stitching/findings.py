@@ -15,6 +15,8 @@ from offline_rl.data.tables.hints import Hint
 
 NEWEST_FIRST = Answer("the newest row comes first", {"newest_first": True})
 ONE_STEP_EACH = Answer("each row is an episode of its own", {"time_limit": 1})
+# With fewer steps or episodes, a pattern may well be chance.
+FEWEST = 10
 AS_LOGGED = {"ends": "as_logged"}
 
 

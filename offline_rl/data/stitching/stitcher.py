@@ -10,7 +10,15 @@ from offline_rl.data.blocks import ReadWarning
 from offline_rl.data.options import ReadOptions
 from offline_rl.data.questions import Answer, Question
 from offline_rl.data.reading import Reading
-from offline_rl.data.stitching import checks, linking, ordering, suspect_rows, unused_columns
+from offline_rl.data.stitching import (
+    checks,
+    end_checks,
+    flag_checks,
+    linking,
+    ordering,
+    suspect_rows,
+    unused_columns,
+)
 from offline_rl.data.stitching.findings import Findings
 from offline_rl.data.stitching.gathering import EpisodeGatherer, TaggedSlice
 from offline_rl.data.stitching.indexing import TableIndex, all_stretches
@@ -68,7 +76,7 @@ def stitch(index: TableIndex, options: ReadOptions) -> Stitched:
     episodes["first_step"] = _first_steps(links)
     episodes["drops_first_row"] = links.ordered and suspect_rows.across_resets(links, found)
     if options.ends == "terminated":
-        episodes["goes_on"] = ~checks.stops_early(links, found)
+        episodes["goes_on"] = ~end_checks.stops_early(links, found)
     if not (shaper.has_final_rows or episodes["drops_first_row"].any()):
         shaper = dataclasses.replace(shaper, cut_at=_unmarked_limit(links, found))
     _check(links, found, shaper.cut_at)
@@ -104,15 +112,15 @@ def _check(links: Links, found: Findings, cut_at: int | None) -> None:
     checks.check_spelling(links, found)
     checks.check_agents(links, found)
     found.questions += of_linking
-    checks.check_flags(links, found)
+    flag_checks.check_flags(links, found)
     if cut_at is None:
         unused_columns.check_boundaries(links, found)
     if cut_at is None and links.ordered:
         checks.check_single_steps(links, found)
         checks.check_chain(links, found)
         suspect_rows.check_alignment(links, found)
-        checks.check_time_limit(links, found)
-        checks.check_unmarked_ends(links, found)
+        end_checks.check_time_limit(links, found)
+        end_checks.check_unmarked_ends(links, found)
 
 
 def _unmarked_limit(links: Links, found: Findings) -> int | None:
