@@ -2,6 +2,7 @@
 
 import fractions
 import json
+import os
 
 import av
 import numpy as np
@@ -39,6 +40,8 @@ def write_video(path, numbers, codec, times=None):
             frame.pts, frame.time_base = time, fractions.Fraction(1, FPS)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    # As root, SVT-AV1 gives its caller real-time priority, which starves other processes.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def steps_of(episode):

@@ -58,7 +58,7 @@ def test_errands_runs_with_a_text_encoder_and_its_labels_are_at_chance_on_new_wo
     run, tmp_path
 ):
     model = tiny_models.text_model(tmp_path / "model")
-    flags = ["--steps=500", "--record-steps=4000", "--eval-episodes=40", "--min-return=0"]
+    flags = ["--steps=2000", "--record-steps=8000", "--eval-episodes=40", "--min-return=0"]
     assert "on new ones" in run("errands_bc", "--model", str(model), *flags, "--steps=3")
     shutil.rmtree(tmp_path / "run")
     old, new = map(int, re.findall(r"(\d+)% on", run("errands_bc", "--labels", *flags)))

@@ -88,7 +88,8 @@ def _run(chain: Chain, stage: Stage, inputs: list[Column]) -> Array:
     if isinstance(stage.connector, ChannelsFirst) and inputs[0].ndim == 3:
         # Grey frames only gain an axis, which needs no copy.
         return np.asarray(inputs[0][:, None])
-    # A user's stage may change its input in place.
-    is_safe = type(stage.connector) in COMPILED and inputs[0].flags.writeable
+    # A user's stage may change its input in place, and torch does not take every view.
+    suits_torch = inputs[0].flags.writeable and min(inputs[0].strides) >= 0
+    is_safe = type(stage.connector) in COMPILED and suits_torch
     arrays = inputs if is_safe else [column.copy() for column in inputs]
     return stage(*map(torch.from_numpy, arrays)).numpy()

@@ -1,6 +1,7 @@
 """A LeRobot dataset of two cameras, whose pictures are about as hard to compress as real ones."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def _encode(path: Path, steps: int, rng: np.random.Generator) -> None:
         for picture in _pictures(steps, rng):
             output.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         output.mux(stream.encode())
+    # As root, SVT-AV1 gives its caller real-time priority, which starves other processes.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _pictures(steps: int, rng: np.random.Generator) -> Iterator[np.ndarray]:

@@ -43,7 +43,9 @@ def statistics(source: Source, stats: DatasetStats) -> Html:
             note = f"{share:.1%} missing" if share else "constant" * bool(figures[2] == figures[3])
             rows.append([feature, *(f"{each:.4g}" if share < 1 else "" for each in figures), note])
     for name in labels.text_columns(source.schema.specs):
-        commonest = [repr(label)[:30] for label, _ in stats.counts[name].most_common()]
+        # Text that only one row has may be a name or a note, and a report gets passed around.
+        repeated = [label for label, count in stats.counts[name].most_common() if count > 1]
+        commonest = [repr(label)[:30] for label in repeated] or ["text that never repeats"]
         feature = source.reading.roles.get(name, (name,))[0]
         rows.append([feature, "", "", "", "", abridged(commonest, 4)])
     if len(rows) > _MOST_FEATURES:

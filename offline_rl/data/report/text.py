@@ -16,7 +16,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     endings = "{terminated:,} terminated, {truncated:,} truncated, {unfinished:,} with no end flag"
     steps = "{steps:,}; {without_final_obs:,} lack the observation after them"
     sizes = summary["memory_bytes"]
-    memory = f"{format_size(sizes['decoded'])} to train from memory"
+    memory = f"{format_size(sizes['decoded'])} decoded, before any connector"
     if 2 * sizes["encoded"] < sizes["decoded"]:
         memory += f", or {format_size(sizes['encoded'])} with images left encoded"
     reading = lines(Reading.from_json(summary["reading"]).lines())
