@@ -1,5 +1,7 @@
 """Tests the steps that a reading links: their observations, their ids and their order."""
 
+import unicodedata
+
 import numpy as np
 
 from offline_rl.core import column_names
@@ -63,7 +65,9 @@ def check_spelling(links: Links, found: Findings) -> None:
         ]
         place = index.place(links.segments, links.segments["id"] == alike[0])
         problem = f"the ids {first!a} and {second!a} differ only in their spelling"
-        found.ask("spelling", "order", place, problem, answers)
+        # An accent that is stored apart from its letter makes the same text.
+        texts = {unicodedata.normalize("NFC", each) for each in index.ids.tolist()}
+        found.ask("spelling", "order", place, problem, answers, len(texts) == len(counts))
 
 
 def check_agents(links: Links, found: Findings) -> None:
