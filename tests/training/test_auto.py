@@ -107,17 +107,17 @@ def test_trials_run_side_by_side_on_ray(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gain", "high", "chosen"),
-    [(3.0, 5.0, "IQL"), (3.0, None, "IQL"), (3.0, -1.0, "BC"), (0.0, 5.0, "BC")],
-    ids=["unsure return", "no return", "shown to be worse", "no advantage"],
+    ("gain", "value", "chosen"),
+    [(3.0, 1.0, "IQL"), (3.0, None, "IQL"), (3.0, -1.0, "BC"), (0.0, 1.0, "BC")],
+    ids=["unsure return", "no return", "lower return", "no advantage"],
 )
-def test_where_returns_show_no_gain_a_clear_advantage_decides(monkeypatch, gain, high, chosen):
+def test_where_returns_show_no_gain_a_clear_advantage_decides(monkeypatch, gain, value, chosen):
     noise = np.random.default_rng(0).normal(size=(2, 100))
     estimates = {
         name: SimpleNamespace(advantage=Estimate.mean_of(each - each.mean() + mean))
         for name, each, mean in zip(("BC", "IQL"), noise, (0, gain), strict=True)
     }
-    of_iql = {"value": high and -2.0, "low": high and -9.0, "high": high}
+    of_iql = {"value": value, "low": value and value - 9, "high": value and value + 9}
     gains = {"BC": {"value": 0.0, "low": -1.0, "high": 1.0}, "IQL": of_iql}
     policies = [{"name": name, "over_logged": each, **each} for name, each in gains.items()]
     result = {"policies": policies}, estimates

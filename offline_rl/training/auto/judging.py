@@ -46,7 +46,8 @@ def on_rewards(policies: Policies, source: Source, progress: bool) -> Judgement:
     }
     best = max(likely, key=likely.__getitem__, default=CLONE)
     if best == CLONE or likely[best] <= 0:
-        worse = [name for name in likely if name != CLONE and gains[name]["high"] < 0]
+        # Advantages miss errors that add up over an episode, so a return must not speak against it.
+        worse = [name for name in likely if gains[name]["value"] < (gains[CLONE]["value"] or 0)]
         left = {name: each for name, each in estimates.items() if name not in worse}
         return Judgement(*_by_advantage(left), _results(comparison), comparison)
     why = (
