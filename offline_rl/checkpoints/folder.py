@@ -32,6 +32,11 @@ def checkpoint_in(run: str, step: int) -> str:
     return addresses.joined(run, f"checkpoints/step-{step:08d}")
 
 
+def run_of(checkpoint: str) -> str:
+    """The inverse of `checkpoint_in`. It is empty for a folder that was moved out of its run."""
+    return checkpoint.rpartition("/checkpoints/step-")[0]
+
+
 def checked_config(saved: Any) -> dict[str, Any]:
     """The content of a `config.json` in today's version. Raises `MalformedError`."""
     return dict(documents.checked(shapes.RunConfig, upgraded(saved)))

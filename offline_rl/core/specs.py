@@ -77,6 +77,9 @@ class Spec:
         return Spec(tuple(fields["shape"]), np.dtype(fields["dtype"]).name, fields["encoding"])
 
 
+TEXT_SPEC = Spec((), "uint8", "text")
+
+
 @dataclasses.dataclass(frozen=True)
 class Space:
     """One leaf of a Gymnasium space. Bounds are inclusive, flat, and a single number if uniform."""

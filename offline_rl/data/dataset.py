@@ -17,7 +17,7 @@ from offline_rl.core.specs import Array
 from offline_rl.core.terminal import lines, printable
 from offline_rl.data import editing, figures, frames, writing
 from offline_rl.data.formats.arrow import native
-from offline_rl.data.questions import EVERY_DOUBT, Doubt
+from offline_rl.data.questions import EVERY_DOUBT, OF_EPISODES
 from offline_rl.data.schema import Schema
 from offline_rl.data.source import Partition, ReadRequest, Source, checked_blocks
 from offline_rl.data.storage.store import PathLike
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     import pandas
     import ray.data
 
-# With one of these doubts open, it is not known what the episodes are.
-_OF_EPISODES: tuple[Doubt, ...] = ("steps", "order")
 # Small blocks, so that indexing stops soon after its episode.
 _INDEXING_BYTES = 2**20
 
@@ -61,7 +59,7 @@ class Dataset:
 
     def __len__(self) -> int:
         """The number of episodes. Where no index or metadata tells it, they are read once."""
-        self._source.stop_if_in_doubt(_OF_EPISODES)
+        self._source.stop_if_in_doubt(OF_EPISODES)
         if None in self._counts:
             self._counts = list(map(len, self._per_episode(lambda block: block.ids, frozenset())))
         return sum(filter(None, self._counts))
@@ -81,7 +79,7 @@ class Dataset:
     def __getitem__(self, chosen: Any) -> "Episode | Dataset":
         """One episode; or for a slice, positions or a mask, those episodes in their own order."""
         if isinstance(chosen, int | np.integer):
-            self._source.stop_if_in_doubt(_OF_EPISODES)
+            self._source.stop_if_in_doubt(OF_EPISODES)
             return next(iter(self._block_of(int(chosen))))
         positions = np.arange(len(self))
         try:
@@ -129,7 +127,7 @@ class Dataset:
         import pandas
 
         source = self._source
-        source.stop_if_in_doubt(_OF_EPISODES)
+        source.stop_if_in_doubt(OF_EPISODES)
         tables = source.map(functools.partial(frames.steps_of, reading=source.reading))
         return pandas.concat(map(pandas.DataFrame, tables), ignore_index=True)
 
@@ -137,12 +135,12 @@ class Dataset:
         """One row an episode, with its length, return, other figures, and why it `stands_out`."""
         import pandas
 
-        self._source.stop_if_in_doubt(_OF_EPISODES)
+        self._source.stop_if_in_doubt(OF_EPISODES)
         return pandas.DataFrame(figures.of_episodes(self._source))
 
     def episodes(self) -> Iterator[Episode]:
         """Each episode, with its images decoded."""
-        self._source.stop_if_in_doubt(_OF_EPISODES)
+        self._source.stop_if_in_doubt(OF_EPISODES)
         for block in self._source.map():
             yield from block
 
@@ -200,7 +198,7 @@ class Dataset:
         """
         source = self._source
         # Our own files keep a question about ends for the jobs that it affects.
-        source.stop_if_in_doubt((*_OF_EPISODES, "rewards") if format == "parquet" else EVERY_DOUBT)
+        source.stop_if_in_doubt((*OF_EPISODES, "rewards") if format == "parquet" else EVERY_DOUBT)
         if source.shares:
             warn("Files hold no weights, so each episode of the mix is written once.")
         writing.write(
@@ -219,7 +217,7 @@ class Dataset:
         from offline_rl.execution.ray_engine import RayEngine
 
         source = self._source
-        source.stop_if_in_doubt(_OF_EPISODES)
+        source.stop_if_in_doubt(OF_EPISODES)
         tasks = [functools.partial(_tables, each, source.schema) for each in source.partitions]
         engine = source.reading_engine
         ray_engine = RayEngine(ray_options=engine.ray_options, reads_here=engine.reads_here)
@@ -229,7 +227,7 @@ class Dataset:
         self, function: Callable[[Episodes], Array], wanted: frozenset[str] | None = None
     ) -> list[Array]:
         """For each partition, an array with one value for each of its episodes."""
-        self._source.stop_if_in_doubt(_OF_EPISODES)
+        self._source.stop_if_in_doubt(OF_EPISODES)
         blocks: list[list[Array]] = [[] for _ in self._source.partitions]
         for partition, values in self._source.map_by_partition(
             function, self._source.request(wanted)

@@ -17,6 +17,7 @@ from offline_rl.core.specs import Array
 from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.blocks import Block, FileSlice, ReadWarning, merge_small, with_origin
 from offline_rl.data.options import ReadOptions
+from offline_rl.data.questions import OF_EPISODES
 from offline_rl.data.reading import Reading
 from offline_rl.data.source import Contents, Partition, ReadRequest, Source
 from offline_rl.data.tables.own_episodes import as_block
@@ -37,7 +38,7 @@ def mapped(source: Source, edit: Edit) -> Source:
 
     def index(budget: Budget) -> Contents:
         contents = source.contents_within(budget)
-        source.stop_if_in_doubt(["steps", "order"])
+        source.stop_if_in_doubt(OF_EPISODES)
         if not source.schema.ordered:
             raise UserError("This data is single transitions with no time order, and no episodes.")
         partitions: list[Partition] = [

@@ -13,6 +13,8 @@ from offline_rl.core.errors import DataError
 # which; which step a reward is for; or whether an episode's end is a termination.
 Doubt = Literal["steps", "order", "rewards", "ends"]
 EVERY_DOUBT: tuple[Doubt, ...] = ("steps", "order", "rewards", "ends")
+# With one of these open, it is not known what the episodes are.
+OF_EPISODES: tuple[Doubt, ...] = ("steps", "order")
 _JOBS_STOPPED = {
     "steps": "all training",
     "order": "training that uses earlier or later steps",

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.connectors.base import Decoder
+from offline_rl.connectors.base import Decoder, text_decoders
 from offline_rl.core import column_names, images
 from offline_rl.core.errors import BadRowError, UserError, warn
-from offline_rl.core.specs import Array, Spec, squeezed
+from offline_rl.core.specs import TEXT_SPEC, Array, Spec, squeezed
 from offline_rl.data import in_memory, pictures
 from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.labels import UNKNOWN, LabelCoder, Labels, Vocabulary
@@ -21,7 +21,6 @@ from offline_rl.data.tables import kinds, printed, roles, times, values
 from offline_rl.data.tables.features import with_printed_parsed
 from offline_rl.inference.actor import as_condition
 
-TEXT_SPEC = Spec((), "uint8", "text")
 _ABSENT = object()
 
 
@@ -41,6 +40,10 @@ class Features:
         """Codes the labels of data with these `specs`, for a chain that has these `inputs`."""
         coded = {name: spec for name, spec in specs.items() if name not in self.texts}
         return LabelCoder.for_policy(self.labels, inputs, coded)
+
+    def text_decoders(self, connectors: Sequence[Any]) -> dict[str, Decoder]:
+        """By column, which of these connectors takes its text."""
+        return text_decoders(connectors, dict.fromkeys(self.texts, TEXT_SPEC))
 
     def sources_of(self, name: str) -> tuple[str, ...]:
         return self.reading.roles.get(name, (name,))

@@ -6,7 +6,7 @@ from torch import nn
 
 from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
-from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
+from offline_rl.checkpoints.folder import RunFolder, checkpoint_in, run_of
 from offline_rl.connectors.builtin import embedding
 from offline_rl.connectors.graph import probing
 from offline_rl.core import addresses, user_code
@@ -44,7 +44,7 @@ def load_policy(
     now = probing.described(policy._actor.chain)
     probing.require_unchanged(acting, now, "the run was trained", "train again")
     folder, query = addresses.split_query(checkpoint_address(path, checkpoint))
-    run = folder.rpartition("/checkpoints/step-")[0]
+    run = run_of(folder)
     policy._provenance = Provenance.of(checkpoint.manifest, run + query if run else None)
     return policy
 
@@ -57,7 +57,7 @@ def open_checkpoint(path: PathLike, parts: tuple[str, ...], best: bool = False) 
     """Reads `parts` of the checkpoint at `path`, or of a run's latest or best checkpoint."""
     run = RunFolder(path)
     checkpoint = _read(run, parts, best)
-    folder = run.path.rpartition("/checkpoints/step-")[0] if _is_one_checkpoint(run) else run.path
+    folder = run_of(run.path) if _is_one_checkpoint(run) else run.path
     embedding.find_in_run(checkpoint.manifest["connectors"], run.storage, folder)
     return checkpoint
 

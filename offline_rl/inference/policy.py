@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.connectors.base import text_decoders
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.memory import budget_bytes
@@ -14,7 +13,7 @@ from offline_rl.core.specs import Array, Spec, squeezed
 from offline_rl.core.terminal import lines
 from offline_rl.inference.actor import Actor, Tensors, as_condition, zeros
 from offline_rl.inference.critic import Critic
-from offline_rl.inference.features import TEXT_SPEC, Features
+from offline_rl.inference.features import Features
 from offline_rl.inference.provenance import Provenance
 
 
@@ -41,8 +40,7 @@ class Policy:
         }
         # The keywords of `act` that it needs.
         self._extra_names = {column_names.root(name) for name in specs} - {"obs", "reward"}
-        texts = dict.fromkeys(self._features.texts, TEXT_SPEC)
-        self._text_decoders = text_decoders(actor.chain.connectors, texts)
+        self._text_decoders = self._features.text_decoders(actor.chain.connectors)
         self._state: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
 

@@ -27,7 +27,7 @@ from offline_rl.core.specs import (
 )
 from offline_rl.inference.actor import Actor, EnvSpec, acting_stages
 from offline_rl.inference.critic import Critic
-from offline_rl.inference.features import TEXT_SPEC, Features
+from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.action_rules import ActionRule
@@ -159,8 +159,7 @@ class PolicySpec:
 
     def _only_decodes(self, connector: Connector) -> bool:
         """Whether acting can do without it, since an environment gives what it gives."""
-        texts = dict.fromkeys(self.features.texts, TEXT_SPEC)
-        return isinstance(connector, Decoder) and not base.text_decoders([connector], texts)
+        return isinstance(connector, Decoder) and not self.features.text_decoders([connector])
 
     @staticmethod
     def from_json(fields: Mapping[str, Any], model: nn.Module | None = None) -> "PolicySpec":

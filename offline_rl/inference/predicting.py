@@ -18,6 +18,7 @@ from offline_rl.data.blocks import FileSlice
 from offline_rl.data.formats import detection
 from offline_rl.data.formats.arrow import arrow_tables
 from offline_rl.data.options import Acting, ReadOptions
+from offline_rl.data.questions import OF_EPISODES
 from offline_rl.data.reading import check_same_order, is_time_format
 from offline_rl.data.source import Source
 from offline_rl.data.tables import acting
@@ -91,7 +92,7 @@ def _check_order_is_known(provenance: Provenance, source: Source) -> None:
             f"'{trained['episode_id'][0]}' to tell episodes apart. Add it, or name another with "
             "--column episode_id=SOURCE (columns=)."
         )
-    source.stop_if_in_doubt(["steps", "order"])
+    source.stop_if_in_doubt(OF_EPISODES)
 
 
 def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]]:

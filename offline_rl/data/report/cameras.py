@@ -1,6 +1,7 @@
 """An episode's pictures: a strip of a few, or a video of all."""
 
 import io
+from collections.abc import Iterator
 
 import imagecodecs
 import numpy as np
@@ -32,7 +33,7 @@ def names_in(episode: Episodes) -> list[str]:
 
 def strip(episode: Episodes, name: str) -> Html:
     rows = np.unique(np.linspace(0, len(episode.columns[name]) - 1, _FRAMES_IN_STRIP).astype(int))
-    frames = [_frame(episode, name, row) for row in rows]
+    frames = _frames(episode, name, rows)
     # A large picture is shown at an eighth of the page's width anyway.
     shrunk = [frame[:: 1 + len(frame) // 240, :: 1 + len(frame) // 240] for frame in frames]
     encoded = map(imagecodecs.png_encode, map(np.ascontiguousarray, shrunk))
@@ -43,7 +44,9 @@ def video(episode: Episodes, name: str) -> Html:
     """An animated WebP, which plays with no script. Each frame has its step, as the plots do."""
     count = len(episode.columns[name])
     stride = -(-count // _MOST_FRAMES)
-    frames = [_captioned(_frame(episode, name, row), row, count) for row in range(0, count, stride)]
+    rows = np.arange(0, count, stride)
+    pictures = zip(_frames(episode, name, rows), rows.tolist(), strict=True)
+    frames = [_captioned(frame, row, count) for frame, row in pictures]
     stream = io.BytesIO()
     milliseconds = max(20, round(1000 * stride * _seconds_a_step(episode)))
     options = {"duration": milliseconds, "loop": 0, "quality": 70, "method": 0}
@@ -52,11 +55,14 @@ def video(episode: Episodes, name: str) -> Html:
     return tag("figure", picture, tag("figcaption", name))
 
 
-def _frame(episode: Episodes, name: str, row: int) -> Array:
-    """`[H, W]` or `[H, W, 3]`. Of any other number of channels, the last one is kept."""
-    stored = cols.unpacked(episode.columns[name][row : row + 1])
+def _frames(episode: Episodes, name: str, rows: Array) -> Iterator[Array]:
     spec = episode.specs[name]
-    frame: Array = (images.decode(stored, spec) if spec.encoding else stored)[0]
+    for stored in cols.in_slices(cols.take(episode.columns[name], rows)):
+        yield from map(_as_shown, images.decode(stored, spec) if spec.encoding else stored)
+
+
+def _as_shown(frame: Array) -> Array:
+    """`[H, W]` or `[H, W, 3]`. Of any other number of channels, the last one is kept."""
     if frame.ndim == 2:
         return frame
     frame = np.moveaxis(frame, 0, -1) if frame.shape[2] > 4 else frame

@@ -19,7 +19,7 @@ from offline_rl.core import columns as cols
 from offline_rl.core.columns import Column, Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import UserError, warn
-from offline_rl.core.specs import Array, Spec
+from offline_rl.core.specs import TEXT_SPEC, Array, Spec
 from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.formats.base import OpenForWriting
 from offline_rl.data.formats.lerobot import video_writer
@@ -239,7 +239,7 @@ def _task_texts(block: Episodes) -> list[str]:
     """Each step's task, from the first likely column that is text."""
     observed = column_names.under("obs", block.specs)
     for name in ("task", "language_instruction", "obs/task", *observed):
-        if block.specs.get(name) == Spec((), "uint8", "text"):
+        if block.specs.get(name) == TEXT_SPEC:
             return list(_by_step(block, name).to_pylist())
     return [""] * block.steps
 
