@@ -21,9 +21,10 @@ from offline_rl.data.storage.store import PathLike, locate
 
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
+ONLINE = "online"
 _LOCK = ".lock"
 # All that a run writes. The configurations are last, since they show that the rest is ours.
-_OWN_FOLDERS = ("checkpoints", "pretrained", "tensorboard", "trials")
+_OWN_FOLDERS = ("checkpoints", ONLINE, "pretrained", "tensorboard", "trials")
 _OWN_FILES = (METRICS, "best.json", "curves.png", "report.html", "auto.json", CONFIG)
 
 

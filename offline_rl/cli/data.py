@@ -117,6 +117,9 @@ def prepare(
 @click.option("--steps", type=int, default=10_000, show_default=True)
 @click.option("--epsilon", type=float, default=0.0, help="The share of random actions.")
 @click.option(
+    "--greedy/--sampled", default=True, help="--sampled draws a run's actions, with probabilities."
+)
+@click.option(
     "--format", metavar=_FORMATS, help="The default is tfrecord for Atari, and otherwise parquet."
 )
 @_layout

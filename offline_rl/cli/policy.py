@@ -6,6 +6,8 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options, players, recalling
+from offline_rl.core import documents
+from offline_rl.core.errors import MalformedError
 from offline_rl.core.terminal import lines
 
 _ESTIMATORS = {
@@ -16,12 +18,27 @@ _ESTIMATORS = {
 }
 
 
+def _parse_options(context: Any, parameter: Any, texts: tuple[str, ...]) -> list[Any] | None:
+    try:
+        return [documents.from_json(dict[str, Any], text.encode()) for text in texts] or None
+    except MalformedError as error:
+        raise click.BadParameter("""write a JSON object, such as '{"task_id": 2}'""") from error
+
+
 @click.command()
 @click.argument("named", metavar="POLICY")
 @click.option("--env", metavar="ID", help="Play here. The default is the run's own environment.")
 @click.option("--episodes", type=int, help="[default: 10]")
 @click.option("--seed", type=int)
 @click.option("--video", metavar="FILE", help="Film the first episode as .gif or .mp4.")
+@click.option(
+    "--options",
+    "reset_options",
+    multiple=True,
+    callback=_parse_options,
+    metavar="JSON",
+    help="""For the environment's reset, such as '{"task_id": 2}'. Several are taken in turn.""",
+)
 @options.data("Evaluate the policy on this data instead.")
 @click.option("--gamma", type=float, help="With --data: the discount.  [default: 1]")
 @click.option(
@@ -55,6 +72,7 @@ def evaluate(
 
     POLICY is a run's folder, random, always:ACTION, or FILE.py:FUNCTION.
     """
+    arguments["options"] = arguments.pop("reset_options")
     online_options = options.given(arguments)
     offline_options = options.take(
         online_options, "gamma", "fqe_updates", "fit_behaviour", "ignore", "memory_budget"
@@ -91,10 +109,10 @@ def _online_table(result: dict[str, Any]) -> dict[str, str]:
     returns = result["returns"]
     mean = f"{result['return_mean']:.2f} ± {result['return_std']:.2f}"
     kind = "greedy" if result["greedy"] else "sampled"
-    return {
-        "Return": f"{mean}, from {min(returns):g} to {max(returns):g}",
-        "Episodes": f"{len(returns)}, with {kind} actions",
-    }
+    table = {"Return": f"{mean}, from {min(returns):g} to {max(returns):g}"}
+    if "success_rate" in result:
+        table["Success"] = f"{result['success_rate']:.0%}"
+    return table | {"Episodes": f"{len(returns)}, with {kind} actions"}
 
 
 def _offline_table(result: dict[str, Any]) -> dict[str, str]:

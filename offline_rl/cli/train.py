@@ -22,7 +22,9 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 
 
 @click.command()
-@click.argument("algorithm", required=False, metavar="auto|bc|marwil|iql|cql|td3bc|rebrac|flow")
+@click.argument(
+    "algorithm", required=False, metavar="auto|bc|marwil|iql|cql|td3bc|rebrac|flow|flowq"
+)
 @options.data("Files, folders, globs or URIs.")
 @click.option("--out", required=True, metavar="DIR", help="The run's folder or URI.")
 @click.option(
@@ -78,6 +80,9 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--chunk", type=int, help="Train on this many actions from each step on.")
 @click.option("--play", type=int, help="Play this many of them before looking again.")
 @click.option("--ema", type=float, help="Act with averaged weights, such as 0.999.")
+@click.option("--goals", is_flag=True, help="Learn to reach any observation. Needs no rewards.")
+@click.option("--online-steps", type=int, help="Then go on learning from this much play in --env.")
+@click.option("--updates-per-step", type=float, help="For each step of that play.  [default: 1]")
 @click.option("--holdout", type=float, help="The share of episodes held out.  [default: 0.05]")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]))
@@ -310,6 +315,8 @@ def _dataset(
 def _show_metrics(metrics: dict[str, float]) -> None:
     if "return_mean" in metrics:
         say(f"Return: {metrics['return_mean']:.1f} ± {metrics['return_std']:.1f}")
+    if "success_rate" in metrics:
+        say(f"Success: {metrics['success_rate']:.0%}")
     held_out = [
         f"{name.removeprefix('val_')} {value:.4g}"
         for name, value in metrics.items()

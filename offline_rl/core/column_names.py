@@ -12,6 +12,8 @@ FILE = "@file"
 ROW = "@row"
 # Which dataset of a mixture each step is from.
 PART = "@part"
+# In Gymnasium-Robotics' observations: the part that goals are about, and the episode's own goal.
+ACHIEVED_GOAL, DESIRED_GOAL = "obs/achieved_goal", "obs/desired_goal"
 
 
 def root(name: str) -> str:
@@ -22,6 +24,12 @@ def root(name: str) -> str:
 def under(group: str, names: Iterable[str]) -> list[str]:
     """Those of `names` that are `group` itself or nested in it."""
     return [name for name in names if name == group or name.startswith(group + "/")]
+
+
+def of_condition(names: Iterable[str]) -> list[str]:
+    """The columns that a condition, such as a goal, has: those of `obs`, or its `achieved_goal`."""
+    observed = under("obs", names)
+    return under(ACHIEVED_GOAL, observed) or observed
 
 
 def natural_key(text: str) -> list[Any]:

@@ -25,8 +25,8 @@ from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.resources import ResourceRequest
 from offline_rl.execution import ray_runtime
 
-# Takes a report, and says whether to stop.
-Listener = Callable[[Any], bool]
+# Takes a learner's report, and gives the answer to it.
+Listener = Callable[[Any], Any]
 # Gets the shared data, its place in the group, and a listener.
 Work = Callable[[Any, LearnerGroup, Listener], object]
 # How gloo and NCCL tell of a peer that is gone. Their other errors would only happen again.
@@ -116,10 +116,10 @@ class _Relay:
 
     def __init__(self) -> None:
         self._reports: queue.Queue[Any] = queue.Queue()
-        self._answers: queue.Queue[bool] = queue.Queue()
+        self._answers: queue.Queue[Any] = queue.Queue()
 
-    def ask(self, report: Any) -> bool:
-        """Leaves a report, and waits to hear whether to stop."""
+    def ask(self, report: Any) -> Any:
+        """Leaves a report, and waits for the answer."""
         self._reports.put(report)
         return self._answers.get()
 
@@ -133,8 +133,8 @@ class _Relay:
         except queue.Empty:
             return None
 
-    def answer(self, stop: bool) -> None:
-        self._answers.put(stop)
+    def answer(self, answer: Any) -> None:
+        self._answers.put(answer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,8 +199,8 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
     rank = context.get_world_rank()
     world = context.get_world_size()
 
-    def listener(report: Any) -> bool:
-        return bool(ray.get(inputs.relay.ask.remote(report)))
+    def listener(report: Any) -> Any:
+        return ray.get(inputs.relay.ask.remote(report))
 
     group = None
     try:

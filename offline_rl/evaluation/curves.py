@@ -10,6 +10,8 @@ from matplotlib.ticker import MaxNLocator
 Records = Sequence[Mapping[str, float]]
 TITLES = {
     "return_mean": "Return, with its spread",
+    "success_rate": "Share of successes",
+    "online_return": "Return while exploring",
     "loss": "Training loss",
     "val_nll": "Held-out negative log-likelihood",
     "val_accuracy": "Held-out accuracy",

@@ -56,7 +56,8 @@ def played(
     rewards = []
     with Progress("Playing", "episode", episodes * len(players), progress) as bar:
         for player in players:
-            rewards.append(play(player, env, episodes, greedy, seed))
+            rollouts = play(player, env, episodes, greedy, seed)
+            rewards.append([np.array(each.rewards) for each in rollouts])
             bar.advance(episodes)
 
     outcome, notes = "total reward per episode", []

@@ -119,7 +119,7 @@ class Actor(nn.Module):
                 for name, reach in chain.reach([key]).items():
                     depth = -reach.earliest - min(as_tuple(offsets))
                     self.depths[name] = max(depth, self.depths.get(name, 0))
-        self.bounds = nn.ModuleList(ActionComponent(space) for space in env_spec.actions.values())
+        self.bounds: Any = nn.ModuleList(map(ActionComponent, env_spec.actions.values()))
         self.bounds.to(self.device)
         self.allowed: Tensor | None
         allowed = env_spec.allowed and torch.tensor(env_spec.allowed, device=self.device)
@@ -138,6 +138,11 @@ class Actor(nn.Module):
         return is_usual and self.network.head.has_density and not self.chain.chunk
 
     @property
+    def has_env_probabilities(self) -> bool:
+        """Whether no connector changes the action, so that those are the played action's too."""
+        return self.has_probabilities and not undoing_stages(self.chain)
+
+    @property
     def input_specs(self) -> dict[str, Spec]:
         """The columns that the caller gives at each step. The actor remembers its own actions."""
         specs = {}
@@ -145,7 +150,7 @@ class Actor(nn.Module):
             if name in self.depths and column_names.root(name) != "action":
                 specs[name] = self.env_spec.observations.get(name, spec)
         for condition in self.conditions:
-            observed = column_names.under("obs", specs)
+            observed = column_names.of_condition(specs)
             specs |= {as_condition(condition, name): specs[name] for name in observed}
         return specs
 
@@ -256,13 +261,11 @@ class Actor(nn.Module):
 
     def _condition_values(self, condition: str, inputs: Tensors, state: Tensors) -> Tensors:
         """Runs the chain on a condition, as on the first observation of an episode."""
-        given = {
-            name: inputs[as_condition(condition, name)]
-            for name in column_names.under("obs", inputs)
-        }
+        names = column_names.of_condition(inputs)
+        given = {name: inputs[as_condition(condition, name)] for name in names}
         no_history = {name: torch.zeros_like(values) for name, values in state.items()}
         reader, _ = self._with_inputs(inputs | given, no_history)
-        names = column_names.under("obs", self.keys)
+        names = column_names.of_condition(self.keys)
         return {f"{condition}_{name}": self.chain.value(self.keys[name], reader) for name in names}
 
     def _queue_type(self, name: str) -> str:
@@ -300,7 +303,6 @@ class Actor(nn.Module):
     def in_env_space(self, actions: Tensors) -> Tensors:
         env_actions = {}
         for name, component in zip(self.env_spec.actions, self.bounds, strict=True):
-            assert isinstance(component, ActionComponent)
             env_actions[name] = self._in_env_space(component, actions[name])
         return env_actions
 

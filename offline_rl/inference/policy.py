@@ -74,7 +74,8 @@ class Policy:
 
         If the data was a table, `obs` may be a dict or a DataFrame with its column names.
         `reward` is the last action's, for a chain with `PrevActionReward`. `extras` are other
-        columns that the chain reads, such as `action_mask`. A `Flow` policy always samples: from
+        columns that the chain reads, such as `action_mask`, and the `goal` of a policy that was
+        trained with goals. A `Flow` policy always samples: from
         the seed of `reset`, or from `noise=`, which is what its export takes.
         """
         given_noise = extras.pop("noise", None) if self._actor.noise_spec else None
@@ -83,6 +84,37 @@ class Policy:
         with torch.no_grad():
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
+
+    def _sample(self, obs: Any, *, reward: Any = None, **extras: Any) -> tuple[Any, Any]:
+        """`act(greedy=False)`, and the distribution that the action was drawn from."""
+        inputs, batched = self._checked_inputs(obs, reward, extras)
+        noise = self._noise(_row_count(inputs), False, None)
+        with torch.no_grad():
+            observed = self._actor.observe(inputs, self._state_for(inputs))
+            actions, self._state = self._actor.choose(observed, noise)
+        return self._for_env(actions, batched), observed.outputs["policy"]
+
+    @torch.no_grad()
+    def _log_prob(self, distribution: Any, action: Mapping[str, Array]) -> float:
+        """Of one action that the environment took, by column name, in the environment's units."""
+        logged = self._as_logged({name: value[None] for name, value in action.items()})
+        log_prob = distribution.log_prob(column_names.nest("action", logged), clip=False)
+        stretched = self._actor.bounds if self._actor.env_spec.normalized else ()
+        return float(
+            log_prob - sum(each.radius.log().sum() for each in stretched if not each.space.discrete)
+        )
+
+    def _as_logged(self, actions: Mapping[str, Array]) -> Tensors:
+        """The inverse of `_for_env`: rows of the environment's actions, as the chain takes them."""
+        logged = {}
+        actor = self._actor
+        for name, component in zip(actor.env_spec.actions, actor.bounds, strict=True):
+            vocabulary = self._features.labels.get(name)
+            rows = torch.tensor(vocabulary.encode(actions[name]) if vocabulary else actions[name])
+            if actor.env_spec.normalized and not component.space.discrete:
+                rows = component.to_unit(rows.to(actor.device)).cpu()
+            logged[name] = rows.reshape(-1, *actor.chain.inputs[name].shape)
+        return logged
 
     def values(self, obs: Any, *, reward: Any = None, **extras: Any) -> Any:
         """The critic's expected return: for each choice of a discrete action, or else the state's.
@@ -186,7 +218,10 @@ class Policy:
         """A condition is an observation: one for each of `count` environments, or one for all."""
         if value is None:
             raise UserError(f"The policy needs a {condition}. Pass act(obs, {condition}=...).")
-        specs = {name: self._inputs[name] for name in column_names.under("obs", self._inputs)}
+        specs = {name: self._inputs[name] for name in column_names.of_condition(self._inputs)}
+        is_part = column_names.under(column_names.ACHIEVED_GOAL, specs)
+        if is_part and not (isinstance(value, Mapping) and "achieved_goal" in value):
+            value = {"achieved_goal": value}
         tensors, _ = self._tensors(specs, value, None, {})
         if _row_count(tensors) not in (1, count):
             raise UserError(f"Give one {condition}, or one for each of the {count} observations.")

@@ -55,15 +55,17 @@ class BatchPlan:
     def outputs(self) -> dict[str, str]:
         """For each column of the batch, its key in the chain."""
         roots = list(self.columns)
-        if self.sample_spec.n_step is not None:
+        if self.sample_spec.reads_rewards:
             roots.append("reward")
         outputs = self.chain.outputs
         return {name: key for name, key in outputs.items() if column_names.root(name) in roots}
 
     def outputs_of(self, view: View) -> dict[str, str]:
         """The `outputs` that a view reads at the step that it picks."""
-        if view.reads_action or view.is_condition:
-            names = column_names.under("action" if view.reads_action else "obs", self.outputs)
+        if view.reads_action:
+            names = column_names.under("action", self.outputs)
+        elif view.is_condition:
+            names = column_names.of_condition(self.outputs)
         else:
             others = ("state_in", "action_mask")
             names = [name for name in self.outputs if is_model_input(name) or name in others]

@@ -32,7 +32,7 @@ from offline_rl.loader.stores.base import Store
 from offline_rl.loader.stores.live import LiveStore, SnapshotStore
 
 # The collator makes these, so they are not looked for in the data.
-_COLLATED = ("next_obs", "discount", "mask", "chunk_mask")
+_COLLATED = ("next_obs", "discount", "mask", "chunk_mask", "goal_obs")
 
 
 def batches(
@@ -50,6 +50,7 @@ def batches(
     burn_in: int = 0,
     lookback: int = 0,
     chunk: int | None = None,
+    goals: bool = False,
     device: str | torch.device = "cpu",
     memory_budget: int | str | None = None,
     stream: bool = False,
@@ -71,6 +72,8 @@ def batches(
         lookback: Exactly this many steps come before those, as zeros before the episode's start.
         chunk: Gives this many actions from each step on, `[B, chunk, ...]`. Past the episode's end
             the last is repeated, and `chunk_mask` is false.
+        goals: Adds `goal_obs`, a later observation of the episode. With `n_step`, some goals come
+            from elsewhere, and `reward` and `discount` are those of reaching the goal.
         memory_budget: Data beyond it is prepared on disk. The default is half of the memory.
         stream: Reads the files in each pass and keeps nothing, so the first batch comes sooner.
         rank: Which of `world_size` processes this is. Each gets its rows of the same batches.
@@ -83,9 +86,10 @@ def batches(
     if batch_size < world_size:
         raise UserError(f"A batch of {batch_size} cannot be shared among {world_size} ranks.")
     columns = [columns] if isinstance(columns, str) else list(columns)
-    if n_step is None and ("next_obs" in columns or "discount" in columns):
+    of_transitions = {"next_obs", "discount", "reward"} if goals else {"next_obs", "discount"}
+    if n_step is None and of_transitions.intersection(columns):
         n_step = 1
-    spec = SampleSpec(n_step, gamma, seq_len, burn_in, lookback)
+    spec = SampleSpec(n_step, gamma, seq_len, burn_in, lookback, goals=goals)
     device = torch.device(device)
 
     consumer = _OwnLoop(connectors, columns, spec, chunk)
@@ -168,6 +172,9 @@ class _OwnLoop:
     def _checked_plan(self, chain: Chain, schema: Schema) -> BatchPlan:
         written = [column_names.root(stage.connector.writes) for stage in chain.stages.values()]
         asked = [name for name in self.columns if name not in _COLLATED]
-        plan = BatchPlan(chain, ["obs", "action", *written, *asked], self.spec)
+        columns = ["obs", "action", *written, *asked]
+        if self.spec.goals:
+            columns = [name for name in columns if name != "reward"]
+        plan = BatchPlan(chain, columns, self.spec)
         plan.check(schema)
         return plan

@@ -51,7 +51,7 @@ class Collator:
         batch |= self._read_views(arrays, samples, self._spec.views)
         if self._spec.n_step is not None:
             batch["n_step"] = self._tensor(samples.span.astype(np.int64))
-        if self._spec.max_n_step > 1 and "reward" in batch:
+        if self._spec.max_n_step > 1 and "reward" in self._outputs:
             batch["reward"] = self._discounted_rewards(arrays, samples)
         return batch
 

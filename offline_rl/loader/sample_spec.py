@@ -5,6 +5,7 @@ import functools
 
 from offline_rl.core.episode_arrays import Context
 from offline_rl.core.errors import UserError, require_positive, require_within
+from offline_rl.loader.goals import Goal
 from offline_rl.loader.views import Next, NextAction, View
 
 
@@ -22,6 +23,8 @@ class SampleSpec:
     # Where an episode is cut with no final observation, the last step's own stands in for it, so
     # that the last reward counts. Otherwise that step gives no transition.
     keeps_last_step: bool = False
+    # Adds a goal in hindsight, from which a transition's reward then follows.
+    goals: bool = False
 
     def __post_init__(self) -> None:
         require_positive(seq_len=self.seq_len)
@@ -57,9 +60,15 @@ class SampleSpec:
 
     @functools.cached_property
     def views(self) -> tuple[View, ...]:
-        if self.n_step is None:
-            return self.other_views
-        return (Next(self.gamma, self.max_n_step), *self.other_views)
+        transition = None if self.n_step is None else Next(self.gamma, self.max_n_step)
+        # The goal comes last, since it changes the transition's discount.
+        views = (transition, *self.other_views, Goal(transition) if self.goals else None)
+        return tuple(view for view in views if view is not None)
+
+    @property
+    def reads_rewards(self) -> bool:
+        """Whether a sample is a transition with the data's own rewards."""
+        return self.n_step is not None and not self.goals
 
     @property
     def conditions(self) -> tuple[str, ...]:
@@ -71,6 +80,11 @@ class SampleSpec:
         return functools.reduce(Context.union, (view.context(history) for view in self.views), own)
 
     def check_order(self, ordered: bool) -> None:
+        if not ordered and self.goals:
+            raise UserError(
+                "This data is single transitions with no time order, so it has no later steps to "
+                "take as goals. Use data with whole episodes."
+            )
         if not ordered and (self.seq_len or self.max_n_step > 1):
             raise UserError(
                 "This data is single transitions with no time order, so it gives neither sequences "

@@ -73,11 +73,12 @@ class Encoder(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         features = []
         if self.own is not None:
+            obs = {name: inputs[name] for name in column_names.under("obs", self.specs)}
             for root in self._observations:
-                obs = {
-                    name: as_float(inputs[name]) for name in column_names.under(root, self.specs)
-                }
-                features.append(self.own(column_names.nest(root, obs)))
+                # A condition may have only some of the observation's parts.
+                prefix = root.removesuffix("obs")
+                parts = {name: as_float(inputs.get(prefix + name, obs[name])) for name in obs}
+                features.append(self.own(column_names.nest("obs", parts)))
         for name, spec in self.specs.items():
             if name in self.pictures:
                 cnn = self.cnns[self.pictures.index(name)]

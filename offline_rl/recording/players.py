@@ -1,6 +1,7 @@
 """Epsilon-greedy play, with the log-probability of each action taken."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from offline_rl.core import column_names
+from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
+from offline_rl.envs.goals import goal_of
 
 
 class Decision(NamedTuple):
@@ -26,22 +29,34 @@ class Decision(NamedTuple):
 
 
 class Player:
-    """Plays a greedy policy, or with probability `epsilon` any action that is allowed."""
+    """Plays a policy, or with probability `epsilon` any action that is allowed."""
 
-    def __init__(self, action_space: spaces.Space[Any], actor: Any, epsilon: float) -> None:
+    def __init__(
+        self, action_space: spaces.Space[Any], actor: Any, epsilon: float, greedy: bool = True
+    ) -> None:
         """`actor` is a function of the observation, or a `Policy`. At epsilon 1 it is not asked."""
         self._action_space = action_space
         self._actor = actor
         self._epsilon = epsilon
+        self._is_trained = not (callable(actor) or isinstance(actor, str))
+        if not (greedy or self._is_trained or epsilon == 1):
+            raise UserError(
+                "Only a trained policy can be sampled. Leave out --sampled (greedy=False)."
+            )
+        self._greedy = greedy
         self._spaces = making.leaves("action", action_space)
         self._discrete = all(space.discrete for space in self._spaces.values())
         self._uniform_prob = _uniform_prob(self._spaces)
         self._rng = np.random.default_rng()
+        self._goal: Any = None
 
     def reset(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
         self._action_space.seed(seed + 1)
-        if hasattr(self._actor, "reset"):
+        self._goal = None
+        if self._is_trained:
+            self._actor.reset(seed=seed + 2)
+        elif hasattr(self._actor, "reset"):
             self._actor.reset()
 
     def any_action(self) -> Any:
@@ -52,34 +67,44 @@ class Player:
         return Decision(self._as_columns(column_names.nest("action", near_zero)), None).for_env()
 
     def __call__(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Decision:
-        greedy = None
-        if self._epsilon != 1:
-            greedy = self._as_columns(self._choose(obs, reward, info))
+        own, distribution = (None, None) if self._epsilon == 1 else self._choose(obs, reward, info)
         allowed = self._allowed_actions(obs, info)
-        if greedy is None or self._rng.random() < self._epsilon:
+        if own is None or self._rng.random() < self._epsilon:
             action = self._as_columns(self._action_space.sample(allowed))
         else:
-            action = greedy
-        return Decision(action, self._log_prob(action, greedy, allowed))
-
-    def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Any:
-        if callable(self._actor):
-            return self._actor(obs)
-        extras = {name: info[name] for name in self._actor._extra_names if name in info}
-        return self._actor.act(obs, reward=reward, **extras)
-
-    def _log_prob(
-        self, action: dict[str, Array], greedy: dict[str, Array] | None, allowed: Array | None
-    ) -> float | None:
+            action = own
         uniform_prob = self._uniform_prob if allowed is None else 1 / int(allowed.sum())
-        if not self._discrete:
-            # A greedy continuous action has no density, nor has a random one with no bounds.
-            has_density = greedy is None and uniform_prob != 0
-            return math.log(uniform_prob) if has_density else None
-        prob = self._epsilon * uniform_prob
-        if greedy is not None and all((action[name] == greedy[name]).all() for name in action):
-            prob += 1 - self._epsilon
-        return math.log(prob)
+        own_prob = 0 if own is None else self._own_prob(action, own, distribution)
+        # A random continuous action with no bounds has no density.
+        if own_prob is None or (self._epsilon and not uniform_prob):
+            return Decision(action, None)
+        prob = self._epsilon * uniform_prob + (1 - self._epsilon) * own_prob
+        return Decision(action, math.log(max(prob, sys.float_info.min)))
+
+    def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The actor's action by column name, and the distribution of a sampled one, if it has one."""
+        if not self._is_trained:
+            return self._as_columns(self._actor(obs)), None
+        policy = self._actor
+        extras = {name: info[name] for name in policy._extra_names if name in info}
+        if "goal" in policy._actor.conditions:
+            extras["goal"] = self._goal = goal_of(obs, info, self._goal)
+        if self._greedy or not policy._actor.has_env_probabilities:
+            action = policy.act(obs, reward=reward, greedy=self._greedy, **extras)
+            return self._as_columns(action), None
+        action, distribution = policy._sample(obs, reward=reward, **extras)
+        return self._as_columns(action), distribution
+
+    def _own_prob(
+        self, action: dict[str, Array], own: dict[str, Array], distribution: Any
+    ) -> float | None:
+        """The probability, or the density, that the actor gives `action`. None if it is unknown."""
+        if distribution is not None:
+            return math.exp(self._actor._log_prob(distribution, action))
+        is_fixed = self._greedy and not (self._is_trained and self._actor._actor.noise_spec)
+        if not (is_fixed and self._discrete):
+            return None
+        return float(all((action[name] == own[name]).all() for name in action))
 
     def _allowed_actions(self, obs: Any, info: Mapping[str, Any]) -> Array | None:
         """The action mask as Gymnasium's `sample` takes it, or None if there is none to apply."""

@@ -39,6 +39,7 @@ def record(
     policy: Any = "random",
     steps: int = 10_000,
     epsilon: float = 0.0,
+    greedy: bool = True,
     format: str | None = None,
     layout: str | None = None,
     seed: int = 0,
@@ -52,7 +53,9 @@ def record(
         policy: `random`, `pong-expert`, a run's folder, a `Policy`, or any function from one
             observation to an action. A `reset()` method is called before each episode.
         epsilon: The share of random actions. Discrete data gets the `action_logp` that follows
-            from it, which takes the policy itself to be deterministic.
+            from it, which takes a function to be deterministic.
+        greedy: False samples a trained policy's actions, and logs their `action_logp`. Such play
+            has the variety that the next round of training learns from.
         format: `parquet`, `json`, `tfrecord` or your own. The default is `tfrecord` for Atari.
         layout: `episodes` or `transitions`, for Atari in `tfrecord`.
         workers: Processes that play at once. The data does not depend on their number.
@@ -61,7 +64,7 @@ def record(
     require_within(0, 1, epsilon=epsilon)
     if policy == "random":
         epsilon = 1.0
-    session = _Session(env, policy, epsilon, seed)
+    session = _Session(env, policy, epsilon, greedy, seed)
     with contextlib.ExitStack() as cleanup:
         # An environment that the user made is theirs to close.
         if session.env is not env:
@@ -87,6 +90,7 @@ class _Session:
     env_like: Any
     policy: Any
     epsilon: float
+    greedy: bool
     seed: int
 
     @functools.cached_property
@@ -110,7 +114,7 @@ class _Session:
     def play(self, number: int, max_steps: int) -> Episodes:
         """Plays one episode. Its seed follows from its number, so any process can play it."""
         seed = int(below(2**31 - 2, self.seed, number)[0])
-        player = Player(self.env.action_space, self.actor, self.epsilon)
+        player = Player(self.env.action_space, self.actor, self.epsilon, self.greedy)
         player.reset(seed)
         obs, info = self.env.reset(seed=seed)
         episode = RecordedEpisode(making.leaves("obs", self.env.observation_space), obs)
@@ -127,7 +131,7 @@ class _Session:
     def sub_env_player(self) -> Player:
         """A player for one environment of a vector. An actor that keeps state is copied."""
         actor = copy.deepcopy(self.actor) if hasattr(self.actor, "reset") else self.actor
-        return Player(copy.deepcopy(self.env.single_action_space), actor, self.epsilon)
+        return Player(copy.deepcopy(self.env.single_action_space), actor, self.epsilon, self.greedy)
 
 
 def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]:

@@ -4,12 +4,14 @@ import numpy as np
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import DataError, UserError
-from offline_rl.core.specs import Spaces
+from offline_rl.core.specs import Array, Spaces
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 
 # A logger's noise may carry this share of its actions past the bounds, where they were clipped.
 _MOST_CLIPPED = 0.5
+# Rewards that are this many times larger or smaller, at most and on average, are in other units.
+_OTHER_UNITS = 20
 
 
 def action_scale(source: Source, stats: DatasetStats, declared: Spaces) -> str:
@@ -54,3 +56,19 @@ def check_pixels(source: Source, declared: Spaces) -> None:
                 f"environment's go up to {in_env:g}. Convert the data, or give an environment that "
                 "scales its pictures as the logger did."
             )
+
+
+def check_rewards(stats: DatasetStats, played: Array) -> None:
+    """Refuses online play whose rewards are in other units than the log's."""
+    logged_most = np.abs(stats.ranges["reward"][:2]).max()
+    logged_mean = np.abs(stats.table["return"]).sum() / stats.steps
+    most, mean = np.abs(played).max(), np.abs(played).mean()
+    # A policy may well miss the log's rare rewards, or find a rare one that the log missed.
+    is_smaller = 0 < _OTHER_UNITS * most < logged_most and _OTHER_UNITS * mean < logged_mean
+    is_larger = 0 < _OTHER_UNITS * logged_most < np.quantile(np.abs(played), 0.98)
+    if is_smaller or is_larger:
+        raise UserError(
+            f"The log's rewards reach {logged_most:.3g} and the environment's {most:.3g}, so they "
+            "are in other units, and a critic cannot learn from both. Convert the log with "
+            "Dataset.map, or the environment with gymnasium.wrappers.TransformReward."
+        )

@@ -53,17 +53,27 @@ class _Needs:
     views: Sequence[View] = ()
 
     @staticmethod
-    def of(algorithm: Algorithm) -> "_Needs":
+    def of(algorithm: Algorithm, goals: bool) -> "_Needs":
         given = algorithm.needs()
         known = [field.name for field in dataclasses.fields(_Needs)]
         for key in given.keys() - known:
             warn(f"{type(algorithm).__name__}.needs gives {key!r}, which is none of {known}.")
-        return _Needs(**{key: given[key] for key in known if key in given})
+        needs = _Needs(**{key: given[key] for key in known if key in given})
+        return needs._with_goals(type(algorithm).__name__) if goals else needs
+
+    def _with_goals(self, name: str) -> "_Needs":
+        """The rewards of transitions follow from the goals, so the data's own are not read."""
+        if self.returns or ("reward" in self.columns and self.n_step is None):
+            raise UserError(
+                f"{name} learns from the logged rewards, so it takes no goals. Train IQL, FlowQ, "
+                "Flow or BC with --goals (goals=)."
+            )
+        return dataclasses.replace(self, columns=[n for n in self.columns if n != "reward"])
 
 
 def plan(request: RunRequest, survey: Survey, start: Start) -> BatchPlan:
     """The batches to train on. Stages have the statistics that `start` keeps, and no others yet."""
-    needs = _Needs.of(request.algorithm)
+    needs = _Needs.of(request.algorithm, request.settings.goals)
     source = survey.source
     connectors = _connectors(request, survey)
     kept_stats = start.stats(connectors, source, survey.stats) if survey.stats else {}
@@ -85,6 +95,8 @@ def plan(request: RunRequest, survey: Survey, start: Start) -> BatchPlan:
     _check_recorded_state(chain, request.model._state_size)
     if chain.chunk:
         _check_chunks(request, needs, chain)
+    if request.settings.online_steps:
+        _check_online(request, batch_plan)
     return batch_plan
 
 
@@ -200,13 +212,26 @@ def _check_chunks(request: RunRequest, needs: _Needs, chain: Chain) -> None:
     if needs.n_step not in (None, "chunk"):
         raise UserError(
             f"{type(request.algorithm).__name__} learns from single transitions, which do not go "
-            "with chunks of actions. Leave out --chunk (chunk=), or train BC or Flow. In your own "
-            "algorithm, needs() may give n_step='chunk'."
+            "with chunks of actions. Leave out --chunk (chunk=), or train BC, Flow or FlowQ. In "
+            "your own algorithm, needs() may give n_step='chunk'."
         )
     if "action_mask" in chain.outputs:
         raise UserError(
             "An action mask holds for one step, so it does not go with chunks of actions. Leave "
             "out --chunk (chunk=)."
+        )
+
+
+def _check_online(request: RunRequest, plan: BatchPlan) -> None:
+    if "reward" not in plan.wanted and not request.settings.goals:
+        raise UserError(
+            f"{type(request.algorithm).__name__} uses no rewards, so online it would only copy "
+            "itself. Train IQL or FlowQ, or leave out --online-steps (online_steps=)."
+        )
+    if absent := plan.wanted - {"obs", "next_obs", "action", "reward", "action_mask"}:
+        raise UserError(
+            f"Training reads '{min(absent)}' from the log, and online play has no such column. "
+            "Make it a part of the observation, or leave out --online-steps (online_steps=)."
         )
 
 
@@ -219,6 +244,8 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
         if burn_in is None and longest > seq_len:
             burn_in = seq_len // 2
     all_terminate = stats is None or bool(stats.table["terminated"].all())
+    # Online play may be cut where no logged episode was.
+    all_terminate &= not request.settings.online_steps
     n_step = (request.settings.chunk or 1) if needs.n_step == "chunk" else needs.n_step
     spec = SampleSpec(n_step, needs.gamma, seq_len, burn_in or 0, keeps_last_step=True)
     views = list(needs.views)
@@ -226,7 +253,7 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
         views.append(NextAction())
     if needs.returns and not all_terminate:
         views.append(Last(spec.slots))
-    return dataclasses.replace(spec, other_views=tuple(views))
+    return dataclasses.replace(spec, other_views=tuple(views), goals=request.settings.goals)
 
 
 def _check_recorded_state(chain: Chain, state_size: int) -> None:

@@ -16,6 +16,7 @@ from offline_rl.training.settings import Settings
 
 # Beyond this many, training waits rather than let evaluations pile up.
 _MOST_PENDING = 2
+_LOGGED = ("return_mean", "return_std", "success_rate")
 
 
 class Evaluator:
@@ -48,11 +49,7 @@ class Evaluator:
                 return
             result = future.result()
             del self.pending[step]
-            yield {
-                "step": step,
-                "return_mean": result["return_mean"],
-                "return_std": result["return_std"],
-            }
+            yield {"step": step} | {name: result[name] for name in _LOGGED if name in result}
 
     def close(self) -> None:
         if self._pool is not None:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,7 +19,7 @@ from offline_rl.training.loop import learn
 from offline_rl.training.monitor import RunMonitor
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
-from offline_rl.training.task import LearnerReport, LearnerTask
+from offline_rl.training.task import LearnerTask, Listener
 
 if TYPE_CHECKING:
     from offline_rl.distributed.resources import ResourceRequest, Tell
@@ -113,7 +112,7 @@ def _learn_on_worker(
     task: LearnerTask,
     arrays: EpisodeArrays | None,
     group: LearnerGroup,
-    send: Callable[[LearnerReport], bool],
+    send: Listener,
 ) -> None:
     """The monitor is in another process, and gets the weights only as the report's `state`."""
     task = dataclasses.replace(task, data=dataclasses.replace(task.data, arrays=arrays))

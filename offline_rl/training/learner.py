@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,9 +21,8 @@ from offline_rl.seeding import seeded
 from offline_rl.training import devices
 from offline_rl.training.task import LearnerTask
 
-_FINAL_LR_SHARE = 0.02
-# In a checkpoint: the policy that acts, and where that is an average, the weights being trained.
-_POLICY, _TRAINED = "networks.policy.", "trained.policy."
+# In a checkpoint: the networks, and where one that acts is an average, the weights being trained.
+_NETWORKS, _TRAINED = "networks.", "trained."
 
 
 class Learner:
@@ -39,8 +37,9 @@ class Learner:
         self._optimizers = {name: Adam(name, network) for name, network in self._networks.items()}
         modules = self._networks.modules()
         self._targets = [module for module in modules if isinstance(module, TargetNetwork)]
-        # With `ema`, this is the policy that is saved, evaluated and exported.
-        self._average = TargetNetwork(self._networks["policy"], 1) if task.settings.ema else None
+        # With `ema`, these are the acting networks that are saved, evaluated and exported.
+        averaged = task.algorithm.action_rule().networks if task.settings.ema else ()
+        self._averages = {name: TargetNetwork(self._networks[name], 1) for name in averaged}
         self._load(task.start.tensors)
         # Under torchrun, each node has made the user's own encoder for itself.
         group.copy_from_first(self._weights_and_buffers().values())
@@ -76,8 +75,8 @@ class Learner:
 
     @property
     def acting_networks(self) -> dict[str, nn.Module]:
-        """The networks by name. With `ema`, `policy` is the averaged one."""
-        averaged = {"policy": self._average.copy} if self._average else {}
+        """The networks by name. With `ema`, those that act are the averaged ones."""
+        averaged = {name: average.copy for name, average in self._averages.items()}
         return dict(self._networks.items()) | averaged
 
     def describe(self) -> dict[str, Any]:
@@ -97,10 +96,8 @@ class Learner:
     @property
     def lr_factor(self) -> float:
         """What the algorithm's learning rates are multiplied by now."""
-        algorithm, decay_steps = self._task.algorithm, self._task.length.decay_steps
-        progress = min(1, self.step / decay_steps) if decay_steps else 0
-        decay = 1 - (1 - _FINAL_LR_SHARE) * (1 - math.cos(math.pi * progress)) / 2
-        return decay * self._task.settings.lr_factor(algorithm.batch_size)
+        task = self._task
+        return task.length.lr_share(self.step) * task.settings.lr_factor(task.algorithm.batch_size)
 
     def update(self, batch: Batch) -> None:
         terms = self._update.backward(batch, self._context_for(batch))
@@ -148,7 +145,7 @@ class Learner:
 
     @torch.no_grad()
     def _optimise(self) -> None:
-        """Steps the optimisers, and then moves the target networks and the averaged policy."""
+        """Steps the optimisers, and then moves the target networks and the averages."""
         algorithm = self._task.algorithm
         lr_factor = self.lr_factor
         for name, optimizer in self._optimizers.items():
@@ -157,9 +154,9 @@ class Learner:
         for network in self._targets:
             if (self.step + 1) % network.every == 0:
                 network.follow()
-        if self._average:
-            self._average.rate = 1 - self._ema_decay()
-            self._average.follow()
+        for average in self._averages.values():
+            average.rate = 1 - self._ema_decay()
+            average.follow()
 
     @property
     def _seed(self) -> int:
@@ -185,7 +182,7 @@ class Learner:
     def _load(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self._tensors().items():
             # A run that was not averaged until now has one policy to start both from.
-            stand_in = saved.get(name.replace(_TRAINED, _POLICY), tensor)
+            stand_in = saved.get(name.replace(_TRAINED, _NETWORKS, 1), tensor)
             tensor.copy_(saved.get(name, stand_in))
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -200,6 +197,6 @@ class Learner:
         networks = {"policy": self.acting_networks["policy"]} | self.acting_networks
         for name, network in networks.items():
             tensors |= network.state_dict(prefix=f"networks.{name}.", keep_vars=True)
-        if self._average:
-            tensors |= self._networks["policy"].state_dict(prefix=_TRAINED, keep_vars=True)
+        for name in self._averages:
+            tensors |= self._networks[name].state_dict(prefix=f"{_TRAINED}{name}.", keep_vars=True)
         return distinct_tensors(tensors)

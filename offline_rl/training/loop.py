@@ -1,27 +1,26 @@
 """The training loop. Every learner runs it, whoever started them."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
 
+from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.training import devices
 from offline_rl.training.learner import Learner
-from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask
+from offline_rl.training.online_batches import OnlineBatches
+from offline_rl.training.task import LearnerReport, LearnerState, LearnerTask, Listener, PlayRequest
 
 # Several learners have to agree on stopping, so they report only about this often.
 _REPORT_EVERY_SECONDS, _MOST_STEPS_UNREPORTED = 0.25, 10
 
 
-def learn(
-    task: LearnerTask,
-    group: LearnerGroup,
-    listener: Callable[[LearnerReport], bool],
-) -> LearnerState:
+def learn(task: LearnerTask, group: LearnerGroup, listener: Listener) -> LearnerState:
     """Trains, and gives the last state. The first learner's `listener` says when to stop."""
     settings = task.settings
     learner = Learner(task, group)
-    loader = task.loader(group)
+    play = functools.partial(_ask_for_play, learner, group, listener)
+    loader = OnlineBatches(task, group, play) if task.length.rounds else task.loader(group)
     # One node may take far longer than another to fetch its shards.
     group.wait_for_all()
     timer = _Timer()
@@ -69,6 +68,17 @@ def learn(
                     report(with_metrics=True, with_state=True)
                 break
     return state
+
+
+def _ask_for_play(
+    learner: Learner, group: LearnerGroup, listener: Listener, round: int
+) -> EpisodeArrays | None:
+    def ask() -> EpisodeArrays | None:
+        state = LearnerState(learner.step, learner.snapshot())
+        played: EpisodeArrays | None = listener(PlayRequest(round, state, learner.acting_networks))
+        return played
+
+    return group.from_first(ask)
 
 
 @dataclasses.dataclass

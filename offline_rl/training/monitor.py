@@ -1,6 +1,7 @@
 """`RunMonitor`: logs, saves, evaluates and stops a run, from the user's own process."""
 
 import contextlib
+import functools
 import math
 import signal
 import threading
@@ -18,11 +19,12 @@ from offline_rl.inference.loading import BEST
 from offline_rl.inference.policy import Policy
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record
+from offline_rl.training.online_play import OnlinePlay
 from offline_rl.training.resuming import state_of
 from offline_rl.training.selection import Selection
 from offline_rl.training.settings import Settings
 from offline_rl.training.setup import RunSetup
-from offline_rl.training.task import LearnerReport, LearnerState
+from offline_rl.training.task import LearnerReport, LearnerState, PlayRequest
 from offline_rl.training.validation import validate
 
 Callback = Callable[[Record], object]
@@ -32,13 +34,18 @@ _SHOWN_METRICS = {
     "val_accuracy": ".3f",
     "val_mse": ".3g",
     "return_mean": ".1f",
+    "success_rate": ".0%",
+    "online_return": ".1f",
     "samples_per_s": ",.0f",
     "data_wait_share": ".0%",
 }
 
 
 class RunMonitor:
-    """Called with each of the first learner's reports, it answers whether to stop."""
+    """Called with each of the first learner's reports, it answers whether to stop.
+
+    In a run that goes on online, it also plays the rounds that the learner asks for.
+    """
 
     def __init__(
         self,
@@ -62,6 +69,8 @@ class RunMonitor:
         total = None if math.isinf(last_step) else int(last_step)
         self._progress = Progress("Training", "update", total, progress, self.state.step)
         self._latest: Record = {}
+        # The figures of the latest online play, until they go into a record.
+        self._played: Record = {}
         self._plotted_at = time.monotonic()
         self.rewind()
         # `max_seconds` counts from here, through any restarts of the learners.
@@ -82,7 +91,19 @@ class RunMonitor:
         self._earlier_seconds = self.metrics.get("seconds", 0.0)
         self._began: float | None = None
 
-    def __call__(self, report: LearnerReport) -> bool:
+    def __call__(self, message: LearnerReport | PlayRequest) -> Any:
+        if isinstance(message, LearnerReport):
+            return self._take_report(message)
+        with self._policy(message.state, message.networks) as policy:
+            played, record = self._online.round(message.round, policy)
+        self._played |= record
+        return played
+
+    @functools.cached_property
+    def _online(self) -> OnlinePlay:
+        return OnlinePlay(self._setup, self._settings, self._folder)
+
+    def _take_report(self, report: LearnerReport) -> bool:
         if self._began is None:
             self._began = time.monotonic()
         seconds = self._earlier_seconds + time.monotonic() - self._began
@@ -199,6 +220,8 @@ class RunMonitor:
                 metrics |= validate(policy, held_out, self._setup.task, networks)
         if not metrics:
             return {}
+        metrics |= self._played
+        self._played = {}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         return {"step": report.step, "seconds": seconds, **finite}
 

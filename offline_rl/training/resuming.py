@@ -111,7 +111,8 @@ class Resumed(Start):
         notes = [f"Resuming from step {state.step}."]
         for name, old, new in _differences(_free_parts(saved), _free_parts(description)):
             notes.append(f"  {name}: {old} -> {new}, in effect from step {state.step + 1}")
-        return FirstState(state, notes)
+        was_online = saved["settings"].get("online_steps")
+        return FirstState(state, notes, None if was_online else state.step)
 
     def _saved_if_compatible(self, key: str, new: Spaces) -> Spaces:
         """If the saved spaces cannot hold the new ones, `first_state` reports the change."""

@@ -12,7 +12,7 @@ from torch import nn
 
 from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.checkpoints.folder import CONFIG, RunFolder
+from offline_rl.checkpoints.folder import CONFIG, ONLINE, RunFolder
 from offline_rl.connectors.builtin import embedding
 from offline_rl.core import user_code
 from offline_rl.core.addresses import without_secrets
@@ -94,6 +94,9 @@ def train(
     chunk: int | None = UNSET,
     play: int | None = UNSET,
     ema: float | None = UNSET,
+    goals: bool = UNSET,
+    online_steps: int | None = UNSET,
+    updates_per_step: float = UNSET,
     holdout: float = UNSET,
     device: str = UNSET,
     precision: str = UNSET,
@@ -136,6 +139,10 @@ def train(
         chunk: Trains on this many actions from each step on.
         play: How many of those are played before the policy looks again. The default is all.
         ema: Such as 0.999. The policy that is saved is then a moving average of the trained one.
+        goals: Trains a policy that reaches any goal, with `act(obs, goal=)`. It needs no rewards.
+        online_steps: After `steps` updates on the log, plays this many steps in `env`, and goes on
+            learning from both. The play is saved as a dataset, in the run's folder `online`.
+        updates_per_step: Updates for each of those steps. The default is 1.
         holdout: The share of episodes that is held out for validation. The default is 0.05.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         precision: `auto`, `fp32` or `bf16`.
@@ -300,7 +307,8 @@ def _holds_run_to_replace(folder: RunFolder, resume: bool) -> bool:
 
 def _holds_failed_start(folder: RunFolder) -> bool:
     """Whether the folder holds a run that never reached a checkpoint, which may be replaced."""
-    return _holds_own_config(folder) and not folder.storage.exists(f"{folder.path}/checkpoints")
+    has_results = {"checkpoints", ONLINE}.intersection(folder.storage.entries(folder.path))
+    return _holds_own_config(folder) and not has_results
 
 
 def _holds_own_config(folder: RunFolder) -> bool:

@@ -14,8 +14,8 @@ from offline_rl.envs.making import EnvLike
 _LR_POWERS = {None: 0.0, "sqrt": 0.5, "linear": 1.0}
 _LR_BATCH_SIZE = 256
 _POSITIVE = (
-    "max_seconds", "steps", "seq_len", "reuse", "num_learners", "log_every", "checkpoint_every",
-    "keep", "eval_every", "eval_episodes", "chunk", "play",
+    "max_seconds", "seq_len", "reuse", "num_learners", "log_every", "checkpoint_every",
+    "keep", "eval_every", "eval_episodes", "chunk", "play", "online_steps", "updates_per_step",
 )  # fmt: skip
 
 
@@ -46,6 +46,9 @@ class Settings:
     chunk: int | None = None
     play: int | None = None
     ema: float | None = None
+    goals: bool = False
+    online_steps: int | None = None
+    updates_per_step: float = 1.0
     holdout: float = 0.05
     device: str = "auto"
     precision: str = "auto"
@@ -65,6 +68,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_positive(**{name: getattr(self, name) for name in _POSITIVE})
+        if not (self.online_steps and self.steps == 0):
+            require_positive(steps=self.steps)
         require_choice("action_scale", self.action_scale, "auto", "raw", "normalized")
         require_choice("action_space", self.action_space, "auto", "discrete", "continuous")
         if self.env is not None and self.action_space != "auto":
@@ -82,6 +87,8 @@ class Settings:
             parse_size(self.memory_budget)
         if self.env is None and (self.stop_return is not None or self.eval_every):
             raise UserError("stop_return and eval_every need an environment. Add --env (env=).")
+        if self.env is None and self.online_steps:
+            raise UserError("online_steps needs an environment to play. Add --env (env=).")
 
     @staticmethod
     def of(given: dict[str, Any]) -> "Settings":

@@ -47,6 +47,7 @@ class RunSetup:
 
     task: LearnerTask
     policy_spec: PolicySpec
+    stats: DatasetStats
     held_out: EpisodeArrays | None
     # Recognises the training episodes in other data. None for transitions with no time order.
     trained_on: EpisodeSketch | None
@@ -138,13 +139,21 @@ def set_up(
         "data": _describe_data(source, stats),
     }
 
-    state, notes = start.first_state(description, networks)
+    state, notes, offline_steps = start.first_state(description, networks)
+    if settings.online_steps and offline_steps is not None:
+        settings = dataclasses.replace(settings, steps=max(settings.steps or 0, offline_steps))
+        description["settings"] = settings.to_json()
     has_pictures = any(spec.is_image for spec in inputs.values())
     length = RunLength.of(settings, algorithm, stats.steps, has_pictures, held_out is not None)
     if normalized:
         notes.append("The data's actions of ±1 stand for the environment's bounds")
     notes += [f"{each} Such actions are clipped to it." for each in stats.outside.values()]
-    if not settings.steps and not settings.max_seconds:
+    if length.rounds:
+        notes.append(
+            f"Making {length.rounds.first_step:,} updates on the log, and then playing "
+            f"{length.rounds.steps:,} steps"
+        )
+    elif not settings.steps and not settings.max_seconds:
         notes.append(f"Making {length.last_step:,} updates, which suits the size of the data")
     task = LearnerTask(
         algorithm, networks, data, settings.for_learners(), state, has_pictures, length
@@ -153,7 +162,7 @@ def set_up(
     if stats.ordered:
         trained_on = EpisodeSketch.of(data.holdout.training_rows(stats.table), trained_on)
     summary = lines([*_summary(data, survey, actions, settings.played), *notes])
-    return RunSetup(task, policy_spec, held_out, trained_on, description, summary)
+    return RunSetup(task, policy_spec, stats, held_out, trained_on, description, summary)
 
 
 def _build_networks(request: RunRequest, factory: NetworkFactory) -> Any:

@@ -56,6 +56,8 @@ def of_policy(
     assert stats is not None
     normalized = settings.action_scale == "normalized"
     logged = _of_data(chain, stats, expected, settings.action_space)
+    if settings.online_steps:
+        logged = _with_whole_range(logged, expected)
     _refuse_masked_actions(survey.source, plan, logged)
     model_actions, env_spec = start.actions(
         _of_model(chain, logged, survey.source),
@@ -129,6 +131,17 @@ def _of_data(chain: Chain, stats: DatasetStats, expected: Spaces, action_space: 
             spaces[name] = Space.of(False, spec.shape, "float32", low, high)
     if "action_mask" in chain.outputs:
         return _fitted_to_mask(spaces, chain.output_specs["action_mask"], bool(expected))
+    return spaces
+
+
+def _with_whole_range(logged: Spaces, expected: Spaces) -> Spaces:
+    """Online, a policy may come to need actions that the log never had."""
+    spaces = dict(logged)
+    for name, space in logged.items():
+        if not space.discrete:
+            declared = expected[name].bounds
+            low, high = np.where(np.isfinite(declared), declared, space.bounds)
+            spaces[name] = Space.of(False, space.shape, space.dtype, low, high)
     return spaces
 
 

@@ -29,6 +29,8 @@ class FirstState(NamedTuple):
 
     state: LearnerState
     notes: list[str]
+    # For a run that is about to go online: its updates on the log alone, if none are left to make.
+    offline_steps: int | None = None
 
 
 class Start:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,6 +46,20 @@ class LearnerReport:
     about: dict[str, Any] | None = None
     # With `state`, from a learner in this process: its own networks, which wait for the answer.
     networks: dict[str, nn.Module] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PlayRequest:
+    """The first learner asks for a round of online play, by the policy with these weights."""
+
+    round: int
+    state: LearnerState
+    # As in a `LearnerReport`.
+    networks: dict[str, nn.Module] | None = None
+
+
+# It answers a report with whether to stop, and a `PlayRequest` with the round's episodes.
+Listener = Callable[[LearnerReport | PlayRequest], Any]
 
 
 @dataclasses.dataclass(frozen=True)

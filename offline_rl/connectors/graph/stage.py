@@ -180,6 +180,10 @@ def model_inputs(specs: Mapping[str, Spec], conditions: Sequence[str] = ()) -> d
     """
     names = sorted(specs, key=column_names.natural_key)
     inputs = {name: specs[name] for name in names if is_model_input(name)}
+    if conditions and column_names.under(column_names.ACHIEVED_GOAL, names):
+        # The policy would follow the logger's own goal, and not the one that it is given.
+        for name in column_names.under(column_names.DESIRED_GOAL, names):
+            del inputs[name]
     for condition in conditions:
-        inputs |= {f"{condition}_{name}": specs[name] for name in column_names.under("obs", names)}
+        inputs |= {f"{condition}_{name}": specs[name] for name in column_names.of_condition(names)}
     return inputs

@@ -1,0 +1,70 @@
+"""`Goal`: the view that gives each sample a goal in hindsight, and the reward for reaching it."""
+
+import dataclasses
+
+import numpy as np
+
+from offline_rl.core.episode_arrays import Context
+from offline_rl.core.randomness import below, uniform
+from offline_rl.core.specs import Array
+from offline_rl.loader.views import Next, Picked, Samples, View, last_observation
+
+# A later goal is this many steps ahead on average, and never more than the second.
+_MEAN_AHEAD, _MOST_AHEAD = 100, 1000
+# For a critic: the shares of goals within the transition itself, and from any episode.
+_NEAR_SHARE, _ELSEWHERE_SHARE = 0.15, 0.35
+# Keys for the random numbers, apart from those of the chain's stages.
+_KIND, _AHEAD, _EPISODE, _STEP = range(2**20, 2**20 + 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal(View):
+    """A later observation of the sample's episode, which its actions did lead to.
+
+    With a `transition`, some goals come from anywhere in the data, so that a critic learns to
+    join episodes up. The batch's `reward` is then 1 for the step that reaches the goal, discounted
+    within the transition, and that step ends the episode: its `discount` is 0.
+    """
+
+    transition: Next | None = None
+    name = "goal"
+    is_condition = True
+
+    def pick(self, samples: Samples) -> Picked:
+        # A sequence keeps one goal throughout, as it does when acting.
+        present = samples.t if samples.t.ndim == 1 else samples.t[:, -1:]
+        last = last_observation(samples.entries)
+        later = np.minimum(present + _steps_ahead(samples.seeds), last)
+        if self.transition is None:
+            return Picked(samples.entries, np.broadcast_to(later, samples.t.shape), {})
+
+        kind = uniform(samples.seeds, _KIND)
+        span = samples.span if samples.t.ndim == 1 else 1
+        near = np.minimum(present + below(span + 1, samples.seeds, _AHEAD), last)
+        other_entries, other_t = _anywhere(samples)
+        is_elsewhere = kind > 1 - _ELSEWHERE_SHARE
+        entries = np.where(is_elsewhere, other_entries, samples.entries)
+        t = np.where(is_elsewhere, other_t, np.where(kind < _NEAR_SHARE, near, later))
+
+        ahead = t - samples.t
+        is_own_episode = entries["start"] == samples.entries["start"]
+        is_reached = is_own_episode & (ahead >= 0) & (ahead <= samples.span)
+        reward = np.where(is_reached, self.transition.gamma ** np.maximum(ahead - 1, 0), 0)
+        discount = np.where(is_reached, 0, self.transition.pick(samples).columns["discount"])
+        columns = {"reward": reward.astype(np.float32), "discount": discount.astype(np.float32)}
+        return Picked(entries, np.broadcast_to(t, samples.t.shape), columns)
+
+    def context(self, history: int) -> Context:
+        return Context(after=_MOST_AHEAD)
+
+
+def _steps_ahead(seeds: Array) -> Array:
+    """Geometric from 1 on, so that near goals are the commonest."""
+    exponential = -_MEAN_AHEAD * np.log(uniform(seeds, _AHEAD))
+    return np.asarray(np.minimum(1 + exponential.astype(np.int64), _MOST_AHEAD))
+
+
+def _anywhere(samples: Samples) -> tuple[Array, Array]:
+    """For each sample, any episode and any of its steps."""
+    entries = samples.all_entries[below(len(samples.all_entries), samples.seeds, _EPISODE)]
+    return entries, entries["first"] + below(entries["count"], samples.seeds, _STEP)

@@ -1,0 +1,85 @@
+"""`OnlineBatches`: a learner's batches in a run that goes on online."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from offline_rl.core import column_names
+from offline_rl.core.episode_arrays import EpisodeArrays
+from offline_rl.core.randomness import below
+from offline_rl.distributed.group import LearnerGroup
+from offline_rl.loader.batch_builder import rank_rows
+from offline_rl.loader.collation import Batch, nested
+from offline_rl.loader.loader import Loader
+from offline_rl.loader.stores.base import Cursor
+from offline_rl.loader.stores.resident import ResidentStore
+from offline_rl.training.task import LearnerTask
+
+# Beyond this share of the memory budget, the oldest play is no longer sampled.
+_BUDGET_SHARE = 0.25
+
+
+class OnlineBatches:
+    """Batches of the log, and from the first round on half of it and half of the policy's play.
+
+    The log keeps the critic from forgetting, as in RLPD (Ball et al. 2023).
+    """
+
+    def __init__(
+        self, task: LearnerTask, group: LearnerGroup, play: Callable[[int], EpisodeArrays | None]
+    ) -> None:
+        """`play` gives the episodes of a round, if it has any."""
+        assert task.length.rounds is not None
+        self._task = task
+        self._group = group
+        self._play = play
+        self._rounds = task.length.rounds
+        self._log = task.loader(group)
+        self._step = task.start.step
+        self._rounds_played = 0
+        self._played: list[EpisodeArrays] = []
+        self._own: Loader | None = None
+        # Every other row of the global batch, so that the number of learners changes nothing.
+        rows = rank_rows(task.algorithm.batch_size, group.rank, group.world)
+        self._is_own = torch.arange(rows.start, rows.stop, device=group.device) % 2 == 1
+
+    @property
+    def cursor(self) -> Cursor:
+        """The position in the log. That in the play follows from the step."""
+        return self._log.cursor
+
+    def __next__(self) -> Batch:
+        round = self._rounds.at(self._step)
+        if round >= self._rounds_played:
+            self._begin(round)
+        self._step += 1
+        if self._own is None:
+            return next(self._log)
+        logged, own = (column_names.flatten("", next(each)) for each in (self._log, self._own))
+        return nested({name: self._merged(logged[name], own[name]) for name in logged})
+
+    def _merged(self, logged: Tensor, own: Tensor) -> Tensor:
+        other_axes = [1] * (logged.ndim - 1)
+        return torch.where(self._is_own.view(-1, *other_axes), own, logged)
+
+    def _begin(self, round: int) -> None:
+        """Takes in this round's play, and in a resumed run that of the earlier ones."""
+        task, group = self._task, self._group
+        self._played += filter(None, map(self._play, range(self._rounds_played, round + 1)))
+        self._rounds_played = round + 1
+        room = _BUDGET_SHARE * task.data.memory.budget
+        while len(self._played) > 1 and sum(each.nbytes for each in self._played) > room:
+            del self._played[0]
+        arrays = EpisodeArrays.concat(self._played)
+        batch_size = task.algorithm.batch_size
+        self._own = Loader(
+            ResidentStore(arrays, task.batch_plan.sample_spec, group.device, group.on_device),
+            task.batch_plan,
+            batch_size,
+            seed=int(below(2**62, task.settings.seed, round, 1)[0]),
+            rank=group.rank,
+            world_size=group.world,
+            device=group.device,
+            cursor={"position": (self._step - self._rounds.start_of(round)) * batch_size},
+        )
