@@ -37,6 +37,7 @@ _MODULE_OF = {
     "TD3BC": "algorithms.td3bc",
     "ReBRAC": "algorithms.rebrac",
     "Flow": "algorithms.flow",
+    "FlowQ": "algorithms.flowq",
     "train": "training.run",
     "sweep": "training.sweeping",
     "Scaling": "distributed.scaling",
@@ -55,10 +56,10 @@ _MODULE_OF = {
 }
 __all__ = [
     "BC", "CQL", "IQL", "MARWIL", "TD3BC", "Algorithm", "Auto", "DataError", "Dataset", "Episode",
-    "EpisodeBuffer", "Flow", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC", "Scaling",
-    "TrainingError", "UserError", "batches", "compare", "evaluate", "evaluate_offline", "export",
-    "from_arrays", "from_episodes", "from_ray", "init_ray", "inspect", "load_policy", "make_env",
-    "mix", "prepare", "read", "record", "register_format", "sweep", "train",
+    "EpisodeBuffer", "Flow", "FlowQ", "Format", "Model", "OfflineRLWarning", "Policy", "ReBRAC",
+    "Scaling", "TrainingError", "UserError", "batches", "compare", "evaluate", "evaluate_offline",
+    "export", "from_arrays", "from_episodes", "from_ray", "init_ray", "inspect", "load_policy",
+    "make_env", "mix", "prepare", "read", "record", "register_format", "sweep", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from offline_rl.algorithms.bc import BC
     from offline_rl.algorithms.cql import CQL
     from offline_rl.algorithms.flow import Flow
+    from offline_rl.algorithms.flowq import FlowQ
     from offline_rl.algorithms.iql import IQL
     from offline_rl.algorithms.marwil import MARWIL
     from offline_rl.algorithms.rebrac import ReBRAC

@@ -12,6 +12,7 @@ from offline_rl.core.serialization import Configurable
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.value_units import ValueUnits
 
 Networks = Mapping[str, Any]
 
@@ -55,6 +56,11 @@ class Algorithm(Configurable):
         """
         return {}
 
+    @property
+    def _improves(self) -> bool:
+        """Whether it uses rewards, so that being like the log is not its aim."""
+        return "reward" in self.needs().get("columns", ())
+
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         """Creates the networks, by name. One must be called `policy`."""
         return {"policy": make.policy()}
@@ -67,12 +73,9 @@ class Algorithm(Configurable):
         """The names of the value networks, or of the Q networks, whose mean is `Policy.values`."""
         return ()
 
-    def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
-        """The scale and the shift that turn those networks' outputs into sums of rewards.
-
-        `state` is the networks' `state_dict`.
-        """
-        return 1 / getattr(self, "reward_scale", 1), 0
+    def value_units(self, state: Mapping[str, Tensor]) -> ValueUnits:
+        """Turns those networks' outputs into sums of rewards. `state` is their `state_dict`."""
+        return ValueUnits(1 / getattr(self, "reward_scale", 1), 0)
 
     def learning_rate(self, network: str) -> float:
         """The learning rate for the network of this name."""
@@ -134,6 +137,12 @@ class UpdateContext:
     def mean(self, values: Tensor) -> Tensor:
         """The mean over the global batch, without padding. It carries no gradient."""
         return self.group.sum(self.share(values.detach()))
+
+    def max(self, values: Tensor) -> Tensor:
+        """The largest over the global batch, without padding. It carries no gradient."""
+        if self.mask is not None:
+            values = torch.where(self.mask, values, -torch.inf)
+        return self.group.max(values.detach().amax())
 
     def uniform(self, *shape: int) -> Tensor:
         """Random numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""

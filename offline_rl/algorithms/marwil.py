@@ -19,6 +19,7 @@ from offline_rl.algorithms.scales import (
 )
 from offline_rl.core.errors import UserError, require_choice, require_positive
 from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.value_units import ValueUnits
 
 _BETA = 2.0
 # A rare choice wins only once its weight makes up for being rare, while an amount moves with any.
@@ -101,14 +102,14 @@ class MARWIL(Algorithm):
     def critics(self) -> tuple[str, ...]:
         return ("value",)
 
-    def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+    def value_units(self, state: Mapping[str, Tensor]) -> ValueUnits:
         if self._is_learned:
             return RewardUnits(None).to_values(state)
         mean, variance = (
             float(state[f"{name}.total"] / state[f"{name}.weight"].clamp(min=self.scale_rate))
             for name in ("return_mean", "return_variance")
         )
-        return math.sqrt(variance), mean
+        return ValueUnits(math.sqrt(variance), mean)
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         policy = nets["policy"](batch)

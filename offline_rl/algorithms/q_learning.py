@@ -10,6 +10,7 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.scales import RewardUnits
 from offline_rl.core.errors import require_positive
 from offline_rl.models.networks import NetworkFactory
+from offline_rl.models.value_units import ValueUnits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class QLearning(Algorithm):
     def critics(self) -> tuple[str, ...]:
         return ("q1", "q2")
 
-    def value_units(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
+    def value_units(self, state: Mapping[str, Tensor]) -> ValueUnits:
         return self._units().to_values(state)
 
     def _units(self) -> RewardUnits:

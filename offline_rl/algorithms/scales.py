@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import RunningMean, UpdateContext
 from offline_rl.models.networks import Batch
+from offline_rl.models.value_units import ValueUnits
 
 TINY = 1e-30
 # What is true of the data is averaged over the whole run, and what the networks change is not.
@@ -49,23 +50,23 @@ class RewardUnits(nn.Module):
         ending = 1 - batch["discount"]
         self.means["reward"](step.mean(reward))
         self.means["ending"](step.mean(ending))
-        centred = reward - ending * self._level()
+        centred = reward - ending * self.level()
         # Where all rewards are equal, the second term keeps rounding errors small.
         self.means["square"](step.mean(centred**2 + 1e-8 * reward**2))
-        return centred / self._size()
+        return centred / self.size()
 
-    def to_values(self, state: Mapping[str, Tensor]) -> tuple[float, float]:
-        """The scale and the shift from a critic's output to a value, with the means in `state`."""
+    def to_values(self, state: Mapping[str, Tensor]) -> ValueUnits:
+        """From a critic's output to a value, with the means in `state`."""
         if self.scale is not None:
-            return 1 / self.scale, 0
+            return ValueUnits(1 / self.scale, 0)
         self.load_state_dict({name: state[f"units.{name}"] for name in self.state_dict()})
-        return float(self._size()), float(self._level())
+        return ValueUnits(float(self.size()), float(self.level()))
 
-    def _level(self) -> Tensor:
+    def level(self) -> Tensor:
         level: Tensor = self.means["reward"]() / self.means["ending"]().clamp(min=1e-4)
         return level
 
-    def _size(self) -> Tensor:
+    def size(self) -> Tensor:
         size: Tensor = (self.means["square"]() + TINY).sqrt()
         return size
 

@@ -61,6 +61,12 @@ class LearnerGroup:
             dist.all_reduce(values)
         return values
 
+    def max(self, values: Tensor) -> Tensor:
+        if self.connected:
+            values = values.clone()
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:
         """Sums the gradients over the learners. A weight that none of them used keeps no gradient.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.models.networks import Network, QNetwork
+from offline_rl.models.value_units import ValueUnits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +16,7 @@ class Critic:
     """The mean of some value networks, or of some Q networks, in the units of the rewards."""
 
     networks: Mapping[str, Network]
-    # A value is `scale * output + shift`.
-    scale: float
-    shift: float
+    units: ValueUnits
 
     def values(self, outputs: Mapping[str, Any], chosen: Any, mask: Tensor | None) -> Tensor:
         """`[N, choices]` for Q networks over one discrete action, and otherwise `[N]`.
@@ -26,7 +25,7 @@ class Critic:
         that `mask` forbids has the value NaN.
         """
         each = [_values(self.networks[name], outputs[name], chosen) for name in self.networks]
-        values = self.scale * torch.stack(each).mean(0) + self.shift
+        values = self.units.of(torch.stack(each).mean(0))
         if values.ndim == 1 or mask is None:
             return values
         return values.masked_fill(mask == 0, torch.nan)

@@ -33,10 +33,11 @@ from offline_rl.models import saving
 from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.config import Model
 from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors, evaluating
+from offline_rl.models.value_units import ValueUnits
 from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
-# Among a checkpoint's tensors: the scale and the shift that give a critic's values their units.
+# Among a checkpoint's tensors: the fields of the critic's `ValueUnits`.
 CRITIC_UNITS = "critic_units"
 
 
@@ -104,7 +105,7 @@ class PolicySpec:
         critic = None
         if self.critics:
             critics = {name: networks[name] for name in self.critics}
-            critic = Critic(critics, *tensors[CRITIC_UNITS].tolist())
+            critic = Critic(critics, ValueUnits(*tensors[CRITIC_UNITS].tolist()))
         return self._acting_with(chain, {name: networks[name] for name in self.networks}, critic)
 
     @contextlib.contextmanager

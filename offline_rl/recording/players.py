@@ -82,7 +82,7 @@ class Player:
         return Decision(action, math.log(max(prob, sys.float_info.min)))
 
     def _choose(self, obs: Any, reward: float, info: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The actor's action by column name, and the distribution of a sampled one, if it has one."""
+        """The actor's action by column name, and any distribution that it was drawn from."""
         if not self._is_trained:
             return self._as_columns(self._actor(obs)), None
         policy = self._actor

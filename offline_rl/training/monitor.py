@@ -279,7 +279,7 @@ class RunMonitor:
             self._folder.prune(self.state.step, self._settings.keep, kept)
 
     def _selection(self) -> Selection:
-        improves = "reward" in self._setup.task.algorithm.needs().get("columns", ())
+        improves = self._setup.task.algorithm._improves
         return Selection(self._logs.records, set(self._folder.steps()), improves)
 
     @contextlib.contextmanager

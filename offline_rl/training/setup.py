@@ -63,7 +63,8 @@ class RunSetup:
         tensors = {name: each for name, each in state.tensors.items() if name.startswith(prefixes)}
         if spec.critics:
             units = self.task.algorithm.value_units(with_prefix_removed("networks.", state.tensors))
-            tensors[CRITIC_UNITS] = torch.tensor(units) / fitted_scale(chain.stages.values())
+            units = units.divided_by(fitted_scale(chain.stages.values()))
+            tensors[CRITIC_UNITS] = torch.tensor(units, dtype=torch.float64)
         return tensors | stats_to_tensors(chain.stats)
 
     def policy(self, state: LearnerState) -> Policy:

@@ -48,7 +48,7 @@ def validate(
     per_step = collections.defaultdict(list)
     for batch in itertools.islice(loader, batches):
         terms = _terms(policy._actor, batch, generator)
-        if task.algorithm._from_data and serialization.is_ours(type(task.algorithm)):
+        if task.algorithm._improves and serialization.is_ours(type(task.algorithm)):
             terms |= _algorithm_s_error(task.algorithm, networks, batch, next(iter(terms.values())))
         for name, values in terms.items():
             per_step[f"val_{name}"].append(values[batch["mask"]] if seq_len else values)

@@ -1,0 +1,86 @@
+"""FlowQ: QC-IFQL of Li et al. 2025, "Reinforcement Learning with Action Chunking"."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Networks, UpdateContext
+from offline_rl.algorithms.bounded import BoundedValues
+from offline_rl.algorithms.flow import Flow
+from offline_rl.core.errors import require_positive, require_within
+from offline_rl.models.action_rules import ActionRule, BestOf
+from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.value_units import ValueUnits
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowQ(Flow):
+    """A flow proposes chunks like the logged ones, and a critic chooses the best of them.
+
+    The critic is learned as in IQL, with a whole chunk as one action.
+
+    Args:
+        gamma: The discount for one step, not for one chunk.
+        expectile: From 0.5, the data's own value, towards 1, that of its best chunks.
+        proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
+        target_rate: How far the target network follows after each update.
+    """
+
+    blocks: int = 1
+    gamma: float = 0.99
+    expectile: float = 0.9
+    proposals: int = 32
+    target_rate: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(0, 0.9999, gamma=self.gamma)
+        require_within(0.5, 0.9999, expectile=self.expectile)
+        require_positive(proposals=self.proposals, target_rate=self.target_rate)
+
+    def needs(self) -> dict[str, Any]:
+        return {"columns": ["reward"], "n_step": "chunk", "gamma": self.gamma}
+
+    def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
+        make.require_continuous("FlowQ", instead="IQL")
+        value = make.value()
+        return super().networks(make) | {
+            "q": make.q(),
+            "value": value,
+            "value_target": make.lagged(value, self.target_rate),
+            "bounds": BoundedValues(),
+        }
+
+    def action_rule(self) -> ActionRule:
+        return BestOf(self.proposals, ("q",))
+
+    def critics(self) -> tuple[str, ...]:
+        return ("q",)
+
+    def value_units(self, state: Mapping[str, Tensor]) -> ValueUnits:
+        return BoundedValues().to_values(state, "bounds")
+
+    def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
+        # The critic sees a chunk's padding at an episode's end, so the flow must propose it too.
+        flow_loss = super().loss(nets, {**batch, "chunk_mask": None}, step)["loss"]
+
+        link, reward = nets["bounds"](batch, step)
+        q = nets["q"](batch, batch["action"])
+        value = nets["value"](batch)
+        with torch.no_grad():
+            td_target = reward + batch["discount"] * link.share(nets["value_target"](batch, "next"))
+            weight = link.weight(value, step)
+        q_loss = weight * link.divergence(q, td_target)
+        expectile_weight = torch.where(q > value, self.expectile, 1 - self.expectile)
+        value_loss = weight * expectile_weight * link.divergence(value, link.share(q.detach()))
+        return {
+            "loss": flow_loss + q_loss + value_loss,
+            "policy_loss": flow_loss,
+            "q_loss": q_loss,
+            "value_loss": value_loss,
+            "q": q,
+            "error": flow_loss + q_loss,
+        }
