@@ -13,6 +13,7 @@ with importing:
     from offline_rl.connectors.builtin.history import PrevActionReward, StateColumns
     from offline_rl.connectors.builtin.observations import (
         DecodePNG,
+        FourierFeatures,
         FrameStack,
         NormalizeObs,
         OneHot,
@@ -34,6 +35,7 @@ __all__ = [
     "EmbedImage",
     "EmbedText",
     "Fitted",
+    "FourierFeatures",
     "FrameStack",
     "NormalizeObs",
     "OneHot",

@@ -82,7 +82,7 @@ class DatasetStats:
     table: Columns
     ordered: bool
     size: DataSize
-    # For actions and Discrete observations.
+    # For actions, rewards and Discrete observations.
     ranges: dict[str, ValueRange] = dataclasses.field(default_factory=dict)
     not_finite: dict[str, Finding] = dataclasses.field(default_factory=dict)
     # Actions that are outside their declared space.
@@ -172,11 +172,11 @@ class DatasetStats:
             self.not_finite[name] = _finding(block, name, not_finite, "holds NaN or infinity.")
         root = column_names.root(name)
         is_discrete_obs = root == "obs" and column.ndim == 1 and column.dtype.kind in "iu"
-        if not (root == "action" or is_discrete_obs) or not_finite.all():
+        if not (root in ("action", "reward") or is_discrete_obs) or not_finite.all():
             return
         rows = column.reshape(len(column), -1)
         self.ranges[name] = _range_of(rows[~not_finite] if not_finite.any() else rows)
-        if is_discrete_obs or space is None or space.discrete:
+        if root != "reward" and (is_discrete_obs or space is None or space.discrete):
             self._count_values(name, column[~not_finite])
         if root == "action" and space is not None and space.size == rows.shape[1]:
             outside = _outside(rows, space) & ~not_finite

@@ -9,10 +9,10 @@ from offline_rl.core.randomness import below, uniform
 from offline_rl.core.specs import Array
 from offline_rl.loader.views import Next, Picked, Samples, View, last_observation
 
-# A later goal is this many steps ahead on average, and never more than the second.
+# In a long episode, a later goal is this many steps ahead on average, and at most.
 _MEAN_AHEAD, _MOST_AHEAD = 100, 1000
 # For a critic: the shares of goals within the transition itself, and from any episode.
-_NEAR_SHARE, _ELSEWHERE_SHARE = 0.15, 0.35
+_NEAR_SHARE, _ELSEWHERE_SHARE = 0.1, 0.5
 # Keys for the random numbers, apart from those of the chain's stages.
 _KIND, _AHEAD, _EPISODE, _STEP = range(2**20, 2**20 + 4)
 
@@ -34,7 +34,7 @@ class Goal(View):
         # A sequence keeps one goal throughout, as it does when acting.
         present = samples.t if samples.t.ndim == 1 else samples.t[:, -1:]
         last = last_observation(samples.entries)
-        later = np.minimum(present + _steps_ahead(samples.seeds), last)
+        later = present + _steps_ahead(samples.seeds, last - present)
         if self.transition is None:
             return Picked(samples.entries, np.broadcast_to(later, samples.t.shape), {})
 
@@ -58,10 +58,12 @@ class Goal(View):
         return Context(after=_MOST_AHEAD)
 
 
-def _steps_ahead(seeds: Array) -> Array:
-    """Geometric from 1 on, so that near goals are the commonest."""
-    exponential = -_MEAN_AHEAD * np.log(uniform(seeds, _AHEAD))
-    return np.asarray(np.minimum(1 + exponential.astype(np.int64), _MOST_AHEAD))
+def _steps_ahead(seeds: Array, left: Array) -> Array:
+    """Geometric from 1 to the steps `left`, so that near goals are the commonest."""
+    geometric = (-_MEAN_AHEAD * np.log(uniform(seeds, _AHEAD))).astype(np.int64)
+    # The remainder is geometric too. Cutting it off would make most of a short episode's goals
+    # its last step.
+    return np.asarray(np.minimum(1 + geometric % left.clip(1, _MOST_AHEAD), left))
 
 
 def _anywhere(samples: Samples) -> tuple[Array, Array]:

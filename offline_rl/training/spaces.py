@@ -28,6 +28,8 @@ from offline_rl.training import agreeing
 from offline_rl.training.settings import Settings
 from offline_rl.training.start import Start
 
+_NEARLY_WHOLE = 0.98
+
 
 def declared_by(settings: Settings, source: Source) -> Spaces:
     """The environment's spaces, or else those that the data stores."""
@@ -141,7 +143,9 @@ def _with_whole_range(logged: Spaces, expected: Spaces) -> Spaces:
         if not space.discrete:
             declared = expected[name].bounds
             low, high = np.where(np.isfinite(declared), declared, space.bounds)
-            spaces[name] = Space.of(False, space.shape, space.dtype, low, high)
+            # A range that is nearly whole stays, so that a finished run's weights still fit it.
+            if (np.ptp(space.bounds, axis=0) < _NEARLY_WHOLE * (high - low)).any():
+                spaces[name] = Space.of(False, space.shape, space.dtype, low, high)
     return spaces
 
 

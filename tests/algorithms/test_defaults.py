@@ -12,6 +12,8 @@ from offline_rl.distributed.group import LearnerGroup
 
 CASES = [(kind, True) for kind in (orl.MARWIL, orl.IQL, orl.CQL)]
 CASES += [(kind, False) for kind in (orl.MARWIL, orl.IQL, orl.CQL, orl.TD3BC, orl.ReBRAC)]
+CASES += [(orl.FlowQ, False)]
+ACTING = ("networks.policy.", "networks.q.")
 SMALL = orl.Model(hidden=(32, 32))
 NEW = np.random.default_rng(1).uniform(-1, 1, (200, 2))
 
@@ -36,7 +38,7 @@ def test_the_unit_of_the_rewards_changes_no_weight_beyond_rounding(kind, is_disc
     for unit in (0.001, 1000):
         train(kind(), logs(is_discrete, unit), tmp_path / str(unit), steps=12, model=SMALL)
         saved = saved_tensors(tmp_path / str(unit))
-        weights.append([saved[name].flatten() for name in saved if "networks.policy." in name])
+        weights.append([saved[name].flatten() for name in saved if name.startswith(ACTING)])
     # Twelve updates move a weight by up to 0.012.
     assert (torch.cat(weights[0]) - torch.cat(weights[1])).abs().mean() < 1e-5
 

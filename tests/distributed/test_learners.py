@@ -45,6 +45,10 @@ for name, algorithm, model, data in [
 mixed = orl.mix(orl.read(pendulum).split(0.5), [3, 1])
 chunks = {"chunk": 4, "ema": 0.9, "steps": 25, "model": tiny, "device": "cpu"}
 orl.train(orl.Flow(batch_size=32, width=16, draws=2), mixed, out=f"{out}/flow", **chunks)
+flowq = orl.FlowQ(batch_size=32, width=16)
+orl.train(flowq, orl.read(pendulum), out=f"{out}/goals", goals=True, **chunks)
+online = {"env": "Pendulum-v1", "online_steps": 200, "updates_per_step": 0.05, "eval_episodes": 1}
+orl.train(flowq, orl.read(pendulum), out=f"{out}/online", **online, **chunks)
 
 def on_frames(out, **settings):
     cnn = orl.Model(convs=((4, 4, 4),), hidden=(8,))

@@ -23,6 +23,8 @@ CASES = [
     (orl.TD3BC, False, {}),
     (orl.ReBRAC, False, {}),
     (orl.Flow, False, {"chunk": 3, "ema": 0.9}),
+    (orl.FlowQ, False, {"chunk": 3, "ema": 0.9}),
+    (orl.FlowQ, False, {"goals": True}),
 ]
 
 

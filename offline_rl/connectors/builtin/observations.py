@@ -201,6 +201,25 @@ class NormalizeObs(Fitted):
 
 
 @dataclasses.dataclass(frozen=True)
+class FourierFeatures(Connector):
+    """Adds the sine and the cosine of each feature times each of `frequencies`.
+
+    An MLP is slow to learn what changes within a small part of a feature's range, such as where a
+    wall begins (Tancik et al. 2020). Put it after `NormalizeObs`.
+    """
+
+    frequencies: tuple[float, ...] = (2, 5)
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        features = obs.float().reshape(obs.shape[0], -1)
+        angles = torch.cat([frequency * features for frequency in self.frequencies], 1)
+        return torch.cat([features, angles.sin(), angles.cos()], 1)
+
+    def _suits(self, name: str, spec: Spec) -> bool:
+        return spec.is_float and not spec.is_image and super()._suits(name, spec)
+
+
+@dataclasses.dataclass(frozen=True)
 class OneHot(Fitted):
     """One feature for each whole number in the data's range. Others give all zeros."""
 

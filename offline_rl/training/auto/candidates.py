@@ -1,21 +1,27 @@
 """The algorithms that `Auto` tries on some data."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
+
+import numpy as np
 
 from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.flow import Flow
+from offline_rl.algorithms.flowq import FlowQ
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.rebrac import ReBRAC
 from offline_rl.core import column_names
+from offline_rl.core.episodes import Episodes
+from offline_rl.core.errors import UserError
+from offline_rl.core.specs import Array
 from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats
 from offline_rl.models.config import Model
 from offline_rl.training.length import usual_updates
+from offline_rl.training.settings import Settings
 
 CLONE = "BC"
 # From this many steps on, noise limits what is learned, and larger batches average it away.
@@ -25,7 +31,7 @@ _DEEP_LOG = 500_000
 # Episodes that all end, in this many steps on average, need no discount.
 _SHORT_EPISODE = 30
 # In longer ones than this, targets of several steps carry a late outcome back to its cause sooner.
-_LONG_EPISODE = 100
+_LONG_EPISODE, _LONG_STEP = 100, 5
 
 
 class Facts(NamedTuple):
@@ -34,6 +40,12 @@ class Facts(NamedTuple):
     all_end: bool
     has_rewards: bool
     has_pictures: bool
+    # Whether the rewards have just two values, as a label of success does.
+    has_label: bool
+
+    @property
+    def is_long(self) -> bool:
+        return self.steps >= _LONG_EPISODE * self.episodes
 
     @property
     def trial_share(self) -> float:
@@ -42,8 +54,9 @@ class Facts(NamedTuple):
 
     @staticmethod
     def of(source: Source) -> "Facts":
-        of_block = functools.partial(DatasetStats.of, spaces={}, fills=True)
-        stats = DatasetStats.merge(source.map(of_block, source.request(frozenset(["reward"]))))
+        request = source.request(frozenset(["reward"]))
+        all_stats, rewards = zip(*source.map(_of_block, request), strict=True)
+        stats = DatasetStats.merge(all_stats)
         specs = source.schema.specs
         observed = [specs[name] for name in column_names.under("obs", specs)]
         return Facts(
@@ -52,7 +65,14 @@ class Facts(NamedTuple):
             all_end=bool(stats.table["terminated"].all()),
             has_rewards="reward" in specs and bool(stats.table["return"].any()),
             has_pictures=any(each.is_image or each.is_channels_last_image for each in observed),
+            has_label=len(np.unique(np.concatenate(rewards))) == 2,
         )
+
+
+def _of_block(block: Episodes) -> tuple[DatasetStats, Array]:
+    """Its statistics, and up to three of its distinct rewards."""
+    rewards = np.unique(block.columns.get("reward", []))[:3]
+    return DatasetStats.of(block, spaces={}, fills=True), rewards
 
 
 class Candidate(NamedTuple):
@@ -61,37 +81,47 @@ class Candidate(NamedTuple):
     model: Model | None
     # For the whole of the data.
     updates: int
+    chunk: int | None = None
 
 
-def for_data(auto: Auto, facts: Facts) -> dict[str, Candidate]:
+def for_data(auto: Auto, facts: Facts, settings: Settings) -> dict[str, Candidate]:
     """By name, with the clone first. One that does not suit the actions will refuse them."""
     defaults = dataclasses.asdict(Auto())
     chosen = {name: own for name, own in dataclasses.asdict(auto).items() if own != defaults[name]}
     hidden = (128, 128) if facts.steps < _DEEP_LOG else (128, 128, 128)
     model = None if facts.has_pictures else Model(hidden=hidden)
     found = {}
-    for name, algorithm in _algorithms(facts).items():
+    for name, algorithm in _algorithms(facts, settings).items():
+        if settings.online_steps and not algorithm._improves:
+            continue
         updates = usual_updates(facts.steps, facts.has_pictures)
         # A critic that its policy climbs needs many updates more than it needs large ones.
         if facts.steps >= _LARGE_LOG and not facts.has_pictures and name != "ReBRAC":
             algorithm = dataclasses.replace(algorithm, batch_size=_LARGE_BATCH, lr=2e-3)
             updates //= 3
-        found[name] = Candidate(dataclasses.replace(algorithm, **chosen), model, updates)
+        chunk = _LONG_STEP if name == "FlowQ" and facts.is_long else None
+        found[name] = Candidate(dataclasses.replace(algorithm, **chosen), model, updates, chunk)
+    if not found:
+        raise UserError("This log has no rewards to go on from. Add --goals, or no --online-steps.")
     return found
 
 
-def _algorithms(facts: Facts) -> dict[str, Algorithm]:
+def _algorithms(facts: Facts, settings: Settings) -> dict[str, Algorithm]:
+    if settings.goals:
+        return {CLONE: BC(), "Flow": Flow(), "IQL": IQL(), "FlowQ": FlowQ()}
     if not facts.has_rewards:
         return {CLONE: BC(), "BC-with-decay": BC(weight_decay=0.3), "Flow": Flow()}
     is_short = facts.all_end and facts.steps <= _SHORT_EPISODE * facts.episodes
-    is_long = facts.steps >= _LONG_EPISODE * facts.episodes
     algorithms: dict[str, Algorithm] = {
         CLONE: BC(),
         "MARWIL": MARWIL(),
         "IQL": IQL(gamma=1) if is_short else IQL(),
-        "ReBRAC": ReBRAC(n_step=5) if is_long else ReBRAC(),
+        "ReBRAC": ReBRAC(n_step=_LONG_STEP) if facts.is_long else ReBRAC(),
     }
     if not is_short:
         # It stays near the better episodes, so a log can judge it where it cannot the others.
         algorithms["MARWIL-with-lapses"] = MARWIL(lapses=True)
+    # Its proposals make it slow to judge on a log, so there it is tried only where others are weak.
+    if settings.env is not None or settings.chunk or facts.has_label:
+        algorithms["FlowQ"] = FlowQ()
     return algorithms

@@ -49,7 +49,8 @@ def train_best(
     source = source_of(data)
     source.limit_to(Budget(budget_bytes(settings.memory_budget)), may_use_disk=True)
     # Otherwise only cloning could be trained, and would win unopposed.
-    source.stop_if_in_doubt(EVERY_DOUBT if "reward" in source.schema.specs else ["steps"])
+    uses_rewards = "reward" in source.schema.specs and not settings.goals
+    source.stop_if_in_doubt(EVERY_DOUBT if uses_rewards else ["steps"])
 
     with folder.owned():
         if replaces and given.get("warm_start") is not None:
@@ -59,7 +60,7 @@ def train_best(
         record = record or _new_record(auto, data, given, settings)
         folder.write_json(RECORD, record)
         search = Search(train, data, folder, given, settings, tell)
-        found = candidates.for_data(auto, search.facts)
+        found = candidates.for_data(auto, search.facts, settings)
         if "updates" not in record:
             record["updates"] = search.updates(found, began)
             folder.write_json(RECORD, record)
@@ -71,7 +72,9 @@ def train_best(
     tell(f"Auto chose {judgement.chosen}. {judgement.why} See {joined(folder.name, REPORT)}")
     winner = found[judgement.chosen]
     arguments = trials.arguments_for(winner, given)
-    if settings.max_seconds:
+    if settings.max_seconds and settings.online_steps:
+        arguments["max_seconds"] = max(1, settings.max_seconds - (time.monotonic() - began))
+    elif settings.max_seconds:
         # The budget has set its length. Cut short, it would not be the policy that was judged.
         arguments["max_seconds"] = None
     elif judgement.chosen == CLONE and not settings.steps:

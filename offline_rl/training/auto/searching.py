@@ -25,7 +25,7 @@ REPORT = "report.html"
 # These are for the final run alone.
 _FINAL_ONLY = (
     "steps", "max_seconds", "stop_return", "num_learners", "scaling", "eval_every", "eval_parallel",
-    "callback", "progress",
+    "online_steps", "callback", "progress",
 )  # fmt: skip
 _PILOT_UPDATES = 60
 # The share of a time budget that goes on updates, and the most that it may multiply them by.
@@ -61,7 +61,7 @@ class Search:
         """What each candidate's trials train on. There are none if nothing could judge them."""
         if self._settings.env is not None:
             return [None]
-        if self.facts.episodes < FEWEST_EPISODES:
+        if self.facts.episodes < FEWEST_EPISODES or self._settings.goals:
             return []
         if not self.facts.has_rewards:
             return [(0.8, 0)]
@@ -137,15 +137,15 @@ class Search:
                 self._refusals[trial.name] = outcome
             else:
                 metrics[trial.name] = outcome
-        if CLONE in self._refusals:
-            raise UserError(self._refusals[CLONE])
+        if CLONE in self._refusals or (planned and metrics.keys() <= self._refusals.keys()):
+            raise UserError(self._refusals[planned[0].name])
         return {name: each for name, each in metrics.items() if name not in self._refusals}
 
     def _judge(self, policies: judging.Policies) -> Judgement:
         settings = self._settings
         if not policies:
-            why = f"Judging others needs an environment, or {FEWEST_EPISODES} whole episodes."
-            return Judgement(CLONE, why, {})
+            otherwise = "" if settings.goals else f", or {FEWEST_EPISODES} whole episodes"
+            return Judgement(CLONE, f"Judging others needs an environment{otherwise}.", {})
         if settings.env is not None:
             return judging.in_env(policies, settings.env, settings.seed, self._progress)
         if self.facts.has_rewards:

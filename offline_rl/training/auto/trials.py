@@ -32,7 +32,8 @@ def arguments_for(candidate: Candidate, given: Mapping[str, Any]) -> dict[str, A
     decayed = dataclasses.replace(algorithm, decay_steps=algorithm.decay_steps or candidate.updates)
     has_own_model = given.get("model") is not None or given.get("warm_start") is not None
     model = {} if has_own_model else {"model": candidate.model}
-    return {**given, **model, "algorithm": decayed, "steps": candidate.updates}
+    chunk = {"chunk": given.get("chunk") or candidate.chunk}
+    return {**given, **model, **chunk, "algorithm": decayed, "steps": candidate.updates}
 
 
 def run_all(

@@ -1,0 +1,147 @@
+"""FlowQ, its bounded values, and the algorithms that take goals."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import assert_same_weights, resume, train
+from playgrounds import Home, Reach, RoboticsReach, Wanderer
+
+import offline_rl as orl
+from offline_rl.algorithms.base import UpdateContext
+from offline_rl.algorithms.bounded import BoundedValues
+from offline_rl.distributed.group import LearnerGroup
+
+MODEL = orl.Model(hidden=(64, 64))
+QUICK = {"lr": 3e-3, "decay_steps": 800, "batch_size": 128}
+FLOW = {"width": 32, "blocks": 1, "euler_steps": 5, **QUICK}
+
+
+def wandering(env, folder, steps=12_000):
+    orl.record(env, folder, policy=Wanderer(), steps=steps)
+    return orl.read(folder)
+
+
+@pytest.fixture(scope="module")
+def walks(tmp_path_factory):
+    return wandering(Reach, tmp_path_factory.mktemp("walks") / "log")
+
+
+def test_a_success_label_is_enough_to_beat_the_log_and_values_are_true(tmp_path):
+    data = wandering(Home, tmp_path / "log")
+    assert np.mean([each.terminated for each in data]) < 0.2
+    train(orl.FlowQ(gamma=0.9, **FLOW), data, tmp_path / "run", model=MODEL, chunk=3, steps=800)
+    policy = orl.load_policy(tmp_path / "run")
+    assert orl.evaluate(policy, Home, episodes=32)["success_rate"] > 0.9
+    near, far = policy.values(np.float32([[0.2, 0], [1, 1]]))
+    # At best, they are one step and nine steps away.
+    assert 0.8 < near <= 1 and 0.01 < far < 0.9**7
+
+    rng = np.random.default_rng(0)
+    obs, noise = (
+        np.float32(rng.uniform(-1, 1, (50, 2))),
+        np.float32(rng.normal(size=(50, 32, 3, 2))),
+    )
+    signature = orl.export(policy, tmp_path / "policy.onnx")
+    inputs = {n: np.zeros((50, *s["shape"]), s["dtype"]) for n, s in signature["inputs"].items()}
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (exported,) = session.run(["action"], inputs | {"obs": obs, "noise": noise})
+    policy.reset()
+    assert np.isclose(exported, policy.act(obs, noise=noise), atol=1e-4).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    "rewards", [[0, 0, 1], [-1, -1, 0], [3e4, -2e4, 1e3], [1e-4, 5e-4, 3e-4], [0, 0, 0], [7, 7, 7]]
+)
+def test_shares_give_back_the_true_values(rewards):
+    bounds, discounts = BoundedValues(), torch.tensor([0.5, 0.5, 0])
+    batch = {"reward": torch.tensor(rewards).float(), "discount": discounts}
+    link, shares = bounds(batch, UpdateContext(LearnerGroup(torch.device("cpu")), (3,)))
+    share = shares @ torch.tensor([1, 0.5, 0.25]).double()
+    assert 0 <= share <= 1
+    output = (share.logit(1e-12) - link.offset) / link.slope
+    assert link.divergence(output, share) == pytest.approx(0, abs=1e-5)
+    assert link.divergence(output + 30, share) > link.divergence(output, share)
+    value = bounds.to_values(bounds.state_dict(prefix="b."), "b").of(output)
+    assert value == pytest.approx(np.dot(rewards, [1, 0.5, 0.25]), rel=1e-4, abs=1e-9)
+
+
+@pytest.mark.parametrize("settings", [{"chunk": 3, "ema": 0.9}, {"goals": True}])
+def test_resuming_is_exact(tmp_path, walks, settings):
+    train(orl.FlowQ(**FLOW), walks, tmp_path / "whole", steps=8, **settings)
+    train(orl.FlowQ(**FLOW), walks, tmp_path / "parts", steps=3, **settings)
+    resume(tmp_path / "parts", steps=8, progress=False)
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("goals", [False, True])
+def test_it_chooses_from_pictures(tmp_path, goals):
+    """A bright half shows the side that the point is on. The reward is for moving right."""
+    rng = np.random.default_rng(0)
+    sides = rng.integers(2, size=(300, 2))
+    pictures = np.zeros((300, 2, 8, 8, 3), np.uint8)
+    pictures[sides == 0, :, :4] = pictures[sides == 1, :, 4:] = 255
+    actions = np.float32(2 * sides[:, 1:] - 1) * rng.uniform(0.5, 1, (300, 1))
+    ends = np.ones(300, bool)
+    data = orl.from_arrays(
+        pictures[:, 0], actions, sides[:, 1], next_obs=pictures[:, 1], terminated=ends
+    )
+    model = orl.Model(convs=((8, 4, 4),), hidden=(32,))
+    policy = train(orl.FlowQ(**FLOW), data, tmp_path, model=model, steps=200, goals=goals).policy
+    moves = sides[:, 0] != sides[:, 1]
+    chosen = policy.act(pictures[moves, 0], **({"goal": pictures[moves, 1]} if goals else {}))
+    assert ((chosen[:, 0] > 0) == (sides[moves, 1] if goals else 1)).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "chunk", "least"),
+    [
+        (orl.BC(**QUICK), None, 0.6),
+        (orl.Flow(**FLOW), 2, 0.3),
+        (orl.IQL(gamma=0.9, **QUICK), None, 0.8),
+        (orl.FlowQ(gamma=0.9, **FLOW), 2, 0.8),
+    ],
+    ids=["BC", "Flow", "IQL", "FlowQ"],
+)
+def test_aimless_walks_with_no_rewards_teach_reaching_goals(
+    tmp_path, walks, algorithm, chunk, least
+):
+    """The walker itself reaches a tenth of them."""
+    episodes = list(walks)
+    data = orl.from_arrays(
+        np.concatenate([each.obs[:-1] for each in episodes]),
+        np.concatenate([each.actions for each in episodes]),
+        episode_id=np.repeat(range(len(episodes)), list(map(len, episodes))),
+    )
+    train(algorithm, data, tmp_path, model=MODEL, goals=True, chunk=chunk, steps=800)
+    assert orl.evaluate(tmp_path, Reach, episodes=48)["success_rate"] > least
+
+
+def test_a_robotics_goal_is_the_achieved_part_and_the_logger_s_own_is_not_read(tmp_path):
+    data = wandering(RoboticsReach, tmp_path / "log")
+    algorithm = orl.IQL(gamma=0.9, **QUICK)
+    result = train(
+        algorithm, data, tmp_path / "run", model=MODEL, goals=True, steps=800, env=RoboticsReach
+    )
+    assert result.metrics["success_rate"] >= 0.8
+    origin = np.zeros(2, np.float32)
+    obs = {"observation": origin, "achieved_goal": origin, "desired_goal": origin - 1}
+    assert (result.policy.act(obs, goal=origin + 0.8) > 0).all()
+    inputs = orl.export(result.policy, tmp_path / "policy.onnx")["inputs"]
+    assert set(inputs) == {"obs/observation", "obs/achieved_goal", "goal/achieved_goal"}
+
+
+def test_evaluate_takes_reset_options_in_turn_and_reports_successes():
+    options = [{"goal": [1.2, 1.2]}, {"goal": [-1.9, -1.9]}]
+    result = orl.evaluate(lambda obs: [1, 1], Reach, episodes=4, options=options)
+    assert result["successes"] == [True, False, True, False] and result["success_rate"] == 0.5
+    assert "success_rate" not in orl.evaluate("random", "CartPole-v1", episodes=1)
+
+
+def test_what_does_not_go_with_goals_is_refused(tmp_path, walks):
+    with pytest.raises(orl.UserError, match="MARWIL learns from the logged rewards"):
+        train(orl.MARWIL(), walks, tmp_path / "a", goals=True)
+    orl.record("Pendulum-v1", tmp_path / "swings", steps=400)
+    policy = train(orl.BC(), orl.read(tmp_path / "swings"), tmp_path / "b", goals=True).policy
+    with pytest.raises(orl.UserError, match="needs a goal, and the environment gives none"):
+        orl.evaluate(policy, "Pendulum-v1")

@@ -1,0 +1,156 @@
+"""`online_steps`, and rounds of `record` and retraining."""
+
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import assert_same_weights, records, resume, steps_saved, train
+from playgrounds import Home, Reach, Wanderer
+
+import offline_rl as orl
+
+MODEL = orl.Model(hidden=(64, 64))
+BRIEF = {"online_steps": 2500, "updates_per_step": 0.004, "eval_episodes": 1, "steps": 4}
+
+
+def recorded(env, folder, policy, steps=3000, **options):
+    orl.record(env, folder, policy=policy, steps=steps, **options)
+    return orl.read(folder)
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return recorded(Home, tmp_path_factory.mktemp("home") / "log", Wanderer())
+
+
+class Aim(gym.Env):
+    """One shot. The best action is 1.5 on the side that is shown."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = np.float32(self.np_random.choice([-1, 1], 1))
+        return self.side, {}
+
+    def step(self, action):
+        return self.side, -float(np.abs(action - 1.5 * self.side)[0]), True, False, {}
+
+
+def timid_shots():
+    rng = np.random.default_rng(0)
+    side, actions = rng.choice([-1.0, 1.0], (500, 1)), rng.uniform(-0.5, 0.5, (500, 1))
+    rewards = -np.abs(actions - 1.5 * side)[:, 0]
+    return orl.from_arrays(side, actions, rewards, terminated=np.ones(500, bool))
+
+
+def test_it_improves_past_the_log_s_range_of_actions_with_no_dip(tmp_path):
+    online = {"online_steps": 10_000, "updates_per_step": 0.15, "eval_every": 150}
+    algorithm = orl.IQL(lr=3e-3, batch_size=128)
+    train(algorithm, timid_shots(), tmp_path, env=Aim, model=MODEL, steps=300, **online)
+    start, *later = [each["return_mean"] for each in records(tmp_path) if "return_mean" in each][1:]
+    # No logged action earns more than -1.
+    assert start < -0.8 and later[-1] > -0.4 and min(later) > start - 0.1
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (orl.IQL(), {}),
+        (orl.MARWIL(), {}),
+        (orl.ReBRAC(), {}),
+        (orl.FlowQ(width=16, euler_steps=2), {"chunk": 3, "goals": True}),
+        (orl.IQL(batch_size=8), {"model": orl.Model(hidden=(8,), memory="gru", memory_size=8)}),
+    ],
+    ids=["IQL", "MARWIL", "ReBRAC", "FlowQ", "recurrent"],
+)
+def test_a_killed_run_keeps_its_play_and_ends_the_same(tmp_path, log, algorithm, settings):
+    settings = settings | BRIEF | {"env": Home, "checkpoint_every": 3, "log_every": 1}
+    train(algorithm, log, tmp_path / "whole", **settings)
+    played = list(orl.read(tmp_path / "whole" / "online"))
+    assert sum(map(len, played)) == 2500 and steps_saved(tmp_path / "whole")[-1] == 14
+    assert len({each.id for each in played}) == len(played)
+
+    def kill(record):
+        if record["step"] == 11:
+            shutil.copytree(tmp_path / "going", tmp_path / "killed")
+
+    train(algorithm, log, tmp_path / "going", callback=kill, **settings)
+    first_round = next((tmp_path / "killed" / "online").glob("*0/*.parquet"))
+    written = first_round.stat().st_mtime_ns
+    resume(tmp_path / "killed", env=Home, progress=False)
+    assert_same_weights(tmp_path / "whole", tmp_path / "killed")
+    assert first_round.stat().st_mtime_ns == written
+
+
+def test_half_of_each_batch_is_play(tmp_path):
+    shares = []
+
+    class Looking(orl.IQL):
+        def loss(self, nets, batch, step):
+            shares.append(float((batch["obs"].abs() == 1).float().mean()))
+            return super().loss(nets, batch, step)
+
+    shots = list(timid_shots())
+    halved = orl.from_episodes(each.replace(obs=each.obs / 2) for each in shots)
+    train(Looking(), halved, tmp_path, env=Aim, connectors=[], **BRIEF)
+    assert shares == [0] * 4 + [0.5] * 10
+
+
+@pytest.mark.parametrize("how", ["resume", "warm_start"])
+def test_a_finished_run_goes_straight_online(tmp_path, log, how):
+    train(orl.IQL(), log, tmp_path / "run", steps=7)
+    online = {"env": Home, "online_steps": 1000, "updates_per_step": 0.003, "progress": False}
+    if how == "resume":
+        result = resume(tmp_path / "run", **online)
+    else:
+        result = train(
+            orl.IQL(), log, tmp_path / "b", warm_start=tmp_path / "run", steps=None, **online
+        )
+    assert result.metrics["step"] == (10 if how == "resume" else 3)
+    assert result.metrics["online_steps"] == 1000
+
+
+def test_discrete_actions_go_online(tmp_path, cartpole):
+    train(orl.CQL(), orl.read(cartpole), tmp_path, env="CartPole-v1", **BRIEF)
+    assert {*np.concatenate([each.actions for each in orl.read(tmp_path / "online")])} == {0, 1}
+
+
+def test_what_cannot_go_online_is_refused(tmp_path, log):
+    with pytest.raises(orl.UserError, match="needs an environment to play"):
+        train(orl.IQL(), log, tmp_path / "a", **BRIEF)
+    with pytest.raises(orl.UserError, match="online it would only copy itself"):
+        train(orl.BC(), log, tmp_path / "b", env=Home, **BRIEF)
+    in_cents = timid_shots().map(lambda each: each.replace(rewards=100 * each.rewards))
+    with pytest.raises(orl.UserError, match="in other units"):
+        train(orl.IQL(), in_cents, tmp_path / "c", env=Aim, **BRIEF)
+
+
+@pytest.mark.parametrize("goals", [False, True])
+def test_auto_goes_online_with_a_candidate_that_can(tmp_path, log, goals):
+    env = Reach if goals else Home
+    result = train(orl.Auto(batch_size=16), log, tmp_path, env=env, goals=goals, **BRIEF)
+    tried = {each.name.removesuffix("-1") for each in (tmp_path / "trials").iterdir()}
+    assert {"IQL", "FlowQ"} <= tried and not tried & {"BC", "Flow"}
+    assert result.metrics["online_steps"] == 2500
+
+
+@pytest.mark.parametrize("epsilon", [0, 0.3])
+def test_a_sampled_recording_has_the_true_densities(tmp_path, epsilon):
+    policy = train(orl.BC(lr=0.01), timid_shots(), tmp_path / "run", env=Aim, steps=100).policy
+    shots = list(recorded(Aim, tmp_path / "log", policy, 1500, greedy=False, epsilon=epsilon))
+    actions = np.concatenate([each.actions for each in shots])[:, 0]
+    densities = np.exp(np.concatenate([each.extras["action_logp"] for each in shots]))
+    # Weighted by 1 / density, the samples measure the length of any interval.
+    assert np.mean((np.abs(actions) < 0.3) / densities) == pytest.approx(0.6, rel=0.1)
+
+
+def test_rounds_of_recording_and_retraining_improve(tmp_path):
+    data, scores = timid_shots(), []
+    for number in range(3):
+        algorithm = orl.IQL(lr=3e-3, batch_size=128, decay_steps=300)
+        result = train(algorithm, data, tmp_path / f"{number}", env=Aim, model=MODEL, steps=300)
+        scores.append(result.metrics["return_mean"])
+        data += recorded(Aim, tmp_path / f"log{number}", result.policy, 500, greedy=False)
+    assert scores == sorted(scores) and scores[-1] > scores[0] + 0.05
