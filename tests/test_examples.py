@@ -16,7 +16,8 @@ import offline_rl as orl
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
 # These use public data or models, and record none.
-EXAMPLES = [name for name in EXAMPLES if not name.startswith(("pusht", "d4rl", "errands"))]
+PUBLIC = ("pusht", "d4rl", "errands", "ogbench")
+EXAMPLES = [name for name in EXAMPLES if not name.startswith(PUBLIC)]
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
 
@@ -96,6 +97,22 @@ def test_pusht_trains_on_either_file_and_acts_on_the_environment_s_observations(
     seen = {"pixels": np.zeros((96, 96, 3), np.uint8), "agent_pos": [200.0, 200.0]}
     action = policy.act(seen if "--pictures" in flags else [200.0, 200, 250, 250, 1])
     assert action.shape == (2,) and (action >= 0).all() and (action <= 512).all()
+
+
+@pytest.mark.parametrize("goals", [False, True])
+def test_ogbench_play_trains_and_acts_on_the_scene_s_observations(run, tmp_path, goals):
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    columns = {"observations": rng.normal(size=(200, 40)), "actions": rng.uniform(-1, 1, (200, 5))}
+    columns |= {"terminals": rows % 50 == 49} | (
+        {} if goals else {"rewards": (rows % 50 == 49) - 1.0}
+    )
+    data = tmp_path / ("scene-play-v0.npz" if goals else "task.npz")
+    np.savez(data, **columns)
+    assert "--env" in run("ogbench_play", "--data", str(data), "--steps=2", *["--goals"] * goals)
+    action = orl.load_policy(tmp_path / "run").act(
+        np.zeros(40), **{"goal": np.ones(40)} if goals else {}
+    )
+    assert action.shape == (5,) and np.abs(action).max() <= 1
 
 
 @pytest.mark.slow

@@ -13,11 +13,11 @@ import common
 import gymnasium as gym
 
 import offline_rl as orl
-from offline_rl.connectors import FourierFeatures, NormalizeObs
 
-WITH_REWARDS = {"steps": 120_000, "chunk": 10, "gamma": 0.99, "frequencies": (2, 5)}
-# Goals may be far away, so each backup covers more steps, and values fade more slowly.
-WITH_GOALS = {"steps": 100_000, "chunk": 20, "gamma": 0.995, "frequencies": (2, 5, 12)}
+WITH_REWARDS = {"steps": 50_000, "chunk": 10, "fields": {}}
+# Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
+# expectile would take the critic's own errors for short cuts through walls.
+WITH_GOALS = {"steps": 60_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.75}}
 
 
 class Sparse(gym.Wrapper):  # type: ignore[type-arg]
@@ -36,11 +36,10 @@ def main(flags: argparse.Namespace) -> float:
     tuned: dict[str, Any] = WITH_GOALS if flags.goals else WITH_REWARDS
     steps = flags.steps or tuned["steps"]
     result = orl.train(
-        orl.FlowQ(gamma=tuned["gamma"], decay_steps=steps),
+        orl.FlowQ(decay_steps=steps, **tuned["fields"]),
         orl.read(flags.data),
         out=flags.out,
         resume=True,
-        connectors=[NormalizeObs(), FourierFeatures(tuned["frequencies"])],
         model=orl.Model(hidden=(256, 256, 256)),
         steps=steps,
         chunk=tuned["chunk"],

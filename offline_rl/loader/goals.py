@@ -12,7 +12,7 @@ from offline_rl.loader.views import Next, Picked, Samples, View, last_observatio
 # In a long episode, a later goal is this many steps ahead on average, and at most.
 _MEAN_AHEAD, _MOST_AHEAD = 100, 1000
 # For a critic: the shares of goals within the transition itself, and from any episode.
-_NEAR_SHARE, _ELSEWHERE_SHARE = 0.1, 0.5
+_NEAR_SHARE, _ELSEWHERE_SHARE = 0.1, 0.65
 # Keys for the random numbers, apart from those of the chain's stages.
 _KIND, _AHEAD, _EPISODE, _STEP = range(2**20, 2**20 + 4)
 

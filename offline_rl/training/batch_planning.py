@@ -1,6 +1,7 @@
 """The chain and the kind of sample that an algorithm and a model call for."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin import defaults, tabular
 from offline_rl.connectors.builtin.history import StateColumns
+from offline_rl.connectors.builtin.observations import FourierFeatures
 from offline_rl.connectors.builtin.returns import (
     DiscountToLastObs,
     EpisodeMeanReturn,
@@ -31,11 +33,12 @@ from offline_rl.loader.opening import Survey
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.views import Last, NextAction, View
-from offline_rl.models.config import Model
 from offline_rl.training.request import RunRequest
 from offline_rl.training.start import Start
 
 _USUAL_SEQ_LEN = 32
+# On more numbers than a position has, or on fewer steps, Fourier features make a critic overfit.
+_MOST_COORDINATES, _STEPS_FOR_DETAIL = 3, 200_000
 _RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
@@ -65,7 +68,7 @@ class _Needs:
         """The rewards of transitions follow from the goals, so the data's own are not read."""
         if self.returns or ("reward" in self.columns and self.n_step is None):
             raise UserError(
-                f"{name} learns from the logged rewards, so it takes no goals. Train IQL, FlowQ, "
+                f"{name} learns from the logged returns, so it takes no goals. Train IQL, FlowQ, "
                 "Flow or BC with --goals (goals=)."
             )
         return dataclasses.replace(self, columns=[n for n in self.columns if n != "reward"])
@@ -111,7 +114,7 @@ def _connectors(request: RunRequest, survey: Survey) -> list[Connector]:
     source = survey.source
     specs = source.schema.specs
     if request.connectors is None:
-        connectors = baked.later_connectors(source) or _usual_chain(request.model, survey)
+        connectors = baked.later_connectors(source) or _usual_chain(request, survey)
     elif isinstance(request.connectors, Sequence):
         connectors = [base.as_connector(item) for item in request.connectors]
     else:
@@ -132,7 +135,7 @@ def _connectors(request: RunRequest, survey: Survey) -> list[Connector]:
     return connectors
 
 
-def _usual_chain(model: Model, survey: Survey) -> list[Connector]:
+def _usual_chain(request: RunRequest, survey: Survey) -> list[Connector]:
     source = survey.source
     specs = dict(source.schema.specs)
     if source.baked:
@@ -141,13 +144,20 @@ def _usual_chain(model: Model, survey: Survey) -> list[Connector]:
         specs |= {name: presented[name] for name in source.baked}
     unlabelled = {name: spec for name, spec in specs.items() if name not in survey.labels}
     # A user's encoder may be pretrained, and is promised pixels from 0 to 1.
-    has_own_encoder = isinstance(model.encoder, nn.Module)
+    has_own_encoder = isinstance(request.model.encoder, nn.Module)
     pixels = [name for name in unlabelled if has_own_encoder and _holds_pixels(source, name)]
     ids = [name for name, space in source.spaces.items() if space.discrete]
     # A user's encoder is built for the data's own width.
     plain = list(unlabelled) if has_own_encoder else ids
     ranges = _discrete_ranges(source, survey.stats)
-    return defaults.usual_chain(unlabelled, ranges, raw=pixels, plain=plain)
+    chain = defaults.usual_chain(unlabelled, ranges, raw=pixels, plain=plain)
+    is_large = survey.stats is not None and survey.stats.steps >= _STEPS_FOR_DETAIL
+    if request.settings.goals and is_large and not has_own_encoder:
+        # Two places may be close, and still far apart by any way that leads from one to the other.
+        for name in column_names.of_condition(unlabelled):
+            if specs[name].is_float and math.prod(specs[name].shape) <= _MOST_COORDINATES:
+                chain.append(FourierFeatures(column=name))
+    return chain
 
 
 def _holds_pixels(source: Source, name: str) -> bool:

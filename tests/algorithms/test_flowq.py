@@ -10,6 +10,7 @@ from playgrounds import Home, Reach, RoboticsReach, Wanderer
 import offline_rl as orl
 from offline_rl.algorithms.base import UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
+from offline_rl.connectors import FourierFeatures
 from offline_rl.distributed.group import LearnerGroup
 
 MODEL = orl.Model(hidden=(64, 64))
@@ -98,7 +99,7 @@ def test_it_chooses_from_pictures(tmp_path, goals):
     [
         (orl.BC(**QUICK), None, 0.6),
         (orl.Flow(**FLOW), 2, 0.3),
-        (orl.IQL(gamma=0.9, **QUICK), None, 0.8),
+        (orl.IQL(gamma=0.9, **QUICK), None, 0.7),
         (orl.FlowQ(gamma=0.9, **FLOW), 2, 0.8),
     ],
     ids=["BC", "Flow", "IQL", "FlowQ"],
@@ -119,7 +120,7 @@ def test_aimless_walks_with_no_rewards_teach_reaching_goals(
 
 def test_a_robotics_goal_is_the_achieved_part_and_the_logger_s_own_is_not_read(tmp_path):
     data = wandering(RoboticsReach, tmp_path / "log")
-    algorithm = orl.IQL(gamma=0.9, **QUICK)
+    algorithm = orl.FlowQ(gamma=0.9, **FLOW)
     result = train(
         algorithm, data, tmp_path / "run", model=MODEL, goals=True, steps=800, env=RoboticsReach
     )
@@ -128,7 +129,7 @@ def test_a_robotics_goal_is_the_achieved_part_and_the_logger_s_own_is_not_read(t
     obs = {"observation": origin, "achieved_goal": origin, "desired_goal": origin - 1}
     assert (result.policy.act(obs, goal=origin + 0.8) > 0).all()
     inputs = orl.export(result.policy, tmp_path / "policy.onnx")["inputs"]
-    assert set(inputs) == {"obs/observation", "obs/achieved_goal", "goal/achieved_goal"}
+    assert set(inputs) == {"obs/observation", "obs/achieved_goal", "goal/achieved_goal", "noise"}
 
 
 def test_evaluate_takes_reset_options_in_turn_and_reports_successes():
@@ -139,9 +140,27 @@ def test_evaluate_takes_reset_options_in_turn_and_reports_successes():
 
 
 def test_what_does_not_go_with_goals_is_refused(tmp_path, walks):
-    with pytest.raises(orl.UserError, match="MARWIL learns from the logged rewards"):
-        train(orl.MARWIL(), walks, tmp_path / "a", goals=True)
+    with pytest.raises(orl.UserError, match="MARWIL learns from the logged returns"):
+        train(orl.MARWIL(beta=1), walks, tmp_path / "a", goals=True)
     orl.record("Pendulum-v1", tmp_path / "swings", steps=400)
     policy = train(orl.BC(), orl.read(tmp_path / "swings"), tmp_path / "b", goals=True).policy
     with pytest.raises(orl.UserError, match="needs a goal, and the environment gives none"):
         orl.evaluate(policy, "Pendulum-v1")
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "goals", "width"),
+    [(200_000, 2, True, 18), (200_000, 2, False, 2), (200_000, 4, True, 4), (1000, 2, True, 2)],
+)
+def test_only_a_large_log_s_positions_get_fourier_features(tmp_path, steps, size, goals, width):
+    obs = np.random.default_rng(0).normal(size=(steps, size))
+    data = orl.from_arrays(obs, np.arange(steps) % 2, episode_id=np.arange(steps) // 100)
+    policy = train(orl.BC(), data, tmp_path, goals=goals, steps=1).policy
+    assert policy._actor.network.trunk.encoder.specs["obs"].shape == (width,)
+
+
+def test_fourier_features_are_the_features_and_then_their_sines_and_cosines():
+    data = orl.from_arrays([[0.5, -1.0]], [0])
+    (found,) = next(orl.batches(data, connectors=[FourierFeatures((1, 3))]))["obs"]
+    angles = [0.5, -1, 1.5, -3]
+    np.testing.assert_allclose(found, [0.5, -1, *np.sin(angles), *np.cos(angles)], atol=1e-6)

@@ -208,7 +208,7 @@ class FourierFeatures(Connector):
     wall begins (Tancik et al. 2020). Put it after `NormalizeObs`.
     """
 
-    frequencies: tuple[float, ...] = (2, 5)
+    frequencies: tuple[float, ...] = (2, 4, 8, 16)
 
     def __call__(self, obs: Tensor) -> Tensor:
         features = obs.float().reshape(obs.shape[0], -1)
