@@ -6,9 +6,15 @@ venv=$root/.venv
 wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
 
 if [[ ${EXTRAS:-} && ! -f $venv/extras-$EXTRAS || $(cat "$venv/installed" 2>/dev/null) != "$wanted" ]]; then
-    python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "offline-rl needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
+    # The first that has wheels of every dependency. ale-py has none for 3.15.
+    candidates=(python3 python3.13 python3.12 python3.11 python3.14)
+    [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+    suits='import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'
+    for python in "${candidates[@]}" ""; do
+        if "$python" -c "$suits" 2>/dev/null; then break; fi
+    done
+    if [[ -z $python ]]; then
+        echo "offline-rl needs Python 3.11 to 3.14. Name one with PYTHON=/path/to/python." >&2
         exit 2
     fi
     echo "Installing into $venv ..." >&2

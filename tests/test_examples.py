@@ -1,3 +1,5 @@
+import functools
+import http.server
 import json
 import os
 import re
@@ -5,8 +7,10 @@ import runpy
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import tiny_models
@@ -15,8 +19,8 @@ from helpers import ROOT
 import offline_rl as orl
 
 EXAMPLES = sorted(p.stem for p in (ROOT / "tuned_examples").glob("*_*.py"))
-# These use public data or models, and record none.
-PUBLIC = ("pusht", "d4rl", "errands", "ogbench")
+# These use public data or models, and have tests of their own.
+PUBLIC = ("pusht", "d4rl", "errands", "ogbench", "atari")
 EXAMPLES = [name for name in EXAMPLES if not name.startswith(PUBLIC)]
 QUICK = ("cartpole_bc", "retention_iql")
 SMALL = ["--steps", "3", "--record-steps", "300", "--eval-episodes", "1"]
@@ -99,12 +103,48 @@ def test_pusht_trains_on_either_file_and_acts_on_the_environment_s_observations(
     assert action.shape == (2,) and (action >= 0).all() and (action <= 512).all()
 
 
+def test_atari_knows_46_games_that_can_be_played():
+    scores = runpy.run_path(str(ROOT / "tuned_examples" / "atari_scores.py"))["RANDOM_AND_HUMAN"]
+    orl.make_env("ALE/Pong-v5").close()
+    assert len(scores) == 46 and all(f"ALE/{game}-v5" in gym.registry for game in scores)
+
+
+def test_atari_on_one_game_and_seed_is_an_ordinary_run_from_a_mirror_of_the_real_shards(
+    run, shared, tmp_path, monkeypatch
+):
+    shard = tmp_path / "mirror" / "atari_episodes_ordered" / "Asterix" / "run_1-00000-of-00050"
+    shard.parent.mkdir(parents=True)
+    shutil.copy(
+        next((shared / "real/rl_unplugged/atari_episodes_ordered/Asterix").iterdir()), shard
+    )
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "mirror")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("OFFLINE_RL_RLU_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("OFFLINE_RL_CACHE", str(tmp_path / "cache"))
+        data = "--data=rlu://atari_episodes_ordered/{game}/run_1"
+        said = run("atari_bc", "Asterix", data, *SMALL)
+        server.shutdown()
+    assert "as if clipped. Its mean return is 17.0" in said and "Normalised, that is" in said
+    assert orl.load_policy(tmp_path / "run").act(np.zeros((84, 84), np.uint8)) in range(9)
+
+
+@pytest.mark.ray
+def test_atari_on_several_games_ends_in_a_table_and_a_plot(run, tmp_path):
+    said = run("atari_bc", "Breakout", "Pong", *SMALL)
+    assert "Interquartile mean" in said and (tmp_path / "run" / "sweep.png").exists()
+    breakout, pong = json.loads((tmp_path / "run" / "sweep.json").read_text())
+    (score,) = pong["metrics"]["return_mean"]["values"]
+    assert pong["metrics"]["normalized"]["values"] == [pytest.approx((score + 20.7) / 35.3)]
+    assert breakout["task"] == "Breakout" and breakout["metrics"]["return_mean"]["mean"] < 10
+
+
 @pytest.mark.parametrize("goals", [False, True])
 def test_ogbench_play_trains_and_acts_on_the_scene_s_observations(run, tmp_path, goals):
     rng, rows = np.random.default_rng(0), np.arange(200)
     columns = {"observations": rng.normal(size=(200, 40)), "actions": rng.uniform(-1, 1, (200, 5))}
-    columns |= {"terminals": rows % 50 == 49} | (
-        {} if goals else {"rewards": (rows % 50 == 49) - 1.0}
+    columns |= {"terminals": np.isin(rows, [39, 99, 149, 199])} | (
+        {} if goals else {"rewards": (np.isin(rows, [39, 99, 149, 199])) - 1.0}
     )
     data = tmp_path / ("scene-play-v0.npz" if goals else "task.npz")
     np.savez(data, **columns)

@@ -60,7 +60,7 @@ def recorded(
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             print(f"Recording {steps:,} steps of {names[1]} playing {names[0]}. This is done once.")
-            workers = min(8, os.cpu_count() or 1) if policy == "pong-expert" else 1
+            workers = min(8, os.cpu_count() or 1) if str(policy).endswith("-expert") else 1
             orl.record(env, folder, policy=policy, steps=steps, workers=workers, **options)
     print(f"Using our own recording in {folder}")
     return folder

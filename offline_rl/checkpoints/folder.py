@@ -22,6 +22,8 @@ from offline_rl.data.storage.store import PathLike, locate
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 ONLINE = "online"
+# In a sweep's folder, which holds runs.
+SWEEP = "sweep.json"
 _LOCK = ".lock"
 # All that a run writes. The configurations are last, since they show that the rest is ours.
 _OWN_FOLDERS = ("checkpoints", ONLINE, "pretrained", "tensorboard", "trials")

@@ -206,3 +206,12 @@ class Claim(TypedDict):
 
     owner: str
     until: Annotated[float, Interval(ge=0)]
+
+
+class SweepRow(TypedDict):
+    """What `compare` reads of a row of `sweep.json`."""
+
+    settings: dict[str, Any]
+    task: NotRequired[str | None]
+    runs: list[str]
+    errors: dict[str, str]

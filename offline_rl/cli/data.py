@@ -112,7 +112,10 @@ def prepare(
 @click.option("--env", required=True, metavar="ID", help="A Gymnasium id, such as ALE/Pong-v5.")
 @_out
 @click.option(
-    "--policy", default="random", show_default=True, help="A run's folder, random or pong-expert."
+    "--policy",
+    default="random",
+    show_default=True,
+    help="A run's folder, random, pong-expert or breakout-expert.",
 )
 @click.option("--steps", type=int, default=10_000, show_default=True)
 @click.option("--epsilon", type=float, default=0.0, help="The share of random actions.")

@@ -121,3 +121,7 @@ def spaces_of(env: Env | gym.vector.VectorEnv) -> Spaces:
     else:
         obs_space, action_space = env.observation_space, env.action_space
     return leaves("obs", obs_space) | leaves("action", action_space)
+
+
+def is_atari(env: Env | gym.vector.VectorEnv) -> bool:
+    return hasattr(env.unwrapped, "ale")

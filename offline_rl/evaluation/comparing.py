@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from offline_rl.checkpoints.folder import RunFolder, checkpoint_in
+from offline_rl.checkpoints.folder import SWEEP, RunFolder, checkpoint_in
+from offline_rl.checkpoints.shapes import SweepRow
 from offline_rl.core import page
-from offline_rl.core.addresses import without_secrets
+from offline_rl.core.addresses import joined, without_secrets
 from offline_rl.core.errors import UserError, require_positive, require_within, warn
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.source import Source
@@ -42,8 +43,8 @@ def compare(
     estimate, its three numbers are None and it has a `reason`.
 
     Args:
-        policies: Runs, checkpoints, `Policy`s, functions of one observation or `random`, or a dict
-            of them by name.
+        policies: Runs, checkpoints, sweeps, `Policy`s, functions of one observation or `random`,
+            or a dict of them by name.
         data: Logged episodes. With `env`, it only gives the baseline.
         env: An id or a factory, to play `episodes` from `seed`. With no data, it is the runs' own.
         gamma: The discount, on data. Played returns have none.
@@ -163,6 +164,7 @@ def _named(policies: Any, checkpoints: bool) -> list[tuple[str, PolicyLike]]:
         named = [(_name_of(each, number), each) for number, each in enumerate(listed, 1)]
     if not named:
         raise UserError("There is nothing to compare. Give one or more runs.")
+    named = [pair for name, each in named for pair in _runs_of_sweep(name, each)]
     if not checkpoints:
         return named
     return [pair for name, each in named for pair in _checkpoints(name, each)]
@@ -173,6 +175,28 @@ def _name_of(policy: PolicyLike, number: int) -> str:
         return without_secrets(str(policy))
     name = getattr(policy, "__name__", "")
     return name if name.isidentifier() else f"policy {number}"
+
+
+def _runs_of_sweep(name: str, policy: PolicyLike) -> list[tuple[str, PolicyLike]]:
+    """The finished runs of a sweep's folder. Any other policy stands for itself."""
+    folder = RunFolder(policy) if isinstance(policy, str | os.PathLike) else None
+    rows = folder and folder.read_json(SWEEP, list[SweepRow])
+    if not (folder and rows):
+        return [(name, policy)]
+    if len(tasks := sorted({str(row.get("task")) for row in rows})) > 1:
+        raise UserError(f"{name} has several tasks. Compare one of them, as in {name}/{tasks[0]}.")
+    runs: list[tuple[str, PolicyLike]] = []
+    for row in rows:
+        # The folder may have moved, so only a run's place within it counts.
+        has_task = bool(row.get("task")) and folder.storage.exists(
+            f"{folder.path}/{row['task']}/{SWEEP}"
+        )
+        depth = 1 + bool(row["settings"]) + has_task
+        places = [
+            "/".join(run.split("/")[-depth:]) for run in row["runs"] if run not in row["errors"]
+        ]
+        runs += [(f"{name.rstrip('/')}/{each}", joined(folder.address, each)) for each in places]
+    return runs
 
 
 def _checkpoints(name: str, run: PolicyLike) -> list[tuple[str, PolicyLike]]:

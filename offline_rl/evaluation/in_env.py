@@ -112,7 +112,7 @@ def _is_clipped_atari(logged: _Logged, env: EnvLike) -> bool:
     if logged.largest.max() > 1 or logged.smallest.min() < 1:
         return False
     with making.create(env) as made:
-        is_atari = hasattr(made.unwrapped, "ale")
+        is_atari = making.is_atari(made)
     return is_atari
 
 

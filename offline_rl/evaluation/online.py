@@ -12,6 +12,7 @@ from offline_rl.core.errors import UserError, require_positive, warn
 from offline_rl.core.specs import Array, Space, Spaces, squeezed
 from offline_rl.data.storage.store import PathLike
 from offline_rl.envs import making
+from offline_rl.envs.atari_evaluation import AtariEvaluation
 from offline_rl.envs.goals import success_of
 from offline_rl.envs.making import Env, EnvLike
 from offline_rl.evaluation.players import (
@@ -46,7 +47,8 @@ def evaluate(
     """Gives `return_mean`, `return_std`, `returns` and `lengths`.
 
     Where the environment's `info` has `success` or `is_success`, it adds `successes`, from each
-    episode's last step, and their share, `success_rate`.
+    episode's last step, and their share, `success_rate`. In an Atari game, one action in a thousand
+    is random, as in published scores.
 
     Args:
         policy: A run, a `Policy`, a function of one observation, or `random`.
@@ -91,7 +93,7 @@ def play(
     options: ResetOptions = None,
 ) -> list[Rollout]:
     """Plays whole episodes. A trained policy plays several at once."""
-    in_turn = options if isinstance(options, Sequence) and options else [options or None]
+    in_turn = [options] if isinstance(options, dict) else list(options or [{}])
     played: list[Rollout] = []
     with contextlib.ExitStack() as stack:
         film = None if video is None else stack.enter_context(Video(video))
@@ -99,7 +101,8 @@ def play(
         for index in range(min(episodes, MOST_AT_ONCE) if isinstance(player, Policy) else 1):
             is_filmed = film is not None and index == 0
             rendering = {"render_mode": "rgb_array"} if is_filmed else {}
-            envs.append(stack.enter_context(making.create(env, **rendering)))
+            made = stack.enter_context(making.create(env, **rendering))
+            envs.append(AtariEvaluation(made) if making.is_atari(made) else made)
         if isinstance(player, Policy):
             player = player._new_player()
             _check_policy(player, envs[0])

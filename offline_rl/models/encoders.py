@@ -61,6 +61,15 @@ class Encoder(nn.Module):
                 self.choices.append(f"prev_{name}")
                 self.one_hots.append(ActionComponent(space))
 
+        # By a condition's vector, the observation's own. An MLP is slow to learn how far apart two
+        # of its inputs are, so it is given that as well.
+        self._compared = {
+            name: name.replace(column_names.root(name), "obs", 1)
+            for name in specs
+            if column_names.root(name) in self.conditions and name not in self.pictures
+            if self.own is None
+        }
+
         self.width = self._measure_width()
 
     def train(self, mode: bool = True) -> Self:
@@ -88,6 +97,9 @@ class Encoder(nn.Module):
                 features.append(component.encode(inputs[name]))
             elif self.own is None or column_names.root(name) not in self._observations:
                 features.append(as_float(inputs[name]).reshape(-1, math.prod(spec.shape)))
+        for name, observed in self._compared.items():
+            gap = (as_float(inputs[name]) - as_float(inputs[observed])).abs()
+            features.append(gap.reshape(-1, math.prod(self.specs[name].shape)))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
     @torch.no_grad()

@@ -54,7 +54,7 @@ def explore(
             _step(rollout, episode, {name: rows[index] for name, rows in actions.items()})
             played += 1
             has_ended[index] = not rollout.goes_on(longest)
-        for index in np.flatnonzero(has_ended):
+        for index in np.flatnonzero(has_ended).tolist():
             yield episodes[index].finished(next(numbers), bool(rollouts[index].terminated))
             if played < steps.start:
                 rollouts[index], episodes[index] = start(envs[index])

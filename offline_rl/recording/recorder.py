@@ -25,10 +25,12 @@ from offline_rl.data.storage.store import PathLike
 from offline_rl.envs import making
 from offline_rl.envs.making import EnvLike
 from offline_rl.recording import vector
+from offline_rl.recording.breakout_expert import BreakoutExpert
 from offline_rl.recording.episode import LONGEST_EPISODE, RecordedEpisode
 from offline_rl.recording.players import Player
 from offline_rl.recording.pong_expert import PongExpert
 
+_EXPERTS = {"pong-expert": PongExpert, "breakout-expert": BreakoutExpert}
 _SHARD_STEPS = 25_000
 
 
@@ -50,8 +52,8 @@ def record(
 
     Args:
         env: An id, or a function that makes an environment, or a Gymnasium vector environment.
-        policy: `random`, `pong-expert`, a run's folder, a `Policy`, or any function from one
-            observation to an action. A `reset()` method is called before each episode.
+        policy: `random`, `pong-expert`, `breakout-expert`, a run's folder, a `Policy`, or any
+            function from one observation to an action. Its `reset()` is called before each episode.
         epsilon: The share of random actions. Discrete data gets the `action_logp` that follows
             from it, which takes a function to be deterministic.
         greedy: False samples a trained policy's actions, and logs their `action_logp`. Such play
@@ -69,7 +71,7 @@ def record(
         # An environment that the user made is theirs to close.
         if session.env is not env:
             cleanup.enter_context(contextlib.closing(session.env))
-        is_atari = hasattr(session.env.unwrapped, "ale")
+        is_atari = making.is_atari(session.env)
         default_format = "tfrecord" if is_atari or layout else "parquet"
         writing.write(
             _episodes(session, steps, workers),
@@ -103,13 +105,14 @@ class _Session:
         """A function of the observation, a `Policy`, or `"random"`, which is never asked to act."""
         if callable(self.policy) or self.policy == "random":
             return self.policy
-        if self.policy != "pong-expert":
+        if not (isinstance(self.policy, str) and self.policy in _EXPERTS):
             from offline_rl.inference.loading import as_policy
 
             return as_policy(self.policy)
-        if getattr(self.env.unwrapped, "_game", None) != "pong":
-            raise UserError("pong-expert plays Pong only. Use --env ALE/Pong-v5.")
-        return PongExpert(self.env.unwrapped.ale)
+        game = self.policy.removesuffix("-expert").title()
+        if getattr(self.env.unwrapped, "_game", None) != game.lower():
+            raise UserError(f"{self.policy} plays {game} only. Use --env ALE/{game}-v5.")
+        return _EXPERTS[self.policy](self.env.unwrapped.ale)
 
     def play(self, number: int, max_steps: int) -> Episodes:
         """Plays one episode. Its seed follows from its number, so any process can play it."""

@@ -3,52 +3,56 @@
 import dataclasses
 import functools
 import itertools
-import math
 import re
-import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import SWEEP, RunFolder
 from offline_rl.core import serialization
 from offline_rl.core.addresses import joined, without_secrets
 from offline_rl.core.errors import TrainingError, UserError, import_ray, require_positive, warn
-from offline_rl.core.terminal import aligned, say
+from offline_rl.core.terminal import say
 from offline_rl.data.dataset import Dataset
 from offline_rl.data.storage.store import PathLike
+from offline_rl.envs.making import EnvLike
 from offline_rl.models.config import Model, as_model
+from offline_rl.training import sweep_results
 from offline_rl.training.request import ModelLike, prepared_once, read_again
 from offline_rl.training.run import train
 from offline_rl.training.settings import Settings
+from offline_rl.training.sweep_results import Outcome, Reference, Row
 
-_SUMMARY = "sweep.json"
+_PLOT = "sweep.png"
 _LONGEST_NAME = 100
-# What a trial gives back: its last metrics, or the message of its failure.
-_Outcome = dict[str, float] | str
 
 
 def sweep(
     algorithm: Algorithm,
-    data: Dataset,
+    data: Dataset | Mapping[str, Dataset],
     *,
     out: PathLike,
     grid: Mapping[str, Sequence[Any]] | None = None,
     seeds: int | Sequence[int] = 3,
+    references: Mapping[str, Mapping[str, float | None]] | None = None,
     connectors: Sequence[Any] | None = None,
     model: ModelLike | None = None,
     resume: bool = False,
     progress: bool = True,
     **settings: Any,
-) -> list[dict[str, Any]]:
-    """Runs on Ray Tune, from data that is prepared once. Gives a row for each combination.
+) -> list[Row]:
+    """Runs on Ray Tune, from data that is prepared once. Gives a row for each combination and task.
 
-    A row has its `settings`, its `runs`, the `errors` of those that failed, and in `metrics` the
-    `mean` and `std` of each final metric over the others. The rest is as in `train`.
+    A row has its `settings`, `task` and `runs`, and the `errors` of those that failed. `metrics`
+    has each final metric's `values` by seed, and their `mean` and `std`. `across_tasks` has the
+    `median` and the `iqm` of the normalised returns. The rest is as in `train`.
 
     Args:
+        data: One dataset, or several by the name of their task. `env` may then be such a dict too.
         grid: The values to try for fields of the algorithm or the model, or settings of `train`.
         seeds: How many, counted from `seed`, or a list of them.
+        references: By task, any of the returns `low` and `high`, which are normalised to 0 and 1,
+            and `logged`, the data's own.
         resume: Finishes the runs in `out` that are unfinished.
     """
     folder = RunFolder(out)
@@ -59,44 +63,96 @@ def sweep(
         )
     seeds = _seed_list(seeds, first=settings.get("seed", 0))
     points = _combinations(grid or {})
+    tasks = _tasks(data, settings.get("env"), references or {})
     shared = {"connectors": connectors, "model": as_model(model or "auto"), **settings}
     # A mistake in any combination shows before the data is read.
-    arguments = [_arguments_at(point, algorithm, shared) for point in points]
+    arguments = {
+        (name, number): _arguments_at(point, algorithm, shared | {"env": task.env})
+        for name, task in tasks.items()
+        for number, point in enumerate(points)
+    }
     import_ray()
-    from offline_rl.distributed.ray_tune import run_trials
 
     # Workers have another working folder.
-    root = folder.absolute_address
-    reading = prepared_once(data, joined(root, "data"), settings.get("memory_budget"))
-    runs = [
-        [joined(root, f"{_folder_name(point)}seed-{seed}") for seed in seeds] for point in points
-    ]
-    trials = [
-        functools.partial(_trial, reading, own | {"out": run, "seed": seed})
-        for own, own_runs in zip(arguments, runs, strict=True)
-        for seed, run in zip(seeds, own_runs, strict=True)
-    ]
-    all_runs = list(itertools.chain(*runs))
-    outcomes: dict[str, _Outcome] = {}
+    roots = {name: joined(folder.absolute_address, name).rstrip("/") for name in tasks}
+    readings = {
+        name: prepared_once(task.data, joined(roots[name], "data"), settings.get("memory_budget"))
+        for name, task in tasks.items()
+    }
+    runs = {
+        (name, n): [joined(roots[name], f"{_folder_name(points[n])}seed-{seed}") for seed in seeds]
+        for name, n in arguments
+    }
+    trials = {
+        run: functools.partial(_trial, readings[name], own | {"out": run, "seed": seed})
+        for (name, number), own in arguments.items()
+        for seed, run in zip(seeds, runs[name, number], strict=True)
+    }
+    outcomes = _run_all(trials, settings.get("device") != "cpu", progress)
 
-    def on_result(index: int, outcome: _Outcome) -> None:
-        outcomes[all_runs[index]] = outcome
-        if progress:
-            say(
-                f"{len(outcomes)} of {len(trials)}: {without_secrets(all_runs[index])}",
-                to_stderr=True,
+    rows: list[Row] = []
+    for number, point in enumerate(points):
+        by_task = {name: {run: outcomes[run] for run in runs[name, number]} for name in tasks}
+        rows += sweep_results.with_summary(
+            [sweep_results.row(point, name, by_task[name], tasks[name].reference) for name in tasks]
+        )
+    _report_errors(rows)
+    saved = list(map(sweep_results.as_saved, rows))
+    _save(folder, saved)
+    for name in filter(None, tasks):
+        own_rows = [row | {"across_tasks": None} for row in saved if row["task"] == name]
+        _save(RunFolder(roots[name]), own_rows)
+    if progress:
+        say(sweep_results.table(saved))
+    return rows
+
+
+class _Task(NamedTuple):
+    data: Dataset
+    env: EnvLike | None
+    reference: Reference
+
+
+def _tasks(data: Any, env: Any, references: Mapping[str, Any]) -> dict[str, _Task]:
+    """By name. The name of a lone dataset is empty."""
+    has_names = isinstance(data, Mapping)
+    if has_names and not (data and all(re.fullmatch(r"\w[\w+-]*", str(name)) for name in data)):
+        raise UserError(f"Tasks name folders, so use letters, digits and _, not {list(data)}.")
+    datasets = data if has_names else {"": data}
+    envs = env if isinstance(env, Mapping) else dict.fromkeys(datasets, env)
+    if envs.keys() != datasets.keys() or references.keys() - datasets.keys():
+        raise UserError("env and references go by task, so they need the keys of a dict of data.")
+    tasks = {}
+    for name, dataset in datasets.items():
+        given = references.get(name, {})
+        is_known = isinstance(given, Mapping) and given.keys() <= set(Reference._fields)
+        if not is_known or (given.get("low") is not None and given["low"] == given.get("high")):
+            raise UserError(
+                f"The references of {name} are {given!r}. Give a dict with any of logged, low and "
+                "high, where the last two differ."
             )
+        tasks[name] = _Task(dataset, envs[name], Reference(**given))
+    return tasks
 
-    run_trials(trials, settings.get("device") != "cpu", on_result)
+
+def _run_all(
+    trials: Mapping[str, Callable[[], Outcome]], use_gpus: bool, progress: bool
+) -> dict[str, Outcome]:
+    from offline_rl.distributed.ray_tune import run_trials
+
+    runs = list(trials)
+    outcomes: dict[str, Outcome] = {}
+
+    def on_result(index: int, outcome: Outcome) -> None:
+        outcomes[runs[index]] = outcome
+        if progress:
+            say(f"{len(outcomes)} of {len(runs)}: {without_secrets(runs[index])}", to_stderr=True)
+
+    run_trials(list(trials.values()), use_gpus, on_result)
     if len(outcomes) < len(trials):
         # Tune takes Ctrl-C for itself, and returns early.
         raise KeyboardInterrupt
-    rows = [_row(point, own, outcomes) for point, own in zip(points, runs, strict=True)]
-    _report_errors(rows)
-    folder.write_json(_SUMMARY, list(map(_as_saved, rows)))
-    if progress:
-        say(_table(rows))
-    return rows
+    return outcomes
 
 
 def _seed_list(seeds: int | Sequence[int], first: int) -> list[int]:
@@ -148,39 +204,14 @@ def _folder_name(point: dict[str, Any]) -> str:
     return f"{name}/" if name else ""
 
 
-def _trial(reading: Mapping[str, Any], arguments: dict[str, Any]) -> _Outcome:
+def _trial(reading: Mapping[str, Any], arguments: dict[str, Any]) -> Outcome:
     try:
         return train(data=read_again(reading), resume=True, progress=False, **arguments).metrics
     except (TrainingError, UserError) as error:
         return str(error)
 
 
-def _row(point: dict[str, Any], runs: list[str], outcomes: dict[str, _Outcome]) -> dict[str, Any]:
-    finished = [outcome for run in runs if isinstance(outcome := outcomes[run], dict)]
-    metrics = {}
-    for name in dict.fromkeys(itertools.chain(*finished)):
-        # A return that is not finite never counts, as in a single run.
-        values = [each[name] for each in finished if math.isfinite(each.get(name, math.nan))]
-        if not values:
-            continue
-        std = statistics.stdev(values) if len(values) > 1 else None
-        metrics[name] = {"mean": statistics.fmean(values), "std": std}
-    errors = {run: outcomes[run] for run in runs if isinstance(outcomes[run], str)}
-    settings = serialization.as_json(point, "The grid")
-    return {"settings": settings, "runs": runs, "errors": errors, "metrics": metrics}
-
-
-def _as_saved(row: dict[str, Any]) -> dict[str, Any]:
-    settings = {
-        name: without_secrets(value) if isinstance(value, str) else value
-        for name, value in row["settings"].items()
-    }
-    errors = {without_secrets(run): message for run, message in row["errors"].items()}
-    runs = list(map(without_secrets, row["runs"]))
-    return row | {"settings": settings, "runs": runs, "errors": errors}
-
-
-def _report_errors(rows: list[dict[str, Any]]) -> None:
+def _report_errors(rows: list[Row]) -> None:
     errors = {run: message for row in rows for run, message in row["errors"].items()}
     if not any(row["metrics"] for row in rows):
         raise TrainingError(f"Every run failed. The first: {next(iter(errors.values()))}")
@@ -188,22 +219,8 @@ def _report_errors(rows: list[dict[str, Any]]) -> None:
         warn(f"{run} failed: {message}")
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
-    """The return and the held-out fit, as mean ± standard deviation over the seeds."""
-    names = dict.fromkeys(name for row in rows for name in row["metrics"])
-    shown = [name for name in names if name == "return_mean" or name.startswith("val_")]
-    shown = sorted(shown) or ["loss"]
-    lines = [[*rows[0]["settings"], "seeds", *shown]]
-    for row in rows:
-        seeds = len(row["runs"]) - len(row["errors"])
-        counted = f"{seeds} of {len(row['runs'])}" if row["errors"] else str(seeds)
-        cells = [_mean_and_spread(row["metrics"].get(name)) for name in shown]
-        lines.append([*map(str, _as_saved(row)["settings"].values()), counted, *cells])
-    return aligned(lines)
-
-
-def _mean_and_spread(metric: dict[str, float] | None) -> str:
-    if metric is None:
-        return "-"
-    spread = "" if metric["std"] is None else f" ± {metric['std']:.2g}"
-    return f"{metric['mean']:.4g}{spread}"
+def _save(folder: RunFolder, rows: list[Row]) -> None:
+    folder.write_json(SWEEP, rows)
+    if picture := sweep_results.plot(rows):
+        with folder.writing():
+            folder.storage.put(f"{folder.path}/{_PLOT}", picture)

@@ -26,3 +26,8 @@ def test_a_copied_run_evaluates_and_films_with_no_data_at_hand(cartpole, tmp_pat
     )
     assert b"ftyp" in (tmp_path / "play.mp4").read_bytes()[:12]
     assert "The policy gives action: Discrete(2)" in cli("evaluate", run, "--env", "Pendulum-v1")[2]
+
+
+def test_an_atari_player_that_never_presses_fire_does_not_idle_for_long():
+    result = orl.evaluate(lambda obs: 0, "ALE/Breakout-v5", episodes=1)
+    assert result["lengths"][0] < 3000

@@ -78,3 +78,11 @@ def test_random_play_keeps_to_the_action_mask(tmp_path):
         mask = episode.extras["action_mask"]
         assert mask[np.arange(len(episode)), episode.actions].all()
         np.testing.assert_allclose(np.exp(episode.extras["action_logp"]), 1 / mask.sum(1))
+
+
+def test_the_breakout_expert_keeps_the_ball_in_play(tmp_path):
+    """Random play loses its five lives in about 180 steps, for a score of 1 or 2."""
+    (episode,) = orl.record("ALE/Breakout-v5", tmp_path / "a", policy="breakout-expert", steps=800)
+    assert episode.rewards.sum() >= 15
+    with pytest.raises(orl.UserError, match="breakout-expert plays Breakout only"):
+        orl.record("ALE/Pong-v5", tmp_path / "b", policy="breakout-expert")
