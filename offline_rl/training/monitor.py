@@ -61,6 +61,7 @@ class RunMonitor:
         self._callback = callback
         # The learners' state at the last checkpoint.
         self.state = setup.task.start
+        self.trained_on = setup.trained_on
         self.signal: int | None = None
         self._should_stop = False
         self._logs = Logs(folder)
@@ -97,6 +98,7 @@ class RunMonitor:
         with self._policy(message.state, message.networks) as policy:
             played, record = self._online.round(message.round, policy)
         self._played |= record
+        self.trained_on = self._online.trained_on
         return played
 
     @functools.cached_property
@@ -242,8 +244,8 @@ class RunMonitor:
         policy = self._setup.policy_tensors(state)
         learner = {name: tensor for name, tensor in state.tensors.items() if name not in policy}
         manifest = {"step": state.step, "cursor": state.cursor, **self._setup.description}
-        if self._setup.trained_on:
-            manifest["trained_on"] = self._setup.trained_on.to_json()
+        if self.trained_on:
+            manifest["trained_on"] = self.trained_on.to_json()
         self._folder.save(Checkpoint(manifest, {"policy": policy, "learner": learner}))
         self.state = state
 

@@ -1,6 +1,7 @@
 """`OnlinePlay`: plays a run's online rounds, saves each as data, and lays it out for sampling."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,10 @@ from offline_rl.core.addresses import joined
 from offline_rl.core.episode_arrays import EpisodeArrays
 from offline_rl.core.episodes import Episode, Episodes
 from offline_rl.data import writing
+from offline_rl.data.dataset import source_of
 from offline_rl.data.opening import read
+from offline_rl.data.sketch import EpisodeSketch
+from offline_rl.data.stats import DatasetStats
 from offline_rl.envs import making
 from offline_rl.evaluation.rollouts import MOST_AT_ONCE
 from offline_rl.inference.policy import Policy
@@ -41,6 +45,7 @@ class OnlinePlay:
         self._settings = settings
         self._folder = folder
         self._rounds = setup.task.length.rounds
+        self.trained_on = setup.trained_on
         # By round: the episodes and the steps that it played.
         self._counts: dict[int, tuple[int, int]] = {}
 
@@ -56,7 +61,13 @@ class OnlinePlay:
                 return None, {}
             self._play(policy, steps, first_episode, joined(self._folder.address, name))
 
-        episodes = list(read(joined(self._folder.address, name), engine="local"))
+        data = read(joined(self._folder.address, name), engine="local")
+        episodes = list(data)
+        # So that `compare` does not judge the policy on its own play.
+        stats = DatasetStats.merge(
+            source_of(data).map(functools.partial(DatasetStats.of, spaces={}))
+        )
+        self.trained_on = EpisodeSketch.of(stats.table, self.trained_on)
         self._counts[number] = (len(episodes), sum(map(len, episodes)))
         plan = self._setup.task.batch_plan
         block = Episodes.concat([_as_logged(each, policy, plan) for each in episodes])

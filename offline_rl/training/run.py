@@ -247,6 +247,7 @@ def train(
         raise KeyboardInterrupt
     if monitor.signal:
         raise SystemExit(128 + monitor.signal)
+    setup = dataclasses.replace(setup, trained_on=monitor.trained_on)
     return _result(folder, setup, monitor.state, monitor.metrics)
 
 

@@ -112,6 +112,13 @@ def test_a_finished_run_goes_straight_online(tmp_path, log, how):
     assert result.metrics["online_steps"] == 1000
 
 
+def test_a_policy_is_not_judged_on_its_own_play(tmp_path, log):
+    result = train(orl.IQL(), log, tmp_path, env=Home, **BRIEF)
+    for policy in (result.policy, tmp_path):
+        judged = orl.evaluate_offline(policy, orl.read(tmp_path / "online"), progress=False)
+        assert judged["value"] is None and "trained on" in judged["reason"]
+
+
 def test_discrete_actions_go_online(tmp_path, cartpole):
     train(orl.CQL(), orl.read(cartpole), tmp_path, env="CartPole-v1", **BRIEF)
     assert {*np.concatenate([each.actions for each in orl.read(tmp_path / "online")])} == {0, 1}
