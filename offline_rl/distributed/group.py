@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from offline_rl.core.errors import TrainingError, UserError
+from offline_rl.distributed.interfaces import reachable_by
 
 T = TypeVar("T")
 # The others wait while one learner prepares the data, evaluates or uploads.
@@ -38,6 +39,9 @@ class LearnerGroup:
     @staticmethod
     def joined(device: torch.device, on_node: int, local_rank: int) -> "LearnerGroup":
         """Makes the group, once the default process group is up. Every learner has to call it."""
+        with reachable_by(other_hosts=dist.get_world_size() > on_node):
+            host_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+            feeding_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
         group = LearnerGroup(
             device,
             dist.get_rank(),
@@ -45,8 +49,8 @@ class LearnerGroup:
             on_node,
             local_rank,
             connected=True,
-            host_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
-            feeding_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
+            host_group=host_group,
+            feeding_group=feeding_group,
         )
         # A node is known by the rank of its first learner.
         place = (group.rank - local_rank, str(device))

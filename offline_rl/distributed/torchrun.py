@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.distributed.interfaces import reachable_by
 from offline_rl.execution.engines import usable_cpus
 
 
@@ -29,8 +30,9 @@ def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
     else:
         device = torch.device("cpu")
     if not dist.is_initialized():
-        # NCCL cannot put two ranks on one GPU.
-        dist.init_process_group("nccl" if gpus >= on_node else "gloo")
+        with reachable_by(other_hosts=int(os.environ["WORLD_SIZE"]) > on_node):
+            # NCCL cannot put two ranks on one GPU.
+            dist.init_process_group("nccl" if gpus >= on_node else "gloo")
         atexit.register(_leave_process_group)
     group = LearnerGroup.joined(device, on_node, local_rank)
     # torchrun sets this when the user has not, which would leave most cores idle.

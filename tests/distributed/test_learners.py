@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import ipaddress
+import itertools
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import sys
 import psutil
 import pytest
 import torch
-from helpers import TINY, python, steps_saved, train, write_frames
+from helpers import TINY, python, records, steps_saved, train, write_frames
 
 import offline_rl as orl
 from offline_rl.connectors import Connector, NormalizeObs
@@ -106,7 +107,7 @@ def learners():
 
 
 def losses(run):
-    return [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [record["loss"] for record in records(run) if "loss" in record]
 
 
 def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
@@ -140,6 +141,9 @@ def test_any_number_of_learners_gives_the_same_policy(cartpole, tmp_path):
             assert_close(tmp_path / world / name, name)
             expected = losses(tmp_path / "1" / name)
             assert losses(tmp_path / world / name) == pytest.approx(expected, rel=1e-4)
+    for name, world in itertools.product(("goals", "online"), "23"):
+        expected = losses(tmp_path / "1" / name)
+        assert losses(tmp_path / world / name) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.slow
