@@ -132,7 +132,7 @@ class ValueNetwork(Network):
         return self.from_features(self.trunk(batch, at))
 
     def from_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        values: Tensor = self.head(features).float()
+        values = _in_fp32(self.head, features)
         return values.squeeze(-1) if self.is_scalar else values
 
 
@@ -167,8 +167,16 @@ class QNetwork(Network):
             encoded_action = encoded_action.flatten(-2)
         if encoded_action.ndim > features.ndim or encoded_action.shape[:-1] != features.shape[:-1]:
             features = features.expand(*encoded_action.shape[:-1], -1)
-        q: Tensor = self.head(torch.cat([features, encoded_action], -1))
-        return q.float().squeeze(-1)
+        return _in_fp32(self.head, torch.cat([features, encoded_action], -1)).squeeze(-1)
+
+
+def _in_fp32(head: nn.Module, features: Tensor) -> Tensor:
+    """Under bf16, values near 100 would be rounded to halves, and advantages would be lost."""
+    device = features.device.type
+    is_mixed = torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
+        values: Tensor = head(features.float())
+    return values
 
 
 class TargetNetwork(nn.Module):

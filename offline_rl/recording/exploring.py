@@ -7,7 +7,7 @@ import numpy as np
 
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.randomness import below
-from offline_rl.core.specs import Array, Spaces
+from offline_rl.core.specs import Array
 from offline_rl.envs import making
 from offline_rl.envs.making import Env
 from offline_rl.evaluation.rollouts import Rollout, act_on_all
@@ -15,8 +15,10 @@ from offline_rl.inference.policy import Policy
 from offline_rl.recording.episode import RecordedEpisode
 from offline_rl.recording.players import Decision
 
-# The noise on a deterministic policy's actions, whose range counts as -1 to 1. It is TD3's.
-_NOISE = 0.1
+# A policy that has learned from a steady logger samples too narrowly to find better actions. So
+# continuous actions, whose range counts as -1 to 1, get up to this much noise, and up to this share
+# of discrete ones is random.
+_MOST_NOISE, _MOST_RANDOM = 0.9, 0.15
 
 
 def explore(
@@ -43,11 +45,11 @@ def explore(
     policy.reset(seed=int(below(2**62, seed, first_number)[0]))
     rollouts, episodes = map(list, zip(*map(start, envs), strict=True))
     playing = list(range(len(envs)))
+    # Each episode has its own. Calm ones show what the policy earns, and bold ones find new things.
+    boldness = rng.random(len(envs)) ** 2
     played = 0
     while playing and played < steps.stop:
-        actions = act_on_all(policy, rollouts, greedy=False)
-        if not (policy._actor.noise_spec or policy._actor.network.head.has_density):
-            actions = _with_noise(actions, policy._actor.env_spec.actions, rng)
+        actions = _exploring_actions(policy, rollouts, boldness, rng)
         has_ended = np.zeros(len(envs), bool)
         for index in playing[: steps.stop - played]:
             rollout, episode = rollouts[index], episodes[index]
@@ -58,6 +60,7 @@ def explore(
             yield episodes[index].finished(next(numbers), bool(rollouts[index].terminated))
             if played < steps.start:
                 rollouts[index], episodes[index] = start(envs[index])
+                boldness[index] = rng.random() ** 2
             else:
                 playing.remove(index)
         policy.reset(has_ended)
@@ -72,13 +75,25 @@ def _step(rollout: Rollout, episode: RecordedEpisode, action: dict[str, Array]) 
     episode.add_outcome(rollout.obs, rollout.rewards[-1])
 
 
-def _with_noise(
-    actions: dict[str, Array], spaces: Spaces, rng: np.random.Generator
+def _exploring_actions(
+    policy: Policy, rollouts: Sequence[Rollout], boldness: Array, rng: np.random.Generator
 ) -> dict[str, Array]:
-    noisy = {}
+    actor = policy._actor
+    spaces = actor.env_spec.actions
+    has_choices = any(space.discrete for space in spaces.values())
+    actions = act_on_all(policy, rollouts, greedy=not has_choices)
+    # A flow's proposals vary by themselves, and a random choice might be one that is masked out.
+    if actor.noise_spec or "action_mask" in actor.keys:
+        return actions
     for name, rows in actions.items():
         low, high = (np.reshape(each, rows.shape[1:]) for each in spaces[name].bounds)
-        radius = np.where(np.isfinite(high - low), (high - low) / 2, 1)
-        moved = rows + _NOISE * radius * rng.normal(size=rows.shape)
-        noisy[name] = moved.clip(low, high).astype(rows.dtype)
-    return noisy
+        share = boldness.reshape(-1, *[1] * (rows.ndim - 1))
+        if spaces[name].discrete:
+            random = rng.integers(low, high, rows.shape, endpoint=True)
+            changed = np.where(rng.random(rows.shape) < _MOST_RANDOM * share, random, rows)
+        else:
+            radius = np.where(np.isfinite(high - low), (high - low) / 2, 1)
+            noise = _MOST_NOISE * share * radius * rng.normal(size=rows.shape)
+            changed = (rows + noise).clip(low, high)
+        actions[name] = changed.astype(rows.dtype)
+    return actions

@@ -43,3 +43,14 @@ def test_your_own_encoder_gets_pixels_from_0_to_1(tmp_path, shape, scale):
     policy = train(orl.BC(), data, tmp_path, model=Mean(), steps=1).policy
     policy.act({"cam": cam, "arm": values / 7})
     torch.testing.assert_close(seen[-1], torch.tensor(values / 255).float())
+
+
+def test_values_and_q_keep_small_differences_under_bf16():
+    actions = {"action": Space.of(False, (1,), "float32", -1, 1)}
+    make = NetworkFactory(orl.Model(hidden=(32,)), {"obs": Spec((3,), "float32")}, actions)
+    value, q, batch = make.value(), make.q(), {"obs": torch.randn(200, 3)}
+    for last_layer in (value.head, q.head[-1]):
+        torch.nn.init.constant_(last_layer.bias, 100)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = value(batch), q(batch, torch.zeros(200, 1))
+    assert all(len(each.unique()) > 190 for each in outputs)
