@@ -14,7 +14,7 @@ import gymnasium as gym
 
 import offline_rl as orl
 
-WITH_REWARDS = {"steps": 110_000, "chunk": 10, "fields": {}}
+WITH_REWARDS = {"steps": 50_000, "chunk": 10, "fields": {}}
 # Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
 # expectile would take the critic's own errors for short cuts through walls.
 WITH_GOALS = {"steps": 100_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
