@@ -82,7 +82,7 @@ def test_standardised_rewards_give_back_the_true_values():
     units = RewardUnits(None)
     batch = {"reward": torch.tensor([1.0, 5, 3]), "discount": torch.tensor([0.5, 0.5, 0])}
     rewards = units(batch, UpdateContext(LearnerGroup(torch.device("cpu")), (3,)))
-    scale, shift = units.to_values(units.state_dict(prefix="units."))
+    scale, shift, *_ = units.to_values(units.state_dict(prefix="units."))
     learned = float(rewards @ torch.tensor([1, 0.5, 0.25]))
     assert scale * learned + shift == pytest.approx(4.25)
 
