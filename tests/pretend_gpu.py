@@ -39,13 +39,35 @@ class Stream:
         stream, operations = event
         self.awaited[stream] = operations
 
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
+
+class Graph:
+    """The operations of a capture, which a replay runs again on the same memory."""
+
+    def __init__(self):
+        self.operations = []
+        # What they overwrote while they were captured. A real capture runs nothing.
+        self.overwritten = []
+
+    def replay(self):
+        for operation, args, kwargs, result in self.operations:
+            with torch.no_grad():
+                again = operation(*args, **kwargs)
+                for old, new in zip(*map(pytree.tree_leaves, (result, again)), strict=True):
+                    if old is not None:
+                        old.copy_(new)
+
 
 class Module(backend_registration._DummyBackendModule):
     """Stands where `torch.cuda` does."""
 
     Stream = Stream
+    CUDAGraph = Graph
 
     def __init__(self):
+        self.capturing = None
         self.default_stream = Stream()
         self.thread = threading.local()
         self.sync_debug_mode = "default"
@@ -62,6 +84,22 @@ class Module(backend_registration._DummyBackendModule):
             yield
         finally:
             self.thread.stream = before
+
+    @contextlib.contextmanager
+    def graph(self, graph, stream, capture_error_mode):
+        assert stream is not self.default_stream
+        self.capturing = stream, graph
+        try:
+            with self.stream(stream):
+                yield
+        finally:
+            self.capturing = None
+            for tensor, values in reversed(graph.overwritten):
+                tensor.data.copy_(values)
+
+    def current_graph(self):
+        stream, graph = self.capturing or (None, None)
+        return graph if stream is self.current_stream() else None
 
     def set_sync_debug_mode(self, mode):
         self.sync_debug_mode = mode
@@ -96,7 +134,8 @@ class Memory:
     """Which stream last wrote a tensor, and on which others it may be used."""
 
     def __init__(self):
-        self.streams = {gpu.current_stream()}
+        # A graph keeps its memory, so that needs no `record_stream`.
+        self.streams = {gpu.default_stream if gpu.current_graph() else gpu.current_stream()}
         self.note_write()
 
     def note_write(self):
@@ -153,8 +192,14 @@ def run(operation, *args, **kwargs):
     host_args, host_kwargs = pytree.tree_map_only(DeviceTensor, unwrapped, (args, kwargs))
     if "device" in host_kwargs:
         host_kwargs["device"] = "cpu"
+    graph = None if operation.is_view else gpu.current_graph()
+    if graph and operation._schema.is_mutable:
+        written = host_kwargs.get("out", host_args[0])
+        graph.overwritten.append((written, written.clone()))
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, True):
         result = operation(*host_args, **host_kwargs)
+    if graph:
+        graph.operations.append((operation, host_args, host_kwargs, result))
     if leaves_device or result is None:
         return result
     if operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags:
@@ -172,7 +217,7 @@ def unwrapped(tensor):
 
 
 def is_waiting_refused():
-    return gpu.sync_debug_mode == "error"
+    return gpu.sync_debug_mode == "error" or gpu.current_graph() is not None
 
 
 def makes_host_wait(operation, args, tensors):

@@ -15,6 +15,8 @@ from offline_rl.models.action_rules import ActionRule, BestOf
 from offline_rl.models.networks import Batch, NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
+_CRITICS = ("q1", "q2")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowQ(Flow):
@@ -48,17 +50,17 @@ class FlowQ(Flow):
         make.require_continuous("FlowQ", instead="IQL")
         value = make.value()
         return super().networks(make) | {
-            "q": make.q(),
+            **{name: make.q() for name in _CRITICS},
             "value": value,
             "value_target": make.lagged(value, self.target_rate),
             "bounds": BoundedValues(),
         }
 
     def action_rule(self) -> ActionRule:
-        return BestOf(self.proposals, ("q",))
+        return BestOf(self.proposals, _CRITICS)
 
     def critics(self) -> tuple[str, ...]:
-        return ("q",)
+        return _CRITICS
 
     def value_units(self, state: Mapping[str, Tensor]) -> ValueUnits:
         return BoundedValues().to_values(state, "bounds")
@@ -68,14 +70,15 @@ class FlowQ(Flow):
         flow_loss = super().loss(nets, {**batch, "chunk_mask": None}, step)["loss"]
 
         link, reward = nets["bounds"](batch, step)
-        q = nets["q"](batch, batch["action"])
+        both = torch.stack([nets[name](batch, batch["action"]) for name in _CRITICS])
+        q = both.detach().amin(0)
         value = nets["value"](batch)
         with torch.no_grad():
             td_target = reward + batch["discount"] * link.share(nets["value_target"](batch, "next"))
             weight = link.weight(value, step)
-        q_loss = weight * link.divergence(q, td_target)
+        q_loss = weight * link.divergence(both, td_target).sum(0)
         expectile_weight = torch.where(q > value, self.expectile, 1 - self.expectile)
-        value_loss = weight * expectile_weight * link.divergence(value, link.share(q.detach()))
+        value_loss = weight * expectile_weight * link.divergence(value, link.share(q))
         return {
             "loss": flow_loss + q_loss + value_loss,
             "policy_loss": flow_loss,

@@ -87,6 +87,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--device", help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]))
 @click.option("--fast/--no-fast", default=None, help="--no-fast runs each update in plain PyTorch.")
+@click.option("--cuda-graphs", is_flag=True, help="On a GPU, replay the loss as a CUDA graph.")
 @click.option(
     "--memory-budget", metavar="SIZE", help="For data on one node, such as 500MB. More is streamed."
 )

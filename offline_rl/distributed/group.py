@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from offline_rl.core.errors import TrainingError, UserError
-from offline_rl.distributed.interfaces import reachable_by
 
 T = TypeVar("T")
 # The others wait while one learner prepares the data, evaluates or uploads.
@@ -39,9 +38,6 @@ class LearnerGroup:
     @staticmethod
     def joined(device: torch.device, on_node: int, local_rank: int) -> "LearnerGroup":
         """Makes the group, once the default process group is up. Every learner has to call it."""
-        with reachable_by(other_hosts=dist.get_world_size() > on_node):
-            host_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-            feeding_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
         group = LearnerGroup(
             device,
             dist.get_rank(),
@@ -49,8 +45,8 @@ class LearnerGroup:
             on_node,
             local_rank,
             connected=True,
-            host_group=host_group,
-            feeding_group=feeding_group,
+            host_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
+            feeding_group=dist.new_group(backend="gloo", timeout=_LONGEST_WAIT),
         )
         # A node is known by the rank of its first learner.
         place = (group.rank - local_rank, str(device))
@@ -60,15 +56,15 @@ class LearnerGroup:
         return dataclasses.replace(self, host_group=self.feeding_group)
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.connected:
-            values = values.clone()
-            dist.all_reduce(values)
-        return values
+        return self._reduced(values, dist.ReduceOp.SUM)
 
     def max(self, values: Tensor) -> Tensor:
+        return self._reduced(values, dist.ReduceOp.MAX)
+
+    def _reduced(self, values: Tensor, operation: Any) -> Tensor:
         if self.connected:
             values = values.clone()
-            dist.all_reduce(values, dist.ReduceOp.MAX)
+            dist.all_reduce(values, operation)
         return values
 
     def sum_gradients(self, weights: Sequence[Tensor]) -> None:

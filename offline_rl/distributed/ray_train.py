@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 import queue
-import re
 import tempfile
 import threading
 import traceback
@@ -14,6 +14,7 @@ from typing import Any
 
 import ray
 import ray.train
+import ray.train.collective
 import torch
 import torch.distributed as dist
 from ray.train.backend import Backend
@@ -21,6 +22,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from offline_rl.core import user_code
 from offline_rl.core.errors import TrainingError, UserError, WorkerLostError
+from offline_rl.distributed import heartbeat, joining
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.distributed.resources import ResourceRequest
 from offline_rl.execution import ray_runtime
@@ -29,11 +31,6 @@ from offline_rl.execution import ray_runtime
 Listener = Callable[[Any], Any]
 # Gets the shared data, its place in the group, and a listener.
 Work = Callable[[Any, LearnerGroup, Listener], object]
-# How gloo and NCCL tell of a peer that is gone. Their other errors would only happen again.
-_PEER_IS_GONE = re.compile(
-    r"connection (closed|reset)|broken pipe|read error|remote process exited|timed out|timeout",
-    re.IGNORECASE,
-)
 # Ray Train's errors for a process or node that went away. Most have no public name.
 _LOSSES = {
     "PreemptionError": "its node was drained",
@@ -164,13 +161,8 @@ class _Unconnected(TorchConfig):
 def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> TorchTrainer:
     gpus = request.each.get("GPU", 0)
     backend = "nccl" if gpus == 1 else "gloo"
-    if ray_runtime.is_private():
-        # torch's usual rendezvous listens on every interface, so a private Ray uses a file.
-        init_method = f"file://{scratch}/group"
-        torch_config: TorchConfig = _Unconnected(backend=backend)
-    else:
-        init_method = None
-        torch_config = TorchConfig(backend=backend)
+    # torch's usual rendezvous listens on every interface, so a private Ray uses a file.
+    meeting_file = f"{scratch}/group" if ray_runtime.is_private() else None
     # Restarts are ours to count.
     failure_options: dict[str, Any] = {"controller_failure_limit": 0}
     if hasattr(ray.train.FailureConfig, "max_preemption_failures"):
@@ -178,8 +170,8 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
         failure_options["max_preemption_failures"] = 0
     failures = ray.train.FailureConfig(**failure_options)
     return TorchTrainer(
-        lambda: _on_worker(inputs, backend, init_method),
-        torch_config=torch_config,
+        lambda: _on_worker(inputs, backend, meeting_file),
+        torch_config=_Unconnected(backend=backend),
         scaling_config=ray.train.ScalingConfig(
             num_workers=request.learners,
             use_gpu=bool(gpus),
@@ -190,8 +182,8 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
     )
 
 
-def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> None:
-    """One learner's main function. Without `init_method`, Ray Train has joined the group."""
+def _on_worker(inputs: _WorkerInputs, backend: str, meeting_file: str | None) -> None:
+    """One learner's main function."""
     # Ray Train has moved to a folder of its own. Another node may not have the user's.
     with contextlib.suppress(OSError):
         os.chdir(inputs.working_folder)
@@ -202,24 +194,32 @@ def _on_worker(inputs: _WorkerInputs, backend: str, init_method: str | None) -> 
     def listener(report: Any) -> Any:
         return ray.get(inputs.relay.ask.remote(report))
 
-    group = None
     try:
-        device = _device()
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        if init_method:
-            dist.init_process_group(backend, init_method, rank=rank, world_size=world)
-        on_node = context.get_local_world_size()
-        group = LearnerGroup.joined(device, on_node, context.get_local_rank())
-        group.share_cpus(ray_runtime.cpus_of_this_node())
-        work: Work = pickle.loads(ray.get(inputs.work))
-        work(ray.get(inputs.shared), group, listener)
+        store, first_host = _meeting_place(meeting_file, rank)
+        start = functools.partial(
+            dist.init_process_group, backend, store=store, rank=rank, world_size=world
+        )
+        on_node, local_rank = context.get_local_world_size(), context.get_local_rank()
+        if on_node == world:
+            first_host = None
+        with joining.joined(start, _device(), on_node, local_rank, first_host) as group:
+            group.share_cpus(ray_runtime.cpus_of_this_node())
+            work: Work = pickle.loads(ray.get(inputs.work))
+            work(ray.get(inputs.shared), group, listener)
     except Exception as error:
-        # Ray Train ends the learners of a drained node by destroying their process group.
-        is_torn_down = group is not None and not dist.is_initialized()
-        if not is_torn_down and not is_lost_worker(error):
+        if not is_lost_worker(error):
             ray.get(inputs.relay.tell.remote(of_learner(error, rank)))
         raise
+
+
+def _meeting_place(file: str | None, rank: int) -> tuple[dist.Store, str | None]:
+    """The store through which the learners find each other, and the host that serves it."""
+    if file:
+        return dist.FileStore(file), None
+    host = ray.util.get_node_ip_address()
+    server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if rank == 0 else None
+    host, port = ray.train.collective.broadcast_from_rank_zero((host, server.port if server else 0))
+    return server or dist.TCPStore(host, port), host
 
 
 def _device() -> torch.device:
@@ -239,9 +239,7 @@ def is_lost_worker(error: BaseException) -> bool:
         return False
     if isinstance(error, WorkerLostError | ray.exceptions.RayError):
         return True
-    # gloo reports a broken connection as a plain RuntimeError.
-    is_collective = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
-    return is_collective and bool(_PEER_IS_GONE.search(str(error)))
+    return heartbeat.is_lost_peer(error)
 
 
 def of_learner(error: Exception, rank: int) -> Exception:

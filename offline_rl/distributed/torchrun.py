@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from offline_rl.core.errors import TrainingError
+from offline_rl.distributed import heartbeat, joining
 from offline_rl.distributed.group import LearnerGroup
-from offline_rl.distributed.interfaces import reachable_by
 from offline_rl.execution.engines import usable_cpus
 
 
@@ -24,22 +25,25 @@ def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
     on_node = int(os.environ["LOCAL_WORLD_SIZE"])
     local_rank = int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count() if use_gpus else 0
-    if gpus:
-        device = torch.device("cuda", local_rank % gpus)
-        torch.cuda.set_device(device)
-    else:
-        device = torch.device("cpu")
-    if not dist.is_initialized():
-        with reachable_by(other_hosts=int(os.environ["WORLD_SIZE"]) > on_node):
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    first_host = os.environ["MASTER_ADDR"] if int(os.environ["WORLD_SIZE"]) > on_node else None
+
+    def start_process_group() -> None:
+        if not dist.is_initialized():
             # NCCL cannot put two ranks on one GPU.
             dist.init_process_group("nccl" if gpus >= on_node else "gloo")
-        atexit.register(_leave_process_group)
-    group = LearnerGroup.joined(device, on_node, local_rank)
-    # torchrun sets this when the user has not, which would leave most cores idle.
-    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        group.share_cpus(usable_cpus())
-    yield group
-    group.wait_for_all()
+            atexit.register(_leave_process_group)
+
+    try:
+        with joining.joined(start_process_group, device, on_node, local_rank, first_host) as group:
+            # torchrun sets this when the user has not, which would leave most cores idle.
+            if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+                group.share_cpus(usable_cpus())
+            yield group
+    except RuntimeError as error:
+        if heartbeat.is_lost_peer(error):
+            raise TrainingError(heartbeat.LOST_HOST) from error
+        raise
 
 
 def _leave_process_group() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ Terms = dict[str, Tensor]
 Backward = Callable[[Batch, UpdateContext], Terms]
 
 
-class _WatchedContext(UpdateContext):
+class WatchedContext(UpdateContext):
     """Notes how the loss depends on which update this is."""
 
     def __post_init__(self) -> None:
@@ -24,6 +25,10 @@ class _WatchedContext(UpdateContext):
         self.answers: dict[int, bool] = {}
         # A recording would hold the number as a constant.
         self.has_read_number = False
+
+    @classmethod
+    def of(cls, step: UpdateContext) -> Self:
+        return cls(**{field.name: getattr(step, field.name) for field in dataclasses.fields(step)})
 
     @property
     def number(self) -> int:
@@ -37,6 +42,10 @@ class _WatchedContext(UpdateContext):
     def every(self, period: int) -> bool:
         self.answers[period] = self._number % period == 0
         return self.answers[period]
+
+
+def takes_branch(step: UpdateContext, answers: Mapping[int, bool]) -> bool:
+    return all(step.every(period) == answer for period, answer in answers.items())
 
 
 @dataclasses.dataclass
@@ -67,15 +76,13 @@ class Replayer:
         if self._has_given_up:
             return self._backward(batch, step)
         for recording in self._recordings:
-            if all(step.every(period) == answer for period, answer in recording.answers.items()):
+            if takes_branch(step, recording.answers):
                 return self._replay(recording, batch)
         return self._record(batch, step)
 
     def _record(self, batch: Batch, step: UpdateContext) -> Terms:
         inputs = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
-        watched = _WatchedContext(
-            **{f.name: getattr(step, f.name) for f in dataclasses.fields(step)}
-        )
+        watched = WatchedContext.of(step)
         with Capture() as capture:
             terms = self._backward(nested(dict(inputs)), watched)
         if watched.has_read_number or not capture.is_replayable:

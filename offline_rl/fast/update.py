@@ -12,6 +12,7 @@ from offline_rl.algorithms.base import UpdateContext
 from offline_rl.core import heap
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.fast import frozen, mlp, modules, openmp, windows
+from offline_rl.fast.graphs import GraphReplayer
 from offline_rl.fast.modules import Forwards
 from offline_rl.fast.replay import Backward, Replayer, Terms
 from offline_rl.loader.collation import Batch
@@ -42,6 +43,7 @@ class Workload(NamedTuple):
     bf16: bool
     # Whether the loss or a network has a user's code, which may do anything in Python.
     has_user_code: bool
+    cuda_graphs: bool = False
 
 
 @contextlib.contextmanager
@@ -58,6 +60,9 @@ def speed_up(update: Update, workload: Workload) -> Iterator[Update]:
     forwards = {module: each for found in by_path.values() for module, each in found.items()}
     backward: Backward = functools.partial(_backward_with, forwards, update.backward)
     if not is_cpu:
+        if workload.cuda_graphs and _is_always_the_same(workload):
+            backward = GraphReplayer(backward, networks, lambda: names.remove("CUDA graphs"))
+            names.append("CUDA graphs")
         yield Update(backward, update.optimise, names)
         return
 
@@ -86,9 +91,12 @@ def _backward_with(
         return backward(batch, step)
 
 
-def _can_replay(workload: Workload) -> bool:
+def _is_always_the_same(workload: Workload) -> bool:
     """A replay skips all Python, and needs every update to have the same operations and shapes."""
+    return not (workload.has_user_code or workload.has_sequences or workload.group.connected)
+
+
+def _can_replay(workload: Workload) -> bool:
     has_cnn = any(isinstance(module, CNN) for module in workload.networks.modules())
-    if workload.has_user_code or workload.has_sequences or workload.bf16 or has_cnn:
-        return False
-    return not workload.group.connected and workload.batch_size <= _LARGEST_REPLAYED_BATCH
+    is_small = workload.batch_size <= _LARGEST_REPLAYED_BATCH and not has_cnn
+    return _is_always_the_same(workload) and is_small and not workload.bf16

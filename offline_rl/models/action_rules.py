@@ -36,7 +36,12 @@ class ActionRule:
 
 @dataclasses.dataclass(frozen=True)
 class BestOf(ActionRule):
-    """Draws `samples` actions or chunks, and takes the one whose lowest Q value is highest."""
+    """Draws `samples` actions or chunks, and takes the one whose mean Q value is highest.
+
+    The highest of many values is often only the largest error. So the n-th sample loses log(n)
+    times the critics' disagreement. As the samples come in no order, that is close to drawing one
+    with probability exp(Q / disagreement): the less the critics agree, the more it is a clone.
+    """
 
     samples: int
     # The names of Q networks.
@@ -61,8 +66,15 @@ class BestOf(ActionRule):
             noise = uniform.clamp(1e-6, 1 - 1e-6)
         proposals = outputs["policy"].sample(noise)
         q_values = torch.stack([outputs[name](proposals) for name in self.critics])
-        best = q_values.amin(0).argmax(0)
+        order = torch.arange(1, self.samples + 1, device=noise.device).unsqueeze(-1)
+        best = (q_values.mean(0) - _disagreement(q_values) * order.log()).argmax(0)
         return head.actions.whole([_take(part, best) for part in head.actions.parts(proposals)])
+
+
+def _disagreement(q_values: Tensor) -> Tensor:
+    """From `[critics, samples, N]` to `[N]`: how far apart they are on a sample's advantage."""
+    advantages = q_values - q_values.mean(1, keepdim=True)
+    return (advantages.amax(0) - advantages.amin(0)).square().mean(0).sqrt()
 
 
 def _take(proposals: Tensor, best: Tensor) -> Tensor:

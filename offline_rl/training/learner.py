@@ -65,6 +65,7 @@ class Learner:
             has_sequences=task.batch_plan.sample_spec.seq_len is not None,
             bf16=self._bf16,
             has_user_code=task.has_user_loss_or_model,
+            cuda_graphs=task.settings.cuda_graphs,
         )
         plain = self._update
         try:

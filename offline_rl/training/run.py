@@ -101,6 +101,7 @@ def train(
     device: str = UNSET,
     precision: str = UNSET,
     fast: bool = UNSET,
+    cuda_graphs: bool = UNSET,
     memory_budget: int | str | None = UNSET,
     stream: bool = UNSET,
     reuse: int = UNSET,
@@ -147,6 +148,7 @@ def train(
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         precision: `auto`, `fp32` or `bf16`.
         fast: False runs each update in plain PyTorch, with none of the fast paths.
+        cuda_graphs: On a GPU, replays a built-in loss as a CUDA graph. It has not run on one yet.
         memory_budget: For the data on one node, such as `2GB`. The default is half of the memory.
         stream: Reads the files in each pass, and keeps nothing on the disk.
         reuse: How often a stream samples each step before it moves on. The default is 1.

@@ -53,6 +53,7 @@ class Settings:
     device: str = "auto"
     precision: str = "auto"
     fast: bool = True
+    cuda_graphs: bool = False
     memory_budget: int | str | None = None
     stream: bool = False
     reuse: int = 1

@@ -1,7 +1,12 @@
-"""Pong-sized BC on a GPU, against the bare update and a plain DataLoader. No peer, no Ray."""
+"""Training on a GPU. It needs no peer and no Ray.
+
+Pong-sized BC is set against the bare update and a plain DataLoader, and IQL with CUDA graphs
+against IQL without.
+"""
 
 import sys
 import tempfile
+from typing import Any
 
 import numpy as np
 import timing
@@ -47,6 +52,35 @@ def plain_loop(stacks: Stacks, device: str, batch_size: int, updates: int) -> fl
     return timing.result(batch_size * (update - 1), start)["rate"]
 
 
+def second_half(
+    algorithm: orl.Algorithm, data: orl.Dataset, updates: int, device: str, **settings: Any
+) -> dict[str, float]:
+    """Makes `updates` to warm up, and gives the metrics of as many again."""
+    records: list[dict[str, float]] = []
+    settings |= {"steps": 2 * updates, "log_every": updates, "checkpoint_every": updates}
+    with tempfile.TemporaryDirectory() as out:
+        orl.train(
+            algorithm,
+            data,
+            out=out,
+            device=device,
+            callback=records.append,
+            progress=False,
+            **settings,
+        )
+    return records[-1]
+
+
+def iql_updates_per_s(device: str, updates: int, cuda_graphs: bool) -> float:
+    """On data of HalfCheetah's shapes."""
+    rng, steps = np.random.default_rng(0), 50_000
+    obs, actions = rng.normal(size=(steps, 17)), rng.uniform(-1, 1, (steps, 6))
+    ends = np.arange(steps) % 1000 == 999
+    data = orl.from_arrays(obs, actions, rng.normal(size=steps), truncated=ends)
+    metrics = second_half(orl.IQL(), data, updates, device, cuda_graphs=cuda_graphs)
+    return metrics["samples_per_s"] / orl.IQL().batch_size
+
+
 def measure(
     device: str = "cuda", steps: int = 200_000, batch_size: int = 1024, updates: int = 150
 ) -> timing.Result:
@@ -58,17 +92,8 @@ def measure(
         rng.integers(256, size=(steps, 84, 84), dtype=np.uint8),
         rng.integers(6, size=steps),
     )
-    data, records = orl.from_arrays(frames, actions, truncated=np.arange(steps) % 2000 == 1999), []
-    with tempfile.TemporaryDirectory() as out:
-        settings = {"steps": 2 * updates, "log_every": updates, "device": device, "progress": False}
-        orl.train(
-            orl.BC(batch_size=batch_size),
-            data,
-            connectors=STACKS,
-            out=out,
-            callback=records.append,
-            **settings,
-        )
+    data = orl.from_arrays(frames, actions, truncated=np.arange(steps) % 2000 == 1999)
+    ours = second_half(orl.BC(batch_size=batch_size), data, updates, device, connectors=STACKS)
     learner, batch = learner_and_batch(data, device, batch_size)
 
     def bare_updates() -> None:
@@ -76,13 +101,17 @@ def measure(
             learner.update(batch)
         learner.take_metrics()
 
-    ours, bare = records[-1], timing.repeat(bare_updates, updates * batch_size)["rate"]
+    bare = timing.repeat(bare_updates, updates * batch_size)["rate"]
     plain = plain_loop(Stacks(frames, actions), device, batch_size, updates)
+    graphs, ordinary = (iql_updates_per_s(device, 10 * updates, each) for each in (True, False))
     return {
+        "iql_updates_per_s": {"graphs": graphs, "ordinary": ordinary},
+        "targets": {"gpu_bare": 0.9, "gpu_graphs": 3, "iql_updates_per_s": 1850},
         "samples_per_s": {"ours": ours["samples_per_s"], "bare": bare, "dataloader": plain},
         "data_wait_share": ours["data_wait_share"],
         "ratios": {
             "gpu_bare": ours["samples_per_s"] / bare,
             "gpu_dataloader": ours["samples_per_s"] / plain,
+            "gpu_graphs": graphs / ordinary,
         },
     }

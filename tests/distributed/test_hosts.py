@@ -1,46 +1,117 @@
-"""Learners on several hosts, each of which is a network namespace with an address of its own."""
+"""Pong on three hosts whose names are loopback, with its data and its run in MinIO on a fourth."""
 
-import os
-import subprocess
+import shutil
 import sys
 
+import hosts
 import pytest
 import torch
-from helpers import saved_tensors, train
+from clusters import RAY, wait_for_line
+from helpers import saved_tensors
+from hosts import DISK, output_of
 
 import offline_rl as orl
 
-pytestmark = pytest.mark.slow
-# It runs in namespaces of its own, so the bridge and the hosts leave no trace on the machine.
-TWO_HOSTS = """
-mount -t tmpfs none /run
-hostname localhost
-ip link add bridge type bridge
-ip link set bridge up
-for n in 0 1; do
-    ip netns add host$n
-    ip link add port$n type veth peer name eth0 netns host$n
-    ip link set port$n master bridge up
-    ip -n host$n address add 10.77.0.1$n/24 dev eth0
-    ip -n host$n link set eth0 up
-    ip -n host$n link set lo up
-    mkdir $n
-    (cd $n && OFFLINE_RL_CACHE=$PWD/cache ip netns exec host$n timeout 200 "$0" \\
-        -m torch.distributed.run --nnodes 2 --node-rank $n --master-addr 10.77.0.10 \\
-        -m offline_rl train bc --data "$1" --out run --steps 10 --hidden 128 --device cpu) &
-done
-wait -n
-wait -n
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("hosts"),
+    pytest.mark.skipif(not shutil.which("minio"), reason="needs minio, an S3 server"),
+]
+STEPS = 60
+# The frames do not fit in this budget, so each host maps them from a cache of its own.
+TRAIN = f"""
+    -m offline_rl train bc --data s3://bucket/pong --resume --steps {STEPS} --checkpoint-every 10
+    --batch-size 24 --lr 1e-5 --hidden 32 --device cpu --precision fp32 --memory-budget 70MB
+""".split()
+S3 = """
+import sys
+from pyarrow import fs
+store = fs.S3FileSystem(allow_bucket_creation=True, retry_strategy=fs.AwsStandardS3RetryStrategy(9))
+store.create_dir("bucket")
+fs.copy_files(*sys.argv[1:])
 """
 
 
-def test_hosts_whose_names_are_loopback_train_as_one_learner_does(cartpole, tmp_path):
-    unshare = ["unshare", "--map-root-user", "--net", "--mount", "--uts"]
-    if sys.platform != "linux" or subprocess.run([*unshare, "true"]).returncode:
+class Site:
+    def __init__(self, network, folder):
+        self.folder = folder
+        self.store, *self.hosts = (network.add_host() for _ in range(4))
+        secret = "only-a-test"
+        network.variables = {
+            "MINIO_ROOT_USER": "test",
+            "MINIO_ROOT_PASSWORD": secret,
+            "MINIO_UPDATE": "off",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": f"http://{self.store.address}:9000",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+        wait_for_line(self.store.spawn("minio", "server", f"{DISK}/objects"), "API:")
+        orl.record("ALE/Pong-v5", folder / "pong", policy="pong-expert", steps=3000)
+        self.store.run(sys.executable, "-c", S3, folder / "pong", "s3://bucket/pong")
+        self.store.run(sys.executable, *TRAIN, "--out", folder / "one")
+
+    def assert_same_as_on_one_learner(self, run):
+        (self.folder / run).mkdir()
+        self.store.run(sys.executable, "-c", S3, f"s3://bucket/{run}", self.folder / run)
+        ours, expected = (saved_tensors(self.folder / each) for each in (run, "one"))
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
+
+    def torchrun(self, run):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=3"]
+        launch += [f"--master-addr={self.hosts[0].address}"]
+        return [
+            host.spawn(*launch, f"--node-rank={rank}", *TRAIN, "--out", f"s3://bucket/{run}")
+            for rank, host in enumerate(self.hosts)
+        ]
+
+    def start_ray(self, host):
+        head = self.hosts[0]
+        role = f"--address={head.address}:6379"
+        if host is head:
+            role = "--head --include-dashboard=false --disable-usage-stats"
+        flags = f"{role} --node-ip-address={host.address} --num-cpus=1 --block".split()
+        node = host.spawn(*RAY, "start", *flags, "--object-store-memory=200000000")
+        wait_for_line(node, "Ray runtime started")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    if not hosts.are_possible():
         pytest.skip("needs network namespaces")
-    variables = {name: value for name, value in os.environ.items() if "IFNAME" not in name}
-    command = [*unshare, "bash", "-ec", TWO_HOSTS, sys.executable, cartpole]
-    subprocess.run(command, cwd=tmp_path, env=variables, check=True)
-    train(orl.BC(), orl.read(cartpole), tmp_path / "one", steps=10, device="cpu")
-    expected = saved_tensors(tmp_path / "one")
-    torch.testing.assert_close(saved_tensors(tmp_path / "0" / "run"), expected, atol=1e-4, rtol=0)
+    network = hosts.Network()
+    try:
+        yield Site(network, tmp_path_factory.mktemp("site"))
+    finally:
+        network.close()
+
+
+def test_under_torchrun_a_cut_link_ends_every_host_and_the_run_resumes_over_a_slow_one(site):
+    launched = site.torchrun("torchrun")
+    wait_for_line(launched[0], "step 10:")
+    site.hosts[2].cut()
+    for process in launched:
+        assert "--resume goes on from the last checkpoint" in output_of(process, code=1)
+
+    site.hosts[2].mend()
+    site.hosts[1].slow_down("20mbit")
+    first, *_ = map(output_of, site.torchrun("torchrun"))
+    assert "step 10:" not in first and f"Step {STEPS} is saved" in first
+    site.assert_same_as_on_one_learner("torchrun")
+
+
+def test_under_ray_a_run_goes_on_when_a_host_that_was_cut_off_is_back(site):
+    for host in site.hosts:
+        site.start_ray(host)
+    site.hosts[1].slow_down("20mbit")
+    run = site.hosts[0].spawn(sys.executable, *TRAIN, "--num-learners=3", "--out=s3://bucket/ray")
+    wait_for_line(run, "step 10:")
+    site.hosts[2].cut()
+    wait_for_line(run, "Starting again from step")
+
+    site.hosts[2].mend()
+    site.start_ray(site.hosts[2])
+    assert f"Step {STEPS} is saved" in output_of(run)
+    site.assert_same_as_on_one_learner("ray")

@@ -1,6 +1,7 @@
 """These need neither Ray nor an emulator. `test_gpu_rules.py` also runs them without a GPU."""
 
 import dataclasses
+import json
 import os
 from unittest import mock
 
@@ -155,3 +156,38 @@ def test_a_run_validates_and_plays_on_its_device(tmp_path, monkeypatch):
     on_cpu = train(orl.BC(), data, tmp_path / "cpu", device="cpu", **settings).metrics
     assert on_gpu["val_nll"] == pytest.approx(on_cpu["val_nll"], rel=1e-3)
     assert on_gpu["return_mean"] == pytest.approx(on_cpu["return_mean"], rel=0.2)
+
+
+def train_on_vectors(algorithm, out, **settings):
+    """Gives the weights, and the fast paths that were in use at the first update."""
+    episodes = random_episodes(0, count=10)
+    episodes = [dataclasses.replace(e, actions=np.c_[e.actions, -e.actions] / 7) for e in episodes]
+    train(algorithm(batch_size=8), dataset(episodes), out, steps=7, device="cuda", **settings)
+    fast_paths = json.loads((out / "config.json").read_text())["learner"]["fast_paths"]
+    return saved_tensors(out), fast_paths
+
+
+@pytest.mark.filterwarnings("error:.*without CUDA graphs")
+@pytest.mark.parametrize(
+    "algorithm", [orl.BC, orl.MARWIL, orl.IQL, orl.CQL, orl.TD3BC, orl.ReBRAC, orl.FlowQ]
+)
+def test_graphs_learn_what_ordinary_updates_do(tmp_path, algorithm):
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+    ) as spy:
+        expected, usual_paths = train_on_vectors(algorithm, tmp_path / "ordinary")
+        assert not spy.called and "CUDA graphs" not in usual_paths
+        weights, paths = train_on_vectors(algorithm, tmp_path / "graphs", cuda_graphs=True)
+    assert spy.call_count >= 5 and "CUDA graphs" in paths
+    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fault", ["capture raises", "replay raises", "replay does nothing"])
+def test_a_run_goes_on_without_graphs_that_fail(tmp_path, fault):
+    owner, name = (torch.cuda, "graph") if "capture" in fault else (torch.cuda.CUDAGraph, "replay")
+    error = RuntimeError("out of memory") if "raises" in fault else None
+    with mock.patch.object(owner, name, side_effect=error), pytest.warns(match="without CUDA gr"):
+        weights, _ = train_on_vectors(orl.CQL, tmp_path / "failed", cuda_graphs=True)
+    expected, _ = train_on_vectors(orl.CQL, tmp_path / "ordinary")
+    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)

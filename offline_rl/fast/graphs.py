@@ -1,0 +1,163 @@
+"""Captures the forward and backward pass of a built-in loss as a CUDA graph, and replays that.
+
+On vectors, launching an update's 200 small kernels takes far longer than running them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import UpdateContext
+from offline_rl.core import column_names
+from offline_rl.core.errors import warn
+from offline_rl.fast.replay import Backward, Terms, WatchedContext, takes_branch
+from offline_rl.loader.collation import Batch, nested
+
+# As a share of a tensor's norm. Some kernels add in no fixed order, and bf16 has 8 bits.
+_TOLERANCE = 0.02
+
+
+class _CapturedContext(WatchedContext):
+    """Its random numbers are inputs of the graph, which are drawn before each replay."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.noises: list[Tensor] = []
+        self._drawn: Iterator[Tensor] | None = None
+
+    def uniform(self, *shape: int) -> Tensor:
+        if self._drawn is not None:
+            return next(self._drawn)
+        self.noises.append(super().uniform(*shape))
+        return self.noises[-1]
+
+    def repeat(self) -> None:
+        """From now on, `uniform` gives the same tensors again."""
+        self._drawn = iter(self.noises)
+
+
+@dataclasses.dataclass
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    context: _CapturedContext
+    # The tensors that it reads and writes.
+    batch: dict[str, Tensor]
+    terms: Terms
+    gradients: list[Tensor | None]
+    is_checked: bool = False
+
+
+class GraphReplayer:
+    """A `Backward` with a graph for each branch of the loss.
+
+    A branch's first update is an ordinary one, after which it is captured. Its second is made both
+    ways. After any failure, the run goes on with ordinary updates, and has lost none.
+    """
+
+    def __init__(
+        self, backward: Backward, networks: nn.Module, on_giving_up: Callable[[], None]
+    ) -> None:
+        self._backward = backward
+        self._weights = [weight for weight in networks.parameters() if weight.requires_grad]
+        self._buffers = list(networks.buffers())
+        self._on_giving_up = on_giving_up
+        self._has_given_up = False
+        self._graphs: list[_Graph] = []
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, batch: Batch, step: UpdateContext) -> Terms:
+        if self._has_given_up:
+            return self._backward(batch, step)
+        for graph in self._graphs:
+            if takes_branch(step, graph.context.answers):
+                run = self._replay if graph.is_checked else self._check
+                return run(graph, batch, step)
+        return self._capture(batch, step)
+
+    def _capture(self, batch: Batch, step: UpdateContext) -> Terms:
+        inputs = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
+        context = _CapturedContext.of(step)
+        main_stream = torch.cuda.current_stream()
+        self._stream.wait_stream(main_stream)
+        # cuBLAS and cuDNN set themselves up for each stream, and cannot do so within a capture.
+        with torch.cuda.stream(self._stream):
+            terms = self._backward(nested(dict(inputs)), context)
+            gradients = self._take_gradients()
+            try:
+                self._graphs.append(self._graph_of(inputs, context))
+            except RuntimeError as error:
+                self._give_up(error)
+        main_stream.wait_stream(self._stream)
+        for tensor in (*terms.values(), *context.noises, *gradients):
+            if tensor is not None:
+                tensor.record_stream(main_stream)
+        self._set_gradients(gradients)
+        return terms
+
+    def _graph_of(self, inputs: dict[str, Tensor], context: _CapturedContext) -> _Graph:
+        """A capture runs no kernel, so it changes no running mean."""
+        if context.has_read_number:
+            raise RuntimeError("the loss reads the update's number")
+        context.repeat()
+        graph = torch.cuda.CUDAGraph()
+        # Another thread builds the next batch meanwhile.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            terms = self._backward(nested(dict(inputs)), context)
+        return _Graph(graph, context, inputs, terms, self._take_gradients())
+
+    def _replay(self, graph: _Graph, batch: Batch, step: UpdateContext) -> Terms:
+        for name, values in column_names.flatten("", batch).items():
+            graph.batch[name].copy_(values)
+        for noise in graph.context.noises:
+            noise.copy_(step.uniform(*noise.shape[1:]))
+        graph.graph.replay()
+        self._set_gradients(graph.gradients)
+        return graph.terms
+
+    def _check(self, graph: _Graph, batch: Batch, step: UpdateContext) -> Terms:
+        """Replays, undoes that, and makes the ordinary update, which is the one that counts."""
+        before = [buffer.clone() for buffer in self._buffers]
+        random_state = step.generator.get_state()
+        replayed = None
+        try:
+            replayed = self._results(self._replay(graph, batch, step))
+        except RuntimeError as error:
+            self._give_up(error)
+        for buffer, values in zip(self._buffers, before, strict=True):
+            buffer.copy_(values)
+        step.generator.set_state(random_state)
+        self._take_gradients()
+
+        terms = self._backward(batch, step)
+        if replayed and not all(map(_is_close, replayed, self._results(terms))):
+            self._give_up("a replay differs from an ordinary update")
+        graph.is_checked = True
+        return terms
+
+    def _results(self, terms: Terms) -> list[Tensor]:
+        """Copies of all that an update computes."""
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        return [each.double().clone() for each in (*terms.values(), *gradients, *self._buffers)]
+
+    def _take_gradients(self) -> list[Tensor | None]:
+        gradients = [weight.grad for weight in self._weights]
+        self._set_gradients([None] * len(gradients))
+        return gradients
+
+    def _set_gradients(self, gradients: list[Tensor | None]) -> None:
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+
+    def _give_up(self, cause: object) -> None:
+        warn(f"The run goes on without CUDA graphs, and so more slowly: {cause}")
+        self._has_given_up = True
+        self._graphs.clear()
+        self._on_giving_up()
+
+
+def _is_close(replayed: Tensor, ordinary: Tensor) -> bool:
+    # A bound that is not known yet is infinite.
+    difference = torch.where(replayed == ordinary, 0, replayed - ordinary).norm()
+    return bool(difference <= _TOLERANCE * ordinary.nan_to_num(0, 0, 0).norm() + 1e-6)
