@@ -1,6 +1,7 @@
 """FlowQ: QC-IFQL of Li et al. 2025, "Reinforcement Learning with Action Chunking"."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,21 +27,23 @@ class FlowQ(Flow):
 
     Args:
         gamma: The discount for one step, not for one chunk.
-        expectile: From 0.5, the data's own value, towards 1, that of its best chunks.
+        expectile: From 0.5, the data's own value, towards 1, that of its best chunks. The default
+            is 0.71 for single actions and 0.89 for chunks of 10.
         proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
         target_rate: How far the target network follows after each update.
     """
 
     blocks: int = 1
     gamma: float = 0.99
-    expectile: float = 0.9
+    expectile: float | None = None
     proposals: int = 32
     target_rate: float = 0.05
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(0, 0.9999, gamma=self.gamma)
-        require_within(0.5, 0.9999, expectile=self.expectile)
+        if self.expectile is not None:
+            require_within(0.5, 0.9999, expectile=self.expectile)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
     def needs(self) -> dict[str, Any]:
@@ -71,13 +74,14 @@ class FlowQ(Flow):
 
         link, reward = nets["bounds"](batch, step)
         both = torch.stack([nets[name](batch, batch["action"]) for name in _CRITICS])
-        q = both.detach().amin(0)
+        q = both.detach().mean(0)
         value = nets["value"](batch)
         with torch.no_grad():
             td_target = reward + batch["discount"] * link.share(nets["value_target"](batch, "next"))
             weight = link.weight(value, step)
         q_loss = weight * link.divergence(both, td_target).sum(0)
-        expectile_weight = torch.where(q > value, self.expectile, 1 - self.expectile)
+        expectile = self.expectile or _usual_expectile(nets["q1"].chunk or 1)
+        expectile_weight = torch.where(q > value, expectile, 1 - expectile)
         value_loss = weight * expectile_weight * link.divergence(value, link.share(q))
         return {
             "loss": flow_loss + q_loss + value_loss,
@@ -87,3 +91,9 @@ class FlowQ(Flow):
             "q": q,
             "error": flow_loss + q_loss,
         }
+
+
+def _usual_expectile(chunk: int) -> float:
+    """Each backup also takes some luck and error for skill, and short chunks need more backups."""
+    odds = 2.5 * math.sqrt(chunk)
+    return odds / (1 + odds)

@@ -1,5 +1,7 @@
 """FlowQ, its bounded values, and the algorithms that take goals."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,6 +14,7 @@ from offline_rl.algorithms.base import UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
 from offline_rl.connectors import FourierFeatures
 from offline_rl.distributed.group import LearnerGroup
+from offline_rl.models.action_rules import BestOf
 
 MODEL = orl.Model(hidden=(64, 64))
 QUICK = {"lr": 3e-3, "decay_steps": 800, "batch_size": 128}
@@ -49,6 +52,25 @@ def test_a_success_label_is_enough_to_beat_the_log_and_values_are_true(tmp_path)
     (exported,) = session.run(["action"], inputs | {"obs": obs, "noise": noise})
     policy.reset()
     assert np.isclose(exported, policy.act(obs, noise=noise), atol=1e-4).mean() > 0.95
+
+
+@pytest.mark.parametrize(("error", "mean"), [(0, 2.07), (1, 0.5), (100, 0)])
+def test_the_choice_among_proposals_is_as_bold_as_the_critics_agree(error, mean):
+    """Proposals are standard normal, and worth what they are. The best of 32 has a mean of 2.07.
+
+    One critic overrates them as the other underrates them. With an error of 1, they disagree by 2,
+    and weighing a standard normal by exp(x / 2) moves its mean by a half.
+    """
+    noise = torch.randn(4000, 32, 1, generator=torch.Generator().manual_seed(0))
+    outputs = {
+        "policy": SimpleNamespace(sample=lambda noise: noise),
+        "q1": lambda actions: (1 + error) * actions[..., 0] + 50,
+        "q2": lambda actions: (1 - error) * actions[..., 0] - 50,
+    }
+    actions = SimpleNamespace(parts=lambda whole: [whole], whole=lambda parts: parts[0])
+    head = SimpleNamespace(noise_shape=(1,), actions=actions)
+    chosen = BestOf(32, ("q1", "q2")).choose(outputs, head, noise)
+    assert chosen.mean() == pytest.approx(mean, abs=0.15)
 
 
 @pytest.mark.parametrize(
