@@ -27,7 +27,7 @@ class Rollout:
         self.obs, self.info = env.reset(seed=seed, **given)
         self.rewards: list[float] = []
         self.terminated = self.truncated = False
-        self._goal: Any = None
+        self._extras: dict[str, Any] = {}
 
     def goes_on(self, max_steps: float) -> bool:
         return not (self.terminated or self.truncated) and len(self.rewards) < max_steps
@@ -49,16 +49,23 @@ class Rollout:
 
     def inputs_of(self, policy: Policy) -> dict[str, Any]:
         """What the policy reads at this step, by column name."""
-        extras = {name: self.info[name] for name in policy._extra_names & self.info.keys()}
-        if "goal" in policy._actor.conditions:
-            extras["goal"] = self._goal = goal_of(self.obs, self.info, self._goal)
-        if absent := policy._extra_names - extras.keys():
-            raise UserError(
-                f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it "
-                "there."
-            )
+        self._extras = extras_for(policy, self.obs, self.info, self._extras)
         reward = self.rewards[-1] if self.rewards else 0.0
-        return {"reward": reward, **column_names.flatten("", {"obs": self.obs, **extras})}
+        return {"reward": reward, **column_names.flatten("", {"obs": self.obs, **self._extras})}
+
+
+def extras_for(
+    policy: Policy, obs: Any, info: Mapping[str, Any], earlier: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `policy.act` takes from a step's `info`. `earlier` has those of the step before."""
+    extras = {name: info[name] for name in policy._extra_names & info.keys()}
+    if "goal" in policy._actor.conditions:
+        extras["goal"] = goal_of(obs, info, earlier.get("goal"))
+    if absent := policy._extra_names - extras.keys():
+        raise UserError(
+            f"The policy reads {sorted(absent)}, which the environment's info lacks. Add it there."
+        )
+    return extras
 
 
 def act_on_all(policy: Policy, rollouts: Sequence[Rollout], greedy: bool) -> dict[str, Array]:

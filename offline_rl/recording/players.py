@@ -12,7 +12,7 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
-from offline_rl.envs.goals import goal_of
+from offline_rl.evaluation.rollouts import extras_for
 
 
 class Decision(NamedTuple):
@@ -48,12 +48,12 @@ class Player:
         self._discrete = all(space.discrete for space in self._spaces.values())
         self._uniform_prob = _uniform_prob(self._spaces)
         self._rng = np.random.default_rng()
-        self._goal: Any = None
+        self._extras: dict[str, Any] = {}
 
     def reset(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
         self._action_space.seed(seed + 1)
-        self._goal = None
+        self._extras = {}
         if self._is_trained:
             self._actor.reset(seed=seed + 2)
         elif hasattr(self._actor, "reset"):
@@ -86,9 +86,7 @@ class Player:
         if not self._is_trained:
             return self._as_columns(self._actor(obs)), None
         policy = self._actor
-        extras = {name: info[name] for name in policy._extra_names if name in info}
-        if "goal" in policy._actor.conditions:
-            extras["goal"] = self._goal = goal_of(obs, info, self._goal)
+        extras = self._extras = extras_for(policy, obs, info, self._extras)
         if self._greedy or not policy._actor.has_env_probabilities:
             action = policy.act(obs, reward=reward, greedy=self._greedy, **extras)
             return self._as_columns(action), None

@@ -1,6 +1,7 @@
 """The algorithms that `Auto` tries on some data."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +56,15 @@ class Facts(NamedTuple):
     @staticmethod
     def of(source: Source) -> "Facts":
         request = source.request(frozenset(["reward"]))
-        all_stats, rewards = zip(*source.map(_of_block, request), strict=True)
-        stats = DatasetStats.merge(all_stats)
+        rewards: set[float] = set()
+
+        def noting_rewards() -> Iterator[DatasetStats]:
+            for block_stats, block_rewards in source.map(_of_block, request):
+                if len(rewards) <= 2:
+                    rewards.update(block_rewards.tolist())
+                yield block_stats
+
+        stats = DatasetStats.merge(noting_rewards())
         specs = source.schema.specs
         observed = [specs[name] for name in column_names.under("obs", specs)]
         return Facts(
@@ -65,7 +73,7 @@ class Facts(NamedTuple):
             all_end=bool(stats.table["terminated"].all()),
             has_rewards="reward" in specs and bool(stats.table["return"].any()),
             has_pictures=any(each.is_image or each.is_channels_last_image for each in observed),
-            has_label=len(np.unique(np.concatenate(rewards))) == 2,
+            has_label=len(rewards) == 2,
         )
 
 
