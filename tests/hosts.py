@@ -76,7 +76,8 @@ class Host:
         variables = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("GLOO_", "RAY_", "AWS_")) and "proxy" not in name.lower()
+            if not name.startswith(("GLOO_", "RAY_", "AWS_", "PYTHONWARNINGS"))
+            and "proxy" not in name.lower()
         }
         variables |= dict.fromkeys(["HOME", "TMPDIR", "OFFLINE_RL_CACHE"], DISK)
         variables |= {"PYTHONUNBUFFERED": "1", **self._network.variables}

@@ -115,6 +115,8 @@ class ResourceRequest:
             f"{self.learners} x {amount:g} = {self.learners * amount:g} {name}s"
             for name, amount in self.each.items()
         )
+        if self.scaling.placement == "STRICT_SPREAD":
+            need += f" on {self.learners} nodes"
         if autoscaler.is_running():
             advice = "Its autoscaler cannot add them. Ask for less, or raise its max_workers."
         else:

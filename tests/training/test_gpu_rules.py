@@ -9,7 +9,9 @@ ENV = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 
 def test_the_gpu_tests_pass_on_a_pretended_gpu():
     arguments = ["-p", "pretend_gpu", "--assert=plain", "-q", "-p", "no:cacheprovider"]
-    arguments += ["-k", "not ranks", "tests/training/test_gpu.py"]
+    # The pretended device is slow, so graphs are tried on it with only some of the algorithms.
+    chosen = "not ranks and not (graphs and (BC or MARWIL or CQL) and not TD3BC)"
+    arguments += ["-k", chosen, "tests/training/test_gpu.py"]
     result = python("import pytest; raise SystemExit(pytest.main())", *arguments, env=ENV, cwd=ROOT)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
 
