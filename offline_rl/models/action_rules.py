@@ -10,6 +10,9 @@ from torch import Tensor
 
 from offline_rl.core.errors import require_positive
 
+# Critics that learn from the same data share much of their error, and disagree by only the rest.
+_CAUTION = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class ActionRule:
@@ -39,8 +42,8 @@ class BestOf(ActionRule):
     """Draws `samples` actions or chunks, and takes the one whose mean Q value is highest.
 
     The highest of many values is often only the largest error. So the n-th sample loses log(n)
-    times the critics' disagreement. As the samples come in no order, that is close to drawing one
-    with probability exp(Q / disagreement): the less the critics agree, the more it is a clone.
+    times a temperature, which is close to drawing one with probability exp(Q / temperature). The
+    temperature follows the critics' disagreement: the less they agree, the more it is a clone.
     """
 
     samples: int
@@ -67,7 +70,8 @@ class BestOf(ActionRule):
         proposals = outputs["policy"].sample(noise)
         q_values = torch.stack([outputs[name](proposals) for name in self.critics])
         order = torch.arange(1, self.samples + 1, device=noise.device).unsqueeze(-1)
-        best = (q_values.mean(0) - _disagreement(q_values) * order.log()).argmax(0)
+        temperature = _CAUTION * _disagreement(q_values)
+        best = (q_values.mean(0) - temperature * order.log()).argmax(0)
         return head.actions.whole([_take(part, best) for part in head.actions.parts(proposals)])
 
 

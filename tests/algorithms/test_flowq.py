@@ -54,12 +54,12 @@ def test_a_success_label_is_enough_to_beat_the_log_and_values_are_true(tmp_path)
     assert np.isclose(exported, policy.act(obs, noise=noise), atol=1e-4).mean() > 0.95
 
 
-@pytest.mark.parametrize(("error", "mean"), [(0, 2.07), (1, 0.5), (100, 0)])
+@pytest.mark.parametrize(("error", "mean"), [(0, 2.07), (0.5, 0.5), (100, 0)])
 def test_the_choice_among_proposals_is_as_bold_as_the_critics_agree(error, mean):
     """Proposals are standard normal, and worth what they are. The best of 32 has a mean of 2.07.
 
-    One critic overrates them as the other underrates them. With an error of 1, they disagree by 2,
-    and weighing a standard normal by exp(x / 2) moves its mean by a half.
+    One critic overrates them as the other underrates them. An error of 0.5 gives a temperature of
+    2, and weighing a standard normal by exp(x / 2) moves its mean by a half.
     """
     noise = torch.randn(4000, 32, 1, generator=torch.Generator().manual_seed(0))
     outputs = {

@@ -206,7 +206,7 @@ def _ends(index: TableIndex, links: Links, cut_at: int | None) -> tuple[str, ...
         f"where {named('t')} restarts or has a gap": named("t"),
         "where next_obs is not the next obs": has_chain and not index.has_t,
         "at a row with no action": links.segments["is_final"].any(),
-        f"after {cut_at} steps": cut_at,
+        "after every step" if cut_at == 1 else f"after {cut_at} steps": cut_at,
     }
     found = (*(rule for rule, applies in rules.items() if applies), *index.reading.ends)
     return found or ("with its file or record",)
