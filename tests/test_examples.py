@@ -41,7 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
 MARKS = {
     "cartpole_tune": pytest.mark.slow,
     "pong_bc": pytest.mark.ray,
-    "pong_marwil": pytest.mark.ray,
+    "pong_marwil": [pytest.mark.ray, pytest.mark.slow],
 }
 
 
@@ -129,6 +129,7 @@ def test_atari_on_one_game_and_seed_is_an_ordinary_run_from_a_mirror_of_the_real
     assert orl.load_policy(tmp_path / "run").act(np.zeros((84, 84), np.uint8)) in range(9)
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_atari_on_several_games_ends_in_a_table_and_a_plot(run, tmp_path):
     said = run("atari_bc", "Breakout", "Pong", *SMALL)
@@ -212,6 +213,7 @@ def test_an_installed_copy_records_pong_and_trains_outside_the_checkout(tmp_path
     assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["loss"] < 1.79
 
 
+@pytest.mark.slow
 def test_two_examples_can_start_together_on_an_empty_cache(tmp_path):
     command = [sys.executable, ROOT / "tuned_examples" / "cartpole_bc.py", *SMALL]
     command += ["--record-steps", "20000", "--min-return", "0"]

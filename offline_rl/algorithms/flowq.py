@@ -30,6 +30,8 @@ class FlowQ(Flow):
         expectile: From 0.5, the data's own value, towards 1, that of its best chunks. The default
             is 0.71 for single actions and 0.89 for chunks of 10.
         proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
+        caution: How much of the choice is left to chance where the critics disagree. With 0, or
+            with goals, it takes the best.
         target_rate: How far the target network follows after each update.
     """
 
@@ -37,6 +39,7 @@ class FlowQ(Flow):
     gamma: float = 0.99
     expectile: float | None = None
     proposals: int = 32
+    caution: float = 2.0
     target_rate: float = 0.05
 
     def __post_init__(self) -> None:
@@ -44,6 +47,7 @@ class FlowQ(Flow):
         require_within(0, 0.9999, gamma=self.gamma)
         if self.expectile is not None:
             require_within(0.5, 0.9999, expectile=self.expectile)
+        require_within(0, math.inf, caution=self.caution)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
     def needs(self) -> dict[str, Any]:
@@ -60,7 +64,7 @@ class FlowQ(Flow):
         }
 
     def action_rule(self) -> ActionRule:
-        return BestOf(self.proposals, _CRITICS)
+        return BestOf(self.proposals, _CRITICS, self.caution)
 
     def critics(self) -> tuple[str, ...]:
         return _CRITICS

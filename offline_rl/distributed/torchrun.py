@@ -26,7 +26,8 @@ def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
     local_rank = int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count() if use_gpus else 0
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    first_host = os.environ["MASTER_ADDR"] if int(os.environ["WORLD_SIZE"]) > on_node else None
+    has_other_hosts = int(os.environ.get("WORLD_SIZE", on_node)) > on_node
+    first_host = os.environ["MASTER_ADDR"] if has_other_hosts else None
 
     def start_process_group() -> None:
         if not dist.is_initialized():

@@ -10,9 +10,6 @@ from torch import Tensor
 
 from offline_rl.core.errors import require_positive
 
-# Critics that learn from the same data share much of their error, and disagree by only the rest.
-_CAUTION = 2
-
 
 @dataclasses.dataclass(frozen=True)
 class ActionRule:
@@ -25,6 +22,10 @@ class ActionRule:
     @property
     def networks(self) -> tuple[str, ...]:
         return ("policy",)
+
+    def for_goals(self) -> "ActionRule":
+        """The rule for a policy that is trained with goals."""
+        return self
 
     def noise_shape(self, head: Any) -> tuple[int, ...] | None:
         """If it always samples: the shape of the standard normal noise for one action."""
@@ -43,12 +44,15 @@ class BestOf(ActionRule):
 
     The highest of many values is often only the largest error. So the n-th sample loses log(n)
     times a temperature, which is close to drawing one with probability exp(Q / temperature). The
-    temperature follows the critics' disagreement: the less they agree, the more it is a clone.
+    temperature is `caution` times the critics' disagreement: the less they agree, the more it is a
+    clone.
     """
 
     samples: int
     # The names of Q networks.
     critics: tuple[str, ...]
+    # Critics that learn from the same data share much of their error, and disagree by the rest.
+    caution: float = 2.0
 
     def __post_init__(self) -> None:
         require_positive(samples=self.samples, critics=len(self.critics))
@@ -56,6 +60,10 @@ class BestOf(ActionRule):
     @property
     def networks(self) -> tuple[str, ...]:
         return ("policy", *self.critics)
+
+    def for_goals(self) -> "BestOf":
+        """The log did not aim at the goal, so being like it is no safer."""
+        return dataclasses.replace(self, caution=0.0)
 
     def noise_shape(self, head: Any) -> tuple[int, ...]:
         return (self.samples, *(head.noise_shape or head.uniform_shape))
@@ -70,7 +78,7 @@ class BestOf(ActionRule):
         proposals = outputs["policy"].sample(noise)
         q_values = torch.stack([outputs[name](proposals) for name in self.critics])
         order = torch.arange(1, self.samples + 1, device=noise.device).unsqueeze(-1)
-        temperature = _CAUTION * _disagreement(q_values)
+        temperature = self.caution * _disagreement(q_values)
         best = (q_values.mean(0) - temperature * order.log()).argmax(0)
         return head.actions.whole([_take(part, best) for part in head.actions.parts(proposals)])
 

@@ -117,11 +117,12 @@ def set_up(
     texts = tuple(name for name, spec in chain.inputs.items() if spec.encoding == "text")
     reading = source.reading.of_observations()
     features = Features(reading, survey.labels, source.fill is not None, texts)
+    rule = algorithm.action_rule()
     policy_spec = PolicySpec.of(
         chain,
         factory,
         networks,
-        algorithm.action_rule(),
+        rule.for_goals() if settings.goals else rule,
         env_spec=env_spec,
         env=settings.env if isinstance(settings.env, str) else None,
         features=start.features(features),

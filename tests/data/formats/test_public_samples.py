@@ -21,7 +21,9 @@ REPLAY = "real/rllib_json/pendulum_replay_v1.1.0_first1000.json"
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
 
 
-@pytest.mark.parametrize("name", READABLE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if "enormous" in n else n for n in READABLE]
+)
 def test_counts_and_sums(shared, name):
     facts, data = EXPECTED[name], orl.read(shared / name)
     found, episodes = orl.inspect(data), list(data.episodes())
@@ -115,6 +117,7 @@ def test_bc_solves_cartpole(shared, cli, tmp_path, name):
     assert json.loads(out)["return_mean"] >= 400
 
 
+@pytest.mark.slow
 def test_bc_solves_pendulum_once_its_actions_are_rescaled(shared, cli, tmp_path):
     command = (
         "train",
