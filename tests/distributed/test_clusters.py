@@ -102,7 +102,7 @@ def test_a_submitted_job_trains_on_workers_and_stops_with_a_checkpoint(cluster, 
 def test_gpu_nodes_that_are_down_are_asked_for_and_a_fault_there_is_not_retried(cluster, train):
     cluster.start(cpus=2, may_add={"gpu": ({"CPU": 2, "GPU": 1}, 1)})
     code, output = cluster.run(*train("--steps", 5, "--cpus-per-learner", 1))
-    assert "Learners: 1 x 1 CPU and 1 GPU" in output and "restart" not in output, output
+    assert "Learners: 1 x 1 CPU and 1 GPU" in output and "Starting again" not in output, output
     assert code and "Error: The learners could not start: RuntimeError: " in output, output
     assert "NCCL" in output.split("could not start")[1]
 
