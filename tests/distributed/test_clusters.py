@@ -103,8 +103,7 @@ def test_gpu_nodes_that_are_down_are_asked_for_and_a_fault_there_is_not_retried(
     cluster.start(cpus=2, may_add={"gpu": ({"CPU": 2, "GPU": 1}, 1)})
     code, output = cluster.run(*train("--steps", 5, "--cpus-per-learner", 1))
     assert "Learners: 1 x 1 CPU and 1 GPU" in output and "Starting again" not in output, output
-    assert code and "Error: The learners could not start: RuntimeError: " in output, output
-    assert "NCCL" in output.split("could not start")[1]
+    assert code == 2 and "\nError: Ray gave a learner a GPU on 127.0.0.1, but" in output, output
 
 
 def test_ctrl_c_ends_the_wait_and_withdraws_the_request(cluster, train):
