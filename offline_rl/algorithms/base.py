@@ -65,7 +65,7 @@ class Algorithm(Configurable):
         """Creates the networks, by name. One must be called `policy`."""
         return {"policy": make.policy()}
 
-    def action_rule(self) -> ActionRule:
+    def action_rule(self, make: NetworkFactory) -> ActionRule:
         """How the policy acts, and through which of the networks."""
         return ActionRule()
 

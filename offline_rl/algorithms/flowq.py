@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
 from offline_rl.algorithms.flow import Flow
+from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
-from offline_rl.models.action_rules import ActionRule, BestOf
+from offline_rl.models.action_rules import USUAL_CAUTION, ActionRule, BestOf
 from offline_rl.models.networks import Batch, NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
@@ -30,8 +31,8 @@ class FlowQ(Flow):
         expectile: From 0.5, the data's own value, towards 1, that of its best chunks. The default
             is 0.71 for single actions and 0.89 for chunks of 10.
         proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
-        caution: How much of the choice is left to chance where the critics disagree. With 0, or
-            with goals, it takes the best.
+        caution: How much of the choice is left to chance where the critics disagree. With 0 it
+            takes the best. The default is 2, or 0 with goals.
         target_rate: How far the target network follows after each update.
     """
 
@@ -39,7 +40,7 @@ class FlowQ(Flow):
     gamma: float = 0.99
     expectile: float | None = None
     proposals: int = 32
-    caution: float = 2.0
+    caution: float | None = None
     target_rate: float = 0.05
 
     def __post_init__(self) -> None:
@@ -47,7 +48,7 @@ class FlowQ(Flow):
         require_within(0, 0.9999, gamma=self.gamma)
         if self.expectile is not None:
             require_within(0.5, 0.9999, expectile=self.expectile)
-        require_within(0, math.inf, caution=self.caution)
+        require_within(0, math.inf, caution=self.caution or 0)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
     def needs(self) -> dict[str, Any]:
@@ -63,8 +64,10 @@ class FlowQ(Flow):
             "bounds": BoundedValues(),
         }
 
-    def action_rule(self) -> ActionRule:
-        return BestOf(self.proposals, _CRITICS, self.caution)
+    def action_rule(self, make: NetworkFactory) -> ActionRule:
+        # The log did not aim at a goal that the policy is given, so being like it is no safer.
+        usual = 0.0 if column_names.under("goal_obs", make.inputs) else USUAL_CAUTION
+        return BestOf(self.proposals, _CRITICS, usual if self.caution is None else self.caution)
 
     def critics(self) -> tuple[str, ...]:
         return _CRITICS

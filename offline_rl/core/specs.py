@@ -66,6 +66,11 @@ class Spec:
         has_channels = len(self.shape) == 3 and self.shape[2] <= 4
         return (is_grey or has_channels) and min(self.shape[:2]) >= 8
 
+    @property
+    def is_picture(self) -> bool:
+        """Whether rows are pictures, with their channels first or last."""
+        return self.is_image or self.is_channels_last_image
+
     def __str__(self) -> str:
         if self.encoding in ("bytes", "text"):
             return str(self.encoding)

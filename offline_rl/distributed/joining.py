@@ -18,11 +18,14 @@ _INTERFACE = "GLOO_SOCKET_IFNAME"
 def joined(
     start_process_group: Callable[[], None],
     device: torch.device,
+    world: int,
     on_node: int,
     local_rank: int,
     first_host: str | None,
 ) -> Iterator[LearnerGroup]:
-    """Gives this learner's group. `first_host` is the address of rank 0, if there are several."""
+    """Gives this learner's group. `first_host` is the address of rank 0."""
+    if on_node == world:
+        first_host = None
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with contextlib.ExitStack() as stack:

@@ -200,9 +200,7 @@ def _on_worker(inputs: _WorkerInputs, backend: str, meeting_file: str | None) ->
             dist.init_process_group, backend, store=store, rank=rank, world_size=world
         )
         on_node, local_rank = context.get_local_world_size(), context.get_local_rank()
-        if on_node == world:
-            first_host = None
-        with joining.joined(start, _device(), on_node, local_rank, first_host) as group:
+        with joining.joined(start, _device(), world, on_node, local_rank, first_host) as group:
             group.share_cpus(ray_runtime.cpus_of_this_node())
             work: Work = pickle.loads(ray.get(inputs.work))
             work(ray.get(inputs.shared), group, listener)

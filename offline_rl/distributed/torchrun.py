@@ -26,17 +26,16 @@ def joined(use_gpus: bool) -> Iterator[LearnerGroup]:
     local_rank = int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count() if use_gpus else 0
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    has_other_hosts = int(os.environ.get("WORLD_SIZE", on_node)) > on_node
-    first_host = os.environ["MASTER_ADDR"] if has_other_hosts else None
+    world, first_host = int(os.environ.get("WORLD_SIZE", on_node)), os.environ.get("MASTER_ADDR")
 
-    def start_process_group() -> None:
+    def start() -> None:
         if not dist.is_initialized():
             # NCCL cannot put two ranks on one GPU.
             dist.init_process_group("nccl" if gpus >= on_node else "gloo")
             atexit.register(_leave_process_group)
 
     try:
-        with joining.joined(start_process_group, device, on_node, local_rank, first_host) as group:
+        with joining.joined(start, device, world, on_node, local_rank, first_host) as group:
             # torchrun sets this when the user has not, which would leave most cores idle.
             if os.environ.get("OMP_NUM_THREADS", "1") == "1":
                 group.share_cpus(usable_cpus())

@@ -133,7 +133,7 @@ def _own_columns(block: Episodes, needs_pictures: bool) -> Columns:
     """The block's columns of numbers and labels, each with a row for each step."""
     columns = _logger_log_probs(block)
     for name, spec in block.specs.items():
-        is_picture = spec.encoding == "image" or spec.is_image or spec.is_channels_last_image
+        is_picture = spec.encoding == "image" or spec.is_picture
         is_observed = column_names.root(name) == "obs"
         if is_picture and is_observed and needs_pictures:
             is_encoded = spec.encoding == "image"

@@ -3,16 +3,14 @@
 On vectors, launching an update's 200 small kernels takes far longer than running them.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import UpdateContext
-from offline_rl.core import column_names
 from offline_rl.core.errors import warn
-from offline_rl.fast.replay import Backward, Terms, WatchedContext, takes_branch
+from offline_rl.fast.replay import Backward, Recording, Replayer, Terms, WatchedContext
 from offline_rl.loader.collation import Batch, nested
 
 # As a share of a tensor's norm. Some kernels add in no fixed order, and bf16 has 8 bits.
@@ -37,20 +35,13 @@ class _CapturedContext(WatchedContext):
         """From now on, `uniform` gives the same tensors again."""
         self._drawn = iter(self.noises)
 
-
-@dataclasses.dataclass
-class _Graph:
-    graph: torch.cuda.CUDAGraph
-    context: _CapturedContext
-    # The tensors that it reads and writes.
-    batch: dict[str, Tensor]
-    terms: Terms
-    gradients: list[Tensor | None]
-    is_checked: bool = False
+    def draw_again(self, step: UpdateContext) -> None:
+        for noise in self.noises:
+            noise.copy_(step.uniform(*noise.shape[1:]))
 
 
-class GraphReplayer:
-    """A `Backward` with a graph for each branch of the loss.
+class GraphReplayer(Replayer):
+    """A `Replayer` whose recordings are CUDA graphs.
 
     A branch's first update is an ordinary one, after which it is captured. Its second is made both
     ways. After any failure, the run goes on with ordinary updates, and has lost none.
@@ -59,25 +50,12 @@ class GraphReplayer:
     def __init__(
         self, backward: Backward, networks: nn.Module, on_giving_up: Callable[[], None]
     ) -> None:
-        self._backward = backward
-        self._weights = [weight for weight in networks.parameters() if weight.requires_grad]
+        super().__init__(backward, networks, on_giving_up)
         self._buffers = list(networks.buffers())
-        self._on_giving_up = on_giving_up
-        self._has_given_up = False
-        self._graphs: list[_Graph] = []
         self._stream = torch.cuda.Stream()
+        self._checked: list[Recording] = []
 
-    def __call__(self, batch: Batch, step: UpdateContext) -> Terms:
-        if self._has_given_up:
-            return self._backward(batch, step)
-        for graph in self._graphs:
-            if takes_branch(step, graph.context.answers):
-                run = self._replay if graph.is_checked else self._check
-                return run(graph, batch, step)
-        return self._capture(batch, step)
-
-    def _capture(self, batch: Batch, step: UpdateContext) -> Terms:
-        inputs = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
+    def _record(self, inputs: dict[str, Tensor], step: UpdateContext) -> Terms:
         context = _CapturedContext.of(step)
         main_stream = torch.cuda.current_stream()
         self._stream.wait_stream(main_stream)
@@ -86,9 +64,9 @@ class GraphReplayer:
             terms = self._backward(nested(dict(inputs)), context)
             gradients = self._take_gradients()
             try:
-                self._graphs.append(self._graph_of(inputs, context))
+                self._recordings.append(self._captured(inputs, context))
             except RuntimeError as error:
-                self._give_up(error)
+                self._fail(error)
         main_stream.wait_stream(self._stream)
         for tensor in (*terms.values(), *context.noises, *gradients):
             if tensor is not None:
@@ -96,7 +74,7 @@ class GraphReplayer:
         self._set_gradients(gradients)
         return terms
 
-    def _graph_of(self, inputs: dict[str, Tensor], context: _CapturedContext) -> _Graph:
+    def _captured(self, inputs: dict[str, Tensor], context: _CapturedContext) -> Recording:
         """A capture runs no kernel, so it changes no running mean."""
         if context.has_read_number:
             raise RuntimeError("the loss reads the update's number")
@@ -105,26 +83,21 @@ class GraphReplayer:
         # Another thread builds the next batch meanwhile.
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             terms = self._backward(nested(dict(inputs)), context)
-        return _Graph(graph, context, inputs, terms, self._take_gradients())
+        return Recording(graph.replay, context, inputs, terms, self._take_gradients())
 
-    def _replay(self, graph: _Graph, batch: Batch, step: UpdateContext) -> Terms:
-        for name, values in column_names.flatten("", batch).items():
-            graph.batch[name].copy_(values)
-        for noise in graph.context.noises:
-            noise.copy_(step.uniform(*noise.shape[1:]))
-        graph.graph.replay()
-        self._set_gradients(graph.gradients)
-        return graph.terms
+    def _replay(self, recording: Recording, batch: Batch, step: UpdateContext) -> Terms:
+        if recording in self._checked:
+            return super()._replay(recording, batch, step)
+        self._checked.append(recording)
 
-    def _check(self, graph: _Graph, batch: Batch, step: UpdateContext) -> Terms:
-        """Replays, undoes that, and makes the ordinary update, which is the one that counts."""
+        # The first replay is undone, and compared with the ordinary update, which counts.
         before = [buffer.clone() for buffer in self._buffers]
         random_state = step.generator.get_state()
         replayed = None
         try:
-            replayed = self._results(self._replay(graph, batch, step))
+            replayed = self._results(super()._replay(recording, batch, step))
         except RuntimeError as error:
-            self._give_up(error)
+            self._fail(error)
         for buffer, values in zip(self._buffers, before, strict=True):
             buffer.copy_(values)
         step.generator.set_state(random_state)
@@ -132,8 +105,7 @@ class GraphReplayer:
 
         terms = self._backward(batch, step)
         if replayed and not all(map(_is_close, replayed, self._results(terms))):
-            self._give_up("a replay differs from an ordinary update")
-        graph.is_checked = True
+            self._fail("a replay differs from an ordinary update")
         return terms
 
     def _results(self, terms: Terms) -> list[Tensor]:
@@ -146,15 +118,10 @@ class GraphReplayer:
         self._set_gradients([None] * len(gradients))
         return gradients
 
-    def _set_gradients(self, gradients: list[Tensor | None]) -> None:
-        for weight, gradient in zip(self._weights, gradients, strict=True):
-            weight.grad = gradient
-
-    def _give_up(self, cause: object) -> None:
+    def _fail(self, cause: object) -> None:
         warn(f"The run goes on without CUDA graphs, and so more slowly: {cause}")
-        self._has_given_up = True
-        self._graphs.clear()
-        self._on_giving_up()
+        self._checked.clear()
+        self._give_up()
 
 
 def _is_close(replayed: Tensor, ordinary: Tensor) -> bool:

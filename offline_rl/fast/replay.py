@@ -1,7 +1,7 @@
 """Records the forward and backward pass of a built-in loss once, and replays it on new batches."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from torch import Tensor, nn
@@ -43,20 +43,24 @@ class WatchedContext(UpdateContext):
         self.answers[period] = self._number % period == 0
         return self.answers[period]
 
+    def draw_again(self, step: UpdateContext) -> None:
+        """Renews the random numbers for a replay. On a CPU, drawing them is a part of that."""
 
-def takes_branch(step: UpdateContext, answers: Mapping[int, bool]) -> bool:
-    return all(step.every(period) == answer for period, answer in answers.items())
 
+@dataclasses.dataclass(eq=False)
+class Recording:
+    """One branch of the loss. `replay` runs it again, on the same memory."""
 
-@dataclasses.dataclass
-class _Recording:
-    capture: Capture
-    # The branch that it took: `every(period)` by period.
-    answers: Mapping[int, bool]
-    # The tensors that it read and wrote. A replay uses the same memory.
+    replay: Callable[[], None]
+    context: WatchedContext
+    # The tensors that it reads and writes.
     batch: Mapping[str, Tensor]
     terms: Terms
     gradients: list[Tensor | None]
+
+    def serves(self, step: UpdateContext) -> bool:
+        answers = self.context.answers
+        return all(step.every(period) == answer for period, answer in answers.items())
 
 
 class Replayer:
@@ -70,33 +74,42 @@ class Replayer:
         self._has_given_up = False
         self._backward = backward
         self._weights = [weight for weight in networks.parameters() if weight.requires_grad]
-        self._recordings: list[_Recording] = []
+        self._recordings: list[Recording] = []
 
     def __call__(self, batch: Batch, step: UpdateContext) -> Terms:
         if self._has_given_up:
             return self._backward(batch, step)
         for recording in self._recordings:
-            if takes_branch(step, recording.answers):
-                return self._replay(recording, batch)
-        return self._record(batch, step)
-
-    def _record(self, batch: Batch, step: UpdateContext) -> Terms:
+            if recording.serves(step):
+                return self._replay(recording, batch, step)
         inputs = {name: values.clone() for name, values in column_names.flatten("", batch).items()}
-        watched = WatchedContext.of(step)
+        return self._record(inputs, step)
+
+    def _record(self, inputs: dict[str, Tensor], step: UpdateContext) -> Terms:
+        """Makes an ordinary update on the flattened batch, and adds its recording."""
+        context = WatchedContext.of(step)
         with Capture() as capture:
-            terms = self._backward(nested(dict(inputs)), watched)
-        if watched.has_read_number or not capture.is_replayable:
-            self._has_given_up = True
-            self._on_giving_up()
+            terms = self._backward(nested(dict(inputs)), context)
+        if context.has_read_number or not capture.is_replayable:
+            self._give_up()
             return terms
         gradients = [weight.grad for weight in self._weights]
-        self._recordings.append(_Recording(capture, watched.answers, inputs, terms, gradients))
+        self._recordings.append(Recording(capture.replay, context, inputs, terms, gradients))
         return terms
 
-    def _replay(self, recording: _Recording, batch: Batch) -> Terms:
+    def _replay(self, recording: Recording, batch: Batch, step: UpdateContext) -> Terms:
         for name, values in column_names.flatten("", batch).items():
             recording.batch[name].copy_(values)
-        recording.capture.replay()
-        for weight, gradient in zip(self._weights, recording.gradients, strict=True):
-            weight.grad = gradient
+        recording.context.draw_again(step)
+        recording.replay()
+        self._set_gradients(recording.gradients)
         return recording.terms
+
+    def _set_gradients(self, gradients: Sequence[Tensor | None]) -> None:
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+
+    def _give_up(self) -> None:
+        self._has_given_up = True
+        self._recordings.clear()
+        self._on_giving_up()

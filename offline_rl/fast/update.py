@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
     backward: Backward
     optimise: Callable[[], None]
-    # The names of the fast paths that it uses. They are certain once the first update is made.
+    # The names of the fast paths that it uses. One that fails is taken out.
     fast_paths: Sequence[str] = ()
 
 

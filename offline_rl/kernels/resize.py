@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offline_rl.kernels import Array, at, summing_kernel
+from offline_rl.kernels.wide import blend_colours
 
 
 class Taps(NamedTuple):
@@ -34,41 +35,40 @@ def resized(pictures: Array, rows: Taps, columns: Taps, offset: float) -> Array:
     lines = lines.reshape(-1, height, width * channels)
     size = len(rows.firsts), len(columns.firsts)
     out = np.empty((len(lines), channels, *size), np.uint8)
-    line = np.empty(width * channels, np.float32)
+    # Each has a spare number at its end, for `blend_colours`.
+    wide, narrow = (np.zeros(side * channels + 1, np.float32) for side in (width, size[1]))
     # A tuple's length is a part of its type, so Numba unrolls the loops over these.
     counts = [(0,) * n for n in (rows.weights.shape[1], columns.weights.shape[1], channels)]
-    _resize(lines, out, *rows, *columns, line, np.float32(offset), *counts)
+    across = columns.firsts, columns.weights.reshape(-1)
+    _resize(lines, out, *rows, *across, wide, narrow, np.float32(offset), *counts)
     return out.reshape(count, -1, *size)
 
 
 @summing_kernel
 def _resize(
     pictures: Array, out: Array, tops: Array, downs: Array, lefts: Array, rights: Array,
-    line: Array, offset: float, row_taps: Any, column_taps: Any, channels: Any,
+    wide: Array, narrow: Array, offset: float, row_taps: Any, column_taps: Any, channels: Any,
 ) -> None:  # fmt: skip
-    """Blends old rows into `line`, and then neighbours along `line` into a row of `out`."""
+    """Blends old rows into `wide`, and its neighbouring pixels into `narrow`, a row of `out`."""
     for number in range(len(pictures)):
         picture, planes = pictures[number], out[number]
         for y in range(len(tops)):
             top, weights = tops[y], downs[y]
-            for x in range(len(line)):
+            for x in range(picture.shape[1]):
                 total = np.float32(0)
                 for tap in range(len(row_taps)):
                     total += weights[tap] * np.float32(picture[at(top + tap), at(x)])
-                line[at(x)] = total
+                wide[at(x)] = total
             for x in range(len(lefts)):
+                left, first = lefts[at(x)], x * len(column_taps)
                 if len(channels) == 3:
-                    red = green = blue = np.float32(offset)
-                    for tap in range(len(column_taps)):
-                        old, weight = at(3 * (lefts[at(x)] + tap)), rights[at(x), tap]
-                        red += weight * line[old]
-                        green += weight * line[old + at(1)]
-                        blue += weight * line[old + at(2)]
-                    planes[0, at(y), at(x)] = np.int32(red)
-                    planes[1, at(y), at(x)] = np.int32(green)
-                    planes[2, at(y), at(x)] = np.int32(blue)
+                    blend_colours(narrow, 3 * x, wide, 3 * left, rights, first, column_taps)
                 else:
-                    total = np.float32(offset)
+                    total = np.float32(0)
                     for tap in range(len(column_taps)):
-                        total += rights[at(x), tap] * line[at(lefts[at(x)] + tap)]
-                    planes[0, at(y), at(x)] = np.int32(total)
+                        total += rights[at(first + tap)] * wide[at(left + tap)]
+                    narrow[at(x)] = total
+            for x in range(len(lefts)):
+                for channel in range(len(channels)):
+                    blended = narrow[at(len(channels) * x + channel)]
+                    planes[channel, at(y), at(x)] = np.int32(blended + offset)

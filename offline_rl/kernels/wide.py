@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 _WORD, _SIXTEEN_BYTES = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
 _THIRTY_TWO_BYTES = ir.VectorType(ir.IntType(8), 32)
+_FOUR_FLOATS = ir.VectorType(ir.FloatType(), 4)
 
 
 def _pointer(context: Any, builder: Any, call: Any, index: int, kind: Any) -> Any:
@@ -48,6 +49,31 @@ def add_sixteen(
         builder.store(builder.add(*(builder.load(s, align=1) for s in sources)), target, align=1)
 
     return types.void(out, types.intp, left, types.intp, right, types.intp), emit
+
+
+@intrinsic
+def blend_colours(
+    typing: Any, out: Any, at: Any, line: Any, start: Any, weights: Any, first: Any, taps: Any
+) -> Any:
+    """Writes the weighted sum of `len(taps)` neighbouring RGB pixels of `line` to `out`.
+
+    It works on four floats at a time, so it reads and writes one more than a pixel has.
+    """
+
+    def emit(context: Any, builder: Any, *call: Any) -> None:
+        pixels, shares = (_pointer(context, builder, call, n, ir.FloatType()) for n in (2, 4))
+        number, total = ir.IntType(32), _FOUR_FLOATS([0.0] * 4)
+        for tap in range(len(taps)):
+            pixel = builder.gep(pixels, [number(3 * tap)])
+            pixel = builder.load(builder.bitcast(pixel, _FOUR_FLOATS.as_pointer()), align=4)
+            share = builder.load(builder.gep(shares, [number(tap)]))
+            share = builder.insert_element(total, share, number(0))
+            share = builder.shuffle_vector(share, share, ir.VectorType(number, 4)([0] * 4))
+            term = builder.fmul(pixel, share, flags=["contract"])
+            total = builder.fadd(total, term, flags=["contract"])
+        builder.store(total, _pointer(context, builder, call, 0, _FOUR_FLOATS), align=4)
+
+    return types.void(out, types.intp, line, types.intp, weights, types.intp, taps), emit
 
 
 @intrinsic

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from offline_rl.core.errors import require_positive
 
+# Critics that learn from the same data share much of their error, and disagree by the rest.
+USUAL_CAUTION = 2.0
+
 
 @dataclasses.dataclass(frozen=True)
 class ActionRule:
@@ -22,10 +25,6 @@ class ActionRule:
     @property
     def networks(self) -> tuple[str, ...]:
         return ("policy",)
-
-    def for_goals(self) -> "ActionRule":
-        """The rule for a policy that is trained with goals."""
-        return self
 
     def noise_shape(self, head: Any) -> tuple[int, ...] | None:
         """If it always samples: the shape of the standard normal noise for one action."""
@@ -51,8 +50,7 @@ class BestOf(ActionRule):
     samples: int
     # The names of Q networks.
     critics: tuple[str, ...]
-    # Critics that learn from the same data share much of their error, and disagree by the rest.
-    caution: float = 2.0
+    caution: float = USUAL_CAUTION
 
     def __post_init__(self) -> None:
         require_positive(samples=self.samples, critics=len(self.critics))
@@ -60,10 +58,6 @@ class BestOf(ActionRule):
     @property
     def networks(self) -> tuple[str, ...]:
         return ("policy", *self.critics)
-
-    def for_goals(self) -> "BestOf":
-        """The log did not aim at the goal, so being like it is no safer."""
-        return dataclasses.replace(self, caution=0.0)
 
     def noise_shape(self, head: Any) -> tuple[int, ...]:
         return (self.samples, *(head.noise_shape or head.uniform_shape))

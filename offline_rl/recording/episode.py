@@ -56,11 +56,11 @@ class RecordedEpisode:
                 self._rows[name].append(value)
             elif name in self._spaces:
                 array = np.array(value, self._spaces[name].dtype)
-                row = imagecodecs.png_encode(array) if _is_picture(array) else array
+                row = imagecodecs.png_encode(array) if _fits_png(array) else array
                 self._rows[name].append(row)
 
 
-def _is_picture(array: Array) -> bool:
+def _fits_png(array: Array) -> bool:
     is_grey = array.ndim == 2
     is_rgb = array.ndim == 3 and array.shape[2] == 3
     return array.dtype == np.uint8 and (is_grey or is_rgb) and min(array.shape[:2]) >= 32

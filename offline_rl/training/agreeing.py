@@ -45,7 +45,7 @@ def check_pixels(source: Source, declared: Spaces) -> None:
     """Refuses pictures from 0 to 1 beside pictures from 0 to 255, either way round."""
     for name in column_names.under("obs", declared):
         spec = source.schema.specs.get(name)
-        if spec is None or not (spec.is_image or spec.is_channels_last_image):
+        if spec is None or not spec.is_picture:
             continue
         in_env = float(np.max(declared[name].bounds))
         in_data = float(source.example.columns[name].max()) if spec.is_float else 255

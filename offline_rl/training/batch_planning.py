@@ -163,7 +163,7 @@ def _usual_chain(request: RunRequest, survey: Survey) -> list[Connector]:
 def _holds_pixels(source: Source, name: str) -> bool:
     """Whether the column is pictures of uint8, or of floats from 0 to 1."""
     spec = source.schema.specs[name]
-    if not (spec.is_image or spec.is_channels_last_image):
+    if not spec.is_picture:
         return False
     if not spec.is_float:
         return spec.dtype == "uint8"

@@ -38,7 +38,7 @@ class Learner:
         modules = self._networks.modules()
         self._targets = [module for module in modules if isinstance(module, TargetNetwork)]
         # With `ema`, these are the acting networks that are saved, evaluated and exported.
-        averaged = task.algorithm.action_rule().networks if task.settings.ema else ()
+        averaged = task.rule.networks if task.settings.ema else ()
         self._averages = {name: TargetNetwork(self._networks[name], 1) for name in averaged}
         self._load(task.start.tensors)
         # Under torchrun, each node has made the user's own encoder for itself.

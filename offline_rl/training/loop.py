@@ -26,13 +26,15 @@ def learn(task: LearnerTask, group: LearnerGroup, listener: Listener) -> Learner
     timer = _Timer()
     state = task.start
     next_report = 0
+    described = None
 
     def report(with_metrics: bool, with_state: bool) -> bool:
         """Reports to the listener, and says whether to stop."""
-        nonlocal state, next_report
+        nonlocal state, next_report, described
         metrics = timer.take_metrics(learner) if with_metrics else None
-        about = learner.describe() if learner.step == task.start.step + 1 else None
-        news = LearnerReport(learner.step, metrics, about=about)
+        about = learner.describe()
+        news = LearnerReport(learner.step, metrics, about=None if about == described else about)
+        described = about
         if with_state:
             state = LearnerState(learner.step, learner.snapshot(), loader.cursor)
             news = dataclasses.replace(news, state=state, networks=learner.acting_networks)

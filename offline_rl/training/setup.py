@@ -31,6 +31,7 @@ from offline_rl.inference.policy_spec import (
 from offline_rl.loader.opening import OpenData, Survey, open_data
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.stores.loading import load_held_out
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.networks import Network, NetworkFactory, PolicyNetwork
 from offline_rl.seeding import seeded
 from offline_rl.training import agreeing, batch_planning, spaces
@@ -111,18 +112,18 @@ def set_up(
     conditions = data.plan.sample_spec.conditions
     inputs = model_inputs(chain.output_specs, conditions)
     factory = NetworkFactory(request.model, inputs, actions, chain.chunk)
-    networks = _build_networks(request, factory)
+    rule = algorithm.action_rule(factory)
+    networks = _build_networks(request, factory, rule)
 
     # Describe the policy and the run, as checkpoints will hold them.
     texts = tuple(name for name, spec in chain.inputs.items() if spec.encoding == "text")
     reading = source.reading.of_observations()
     features = Features(reading, survey.labels, source.fill is not None, texts)
-    rule = algorithm.action_rule()
     policy_spec = PolicySpec.of(
         chain,
         factory,
         networks,
-        rule.for_goals() if settings.goals else rule,
+        rule,
         env_spec=env_spec,
         env=settings.env if isinstance(settings.env, str) else None,
         features=start.features(features),
@@ -158,7 +159,7 @@ def set_up(
     elif not settings.steps and not settings.max_seconds:
         notes.append(f"Making {length.last_step:,} updates, which suits the size of the data")
     task = LearnerTask(
-        algorithm, networks, data, settings.for_learners(), state, has_pictures, length
+        algorithm, networks, rule, data, settings.for_learners(), state, has_pictures, length
     )
     trained_on = start.trained_on
     if stats.ordered:
@@ -167,7 +168,7 @@ def set_up(
     return RunSetup(task, policy_spec, stats, held_out, trained_on, description, summary)
 
 
-def _build_networks(request: RunRequest, factory: NetworkFactory) -> Any:
+def _build_networks(request: RunRequest, factory: NetworkFactory, rule: ActionRule) -> Any:
     with seeded(request.settings.seed):
         networks = request.algorithm.networks(factory)
     policy = networks.get("policy")
@@ -175,7 +176,7 @@ def _build_networks(request: RunRequest, factory: NetworkFactory) -> Any:
         raise UserError(
             f"{type(request.algorithm).__name__}.networks must include 'policy': make.policy()."
         )
-    for name in request.algorithm.action_rule().networks:
+    for name in rule.networks:
         if not isinstance(networks.get(name), Network):
             raise UserError(
                 f"{type(request.algorithm).__name__} acts through {name!r}, so its networks must "

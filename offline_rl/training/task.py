@@ -19,6 +19,7 @@ from offline_rl.loader.opening import OpenData
 from offline_rl.loader.prefetch import in_background
 from offline_rl.loader.stores.base import Cursor
 from offline_rl.loader.stores.streaming import Feeder
+from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.encoders import own_encoders
 from offline_rl.training.length import RunLength
 from offline_rl.training.settings import Settings
@@ -42,7 +43,7 @@ class LearnerReport:
     step: int
     metrics: dict[str, float] | None = None
     state: LearnerState | None = None
-    # In its first report only: `Learner.describe()`.
+    # `Learner.describe()`: in the first report, and again if a fast path is given up.
     about: dict[str, Any] | None = None
     # With `state`, from a learner in this process: its own networks, which wait for the answer.
     networks: dict[str, nn.Module] | None = None
@@ -68,6 +69,7 @@ class LearnerTask:
 
     algorithm: Algorithm
     networks: nn.ModuleDict
+    rule: ActionRule
     data: OpenData
     settings: Settings
     start: LearnerState

@@ -13,6 +13,8 @@ import offline_rl as orl
 from offline_rl.algorithms.base import UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
 from offline_rl.connectors import FourierFeatures
+from offline_rl.connectors.graph.stage import model_inputs
+from offline_rl.core.specs import Spec
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import BestOf
 
@@ -71,6 +73,14 @@ def test_the_choice_among_proposals_is_as_bold_as_the_critics_agree(error, mean)
     head = SimpleNamespace(noise_shape=(1,), actions=actions)
     chosen = BestOf(32, ("q1", "q2")).choose(outputs, head, noise)
     assert chosen.mean() == pytest.approx(mean, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("given", "goals", "caution"), [(None, False, 2), (None, True, 0), (3, True, 3), (0, False, 0)]
+)
+def test_only_a_caution_that_is_not_given_follows_the_goals(given, goals, caution):
+    inputs = model_inputs({"obs": Spec((2,), "float32")}, ["goal"] if goals else [])
+    assert orl.FlowQ(caution=given).action_rule(SimpleNamespace(inputs=inputs)).caution == caution
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ class Choosing(orl.Flow):
     def networks(self, make):
         return super().networks(make) | {"critic": make.q(), "unused": make.value()}
 
-    def action_rule(self):
+    def action_rule(self, make):
         return BestOf(16, ("critic",))
 
     def loss(self, nets, batch, step):
@@ -131,7 +131,7 @@ def test_a_critic_over_chunks_chooses_better_than_the_log_and_is_exported(tmp_pa
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GuidedIQL(orl.IQL):
-    def action_rule(self):
+    def action_rule(self, make):
         return BestOf(32, ("q1", "q2"))
 
 

@@ -188,6 +188,7 @@ def test_a_run_goes_on_without_graphs_that_fail(tmp_path, fault):
     owner, name = (torch.cuda, "graph") if "capture" in fault else (torch.cuda.CUDAGraph, "replay")
     error = RuntimeError("out of memory") if "raises" in fault else None
     with mock.patch.object(owner, name, side_effect=error), pytest.warns(match="without CUDA gr"):
-        weights, _ = train_on_vectors(orl.TD3BC, tmp_path / "failed", cuda_graphs=True)
+        weights, paths = train_on_vectors(orl.TD3BC, tmp_path / "failed", cuda_graphs=True)
+    assert "CUDA graphs" not in paths
     expected, _ = train_on_vectors(orl.TD3BC, tmp_path / "ordinary")
     torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)

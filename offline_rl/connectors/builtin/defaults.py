@@ -60,7 +60,7 @@ def usual_chain(
 
 def shrinking(name: str, spec: Spec) -> list[Connector]:
     """A `Resize` that keeps the shape of a camera's pictures, or nothing if they are small."""
-    if spec.dtype != "uint8" or not (spec.is_channels_last_image or spec.is_image):
+    if spec.dtype != "uint8" or not spec.is_picture:
         return []
     sides = spec.shape[:2] if spec.is_channels_last_image else spec.shape[1:]
     if max(sides) < _LARGE_SIDE:

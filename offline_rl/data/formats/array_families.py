@@ -82,7 +82,7 @@ class Family:
     def _choose_keys(self, arrays: Arrays, options: ReadOptions, place: str) -> KeyChoice:
         pickled = [key for key in arrays if arrays[key].dtype.hasobject]
         keys = [k for k in arrays if arrays[k].shape and k not in (*self.bookkeeping, *pickled)]
-        cameras = [key for key in keys if keyed.is_picture(arrays[key].shape[1:])]
+        cameras = [key for key in keys if keyed.is_camera(arrays[key])]
         usual = {ours: key for ours, key in self.usual.items() if key in keys}
         choice = KeyChoice.of(keys, usual, cameras, options, place)
         left_out = {**choice.left_out, **dict.fromkeys(pickled, "pickled Python objects")}

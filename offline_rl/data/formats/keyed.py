@@ -10,6 +10,7 @@ from offline_rl.core import column_names
 from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import BadRowError, DataError, MalformedError
+from offline_rl.core.specs import Spec
 from offline_rl.data.bad_records import parsing, skipping
 from offline_rl.data.blocks import EPISODE_OPTIONS, Block, with_origin
 from offline_rl.data.options import ReadOptions
@@ -147,12 +148,10 @@ def observation_names(keys: Mapping[str, str]) -> dict[str, str]:
     return {f"obs/{name}": key for name, key in keys.items()}
 
 
-def is_picture(shape: tuple[int, ...]) -> bool:
-    """Whether one row of this shape looks like a picture, with its channels on any axis."""
-    if len(shape) != 3:
-        return False
-    channels, shorter_side, _ = sorted(shape)
-    return channels <= 4 and shorter_side >= 8
+def is_camera(array: Any) -> bool:
+    """Whether its rows are pictures of at most four channels, and not a stack of feature maps."""
+    rows = Spec(array.shape[1:], "float32")
+    return rows.is_picture and min(rows.shape) <= 4
 
 
 def _chosen(

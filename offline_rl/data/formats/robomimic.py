@@ -90,7 +90,7 @@ def _choose_keys(
             f"{file.name} has the simulator's states, but no observations. Extract those with "
             "robomimic's dataset_states_to_obs.py, or train on the states with --column obs=states."
         )
-    cameras = [key for key in keys if keyed.is_picture(arrays[key].shape[1:])]
+    cameras = [key for key in keys if keyed.is_camera(arrays[key])]
     if task is not None:
         keys.append(TASK)
         # Its width follows the scene, which differs among the files of a suite.

@@ -22,13 +22,9 @@ _BAR_HEIGHT = 18
 
 
 def names_in(episode: Episodes) -> list[str]:
-    """The observations that are bytes on two or three axes, two of which are 8 or longer."""
+    """The observations that are 8-bit pictures."""
     specs = {name: episode.specs[name] for name in column_names.under("obs", episode.specs)}
-    return [
-        name
-        for name, spec in specs.items()
-        if spec.dtype == "uint8" and len(spec.shape) in (2, 3) and sorted(spec.shape)[-2] >= 8
-    ]
+    return [name for name, spec in specs.items() if spec.dtype == "uint8" and spec.is_picture]
 
 
 def strip(episode: Episodes, name: str) -> Html:

@@ -21,7 +21,7 @@ Table = Mapping[str, Any]
 def as_steps(
     table: Table, count: int, options: ReadOptions, place: str
 ) -> tuple[Table, ReadOptions]:
-    """The table with stand-ins for what it need not have, and the options that read it."""
+    """The table's columns that the policy reads, and the options that read them."""
     acting = options.acting
     assert acting is not None
     sources = roles.resolve(table, options, place)
@@ -56,8 +56,6 @@ def as_steps(
         if column_names.root(ours) not in present
     }
     added[LACKS_OUTCOME] = np.any([np.full(count, bool(added)), *gaps.values()], axis=0)
-    if "action" not in reads:
-        added["action"] = np.ones(count)
     if not acting.has_history:
         added["terminated"] = np.ones(count, bool)
     kept |= {f"@{ours}": column for ours, column in added.items()}

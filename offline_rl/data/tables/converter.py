@@ -76,8 +76,8 @@ class Converter:
                 steps |= self._read_role(ours, roles.names_of(source))
             elif self._options.wants(ours):
                 steps |= self._read_extra(ours, source)
-        required = ("obs",) if self._is_final.all() else ("obs", "action")
-        for role in required:
+        needs_action = not self._is_final.all() and column_names.under("action", self.sources)
+        for role in ("obs", "action") if needs_action else ("obs",):
             if not column_names.under(role, steps):
                 raise BadRowError(0, f"column '{role}': expected values, but it is empty")
         self._add_next_obs(steps)

@@ -22,9 +22,9 @@ def have(ours: str) -> bool:
 
 
 def find(table: Mapping[str, Any], sources: roles.Sources, count: int) -> Array:
-    """The rows with no action."""
+    """The rows with no action, in a table that has actions."""
     actions = [table[name] for name in roles.used(sources, column_names.under("action", sources))]
-    no_action = is_missing(actions[0], count)
+    no_action = is_missing(actions[0] if actions else None, count)
     if not no_action.any():
         return no_action
     for action in actions[1:]:

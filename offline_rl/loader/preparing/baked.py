@@ -132,8 +132,10 @@ def _check_not_enlarged(others: Sequence[Any], source: Source) -> None:
     specs = source.prepared[0].example().specs
     for resize in (each for each in others if isinstance(each, Resize)):
         for name in column_names.under(resize.column, specs):
-            if specs[name].is_image and resize.height > specs[name].shape[1]:
-                height, width = specs[name].shape[1:]
+            if not specs[name].is_image:
+                continue
+            height, width = specs[name].shape[1:]
+            if resize.height > height or (resize.width or resize.height) > width:
                 raise UserError(
                     f"'{name}' was prepared at {height}x{width}, so {resize._label()} would only "
                     "blur it. Prepare the data again with that connector (--resize)."

@@ -72,7 +72,7 @@ class Facts(NamedTuple):
             stats.steps,
             all_end=bool(stats.table["terminated"].all()),
             has_rewards="reward" in specs and bool(stats.table["return"].any()),
-            has_pictures=any(each.is_image or each.is_channels_last_image for each in observed),
+            has_pictures=any(each.is_picture for each in observed),
             has_label=len(rewards) == 2,
         )
 

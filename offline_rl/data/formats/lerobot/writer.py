@@ -254,19 +254,19 @@ def _by_step(block: Episodes, name: str) -> Column:
 def _logged_columns(block: Episodes) -> Columns:
     columns = {}
     for name, spec in block.specs.items():
-        is_encoded_array = spec.encoding and spec.shape and not _is_picture(spec)
+        is_encoded_array = spec.encoding and spec.shape and not _fits_png(spec)
         is_unfit = spec.encoding == "bytes" or is_encoded_array
         if is_unfit and column_names.root(name) in ("obs", "action"):
             raise UserError(f"LeRobot cannot hold '{name}', which is {spec}. Write parquet.")
         if is_unfit or name == "task":
             continue
         column = _by_step(block, name)
-        is_raw_picture = _is_picture(spec) and isinstance(column, np.ndarray)
+        is_raw_picture = _fits_png(spec) and isinstance(column, np.ndarray)
         columns[_key_of(name, spec)] = images.encode(column) if is_raw_picture else column
     return columns
 
 
-def _is_picture(spec: Spec) -> bool:
+def _fits_png(spec: Spec) -> bool:
     """Whether it can be stored as PNG, as LeRobot reads it."""
     return spec.is_channels_last_image and spec.dtype == "uint8" and spec.shape[2:] != (2,)
 
@@ -274,17 +274,17 @@ def _is_picture(spec: Spec) -> bool:
 def _key_of(name: str, spec: Spec) -> str:
     """A column's key in LeRobot, which allows no slash and finds cameras by `observation.image`."""
     if name == "obs":
-        return "observation.image" if _is_picture(spec) else "observation.state"
+        return "observation.image" if _fits_png(spec) else "observation.state"
     key = name.replace("/", ".")
     if column_names.root(name) in ("action", "reward"):
         return "next.reward" if name == "reward" else key
     if column_names.root(name) != "obs":
         would_be_read = (
-            _is_picture(spec) or roles.role_named(key.partition(".")[0]) or key == "success"
+            _fits_png(spec) or roles.role_named(key.partition(".")[0]) or key == "success"
         )
         return EXTRA + key if would_be_read else key
     is_named_as_camera = key.startswith("obs.image")
-    prefix = "observation.images" if _is_picture(spec) and not is_named_as_camera else "observation"
+    prefix = "observation.images" if _fits_png(spec) and not is_named_as_camera else "observation"
     return prefix + key.removeprefix("obs")
 
 

@@ -191,7 +191,7 @@ def _choose_keys(
     if poses[0] in arrays:
         usual["action"] = [key for key in poses if key in arrays]
     usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
-    cameras = [key for key in arrays if keyed.is_picture(arrays[key].shape[1:])]
+    cameras = [key for key in arrays if keyed.is_camera(arrays[key])]
     return KeyChoice.of(arrays, usual, cameras, options, name)
 
 
@@ -214,7 +214,7 @@ def _read(
             rows = arrays[key].rows(start, stop)
             if aims_at_next_pose and role != "obs":
                 rows = rows[1:] if role == "action" else rows[:-1]
-            return _as_pixels(rows) if keyed.is_picture(rows.shape[1:]) else rows
+            return _as_pixels(rows) if keyed.is_camera(rows) else rows
 
         return StoredEpisode(load, (stop - start) * row_bytes)
 
