@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,10 @@ class Algorithm(Configurable):
             grad_clip=self.grad_clip,
             decay_steps=self.decay_steps,
         )
+
+    def _with_horizon(self, horizon: int) -> Self:
+        """Fills in a `gamma` that is left to the data, so that it looks this many steps ahead."""
+        return self
 
     def needs(self) -> dict[str, Any]:
         """What its batches must hold besides `obs` and `action`. Each key is optional.

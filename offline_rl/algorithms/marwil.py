@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
+from offline_rl.algorithms.discounting import USUAL_HORIZON, gamma_for
 from offline_rl.algorithms.scales import (
     TINY,
     RewardUnits,
@@ -35,6 +36,8 @@ class MARWIL(Algorithm):
 
     Args:
         beta: The default is 2, or 5 for the learned advantage of discrete actions.
+        gamma: The default is 0.99. With a learned advantage, it is up to 0.999 where episodes earn
+            more by lasting longer.
         advantage: By default a network learns the mean TD error of each action. With a `beta`,
             `episode_weight` or `lapses`, the default is `returns`, which uses whole episodes, as
             the paper does. `td` uses one step. `td_on_returns` learns values as the first does, and
@@ -49,13 +52,13 @@ class MARWIL(Algorithm):
     """
 
     beta: float | None = None
-    gamma: float = 0.99
+    gamma: float | None = None
     advantage: str | None = None
     episode_weight: float = 1.0
     lapses: bool = False
     max_weight: float | None = None
     scale_rate: float = 0.01
-    _from_data: ClassVar[tuple[str, ...]] = ("beta", "advantage", "max_weight")
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "advantage", "max_weight", "gamma")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,8 +72,12 @@ class MARWIL(Algorithm):
         is_paper_s = self.beta is not None or self.lapses or self.episode_weight != 1
         return self.advantage is None and not is_paper_s
 
+    def _with_horizon(self, horizon: int) -> Self:
+        usual = gamma_for(horizon if self._is_learned else USUAL_HORIZON)
+        return dataclasses.replace(self, gamma=usual if self.gamma is None else self.gamma)
+
     def needs(self) -> dict[str, Any]:
-        needs = {"gamma": self.gamma, "columns": ["reward"]}
+        needs: dict[str, Any] = {"gamma": self.gamma, "columns": ["reward"]}
         if self._is_learned:
             return needs | {"n_step": "chunk"}
         if self.advantage == "td":

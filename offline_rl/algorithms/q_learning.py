@@ -1,16 +1,21 @@
 """`QLearning`: what the algorithms that fit Q networks to TD targets have in common."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.discounting import USUAL_HORIZON, gamma_for
 from offline_rl.algorithms.scales import RewardUnits
 from offline_rl.core.errors import require_positive
 from offline_rl.models.networks import NetworkFactory
 from offline_rl.models.value_units import ValueUnits
+
+# A reward is carried over the whole horizon by at most this many TD backups.
+_MOST_BACKUPS = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,13 +25,15 @@ class QLearning(Algorithm):
     That default follows the data. With a number there, the algorithm is the paper's.
 
     Args:
+        gamma: The default is 0.99, or up to 0.999 where episodes earn more by lasting longer.
+        n_step: The steps of rewards in a TD target. The default is 1, or up to 5 with that `gamma`.
         target_rate: How far the target networks follow after each update.
         reward_scale: Multiplies the rewards. The default is 1 for the paper's algorithm, and
             otherwise standardises them.
     """
 
-    gamma: float = 0.99
-    n_step: int | tuple[int, int] = 1
+    gamma: float | None = None
+    n_step: int | tuple[int, int] | None = None
     target_rate: float = 0.02
     reward_scale: float | None = None
 
@@ -37,6 +44,15 @@ class QLearning(Algorithm):
     @property
     def _follows_data(self) -> bool:
         return getattr(self, self._from_data[0]) is None
+
+    def _with_horizon(self, horizon: int) -> Self:
+        if self.gamma is not None or not self._follows_data:
+            horizon = USUAL_HORIZON
+        return dataclasses.replace(
+            self,
+            gamma=gamma_for(horizon) if self.gamma is None else self.gamma,
+            n_step=math.ceil(horizon / _MOST_BACKUPS) if self.n_step is None else self.n_step,
+        )
 
     def needs(self) -> dict[str, Any]:
         return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}

@@ -25,7 +25,7 @@ class ReBRAC(TD3Base):
     policy_penalty: float | None = None
     critic_penalty: float = 0.01
     _layer_norm: ClassVar[bool] = True
-    _from_data: ClassVar[tuple[str, ...]] = ("policy_penalty", "reward_scale")
+    _from_data: ClassVar[tuple[str, ...]] = ("policy_penalty", "reward_scale", "gamma", "n_step")
 
     def __post_init__(self) -> None:
         super().__post_init__()

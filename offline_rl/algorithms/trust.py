@@ -1,5 +1,7 @@
 """`TrustRegion`: lets a policy climb a critic only as far as the logger's noise explored."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from offline_rl.algorithms.scales import RunningSize
 from offline_rl.models.heads import DeterministicSettings
 from offline_rl.models.networks import Batch, NetworkFactory, QNetwork, without_gradient
 
-_REACH = 1.5
+_LEAST_REACH = 1.5
 _LEAST_NOISE = 1e-3
 # The geometric mean of |x| for a standard normal x.
 _TYPICAL_SIZE = 0.53
@@ -17,8 +19,9 @@ _TYPICAL_SIZE = 0.53
 class TrustRegion(nn.Module):
     """It has a clone of the logger, whose errors are the logger's noise.
 
-    Where the critic is linear, the policy's loss is lowest about `_REACH` of those standard
-    deviations from the clone. So on a log with no noise, the policy only clones.
+    Where the critic is linear, the policy's loss is lowest about as far from the clone as a
+    logged action is: sqrt(size of the action) standard deviations, and at least 1.5. So on a log
+    with no noise, the policy only clones.
     """
 
     def __init__(self, make: NetworkFactory) -> None:
@@ -47,8 +50,9 @@ class TrustRegion(nn.Module):
             worth = self.advantage.of((q_logged - q_cloned) / misfit, step)
         q = without_gradient(critic, batch, action, encoded=True)
         distance = (action - logged).square().sum(-1)
+        reach = max(_LEAST_REACH, math.sqrt(logged.shape[-1]))
         return {
-            "policy_loss": distance / 2 - _REACH * noise * q / worth,
+            "policy_loss": distance / 2 - reach * noise * q / worth,
             "error": errors.square().sum(-1),
             "distance": distance,
             "logger_noise": noise,

@@ -81,7 +81,8 @@ def _resumed_algorithm(given: Algorithm | None, saved: Mapping[str, Any]) -> Alg
     if not isinstance(given, Algorithm) or serialization.name_of(type(given)) != saved["name"]:
         return given
     left = [name for name in given._from_data if getattr(given, name) is None]
-    return dataclasses.replace(given, **{name: saved["fields"].get(name) for name in left})
+    fields = serialization.with_tuples(saved["fields"])
+    return dataclasses.replace(given, **{name: fields.get(name) for name in left})
 
 
 def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLike:

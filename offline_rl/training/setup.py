@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.algorithms.discounting import USUAL_HORIZON
 from offline_rl.checkpoints import shapes
 from offline_rl.connectors import base
 from offline_rl.connectors.builtin.rewards import fitted_scale
@@ -97,6 +98,8 @@ def set_up(
     source, stats, chain = survey.source, survey.stats, data.plan.chain
     assert stats is not None
     held_out = load_held_out(source, data.plan, data.memory, data.holdout)
+    usual, algorithm = algorithm._with_horizon(USUAL_HORIZON), consumer.algorithm(survey)
+    request = dataclasses.replace(request, algorithm=algorithm)
 
     if settings.action_scale == "auto" and settings.env is not None:
         scale = agreeing.action_scale(source, stats, consumer.declared)
@@ -148,6 +151,9 @@ def set_up(
         description["settings"] = settings.to_json()
     has_pictures = any(spec.is_image for spec in inputs.values())
     length = RunLength.of(settings, algorithm, stats.steps, has_pictures, held_out is not None)
+    if algorithm != usual:
+        gamma = data.plan.sample_spec.gamma
+        notes.append(f"Episodes earn more by lasting longer, so gamma is {gamma}")
     if normalized:
         notes.append("The data's actions of ±1 stand for the environment's bounds")
     notes += [f"{each} Such actions are clipped to it." for each in stats.outside.values()]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from offline_rl.algorithms import discounting
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors.base import as_connector
 from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
@@ -72,7 +74,15 @@ class TrainingData:
         return Survey(coded, coder.labels, stats, holdout, tuple(notes))
 
     def plan(self, survey: Survey) -> BatchPlan:
-        return batch_planning.plan(self.request, survey, self.start)
+        request = dataclasses.replace(self.request, algorithm=self.algorithm(survey))
+        return batch_planning.plan(request, survey, self.start)
+
+    def algorithm(self, survey: Survey) -> Algorithm:
+        """The user's algorithm, with the discount that suits the data unless it has its own."""
+        horizon = discounting.USUAL_HORIZON
+        if survey.stats and not self.request.settings.goals:
+            horizon = discounting.horizon_for(survey.stats)
+        return self.request.algorithm._with_horizon(horizon)
 
     def _labelled_specs(self, source: Source) -> dict[str, Spec]:
         given = self.request.connectors or baked.later_connectors(source) or ()

@@ -31,8 +31,8 @@ _LARGE_LOG, _LARGE_BATCH = 100_000, 1024
 _DEEP_LOG = 500_000
 # Episodes that all end, in this many steps on average, need no discount.
 _SHORT_EPISODE = 30
-# In longer ones than this, targets of several steps carry a late outcome back to its cause sooner.
-_LONG_EPISODE, _LONG_STEP = 100, 5
+# In longer ones than this, chunks carry a late outcome back to its cause sooner.
+_LONG_EPISODE, _CHUNK = 100, 5
 
 
 class Facts(NamedTuple):
@@ -107,7 +107,7 @@ def for_data(auto: Auto, facts: Facts, settings: Settings) -> dict[str, Candidat
         if facts.steps >= _LARGE_LOG and not facts.has_pictures and name != "ReBRAC":
             algorithm = dataclasses.replace(algorithm, batch_size=_LARGE_BATCH, lr=2e-3)
             updates //= 3
-        chunk = _LONG_STEP if name == "FlowQ" and facts.is_long else None
+        chunk = _CHUNK if name == "FlowQ" and facts.is_long else None
         found[name] = Candidate(dataclasses.replace(algorithm, **chosen), model, updates, chunk)
     if not found:
         raise UserError("This log has no rewards to go on from. Add --goals, or no --online-steps.")
@@ -124,7 +124,7 @@ def _algorithms(facts: Facts, settings: Settings) -> dict[str, Algorithm]:
         CLONE: BC(),
         "MARWIL": MARWIL(),
         "IQL": IQL(gamma=1) if is_short else IQL(),
-        "ReBRAC": ReBRAC(n_step=_LONG_STEP) if facts.is_long else ReBRAC(),
+        "ReBRAC": ReBRAC(),
     }
     if not is_short:
         # It stays near the better episodes, so a log can judge it where it cannot the others.

@@ -118,8 +118,9 @@ def test_the_defaults_make_large_video_small(large, tmp_path):
     assert policy.act({key: rows[0] for key, rows in first.obs.items()}).shape == (2,)
     prepared = orl.prepare(orl.read(large), tmp_path / "prepared")
     assert prepared[0].obs["images.top"].shape == (LENGTHS[0], 96, 128, 3)
-    with pytest.raises(orl.UserError, match="prepared at 96x128"):
-        orl.batches(prepared, connectors=[Resize(224)])
+    for larger in (Resize(224), Resize(96, 224)):
+        with pytest.raises(orl.UserError, match="prepared at 96x128"):
+            orl.batches(prepared, connectors=[larger])
 
 
 def test_full_size_video_is_streamed_and_not_cached(large, cache, monkeypatch):
