@@ -6,7 +6,9 @@ from offline_rl.data.stats import DatasetStats
 
 # In steps, 1 / (1 - gamma). A longer horizon makes values harder to learn.
 USUAL_HORIZON, _LONGEST_HORIZON = 100, 1000
-_LEAST_CORRELATION = 0.5
+# Of an episode's length and its return. Where other things matter as much, as in landing a
+# spacecraft, a long horizon costs more than it gains.
+_LEAST_CORRELATION = 0.9
 
 
 def horizon_for(stats: DatasetStats) -> int:

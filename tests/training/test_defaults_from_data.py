@@ -145,3 +145,68 @@ def test_a_policy_with_the_default_chain_acts_in_a_new_process(tmp_path):
     program = "import sys, offline_rl as orl; print(orl.load_policy(sys.argv[1]).act([9.0, 2.0]))"
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
     assert printed.strip() == str(policy.act([9.0, 2.0]))
+
+
+def episodes_of(lengths, rewards, terminate=True):
+    """`rewards` has each episode's reward for a step."""
+    rng, ids = np.random.default_rng(0), np.repeat(np.arange(len(lengths)), lengths)
+    obs, actions = rng.normal(size=(2, len(ids), 1))
+    is_last = np.diff(ids, append=-1) != 0
+    ends = {"terminated" if terminate else "truncated": is_last}
+    return orl.from_arrays(obs, actions, np.repeat(rewards, lengths), episode_id=ids, **ends)
+
+
+def discounting_of(run):
+    fields = json.loads((run / "config.json").read_text())["algorithm"]["fields"]
+    return fields["gamma"], fields.get("n_step")
+
+
+LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "lengths", "rewards", "terminate", "expected"),
+    [
+        (orl.IQL(), LONG, [1] * 4, True, (0.998, 3)),
+        (orl.ReBRAC(), [600, 700, 900], [1e-3] * 3, True, (0.999, 5)),
+        (orl.MARWIL(), LONG, [1] * 4, True, (0.998, None)),
+        (orl.FlowQ(), LONG, [1] * 4, True, (0.998, None)),
+        # Short lives, a cost for each step, returns with other causes, and logs that were cut.
+        (orl.IQL(), SHORT, [1] * 4, True, (0.99, 1)),
+        (orl.IQL(), LONG, [-1] * 4, True, (0.99, 1)),
+        (orl.IQL(), LONG, [3, -1, 0, 2], True, (0.99, 1)),
+        (orl.IQL(), LONG, [1] * 4, False, (0.99, 1)),
+        # Settings that are given, and the papers' forms.
+        (orl.IQL(gamma=0), LONG, [1] * 4, True, (0, 1)),
+        (orl.IQL(n_step=2), LONG, [1] * 4, True, (0.998, 2)),
+        (orl.IQL(beta=3), LONG, [1] * 4, True, (0.99, 1)),
+        (orl.MARWIL(beta=1), LONG, [1] * 4, True, (0.99, None)),
+    ],
+)
+def test_the_horizon_is_long_only_where_lasting_is_what_earns(
+    algorithm, lengths, rewards, terminate, expected, tmp_path
+):
+    train(algorithm, episodes_of(lengths, rewards, terminate), tmp_path, steps=1)
+    assert discounting_of(tmp_path) == expected
+
+
+def test_a_resumed_run_keeps_its_discount_on_other_data(tmp_path):
+    train(orl.IQL(n_step=(1, 2)), episodes_of(LONG, [1] * 4), tmp_path, steps=1)
+    train(orl.IQL(), episodes_of(SHORT, [1] * 4), tmp_path, steps=2, resume=True)
+    assert discounting_of(tmp_path) == (0.998, [1, 2])
+
+
+def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(tmp_path):
+    """Sprinting pays 1.8 and not 1, but a fall then comes in 200 steps and not in 1,000.
+
+    It would be the better choice at a discount of 0.99, though it earns a third as much.
+    """
+    rng = np.random.default_rng(0)
+    sprints = rng.random(200_000) < 0.5
+    falls = rng.random(len(sprints)) < np.where(sprints, 1 / 200, 1 / 1000)
+    obs = np.zeros((len(sprints), 1))
+    data = orl.from_arrays(obs, sprints * 1, 1 + 0.8 * sprints, terminated=falls)
+    for gamma, expected in ((0.99, 1), (None, 0)):
+        algorithm = orl.MARWIL(gamma=gamma, batch_size=4096, lr=0.01, decay_steps=300)
+        policy = train(algorithm, data, tmp_path / str(gamma), steps=300).policy
+        assert policy.act([0.0]) == expected
