@@ -1,4 +1,7 @@
-"""Archives of libraries that align their rows in ways of their own. The keys tell which it is."""
+"""Arrays saved by imitation, OGBench, Dreamer, ExORL and V-D4RL, told apart by their keys.
+
+Each library lines up observations, actions and rewards in its own way.
+"""
 
 import dataclasses
 import functools
@@ -49,15 +52,15 @@ class Family:
     """One library's archives: what its keys are, and how its rows are cut into episodes."""
 
     name: str
-    # Completes "An episode ends".
+    # For `inspect`: the rest of a sentence that starts "An episode ends".
     ends: str
-    # Our names for its keys.
+    # The default key for each of our column names, such as `{"action": "acts"}`.
     usual: Mapping[str, str]
     # The keys that only `spans` reads. They do not become columns.
     bookkeeping: tuple[str, ...]
     spans: Callable[[Arrays], list[Span]]
     options: frozenset[str] = keyed.OPTIONS
-    # The roles whose rows describe the step that led to them, and not the one that follows.
+    # The roles that are stored one row late: row t has the value of step t-1.
     late: tuple[str, ...] = ()
 
     def slices(
@@ -148,9 +151,10 @@ def family_of(arrays: Arrays, file_name: str) -> Family | None:
 
 
 def _starts_with_a_reset(arrays: Arrays, file_name: str) -> bool:
-    """Dreamer, ExORL and V-D4RL log each action with the observation that it led to.
+    """Whether each action is stored with the observation that it led to, as in Dreamer and ExORL.
 
-    RLDS has the same flags and the other alignment, so no first row may have an action.
+    RLDS has the same flags, but stores an action with the observation that it was taken from. The
+    sign of Dreamer's alignment is a zero action and reward in the first row of every episode.
     """
     is_named_as_episode = _EPISODE_NAME.fullmatch(file_name)
     is_of_dm_env = "physics" in arrays or "step_type" in arrays or is_named_as_episode

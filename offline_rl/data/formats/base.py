@@ -69,7 +69,7 @@ class Format:
     _writes_video: ClassVar[bool] = False
 
     def _may_replace(self, names: Collection[str]) -> bool:
-        """Whether a folder with these files, which match `folder_files`, holds nothing else."""
+        """Whether overwriting may delete these files, given that they match `folder_files`."""
         return True
 
     def detect(self, file: File, head: bytes) -> bool:
@@ -135,7 +135,7 @@ class Format:
         ]
 
     def groups(self, files: Sequence[File]) -> list[dict[str, File]]:
-        """For folders that have no marker: those of these files that `folder_slices` is to get."""
+        """For a folder format with no marker: groups of these files, each for `folder_slices`."""
         return []
 
     def check_loose_files(self, files: Sequence[File]) -> None:

@@ -1,4 +1,4 @@
-"""Joins the slices of many small files, so that the work does not follow the number of files."""
+"""Joins the slices of many small files into bundles, to save the overhead of a task a file."""
 
 import dataclasses
 import functools
@@ -13,12 +13,12 @@ from offline_rl.data.storage.files import File
 
 _SMALL_BYTES = 2**20
 _BUNDLE_BYTES = 2**23
-# So that there are still enough to share among workers, and for a stream to mix.
+# Enough bundles must remain to share among workers, and for a stream to mix.
 _FEWEST_BUNDLES = 32
 
 
 def runs_of_files(files: Sequence[File]) -> list[list[File]]:
-    """The files in order: neighbours that are small and have one ending together, others alone."""
+    """Groups consecutive small files with the same extension. A large file is a group of one."""
     most_files = len(files) // _FEWEST_BUNDLES
     runs: list[list[File]] = []
     nbytes = 0

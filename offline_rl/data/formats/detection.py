@@ -43,7 +43,7 @@ _OTHER_ENDINGS = _PICTURE_ENDINGS | {
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _FOLDER = re.compile(r"(?:^|/)([^/=]+)=([^/=]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-# With no leading zero, which would make `07` and `7` one.
+# A value with a leading zero stays text, so that `07` and `7` remain distinct.
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
@@ -151,7 +151,7 @@ def _is_side_file(file: File, formats: Sequence[Format], options: ReadOptions) -
 
 
 def _side_files_slice(files: list[File]) -> FileSlice:
-    """One line for them all."""
+    """An empty slice whose `Reading` lists all the side files as left out, in one line."""
     names = abridged([file.name for file in files], _SIDE_FILES_NAMED)
     reading = Reading(left_out={names: "no observations and actions"})
     return FileSlice(files[0].name, "", 0, _nothing, whole_episodes=True, reading=reading)
@@ -234,7 +234,7 @@ def _possible_side_files(files: Sequence[File]) -> set[str]:
 
 
 def _shows_side_file(file: File, error: DataError) -> bool:
-    """Whether a suspect that raised this error is a side file, rather than damaged data."""
+    """Whether this error from reading the file shows a side file, rather than damaged data."""
     has_no_steps = isinstance(error, MissingColumnError) and error.lacks_both
     is_other_json = isinstance(error.__cause__, NoStepsError) and _is_named_as_side_file(file)
     return has_no_steps or is_other_json or _ending(file) in _OTHER_ENDINGS

@@ -55,7 +55,7 @@ def _opened(file: File, options: ReadOptions) -> Iterator[dict[str, Any]]:
     import openpyxl
 
     sizes = zipped(file)
-    # The sheets are streamed, and their texts are not.
+    # openpyxl streams the sheets, but loads the table of shared strings whole.
     options.require_room(sizes.get("xl/sharedStrings.xml", 0), file.name)
     with parsing(file.name, "a whole Excel workbook"), file.open() as stream:
         if max(sizes.values()) > limits.DECOMPRESSED_BYTES:

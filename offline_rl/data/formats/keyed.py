@@ -18,7 +18,7 @@ from offline_rl.data.reading import Reading
 from offline_rl.data.schema import CORE_COLUMNS
 from offline_rl.data.tables import roles, scalars, values
 
-# The key of the text that says what to do.
+# The key of the task's instruction, which is text.
 TASK = "task"
 Place = TypeVar("Place")
 OPTIONS = EPISODE_OPTIONS | {"columns"}
@@ -51,9 +51,10 @@ class KeyChoice:
         options: ReadOptions,
         place: str,
     ) -> "KeyChoice":
-        """The user's `columns` replace the `usual` ones, role by role.
+        """Chooses keys from the format's defaults, `usual`, and the user's `options.columns`.
 
-        A camera that is not used is left out, and any other such key is an extra column.
+        The user's choice replaces the default role by role. A camera with no role is left out, and
+        any other key with no role becomes an extra column.
         """
         chosen: roles.Sources = {}
         for ours, theirs in options.columns.items():
@@ -157,7 +158,7 @@ def is_camera(array: Any) -> bool:
 def _chosen(
     ours: str, theirs: Any, keys: Collection[str], cameras: Collection[str], place: str
 ) -> roles.Sources:
-    """Several keys make one vector, or a Dict if a camera or the task is among them."""
+    """Resolves a user's choice. Several keys make one vector, or a Dict with a camera or task."""
     if roles.has_role(ours) and column_names.root(ours) not in CORE_COLUMNS:
         raise DataError(
             f"{place}: this format says itself what '{ours}' is. Leave that column out."

@@ -30,7 +30,7 @@ def chunks(
     text = whole_lines(stream, first_size, check, quote)
     while text:
         following = whole_lines(stream, size, check, quote)
-        # A last few rows on their own would say too little of their columns.
+        # A short tail joins the chunk before it, since a few rows are too few to infer types from.
         if len(following) < min(size, first_size) // 8:
             text += following
             following = b""

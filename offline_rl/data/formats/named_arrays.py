@@ -160,7 +160,7 @@ class _Table:
             yield from self._read_rows(arrays, count, starts_episode)
 
     def _why_left_out(self, name: str, role_of: Mapping[str, str], count: int) -> str | None:
-        """Why an extra array is left out, or None. One that has a role must fit."""
+        """Why an array is left out, or None. Raises if one with a role, such as `obs`, is unfit."""
         array = self._arrays[name]
         role = role_of.get(name)
         may_have_final_obs = role == "obs" and "next_obs" not in role_of.values()
@@ -181,7 +181,7 @@ class _Table:
         return problem
 
     def _require_stored(self, *names: str) -> None:
-        """HDF5 reads chunks that were never written as zeros, however many the shape claims."""
+        """Refuses an array too large for the file to hold. HDF5 reads absent chunks as zeros."""
         for name in names:
             nbytes = self._arrays[name].nbytes
             if nbytes > max(limits.DECOMPRESSED_BYTES, _BEST_COMPRESSION * self._file.size):

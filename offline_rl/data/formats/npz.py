@@ -152,7 +152,7 @@ class StoredArray:
         return file
 
     def _fortran_rows(self, start: int, count: int) -> Array:
-        """Each component of the rows is stored as one run over all the steps."""
+        """Reads `[count, ...]` from a Fortran array, where each component is contiguous in time."""
         runs = np.empty((math.prod(self.shape[1:]), count), self.dtype)
         for number, run in enumerate(runs):
             offset = (number * len(self) + start) * self.dtype.itemsize
@@ -185,7 +185,7 @@ def opened(file: File, budget: int | None = None) -> Iterator[dict[str, StoredAr
 def _stored(
     file_name: str, stream: IO[bytes], budget: int | None, stack: contextlib.ExitStack
 ) -> StoredArray:
-    """`stack` closes any temporary file that it comes to need."""
+    """The `.npy` stream as a lazy array. `stack` closes any temporary file that it needs."""
 
     def spill() -> IO[bytes]:
         return stack.enter_context(tempfile.TemporaryFile())

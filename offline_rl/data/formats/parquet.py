@@ -135,7 +135,7 @@ def _read_groups(
 
 
 def _safe_rows(parquet: pq.ParquetFile, budget: int | None) -> int:
-    """How many rows to decode at once. A long text that repeats is small in the file's sizes."""
+    """How many rows to decode at once. The footer understates the size of repeated long texts."""
     has_text = any(column.physical_type == "BYTE_ARRAY" for column in parquet.schema)
     if budget and has_text:
         return memory.workspace(budget) // _LONG_TEXT_BYTES

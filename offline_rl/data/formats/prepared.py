@@ -18,7 +18,7 @@ class Prepared(Format):
 
     name = FORMAT_NAME
     folder_marker = MANIFEST
-    # Those that it was prepared with are in its values. `shift` would shift them twice.
+    # The reading options were applied when preparing. `shift`, for one, would be applied twice.
     options = ()
 
     def folder_slices(
@@ -55,7 +55,7 @@ class Prepared(Format):
 class ShardReader:
     folder: PreparedFolder
     shard: ShardInfo
-    # From reading the source. The first shard repeats them.
+    # The warnings from reading the original data. Only the first shard's reader has them.
     warnings: Sequence[ReadWarning]
 
     def __call__(self, options: ReadOptions) -> Iterator[Block]:

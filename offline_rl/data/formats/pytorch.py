@@ -54,7 +54,7 @@ def _read(file: File, options: ReadOptions) -> Iterator[Block]:
 
 
 def _arrays(path: str, content: Any) -> Iterator[tuple[str, Array]]:
-    """By path, as HDF5 would hold them."""
+    """Flattens nested dicts and lists of tensors into arrays under paths, as in HDF5."""
     import torch
 
     column_names.check_nesting(path)

@@ -83,7 +83,7 @@ def writer(name: str) -> Format:
 
 
 def are_written_names(names: Collection[str]) -> bool:
-    """Whether each path of a folder is one that some format gives a file."""
+    """Whether `write` could have made all these files, so that overwriting may delete them."""
     shard_names = {_without_numbers(each.shard_name(0, 1)) for each in _writers()}
     # A pattern may be as wide as `*.npy`, so it counts only in a folder of its own format.
     owners = [

@@ -23,7 +23,7 @@ from offline_rl.data.tables import roles
 _DEMO = re.compile(r"demo_(\d+)")
 # robomimic never writes these, so such a file is read as groups of any arrays.
 _OTHER_FLAGS = {name for role in roles.FLAGS for name in roles.USUAL_NAMES[role]} - {"dones"}
-# LIBERO's keys that belong to their own row's step. `states` is from before the action.
+# In LIBERO, row t of these keys belongs to step t. The other keys are recorded after the action.
 _RECORDED_IN_TIME = ("actions", "rewards", "dones", "states")
 _SLICE_BYTES = 2**26
 

@@ -29,12 +29,12 @@ _MOST_ROWS = 2**13
 def read(
     files: Sequence[File], keys: Keys, own_slices: OwnSlices, options: ReadOptions
 ) -> Iterator[Block]:
-    """Files that differ from their neighbours, or that hold a fault, are read on their own."""
+    """Reads neighbours with the same schema as one table, and odd or faulty files one by one."""
     loaded = ((file, _table(file, options)) for file in files)
     nbytes = 0
 
     def kind(pair: tuple[File, pa.Table | None]) -> tuple[Any, ...]:
-        """The same for neighbours that can be joined, until they fill a block."""
+        """A key for `groupby`: equal for neighbours that can be joined, until they fill a block."""
         nonlocal nbytes
         file, table = pair
         if table is None:

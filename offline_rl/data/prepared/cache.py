@@ -1,4 +1,4 @@
-"""The cache of prepared data: a folder an entry, kept under a size limit, and safe to share."""
+"""The cache of prepared data: one folder an entry, under a size limit, shared by processes."""
 
 import contextlib
 import fcntl
@@ -41,7 +41,7 @@ class Entry:
     """A folder of the cache. Nobody removes it while this object, or a copy of it, is alive."""
 
     def __init__(self, path: Path, description: str | None = None) -> None:
-        """Makes the folder if there is a description. Without one it may be on another node."""
+        """With a description, makes the folder. Without, it may be absent, as on another node."""
         self.path = path
         descriptor = _lock_shared(path, creates=description is not None)
         if descriptor is not None:
@@ -96,7 +96,7 @@ def remove(path: Path) -> bool:
     try:
         with (path / _IN_USE).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Nobody ever sees half an entry.
+            # Renaming first means that no other process sees a half-deleted entry.
             path.rename(trash)
     except OSError:
         return False

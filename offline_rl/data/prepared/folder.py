@@ -40,7 +40,7 @@ class PreparedFolder:
     # As the user would write it, for messages.
     name: str
     manifest: Manifest
-    # Set if the folder is the cache's own.
+    # Set if the folder is an entry of the cache.
     entry: cache.Entry | None = None
 
     @staticmethod
@@ -112,12 +112,12 @@ class PreparedFolder:
             row_bytes = sum(spec.nbytes for spec in block.specs.values())
             yield from map(self.presented, block.in_blocks(options.block_bytes // row_bytes))
         else:
-            # Compared with `presented`, the stage that puts channels first has already run.
+            # Pictures stay channels first, so the stage that transposes them is marked as baked.
             turned = self.manifest.turned
             yield block.replace(baked={name: (stage,) for name, (stage, _) in turned.items()})
 
     def packed(self, shard: ShardInfo, packing: Packing | None) -> Episodes:
-        """The shard as it is stored, which stands for the source after its baked connectors."""
+        """The shard as it is stored: after the baked connectors, with frames still compressed."""
         return self._block(shard, packing or Packing())
 
     def _block(self, shard: ShardInfo, packing: Packing | None) -> Episodes:
@@ -188,7 +188,7 @@ class PreparedFolder:
 
 
 def as_one(folders: Sequence[PreparedFolder], has_other_data: bool) -> tuple[PreparedFolder, ...]:
-    """The folders, if their shards can be sampled as one. Otherwise none: they count as files."""
+    """The folders, if their shards can be sampled together. If not, `()`: read them as files."""
     signatures = [_signature(folder) for folder in folders]
     if not has_other_data and all(each == signatures[0] for each in signatures):
         return tuple(folders)

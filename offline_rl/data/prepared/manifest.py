@@ -92,7 +92,7 @@ class ShardInfo(NamedTuple):
 
 
 class Part(NamedTuple):
-    """All that one partition of the source gave."""
+    """The shards and warnings that came from one partition of the source."""
 
     shards: list[ShardInfo]
     warnings: list[ReadWarning]
@@ -120,9 +120,9 @@ class Part(NamedTuple):
 class Manifest:
     """It is written when preparing starts, and again with `parts` when all of them are there."""
 
-    # Stands for the source files, the reading options and the connectors.
+    # A hash of the source files, the reading options and the connectors.
     key: str
-    # Of the source.
+    # From here to `kinds`, the fields describe the source and how it was read.
     description: str
     format: str
     size: int
@@ -134,15 +134,15 @@ class Manifest:
     connectors: list[dict[str, Any]]
     # The user's connectors after those, which could not be baked in.
     later_connectors: list[dict[str, Any]]
-    # For the pictures that are stored channels first: the stage that would turn them so, and their
-    # number of axes as users see them.
+    # For each column of pictures that is stored as `[C, H, W]`: the name of the stage that does
+    # that transposition, and the axes that users see, 2 for `[H, W]` or 3 for `[H, W, C]`.
     turned: Mapping[str, tuple[str, int]]
     # A few steps, as they are stored and as the source had them.
     example: ShardInfo
     source_example: ShardInfo
-    # The findings of indexing.
+    # The warnings from the first pass over the source.
     warnings: list[ReadWarning]
-    # Where the source's last span stops.
+    # The end of the last of `Source.spans`, to check that the parts cover the whole source.
     extent: int | None
     parts: list[Part] | None = None
 

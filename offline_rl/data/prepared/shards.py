@@ -54,7 +54,7 @@ class _Pieces(list[Any]):
 
 
 def _stored(column: Column) -> tuple[pa.Array, dict[str, Any]]:
-    """A column as Arrow values, and what it takes to get it back."""
+    """A column as Arrow values, and the description that `_restored` needs to get it back."""
     if isinstance(column, PackedRows):
         # Arrow wants a column whole, and an episode's frames may not fit in memory. So it gets a
         # stand-in, which takes no memory since nothing touches it, and `to_pieces` replaces that.
@@ -75,10 +75,11 @@ def _description(shape: tuple[int, ...], dtype: str) -> dict[str, Any]:
 
 
 def from_bytes(content: pa.Buffer, file: OpenFile | None = None, is_own: bool = False) -> Episodes:
-    """Views of `content`. Wide columns refer to `file` instead, if that holds the same bytes.
+    """The shard's episodes, with columns that are views of `content`.
 
-    Raises `ValueError` for what is no sound shard, which a matching checksum does not rule out
-    unless the shard `is_own`, written into this user's cache.
+    Given `file`, which holds the same bytes, wide columns refer to that instead. Raises
+    `ValueError` for a malformed shard, which a matching checksum does not rule out. Arrow's full
+    validation is skipped if the shard `is_own`, meaning that it is in this user's cache.
     """
     reader = pa.ipc.open_file(content)
     header = json.loads(reader.schema.metadata[_METADATA])

@@ -28,7 +28,7 @@ from offline_rl.data.storage.store import LOCAL, Storage
 LOCK = ".preparing"
 # Free space is checked again after this many bytes, since others write to the disk too.
 _ROOM_TRUSTED = 2**27
-# What is left of unfinished work: the record of a finished part, and half a file.
+# What a killed run leaves behind: records of its finished parts, and half-written files.
 _LEFTOVER = re.compile(r"\.[0-9a-f]{8}-\d+-of-\d+\.json|\.[0-9a-f]+\.partial")
 
 
@@ -44,9 +44,9 @@ class FolderWriter:
     path: str
     name: str
     key: str
-    # Set if the folder is the cache's own.
+    # Set if the folder is an entry of the cache.
     entry: cache.Entry | None = None
-    # What may be written before the disk is asked again.
+    # The bytes that may be written before free space is checked again.
     _room: float = 0
 
     @staticmethod

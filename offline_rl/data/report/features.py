@@ -54,7 +54,7 @@ def statistics(source: Source, stats: DatasetStats) -> Html:
 
 
 def _moments(block: Episodes) -> dict[str, Array]:
-    """By column, `[6, numbers]`: the finite values' count, mean, variance and range; all rows."""
+    """By column, `[6, D]`: count, mean, variance, min and max of finite values, then all rows."""
     found = {}
     for name, spec in block.specs.items():
         if column_names.root(name) in _WANTED and not spec.encoding and len(spec.shape) < 2:
@@ -67,7 +67,7 @@ def _moments(block: Episodes) -> dict[str, Array]:
 
 
 def reward_by_action(source: Source, stats: DatasetStats) -> Iterator[Html]:
-    """A table for choices, and a plot for each number of a continuous action."""
+    """Mean rewards: a table for a discrete action, and a plot for each continuous component."""
     specs = source.schema.specs
     choices = [
         name
@@ -77,7 +77,7 @@ def reward_by_action(source: Source, stats: DatasetStats) -> Iterator[Html]:
     ranges = {
         n: stats.ranges[n] for n in column_names.under("action", stats.ranges) if n not in choices
     }
-    # By the name of each number: its column, its place in that, and the edges of its bins.
+    # By the name of each component: its column, its index in that, and the edges of its bins.
     binned = {
         component: (name, index, np.linspace(low[index], high[index], _BINS + 1))
         for name, (low, high, _) in ranges.items()

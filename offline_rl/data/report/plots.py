@@ -56,7 +56,7 @@ def means(title: str, centres: Array, values: Array, margins: Array) -> Html:
 
 
 def over_time(title: str, series: Mapping[str, Array]) -> Html:
-    """A line for each series of numbers. One of labels has them on its axis."""
+    """Plots each `[T]` series against the step. A series of labels gets them as its y ticks."""
 
     def draw(axes: "Axes") -> None:
         for values in series.values():
@@ -69,7 +69,7 @@ def over_time(title: str, series: Mapping[str, Array]) -> Html:
         # The same box in each plot, so that their steps line up.
         axes.set_position((0.13, 0.21, 0.65, 0.66))
         if len(series) > 1:
-            # Of `obs.arm_0`, the title has the rest.
+            # Under the title `obs/arm`, the legend shows `obs.arm_0` as `0`.
             labels = [
                 printable(name).removeprefix(f"{title.replace('/', '.')}_")[:12] for name in series
             ]

@@ -27,7 +27,7 @@ _PERMANENT_ERRORS = (
 
 
 class StorageError(UserError):
-    """A request that got no answer. It says nothing about the data, so it is never skipped."""
+    """A remote request failed for good. The data may be sound, so `skip_bad` never skips this."""
 
 
 def retried(request: Callable[[], T], what: str, warns: bool = True) -> T:

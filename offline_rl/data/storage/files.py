@@ -46,6 +46,8 @@ REQUESTS_AT_ONCE = 16
 
 
 class Stamp(NamedTuple):
+    """A file's size and version, to tell whether it has changed and to make cache keys."""
+
     size: int
     # Empty where the file system tells nothing but the size.
     version: str
@@ -96,7 +98,7 @@ class File:
     # As the user would write it, but with no credentials. Messages and shards hold this one.
     name: str
     size: int
-    # For a member of an archive, that of the archive.
+    # A member of a zip archive has the archive's stamp.
     stamp: Stamp
     zip_member: str | None = None
     # Whether it was found in a folder, and not named by the user.
@@ -188,7 +190,7 @@ def check_unchanged(files: Sequence[File]) -> None:
     remote = [file for file in files if not file.storage.is_local]
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         list(pool.map(File.check_unchanged, remote))
-    # Threads would take longer than these do.
+    # A local check takes less time than handing it to a thread.
     for file in files:
         if file.storage.is_local:
             file.check_unchanged()

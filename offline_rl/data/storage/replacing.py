@@ -20,8 +20,8 @@ class Replacement:
         self._target = target
         parent, name = posixpath.split(target)
         unique = uuid.uuid4().hex[:8]
-        # On a disk, staging is beside the target, so that it can be renamed. On a store it is
-        # inside, since the credentials may reach no further.
+        # On a disk, staging is beside the target, so that it can be renamed. On an object store it
+        # is inside, since the credentials may cover only the target.
         hidden = f"{parent}/.{name}.{unique}" if storage.is_local else f"{target}/.{unique}"
         self.staging = f"{hidden}.new"
         self._retired = f"{hidden}.old"
@@ -30,7 +30,7 @@ class Replacement:
         self._keeps_staging = False
 
     def old_names(self, within: str = "") -> Iterator[str]:
-        """The paths in the folder now, but for what an earlier attempt left."""
+        """The relative paths of the target's files, without an earlier attempt's leftovers."""
         for name, info in self._storage.entries(f"{self._target}/{within}".rstrip("/")).items():
             if _LEFTOVER.fullmatch(name):
                 continue

@@ -19,7 +19,7 @@ from requests.adapters import HTTPAdapter, Retry
 _TIMEOUT_SECONDS = 30
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-# By URL and version: the files of servers that cannot give a part of one.
+# Temporary copies of files whose servers ignore range requests, by URL and version.
 _whole_copies: dict[tuple[str, ...], IO[bytes]] = {}
 _copying = threading.Lock()
 
@@ -95,7 +95,7 @@ class WebFileSystem(AbstractFileSystem):
         for link in links:
             name = link.removeprefix(folder).rstrip("/")
             if link.startswith(folder) and name and "/" not in name:
-                # Formats know a folder's files by their names, so only what must be stays quoted.
+                # Formats know a folder's files by their names, so names are unquoted where safe.
                 name = name if re.search("[%?#/]", unquote(name)) else unquote(name)
                 kind = "directory" if link.endswith("/") else "file"
                 entries[name] = {"name": f"{path}/{name}", "type": kind, "size": None}

@@ -1,1 +1,1 @@
-"""What an Arrow table may hold, be it from Parquet, from ray.data or from a user."""
+"""Turns Arrow tables into blocks, whether they come from Parquet, ray.data or a user."""

@@ -78,7 +78,8 @@ def unread_columns(
         if name in schema.names and name not in used
     }
     if options.is_indexing:
-        # These are small, may be flags or clocks, and change their type where they have gaps.
+        # The first pass still reads integers, booleans and times. They are small, may mark or order
+        # episodes, and change their type where values are missing.
         return {name: unread[name] for name in unread if not _is_whole(schema.field(name).type)}
     return unread
 
@@ -183,7 +184,7 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _from_pandas(frame: Any) -> pa.Table:
-    """A named index is a column, and so is an index of dates."""
+    """Converts a DataFrame. A named index becomes a column, and so does an index of dates."""
     if frame.index.name is None and frame.index.dtype.kind == "M" and "time" not in frame:
         frame = frame.rename_axis("time")
     if frame.columns.nlevels > 1:
@@ -204,7 +205,7 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def _from_objects(cells: list[Any]) -> pa.Array:
-    """Cells that Arrow has no type for, such as matrices and tensors. At worst they are text."""
+    """Stacks cells that Arrow has no type for, such as tensors. Failing that, they become text."""
     with contextlib.suppress(ValueError, TypeError):
         if (stacked := np.array(cells)).dtype.kind in "biuf":
             return native.to_arrow(stacked)

@@ -51,7 +51,7 @@ class CSV(Format):
 
 @contextlib.contextmanager
 def _in_utf_8(file: File) -> Iterator[tuple[File, bytes]]:
-    """The file and its first lines. Excel saves text as Windows-1252 or UTF-16 by default."""
+    """The file, or a UTF-8 copy of it, and its first lines. Excel saves Windows-1252 or UTF-16."""
     import ftfy
 
     start = _first_lines(file)
@@ -123,7 +123,7 @@ class _Reader:
         options = self._options
         if header.line > 1:
             yield Reading(left_out={f"line 1 to {header.line - 1}": "above the header"})
-        # Beside a decimal comma, `1.234` is a thousand and more, which Arrow would misread.
+        # In a file with decimal commas, `1.234` means 1234, so Arrow must not parse the numbers.
         may_have_comma = header.delimiter == ";" or options.decimal == cells.COMMA
         if not may_have_comma and _starts_with_decimal_commas(start, header):
             may_have_comma = self._proven_marks == {cells.COMMA}

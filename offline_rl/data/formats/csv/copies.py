@@ -11,7 +11,7 @@ from offline_rl.data.storage.files import File
 
 @dataclasses.dataclass(frozen=True)
 class _Copy(File):
-    """It has the original's name, for messages."""
+    """A temporary file that keeps the original's name, for messages."""
 
     copy_path: str = ""
 

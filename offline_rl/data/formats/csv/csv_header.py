@@ -22,13 +22,13 @@ class Header:
     delimiter: str
     # Its first line, counted from 1.
     line: int
-    # The lines and the bytes of the file up to its end.
+    # How many lines and bytes of the file come before the first row of data.
     lines_taken: int
     bytes_taken: int
 
     @property
     def named(self) -> list[str]:
-        """A column with no name is not read."""
+        """The names that are not empty. A column with no name is not read."""
         return [name for name in self.names if name]
 
     @property
@@ -39,7 +39,7 @@ class Header:
 
 
 def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None:
-    """The first line whose names `fits` accepts, or else the first of the widest."""
+    """The first line whose names `fits` accepts, or else the first line with the most columns."""
     lines = text.splitlines(keepends=True)[:LINES_SEARCHED]
     stated = _EXCEL_DELIMITER.match(text.removeprefix(codecs.BOM_UTF8))
     delimiters = stated[1].decode() if stated else DELIMITERS + " "
@@ -53,13 +53,13 @@ def find_header(text: bytes, fits: Callable[[list[str]], bool]) -> Header | None
         # Data must never be passed over as a title.
         if headers and headers[0].is_data:
             break
-    # A title's words are no columns.
+    # Splitting at spaces is a last resort, since a title would then look like many columns.
     delimited = [header for header in candidates if header.delimiter != " "]
     return max(delimited or candidates, key=lambda header: len(header.names), default=None)
 
 
 def by_position(text: bytes) -> Header | None:
-    """For columns that the user names by number. The file has no header, unless that counts too."""
+    """A header that names the columns 0, 1, 2... The first line is data, unless it says that."""
     first = find_header(text, lambda names: True)
     if first is None or first.named == list(map(str, range(len(first.named)))):
         return first

@@ -34,15 +34,15 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass
 class RowParser:
-    """Gives columns of numbers, flags or text."""
+    """Parses the rows below the header into columns of numbers, booleans or text."""
 
     file: File
     header: Header
     # The columns to leave as text. Any that Arrow gives a lossy type are added while parsing.
     as_text: set[str]
-    # These must not become floats.
+    # The id columns, which must not become floats or lose leading zeros.
     ids: set[str] = dataclasses.field(default_factory=set)
-    # Nor must these, or the ids, lose leading zeros.
+    # The action columns, which must not lose leading zeros.
     actions: set[str] = dataclasses.field(default_factory=set)
 
     def rows(self, chunk_bytes: int, check: lines.LengthCheck) -> Iterator[Rows | BadRecordError]:

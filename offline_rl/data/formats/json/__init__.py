@@ -155,7 +155,7 @@ class _LineReader:
             return None
         with contextlib.suppress(pa.ArrowException, OverflowError):
             schema = pa.schema(pa.infer_type(rows))
-            # A step with no reward or index may be told from a batch only by its values.
+            # With no scalar reward or index, the schema cannot tell one step from a batch of steps.
             if classify.has_scalar_marker(rows[0]):
                 earlier = [self._schema] if self._schema else []
                 return pa.unify_schemas([*earlier, schema], promote_options="permissive")

@@ -102,7 +102,7 @@ class LeRobot(Format):
                     )
 
     def _may_replace(self, names: Collection[str]) -> bool:
-        # Videos that we did not copy are somebody's recordings.
+        # Videos that we did not write may be the only copy of a recording, so they are kept.
         return writer.COPIED in names or not any(name.endswith(".mp4") for name in names)
 
     def write_folder(self, open_file: OpenForWriting, shards: Iterable[Shard]) -> None:
@@ -158,7 +158,7 @@ def _is_marked_as_depth(feature: Mapping[str, Any]) -> bool:
 
 
 def _is_depth(key: str, meta: Metadata) -> bool:
-    """Depth is stored as TIFF or as 16-bit PNG, which the default chain does not take."""
+    """Whether it is a depth image: a TIFF or 16-bit PNG, which the default chain cannot use."""
     if key not in meta.of_type("image"):
         return False
     shape = meta.features[key].get("shape") or ()
@@ -314,7 +314,7 @@ class _EpisodeReader:
 
 
 def _frames_of_rows(clip: Clip, rows: int, index: video.FrameIndex, fps: float) -> Array:
-    """Each row's frame is found by its time, as LeRobot does. A video may have more frames."""
+    """Each row's frame number, `[rows]`, found by time as LeRobot does. Spare frames are fine."""
     wanted = clip.start_seconds + np.arange(rows) / fps
     frames = index.nearest(wanted)
     (lacking,) = np.nonzero(~(np.abs(index.seconds[frames] - wanted) * fps < 0.5))

@@ -67,7 +67,7 @@ class Metadata:
     features: Mapping[str, Mapping[str, Any]]
     tasks: Mapping[int, str]
     episodes: list[EpisodePlace]
-    # Of all the episodes that are listed.
+    # The total length of all the listed episodes.
     steps: int
     splits: Mapping[str, str]
     declared_episodes: int | None
@@ -161,7 +161,10 @@ def _place_in_v3(
 def _in_their_real_tables(
     episodes: list[EpisodePlace], files: Mapping[str, File]
 ) -> list[EpisodePlace]:
-    """LeRobot never looks at the listed `data/file_index`, so stale ones get published."""
+    """Sets each episode's `table_path` to a table whose footer says that it has the episode.
+
+    LeRobot never looks at the listed `data/file_index`, so stale ones get published.
+    """
     tables = [path for path in files if path.startswith("data/") and path.endswith(".parquet")]
     spans = {path: _episodes_in(files[path]) for path in tables}
     places = []
@@ -173,7 +176,7 @@ def _in_their_real_tables(
 
 
 def _episodes_in(table: File) -> range:
-    """From the table's footer. One that does not say is left to be judged when it is read."""
+    """The range of episode numbers in the table's footer. Empty if that cannot be read."""
     with contextlib.suppress(BadRecordError), parsing(table.name, "a footer"), table.open() as file:
         footer = pq.read_metadata(file)
         column = [each.path for each in footer.schema].index("episode_index")

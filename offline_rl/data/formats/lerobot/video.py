@@ -24,6 +24,7 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi"
 class FrameIndex:
     """The times of a video's frames, in the order shown. B-frames are stored out of order."""
 
+    # Presentation timestamps, in ticks.
     times: list[int]
     key_frame_times: list[int]
     seconds_per_tick: float

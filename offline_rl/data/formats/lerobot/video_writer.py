@@ -16,7 +16,7 @@ FILES_IN_CHUNK = 1000
 
 
 class CameraWriter:
-    """Starts a new file for each source file, since packets need the codec settings of their own.
+    """Starts a new file for each source file, since packets need their source's codec settings.
 
     An episode is copied from the key frame before it, and its entry says where it starts.
     """
@@ -75,9 +75,9 @@ class CameraWriter:
         }
         # The source's times of the packets that were copied since the last seek.
         self._copied: set[int] = set()
-        # What is added to a source's times.
+        # The ticks that are added to a source's timestamps to give those of the new file.
         self._shift = 0
-        # The new times from which the file is free: for showing frames, and for decoding them.
+        # The first presentation and decoding timestamps that the new file has not used.
         self._free_pts, self._free_dts = 0, -math.inf
 
     def _copy(self, index: video.FrameIndex, first: int, last: int) -> None:
@@ -97,7 +97,7 @@ class CameraWriter:
             self._output.mux(packet)
 
     def _go_to(self, key_time: int) -> None:
-        """Goes on copying from this key frame, which is put after all that the file has."""
+        """Seeks to this key frame, and sets `_shift` so that it follows what is already written."""
         stream = self._input.streams.video[0]
         self._input.seek(key_time, stream=stream)
         packets = (each for each in self._input.demux(stream) if each.pts is not None)

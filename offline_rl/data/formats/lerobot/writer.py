@@ -171,8 +171,9 @@ class _Statistics:
     """The statistics that LeRobot normalises by. A picture's are by channel, from 0 to 1."""
 
     def __init__(self) -> None:
+        # Each block's row count, min, max, mean and variance.
         self._blocks: list[tuple[int, Array, Array, Array, Array]] = []
-        # Of each block: values at evenly spaced ranks, and the rows that each stands for.
+        # For percentiles: evenly spaced quantiles of each block, and how many rows each stands for.
         self._ranked: list[Array] = []
         self._weights: list[Array] = []
 

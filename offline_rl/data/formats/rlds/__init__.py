@@ -62,7 +62,7 @@ class RLDS(Format):
         with parsing(described.name, "a TFDS description of RLDS steps"):
             leaves, beside_steps = features.described_leaves(described.read_metadata())
         sources = roles.resolve(leaves, _without_loose_roles(options), described.name)
-        # They are repeated for each step, which pictures are too large for.
+        # An episode's own features are repeated at each step. Pictures are too large for that.
         of_episode = {
             roles.extra_name(name, sources): (name, leaf)
             for name, leaf in beside_steps.items()
@@ -82,7 +82,7 @@ class RLDS(Format):
 
 
 def _without_loose_roles(options: ReadOptions) -> ReadOptions:
-    """A record is an episode, so nothing else has a say in where one ends."""
+    """A record is one episode, so ambiguous names such as `is_last` or `agent` get no role."""
     return options.replace(roleless=roles.LOOSE_NAMES)
 
 

@@ -100,7 +100,7 @@ class EpisodeParser:
         steps = rows if self.suspect_rows == "keep" else rows - 1
         if "reward" in columns:
             columns["reward"] = scalars.to_scalars(columns["reward"])
-            # Many builders put the reward for success there. The step before it earned that.
+            # Many datasets put the reward for success in that row. It goes to the step before it.
             if self.suspect_rows == "auto" and steps:
                 columns["reward"][-2] += np.nan_to_num(columns["reward"][-1])
 

@@ -44,7 +44,7 @@ class TFRecord(Format):
         elif atari.holds_episode(features):
             layout = "rlu-atari-episodes"
             reading = atari.EPISODES_READING
-            # The option `shift` does the same later, and they must move only once.
+            # If the user's `shift` names the reward, that moves it later, so it is not moved here.
             moves_rewards = atari.has_early_rewards(features) and "reward" not in options.shift
             to_episode = _with_rewards_moved if moves_rewards else atari.to_episode
             read = functools.partial(_read_episodes, file, to_episode)

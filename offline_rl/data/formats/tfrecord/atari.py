@@ -83,7 +83,10 @@ def _transitions(payloads: dict[int, bytes], label: str, options: ReadOptions) -
 
 
 def has_early_rewards(features: tf_example.Features) -> bool:
-    """Whether the record is a published one. Only those that we write have both kinds of id."""
+    """Whether rewards are stored a step early, as in the published shards but not in ours.
+
+    Only the records that we write have both `episode_id` and `episode_idx`.
+    """
     is_ours = "episode_id" in features and "episode_idx" in features
     return "episode_return" in features and not is_ours
 

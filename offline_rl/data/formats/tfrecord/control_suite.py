@@ -69,7 +69,7 @@ def to_episode(features: tf_example.Features, number: int) -> Episodes:
 
 
 def _steps_in_window(discounts: Array, step_types: Array) -> int:
-    """Whatever follows the episode's end is padding."""
+    """The number of real steps in a window. Whatever follows the episode's end is padding."""
     ends = np.flatnonzero((discounts[:-1] == 0) | (step_types[1:] == _LAST_STEP))
     return int(ends[0]) + 1 if len(ends) else len(discounts) - 1
 

@@ -45,7 +45,7 @@ class ExampleRows:
 
     def byte_strings(self, name: str, each: int) -> pa.Array:
         _, start, end = self._values(name, _BYTES_LIST, each, f"{each} byte strings")
-        # Arrow takes every other stretch: the values, without what lies between them.
+        # As offsets, the starts and ends give values and gaps in turn. The even ones are values.
         buffers = [None, pa.py_buffer(np.column_stack([start, end])), pa.py_buffer(self._data)]
         stretches = pa.Array.from_buffers(pa.large_binary(), 2 * len(start) - 1, buffers)
         values = stretches.take(np.arange(0, len(stretches), 2))

@@ -12,7 +12,7 @@ from offline_rl.core.errors import MalformedError
 
 # A protobuf map from names to `Feature` messages.
 Features = Mapping[str, Any]
-# Ours: set to 0 where a layout has room for a final observation that the data lacks.
+# A feature that we add, with the value 0, when the final observation written is a placeholder.
 FINAL_OBS_KNOWN = "final_obs_known"
 
 

@@ -27,7 +27,7 @@ from offline_rl.data.tables import roles
 
 _ENDS = "meta/episode_ends"
 _MARKER = f"{_ENDS}/.zarray"
-# A robot is not given these when it acts.
+# Keys that are left out of the default observation, since a robot lacks them when it acts.
 _NOT_OBSERVED = re.compile(r"timestamps?|stage|.*action.*|.*demo_end_pose")
 # UMI stores no actions. A gripper's action is the pose that it has at the next step.
 _UMI_POSE = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
@@ -146,7 +146,8 @@ def _episode_bounds(header: Header, paths: list[str], fetch: Fetch) -> Array:
 def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) -> Header:
     """The header, with `may_lack_chunks` set if its missing chunks seem to be left-out zeros.
 
-    Some writers leave those out. That is believed of rewards, and where most stored rows are zeros.
+    Some writers omit chunks of zeros. We assume so for sparse rewards, and for arrays whose stored
+    rows are mostly zeros.
     """
     is_small = header.shape[0] * header.row_bytes <= _SLICE_BYTES
     role = roles.role_named(header.path.removeprefix("data/"))
@@ -161,7 +162,7 @@ def _allowing_gaps(header: Header, stored: set[str], fetch: Fetch, name: str) ->
     stored_rows = rows[np.repeat(is_stored, header.chunks[0])[: len(rows)]]
     fill_value = header.fill_value or 0
     is_blank_row = (stored_rows == fill_value).all(axis=tuple(range(1, rows.ndim)))
-    # Rewards may be sparse, but not if every stored one is paid.
+    # Rewards count as sparse unless every stored one is nonzero.
     is_sparse = role == "reward" and (is_blank_row.any() or not len(is_blank_row))
     if 2 * is_blank_row.sum() <= len(is_blank_row) and not is_sparse:
         return header

@@ -19,8 +19,8 @@ from offline_rl.core.specs import Array, Shape
 # Gives the content of a file in the store, by its path there, or None if there is none.
 Fetch = Callable[[str], bytes | None]
 
-# Each is given the size of its result, and so cannot be made to fill the memory.
 NO_NUMBERS = "it holds no rows of numbers"
+# Each codec decodes into a buffer of the expected size, so a bad chunk cannot fill the memory.
 _BYTE_CODECS: dict[str, Any] = {
     "blosc": imagecodecs.blosc_decode,
     "zstd": imagecodecs.zstd_decode,
@@ -105,7 +105,7 @@ class Header:
 
     @property
     def band_bytes(self) -> int:
-        """The chunks that hold one row, which are all decoded together."""
+        """The decoded size of all the chunks that one row touches, which are held together."""
         return math.prod([*self.chunks, *self.chunk_counts[1:]]) * np.dtype(self.dtype).itemsize
 
     @property
