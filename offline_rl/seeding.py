@@ -1,4 +1,4 @@
-"""Borrows torch's global random generator, which initialisers and dropout draw from."""
+"""Temporarily seeds torch's global generator, which initialisers and dropout draw from."""
 
 import contextlib
 import threading

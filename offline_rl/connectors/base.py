@@ -70,7 +70,7 @@ class Connector(Configurable):
         return False
 
     def _expand(self, specs: Mapping[str, Spec]) -> list["Connector"]:
-        """A connector on a Dict or Tuple column becomes one for each part that it suits."""
+        """The connectors to run: itself, or a copy for each suitable part of a Dict or Tuple."""
         parts = [] if self.column in specs else column_names.under(self.column, specs)
         if not parts or self.column not in self.reads:
             return [self]
@@ -82,7 +82,7 @@ class Connector(Configurable):
         return [self]
 
     def _suits(self, name: str, spec: Spec) -> bool:
-        """Whether it applies to this part of a Dict or Tuple column."""
+        """Whether the connector applies to the part `name` of a Dict or Tuple column."""
         return not name.endswith("/action_mask")
 
     def _label(self) -> str:
@@ -139,7 +139,7 @@ class Decoder(Connector):
 
 
 def text_decoders(connectors: Iterable[Any], specs: Mapping[str, Spec]) -> dict[str, Decoder]:
-    """By column, the decoders that take text as text. Other text becomes labels."""
+    """Maps each text column that a decoder reads to that decoder. Other text is label-encoded."""
     texts = {name: spec for name, spec in specs.items() if spec.encoding == "text"}
     found: dict[str, Decoder] = {}
     for decoder in (each for each in connectors if isinstance(each, Decoder)):

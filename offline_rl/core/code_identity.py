@@ -24,7 +24,10 @@ _SPECIAL_METHODS = ("__call__", "__post_init__")
 
 
 def checksums(definition: Any, is_users: Callable[[Any], bool]) -> dict[str, Any]:
-    """Covers the user's helpers and constants too, but no comments or names of local variables."""
+    """Checksums of the bytecode and the numeric constants of a function or class.
+
+    They cover the user's helpers that it refers to, but not comments or local variables' names.
+    """
     instructions: list[Any] = []
     constants: set[str] = set()
     members: list[tuple[str, Any]] = []
@@ -55,7 +58,7 @@ def checksums(definition: Any, is_users: Callable[[Any], bool]) -> dict[str, Any
 
 
 def has_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Compares two origins. A connector may be rewritten, if its results and numbers stay."""
+    """Whether two origins differ. With equal `results` and constants, the bytecode may differ."""
     old_results, new_results = saved.get("results"), now.get("results")
     has_results = bool(old_results and new_results)
     if old_results and new_results and not _are_close(old_results, new_results):
@@ -68,7 +71,7 @@ def has_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def _are_close(old: list[list[float]], new: list[list[float]]) -> bool:
-    """Each result starts with the norm of an output. It is empty where the stage raised."""
+    """Compares `results`, each relative to its first number, a norm. Empty means that it raised."""
     if list(map(len, old)) != list(map(len, new)):
         return False
     return all(
@@ -91,7 +94,7 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of its lambdas and comprehensions."""
+    """The code's instructions, including those of its nested functions and comprehensions."""
     for step in dis.get_instructions(code):
         if isinstance(step.argval, CodeType):
             yield from _instructions(step.argval)
@@ -132,7 +135,7 @@ def _used_values(
 
 
 def _numbers_in(value: Any) -> Iterator[str]:
-    """Text, lists and dicts are left to the results: they are often paths, devices or caches."""
+    """The numbers in a value. Skips text, lists and dicts: often paths, devices or caches."""
     if isinstance(value, tuple | frozenset):
         for item in value:
             yield from _numbers_in(item)

@@ -106,7 +106,7 @@ def comparable(column: Array) -> Array:
 
 
 def fingerprint(column: Column) -> Array:
-    """A hash of each row."""
+    """A uint64 hash of each row, `[N]`."""
     if isinstance(column, PackedRows | VideoFrames):
         return np.concatenate([np.empty(0, np.uint64), *map(fingerprint, in_slices(column))])
     if isinstance(column, np.ndarray) and column.dtype.kind != "U":

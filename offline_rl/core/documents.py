@@ -1,4 +1,4 @@
-"""Checks metadata and config files against their declared shapes. This is the one way to do it."""
+"""Validates metadata and config files with pydantic. A `shape` is a type, such as a TypedDict."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from offline_rl.core import limits
 from offline_rl.core.errors import MalformedError
 
-# Types for the shapes. NumPy's integers hold no more than these, and NaN passes no bound.
+# Integer fields of a document. The upper bound keeps them within NumPy's int64.
 Count = Annotated[int, Interval(ge=0, lt=2**62)]
 Positive = Annotated[int, Interval(gt=0, lt=2**62)]
 _LONGEST_VALUE = 60

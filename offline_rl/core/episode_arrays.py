@@ -12,12 +12,12 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.specs import Array
 
-# An episode, or a piece of a long one. Steps count from `start`.
+# The index record of an episode, or of a piece of a long one. Step t is in row `start + t`.
 ENTRY = np.dtype(
     [
         ("start", "i8"),
         ("length", "i4"),
-        # The steps that may be sampled. In a piece, the others are there as context.
+        # `count` steps from step `first` may be sampled. A piece's other steps are only context.
         ("first", "i4"),
         ("count", "i4"),
         # The earliest step whose observation is stored: below 0 where a fragment has a history.
@@ -30,7 +30,10 @@ ENTRY = np.dtype(
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """How many steps a sample may look at: before it, after it, and at its episode's end."""
+    """How many steps a sample may read: before it, after it, and at its episode's end.
+
+    Each piece of a long episode keeps that many steps besides those that it is sampled at.
+    """
 
     before: int = 0
     after: int = 0
@@ -101,7 +104,7 @@ class EpisodeArrays:
         return dataclasses.replace(self, **changes)
 
     def step_of_each_row(self) -> Array:
-        """Each row's index among all steps. A row with only an observation gets the nearest."""
+        """Each row's step index, `[rows]`. History and final observations get the nearest step."""
         lengths = self.entries["length"]
         sizes = self.sizes
         t = cols.ranges(np.full(len(sizes), -self.history), sizes)

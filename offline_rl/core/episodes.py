@@ -46,7 +46,7 @@ class Episode:
         return len(next(iter(column_names.flatten("action", self.actions).values())))
 
     def __getitem__(self, steps: slice) -> "Episode":
-        """These steps, with the observation after them. Only the last keeps the end flags."""
+        """These steps and the next observation. The end flags stay only if the last step does."""
         if not isinstance(steps, slice) or steps.step not in (None, 1):
             raise UserError(
                 f"An episode takes a range of steps, as in episode[10:50], but got {steps!r}. For "
@@ -249,7 +249,7 @@ class Episodes:
         )
 
     def not_finite(self, name: str, fills: bool = False) -> Array:
-        """The rows with no usable number. If missing observations are filled, NaN is usable."""
+        """A mask of the rows with NaN or infinity. With `fills`, observations may hold NaN."""
         column = cols.unpacked(self.columns[name])
         if fills and column_names.root(name) == "obs" and column.dtype.kind == "f":
             column = np.where(np.isnan(column), 0, column)
@@ -308,7 +308,7 @@ class Episodes:
             start += len(rows)
 
     def without_video(self) -> "Episodes":
-        """With the frames of videos decoded into arrays."""
+        """A copy in which video columns are decoded into arrays."""
         decoded = {n: c.unpack() for n, c in self.columns.items() if isinstance(c, VideoFrames)}
         return self.replace(columns=self.columns | decoded)
 

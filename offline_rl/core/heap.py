@@ -27,7 +27,7 @@ def keeping_freed_memory() -> Iterator[None]:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
     yield
     if _GLIBC:
-        # glibc cannot be asked for its thresholds. Left alone, it raises them to these itself.
+        # The old thresholds cannot be read back. These are the highest that glibc would choose.
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
 
 

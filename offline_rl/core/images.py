@@ -81,7 +81,7 @@ def decode(column: pa.Array, spec: Spec) -> Array:
 
 
 def _decode_group(encoded: pa.Array, pixels: Array) -> None:
-    # This checks the first frame's size and type, and so those of every frame with its header.
+    # This checks the first frame's size and type. The kernel takes only frames with its header.
     _decode_each(encoded[:1], pixels, 0)
     done = 1
     if len(encoded) >= _MIN_FRAMES_FOR_KERNEL and encoded[0].as_py().startswith(PNG):

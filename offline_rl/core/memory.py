@@ -17,7 +17,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class Budget(NamedTuple):
-    """The memory that a node has for data, and who uses it."""
+    """The bytes of memory that a node has for data, and how many learners share them."""
 
     nbytes: int
     learners: int = 1
@@ -27,7 +27,7 @@ class Budget(NamedTuple):
     may_spill: bool = False
 
     def holds(self, resident_bytes: int, beside: int = 0) -> bool:
-        """Whether the data fits, `beside` the blocks that it is made from."""
+        """Whether decoded data of this size fits, with `beside` more bytes of source blocks."""
         if self.shared_bytes is None:
             return resident_bytes + beside <= _RESIDENT_SHARE * self.nbytes
         fits_twice = 2 * resident_bytes + beside <= _RESIDENT_SHARE * self.nbytes
@@ -47,12 +47,12 @@ def block_bytes(budget: int, workers: int = 1) -> int:
 
 
 def workspace(budget: int) -> int:
-    """The most that one thing which cannot be cut, such as an episode or an index, may take."""
+    """The most bytes that one indivisible object, such as an episode or an index, may take."""
     return max(budget, _SMALLEST_WORKSPACE)
 
 
 def require(needed: float, budget: int | None, what: str, advice: str = "") -> None:
-    """Refuses what would not fit. Call it before that is allocated."""
+    """Raises if `needed` bytes exceed the budget. Call it before allocating them."""
     if budget is not None and needed > workspace(budget):
         raise UserError(
             f"{what} needs at least {format_size(needed)}, more than the memory budget of "

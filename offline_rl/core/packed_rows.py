@@ -25,10 +25,10 @@ _PIECE_BYTES = 2**22
 
 
 class OpenFile:
-    """A file that is read by position. It takes no memory, and outlives its deletion."""
+    """An open descriptor for `pread`, which stays readable even if the file is deleted."""
 
     def __init__(self, descriptor: int, name: str, lease: object = None) -> None:
-        """`lease` is kept alive with it, such as what marks its folder as in use."""
+        """`lease` is kept alive while the file is, such as a cache entry that must stay in use."""
         self.descriptor = descriptor
         self.name = name
         self._lease = lease
@@ -36,7 +36,7 @@ class OpenFile:
 
 
 class OwnFile(OpenFile):
-    """A temporary file with no name. Another process gets its content."""
+    """An unnamed temporary file. It pickles as a buffer of its content."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pa.py_buffer, (mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)[:],)
@@ -175,7 +175,7 @@ class PackedRows:
             yield self.holders.gather(self.cells[start : start + size].reshape(-1)).data
 
     def compacted(self) -> "PackedRows":
-        """A copy that keeps no other rows alive."""
+        """A copy in a buffer of its own, so that the larger buffers it came from can be freed."""
         _, bounds, content = self.to_arrow().buffers()
         compact = PackedRows.within(content, np.frombuffer(bounds, np.int64), self.spec)
         return dataclasses.replace(compact, cast=self.cast)

@@ -104,7 +104,7 @@ def with_tuples(value: Any) -> Any:
 class Configurable:
     """Makes `column = "reward"` in a subclass's body change that field's default.
 
-    Plain dataclasses would keep the base's default in silence, unless the line has an annotation
+    Plain dataclasses would silently keep the base's default, unless the line has an annotation
     and the class has the decorator.
     """
 

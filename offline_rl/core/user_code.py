@@ -69,7 +69,7 @@ _used: list[Any] = []
 
 
 def origin_of(definition: Any) -> dict[str, Any]:
-    """What a run saves of a function or class, to tell it from a namesake or an edit."""
+    """A definition's module and checksums, to tell it from an edit or another of the same name."""
     if definition in _used:
         _used.remove(definition)
     _used.append(definition)

@@ -24,13 +24,13 @@ class Video(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VideoFrames:
-    """Selecting, cutting and joining it decode nothing."""
+    """A column of (video, frame number) pairs. Indexing and concatenating it decode nothing."""
 
     videos: tuple[Video, ...]
     # An array of `FRAME`.
     cells: Array
     spec: Spec
-    # The most that may be decoded at once.
+    # The most bytes that `unpack` may decode at once.
     budget: int | None = None
 
     @staticmethod
@@ -61,11 +61,11 @@ class VideoFrames:
 
     @property
     def nbytes(self) -> int:
-        """The size once decoded, which is what a block of it may come to."""
+        """The size in bytes once decoded."""
         return len(self) * self.spec.nbytes
 
     def runs(self) -> Iterator[tuple[Video, list[int]]]:
-        """The frames' numbers, for each stretch of rows that are in one video."""
+        """Yields a video and its frame numbers, for each run of consecutive rows in one video."""
         for video, cells in itertools.groupby(self.cells.tolist(), lambda cell: cell[0]):
             yield self.videos[video], [number for _, number in cells]
 

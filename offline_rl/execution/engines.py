@@ -26,9 +26,9 @@ def usable_cpus() -> int:
 
 @functools.cache
 def _decoding_pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """One lasting pool: new threads would each leave freed frames in another of glibc's arenas.
+    """A cached pool, since each new thread would keep freed memory in another glibc arena.
 
-    A forked process has none of its parent's threads, and so gets its own.
+    `process` is the pid, so that a fork, which has none of its parent's threads, gets its own.
     """
     return ThreadPoolExecutor(threads, "offline-rl-decode")
 
@@ -55,7 +55,7 @@ class Engine:
     """Runs tasks one after another, and transforms their items on threads."""
 
     most_threads: int = _MAX_THREADS
-    # The most that finished work may occupy while it waits to be taken.
+    # The most bytes of finished items that may wait for the consumer.
     queue_bytes: int = 2**28
     ray_options: RayOptions = dataclasses.field(default_factory=dict)
     # Whether the tasks read files that only this node has.

@@ -20,7 +20,7 @@ from offline_rl.execution import ray_runtime
 from offline_rl.execution.engines import Engine, Task, Transform
 from offline_rl.execution.ray_transport import pack_item, unpack_items
 
-# It is the only way to bound a read task's retries. The filter covers this module's calls alone.
+# `ray_remote_args` is the only way to bound a read task's retries. Only our calls are filtered.
 warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
 
 _TASK_RETRIES = 3
@@ -83,9 +83,9 @@ _load_transform = functools.lru_cache(maxsize=2)(pickle.loads)
 class RayEngine(Engine):
     """Runs tasks on the Ray that the user started, or else on a private one."""
 
-    # Set where learners hold CPUs for the whole run, so that no whole one may ever be free.
+    # Set when learners reserve CPUs for the whole run. Tasks then reserve none, or might never run.
     beside_learners: bool = False
-    # The id of the node that `reads_here` means, if it is not this process's.
+    # With `reads_here`, the id of the node that has the files. None means this process's node.
     node: str | None = None
 
     in_process = False
@@ -168,8 +168,8 @@ class RayEngine(Engine):
             return dataset
         options: dict[str, Any] = {"batch_size": None, "max_retries": _TASK_RETRIES, **reserved}
         if on_gpus:
-            # Ray would end a worker after each task that has a GPU, and the network with it. It
-            # also wants a batch size, where a row is a whole block of ours.
+            # Without `max_calls=0`, Ray ends the worker, and so unloads the model, after each GPU
+            # task. It also needs a batch size, which is 1 since each row is a whole block of ours.
             options |= {"num_gpus": 1, "max_calls": 0, "batch_size": 1}
         options |= self.ray_options.get("map_batches_kwargs", {})
         return dataset.map_batches(
@@ -183,7 +183,7 @@ class RayEngine(Engine):
         context.enable_progress_bars = context.print_on_execution_start = False
         # A dropped task would leave whole files out, and nobody would know.
         context.max_errored_blocks = 0
-        # A stream stands still for as long as the learner takes over a pool.
+        # No timeout: a stream makes no progress while the learner trains on a full pool.
         context.execution_no_progress_timeout_s = -1
         context.target_max_block_size = min(
             _LARGEST_BLOCK, max(1, self.queue_bytes // _BLOCKS_HELD)

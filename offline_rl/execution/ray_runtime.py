@@ -73,7 +73,7 @@ def init_ray() -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     # Packages installed with `pip --user` are found through the home folder.
     user_base = site.getuserbase()
-    # Nobody takes this machine away, and Ray Train's watch for that logs an error as it starts.
+    # A local Ray is never preempted, and Ray Train's preemption watcher logs an error on starting.
     worker_variables = {"HOME": str(Path.home()), "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     # Ray read this variable when it was imported, which may have been before us.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False

@@ -59,7 +59,7 @@ class BatchBuilder:
 
     def batches(self, pools: Iterable[Pool]) -> Generator[BuiltBatch, None, None]:
         size = self._batch_size
-        # The rows, of all ranks, of a batch that earlier pools began.
+        # The parts so far of a global batch that spans several pools.
         parts: list[FlatBatch] = []
         missing = size
         for pool in pools:
@@ -110,7 +110,7 @@ class BatchBuilder:
         return any(isinstance(column, PackedRows) for column in pool.arrays.columns.values())
 
     def _job(self, pool: Pool, position: int, count: int) -> Callable[[], FlatBatch]:
-        """Chooses these samples, and gives the function that reads them."""
+        """Draws the indices of `count` samples, and returns a function that collates them."""
         seeds = np.uint64(pool.noise_seed) + np.arange(position, position + count, dtype=np.uint64)
         indices = pool.sampler.indices(position, count)
         return functools.partial(self._collate, pool.arrays, indices, seeds)

@@ -85,7 +85,7 @@ class BatchPlan:
 
     @property
     def context(self) -> Context:
-        """The steps around a sample that it reads."""
+        """How many steps around a sample its batch reads."""
         spans = self.chain.reach(self.outputs.values()).values()
         history = -min(earliest for earliest, _ in spans)
         context = self.sample_spec.context(history)
@@ -93,7 +93,7 @@ class BatchPlan:
 
     @property
     def doubts(self) -> list[Doubt]:
-        """What has to be known of the data, for these batches to be right."""
+        """The kinds of open question about the data that would make these batches wrong."""
         context = self.context
         looks_ahead = self.has_targets or bool(self.sample_spec.views)
         looks_around = looks_ahead or context != Context() or self.sample_spec.seq_len
@@ -165,7 +165,7 @@ class BatchPlan:
         return any(self.chain.inputs[name].encoding for name in self._stored_names)
 
     def decodes_without_gil(self, baked: Baked) -> bool:
-        """Whether `decode` runs only our own stages, which threads can share."""
+        """Whether `decode` runs only compiled stages, which release the GIL."""
         stages = self._row_stages(self._keys_laid_out(baked))
         return all(type(stage.connector) in COMPILED for stage in stages)
 
@@ -183,7 +183,7 @@ class BatchPlan:
 
     @property
     def sample_bytes(self) -> int:
-        """The size of one sample, counting each column as if every view repeated it."""
+        """An upper estimate of one sample's bytes: each view is taken to copy every column."""
         copies = 1 + sum(not view.reads_action for view in self.sample_spec.views)
         step_bytes = sum(self.chain.spec(key).nbytes for key in self.outputs.values())
         actions = column_names.under("action", self.outputs)
@@ -220,7 +220,7 @@ class BatchPlan:
     def decode(self, arrays: EpisodeArrays, pack: bool = False) -> EpisodeArrays:
         """Decodes the images, and runs the other stages that work row by row.
 
-        With `pack`, frames come compressed, and share no memory with `arrays`.
+        With `pack`, frames are returned LZ4-compressed, and share no memory with `arrays`.
         """
         given = arrays.columns
         stages = self._row_stages(list(given))

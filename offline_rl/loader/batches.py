@@ -127,7 +127,7 @@ def batches(
 
 @dataclasses.dataclass(frozen=True)
 class _OwnLoop:
-    """The `Consumer` of `batches`. It checks no values, so a stream's first batch comes soon."""
+    """The `Consumer` for `batches`. Unlike `train`, it scans the data only to find text labels."""
 
     connectors: Sequence[Any] | None
     columns: list[str]

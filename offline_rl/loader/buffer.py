@@ -19,12 +19,12 @@ _ROW_NUMBER = np.uint32
 
 @dataclasses.dataclass
 class _EpisodeInfo:
-    """What the buffer knows of an episode, besides its entry."""
+    """An episode's bookkeeping, besides its `ENTRY`."""
 
     id: int | str
     # The step that a piece must start at to continue it.
     next_step: int
-    # The places in the row map that it may grow into, counted from its start.
+    # How many positions of the row map are reserved for it, from its entry's `start`.
     reserved: int = 0
 
 
@@ -226,7 +226,7 @@ class EpisodeBuffer:
         self._rows -= count
 
     def _claim_rows(self, count: int) -> Array:
-        """Free rows of the columns. Those that were used before come first."""
+        """Allocates `count` rows of the columns and returns their indices, reusing freed ones."""
         self._rows += count
         claimed = []
         while count and self._free_rows:

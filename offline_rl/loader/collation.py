@@ -110,7 +110,7 @@ class Collator:
         outputs: dict[str, str],
         has_history: bool = True,
     ) -> FlatBatch:
-        """Computes `outputs`, the chain's keys by column. Their first axes are those of `t`."""
+        """Computes `outputs`, which maps columns to chain keys, as `[*steps.t.shape, ...]`."""
         entries, t = steps.entries, steps.t
         rows = (entries["start"] + t).ravel()
         earlier_rows = (t - entries["earliest"]).ravel() if has_history else np.zeros_like(rows)

@@ -31,14 +31,15 @@ Summaries = dict[str, Stats]
 Fitter = Callable[[BatchPlan, list[Stage]], dict[str, Stats]]
 
 _PIECE_BYTES, _MIN_PIECE_ROWS = 2**23, 8
-# With this many copies of a mix's lightest part, the others' shares are right to 3%.
+# In a mix, the part with the least weight for each step is counted this many times. Rounding the
+# other parts' counts is then off by at most 3%.
 _LEAST_COPIES = 16
 
 
 def fitted(chain: Chain, source: Source) -> Chain:
     """The chain, with each stage that has no statistics yet fitted on the source.
 
-    Those of built-in stages on prepared data are kept in the cache, for the next run.
+    The statistics of built-in stages on prepared data are cached for the next run.
     """
 
     def fit_on_source(plan: BatchPlan, stages: list[Stage]) -> dict[str, Stats]:
@@ -117,9 +118,10 @@ def _by_size(plan: BatchPlan, stages: list[Stage], source: Source) -> Iterable[S
 
 
 def _by_weight(plan: BatchPlan, stages: list[Stage], source: Source) -> Iterator[Summaries]:
-    """For a mix: each part's summary, as often as gives the part its share of the rows.
+    """Yields summaries whose merge weights each dataset of a mix by its share, not by its size.
 
-    A connector can only merge summaries, so a summary is doubled by merging it with itself.
+    Summaries cannot be scaled, only merged. So an integer weight is built from powers of two, by
+    merging a summary with itself.
     """
     totals: dict[int, Summaries] = collections.defaultdict(dict)
     steps: collections.Counter[int] = collections.Counter()

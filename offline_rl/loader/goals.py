@@ -13,17 +13,17 @@ from offline_rl.loader.views import Next, Picked, Samples, View, last_observatio
 _MEAN_AHEAD, _MOST_AHEAD = 100, 1000
 # For a critic: the shares of goals within the transition itself, and from any episode.
 _NEAR_SHARE, _ELSEWHERE_SHARE = 0.1, 0.65
-# Keys for the random numbers, apart from those of the chain's stages.
+# Keys for the random numbers. They are large, since augmentations use stage numbers as keys.
 _KIND, _AHEAD, _EPISODE, _STEP = range(2**20, 2**20 + 4)
 
 
 @dataclasses.dataclass(frozen=True)
 class Goal(View):
-    """A later observation of the sample's episode, which its actions did lead to.
+    """Hindsight relabelling: the goal is a later observation of the sample's own episode.
 
-    With a `transition`, some goals come from anywhere in the data, so that a critic learns to
-    join episodes up. The batch's `reward` is then 1 for the step that reaches the goal, discounted
-    within the transition, and that step ends the episode: its `discount` is 0.
+    With a `transition`, some goals come from any episode, so that a critic learns to stitch
+    trajectories. If the goal is k steps ahead and within the transition, `reward` is
+    gamma^max(k - 1, 0) and `discount` is 0. Otherwise `reward` is 0.
     """
 
     transition: Next | None = None
@@ -59,14 +59,14 @@ class Goal(View):
 
 
 def _steps_ahead(seeds: Array, left: Array) -> Array:
-    """Geometric from 1 to the steps `left`, so that near goals are the commonest."""
+    """Draws each goal's distance from a geometric distribution, truncated to 1..`left`."""
     geometric = (-_MEAN_AHEAD * np.log(uniform(seeds, _AHEAD))).astype(np.int64)
-    # The remainder is geometric too. Cutting it off would make most of a short episode's goals
-    # its last step.
+    # A geometric number modulo n is a truncated geometric one. Clipping instead would put most
+    # of a short episode's goals at its last step.
     return np.asarray(np.minimum(1 + geometric % left.clip(1, _MOST_AHEAD), left))
 
 
 def _anywhere(samples: Samples) -> tuple[Array, Array]:
-    """For each sample, any episode and any of its steps."""
+    """For each sample, a uniformly drawn entry and a uniformly drawn step of it."""
     entries = samples.all_entries[below(len(samples.all_entries), samples.seeds, _EPISODE)]
     return entries, entries["first"] + below(entries["count"], samples.seeds, _STEP)

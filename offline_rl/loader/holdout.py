@@ -18,16 +18,17 @@ from offline_rl.data.source import Source
 from offline_rl.data.stats import DatasetStats, content_hashes
 
 _MIN_EPISODES = 5
-# With more combinations of constant numbers, those describe each episode and are no tasks.
+# Observation features that are constant within an episode are taken to identify its task, unless
+# they have more distinct combinations than this.
 _MOST_TASKS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Holdout:
-    """Episodes whose hash is below `threshold` are held out, but for the `spared` ones."""
+    """Episodes whose hash is below `threshold` are held out, except the `spared` ones."""
 
     threshold: int = 0
-    # Whether the hash takes in the episode's steps, since its id and length are not unique.
+    # Whether to hash the episode's content too, which is needed if ids and lengths are not unique.
     by_content: bool = False
     # How many episodes are held out.
     episodes: int = 0
@@ -43,7 +44,7 @@ class Holdout:
     ) -> "Holdout":
         """Holds out this share of the episodes, and at least one if any can be spared.
 
-        Exact copies stay together.
+        Identical episodes end up on the same side of the split.
         """
         hashes = _id_hashes(stats.table["id"], stats.table["length"], stats.ordered)
         by_content = stats.ordered and len(np.unique(hashes)) < len(hashes)
@@ -54,7 +55,8 @@ class Holdout:
             return NO_HOLDOUT
         count = min(len(distinct) - 1, max(1, round(fraction * len(distinct))))
 
-        # A case with more rows than could be held out is safe, and needs no pass over the data.
+        # A value that is in more rows than could be held out is always trained on, so only rarer
+        # ones need a pass over the data.
         lengths = np.bincount(np.searchsorted(distinct, hashes), stats.table["length"] + 1)
         most_rows = np.sort(lengths)[-count:].sum()
         cases = _cases(source, stats, labels, most_rows)
@@ -106,7 +108,10 @@ NO_HOLDOUT = Holdout()
 
 
 def _cases(source: Source, stats: DatasetStats, labels: Labels, most_rows: float) -> Labels:
-    """By column, the values that must be trained on: labels, Discrete values, a mix's parts."""
+    """By column, the values ("cases") that must each stay in at least one training episode.
+
+    Those are labels, rare Discrete values, and the datasets of a mix.
+    """
     cases = {name: each for name, each in labels.items() if each.is_one_hot}
     for name, counts in stats.counts.items():
         spec = source.schema.specs[name]
@@ -116,7 +121,7 @@ def _cases(source: Source, stats: DatasetStats, labels: Labels, most_rows: float
             vocabulary = Vocabulary(tuple(sorted(counts)), spec.shape, spec.dtype)
         else:
             continue
-        # A value that only one row has is no case to learn.
+        # A value that occurs only once is not worth protecting.
         at_risk = tuple(each for each in vocabulary.labels if 1 < counts[each] <= most_rows)
         if at_risk:
             cases[name] = dataclasses.replace(vocabulary, labels=at_risk)
@@ -128,7 +133,8 @@ def _cases(source: Source, stats: DatasetStats, labels: Labels, most_rows: float
 def _needed_hashes(source: Source, cases: Labels, holdout: Holdout, never_reached: int) -> Array:
     """For each case, the highest hash among its episodes, which is the last to be held out.
 
-    It reads only until each case is in an episode whose hash is above `never_reached`.
+    `never_reached` is an upper bound on the hashes that get held out. Reading stops once every
+    case has been seen in an episode with a higher hash.
     """
     if not cases:
         return np.zeros(0, np.uint64)

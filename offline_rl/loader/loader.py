@@ -143,7 +143,7 @@ class Loader(IterableDataset[Batch]):
         self._seek(state["epoch"], state["batches"], copy.deepcopy(state["cursor"]))
 
     def _order_settings(self) -> dict[str, Any]:
-        """All that decides which sample stands at a position."""
+        """The settings that determine the order of samples, which a loaded state must match."""
         spec = self._plan.sample_spec
         fields = ("n_step", "gamma", "seq_len", "burn_in", "lookback")
         settings = self._store.identity() | {name: getattr(spec, name) for name in fields}
@@ -171,7 +171,7 @@ class Loader(IterableDataset[Batch]):
             try:
                 self._upcoming = next(self._batches, None)
             except BaseException:
-                # A generator that has raised is spent, which would pass for the epoch's end.
+                # Restart: a generator that has raised is exhausted, and would end the epoch.
                 self._seek(self._epoch, self._given, self._cursor)
                 raise
         return self._upcoming

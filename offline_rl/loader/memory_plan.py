@@ -14,7 +14,7 @@ from offline_rl.loader.prefetch import JOBS_AHEAD
 
 # Shares of the budget.
 _INDEX_SHARE, HELD_OUT_SHARE = 0.6, 0.05
-# When streaming, shares of what open files and batches leave of it. There are two pools.
+# For a stream: shares of the budget that is left after open files and batches. There are two pools.
 _POOL_SHARE, _IN_FLIGHT_SHARE = 0.31, 0.33
 _LARGEST_POOL_BYTES, _LARGEST_ITEM_BYTES = 2**32, 2**24
 _MIN_POOL_ROWS, _MIN_ITEM_ROWS = 64, 8
@@ -27,7 +27,7 @@ _ALLOCATOR_SLACK = 2
 MOST_OPEN_PARTITIONS = 32
 # The buffers of an open file and of its gzip stream.
 _FILE_BUFFER_BYTES = 2**19 + 2**17
-# A block costs Python work for each column, which few rows would not repay.
+# In smaller blocks, the Python overhead for each column would dominate.
 _MIN_BLOCK_ROWS = 256
 # An entry, and the sampler's offset for it.
 _ENTRY_BYTES = ENTRY.itemsize + 8
@@ -40,16 +40,16 @@ def resident_bytes(plan: BatchPlan, source: Source, size: DataSize) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class StreamSizes:
-    """How a stream divides the budget. No number of learners or of CPUs changes any of it."""
+    """How a stream divides the budget. It does not depend on the number of learners or CPUs."""
 
     open_partitions: int
     # How much of a file is parsed at a time.
     block_bytes: int
-    # What the open files and the batches take.
+    # The bytes that the open files and the batches take.
     fixed_bytes: int
     # One pool, counting its frames as decoded even if they are held compressed.
     pool_bytes: int
-    # What may be on its way from the files to a pool, and how many rows are decoded at once.
+    # The bytes that may be read but not yet in a pool, and how many rows are decoded at once.
     in_flight_bytes: int
     item_rows: int
 

@@ -1,4 +1,4 @@
-"""`open_data`: takes a source to where batches can be drawn from it, for `train` and `batches`."""
+"""`open_data`: makes a source ready for sampling, for both `train` and `batches`."""
 
 import dataclasses
 import functools
@@ -41,7 +41,7 @@ class Survey(NamedTuple):
 
 
 class Consumer(Protocol):
-    """What `train` and `batches` each decide for themselves."""
+    """The steps of `open_data` that `train` and `batches` implement differently."""
 
     def glance(self, source: Source) -> Survey:
         """Surveys the first rows."""
@@ -50,7 +50,7 @@ class Consumer(Protocol):
         """Surveys all the rows of the columns that `draft` reads."""
 
     def plan(self, survey: Survey) -> BatchPlan:
-        """The batches that it wants of such data. The chain need not be fitted."""
+        """Plans the batches for the surveyed data. The chain need not be fitted yet."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ class OpenData:
     # Resident data is in `arrays`. Mapped and streamed data is read from `source` by each learner.
     arrays: EpisodeArrays | None
     source: Source | None
-    # Gets a shard that only the node which prepared it has.
+    # Fetches a shard's bytes from the node that prepared it, for learners on other nodes.
     fetch: Callable[[str], bytes] | None = None
 
     def store(
@@ -82,7 +82,7 @@ class OpenData:
 
 
 def labelled_specs(connectors: Any, source: Source) -> dict[str, Spec]:
-    """The specs of the columns that may hold labels: all but the text that a connector takes."""
+    """The specs of the columns that may be label-encoded: all but text that a `Decoder` reads."""
     specs = source.schema.specs
     given = connectors if isinstance(connectors, Sequence) else ()
     for each in given:
@@ -117,7 +117,7 @@ def open_data(
     plan = consumer.plan(survey)
     fitted_on = survey.source
     if fitted_on.fill is not None and survey.holdout.threshold:
-        # A fill value from held-out rows would flatter the validation.
+        # Fit on training episodes only, or fill values would leak held-out data into validation.
         fitted_on = fitted_on.transformed(survey.holdout.training_side)
     plan = dataclasses.replace(plan, chain=fitting.fitted(plan.chain, fitted_on))
 

@@ -36,7 +36,7 @@ def computed(
 ) -> Columns:
     """Runs `stages` on `columns`, and returns their outputs in `keys`.
 
-    `pack` compresses frames. Those past `room` bytes of a column go to a temporary file.
+    `pack` compresses frames. Once a column has `room` bytes of them, it spills to a temporary file.
     """
     if not stages:
         return {}

@@ -20,10 +20,10 @@ class SampleSpec:
     lookback: int = 0
     # Views besides `Next`, which `n_step` brings with it.
     other_views: tuple[View, ...] = ()
-    # Where an episode is cut with no final observation, the last step's own stands in for it, so
-    # that the last reward counts. Otherwise that step gives no transition.
+    # If a truncated episode has no final observation, use the last step's `obs` as its `next_obs`,
+    # so that the last reward counts. Otherwise that step gives no transition.
     keeps_last_step: bool = False
-    # Adds a goal in hindsight, from which a transition's reward then follows.
+    # Adds a hindsight goal. A transition's reward is then that of reaching the goal.
     goals: bool = False
 
     def __post_init__(self) -> None:

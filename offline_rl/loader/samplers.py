@@ -13,7 +13,7 @@ from offline_rl.loader.sample_spec import SampleSpec
 
 # Indices are worked out this many at a time, which spreads NumPy's cost for each call.
 _READ_AHEAD = 2**14
-# A mix's pattern repeats after about this many samples, so shares are exact to 1 in this many.
+# A mix's interleaving repeats after about this many samples, so shares are rounded to 1 / _PERIOD.
 _PERIOD = 2**16
 
 
@@ -50,7 +50,7 @@ def make_sampler(
 
 
 class _Draws(NamedTuple):
-    """For each position in the shuffled order: its episode, and the sample's number in that."""
+    """Shuffled samples, each field `[B]`. `number` is a sample's index within its episode."""
 
     position: Array
     pass_number: Array
@@ -100,7 +100,7 @@ class _ShufflingSampler:
         return _Draws(positions, pass_number, entry_index, self._entries.take(entry_index), number)
 
     def _usable_steps(self, entries: Array) -> Array:
-        """How many steps can be sampled. A transition needs to know where it arrives."""
+        """How many steps of each entry can be sampled. A transition needs a next observation."""
         if self._spec.n_step is None:
             return entries["count"]
         return np.asarray(
@@ -108,7 +108,7 @@ class _ShufflingSampler:
         )
 
     def _last_arrival(self, entries: Array) -> Array:
-        """The furthest step that a transition may arrive at."""
+        """For each entry, the largest `t + span` that a transition may have."""
         reaches_end = entries["has_final"] | entries["terminated"] | self._spec.keeps_last_step
         return np.where(reaches_end, entries["length"], entries["length"] - 1)
 

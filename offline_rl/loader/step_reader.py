@@ -42,7 +42,7 @@ def zero_where(tensors: Iterable[Tensor], mask: Array) -> None:
         # In NumPy, since torch would wake its threads, which then spin while we decode.
         array = values.detach().numpy()
         if array.flags.c_contiguous and array.size:
-            # A row that is one opaque item is set faster than its numbers are.
+            # Viewing each row as one void scalar makes the assignment faster.
             opaque = array.reshape(-1).view(f"V{array.nbytes // mask.size}")
             opaque[rows] = np.zeros((), opaque.dtype)
         else:
@@ -59,7 +59,7 @@ class ArrayStepReader:
     rows: Array
     earlier_rows: Array
     device: torch.device = CPU
-    # A number for each step that decides its augmentations. None leaves them out.
+    # Each step's seed for its augmentations, `[N]`. None turns them off.
     seeds: Array | None = None
     # For each step, how many later steps its episode has. Only chunks of actions need it.
     later_rows: Array | None = None
@@ -80,7 +80,7 @@ class ArrayStepReader:
             # A step before the episode's start reads its first row, and is then zeroed.
             within = np.maximum(offsets, -self.earlier_rows[:, None])
             if max(offsets) > 0:
-                # One past its end repeats the last.
+                # A step past the episode's end repeats its last step.
                 assert self.later_rows is not None
                 within = np.minimum(within, self.later_rows[:, None])
             rows = (rows[:, None] + within).ravel()

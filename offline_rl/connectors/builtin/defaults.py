@@ -17,7 +17,8 @@ from offline_rl.connectors.builtin.tails import NormalizeLongTails
 from offline_rl.core import column_names
 from offline_rl.core.specs import Array, Spec
 
-# An hour of two cameras at 96x128 is 8 GB, and a CNN that is trained from scratch needs no more.
+# Pictures whose longer side is 192 or more are resized so that it is 128. An hour of two cameras at
+# 96x128 is 8 GB, and a CNN that is trained from scratch needs no higher resolution.
 _LARGE_SIDE, _SMALL_SIDE = 192, 128
 
 
@@ -31,7 +32,8 @@ def usual_chain(
 
     Large pictures are made small, grey frames are stacked, a Discrete observation is one-hot, and
     the rest is normalised. `ranges` has the lowest and highest values of the columns that may be
-    one-hot. The `raw` columns keep their size and values, and the `plain` ones gain no features.
+    one-hot. The `raw` columns are neither resized nor normalised. The `plain` ones get `OneHot` or
+    `NormalizeObs`, and not the variants of those that append extra features.
     """
     chain: list[Connector] = []
     for name in column_names.under("obs", specs):
@@ -59,7 +61,7 @@ def usual_chain(
 
 
 def shrinking(name: str, spec: Spec) -> list[Connector]:
-    """A `Resize` that keeps the shape of a camera's pictures, or nothing if they are small."""
+    """A `Resize` that shrinks large uint8 pictures at the same aspect ratio, or an empty list."""
     if spec.dtype != "uint8" or not spec.is_picture:
         return []
     sides = spec.shape[:2] if spec.is_channels_last_image else spec.shape[1:]

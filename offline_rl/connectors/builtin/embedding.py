@@ -24,7 +24,10 @@ _text_vectors: dict[str, dict[str, Array]] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Embedding(Connector):
-    """Opens `model` when it is made. `weights` becomes their hash, which caches and runs go by."""
+    """Base class of the connectors that run a frozen model, which is loaded on construction.
+
+    `weights` is set to a hash of the model's weights, which identifies it in caches and runs.
+    """
 
     model: str
     weights: str = dataclasses.field(default="", kw_only=True)
@@ -43,7 +46,7 @@ class Embedding(Connector):
         return pretrained.opened(self.model, self._processor, self.weights)[1]
 
     def __getstate__(self) -> Any:
-        # A worker may have a run's folder and no network.
+        # Also send where the run's copy of the model is, since a worker may not reach the Hub.
         return vars(self), pretrained.saved_copies.get(self.weights)
 
     def __setstate__(self, state: Any) -> None:
@@ -111,7 +114,7 @@ def save_with_run(connectors: Iterable[Any], storage: Storage, run: str) -> None
 
 
 def find_in_run(described: Iterable[Mapping[str, Any] | None], storage: Storage, run: str) -> None:
-    """Has these saved connectors open their models from the run's folder."""
+    """Registers the run's folder as the place to load these saved connectors' models from."""
     names = set(map(serialization.name_of, serialization.family(Embedding)))
     for each in described:
         if each and each.get("name") in names:

@@ -18,7 +18,8 @@ from offline_rl.core.specs import Array, Spec
 # Frames differ from their mean in few pixels, so a small divisor keeps those visible.
 _PIXEL_SCALE = 32.0
 MOST_CATEGORIES = 1024
-# Many resized pixels are exact halves. This keeps a runtime's last digits from deciding them.
+# Added before truncating to an integer. Many resized pixels end in exactly .5, and with 0.5 each
+# runtime's floating-point error would decide which way they round.
 _ROUNDING = 0.501
 _FEWEST_ROWS_FOR_KERNEL, _FEWEST_BYTES_FOR_KERNEL = 32, 2**19
 
@@ -29,6 +30,7 @@ def _are_frames(obs: Tensor) -> bool:
 
 
 def _suits_kernels(pictures: Tensor) -> bool:
+    """Whether this is a CPU batch of uint8 pictures, large enough to be worth a Numba kernel."""
     # An export traces with fake tensors, which are a subclass.
     if type(pictures) is not Tensor or not pictures.is_cpu or not _are_frames(pictures):
         return False
@@ -100,7 +102,7 @@ class FrameStack(Connector):
 class Resize(Connector):
     """Bilinear resizing of `[C, H, W]` pictures, which keep their type.
 
-    With `antialias`, each old pixel has a share in a new one, so thin lines cannot vanish.
+    With `antialias`, every input pixel contributes to the output, so thin lines cannot vanish.
     """
 
     height: int
@@ -129,7 +131,8 @@ class Resize(Connector):
         return spec.is_image
 
     def _label(self) -> str:
-        # Prepared shards name their stages by this. With no such word, one does not antialias.
+        # Prepared shards store this label, and there a Resize that does not mention `antialias`
+        # means False. So True is always written, and False never.
         label = super()._label()
         if self.antialias:
             return f"{label[:-1]}, antialias=True)"
@@ -142,7 +145,7 @@ def _bilinear(pictures: Tensor, size: tuple[int, int], antialias: bool) -> Tenso
 
 @functools.lru_cache(maxsize=32)
 def _taps(old: int, new: int, antialias: bool) -> Any:
-    """The weights that torch resizes one axis by, found by resizing single bright pixels."""
+    """torch's interpolation weights for one axis, found by resizing an identity matrix."""
     from offline_rl.kernels.resize import Taps
 
     return Taps.of(_bilinear(torch.eye(old)[None, None], (old, new), antialias)[0, 0].numpy())
@@ -245,10 +248,11 @@ class OneHot(Fitted):
 
 @dataclasses.dataclass(frozen=True)
 class OneHotAndNumber(OneHot):
-    """`OneHot`, and then the number itself, for a lone whole number that may be an amount."""
+    """`OneHot` plus the scaled value, for a scalar integer that may be a quantity, not a class."""
 
     def __call__(self, obs: Tensor, *, values: Tensor) -> Tensor:
-        # From -4 to 4. A network learns fastest from its largest input, and this one generalises.
+        # Scaled to [-4, 4], so that the network learns mostly from this input, which generalises
+        # across neighbouring values as the one-hot ones do not.
         number = 8 * (obs.float() - values.float().mean()) / values.shape[0]
         return torch.cat([super().__call__(obs, values=values), number.reshape(-1, 1)], 1)
 

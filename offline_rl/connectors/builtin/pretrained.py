@@ -19,7 +19,7 @@ from offline_rl.seeding import seeded
 
 # How a sentence-transformers model turns its tokens into one vector.
 _MODULES, _POOLING = "modules.json", "1_Pooling/config.json"
-# By the hash of their weights: the encoders that are open, and the folders that runs have of them.
+# Both are keyed by the hash of the weights: loaded encoders, and where runs have saved copies.
 _open: dict[str, "Encoder"] = {}
 saved_copies: dict[str, tuple[Storage, str]] = {}
 _opening = threading.Lock()
@@ -92,9 +92,9 @@ def is_saved(storage: Storage, path: str) -> bool:
 
 
 def opened(model: str, processor: str, weights: str = "") -> tuple[str, Encoder]:
-    """The hash of the weights, and the encoder. `processor` names a class of `transformers`.
+    """Loads an encoder, and returns its weights' hash and it. `processor` is a transformers class.
 
-    If that hash is given, a run's copy comes before the hub or the user's folder.
+    If `weights` gives the hash, a run's saved copy is preferred to the Hub or the user's folder.
     """
     with _opening:
         if weights in _open:
@@ -162,7 +162,7 @@ def _on_disk(storage: Storage, path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Without transformers' bars, and its report of the classifier's weights that go unused."""
+    """Silences transformers' progress bars, and its warning about unused classifier weights."""
     logging = import_extra("transformers.utils.logging", "pretrained")
     with contextlib.ExitStack() as restoring:
         restoring.callback(logging.set_verbosity, logging.get_verbosity())

@@ -38,7 +38,7 @@ class ReturnsToGo(Target):
 
 @dataclasses.dataclass(frozen=True)
 class DiscountToLastObs(ReturnsToGo):
-    """Adds `last_discount`: the discount on the value after the last step, or 0 if terminated."""
+    """Adds `last_discount`: gamma^(T - t), the weight of a bootstrap value. 0 if terminated."""
 
     @property
     def writes(self) -> str:

@@ -86,6 +86,6 @@ class _ByRangeOfReturns(Fitted):
 
 
 def fitted_scale(stages: Iterable[Any]) -> float:
-    """What any `ScaleRewards` among a chain's stages multiply the rewards by."""
+    """The total factor by which the `ScaleRewards` stages multiply rewards, or 1 with none."""
     scaling = [stage for stage in stages if isinstance(stage.connector, _ByRangeOfReturns)]
     return math.prod(float(stage.stats["scale"]) for stage in scaling)

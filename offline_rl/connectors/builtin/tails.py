@@ -1,4 +1,4 @@
-"""The default normaliser of vectors, which outliers and long tails do not blind."""
+"""The default normaliser of vectors, which is robust to outliers and long-tailed features."""
 
 import dataclasses
 
@@ -11,8 +11,8 @@ from offline_rl.connectors.builtin.observations import NormalizeObs
 from offline_rl.core import columns as cols
 
 _SAMPLED_ROWS, _MOST_SAMPLED_VALUES = 4096, 2**19
-# A feature has a long tail if its standard deviation is this many typical deviations. A normal
-# distribution's is 1.5.
+# A feature is long-tailed if its standard deviation is over this many times its median absolute
+# deviation. For a normal distribution the ratio is 1.5.
 _LONG_TAIL = 5
 
 
@@ -20,7 +20,8 @@ _LONG_TAIL = 5
 class NormalizeLongTails(NormalizeObs):
     """`NormalizeObs` for vectors, which adds a logarithmic copy of each long-tailed feature.
 
-    The copy shows the differences among the usual values, and the original those within the tail.
+    Standardising such a feature squeezes its usual values together. The copy, a signed log of the
+    distance from the median, keeps them apart. `[N, D]` becomes `[N, D + long-tailed features]`.
     """
 
     def summarise(self, obs: Tensor) -> Stats:
@@ -36,7 +37,7 @@ class NormalizeLongTails(NormalizeObs):
         stats, rows = super().finish(summary), summary["rows"]
         median = rows.median(0).values
         deviations = (rows - median).abs()
-        # A feature may be at its median in most rows, as an amount that is mostly 0 is.
+        # Leave out zero deviations, or a feature that is mostly 0 would get a scale of 0.
         typical = deviations.where(deviations > 0, torch.nan).nanmedian(0).values
         (tailed,) = (summary["variance"].reshape(-1).sqrt() > _LONG_TAIL * typical).nonzero().T
         if not len(tailed):
@@ -66,7 +67,7 @@ class NormalizeLongTails(NormalizeObs):
 
 
 def _sample(keys: Tensor, rows: Tensor) -> Stats:
-    """The distinct rows with the smallest hashes, which are the same however the data is cut."""
+    """Subsamples the distinct rows with the smallest hashes, so block sizes do not matter."""
     count = max(64, min(_SAMPLED_ROWS, _MOST_SAMPLED_VALUES // rows.shape[1]))
     _, firsts = np.unique(keys.numpy(), return_index=True)
     return {"keys": keys[firsts[:count]], "rows": rows[firsts[:count]]}

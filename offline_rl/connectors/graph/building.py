@@ -54,7 +54,7 @@ def build(
         stats: Fitted statistics by stage name. A stage that finds none is marked as not fitted.
         samples: Real rows of the encoded columns, to try decoders on.
         first_number: The stage number of the first connector.
-        chunk: How many actions a sample has.
+        chunk: The length of an action chunk, or None for single actions.
     """
     if not isinstance(connectors, Sequence):
         raise UserError(f"connectors must be a list, but is {connectors!r}.")

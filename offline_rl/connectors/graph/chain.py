@@ -50,7 +50,7 @@ class StepReader(Protocol):
         """Returns `values` with zeros for the steps before an episode's start."""
 
     def draws(self, stage: Stage) -> Tensor | None:
-        """Random numbers for an augmentation, or None to leave it out."""
+        """`[N, draws]` uniform numbers for an augmentation, or None to skip it."""
 
 
 @dataclasses.dataclass
@@ -63,7 +63,7 @@ class Chain:
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
     # The key of each column's last version.
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)
-    # How many actions a sample has, from its own step on. None means one, with no chunk axis.
+    # The length of an action chunk. With None, a sample has one action and no chunk axis.
     chunk: int | None = None
 
     def __post_init__(self) -> None:

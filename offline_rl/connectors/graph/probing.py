@@ -1,4 +1,4 @@
-"""Describes a user's stages by their results on fixed inputs, so that a later edit shows."""
+"""Fingerprints a user's stages by their outputs on fixed inputs, to detect later edits."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ Description = Mapping[str, Any]
 
 
 def described(chain: Chain) -> list[dict[str, Any] | None]:
-    """The chain's connectors as JSON, with `results` in the `origin` of each of the user's."""
+    """The chain's connectors as JSON. A user's connector has its fingerprint in `origin`."""
     descriptions = [None if each is None else base.describe(each) for each in chain.connectors]
     for number, description in enumerate(descriptions, 1):
         if description and "origin" in description:
@@ -39,7 +39,7 @@ def described(chain: Chain) -> list[dict[str, Any] | None]:
 def require_unchanged(
     saved: Sequence[Description | None], now: Sequence[Description | None], since: str, advice: str
 ) -> None:
-    """Raises if a connector, a function or an encoder that both lists have has been edited."""
+    """Compares the descriptions pairwise, and raises if a user's code has changed since `saved`."""
     for old, new in zip(saved, now, strict=False):
         if old and new and code_identity.has_changed(old.get("origin", {}), new.get("origin", {})):
             raise UserError(
@@ -66,7 +66,7 @@ def _results(chain: Chain, stages: list[Stage], seed: int) -> list[list[float]]:
 
 
 def _inputs(chain: Chain, sources: Sequence[StageInput], scale: float) -> list[Tensor]:
-    """Numbers between -`scale` and `scale`, with whole ones and zeros among them."""
+    """Fixed test inputs in [-scale, scale]. The first row is rounded, to cover integers and 0."""
     specs = [chain.spec(source.key) for source in sources]
     rows = int(np.clip(_MOST_NUMBERS // max(1, *(spec.nbytes for spec in specs)), 2, _ROWS))
     tensors = []

@@ -63,7 +63,7 @@ class Stage:
 
     @property
     def signature(self) -> str:
-        """Its connector and settings, by which prepared data says what it has been through."""
+        """The connector and its settings as text. Prepared data lists its baked stages by this."""
         return self.connector._label()
 
     @property
@@ -147,7 +147,7 @@ class Stage:
 
 
 def narrowed(result: Any) -> Any:
-    """Gives a tensor the type that batches use: float32, or int64 if it is wide and unsigned."""
+    """Casts floats to float32, and unsigned types wider than a byte to int64, as in batches."""
     dtype = getattr(result, "dtype", None)
     if dtype in _OTHER_FLOATS:
         return result.to(torch.float32)

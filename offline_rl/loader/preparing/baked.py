@@ -20,7 +20,7 @@ from offline_rl.data.source import Partition, ReadRequest, Source
 
 
 def as_logged(source: Source) -> Source:
-    """Prepared data with the schema of its source, which is what an environment gives.
+    """Presents prepared data with the schema that it had before baking, as an environment has.
 
     A policy needs the baked connectors to act, so its chain has them, and its batches skip them.
     """
@@ -46,7 +46,7 @@ def later_connectors(source: Source) -> list[Connector] | None:
 
 
 def with_baked(connectors: Sequence[Connector], source: Source) -> list[Connector]:
-    """For `as_logged` data: the list with the baked connectors first, unless it has them."""
+    """The chain for `as_logged` data: `connectors`, with the baked ones first if it lacks any."""
     described = _baked_descriptions(source)
     positions = _positions(connectors, described)
     first = [
@@ -79,13 +79,16 @@ def without_baked(connectors: Sequence[Any], source: Source) -> list[Any]:
 
 
 def _require_unchanged(baked: Sequence[Any], source: Source) -> None:
-    """Raises if the code of a baked connector is not what made the shards. None is not given."""
+    """Raises if the code of a baked connector has changed since the shards were made.
+
+    `baked` has an item for each baked connector: the user's instance, or None if none was given.
+    """
     described = _baked_descriptions(source)
     pairs = list(zip(baked, described, strict=True))
     if not any(given is not None and "origin" in each for given, each in pairs):
         return
     connectors = []
-    # What comes after a connector whose code is not here cannot be tried.
+    # Stop at a connector whose code is not imported: those after it cannot be run either.
     with contextlib.suppress(UserError):
         for given, each in pairs:
             connectors.append(base.restore(each) if given is None else given)
@@ -114,7 +117,7 @@ def _check_order(connectors: Sequence[Any], positions: list[int]) -> None:
 
 def _baked_descriptions(source: Source) -> list[dict[str, Any]]:
     described = source.prepared[0].manifest.connectors if source.prepared else []
-    # One that does not say so did not antialias.
+    # A Resize that was saved with no `antialias` field did not antialias.
     return [
         each | {"fields": {"antialias": False} | each["fields"]} if _is_resize(each) else each
         for each in described
@@ -165,6 +168,6 @@ def _described(item: Any) -> dict[str, Any]:
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
     """The description without its `origin`, since the same code may be in another file by now."""
     if _is_resize(description):
-        # A policy resizes in the way that its shards were resized.
+        # Ignore `antialias` when matching: the shards' setting is used, whatever the user gave.
         return {**description, "fields": {**description["fields"], "antialias": None}}
     return {key: value for key, value in description.items() if key != "origin"}

@@ -32,7 +32,10 @@ def can_be_baked(stage: Stage) -> bool:
 
 
 def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:
-    """Each column's stages, up to one that is not accepted or whose input another reads too."""
+    """For each stored column, the leading stages that can be baked and that `accepts` allows.
+
+    The list stops at a version of the column that several stages read.
+    """
     found: Lineages = {}
     for name in chain.inputs:
         key = name
@@ -45,8 +48,9 @@ def lineages(chain: Chain, accepts: Callable[[Stage], bool]) -> Lineages:
 
 
 def cached_lineages(chain: Chain) -> Lineages:
-    """The stages to bake into the cache: built-in work on frames that does not enlarge them, and
-    all up to a pretrained model.
+    """The stages to bake into the cache.
+
+    Those are built-in frame stages that do not enlarge a row, and all up to a pretrained model.
     """
     models = [key for key, stage in chain.stages.items() if isinstance(stage.connector, Embedding)]
     costly = {stage.output for stage in chain.stages_for(models)}
@@ -63,7 +67,7 @@ def cached_lineages(chain: Chain) -> Lineages:
 
 @dataclasses.dataclass(frozen=True)
 class Baker:
-    """Runs each column's stages on a block, but for those that it has already been through."""
+    """Runs each column's stages on a block, skipping those that are already baked into it."""
 
     inputs: Mapping[str, Spec]
     lineages: Lineages
@@ -84,7 +88,7 @@ class Baker:
         return any(isinstance(stage.connector, Embedding) for stage in self.stages)
 
     def without_growth(self, example: Episodes) -> "Baker":
-        """Leaves out the decoding of large pictures that nothing makes smaller."""
+        """A baker that leaves large pictures as PNG or JPEG, if no stage shrinks them."""
         kept = dict(self.lineages)
         for name, stages in self.lineages.items():
             if {type(s.connector) for s in stages} != {DecodePNG, ChannelsFirst}:

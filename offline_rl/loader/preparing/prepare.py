@@ -101,7 +101,7 @@ def _bakeable_count(chain: Chain, source: Source) -> int:
 
 
 def _key(recipe: Recipe) -> str:
-    """A hash of the files, options and code, by which two runs can share their work."""
+    """A hash of the files, options and code. A call with the same key reuses existing shards."""
     described = [*recipe.connectors, *recipe.later_connectors]
     settings = [(each.get("name"), each.get("fields"), each.get("function")) for each in described]
     origins = [each.get("origin", {}) for each in recipe.connectors]

@@ -28,7 +28,7 @@ _BLOCKS_PER_WORKER = 16
 _SMALLEST_SHARD_BYTES, _USUAL_SHARD_BYTES, _LARGEST_SHARD_BYTES = 2**16, 2**22, 2**25
 # Larger data gets larger shards, since each takes milliseconds to open, at every start.
 _USUAL_SHARDS = 8
-# After this many parts, their size tells the size of the rest.
+# The disk space that the rest needs is estimated once this many parts are written.
 _PARTS_TO_JUDGE_BY = 3
 
 
@@ -68,7 +68,7 @@ class Recipe:
 
     @property
     def turned(self) -> dict[str, tuple[str, int]]:
-        """The pictures that are stored channels first, for the manifest.
+        """The picture columns that baking transposed to `[C, H, W]`, so reading can undo that.
 
         Each has its `ChannelsFirst` stage's signature, and its number of axes as users see it.
         """
@@ -99,7 +99,7 @@ class Recipe:
         usual = min(_LARGEST_SHARD_BYTES, max(_USUAL_SHARD_BYTES, source.size // _USUAL_SHARDS))
         shard_bytes = max(_SMALLEST_SHARD_BYTES, min(usual, self._affordable_block_bytes))
         rows = int(self.example.obs_offsets[-1])
-        # The frames of videos pass through a few at a time.
+        # Video is decoded a few frames at a time, so it does not count towards a block's memory.
         passing = [
             column.nbytes
             for name, column in self.example.columns.items()
@@ -124,7 +124,7 @@ def write_shards(
 
     Args:
         begun: A pass over all partitions that is already under way, to take the blocks from.
-        repairs: Keeps the sound parts of a complete folder, and not only of an unfinished one.
+        repairs: Reuses the undamaged parts of a complete folder, not only of an unfinished one.
     """
     with writer.exclusively():
         # Another run may have done it all while we waited.

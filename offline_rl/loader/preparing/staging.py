@@ -35,7 +35,7 @@ _MIN_PARTITIONS_TO_STREAM = 8
 def staged(
     source: Source, plan: BatchPlan, stream: bool, shows_progress: bool
 ) -> tuple[Source, bool]:
-    """Gives a source that is cheap to read again if it can, and says whether to stream instead."""
+    """Returns a source that is cheap to read again and False, or the original and True: stream."""
     source.check_files()
     try:
         if source.prepared:
@@ -69,7 +69,7 @@ def _packed(partition: Partition, request: ReadRequest) -> Iterator[Episodes | R
 
 
 def _streams_well(source: Source, plan: BatchPlan) -> bool:
-    # A pool need not hold any of a mixture's smaller parts.
+    # A stream's pool might hold nothing of a mix's smaller datasets.
     if source.shares:
         return False
     if len(source.partitions) >= _MIN_PARTITIONS_TO_STREAM:
@@ -99,7 +99,7 @@ def _read_once(recipe: Recipe, plan: BatchPlan, shows_progress: bool) -> Source:
     """Reads the source into memory, and moves on to the cache if it turns out not to fit."""
     source = recipe.source
     settings = key_of(sorted(recipe.wanted or ()), recipe.baker.signatures)
-    # What a user's stage gives depends on its code.
+    # A user's stage may be edited between runs, so its results get no reusable cache key.
     has_key = source.content_key and all(stage.is_built_in for stage in recipe.baker.stages)
     key = f"{source.content_key}-{settings}" if has_key else None
     if (key and (cache.root() / key).exists()) or source.size > source.budget.nbytes:
@@ -152,7 +152,7 @@ def _cached(
     try:
         folder = write_shards(recipe, writer, shows_progress, begun)
     except cache.NoRoomError:
-        # Half of it is of no use to a stream, and the run's checkpoints need the disk.
+        # Remove the partial shards: a stream cannot use them, and checkpoints need the disk.
         with contextlib.suppress(OSError), writer.exclusively():
             writer.remove_all_but(set())
         raise
@@ -167,7 +167,7 @@ def _cached(
 
 
 def _refuse_full_size_video(recipe: Recipe) -> None:
-    """Unpacked, a camera's video takes some hundred times its size."""
+    """Refuses to cache large video that is not resized, which grows about a hundredfold."""
     for name in recipe.videos:
         spec = recipe.source.schema.specs[name]
         is_shrunk = recipe.example.specs[name].nbytes < spec.nbytes

@@ -110,7 +110,7 @@ class _RowsOnDisk:
 
 @dataclasses.dataclass
 class _ColumnBuilder:
-    """Builds one column. Of packed rows it copies only cells, and it joins Arrow arrays last."""
+    """Builds one column. For `PackedRows` it copies only the index, not the rows' bytes."""
 
     row_type: Any
     rows: _RowsInMemory | _RowsOnDisk

@@ -21,9 +21,9 @@ class Pool:
     # Positions of the sampler. An endless pool stops at infinity.
     start: int
     stop: float
-    # A sample's augmentations follow from this plus its position.
+    # This plus a sample's position is the seed for its augmentations and views.
     noise_seed: int
-    # The cursor once the samples before a position have been given.
+    # Maps a position to the cursor that resumes at it.
     cursor_at: Callable[[int], Cursor]
     # Whether to build several batches at once. A pool for a single batch gains nothing.
     builds_ahead: bool = True

@@ -56,7 +56,7 @@ class LiveStore:
 
 
 class SnapshotStore:
-    """A copy of the buffer for each epoch, since passes and targets need episodes that stay."""
+    """Copies the buffer for each epoch, since full passes and Targets need fixed episodes."""
 
     survives_fork = True
 

@@ -65,7 +65,7 @@ def _decoded(arrays: EpisodeArrays, plan: BatchPlan, memory: MemoryPlan) -> Iter
 def load_held_out(
     source: Source, plan: BatchPlan, memory: MemoryPlan, holdout: Holdout
 ) -> EpisodeArrays | None:
-    """The first held-out steps, as many as validation needs. A mix gives as many of each part."""
+    """Loads the first held-out steps for validation, equally many from each dataset of a mix."""
     if not holdout.threshold:
         return None
     affordable_rows = int(memory_plan.HELD_OUT_SHARE * memory.budget) // memory.row_bytes

@@ -33,7 +33,7 @@ class PassPosition(NamedTuple):
 
 
 class StreamItem(NamedTuple):
-    """Some steps, and the progress once they are taken."""
+    """A block of steps, and the position in the pass after it."""
 
     progress: PassPosition
     arrays: EpisodeArrays | None
@@ -117,7 +117,7 @@ class _Cutter:
     holdout: Holdout
     schema: Schema
     request: ReadRequest
-    # So few that a pool mixes many pieces.
+    # The rows in a piece, kept small so that a pool mixes many pieces.
     piece_rows: int
     item_rows: int
 

@@ -86,7 +86,7 @@ class StreamingStore:
         """The pool to begin with, and how many of its samples are already used."""
         layout = self._reader.layout(seed)
         if cursor.get("order") != layout:
-            # The cursor counts in another order, so the next pass begins.
+            # The cursor is empty, or was saved with another layout, so start the next pass.
             next_pass = cursor.get("pass", -1) + 1
             return _PoolStart(layout, next_pass, PassPosition(), cursor.get("window", -1) + 1), 0
         progress = PassPosition(*cursor["progress"])
@@ -123,7 +123,7 @@ class StreamingStore:
             if not has_samples:
                 raise no_samples()
 
-            # Data that is smaller than a pool is not held in it many times over.
+            # Yield a pool that spans a whole pass, or small data would fill it many times over.
             holds_whole_pass = pass_number > start.pass_number or start.progress == PassPosition()
             if pool.rows and holds_whole_pass:
                 yield pool.build(), start
