@@ -22,7 +22,7 @@ _MOST_VALUES = 100_000
 class Config:
     """What a file holds besides flags."""
 
-    # All of it, if it is a run's own.
+    # The whole file, if it is a run's `config.json`.
     run: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Fields of the algorithm, and settings of `train` that have no flag.
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -85,7 +85,7 @@ def _parsed(path: str) -> dict[str, Any]:
 
 
 def _load_yaml(text: str) -> Any:
-    """Counts the values first, since a few aliases can stand for billions."""
+    """Parses YAML, after counting its values, since a few aliases can expand to billions."""
     import yaml
 
     nodes = [yaml.compose(text, yaml.SafeLoader)]
@@ -108,7 +108,7 @@ def _as_typed(value: Any, flag: click.Parameter) -> Any:
         return list(map(str, value)) if isinstance(value, list) else [str(value)]
     if isinstance(value, list):
         return ",".join(map(str, value))
-    # As text, 2.5 is refused where a whole number is needed. As a float, it would be cut.
+    # Click refuses the text "2.5" for an integer flag, but would truncate the float 2.5.
     return value if value is None or isinstance(value, bool) else str(value)
 
 

@@ -188,7 +188,7 @@ def _split_others(others: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 def _repeated(
     run: dict[str, Any], dataset: "orl.Dataset | None", given: dict[str, Any]
 ) -> tuple["orl.Dataset", dict[str, Any]]:
-    """The data and the arguments of `train` that repeat a run, but for what is given."""
+    """The data and the arguments of `train` that repeat a run, with `given` overriding its own."""
     from offline_rl.training import request
 
     if dataset is None:

@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-# Dopamine's, which offline agents' published scores use (Agarwal et al. 2020).
+# Dopamine's evaluation epsilon, which published offline scores use (Agarwal et al. 2020).
 _EPSILON = 0.001
-# After this many steps with no new frame, a greedy policy is only waiting for a random action.
+# After this many steps with no new frame the game counts as stuck, and epsilon is raised.
 _STUCK_STEPS, _STUCK_EPSILON = 100, 0.1
 
 

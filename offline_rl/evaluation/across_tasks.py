@@ -1,4 +1,4 @@
-"""Sums up several seeds on several tasks, as Agarwal et al. 2021 advise."""
+"""Aggregates the scores of several seeds on several tasks (Agarwal et al. 2021)."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ _RESAMPLES = 5000
 
 
 def summary(scores: Sequence[Sequence[float]]) -> dict[str, dict[str, float | None]]:
-    """The `median` and the `iqm` of each task's seeds, with 95% intervals from `low` to `high`.
+    """The `median` and the `iqm` of `scores[task][seed]`, with 95% intervals from `low` to `high`.
 
-    The intervals are from a stratified bootstrap, which draws each task's seeds again. If a task
-    has only one seed, its spread is unknown, and there are none.
+    The intervals are from a stratified bootstrap, which resamples each task's seeds. If any task
+    has only one seed, `low` and `high` are None.
     """
     rng = np.random.default_rng(0)
     drawn = [rng.choice(seeds, (_RESAMPLES, len(seeds))) for seeds in scores]
@@ -29,7 +29,7 @@ def summary(scores: Sequence[Sequence[float]]) -> dict[str, dict[str, float | No
 
 
 def _median(tasks: Sequence[Array]) -> Array:
-    """Of the tasks' means. Each task is `[resamples, seeds]`."""
+    """`[resamples]`: the median of the tasks' mean scores. Each task is `[resamples, seeds]`."""
     return np.asarray(np.median([seeds.mean(1) for seeds in tasks], 0))
 
 

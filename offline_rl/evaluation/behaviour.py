@@ -1,4 +1,4 @@
-"""`Behaviour`: how the logging policy chose its actions, learned from the log."""
+"""`Behaviour`: a model of the behaviour policy (the logger), fitted to the log."""
 
 import math
 
@@ -10,17 +10,18 @@ from torch.nn import functional
 from offline_rl.core.progress import Progress
 from offline_rl.core.specs import Array
 from offline_rl.evaluation.ensemble import WIDTH, Halves, Layers, in_batches
-from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Log
+from offline_rl.evaluation.log import NEVER_LOGGED, Log
 
 _LEAST_STD = 0.01
-# Choices are numbered from the commonest. Those past this many share one probability.
+# Discrete actions are numbered by frequency. All but this many commonest ones share one class.
 _MOST_CHOICES = 256
 
 
 class Behaviour:
-    """A categorical for the choice, and a Gaussian for the amounts. It is fitted when made.
+    """A categorical over the discrete action, and a diagonal Gaussian over the continuous one.
 
-    Each step is judged by the members of an ensemble that did not learn from it.
+    The constructor fits an ensemble. Each step's prediction is the average over the members that
+    did not train on it.
     """
 
     def __init__(self, log: Log, halves: Halves, updates: int, bar: Progress) -> None:
@@ -34,7 +35,7 @@ class Behaviour:
         halves.fit(self._networks, self._loss, updates, bar)
 
         predicted = in_batches(self._held_out, torch.arange(log.steps)).numpy()
-        # `[steps, classes]`, and two of `[steps, size]`.
+        # `probabilities` is `[steps, classes]`. The others are `[steps, size]`.
         self.probabilities, self.mean, square = np.split(
             predicted, [self._classes, self._classes + self._size], 1
         )
@@ -49,14 +50,10 @@ class Behaviour:
         return np.where(choice == NEVER_LOGGED, 0.0, chance)
 
     def log_density(self, amounts: Array, blur: Array | float = 0) -> Array:
-        """`[steps]`: the log-density of amounts, with noise of the spread `blur` added to ours."""
+        """`[steps]`: the log-density of continuous actions, adding `blur**2` to the variance."""
         variance = self.std**2 + np.square(blur)
         terms = (amounts - self.mean) ** 2 / variance + np.log(2 * math.pi * variance)
         return np.asarray(-0.5 * terms.sum(1, dtype=np.float64))
-
-    def log_probs(self, actions: Actions) -> Array:
-        chance = np.maximum(self.chance_of(actions.choice), 1e-30)
-        return np.asarray(np.log(chance) + self.log_density(actions.amounts))
 
     def _predicted(self, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each member's log-probabilities, mean and standard deviation."""

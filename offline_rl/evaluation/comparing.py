@@ -93,7 +93,7 @@ def cross_fitted(
 ) -> tuple[dict[str, Any], dict[str, Estimates]]:
     """As `compare`, for pairs of policies that trained on opposite halves of `source`.
 
-    It also gives all that the estimators found for each pair.
+    It also returns each pair's `Estimates`, by name.
     """
     players = [player for pair in pairs.values() for player in pair]
     names = [name for name in pairs for _ in range(2)]
@@ -178,7 +178,7 @@ def _name_of(policy: PolicyLike, number: int) -> str:
 
 
 def _runs_of_sweep(name: str, policy: PolicyLike) -> list[tuple[str, PolicyLike]]:
-    """The finished runs of a sweep's folder. Any other policy stands for itself."""
+    """Expands a sweep's folder into its finished runs. Any other policy is returned as it is."""
     folder = RunFolder(policy) if isinstance(policy, str | os.PathLike) else None
     rows = folder and folder.read_json(SWEEP, list[SweepRow])
     if not (folder and rows):
@@ -187,7 +187,7 @@ def _runs_of_sweep(name: str, policy: PolicyLike) -> list[tuple[str, PolicyLike]
         raise UserError(f"{name} has several tasks. Compare one of them, as in {name}/{tasks[0]}.")
     runs: list[tuple[str, PolicyLike]] = []
     for row in rows:
-        # The folder may have moved, so only a run's place within it counts.
+        # The folder may have moved, so only the part of a run's path inside it is used.
         has_task = bool(row.get("task")) and folder.storage.exists(
             f"{folder.path}/{row['task']}/{SWEEP}"
         )

@@ -15,9 +15,9 @@ from offline_rl.evaluation.behaviour import Behaviour
 from offline_rl.evaluation.log import Log, standardised
 
 _BINS, _MOST_LABELS, _MOST_CHOICES, _MOST_INPUTS = 6, 16, 16, 64
-# A link must be this many standard errors from chance, and at least this partial correlation.
+# A partial correlation counts only if its z-score and its size both exceed these.
 _LEAST_Z, _LEAST_CORRELATION = 4.5, 0.04
-# Later rewards count for less, so that their noise does not hide the link.
+# The outcome is a discounted return, so that noise in far-off rewards does not hide a correlation.
 _DISCOUNT = 0.9
 
 
@@ -54,7 +54,7 @@ def reason_to_withhold(log: Log, behaviour: Behaviour, unused: Mapping[str, Colu
 
 
 def _indicators(column: Column, rewards: Array) -> Array:
-    """`[steps, K]`: whether each step has each of the commonest labels, or is in each quantile."""
+    """`[steps, K]`: the column as one-hot vectors, over its commonest values or quantile bins."""
     if isinstance(column, pa.Array):
         codes = column.dictionary_encode(null_encoding="encode").indices.to_numpy()
     else:
@@ -77,13 +77,13 @@ def _basis(columns: Array) -> Array:
 
 
 def _unexplained(columns: Array, basis: Array) -> Array:
-    """What is left of the columns after a linear regression. Those with nothing left go."""
+    """The residuals of regressing the columns on `basis`, without those that are nearly zero."""
     rest = columns - basis @ (basis.T @ columns)
     return np.asarray(rest[:, rest.std(0) > 1e-4])
 
 
 def _are_linked(log: Log, first: Array, second: Array) -> bool:
-    """Whether any column of the one is correlated with any of the other, beyond chance."""
+    """Whether any column of `first` is significantly correlated with any column of `second`."""
     for column in second.T:
         # Summed by episode, since an episode's steps are not independent.
         sums = np.add.reduceat(first * column[:, None], np.flatnonzero(log.t == 0))

@@ -18,7 +18,7 @@ TITLES = {
     "val_mse": "Held-out squared error",
     "samples_per_s": "Samples per second",
 }
-# Okabe and Ito's, which people who are colour-blind can tell apart.
+# The Okabe-Ito palette, whose colours people who are colour-blind can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MOST_MARKED = 40
 

@@ -30,13 +30,14 @@ DRAWS = 8
 
 
 class PolicyDecider:
-    """Runs a trained policy, and keeps the mean of how well it fits the logged actions.
+    """Runs a trained policy on logged steps, and accumulates how well it fits the logged actions.
 
-    It adds `log_prob`, of the logged action, if it has one. With pictures or history it adds
-    `features`, since the raw observation then shows too little of the state.
+    A sampling policy with probabilities also gives `log_prob`, that of the logged action. A policy
+    with pictures or history also gives its trunk's `features`, since the raw observation is then
+    a poor state for the estimators.
 
     Args:
-        may_lack_actions: A logged label that the policy does not have is then no error.
+        may_lack_actions: Allows logged action labels that the policy never saw in training.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ class PolicyDecider:
         return [((start + draw / DRAWS) % 1).clamp(1e-6, 1 - 1e-6) for draw in range(DRAWS)]
 
     def _agreement(self, columns: Columns, block: Episodes) -> dict[str, Array]:
-        """`accuracy` and `mse` of the first draw, for a policy that has no distribution a step."""
+        """Each step's `accuracy` and `mse`, of the first draw of a policy with no probabilities."""
         differences = collections.defaultdict(list)
         for name, space in self._actor.env_spec.actions.items():
             own = columns[name][:, 0].reshape(block.steps, -1)
@@ -121,7 +122,7 @@ class PolicyDecider:
 
 
 def is_greedy(policy: Policy, wanted: bool) -> bool:
-    """Some policies can only sample, and some cannot."""
+    """Whether it acts greedily: a flow always samples, and a policy with no density never does."""
     actor = policy._actor
     return actor.noise_spec is None and (wanted or not actor.network.head.has_density)
 
@@ -180,7 +181,7 @@ class FunctionDecider:
 
 
 class _NamedRow(np.ndarray):
-    """A vector made of a table's columns, whose entries can also be had by the columns' names."""
+    """A vector made of a table's columns, which can also be indexed by a column's name."""
 
     names: tuple[str, ...]
 

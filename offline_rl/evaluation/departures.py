@@ -1,4 +1,4 @@
-"""Where a policy acts otherwise than the log, in the states that the log has."""
+"""Measures how a policy's actions differ from the logged ones, in the logged states."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ _MOST_SWITCHES = 8
 
 
 def distance(logged: Actions, decisions: Decisions) -> float:
-    """The share of other choices, plus the mean gap between amounts in standard deviations."""
+    """The share of discrete actions that differ, plus the mean L2 gap between continuous ones."""
     drawn = decisions.drawn
     gaps = np.linalg.norm(drawn.amounts - logged.amounts[:, None], axis=-1)
     return float(np.mean(drawn.choice != logged.choice[:, None]) + gaps.mean())
 
 
 def energy_score(logged: Actions, decisions: Decisions) -> float:
-    """It is lowest for the logger's own distribution (Gneiting and Raftery 2007)."""
+    """A proper scoring rule (Gneiting and Raftery 2007), lowest for the logger's distribution."""
     among_draws = np.mean([distance(each, decisions) for each in decisions.draws])
     return distance(logged, decisions) - float(among_draws) / 2
 
@@ -26,8 +26,8 @@ def energy_score(logged: Actions, decisions: Decisions) -> float:
 def describe(coder: ActionCoder, logged: Actions, decisions: Decisions) -> dict[str, Any]:
     """Sums up how the policy's first draws differ from the logged actions.
 
-    `switches` are the commonest changes of choice, each as a share of all steps. `shifts` have
-    the mean and the typical size of the change in each amount, in its own units.
+    `switches` are the commonest changes of discrete action, each as a share of all steps. `shifts`
+    have the mean change and the mean absolute change of each continuous entry, in its own units.
     """
     own = decisions.draws[0]
     changes = (own.amounts - logged.amounts) * coder.spread

@@ -14,7 +14,7 @@ from offline_rl.data.tables import scalars
 from offline_rl.evaluation.deciding import DRAWS
 from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Decisions
 
-# How many values of a column get an input each. A column that is the whole state gets more.
+# The widest one-hot encoding of a column: in general, and if that column is the whole state.
 _MOST_LABELS, _MOST_STATES = 32, 512
 
 
@@ -42,11 +42,11 @@ def _one_hot(codes: Array, most: int) -> Array:
 
 
 class ActionCoder:
-    """Puts any player's actions in the log's terms: see `Actions`.
+    """Encodes any player's actions as `Actions`, with the log's numbering, mean and spread.
 
     Args:
         logged: The log's action columns.
-        discrete: The names of those that are choices.
+        discrete: The names of the discrete ones.
     """
 
     def __init__(self, logged: Columns, discrete: Container[str]) -> None:
@@ -85,7 +85,7 @@ class ActionCoder:
         return Actions(choice, amounts.astype(np.float32))
 
     def random(self, mask: Array | None) -> Decisions:
-        """Uniform over the logged choices that `mask` allows, and the logged amounts' range."""
+        """Uniform play over the logged choices that `mask` allows and the logged amounts' range."""
         rng = np.random.default_rng(0)
         steps, size = self.logged.amounts.shape
         # Evenly spaced draws from a random start cover the distribution well.
@@ -133,7 +133,10 @@ def _as_array(column: Column) -> Array:
 
 
 def _codes(given: Array, values: Array) -> Array:
-    """Each position among `values`, or their count. Failing an equal one, `Yes ` matches `yes`."""
+    """The index in `values` of each given value, or `len(values)` if it is not there.
+
+    A value with no exact match is matched loosely, so that `Yes ` finds `yes`.
+    """
     exact = {value: code for code, value in enumerate(values.tolist())}
     loose = {_loosely(value): code for value, code in exact.items()}
     distinct, index = np.unique(given, return_inverse=True)

@@ -1,7 +1,7 @@
 """Ensembles of small networks, each of which learns from a random half of the episodes.
 
-They differ by the luck of the data and by that of the fit, so their spread shows both. And each
-episode has members that never saw it, whose predictions for it are not overfitted.
+Members differ in their data and their initial weights, so their spread reflects both sources of
+error. Each episode is held out from half of the members, which predict it out of sample.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _CHECKS, _CHECKED_STEPS = 10, 1024
 
 
 def usual_updates(log: Log) -> int:
-    """A few passes over all but the largest data."""
+    """The default number of updates: six epochs, but at least 300 and at most 2,000."""
     return int(np.clip(6 * log.steps // _BATCH, 300, 2000))
 
 
@@ -58,7 +58,7 @@ class Layers(nn.Module):
 
 
 class Halves:
-    """Which members learn from which steps. Each step is in half of the members' data."""
+    """Splits the episodes at random, so that each is trained on by half of the members."""
 
     def __init__(self, log: Log) -> None:
         rng = np.random.default_rng(0)
@@ -73,7 +73,7 @@ class Halves:
     def fit(
         self, networks: nn.Module, loss: Callable[[Tensor], Tensor], updates: int, bar: Progress
     ) -> None:
-        """Minimises `loss`, which maps `[MEMBERS, N]` steps to as many losses.
+        """Minimises `loss`, which maps `[MEMBERS, N]` step indices to `[MEMBERS, N]` losses.
 
         Each member ends with the weights that did best on its held-out steps.
         """
@@ -99,7 +99,7 @@ class Halves:
 
 
 def _sampler(is_own: Tensor, generator: torch.Generator) -> Callable[[int], Tensor]:
-    """A function that draws `[MEMBERS, count]` steps, for each member from those that it marks."""
+    """A function that draws `[MEMBERS, count]` step indices, where `is_own[member]` is true."""
     steps = is_own.nonzero()[:, 1]
     sizes = is_own.sum(1, keepdim=True)
     starts = sizes.cumsum(0) - sizes
@@ -111,5 +111,5 @@ def _sampler(is_own: Tensor, generator: torch.Generator) -> Callable[[int], Tens
 
 
 def in_batches(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """`function` of a few of the rows at a time, joined along the first axis."""
+    """Applies `function` to the rows in batches, and concatenates the results."""
     return torch.cat([function(part) for part in rows.split(_ROWS_AT_ONCE)])

@@ -22,9 +22,9 @@ from offline_rl.evaluation.outcomes import Outcomes
 from offline_rl.evaluation.support import Support
 
 ESTIMATORS = ("is", "wis", "dr", "fqe")
-# A policy's value is that of the first of these that it has.
+# In order of preference: the reported value is from the first estimator that is available.
 _METHODS = {"dr": "doubly robust", "fqe": "fitted Q", "wis": "weighted importance sampling"}
-# The lambda of generalised advantage estimation, and the most that one step can count for.
+# The lambda of generalised advantage estimation, and the cap on a step's importance ratio.
 _ADVANTAGE_DECAY, _MOST_RATIO = 0.9, 10
 
 
@@ -33,12 +33,12 @@ class Estimates:
     """What the estimators found for one policy. Each is either in `found` or in `left_out`."""
 
     found: dict[str, Estimate] = dataclasses.field(default_factory=dict)
-    # The reasons, as clauses.
+    # By estimator, why it was left out, as a clause for the user's message.
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     # The shares of logged steps, and of its own episodes, in which it takes an untried action.
     untried: float | None = None
     leaving: float = 0
-    # Of its importance weights, if it has any.
+    # The effective sample size of its importance weights, if it has any.
     effective_episodes: float | None = None
     # See `_advantage`. It needs only that the log tries the policy's actions.
     advantage: Estimate | None = None
@@ -92,7 +92,7 @@ def estimate_all(
     with Progress("Fitting", "update", for_behaviour + for_critic, progress) as bar:
         behaviour = Behaviour(log, halves, for_behaviour, bar)
         outcomes = Outcomes(log, halves, for_critic, bar) if for_critic else None
-    # The logger's own probabilities allow for whatever it decided by.
+    # Logged probabilities of discrete actions already correct for any confounder.
     if log.log_probs is None or not log.is_discrete:
         reason = confounding.reason_to_withhold(log, behaviour, unused)
         if reason:
@@ -114,7 +114,7 @@ def _fits(
     supports: Sequence[Support],
     progress: bool,
 ) -> tuple[list[Fit], list[list[Fit]]]:
-    """Each member's fitted Q: for the logger, and for each policy that some step is like."""
+    """Each member's fitted Q: for the logger, and for each policy that matches logged actions."""
     of_logger: list[Fit] = []
     by_policy: list[list[Fit]] = [[] for _ in decisions]
     if outcomes is None:
@@ -164,10 +164,10 @@ def _estimates(
 
 
 def _advantage(log: Log, supported: Support, of_logger: Sequence[Fit]) -> Estimate:
-    """What the policy's actions gain on the logger's, summed over a logged episode's states.
+    """The advantage of the policy's actions under the logger's value, summed over an episode.
 
-    This is the gain in return to first order (Kakade and Langford 2002): it leaves out that the
-    policy would come to other states.
+    This is the gain in return to first order (Kakade and Langford 2002): it ignores that the
+    policy would visit other states.
     """
     td_errors = np.mean([fit.td_errors for fit in of_logger], 0)
     advantages = log.to_go(td_errors, np.array([_ADVANTAGE_DECAY * log.gamma]))[:, 0]
@@ -176,14 +176,14 @@ def _advantage(log: Log, supported: Support, of_logger: Sequence[Fit]) -> Estima
 
 
 def _fitted_q(log: Log, fits: Sequence[Fit], of_logger: Sequence[Fit]) -> Estimate:
-    """The members' median value."""
+    """The FQE estimate: the median of the members' values, with a term for model error."""
     values = np.array([fit.value for fit in fits])
     deviations = np.abs(values - np.median(values))
-    # The member that strays furthest has more noise than the median does.
+    # The member furthest from the median is dropped, or it would overstate the median's variance.
     central = np.argsort(deviations)[:-1]
     influence = np.mean([fits[member].influence for member in central], 0)
-    # Two signs of the models' error: that members disagree, and that they miss the log's return.
-    # That miss builds up step by step, so a policy with shorter episodes has less of it.
+    # Model error has two terms: the members' spread, and their error on the logger's known return.
+    # The second accumulates over steps, so it is scaled by the ratio of the episode lengths.
     missed = np.median([fit.value for fit in of_logger]) - log.returns.mean()
     missed *= median_length(fits) / max(1, median_length(of_logger))
     doubt = math.hypot(1.25 * deviations[central].mean(), missed)
@@ -222,9 +222,10 @@ def _add_weighted(
 
 
 def _widened(estimate: Estimate, log: Log, leaving: float) -> Estimate:
-    """Allows for what the episodes that an estimate rests on cannot show.
+    """Widens the interval for outcomes that the data cannot rule out.
 
-    One more of them might have had any logged return. So might each that takes an untried action.
+    One further episode might have had any return in the logged range. So might the share `leaving`
+    of the policy's episodes that take an untried action.
     """
     worst, best = log.returns.min(), log.returns.max()
     doubt = math.hypot(estimate.doubt, (best - worst) / 2 / estimate.episodes)

@@ -1,8 +1,8 @@
-"""Fitted Q evaluation (Le et al. 2019) with linear features, which is solved and not trained.
+"""Fitted Q evaluation (Le et al. 2019) with linear features, solved in closed form.
 
 It regresses the reward and the next state's features on a state's features, over the logged steps
 that act as the policy would. That gives a linear model of the policy's own episodes, and so their
-value. The estimate is a weighted sum of logged rewards, and those weights show what it rests on
+value. The estimate is a weighted sum of logged rewards, whose weights show which steps it uses
 (Duan and Wang 2020).
 """
 
@@ -19,16 +19,16 @@ from offline_rl.evaluation.log import Actions, Log
 from offline_rl.evaluation.outcomes import Outcomes
 from offline_rl.kernels.traces import accumulate
 
-# For each member of the ensemble. Few features miss detail and many chase noise, so the members'
-# spread shows how much the choice matters.
+# The number of features for each member of the ensemble. Few underfit and many overfit, so the
+# members' spread shows how much the choice matters.
 _FEATURES = (20, 24, 32, 40, 48, 56, 64, 80)
 _STEPS_A_FEATURE = 20
 _RIDGE = 1e-3
 # The lambda of LSTD(lambda): while the log acts as the policy would, its later rewards count too.
 _TRACE_DECAY = 0.9
-# How often the regressions are weighted anew, and the weight of a state that is never visited.
+# How many times the regressions are reweighted, and the weight of a state that is never visited.
 _REWEIGHTINGS, _LEAST_WEIGHT = 3, 0.05
-# The share of episodes that are still on when all count as over.
+# The occupancy is not followed further once it falls below this share of the first stage's.
 _OVER = 1e-3
 
 
@@ -38,7 +38,7 @@ class Fit(NamedTuple):
     # For each episode: the value of its first state, and its share of the estimate's error.
     first_values: Array
     influence: Array
-    # What each step's reward counts for in the value. They sum to the policy's episode length.
+    # The weight of each step's reward in the value. They sum to the policy's episode length.
     weights: Array
     td_errors: Array
     # How often the policy visits states like each step's, whatever action was logged there.
@@ -50,16 +50,16 @@ class Fit(NamedTuple):
 
 
 def median_length(fits: Sequence[Fit]) -> float:
-    """Of the policy's episodes, with discounted steps counting for less."""
+    """The members' median estimate of the policy's discounted episode length."""
     return float(np.median([fit.weights.sum() for fit in fits]))
 
 
 class Likeness(NamedTuple):
-    """`[steps]`: how far each logged step can stand for one of a policy's."""
+    """Two `[steps]` arrays that say how well each logged action matches a policy's."""
 
     # From 0 to 1: how near the logged action is to the policy's.
     matches: Array
-    # The matches over the chance of one, so that states count as often as they were logged.
+    # Importance ratios, which divide by the logger's probability of a match in that state.
     ratios: Array
 
 
@@ -85,7 +85,7 @@ class FittedQ:
         self._features = outcomes.features(member, _FEATURES[member])
 
     def of_logger(self) -> Fit:
-        """With no traces, which would follow whichever of several loggers played most."""
+        """The logger's fit. It has no traces, which would favour the commonest of mixed loggers."""
         likeness = Likeness(matches=np.zeros(self._log.steps), ratios=np.ones(self._log.steps))
         return self.of_policy(likeness, [self._log.actions], reweightings=0)
 
@@ -110,8 +110,8 @@ class FittedQ:
         is_followed = torch.from_numpy(~log.is_cut[used])
         firsts = features[log.t == 0]
 
-        # A linear model is most right where its regression has most weight. So it is fitted again,
-        # with more weight on the states that the last fits say the policy visits.
+        # A linear model is most accurate where its regression has most weight. So it is refitted,
+        # with more weight on the states that the policy visits according to the earlier fits.
         emphasis = torch.ones(log.steps, dtype=torch.float64)
         visits = torch.zeros_like(emphasis)
         for number in range(1 + (reweightings if horizon.steps > 1 else 0)):
@@ -134,7 +134,7 @@ class FittedQ:
         through_next = model.for_next[:, :count] @ (occupancy.T @ values_after)
         influence = weights * reward_errors + (through_next * next_errors).sum(1)
 
-        # At a step's logged time, values are those of that time's stage.
+        # For TD errors, each step uses the value function of the stage that its time falls in.
         t = log.t[used]
         by_stage = values / followed.clamp(min=1e-9)[:, None]
         own_rewards = rewards - now[:, count:] @ model.reward[count:]
@@ -159,7 +159,7 @@ def _traced(rows: Tensor, decays: Array) -> Tensor:
 def _regressed(
     now: Tensor, traces: Tensor, rewards: Tensor, after: Tensor, is_followed: Tensor
 ) -> _Model:
-    """Least squares, with the traces as instruments. Only the reward is known after a cut."""
+    """Least squares, with the traces as instruments. Cut steps are used only for the reward."""
     products = traces.T @ now
     for_reward = for_next = traces @ _inverse(products).T
     if not is_followed.all():
@@ -186,7 +186,7 @@ def _staying(step_model: Tensor, horizon: Horizon) -> Tensor:
 def _values(
     reward_model: Tensor, step_model: Tensor, horizon: Horizon, followed: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Two of `[stages, F]`: the coefficients of the value after a step, and of that before it."""
+    """Value coefficients, each `[stages, F]`: for the next state, and for the present one."""
     staying = _staying(step_model, horizon)
     values = torch.zeros(horizon.stages + 1, len(step_model), dtype=torch.float64)
     for stage in reversed(range(horizon.stages)):
@@ -202,7 +202,7 @@ def _occupancy(first: Tensor, step_model: Tensor, horizon: Horizon) -> Tensor:
     sums[0] = first @ staying
     for stage in range(1, horizon.stages):
         latest = horizon.pace * sums[stage - 1] @ step_model @ staying
-        # The first feature counts steps. Once the episodes are over, only errors are left to grow.
+        # The constant feature counts steps. Once nearly all episodes have ended, the rest is error.
         if latest[0] < _OVER * sums[0, 0]:
             break
         sums[stage] = latest

@@ -1,4 +1,4 @@
-"""`Horizon`: how far the log follows its episodes, so that every estimate can stop there too."""
+"""`Horizon`: when the log truncates its episodes, so that estimates cover the same time span."""
 
 import math
 
@@ -8,7 +8,7 @@ from offline_rl.core.specs import Array
 from offline_rl.evaluation.log import Log
 
 _MOST_STAGES = 32
-# With no time limit, the horizon is this many mean lengths, by when few episodes are still on.
+# With no time limit, the horizon is this many mean episode lengths, which few episodes outlast.
 _MEAN_LENGTHS = 5
 _DISCOUNT_SPANS = 7
 
@@ -17,7 +17,7 @@ class Horizon:
     """Divides an episode's time into stages, each of which has its own value function.
 
     A short horizon has a stage for each step. In a long one, each step moves on to the next stage
-    with the chance `pace`. That takes one linear solve a stage, in the place of one a step.
+    with probability `pace`, so that the work grows with the stages and not with the steps.
     """
 
     def __init__(self, log: Log) -> None:
@@ -39,7 +39,7 @@ class Horizon:
 
         hazards = np.pad(cut_chance, (1, self.steps))[: self.steps]
         stage = self.stage_at(np.arange(self.steps))
-        # For each stage, the chance that the log still follows an episode that is in it.
+        # `[stages]`: the probability that an episode has not been truncated before each stage.
         self.followed: Array = np.bincount(stage, np.cumprod(1 - hazards)) / np.bincount(stage)
 
     def stage_at(self, t: Array) -> Array:

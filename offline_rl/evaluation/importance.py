@@ -24,7 +24,7 @@ class Weighted:
         self._discounted = log.gamma**log.t * self.weights
 
     def by_time(self, power: int = 1) -> tuple[Array, Array]:
-        """For each t, the sum of a power of the weights: of the running episodes, and of all.
+        """For each t, the sum of `weights**power`: over the running episodes, and over all.
 
         An episode that has ended keeps its last weight.
         """

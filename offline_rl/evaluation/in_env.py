@@ -23,7 +23,7 @@ _OTHER_UNITS = 5
 
 
 class _Logged(NamedTuple):
-    """For each logged episode. The last two are the sizes of its rewards, leaving out zeros."""
+    """A row for each logged episode. The last two are its least and greatest nonzero |reward|."""
 
     returns: Array
     lengths: Array
@@ -117,7 +117,7 @@ def _is_clipped_atari(logged: _Logged, env: EnvLike) -> bool:
 
 
 def _mismatch(logged: _Logged, rewards: Sequence[Sequence[Array]]) -> str | None:
-    """Why the log's returns cannot stand beside played ones, if they cannot."""
+    """Why the log's returns are not comparable with played ones, or None if they are."""
     episodes = [each for own in rewards for each in own]
     sizes = np.abs(np.concatenate(episodes))
     sizes = sizes[sizes > 0]

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from offline_rl.core.page import Html, tag
 from offline_rl.evaluation.verdicts import BETTER, WORSE, Result
 
-# An interval that is this many times wider than the axis that the narrower ones need is cut off.
+# An interval is cut off if it is this many times wider than the span of all narrower ones.
 _TOO_WIDE = 4
 _COLOURS = {BETTER: "#00795a", WORSE: "#c2410c", None: "#0072b2"}
 _GREY = "#667085"
@@ -53,7 +53,7 @@ class Axis:
                 points.append(each["value"])
             elif 0 < _TOO_WIDE * span < width:
                 is_any_cut = True
-                # A clear gain or loss has to be seen to lie beyond the others.
+                # If it excludes 0, the axis still has to reach its value and its nearer end.
                 if not each["low"] <= 0 <= each["high"] and are_differences:
                     points += [each["low" if each["low"] > 0 else "high"], each["value"]]
             else:

@@ -1,4 +1,4 @@
-"""`Estimate`: a number with its 95% interval, in a form that can be subtracted in pairs."""
+"""`Estimate`: a number with its 95% interval, which supports paired differences."""
 
 import dataclasses
 import math
@@ -14,16 +14,16 @@ _FIRST_T_QUANTILES = (12.706, 4.303, 3.182, 2.776)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Estimate:
-    """Its error is the sum of a term for each episode, and of a part that no other one shares."""
+    """A value whose error is a sum of per-episode terms, plus an independent error."""
 
     value: float
-    # Each episode's term. Luck that two estimates share cancels in their difference.
+    # `[episodes]`: each episode's term. Noise that two estimates share cancels in their difference.
     influence: Array
-    # How many episodes it really rests on.
+    # The effective number of episodes, which sets the degrees of freedom.
     episodes: float
-    # The standard deviation of the other part, such as a model's error.
+    # The standard deviation of the independent error, such as a model's.
     doubt: float = 0
-    # How far the interval reaches further down and up, for what the data cannot show.
+    # Added to the interval below and above, for episodes that leave the data's support.
     slack: tuple[float, float] = (0, 0)
 
     @staticmethod
@@ -50,7 +50,7 @@ class Estimate:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def among(self, is_own: Array) -> "Estimate":
-        """As an estimate from more episodes, of which `is_own` marks the ones that it used."""
+        """Pads `influence` with zeros for a larger set of episodes. `is_own` marks its own."""
         influence = np.zeros(len(is_own))
         influence[is_own] = self.influence
         return self.replace(influence=influence)
@@ -76,7 +76,7 @@ class Estimate:
 
 
 def effective_count(weights: Array) -> float:
-    """How many equal weights would give a mean that is as precise as these do (Kish)."""
+    """Kish's effective sample size: `sum(w)**2 / sum(w**2)`."""
     squares = np.square(weights).sum()
     return float(weights.sum() ** 2 / squares) if squares else 0.0
 

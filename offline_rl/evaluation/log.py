@@ -1,4 +1,8 @@
-"""`Log` and `Decisions`: logged steps, and what a policy would do at them, as plain arrays."""
+"""`Log` and `Decisions`: logged steps, and what a policy would do at them, as plain arrays.
+
+Throughout the estimators, the logger is the behaviour policy, a choice is the discrete part of an
+action, and amounts are its continuous part.
+"""
 
 import dataclasses
 import functools
@@ -18,7 +22,7 @@ _MOST_RANKED = 64
 
 
 class Actions(NamedTuple):
-    """Actions in the log's own terms, so that those of any two policies can be compared."""
+    """Actions as `ActionCoder` encodes them, so that those of any two policies can be compared."""
 
     # `[...]`: all discrete parts together, as an index into the log's choices. 0 if there are none.
     choice: Array
@@ -91,9 +95,10 @@ class Log:
 
     @functools.cached_property
     def ends(self) -> Array:
-        """For each episode, whether nothing could have followed its last step.
+        """For each episode, whether it counts as terminated.
 
-        If rewards come only at last steps, as success labels do, those are ends even with no flag.
+        All do if rewards come only at last steps, as success labels do, and a truncated episode has
+        one too.
         """
         is_paid_at_end = self.rewards[self.is_last].any() and not self.rewards[~self.is_last].any()
         is_paid_when_cut = self.rewards[self.is_last][~self.terminated].any()
@@ -101,7 +106,7 @@ class Log:
 
     @functools.cached_property
     def is_cut(self) -> Array:
-        """Marks the steps after which the log stops following an episode that goes on."""
+        """`[steps]`: true at the last step of each episode that does not count as terminated."""
         return np.asarray(self.is_last & ~self.ends[self.episode])
 
     @functools.cached_property
@@ -124,9 +129,9 @@ class Log:
 
     @functools.cached_property
     def inputs(self) -> Tensor:
-        """The states as networks take them: standardised, with long tails drawn in.
+        """The networks' input: standardised states, with long tails compressed by arcsinh.
 
-        Their ranks are added, which spread out values that lie close together.
+        Each column's ranks are appended, which spread out values that lie close together.
         """
         states = standardised(self.states)
         parts = [3 * np.arcsinh(states / 3)]
@@ -135,7 +140,7 @@ class Log:
         return torch.from_numpy(np.column_stack(parts).astype(np.float32))
 
     def sums(self, per_step: Array) -> Array:
-        """Each episode's sum."""
+        """Sums `[steps]` values within each episode, to `[episodes]`."""
         return np.bincount(self.episode, per_step, self.episodes)
 
     def to_go(self, per_step: Array, discounts: Array) -> Array:

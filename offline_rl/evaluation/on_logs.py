@@ -1,4 +1,4 @@
-"""`judge`: the one driver of evaluation on logged data, for one policy or several."""
+"""`judge`: runs off-policy evaluation on logged data, for one policy or several."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ from offline_rl.evaluation.players import Player
 from offline_rl.evaluation.scoring import Decider, Scores
 from offline_rl.inference.policy import Policy
 
-# With more different whole numbers than this, an action that no policy knows is an amount.
+# With no known space, a whole-number action is continuous if it has more values than this.
 _MOST_CHOICES = 256
 _MASKS = ("action_mask", "obs/action_mask")
 
@@ -41,7 +41,7 @@ class Options:
     by: str | None = None
     ignore: Sequence[str] = ()
     progress: bool = False
-    # Whether a logged label that a policy lacks is only an action that it never takes.
+    # Whether a logged action label that a policy never saw is allowed, and not an error.
     may_lack_actions: bool = True
     # The players come in pairs that trained on opposite halves of this data. Each pair is judged as
     # one policy, in each episode by the member that did not train on it.
@@ -50,7 +50,7 @@ class Options:
 
 @dataclasses.dataclass
 class Judged:
-    """The outcome on some episodes. Its estimates pair up with each other and with `logged`."""
+    """The results on one set of episodes. Its estimates and `logged` allow paired differences."""
 
     # The mean return of all the episodes, and the least and the most that one could earn.
     logged: Estimate
@@ -72,7 +72,7 @@ class Judgement:
     fits: list[dict[str, float]]
     steps: int
     segments: dict[str, Judged] = dataclasses.field(default_factory=dict)
-    # What was decided on the way, as sentences.
+    # Sentences for the user, such as which episodes were left out.
     notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -123,7 +123,7 @@ def judge(
             options.progress,
         )
         logged = Estimate.mean_of(whole.returns)
-        # A gain is measured on the same episodes. Added to the whole log's return, it is a value.
+        # A value is the gain over the log on the used episodes, plus the whole log's mean return.
         offset = logged - Estimate.mean_of(used.returns).among(is_used[is_in])
         for number, each in enumerate(estimates):
             for name, found in each.found.items():
@@ -145,7 +145,7 @@ def judge(
 
 
 def misfits(names: Sequence[str], players: Sequence[Player], source: Source) -> list[float]:
-    """For each player, how unlike its sampled actions are to the logged ones."""
+    """For each player, the energy score of its sampled actions against the logged ones."""
     scores, _ = _scored(names, players, source, Options(greedy=False))
     coder = _action_coder(scores, players, source)
     drawn = [_decisions(scores.of_player(n), coder, None) for n in range(len(players))]
@@ -169,7 +169,7 @@ def _scored(
             elif callable(player):
                 passes[source][number] = _named(name, FunctionDecider(player, source))
     needs_pictures = not any(each.gives_features for each in trained.values())
-    # The data as it was given comes first, since its unused columns are those of the result.
+    # `source` itself comes first, since `joined` takes the unused columns from the first pass.
     in_order = sorted(passes, key=lambda own: own is not source)
     scored = [scoring.score(own, passes[own], needs_pictures, options.progress) for own in in_order]
     fits = [trained[number].fit if number in trained else {} for number in range(len(players))]
@@ -193,7 +193,7 @@ def _named(name: str, decider: Decider) -> Decider:
 def _action_coder(
     scores: Scores, players: Sequence[Player], source: Source
 ) -> encoding.ActionCoder:
-    """A part of the action is discrete if the policies say so, or else if its values look it."""
+    """An action column is discrete if its known spaces are, or else if it has few whole values."""
     logged = {name: scores.steps[name] for name in column_names.under("action", scores.steps)}
     spaces = [each._actor.env_spec.actions for each in players if isinstance(each, Policy)]
     discrete = []
@@ -233,7 +233,7 @@ def _log(
 
 
 def _decisions(columns: Columns, coder: encoding.ActionCoder, mask: Array | None) -> Decisions:
-    """Only random play has no columns."""
+    """Encodes one player's columns. Empty columns mean random play."""
     if not columns:
         return coder.random(mask)
     drawn = {name: columns[name] for name in column_names.under("action", columns)}
@@ -275,7 +275,7 @@ def _fresh_episodes(
 ) -> tuple[Array, list[str | None]]:
     """Marks the sampled episodes that no policy trained on, and adds a note for each that did.
 
-    A policy that would leave too few of them is not judged, and gets the reason.
+    A policy that would leave too few is not judged. The list has that reason for it, or else None.
     """
     is_fresh = np.ones(len(seen[0]), bool)
     refusals: list[str | None] = [None] * len(seen)
@@ -309,7 +309,7 @@ def _trained_on(player: Player, episodes: Columns) -> Array:
     origin = player._provenance
     if origin.trained_on is not None:
         return origin.trained_on.may_hold(episodes)
-    # With no record of the episodes, as for single transitions, the totals have to do.
+    # With no record of the episodes, as for single transitions, compare step and reward totals.
     is_same = origin.data.get("steps") == episodes["length"].sum() and math.isclose(
         origin.data["reward_sum"], episodes["return"].sum(), rel_tol=1e-6
     )

@@ -129,7 +129,7 @@ def play(
 
 def _random(env: Env, seed: int) -> Function:
     space = copy.deepcopy(env.action_space)
-    # With the environment's own seed, the actions would follow its random numbers.
+    # With the environment's own seed, the actions would be correlated with its random numbers.
     space.seed(seed + _FIRST_SEED // 2)
     return lambda obs: space.sample()
 

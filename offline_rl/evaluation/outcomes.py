@@ -1,7 +1,7 @@
 """`Outcomes`: networks that learn from the log what follows a state and an action.
 
-Fitted Q takes two things from them: features in which values are nearly linear, and how a step
-would have gone with a slightly different action.
+Fitted Q takes two things from them: features in which values are nearly linear, and the predicted
+change in a step's reward and next state under a slightly different action.
 """
 
 import numpy as np
@@ -14,9 +14,9 @@ from offline_rl.core.specs import Array
 from offline_rl.evaluation.ensemble import WIDTH, Halves, Layers, in_batches
 from offline_rl.evaluation.log import Actions, Log, standardised
 
-# Sums of later rewards and ends are predicted for each of these discounts.
+# Discounted sums of future rewards, and of terminations, are predicted for each of these.
 _DISCOUNTS = np.array([0.7, 0.9, 0.97, 0.99])
-# Choices past this many look alike to the networks.
+# Only this many of the commonest discrete actions get a one-hot input.
 _MOST_CHOICES = 64
 _MOST_EFFECTS = 8
 _ROWS_FOR_AXES = 20_000
@@ -40,7 +40,7 @@ class Outcomes(nn.Module):
         self._goes_on = torch.from_numpy(~log.is_last)[:, None]
         changes = (np.roll(log.states, -1, 0) - log.states) * ~log.is_last[:, None]
         effects = standardised(np.column_stack([log.rewards, changes]))
-        # In units of their usual size, which a few jumps do not set.
+        # Scaled by the mean absolute value, which outliers affect less than the standard deviation.
         self._effects = torch.from_numpy(effects / np.maximum(np.abs(effects).mean(0), 1e-3))
 
         inputs = log.inputs.shape[1]
@@ -51,7 +51,7 @@ class Outcomes(nn.Module):
         halves.fit(self, self._loss, updates, bar)
 
     def features(self, member: int, count: int) -> Tensor:
-        """`[steps, 1 + count]`: a constant, and the main axes of the inputs and hidden layers."""
+        """`[steps, 1 + count]`: a constant, and a whitened PCA of the inputs and hidden layers."""
         members = slice(member, member + 1)
 
         def hidden(inputs: Tensor) -> Tensor:
@@ -67,10 +67,10 @@ class Outcomes(nn.Module):
         return functional.pad(features.double(), (1, 0), value=1)
 
     def action_effects(self, member: int, draws: list[Actions], steps: Array) -> Tensor:
-        """`[steps, K]`: what the logged action did that the policy's `draws` would not have done.
+        """`[steps, K]`: the predicted outcome of the logged action, minus that of the `draws`.
 
-        The columns are the predicted effect on the reward, and the main ones on the next state.
-        There are none if the policy always draws the logged action at these steps.
+        The columns are the difference in reward, and the principal components of that in the next
+        state. There are none if the policy always draws the logged action at these steps.
         """
         members = slice(member, member + 1)
         inputs, logged = self._log.inputs[steps], self._actions[steps]
@@ -108,7 +108,7 @@ class Outcomes(nn.Module):
 
 
 def _main_axes(rows: Tensor, count: int) -> Tensor:
-    """`[width, up to count]`: it maps the rows to their largest components, each of size 1."""
+    """`[width, up to count]`: projects the rows onto their principal components, whitened."""
     squares, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
     is_real = squares > 1e-6 * squares[-1].clamp(min=1e-4)
     scaled: Tensor = axes[:, is_real] / squares[is_real].sqrt()

@@ -16,7 +16,7 @@ Player = Policy | Function | Literal["random"]
 
 
 def as_player(given: PolicyLike) -> Player:
-    """Opens a run's path."""
+    """Loads the policy at a run's path. A `Policy`, a function or `random` is returned as it is."""
     if isinstance(given, Policy) or callable(given):
         return given
     if not isinstance(given, str | os.PathLike):
@@ -33,6 +33,6 @@ def is_random(path: PathLike) -> bool:
 
 
 def start_episode(function: Function) -> None:
-    """A function that keeps state has a `reset` method, as in `record`."""
+    """Calls the function's `reset` method, if it has one, as `record` does."""
     if hasattr(function, "reset"):
         function.reset()

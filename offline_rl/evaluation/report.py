@@ -212,7 +212,7 @@ def _data(source: Source | None, trained: Sequence[tuple[str, Policy]]) -> Itera
 
 
 def _curves(trained: Sequence[tuple[str, Policy]]) -> Iterator[Html]:
-    """Each run up to the checkpoint that was judged."""
+    """The learning curves of each run, up to the checkpoint that was judged."""
     keys = []
     runs: list[curves.Records] = []
     for name, policy in trained:

@@ -22,7 +22,7 @@ class Rollout:
     def __init__(self, env: Env, seed: int, options: dict[str, Any] | None = None) -> None:
         self.env = env
         self.action_spaces = making.leaves("action", env.action_space)
-        # Some environments take what they use out of the options.
+        # The options are copied, since some environments pop keys from them.
         given = {"options": dict(options)} if options else {}
         self.obs, self.info = env.reset(seed=seed, **given)
         self.rewards: list[float] = []

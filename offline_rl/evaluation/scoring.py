@@ -25,7 +25,8 @@ PROBABILITY_COLUMNS = ("action_logp", "action_prob")
 LOGGER = "@logger"
 _PLAYER = "@player"
 _BLOCK_ROWS = 2**14
-# The steps are held as parts, joined and encoded. Fitted Q has some 400 float64s for each.
+# For the memory estimate: the steps are copied as they are joined and encoded, and fitted Q holds
+# about 400 float64s for each step.
 _COPIES, _ESTIMATOR_BYTES_A_STEP = 4, 3200
 _THUMBNAIL = 8
 Decider = Callable[[Episodes], Columns]
@@ -61,8 +62,9 @@ class Scores:
 def score(
     source: Source, deciders: Mapping[int, Decider], needs_pictures: bool, progress: bool
 ) -> Scores:
-    """Whenever the steps would outgrow the memory budget, a random half of the episodes is dropped.
+    """Reads the data once, and adds each decider's columns to its steps.
 
+    Whenever the steps outgrow the memory budget, a random 30% of the kept episodes is dropped.
     `deciders` are by the players' numbers. `needs_pictures` keeps a thumbnail of each picture.
     """
     budget = source.budget.nbytes
@@ -95,7 +97,7 @@ def score(
 
 
 def joined(passes: Sequence[Scores]) -> Scores:
-    """Passes over the same episodes, which were read with other columns as the observation."""
+    """Merges passes over the same episodes, which differ in the columns of their observations."""
     share = min(each.share for each in passes)
     first, *others = (each.sampled(share) for each in passes)
     steps = dict(first.steps)

@@ -14,6 +14,7 @@ from offline_rl.loader.preparing import baked
 
 
 def within_budget(data: Dataset, memory_budget: int | str | None) -> Source:
+    """The data's source with this memory budget. Prepared data gets its original schema."""
     source = source_of(data)
     source.budget = memory.Budget(memory.budget_bytes(memory_budget))
     return baked.as_logged(source)

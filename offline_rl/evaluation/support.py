@@ -19,17 +19,18 @@ from offline_rl.evaluation.intervals import effective_count
 from offline_rl.evaluation.log import NEVER_LOGGED, Actions, Decisions, Log
 
 FEWEST_EPISODES = 10
-# With more of a policy's episodes meeting an untried action, bounds would say next to nothing.
+# If a larger share of a policy's episodes takes an untried action, the interval is too wide to use.
 _MOST_LEAVING = 0.2
 # A fitted probability is not trusted below this.
 _LEAST_CHANCE = 0.01
-# A choice is untried if it is unlikely, and the log has under this many that are as unlikely.
+# A discrete action is untried if its fitted probability is below `_UNLIKELY`, and at most
+# `_FEWEST_TRIES` logged actions have one that low.
 _UNLIKELY, _FEWEST_TRIES = 0.05, 5
-# Amounts are untried if they are less likely than all but this share of the logged ones.
+# A continuous action is untried if its density is below this quantile of the logged actions'.
 _UNTRIED_QUANTILE = 0.005
-# A logger whose amounts vary less than this in a state has no noise. In standard deviations.
+# A logger counts as deterministic if its fitted standard deviation, standardised, is below this.
 _LEAST_NOISE = 0.1
-# The width of the kernel that matches amounts, as a share of the logger's noise.
+# The width of the kernel that matches continuous actions, as a share of the logger's noise.
 _KERNEL_WIDTH = 0.8
 # Fitted Q extrapolates where it gives steps negative weights. This much of the total is allowed.
 _MOST_NEGATIVE = 0.25
@@ -38,7 +39,7 @@ _FEWEST_WEIGHTED_EPISODES = 40
 
 
 class Support:
-    """What the log shows of one policy's actions, at each logged step."""
+    """How well the log covers one policy's actions, at each logged step."""
 
     def __init__(self, log: Log, behaviour: Behaviour, decisions: Decisions) -> None:
         self._log = log
@@ -46,7 +47,8 @@ class Support:
         self.likeness = self._likeness(decisions)
         # The share of the policy's draws that the log never tries in such a state.
         self.untried: Array = np.mean([self._is_untried(each) for each in decisions.draws], 0)
-        # Models misjudge a few steps by chance, and a sampling policy has tails as the logger does.
+        # A few steps are flagged by model error or by a sampling policy's tails. If no more than
+        # that are flagged, only actions that the log never takes anywhere count as untried.
         by_chance = min(_FEWEST_TRIES / _UNLIKELY / log.steps, 0.02)
         is_never_logged = (decisions.drawn.choice == NEVER_LOGGED).mean(1)
         if self.untried.mean() < max(by_chance, 0 if log.is_discrete else 2 * _UNTRIED_QUANTILE):
@@ -70,7 +72,7 @@ class Support:
             exact = probabilities(log, decisions) / logger_probabilities(log, behaviour)
             return Likeness(np.minimum(1, exact), exact)
 
-        # Amounts never match exactly, so a Gaussian kernel stands in for the match.
+        # Continuous actions never match exactly, so a Gaussian kernel stands in for the match.
         size = log.actions.amounts.shape[1]
         width = _KERNEL_WIDTH * np.sqrt(size * np.mean(behaviour.std**2, 0))
         matches, ratios = [], []
@@ -106,7 +108,7 @@ def probabilities(log: Log, decisions: Decisions) -> Array:
 
 
 def logger_probabilities(log: Log, behaviour: Behaviour | None) -> Array:
-    """The logger's own, or else the fitted ones."""
+    """The logger's probability of each logged action: as recorded, or else as fitted."""
     if log.log_probs is not None:
         return np.asarray(np.exp(log.log_probs))
     assert behaviour is not None
@@ -123,7 +125,7 @@ def too_few_episodes(log: Log) -> str | None:
 
 
 def nothing_logged(decisions: Decisions, labels: Sequence[Sequence[object]]) -> str | None:
-    """`labels` are the log's choices. A rule that takes none of them has likely misspelt one."""
+    """Withholds if the policy takes none of the log's choices, `labels`, as after a misspelling."""
     if (decisions.drawn.choice != NEVER_LOGGED).any():
         return None
     logged = roles.listing([" ".join(map(str, entries)) for entries in labels])
@@ -164,7 +166,7 @@ def unsound_weights(weighted: Weighted) -> str | None:
     """Importance weights must be spread over many episodes at every step, and have a mean of 1."""
     log = weighted.log
     (running, sums), (running_squares, squares) = weighted.by_time(), weighted.by_time(2)
-    # Rewards up to here make up nearly all of the returns, however unequal the lengths are.
+    # `last` is the time up to which 98% of the discounted steps lie. Later times have few episodes.
     counted = np.cumsum(np.bincount(log.t, log.gamma**log.t))
     last = int(np.searchsorted(counted, 0.98 * counted[-1]))
     of_running = running[: last + 1] ** 2 / np.maximum(running_squares[: last + 1], 1e-300)

@@ -17,7 +17,7 @@ Result = Mapping[str, Any]
 
 @dataclasses.dataclass
 class Comparison:
-    """Estimates from the same episodes or seeds, which pair up with each other."""
+    """Estimates from the same episodes or seeds, so that their differences are paired."""
 
     # For each policy: its estimate or None, and the other keys of its entry in the result.
     estimates: list[Estimate | None]
@@ -25,7 +25,7 @@ class Comparison:
     logged: Estimate | None = None
     # The least and the most that an episode could earn.
     bounds: tuple[float, float] = (-math.inf, math.inf)
-    # For each policy, how far it acts from the log.
+    # For each policy, the distance of its actions from the logged ones. None in an environment.
     distances: list[float] | None = None
 
     @staticmethod
@@ -42,8 +42,8 @@ class Comparison:
     def order(self) -> list[int]:
         """The policies' indices, best first.
 
-        Played ones go by their means. On a log they go by what they are sure to earn, the low end
-        of the interval. Those with no estimate come last, the one most like the log first.
+        In an environment they are ranked by mean return, and on a log by the low end of the
+        interval. Those with no estimate come last, the one most like the log first.
         """
 
         def key(index: int) -> tuple[bool, float, float]:
@@ -59,7 +59,7 @@ class Comparison:
         if first is None or second is None:
             return NO_ESTIMATE | {"verdict": CANNOT_TELL}
         low, high = self.bounds
-        # Neither value may lie outside the bounds, so a difference must not rest on one that does.
+        # The reported values are clipped to the bounds, so their difference uses the clipped ones.
         first, second = (
             each.replace(value=each.within(low, high)["value"]) for each in (first, second)
         )

@@ -52,7 +52,7 @@ def acting_keys(chain: Chain, model_inputs: Mapping[str, Spec]) -> dict[str, str
 
 
 def undoing_stages(chain: Chain) -> list[Stage]:
-    """The stages that are undone on a model's actions."""
+    """The stages whose inverses map a model's actions back to the data's units."""
     names = column_names.under("action", chain.outputs)
     return [stage for name in names for stage in chain.inverses(name)]
 
@@ -75,7 +75,7 @@ def _memory_name(network: str) -> str:
 
 
 class Observed(NamedTuple):
-    """What the networks made of one step, before an action is chosen."""
+    """The networks' outputs for one step, before an action is chosen."""
 
     # By network, as `Network.from_features` gives it. That of `policy` is a distribution.
     outputs: dict[str, Any]
@@ -88,8 +88,8 @@ class Actor(nn.Module):
     """A chain and a policy's networks as one function: `(inputs, state) -> (actions, next state)`.
 
     Its chain starts from decoded arrays. Every tensor has a row for each environment, and every
-    episode starts from a state of all zeros. Of a chunk of actions, it gives the first `play`, one
-    a call, before it asks the networks again.
+    episode starts from a state of all zeros. If the policy gives chunks of actions, the first
+    `play` of a chunk are returned over as many calls, and then a new chunk is chosen.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class Actor(nn.Module):
 
     @property
     def has_env_probabilities(self) -> bool:
-        """Whether no connector changes the action, so that those are the played action's too."""
+        """Whether it has probabilities of the played action, which no connector may then change."""
         return self.has_probabilities and not undoing_stages(self.chain)
 
     @property
@@ -189,7 +189,7 @@ class Actor(nn.Module):
         return None if shape is None else Spec(shape, "float32")
 
     def noise(self, count: int, greedy: bool, generator: torch.Generator) -> Tensor | None:
-        """What the rule samples from, for each of `count` environments. None is greedy."""
+        """The rule's random input for `count` environments, normal or uniform. None if greedy."""
         if self.noise_spec is not None:
             return torch.randn((count, *self.noise_spec.shape), generator=generator)
         if greedy:
@@ -272,7 +272,10 @@ class Actor(nn.Module):
         return "int64" if self.env_spec.actions[name].discrete else "float32"
 
     def _only_plays_queue(self, state: Tensors) -> bool:
-        """Whether the network can be left out. An export has one graph for all steps."""
+        """Whether all environments have a queued action, so that the networks can be skipped.
+
+        They cannot be if a recurrent state needs updating, or in an export, which is one graph.
+        """
         if self.play == 1 or "memory" in state or torch.compiler.is_exporting():
             return False
         return bool(state["queued"].all())

@@ -1,4 +1,4 @@
-"""`Critic`: the networks of a run that say what a state or an action is worth."""
+"""`Critic`: a run's value or Q networks, as `Policy.values` and `predict` use them."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -25,7 +25,7 @@ from offline_rl.inference.policy import Policy
 
 FORMATS = ("onnx", "pt2")
 _EXAMPLE_ROWS = 3
-# Silencing changes the whole process, so two threads that overlap would leave it silent.
+# `_silenced` changes process-wide state, which two overlapping threads would fail to restore.
 _exporting = threading.Lock()
 _DOMAIN = "ai.onnx.ml"
 _DOMAIN_VERSION = 2
@@ -91,7 +91,7 @@ class _FlatActor(nn.Module):
     def __init__(self, actor: Actor, labels: Labels, probabilities: bool) -> None:
         super().__init__()
         self.actor = actor
-        # Ids and one-hot vectors, by code. Text has no tensor.
+        # Tables from an action's code to its id or one-hot vector. Text is left to `with_text`.
         self.stored_actions = {
             name: torch.from_numpy(vocabulary.rows)
             for name, vocabulary in labels.items()

@@ -26,7 +26,7 @@ _ABSENT = object()
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """What the training data's columns were. The default is for data that was plain numbers."""
+    """The training data's observation columns and labels. The default is for plain arrays."""
 
     # The source columns of the observation, and their kinds.
     reading: Reading = dataclasses.field(default_factory=Reading)
@@ -49,7 +49,7 @@ class Features:
         return self.reading.roles.get(name, (name,))
 
     def with_conditions(self, conditions: Sequence[str]) -> "Features":
-        """With the observation's columns and labels under each condition's names too."""
+        """A copy with the observation's columns and labels repeated under each condition's name."""
         sources: dict[str, Any] = dict(self.reading.roles)
         labels: dict[str, Any] = dict(self.labels)
         for condition in conditions:
@@ -60,7 +60,7 @@ class Features:
         return dataclasses.replace(self, reading=reading, labels=labels)
 
     def as_columns(self, obs: Any) -> Any:
-        """Makes a dict of a list of rows, or of a row that `DataFrame.itertuples` gives."""
+        """Turns a list of dict rows, or a row of `DataFrame.itertuples`, into a dict by column."""
         sources = {source for sources in self.reading.roles.values() for source in sources}
         if not sources or column_names.under("obs/0", self.reading.roles):
             # The policy's observation may be a Tuple.
@@ -99,7 +99,7 @@ class Features:
         return found
 
     def _is_one_named_number(self, name: str, spec: Spec) -> bool:
-        """Whether the whole observation is one column of a table, which another could pass for."""
+        """Whether the observation is one named scalar, so that a wrong column would fit too."""
         return name == "obs" and self.sources_of(name) != ("obs",) and not squeezed(spec.shape)
 
     def implied_code(self, name: str) -> int | None:
@@ -136,7 +136,7 @@ class Features:
         return codes if np.ndim(value) else np.asarray(codes[0])
 
     def decoded_text(self, name: str, value: Any, decoder: Decoder) -> Array:
-        """What the connector makes of a text, or of a batch of them."""
+        """The decoder's output, such as an embedding, for a text or a batch of them."""
         texts = _converted(self.sources_of(name)[0], value, CATEGORY)
         rows = decoder._decode(texts, TEXT_SPEC)
         return rows if np.ndim(value) else rows[0]
@@ -199,7 +199,10 @@ def _value_of(source: str, named: Mapping[str, Any]) -> Any:
 
 
 def _part_of(cell: Any, path: str) -> Any:
-    """A part of a list or of printed text, as reading splits it. `cell` may be a batch of those."""
+    """The part at `path` of a list or of its printed form, split as `read` splits it.
+
+    `cell` may be a batch of those. It gives `_ABSENT` if there is no such part.
+    """
     for rows, chosen in (([cell], 0), (cell, slice(None))):
         with contextlib.suppress(BadRowError):
             parts = with_printed_parsed(values.to_columns("cell", rows, keep_missing=True), True)

@@ -96,7 +96,7 @@ class Policy:
 
     @torch.no_grad()
     def _log_prob(self, distribution: Any, action: Mapping[str, Array]) -> float:
-        """Of one action that the environment took, by column name, in the environment's units."""
+        """The log-probability of one action, given by column name in the environment's units."""
         logged = self._as_logged({name: value[None] for name, value in action.items()})
         log_prob = distribution.log_prob(column_names.nest("action", logged), clip=False)
         stretched = self._actor.bounds if self._actor.env_spec.normalized else ()
@@ -161,7 +161,7 @@ class Policy:
         )
 
     def _new_player(self) -> "Policy":
-        """A policy with the same weights, and episodes of its own."""
+        """A policy that shares these weights, but has its own episode state and no critic."""
         return Policy(self._actor, self._env, self._features)
 
     def _required_critic(self) -> Critic:
@@ -215,7 +215,7 @@ class Policy:
         return steps is None or not steps.any()
 
     def _condition_tensors(self, condition: str, value: Any, count: int) -> Tensors:
-        """A condition is an observation: one for each of `count` environments, or one for all."""
+        """The actor's inputs for a condition such as a goal, given once or for each environment."""
         if value is None:
             raise UserError(f"The policy needs a {condition}. Pass act(obs, {condition}=...).")
         specs = {name: self._inputs[name] for name in column_names.of_condition(self._inputs)}

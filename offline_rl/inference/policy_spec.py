@@ -37,7 +37,7 @@ from offline_rl.models.value_units import ValueUnits
 from offline_rl.seeding import seeded
 
 Tensors = Mapping[str, Tensor]
-# Among a checkpoint's tensors: the fields of the critic's `ValueUnits`.
+# The name of the checkpoint's tensor that holds the fields of the critic's `ValueUnits`.
 CRITIC_UNITS = "critic_units"
 
 
@@ -159,7 +159,7 @@ class PolicySpec:
         }
 
     def _only_decodes(self, connector: Connector) -> bool:
-        """Whether acting can do without it, since an environment gives what it gives."""
+        """Whether it only decodes stored data, so that acting on live observations can skip it."""
         return isinstance(connector, Decoder) and not self.features.text_decoders([connector])
 
     @staticmethod

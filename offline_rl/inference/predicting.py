@@ -29,7 +29,7 @@ from offline_rl.inference.features import Features
 from offline_rl.inference.predictor import Predictor, require_room
 from offline_rl.inference.provenance import Provenance
 
-# A row's id has its position in these low bits, and its file's number above them.
+# A row's id is `file number << _ROW_BITS | position in the file`.
 _ROW_BITS = 40
 
 
@@ -236,7 +236,7 @@ def _keys_in_files(slices: list[FileSlice], source: Source, options: ReadOptions
         nbytes += table.nbytes
         require_room(nbytes, source.budget.nbytes)
     keys = _joined(tables)
-    # Only text files take `decimal`, and their cells have no types.
+    # The formats that take `decimal` are those such as CSV, whose cells are all read as text.
     if not any(each.takes("decimal") for each in slices):
         return keys
     return pa.table({name: _typed(keys[name]) for name in keys.column_names})

@@ -20,7 +20,7 @@ from offline_rl.inference.critic import Critic
 from offline_rl.inference.features import Features
 from offline_rl.inference.runner import Ran, Runner
 
-# The result is held in blocks, joined, and put in order.
+# The result is in memory three times: as blocks, concatenated, and reordered.
 _COPIES = 3
 
 

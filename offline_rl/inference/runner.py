@@ -33,7 +33,7 @@ _BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**23, 8192
 
 @dataclasses.dataclass
 class Ran:
-    """What a policy's networks made of some consecutive steps."""
+    """The inputs and outputs of a policy's networks, for a batch of consecutive steps."""
 
     actor: Actor
     chain: Chain
@@ -65,7 +65,10 @@ class Ran:
         return {name: chunks[chosen_at, into_chunk] for name, chunks in actions.items()}
 
     def log_jacobian(self) -> Tensor:
-        """The log-determinant of the map from the model's actions to the data's, as logged."""
+        """`[steps]`: log |det| of the map from the model's actions to the data's units.
+
+        It is taken at the logged actions, by central differences, as if the map were elementwise.
+        """
         total = torch.zeros(len(self.t))
         for name in column_names.under("action", self.values):
             logged = self.values[name]
@@ -109,7 +112,7 @@ class Runner:
             observations = column_names.under("obs", specs)
             raise UserError(f"This data's observations, {observations}, are not the policy's.")
 
-        # As outputs, the columns that an inverse takes are kept.
+        # The columns that the inverses read are made outputs, so that the plan does not drop them.
         keys = [key for stage in undoing_stages(chain) for key, _ in stage.inverse_inputs]
         for_inverses = {f"@undo/{key}": key for key in keys}
         chain.outputs |= for_inverses
@@ -156,7 +159,7 @@ class Runner:
         return self._plan.decode(self._plan.to_arrays(block.replace(columns=columns)))
 
     def _batches(self, t: Array) -> Iterator[slice]:
-        """Runs of steps, each of which starts where the policy chooses a chunk."""
+        """Slices of the steps, each starting at a step where the policy chooses a new chunk."""
         row_bytes = self._plan.sample_bytes + 4 * self._actor.network.head.actions.width
         size = int(np.clip(_BYTES_AT_ONCE // row_bytes, 1, _ROWS_AT_ONCE))
         starts = np.arange(0, len(t), size)

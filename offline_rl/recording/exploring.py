@@ -15,7 +15,7 @@ from offline_rl.inference.policy import Policy
 from offline_rl.recording.episode import RecordedEpisode
 from offline_rl.recording.players import Decision
 
-# A policy that has learned from a steady logger samples too narrowly to find better actions. So
+# A policy trained on near-deterministic data samples too narrowly to find better actions. So
 # continuous actions, whose range counts as -1 to 1, get up to this much noise, and up to this share
 # of discrete ones is random.
 _MOST_NOISE, _MOST_RANDOM = 0.9, 0.15
@@ -45,7 +45,7 @@ def explore(
     policy.reset(seed=int(below(2**62, seed, first_number)[0]))
     rollouts, episodes = map(list, zip(*map(start, envs), strict=True))
     playing = list(range(len(envs)))
-    # Each episode has its own. Calm ones show what the policy earns, and bold ones find new things.
+    # Each episode draws its own noise scale, so that some stay near the policy and some explore.
     boldness = rng.random(len(envs)) ** 2
     played = 0
     while playing and played < steps.stop:
@@ -82,7 +82,7 @@ def _exploring_actions(
     spaces = actor.env_spec.actions
     has_choices = any(space.discrete for space in spaces.values())
     actions = act_on_all(policy, rollouts, greedy=not has_choices)
-    # A flow's proposals vary by themselves, and a random choice might be one that is masked out.
+    # No noise is added to a flow, which samples anyway, or with a mask, which it could violate.
     if actor.noise_spec or "action_mask" in actor.keys:
         return actions
     for name, rows in actions.items():

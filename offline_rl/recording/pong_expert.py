@@ -36,9 +36,9 @@ def logits(weights: Weights, inputs: NDArray[np.float32]) -> NDArray[np.float32]
 class PongExpert:
     """Plays one emulator greedily. It reads that emulator's RAM and ignores the observation."""
 
-    def __init__(self, ale: Any, weights: Weights | None = None) -> None:
+    def __init__(self, ale: Any) -> None:
         self._ale = ale
-        self._weights = weights or load((resources.files(__package__) / WEIGHTS_FILE).read_bytes())
+        self._weights = load((resources.files(__package__) / WEIGHTS_FILE).read_bytes())
         self.reset()
 
     def reset(self) -> None:

@@ -177,7 +177,7 @@ def _in_processes(
     session: _Session, workers: int, max_steps: Callable[[], int]
 ) -> Iterator[Episodes]:
     """Plays episodes in a pool of processes, without end, and yields them in order."""
-    # A fresh copy leaves this process's environment and actor behind.
+    # `replace` makes a copy without the cached environment and actor, which must not be pickled.
     pickled = user_code.dumps(dataclasses.replace(session))
     pool = process_pool(workers, {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     pending: collections.deque[Any] = collections.deque()

@@ -1,4 +1,4 @@
-"""Plays a Gymnasium vector environment, in any of its ways of resetting."""
+"""Plays a Gymnasium vector environment, in any of its autoreset modes."""
 
 import dataclasses
 import itertools
