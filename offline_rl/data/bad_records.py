@@ -34,7 +34,10 @@ class BadRecordError(DataError):
 
 @contextlib.contextmanager
 def parsing(place: str, expected: str) -> Iterator[None]:
-    """Turns a parser's error into a `BadRecordError` at `place`. Damage can raise any type."""
+    """Turns a parser's error into a `BadRecordError` at `place`.
+
+    Parsers raise all kinds of exceptions on damaged input, so every type is caught.
+    """
     try:
         yield
     except MalformedError as error:
@@ -56,7 +59,7 @@ def refuse_system_fault(error: Exception, place: str) -> None:
 
 
 def skipping(blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
-    """The blocks up to a bad record. Under `skip_bad` that gives a warning instead of an error."""
+    """Yields blocks until a bad record, and stops. `skip_bad` turns the error into a warning."""
     try:
         yield from blocks
     except BadRecordError as error:
@@ -75,7 +78,7 @@ def _cause(error: Exception) -> str:
 
 
 class WarningLog:
-    """Tells the user of each finding once, however often the data is read."""
+    """Shows each warning once, however often the data is read."""
 
     def __init__(self, *sources: "WarningLog") -> None:
         """`sources` are the logs of the datasets that this one is joined from."""
@@ -96,7 +99,7 @@ class WarningLog:
 
     @property
     def messages(self) -> list[str]:
-        """Every finding, with all the skipped records in one line."""
+        """Every warning, with all the skipped records summed up in one line."""
         others = [warning.message for warning in self if not warning.skipped]
         return [self._skipped_message(), *others] if self.skipped else others
 

@@ -53,10 +53,11 @@ class FileSlice:
     format: str
     size: int
     read: BlockReader
-    # Otherwise it gives steps, which have to be stitched into episodes.
+    # Whether it yields `Episodes`. If not, it yields steps, which have to be stitched into
+    # episodes.
     whole_episodes: bool = False
     spaces: Spaces = dataclasses.field(default_factory=dict)
-    # No episode goes on into another file.
+    # Whether every episode in it is known to end within its file.
     self_contained: bool = False
     # Only for whole episodes. Each block of steps comes with a `Reading` of its own.
     reading: Reading = dataclasses.field(default_factory=Reading)
@@ -64,11 +65,11 @@ class FileSlice:
     options: Collection[str] | None = None
     # How many episodes it gives, if its metadata says.
     episodes: int | None = None
-    # The loose files that it reads, by name: one, or many small ones.
+    # The standalone files that it reads, by name: one, or a bundle of many small ones.
     files: Mapping[str, File] = dataclasses.field(default_factory=dict)
 
     def file_of(self, label: str) -> File | None:
-        """The file that rows with a label such as `a.json, line` are from."""
+        """The file that a row label such as `a.json, line` names, or None if it is not here."""
         while label and label not in self.files:
             label = label.rpartition(", ")[0]
         return self.files.get(label)
@@ -79,7 +80,7 @@ class FileSlice:
 
 
 def origin(label: str, rows: Array) -> Columns:
-    """The columns that say where steps were read. `label` is like `a.json, line`."""
+    """The columns that record each step's file and row number. `label` is like `a.json, line`."""
     files = pa.DictionaryArray.from_arrays(np.zeros(len(rows), np.int32), [label], safe=False)
     return {column_names.FILE: files, column_names.ROW: rows.astype(np.int64, copy=False)}
 

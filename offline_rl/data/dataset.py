@@ -95,11 +95,14 @@ class Dataset:
 
     @functools.cached_property
     def _counts(self) -> list[Any]:
-        """The episodes of each partition, or None where that is not known yet."""
+        """The number of episodes in each partition, or None where that is not known yet."""
         return self._source.known_counts
 
     def _block_of(self, position: int) -> Episodes:
-        """Reads only the partitions that it cannot count past, and those only up to the episode."""
+        """The episode at `position`, as a block of one.
+
+        An earlier partition is read only if its number of episodes is not yet known.
+        """
         source = self._source
         left = position + len(self) if position < 0 else position
         for number, partition in enumerate(source.partitions if left >= 0 else ()):
@@ -197,7 +200,7 @@ class Dataset:
         TFRecord shards.
         """
         source = self._source
-        # Our own files keep a question about ends for the jobs that it affects.
+        # Our Parquet files store an open question about ends, so it need not be answered to write.
         source.stop_if_in_doubt((*OF_EPISODES, "rewards") if format == "parquet" else EVERY_DOUBT)
         if source.shares:
             warn("Files hold no weights, so each episode of the mix is written once.")
@@ -238,7 +241,7 @@ class Dataset:
         return [np.concatenate([empty, *partition]) for partition in blocks]
 
     def _select(self, counts: list[int], kept: Array, what: str) -> "Dataset":
-        """`kept` marks the episodes of all partitions, and `counts` are those of each."""
+        """The episodes that the mask `kept` marks. `counts` is the number in each partition."""
         if not kept.any():
             raise UserError(f"No episode is left in {what} of {self._source.description}.")
         bounds = cols.offsets_of(np.array(counts))

@@ -62,7 +62,11 @@ def mapped(source: Source, edit: Edit) -> Source:
 
 
 def _reading_after(edit: Edit, source: Source) -> Reading:
-    """A policy can take an observation by its source columns' names only if that stays as it is."""
+    """The source's reading, less the roles of the observation columns that `edit` changes.
+
+    Only the first result is looked at. A policy can take an observation by its source columns'
+    names only if the edit leaves that observation as it is.
+    """
     reading = source.reading
     for episode in source.sample:
         before = column_names.flatten("obs", episode.obs)
@@ -126,7 +130,10 @@ def _cameras(block: Episodes, number: int, episode: Episode) -> dict[str, _Camer
 
 
 def _still_video(cameras: Mapping[str, _Camera], result: Episode) -> dict[str, VideoFrames]:
-    """The cameras whose frames were at most trimmed, so that they can be written as video."""
+    """The cameras that the edit left unchanged or only trimmed, as `VideoFrames` again.
+
+    That lets them be written as video, and not as arrays of pixels.
+    """
     kept = {}
     for name, rows in column_names.flatten("obs", result.obs).items():
         if name not in cameras or not np.may_share_memory(rows, cameras[name].pixels):
@@ -140,7 +147,7 @@ def _still_video(cameras: Mapping[str, _Camera], result: Episode) -> dict[str, V
 
 
 def _results(edit: Edit, episode: Episode) -> list[Episode]:
-    """Those with no step are left out, as when trimming leaves nothing."""
+    """Calls `edit` and returns its episodes as a list, leaving out those with no steps."""
     try:
         result = edit(episode)
         is_several = isinstance(result, Iterable) and not isinstance(result, dict | np.ndarray)

@@ -18,7 +18,7 @@ from offline_rl.data.shifting import shifted
 
 
 def apply_options(block: Episodes, options: ReadOptions) -> Iterator[Episodes | ReadWarning]:
-    """Warnings for the episodes that are left out, and then the rest, if any."""
+    """Yields a warning for the episodes that are left out, then a block of the rest, if any."""
     if options.shift:
         block = shifted(block, options.shift, keeps_steps=options.acting is not None)
     if not block.lengths.all():
@@ -56,7 +56,7 @@ def _truncate_at_limit(block: Episodes, time_limit: int) -> Episodes:
 
 
 def _faults_by_episode(block: Episodes, fills: bool) -> dict[int, str]:
-    """For each bad episode: its first broken image, or value that is not finite."""
+    """By each bad episode's position: a message about a broken image or non-finite value in it."""
     faults: dict[int, str] = {}
     for name, column in block.columns.items():
         if name.startswith("@"):

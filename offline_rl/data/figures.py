@@ -1,4 +1,4 @@
-"""Figures for each episode, and which episodes stand out by them."""
+"""Summary statistics of each episode, and which episodes are outliers by them."""
 
 import functools
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from offline_rl.data.source import Source
 
 # A step is idle if everything changes by less than this share of its usual change.
 _IDLE_CHANGE = 0.02
-# A sensor's rests count if it changes in this share of all steps. One that lasts a whole episode
-# counts if it changes in this share of all episodes.
+# A sensor that does not change counts as frozen only if it usually does change: in this share of
+# all steps or, when it is constant for a whole episode, in this share of all episodes.
 _LIVELY = 0.75
 _FEWEST_EPISODES = 8
 # For each figure that is judged: what to call an episode with a low one and a high one; what is
@@ -28,20 +28,25 @@ _JUDGED = {
     "jerk": (None, "jerky", 1e-3, 2.0),
     "action_scale": ("small actions", "large actions", 1e-3, 1.5),
 }
-# In standard deviations of the logarithms, as told by their median absolute deviation.
+# An outlier's logarithm is this many standard deviations from the median. The standard deviation is
+# estimated from the median absolute deviation.
 _FAR = 3.5
 
 
 class _Usual(NamedTuple):
-    """For each channel: a number of an observation or an action, or a whole picture or label."""
+    """Totals over the dataset, which each episode is compared with.
+
+    A channel is one component of a float observation or action, or the whole of any other column.
+    """
 
     episodes: int
     steps: int
-    # The sum of its absolute changes, and the steps and episodes in which it changes at all.
+    # Each `[channels]`: the sum of the absolute changes from step to step, and the numbers of steps
+    # and of episodes in which the channel changes at all.
     change: Array
     changes: Array
     episodes_changed: Array
-    # The sum of the squares of each continuous action's numbers.
+    # The sum of squares of each component of the continuous actions.
     action_squares: Array
 
     def plus(self, other: "_Usual") -> "_Usual":
@@ -49,7 +54,7 @@ class _Usual(NamedTuple):
 
 
 def of_episodes(source: Source) -> Columns:
-    """A row an episode. `stands_out` has the reasons why one does, or is empty."""
+    """A table with one row an episode. `stands_out` says why it is an outlier, or is empty."""
     request = source.request(frozenset(["obs", "action", "reward"]))
     usual = functools.reduce(_Usual.plus, source.map(_usual, request))
     table = cols.concat_all(list(source.map(functools.partial(_figures, usual), request)))
@@ -76,7 +81,7 @@ def _changes(block: Episodes, role: str) -> Array:
 
 
 def _amounts(block: Episodes) -> Array:
-    """`[steps, numbers]`: the continuous actions, of which there may be none."""
+    """`[steps, components]`: the continuous actions, which may have no components."""
     names = [
         name for name in column_names.under("action", block.specs) if block.specs[name].is_float
     ]
@@ -124,7 +129,7 @@ def _figures(usual: _Usual, block: Episodes) -> Columns:
     }
     if not amounts.size:
         return table | dict.fromkeys(["jerk", "action_scale"], np.full(len(block), np.nan))
-    # Each number counts in units of its own usual size.
+    # Each component is divided by its typical size over the dataset.
     sizes = np.sqrt(usual.action_squares / (usual.steps + 1))
     amounts = amounts / np.where(sizes > 0, sizes, 1)
     moves = np.diff(amounts, axis=0, prepend=amounts[:1]) * is_later[:, None]
@@ -147,7 +152,10 @@ def _reasons(table: Columns) -> Array:
 
 
 def _outliers(table: Columns) -> Iterator[tuple[int, str]]:
-    """Medians are not moved by a minority of bad episodes, as means would be."""
+    """Yields each outlier's position and the reason.
+
+    It compares with medians, which a minority of bad episodes cannot move.
+    """
     for name, (if_low, if_high, floor, least_factor) in _JUDGED.items():
         logs = np.log(table[name] + floor)
         deviations = logs - np.median(logs)

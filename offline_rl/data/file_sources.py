@@ -17,7 +17,7 @@ from offline_rl.data.source import Contents, Source
 from offline_rl.data.storage.files import File
 from offline_rl.execution.engines import Engine
 
-# The engine for this many bytes of files.
+# Chooses an engine, given the size of the files in bytes.
 EngineChoice = Callable[[int], Engine]
 
 
@@ -34,7 +34,7 @@ def open_files(
         source = Source.of_slices(slices, options, engine_for(size), description)
         if folders:
             return _as_prepared(source, folders, options)
-        # What a user's own format gives depends on its code.
+        # The output of a user's own format depends on its code, so it is not cached.
         if any(each.format in registry.added_names() for each in slices):
             key = None
     source.files = files

@@ -35,7 +35,7 @@ def steps_of(block: Episodes, reading: Reading) -> dict[str, Any]:
 def components(
     name: str, rows: Array, reading: Reading, taken: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """A column for each number of a vector. They have the names that the source gave them."""
+    """A column for each component of `rows`, under the source's own names where those are known."""
     ours = name.replace("/", ".")
     if rows.ndim > 2 or rows[0].size > _MOST_COMPONENTS:
         return {ours: list(rows)}

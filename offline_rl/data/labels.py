@@ -30,7 +30,8 @@ UNKNOWN = -1
 TEXT = "str"
 # The most labels of an observation, and of an action that is not said to be discrete.
 MOST_LABELS = 1024
-# Whole numbers are ids once their range is this many times their count, and not small anyway.
+# Integer actions are ids if their range is at least `_SPARSITY` times the number of distinct
+# values, and at least `_SMALL_RANGE`.
 _SPARSITY = 4
 _SMALL_RANGE = 64
 _LABELS_SHOWN = 8
@@ -111,7 +112,7 @@ Labels = dict[str, Vocabulary]
 def labelled_columns(
     stats: DatasetStats, specs: Mapping[str, Spec], declared: Spaces, action_space: str = "auto"
 ) -> list[str]:
-    """All text, and the actions whose numbers only name a choice."""
+    """The columns to encode as labels: all text, and actions that are ids or one-hot vectors."""
     names = text_columns(specs)
     # A mask has an entry for every number, so the numbers have to stay as they are.
     has_mask = any(name.endswith("action_mask") for name in specs)
@@ -140,7 +141,8 @@ def _are_ids(name: str, stats: DatasetStats, spec: Spec) -> bool:
     if counts is None or not is_whole or len(counts) > MOST_LABELS:
         return False
     if spec.is_float:
-        # A table stores ids as floats if one is missing. Amounts would seldom repeat so.
+        # A table stores ids as floats if one is missing. Real quantities would seldom be a few
+        # large whole numbers that keep repeating.
         return bool(
             low[0] >= 0 and high[0] >= 256 and len(counts) <= min(_SMALL_RANGE, stats.steps / 3)
         )
@@ -186,7 +188,10 @@ def fit(
 
 
 def _with_one_spelling(counts: collections.Counter[str]) -> collections.Counter[str]:
-    """Counts `Call` and `call ` as the commonest of them. In codes like `Bxc3`, case matters."""
+    """Merges spellings such as `Call` and `call ` into the commonest one.
+
+    Case is ignored only in plain words, since it matters in codes such as `Bxc3`.
+    """
     merged: collections.Counter[str] = collections.Counter()
     spellings: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
@@ -230,7 +235,8 @@ class LabelCoder:
     labels: Labels
     # Text that a policy takes as numbers, such as actions `yes` and `no` for 1 and 0.
     as_numbers: tuple[str, ...] = ()
-    # Marks the episodes that are left out if they take an unknown action. Others are refused.
+    # Gives a mask of the episodes that may be dropped if they take an unknown action. In any other
+    # episode, an unknown action is an error.
     may_drop: Callable[[Episodes], Array] | None = None
     # Off while it is not yet known which episodes are held out.
     checks_actions: bool = True

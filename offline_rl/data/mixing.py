@@ -87,7 +87,7 @@ def _read_uniform(
 
 
 def _numbered(source: Source, first: int) -> Source:
-    """Marks each step with its part of the mixture, which lasts through preparing."""
+    """Adds a column with the index of each step's dataset in the mix. Prepared shards keep it."""
     wrap = functools.partial(_with_part, first)
     return source.wrapped(wrap, key=source.key and key_of(source.key, "part", first), shares=())
 

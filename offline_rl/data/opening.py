@@ -206,7 +206,10 @@ def _find_files(paths: list[PathLike], shards: Any, filesystem: Any) -> list[fil
 
 
 def _with_distinct_names(found: Iterable[files.File]) -> list[files.File]:
-    """Numbers the addresses that differ only in their query, since rows know their file by name."""
+    """Adds ` (2)`, ` (3)` to repeated names, as of URLs that differ only in their query.
+
+    Rows refer to their file by name, so names have to be unique.
+    """
     seen: collections.Counter[str] = collections.Counter()
     named = []
     for file in found:

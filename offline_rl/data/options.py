@@ -47,7 +47,7 @@ class Acting(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The user's options, as `read` documents them, and what the pass at hand needs."""
+    """The user's options, as `read` documents them, and the settings of the current pass."""
 
     columns: ColumnChoices = dataclasses.field(default_factory=dict)
     kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -75,15 +75,15 @@ class ReadOptions:
     # How prepared shards are read. None unpacks them, as users see them.
     packing: Packing | None = None
     acting: Acting | None = None
-    # The options, and the columns in `kinds`, that come from a run and not from the user. Those may
-    # be for another kind of file, and are no mistake where they change nothing.
+    # The options, and the columns in `kinds`, that were restored from a saved run and not given by
+    # the user. They may be meant for another format, so it is no error if they do not apply.
     recalled: frozenset[str] = frozenset()
     recalled_kinds: frozenset[str] = frozenset()
     # Whether this is the first pass, which gathers evidence on the reading.
     is_indexing: bool = False
     # Whether that pass indexes every row on its own, so that repeated rows can be compared.
     row_by_row: bool = False
-    # Whether records of several steps are cut from a log anywhere, and so are not episodes.
+    # Whether a record of several steps is an arbitrary cut of a log, and not a whole episode.
     records_are_chunks: bool = False
     # Columns whose name suggests a role that their values do not fit.
     roleless: frozenset[str] = frozenset()

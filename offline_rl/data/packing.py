@@ -32,7 +32,7 @@ class PartBlock(NamedTuple):
 
 
 class PartEnd(NamedTuple):
-    """How many blocks and episodes a partition has, and what reading it found."""
+    """Ends a partition: its numbers of blocks and episodes, and the warnings from reading it."""
 
     part: int
     blocks: int

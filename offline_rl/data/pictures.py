@@ -30,13 +30,17 @@ _ADVICE = (
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """Where the paths in a table lead. None of them can reach a file outside it."""
+    """The folder that a table's picture paths are relative to. A path cannot climb out of it."""
 
     storage: Storage
     path: str
 
     def read(self, cell: str) -> bytes:
-        """A PNG or JPEG file. A path from another machine counts from where it matches here."""
+        """The picture that a cell names or holds in base64, as the bytes of a PNG or JPEG file.
+
+        The path may be from another machine, so its leading folders are dropped one by one until
+        the rest names a file in this folder.
+        """
         if match := BASE64_PICTURE.match(cell):
             return base64.b64decode(cell[len(match["header"] or "") :])
         parts = [part for part in re.split(r"[/\\]", cell.strip()) if part not in ("", ".")]
@@ -48,7 +52,7 @@ class Folder:
 
 
 def from_own_path(cell: str) -> bytes:
-    """For a path in the user's own table or call, which may lead anywhere on this machine."""
+    """Reads a picture that the user's own table or call names, anywhere on this machine."""
     if BASE64_PICTURE.match(cell):
         return Folder(LOCAL, "").read(cell)
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(cell.strip())))

@@ -52,11 +52,13 @@ class Answer:
 
 @dataclasses.dataclass(frozen=True)
 class Question:
+    """An ambiguity in the data, and the options of `read` that would resolve it."""
+
     doubt: Doubt
     place: str
     problem: str
     answers: tuple[Answer, ...]
-    # The same when the same question comes up again, under other options.
+    # Identifies the question, to tell whether it comes up again under other options.
     topic: str = ""
     # Whether the data shows that the first answer is the right one.
     is_settled: bool = False

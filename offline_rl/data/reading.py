@@ -56,7 +56,7 @@ class Reading:
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The rules that end an episode, as phrases that complete "An episode ends".
     ends: tuple[str, ...] = ()
-    # What the data settled, and what it left open.
+    # What was inferred from the data, in words for the user, and what is still ambiguous.
     decisions: tuple[str, ...] = ()
     questions: tuple[Question, ...] = ()
     # Columns that are named like a role that their values do not fit.
@@ -150,7 +150,7 @@ def check_same_order(expected: Reading, found: Reading) -> None:
 
 
 def _first_of_each_doubt(questions: Iterable[Question]) -> tuple[Question, ...]:
-    """A later one may only follow from the first."""
+    """Keeps the first question of each doubt, since later ones may be mere consequences of it."""
     by_doubt: dict[str, Question] = {}
     for question in questions:
         by_doubt.setdefault(question.doubt, question)

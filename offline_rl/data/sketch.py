@@ -1,4 +1,4 @@
-"""`EpisodeSketch`: hashes of a run's training episodes, by which to know them again."""
+"""`EpisodeSketch`: hashes of a run's training episodes, to recognise them in other data."""
 
 import base64
 import dataclasses
@@ -24,9 +24,10 @@ class EpisodeSketch:
     """
 
     hashes: Array
-    # In a small problem, episodes are alike by chance, and only their ids tell them apart.
+    # Whether the hashes include the episodes' ids. In a small environment, different episodes have
+    # equal contents by chance, and only their ids tell them apart.
     by_id: bool
-    # Otherwise, nothing is known of an episode whose hash is above these.
+    # Whether no hash was dropped. If one was, nothing is known of hashes above the largest kept.
     is_whole: bool
 
     @staticmethod
@@ -40,12 +41,15 @@ class EpisodeSketch:
         return EpisodeSketch(kept, earlier.by_id, earlier.is_whole and len(kept) == len(joined))
 
     def may_hold(self, table: Columns) -> Array:
-        """Marks the episodes that may be sketched ones: none, if chance explains the matches."""
+        """A mask of the episodes in `table` that may be in the sketch.
+
+        It is all false if there are no more matches than chance would give.
+        """
         hashes = _hashes(table, self.by_id)
         is_match, is_known = np.isin(hashes, self.hashes), self._is_known(hashes)
         known = max(1, is_known.sum())
         if self.by_id:
-            # With other episodes' ids, any match is one by chance.
+            # Count the matches when each episode has its neighbour's id. All are by chance.
             shuffled = _hashes({**table, "id": np.roll(table["id"], 1)}, by_id=True)
             by_chance = np.isin(shuffled, self.hashes).sum() + 2.5 * np.sqrt(known)
         else:

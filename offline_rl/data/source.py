@@ -59,7 +59,7 @@ class Contents(NamedTuple):
     reading: Reading = Reading()
     # Whether the partitions use files that only this node has.
     reads_here: bool = False
-    # Each partition's episodes, where that is known without reading it. Empty if none is.
+    # The number of episodes in each partition, where known without reading it. Empty if none is.
     counts: Sequence[int | None] = ()
 
     @staticmethod
@@ -109,7 +109,7 @@ class Source:
     shares: tuple[float, ...] = ()
     # The folders, if all of the data is prepared shards with one schema.
     prepared: tuple[PreparedFolder, ...] = ()
-    # Known without reading, as from the cache.
+    # Set where they are known without reading the data, for example from the cache.
     known_example: Episodes | None = None
     known_reading: Reading | None = None
     known_size: DataSize | None = None
@@ -150,7 +150,7 @@ class Source:
 
     @property
     def known_counts(self) -> list[int | None]:
-        """For each partition: its episodes, or None if only reading it tells."""
+        """The number of episodes in each partition, or None where it has to be read to tell."""
         return list(self._contents.counts) or [None] * len(self.partitions)
 
     @property
@@ -164,12 +164,12 @@ class Source:
 
     @property
     def content_key(self) -> str | None:
-        """The cache key, unless the files name pictures, which may change while they do not."""
+        """The cache key, or None if the tables name picture files, which the key does not cover."""
         names_pictures = PICTURE in self.reading.kinds.values() and not self.prepared
         return None if names_pictures else self.key
 
     def stop_if_in_doubt(self, doubts: Collection[Doubt]) -> None:
-        """Raises if the data leaves a question open that a job with these doubts depends on."""
+        """Raises a `DataError` if the data has an open question with one of these doubts."""
         stop_at_first(self.reading.questions, doubts)
 
     @property
@@ -184,7 +184,7 @@ class Source:
 
     @property
     def reading_engine(self) -> Engine:
-        """The engine, held to this node if only that has the files."""
+        """The engine, restricted to this node if the partitions use files that only it has."""
         return self.engine.replace(reads_here=self.engine.reads_here or self._contents.reads_here)
 
     def limit_to(self, budget: Budget, may_use_disk: bool = False) -> None:
@@ -246,7 +246,7 @@ class Source:
         self, function: Callable[[Episodes], Any] | None, request: ReadRequest
     ) -> Iterator[tuple[int, Any]]:
         """As `map`, with the number of each result's partition."""
-        # This refuses data with no steps.
+        # Getting the schema raises if the data has no steps.
         schema = self.schema
         tasks = [
             functools.partial(_numbered_blocks, number, partition, request, schema)
@@ -259,7 +259,7 @@ class Source:
             else:
                 yield number, result
         if not self.engine.in_process:
-            # Another node can only tell that a file's size has changed.
+            # Workers on other nodes notice only a change of size, so check the files here too.
             self.check_files()
         self.warnings.report_skipped()
 

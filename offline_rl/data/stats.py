@@ -21,7 +21,7 @@ _TOTALS = ("length", "return", "terminated", "truncated", "lacks_final_obs")
 # A float column holds choices only if they are whole numbers that are smaller than this.
 _MOST_FLOAT_CHOICES = 256
 _TABLES_MERGED_AT_ONCE = 64
-# The parts, their join, and what sorting it takes.
+# The table of episodes is in memory as its parts, as their concatenation, and while being sorted.
 _TABLE_COPIES = 3
 _LABELLED = ("obs", "action")
 # A column's different values are counted until there are more than this.
@@ -94,7 +94,7 @@ class DatasetStats:
 
     @staticmethod
     def of(block: Episodes, spaces: Spaces, fills: bool = False) -> "DatasetStats":
-        """`fills` says that an observation may be missing."""
+        """The statistics of one block. With `fills`, missing observation values are no fault."""
         stats = DatasetStats(_episode_table(block), block.ordered, DataSize.of(block))
         for name, column in block.columns.items():
             if isinstance(column, np.ndarray) and not name.startswith("@"):
@@ -150,7 +150,10 @@ class DatasetStats:
         return int(self.table[name].sum())
 
     def inferred_space(self, name: str, shape: tuple[int, ...], dtype: str) -> Space:
-        """Whole numbers are choices. In a float column, only if it is one small number a step."""
+        """An action's space, from the range of its values.
+
+        Whole numbers give a discrete space. In a float column, they must also be small scalars.
+        """
         low, high, is_whole = self.ranges[name]
         first_choice = np.minimum(low, 0)
         is_discrete = is_whole and (high - first_choice).max() < limits.DISCRETE_CHOICES
@@ -201,7 +204,7 @@ class DatasetStats:
 
 
 def _text_counts(block: Episodes, name: str) -> collections.Counter[Any]:
-    """How many rows have each text. A final observation that repeats its last step's is no row."""
+    """How many rows have each text. A final observation equal to the one before is not counted."""
     column = block.columns[name]
     is_counted = np.ones(len(column), bool)
     if column_names.root(name) == "obs":
@@ -272,9 +275,10 @@ def _episode_table(block: Episodes) -> Columns:
 
 
 def _task_hashes(block: Episodes) -> Array:
-    """For each episode, a hash of the whole numbers that stay the same in its observation vectors.
+    """For each episode, a hash of the observation's components that are constant whole numbers.
 
-    A task's id or one-hot code does. Three steps stand for the episode.
+    A task's id or one-hot code is such a component. Only the first, middle and last observations
+    are compared.
     """
     first, last = block.obs_offsets[:-1], block.obs_offsets[1:] - 1
     parts = [np.zeros(len(block), np.uint64)]

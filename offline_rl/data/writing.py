@@ -67,7 +67,7 @@ def write(
 def _write_shards(
     writer: Format, shards: Iterable[Shard], storage: Storage, folder: str
 ) -> dict[str, str]:
-    """Gives each file's final name, which may hold the number of shards."""
+    """Writes the files, and maps each one's name to its final name, which may hold their count."""
     storage.make_folder(folder)
     names = []
 

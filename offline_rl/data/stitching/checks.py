@@ -1,4 +1,4 @@
-"""Tests the steps that a reading links: their observations, their ids and their order."""
+"""Checks the linked episodes' observations, ids and order, and asks about what looks wrong."""
 
 import unicodedata
 
@@ -18,12 +18,16 @@ from offline_rl.data.stitching.linking import Links
 from offline_rl.data.stitching.ordering import same
 from offline_rl.data.tables import roles, scalars
 
-# These may only say who served a customer, or which variant was shown.
+# Columns with these names may just record who served a customer or which variant was shown, and
+# need not mean that each value has episodes of its own.
 _NAMES_OF_STAFF = ("agent", "agent_id", "policy_id")
 
 
 def check_observation(links: Links, found: Findings) -> None:
-    """A policy that sees the action or its reward scores well, and has learned nothing."""
+    """Asks if the observation holds the step's own action or reward.
+
+    A policy that is trained on such a leak scores well offline, but has learned nothing.
+    """
     index = found.index
     by_role = index.reading.roles
     observed = {name: by_role[name] for name in column_names.under("obs", by_role)}
@@ -48,7 +52,10 @@ def check_observation(links: Links, found: Findings) -> None:
 
 
 def check_spelling(links: Links, found: Findings) -> None:
-    """Are two ids one name? A key such as `aB3` differs from `Ab3`, so the user has to say."""
+    """Asks if two episode ids differ only in spelling, as `Bob` and `bob.` do.
+
+    Keys such as `aB3` and `Ab3` are truly different, so the user has to say.
+    """
     index = found.index
     sources = index.reading.roles.get("episode_id", ())
     if index.ids.dtype.kind != "U" or any(source in index.reading.kinds for source in sources):
@@ -71,7 +78,7 @@ def check_spelling(links: Links, found: Findings) -> None:
 
 
 def check_agents(links: Links, found: Findings) -> None:
-    """Does each agent really have episodes of its own?"""
+    """Asks if an agent or policy column splits episodes, with no other evidence that it should."""
     index, segments = found.index, links.segments
     splits = same(segments, "id") & ~same(segments, "actor")
     opens = np.append(True, ~same(segments, "trajectory"))
@@ -93,7 +100,7 @@ def check_agents(links: Links, found: Findings) -> None:
 
 
 def check_chain(links: Links, found: Findings) -> None:
-    """Does each step lead to the next?"""
+    """Asks if, within an episode, a step's `next_obs` is not the following step's `obs`."""
     index = found.index
     breaks = links.joined & links.chain_breaks & ~links.segments["is_final"][1:]
     if not breaks.any():
@@ -110,7 +117,7 @@ def check_chain(links: Links, found: Findings) -> None:
 
 
 def check_single_steps(links: Links, found: Findings) -> None:
-    """If every episode is one step, does something show that the rows follow each other?"""
+    """Asks if each row became an episode, although the rows seem to follow each other."""
     index, segments = found.index, links.segments
     if links.lengths.max() > 1 or links.rows < FEWEST or segments["ended"].all():
         return

@@ -18,7 +18,7 @@ from offline_rl.data.tables import roles
 
 
 def check_time_limit(links: Links, found: Findings) -> None:
-    """Is a flag that may mean either a termination, or a time limit?"""
+    """Asks if a flag that is read as a termination seems to mark a time limit."""
     index, options = found.index, found.options
     terminated, ended = links.any_in_episode("terminated"), links.any_in_episode("ended")
     steps = links.steps
@@ -40,7 +40,7 @@ def check_time_limit(links: Links, found: Findings) -> None:
         problem = f"'{source}' is set only after {limit} steps, and never at an earlier end"
         found.ask("limit", "ends", place, problem, answers, is_settled=options.time_limit == limit)
         return
-    # Gymnasium's own word, and the user's, are taken at face value.
+    # A column with Gymnasium's name, or one that the user chose as `terminated`, is trusted.
     is_plain = roles.plain(source).endswith(("terminated", "terminateds", "terminations"))
     if is_plain or found.is_chosen("terminated") or options.time_limit == limit:
         return
@@ -70,7 +70,11 @@ def _piles_up(lengths: Array, limit: int) -> bool:
 
 
 def stops_early(links: Links, found: Findings) -> Array:
-    """The episodes whose rows stop for good before the log does, or else before the longest one."""
+    """`[episodes]`: whether each one stops before the log does, with no later rows to continue it.
+
+    Time is the step index or a clock column. With neither, its length is compared with the longest
+    episode's.
+    """
     segments = links.segments
     is_last_of_id = np.append(~links.may_join, True)[links.lasts]
     clocks = [hint for hint in found.hints("clock") if hint.is_plain]
@@ -92,7 +96,7 @@ def stops_early(links: Links, found: Findings) -> Array:
 
 
 def check_unmarked_ends(links: Links, found: Findings) -> None:
-    """With no end flag, does an episode that stops early still go on?"""
+    """With no end flags, asks whether episodes that stop early terminated or were only cut off."""
     index = found.index
     has_flags = index.source(*roles.FLAGS, "discount")
     if has_flags or "reward" not in index.schema or found.options.ends != "auto":
@@ -121,7 +125,7 @@ def check_unmarked_ends(links: Links, found: Findings) -> None:
 
 
 def _check_one_long_episode(links: Links, found: Findings) -> None:
-    """It may as well be many decisions that have nothing to do with each other."""
+    """Asks if nothing marks any episode, since the rows may be independent one-step decisions."""
     index = found.index
     is_marked = index.has_ids or index.has_t or links.has_chain or links.segments["is_final"].any()
     is_confirmed = index.options.episode_ids != "auto" or index.slices[0].format == "arrays"

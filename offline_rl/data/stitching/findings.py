@@ -1,4 +1,4 @@
-"""`Findings`: what the checks of one reading of the tables have to say."""
+"""`Findings`: the questions and decisions that the checks collect while tables are stitched."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -37,19 +37,22 @@ class Findings:
         answers: Sequence[Answer],
         is_settled: bool = False,
     ) -> None:
-        """Answers need only be likely, since each is tried before it is offered or taken."""
+        """Adds a question. Its answers need only be likely, since each is tried before it is used.
+
+        `is_settled` says that the first answer can be taken without asking the user.
+        """
         self.questions.append(Question(doubt, place, problem, tuple(answers), topic, is_settled))
 
     def is_chosen(self, role: str) -> bool:
         return role in self.options.columns
 
     def hints(self, *roles: str) -> list[Hint]:
-        """The watched columns whose names suggest one of these roles, the plainest first."""
+        """The hints whose names suggest one of these roles, those with clear names first."""
         found = [hint for hint in hints.among(self.index.segments) if hint.role in roles]
         return sorted(found, key=lambda hint: not hint.is_plain)
 
     def as_ids(self) -> list[Answer]:
-        """For each column that may tell episodes apart, the answer that it does."""
+        """An answer for each hint that may be an episode or environment id, which reads it so."""
         return [self.as_id(hint) for hint in self.hints("env_id", "episode_id")]
 
     def as_id(self, hint: Hint) -> Answer:
@@ -68,15 +71,17 @@ class Findings:
         return Answer("the next row's obs is the right one", ignoring.options)
 
     def as_orders(self) -> list[Answer]:
-        """For each column that may give the order of the steps, the answer that it does."""
+        """An answer for each hint that may be a step counter or a clock, which sorts by it."""
         return [as_order(hint) for hint in self.hints("t", "clock")]
 
 
 def named(meaning: str, role: str, *sources: str) -> Answer:
+    """An answer that gives these source columns the role."""
     return Answer(meaning, {"columns": {role: sources[0] if len(sources) == 1 else list(sources)}})
 
 
 def unused(*sources: str) -> Answer:
+    """An answer that takes any role away from these source columns."""
     names = [name.removeprefix("-") for name in sources]
     return named(f"{abridged(list(map(repr, names)), 3)} means something else", UNUSED, *names)
 

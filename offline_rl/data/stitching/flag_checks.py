@@ -1,4 +1,4 @@
-"""Tests the flags that part episodes against the ids, the index and the next observations."""
+"""Checks start and end flags against the episode ids, the step index and the next observations."""
 
 from typing import NamedTuple
 
@@ -21,13 +21,13 @@ from offline_rl.data.stitching.suspect_rows import DROP
 
 
 class _Flag(NamedTuple):
-    """A column that parts episodes. Its arrays have an entry between each segment and the next."""
+    """A start or end flag. Its arrays are `[segments - 1]`, one entry for each adjacent pair."""
 
     role: str
     source: str
     # The share of all rows in which it is set.
     share: float
-    # Where the other columns show an episode going on, and of those, where the flag parts it.
+    # The pairs that the other columns put in one episode, and those of them that the flag splits.
     goes_on: Array
     conflicts: Array
     place: str
@@ -46,7 +46,7 @@ class _Flag(NamedTuple):
 
 
 def check_flags(links: Links, found: Findings) -> None:
-    """Does a flag part rows that seem to be one episode?"""
+    """Asks if a flag splits rows that the other columns put in one episode."""
     flag = _flag(links, found)
     if flag is None or not flag.conflicts.any():
         return
@@ -99,14 +99,18 @@ def _flag_role(links: Links, found: Findings) -> str | None:
 
 
 def _is_set_within_episodes(flag: _Flag, links: Links) -> bool:
-    """Whether it parts every two rows that belong together, as a flag like `alive` would."""
+    """Whether it splits every two rows that belong together, as an inverted flag would."""
     leaves_some_joined = links.row_pairs(flag.goes_on & ~flag.conflicts)
     is_always_set = links.segments["ended"].all()
     return bool(flag.conflicts.sum() > 1 and not leaves_some_joined and not is_always_set)
 
 
 def _check_against_ids(flag: _Flag, links: Links, found: Findings) -> None:
-    """A customer or a machine may have many episodes, but an episode's own id may not."""
+    """Asks about an id whose rows continue after the flag has ended its episode.
+
+    An id that the user chose may be a customer's or a machine's, and have many episodes. It is
+    questioned only if the step index runs on, or the flag's pattern is odd.
+    """
     ended, is_one_row = links.segments["ended"], links.segments["length"] == 1
     is_on_first_rows = is_one_row[:-1][flag.conflicts].all() and not ended[-1]
     stays_set = (ended & is_one_row)[1:][flag.conflicts].all()

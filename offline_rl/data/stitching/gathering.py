@@ -93,7 +93,10 @@ def _filler(empty: Column, rows: int) -> Column:
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeGatherer:
-    """Consecutive episodes from number `first` on, and the slices that hold their rows."""
+    """Reads slices, and yields the consecutive episodes from number `first` on, in order.
+
+    `episodes` has a record of the dtype `EPISODE` for each.
+    """
 
     slices: Sequence[TaggedSlice]
     first: int
@@ -119,7 +122,7 @@ class EpisodeGatherer:
             waiting = missing[complete:] > 0
             complete += int(waiting.argmax()) if waiting.any() else len(waiting)
             ready_rows = int(rows_before[complete] - rows_before[given])
-            # Waiting until half of the rows can go keeps the copying linear.
+            # Yielding only once half of the held rows are ready keeps the total copying linear.
             if ready_rows and 2 * ready_rows >= held_rows:
                 ready, rest = _split(cols.concat_all(held), self.first + complete, ready_rows)
                 yield self.finish(ready, given, complete)

@@ -63,10 +63,10 @@ class TableReader:
 class SliceIndex:
     """What the first pass learns of one slice."""
 
-    # For each block.
+    # One entry for each block.
     segments: list[Columns] = dataclasses.field(default_factory=list)
     stretches: list[Array] = dataclasses.field(default_factory=list)
-    # Such as `a.json, line`.
+    # Where rows were read, such as `a.json, line`. A segment's `label` is an index into these.
     labels: list[str] = dataclasses.field(default_factory=list)
     # Each distinct set of columns, with no rows, by the place where it first appears.
     schemas: dict[str, Columns] = dataclasses.field(default_factory=dict)
@@ -77,7 +77,7 @@ class SliceIndex:
     # Whether an end flag is set inside a record. Then records are chunks of a log, not episodes.
     ends_inside_a_record: bool = False
     segment_count: int = 0
-    # Of the steps, and of their index.
+    # The sizes in memory of the steps, and of their index.
     nbytes: int = 0
     index_bytes: int = 0
 
@@ -94,10 +94,11 @@ class TableIndex:
     reading: Reading
     # The columns that all the data has, with no rows, in the types that hold every block's values.
     schema: Columns
-    # In the order of the files. Besides those of `segments.cut`: the `file`, the `number` of the
-    # segment as it was indexed, and how many bad records `skips` before it. An `id` is its rank.
+    # One row a segment, in the order of the files. It has the columns of `segments.cut`, and also
+    # `file`, `number` (its position when indexed) and `skips` (the bad records skipped before it).
+    # Its `id` is an index into `ids`.
     segments: Columns
-    # By rank.
+    # The distinct episode ids, sorted.
     ids: Array
     labels: list[str]
     tally: Tally
@@ -237,7 +238,10 @@ def _add_block(part: SliceIndex, steps: Columns, options: ReadOptions) -> None:
 
 
 def _unlike_the_action(steps: Columns, readings: Sequence[Reading]) -> dict[tuple[str, str], int]:
-    """For each observed column that is named after the action: in how many rows it differs."""
+    """For each observation column named after the action: the rows in which the two differ.
+
+    A count of 0 suggests that the action has leaked into the observation.
+    """
     found = Reading.merge(readings[-2:]).roles
     if "action" not in found or "action" not in steps:
         return {}

@@ -59,7 +59,7 @@ class KeptBlocks:
 
 
 class BlockKeeper:
-    """Takes the blocks of one slice after another. What finds no room is read again later."""
+    """Stores each slice's blocks in turn. A slice that does not fit is read again later."""
 
     def __init__(self, budget: Budget = _NO_ROOM, in_process: bool = True) -> None:
         share = min(_MOST_IN_MEMORY, int(_SHARE_OF_BUDGET * budget.nbytes))

@@ -25,12 +25,12 @@ _NAMED_AS_PART = re.compile(r"(^|[/_-])(part|chunk|shard)[_-]?\d[^/]*$")
 
 @dataclasses.dataclass
 class Links:
-    """Segments in their order. The arrays here are for each pair of neighbours."""
+    """Sorted segments, and which adjacent ones are in one episode. Masks are `[segments - 1]`."""
 
     segments: Columns
-    # Whether the ids, the flags and the index let the pair be one episode.
+    # Whether the ids, the flags and the step index allow the pair to be in one episode.
     may_join: Array
-    # Whether it is.
+    # Whether the pair is in one episode, once gaps, files and `next_obs` are considered too.
     joined: Array
     # Whether `t` counts the steps one by one.
     counts_steps: bool = False
@@ -41,7 +41,7 @@ class Links:
 
     @functools.cached_property
     def chain_breaks(self) -> Array:
-        """Whether the first one's `next_obs` is not the second one's `obs`."""
+        """For each pair: whether the first has a `next_obs` that is not the second's `obs`."""
         differs = self.segments["next_obs"][:-1] != self.segments["first_obs"][1:]
         return np.asarray(self.segments["has_next"][:-1] & differs)
 
@@ -54,16 +54,17 @@ class Links:
         return int(self.segments["length"].sum(dtype=np.int64))
 
     def row_pairs(self, where: Array) -> int:
-        """The pairs of rows within segments, and between those that `where` marks."""
+        """Counts the adjacent pairs of rows within segments, and the pairs that `where` marks."""
         return self.rows - len(self.segments["length"]) + int(where.sum())
 
     @property
     def has_chain(self) -> bool:
-        """Whether `next_obs` bears out nearly all steps."""
+        """Whether the data has `next_obs`, and it is the next `obs` in over 90% of the steps."""
         breaks = (self.may_join & self.chain_breaks).sum()
         return bool(self.segments["has_next"].any() and 10 * breaks < self.row_pairs(self.may_join))
 
-    # Those below are for each episode, and hold once `joined` is settled.
+    # The arrays below have an entry for each episode, and are valid once `joined` is final.
+    # `firsts` and `lasts` are the positions of each episode's first and last segment.
 
     @functools.cached_property
     def firsts(self) -> Array:
@@ -75,7 +76,7 @@ class Links:
 
     @functools.cached_property
     def lengths(self) -> Array:
-        """In rows."""
+        """Each episode's number of rows, including a final row that has no action."""
         return np.add.reduceat(self.segments["length"], self.firsts, dtype=np.int64)
 
     @property
@@ -91,7 +92,7 @@ class Links:
 
 
 def link(segments: Columns, found: Findings) -> Links:
-    """`segments` are in their order."""
+    """Decides which adjacent segments are in one episode. They must already be sorted."""
     is_over = segments["ended"] | segments["is_final"]
     may_join = same(segments, "trajectory") & ~is_over[:-1] & ~segments["starts"][1:]
     links = Links(segments, may_join, may_join)
@@ -108,6 +109,7 @@ def link(segments: Columns, found: Findings) -> Links:
 
 
 def _join_by_step(links: Links, found: Findings) -> None:
+    """Joins segments where `t` moves forwards, and cuts episodes at gaps in a regular `t`."""
     index, segments = found.index, links.segments
     advance = ordering.advances(segments)
     is_clock = ordering.is_clock(index)
@@ -146,6 +148,10 @@ def _join_by_step(links: Links, found: Findings) -> None:
 
 
 def _join_by_position(links: Links, found: Findings) -> None:
+    """With no `t`, joins segments in the order of their rows, as far as `next_obs` agrees.
+
+    If `next_obs` mostly disagrees, the rows are taken as transitions in no order.
+    """
     index, segments = found.index, links.segments
     breaks = links.may_join & links.chain_breaks
     if breaks.sum() > max(7, links.row_pairs(links.may_join | links.chain_holds) / 2):
@@ -188,7 +194,7 @@ def _goes_on_across_files(links: Links, unproven: Array, found: Findings) -> boo
         if not are_parts:
             found.decisions.append("no file has an end inside it, so each is one episode")
             return False
-        # Logs of their own would each stop anywhere, and the last one too.
+        # Separate logs would each stop in mid-episode, and so would the last of them.
         if is_over[-1]:
             found.decisions.append(
                 "the files are parts of one log, whose episodes go on in the next"

@@ -20,7 +20,7 @@ _SHORTEST_SURE_COPY = 3
 
 
 def by_trajectory(segments: Columns, per_file: bool) -> Columns:
-    """Adds each one's `trajectory`, and sorts by it. Within one, they keep their order."""
+    """Sorts the segments by trajectory, stably, and numbers those in a column `trajectory`."""
     keys = [segments[name] for name in ("actor", "id", *(["file"] if per_file else []))]
     order = np.lexsort(keys)
     changes = np.any([np.diff(key[order]) != 0 for key in keys], axis=0)
@@ -38,7 +38,7 @@ def advances(segments: Columns) -> Array:
 
 
 def is_clock(index: TableIndex) -> bool:
-    """Whether `t` tells the time, so that two steps may share a value, or else counts the steps."""
+    """Whether `t` is a time or a sort key, which two steps may share, and not a step counter."""
     kind = index.reading.kinds.get(index.source("t").partition(",")[0].removeprefix("-"))
     is_whole = (index.segments["t"] % 1 == 0).all()
     return "order_by" in index.reading.roles or is_time(kind) or (kind != INDEX and not is_whole)
@@ -112,7 +112,11 @@ def _goes_back(segments: Columns) -> Array:
 
 
 def _copied_steps(segments: Columns, in_order: Columns, found: Findings) -> Array:
-    """Rows that were logged twice running, or all of an id's repeated steps if none differs."""
+    """A mask of the segments that are exact copies of a step.
+
+    If all of an id's repeated steps agree, any repeat counts. Otherwise only a row that directly
+    follows its original does. Comparing needs one-row segments, so it may ask for a finer index.
+    """
     repeats = _goes_back(in_order)
     is_comparable = same(in_order, "length") | (in_order["ended"][1:] & in_order["ended"][:-1])
     differs = ~same(in_order, "first_obs") | (is_comparable & ~same(in_order, "content"))
@@ -120,7 +124,7 @@ def _copied_steps(segments: Columns, in_order: Columns, found: Findings) -> Arra
     if not found.index.has_ids or (repeats & same(in_order, "t") & differs).any():
         compared = segments
         repeats = same(segments, "trajectory") & same(segments, "file") & (advances(segments) == 0)
-        # Alike episodes of one step are no copies, and nor are alike steps of one day.
+        # Equal one-step episodes are not copies, and nor are equal steps with the same clock time.
         repeats &= ~(segments["ended"][:-1] & (segments["t"][1:] == segments["t"].min()))
         repeats &= not is_clock(found.index)
     if (repeats & (compared["length"][1:] + compared["length"][:-1] > 2)).any():
@@ -148,8 +152,9 @@ def without_copied_episodes(segments: Columns, found: Findings) -> Columns:
     first_obs = segments["first_obs"][first]
     hashes = mix(ids, first_obs, t)
 
-    # An export that was made while an episode went on has only its start. Where episodes start
-    # alike, or some that do turn out otherwise, that proves nothing.
+    # A log that was exported in mid-episode has only that episode's start, so a piece is a copy of
+    # the longest one with the same id and first step. If first observations repeat a lot, or whole
+    # pieces with one start differ later, only exact copies count.
     longest_first = np.lexsort((-lengths, hashes))
     _, opens, group = np.unique(hashes[longest_first], return_index=True, return_inverse=True)
     longest = longest_first[opens][group][np.argsort(longest_first)]

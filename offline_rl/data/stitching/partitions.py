@@ -36,7 +36,8 @@ _GATHERING_COPIES = 3
 # Scattered rows are sorted into files of the larger of these sizes that the budget allows.
 _SMALL_BUCKET_BYTES = 2**24
 _LARGE_BUCKET_BYTES = 2**26
-# Scattered rows make one partition up to the first size of files, and else one for each second.
+# Scattered rows make one partition if their files take up to `_SINGLE_PARTITION_BYTES`, and
+# otherwise one for every `_PARTITION_BYTES`.
 _SINGLE_PARTITION_BYTES = 2**28
 _PARTITION_BYTES = 2**26
 
@@ -90,7 +91,7 @@ def _may_drop_episodes(options: ReadOptions) -> bool:
 
 
 def _counts(stitched: Stitched, extents: list[int]) -> list[int | None]:
-    """The extents, unless shaping may cut episodes or leave some out."""
+    """Each partition's number of episodes, or None if shaping may still cut or drop episodes."""
     gatherer = stitched.gatherer
     if gatherer is None:
         return []
@@ -101,7 +102,11 @@ def _counts(stitched: Stitched, extents: list[int]) -> list[int | None]:
 
 
 def _unanswered(whole_episodes: FileSlice, options: ReadOptions) -> Reading:
-    """Data that we wrote keeps the questions of its source. Only options about ends still apply."""
+    """A slice's reading, with the questions that are still open under these options.
+
+    Files that we wrote keep their source's questions. Only those about ends can still be answered,
+    with `ends` or `time_limit`.
+    """
     reading = whole_episodes.reading
     if not reading.questions:
         return reading
@@ -166,7 +171,7 @@ def _even_starts(everything: EpisodeGatherer, count: int) -> Array:
 
 
 def _most_rows_waiting(everything: EpisodeGatherer) -> int:
-    """How many rows wait for an earlier episode to end, at worst, if all are read in order."""
+    """The most rows held at once, waiting for their episode or an earlier one to be complete."""
     # One more, for the rows that are left out.
     ends = np.zeros(len(everything.episodes) + 1, np.int64)
     rows_read = 0

@@ -23,9 +23,11 @@ from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import hints, roles
 from offline_rl.data.tables.hints import Hint
 
-# Neighbouring rows of one segment, and where in it they start. Most segments are one stretch.
+# A stretch is a run of adjacent rows in a file that belong to one segment, from `position` in that
+# segment on. Most segments are one stretch.
 STRETCH = np.dtype([("length", "i4"), ("segment", "i4"), ("position", "i4")])
-# What loggers fill an action with where there is none. An index has its position here, from 1.
+# The placeholder actions that loggers write where there is none. The index stores a placeholder as
+# its position in this tuple plus 1, and any other action as 0.
 DUMMIES = (0, -1)
 # With fewer changes of trajectory in a block, sorting its rows by trajectory saves nothing.
 _FEWEST_TURNS = 1024
@@ -55,14 +57,16 @@ class Trend(NamedTuple):
 
 @dataclasses.dataclass
 class Tally:
-    """What is counted over all rows, and so cannot be told from the ends of segments."""
+    """Counts over all rows. The index cannot give these, as it keeps only each segment's ends."""
 
-    # Rows, by what they have: `no reward`; a number of `DUMMIES` as the action; or `repeats` of the
-    # row before, with the clock that says so.
+    # Counts of rows. The keys are `"no reward"`; 1 or 2, for an action in `DUMMIES`; `("repeats",
+    # hint)`, for a copy of the row before with the same value of that hint; and `("unlike the
+    # action", source)`, for rows in which that observed column is not the action.
     rows: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
-    # Within segments.
+    # How each hint changes between adjacent rows within segments.
     trends: dict[Hint, Trend] = dataclasses.field(default_factory=dict)
-    # For `action` and `reward`: up to two different values that the second step of a segment has.
+    # For `action` and `reward`: the hashes of up to two different values seen in the second step of
+    # a segment. They show whether that value varies at all.
     seconds: dict[str, set[int]] = dataclasses.field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
@@ -74,9 +78,10 @@ class Tally:
 
 
 def cut(steps: Columns, options: ReadOptions, by_record: bool) -> tuple[Columns, Array, Tally]:
-    """The block's segments, in the order of their first rows; its stretches; and its tally.
+    """Cuts a block into segments, and returns those, its stretches and its tally.
 
-    `by_record` makes each record of several steps an episode.
+    The segments are a table with one row each, in the order of their first rows. `by_record` makes
+    each record of several steps an episode.
     """
     ended = steps["terminated"] | steps["truncated"]
     if by_record:
@@ -127,7 +132,7 @@ def cut(steps: Columns, options: ReadOptions, by_record: bool) -> tuple[Columns,
 
 
 def _ends_of_segments(steps: Columns, first: Array, last: Array) -> Columns:
-    """What linking needs to know of the segments from rows `first` to rows `last`."""
+    """What linking needs to know of each segment. `first` and `last` are their rows in `steps`."""
     segments = {
         "length": (last - first + 1).astype(np.int32),
         # Where its first row was read: an index into the labels, and the number that follows.
@@ -150,7 +155,7 @@ def _ends_of_segments(steps: Columns, first: Array, last: Array) -> Columns:
     if "t" in steps:
         segments["t"] = steps["t"][first].astype(np.float64)
     for hint, values in hints.among(steps).items():
-        # Each has its first and its last value.
+        # `[segments, 2]`: the hint's value in each segment's first and last row.
         segments[hint.key] = np.column_stack([values[first], values[last]])
     return segments
 
@@ -177,7 +182,7 @@ def _stretches(order: Array, lengths: Array, numbers: Array) -> Array:
 
 
 def _follows(steps: Columns) -> Array:
-    """For each row but the last: whether everything says that the next row is its next step."""
+    """`[rows - 1]`: whether the flags, ids, `t` and `next_obs` all put the next row one step on."""
     is_final = steps[IS_FINAL]
     follows = ~(steps["@ended"][:-1] | is_final[:-1] | is_final[1:] | steps["episode_start"][1:])
     follows &= np.diff(steps[FILE].indices.to_numpy()) == 0
@@ -216,7 +221,7 @@ def _blank_rows(steps: Columns, has_no_outcome: Array) -> Array:
     is_blank = np.zeros_like(has_no_outcome)
     if not all(isinstance(column, np.ndarray) for column in columns):
         return is_blank
-    # One number alone may well be 0.
+    # One or two numbers may really be 0, so a blank row needs more zeros than that.
     if sum(column[0].size for column in columns) > 2:
         is_blank[_all_equal(columns, np.flatnonzero(has_no_outcome), 0)] = True
     finals = np.flatnonzero(steps[IS_FINAL])
@@ -253,7 +258,7 @@ def _at_edge_of_long_record(goes_on: Array) -> Array:
 
 
 def _hashes(steps: Columns, role: str, rows: Array | slice = slice(None)) -> Array:
-    """A hash of a role's columns in these rows. A row with no action has no outcome either."""
+    """A hash of a role's columns in each of these rows. A row with no action has action hash 0."""
     hashes = np.zeros(len(steps[ROW][rows]), np.uint64)
     for name in sorted(column_names.under(role, steps)):
         hashes = 31 * hashes + cols.fingerprint(cols.take(steps[name], rows))

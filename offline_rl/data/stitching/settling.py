@@ -1,4 +1,4 @@
-"""Takes the answers that the data settles, and tries the others before they are offered."""
+"""Applies the answers that the data proves, and tries out the others before offering them."""
 
 import dataclasses
 import itertools
@@ -84,7 +84,8 @@ def read_tables(
         _check_chosen_kinds(options, stitched)
     del index
 
-    # A question with a narrower doubt may only follow from one with a wider.
+    # Keep a question only if its doubt is wider than those before it. Otherwise it may be a mere
+    # consequence of one of them.
     questions: list[Question] = []
     for question in stitched.questions:
         rank = EVERY_DOUBT.index(question.doubt)
@@ -95,6 +96,7 @@ def read_tables(
 
 
 def _with_tried_answers(question: Question, stitched: Stitched, tables: _Tables) -> Question:
+    """The question with only the answers that resolve it, each with what reading then gives."""
     sizes = itertools.accumulate(part.nbytes for part in stitched.index.parts)
     count = 1 + sum(size < _TRIAL_BYTES for size in sizes)
     sample = _Tables(tables.slices[:count], tables.engine, BlockKeeper(), _TRIAL_BYTES)

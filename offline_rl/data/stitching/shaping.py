@@ -20,7 +20,7 @@ EPISODE = np.dtype(
         # Its id, where the data has none. The pieces of one that is cut take the numbers after it.
         ("number", "i8"),
         ("drops_first_row", "?"),
-        # With no end flag, it is truncated: it reaches the end of the log.
+        # Under `ends="terminated"`: it reaches the end of the log, and so is truncated.
         ("goes_on", "?"),
     ]
 )
@@ -38,9 +38,9 @@ class Shaper:
     ordered: bool = True
     # Whether each episode's last row is only its final observation, although it has an action.
     has_final_rows: bool = False
-    # Leaves a final observation's row as a step, for a late reward to be moved from.
+    # Whether a final observation's row stays a step, so that `shift` can move its late values.
     keeps_final_rows: bool = False
-    # Adds that row's reward to the last step's.
+    # Whether the reward in a final observation's row is added to the last step's.
     keeps_final_rewards: bool = True
     # The time limit to cut episodes at, where the data does not mark it.
     cut_at: int | None = None

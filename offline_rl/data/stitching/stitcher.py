@@ -29,6 +29,8 @@ from offline_rl.data.tables import roles
 
 @dataclasses.dataclass
 class Stitched:
+    """The result of `stitch`: how to gather the episodes, and the questions that are open."""
+
     index: TableIndex
     options: ReadOptions
     reading: Reading
@@ -105,7 +107,7 @@ def stitch(index: TableIndex, options: ReadOptions) -> Stitched:
 
 
 def _check(links: Links, found: Findings, cut_at: int | None) -> None:
-    """Adds questions, in the order in which one may explain the next."""
+    """Runs the checks. A question that may be the cause of others comes before them."""
     of_linking, found.questions = found.questions, []
     checks.check_observation(links, found)
     unused_columns.check_order(links, found)
@@ -124,7 +126,10 @@ def _check(links: Links, found: Findings, cut_at: int | None) -> None:
 
 
 def _unmarked_limit(links: Links, found: Findings) -> int | None:
-    """The time limit, if episodes go past it and nothing in the data says that they do."""
+    """The `time_limit` to cut episodes at, or None if they are not to be cut.
+
+    They are cut if some are too long, and no ids, restarting `t` or final rows mark their ends.
+    """
     index, limit = found.index, found.options.time_limit
     if limit is None or not links.ordered:
         return None
@@ -153,7 +158,10 @@ def _first_steps(links: Links) -> Array | int:
 
 
 def _tagged_slices(index: TableIndex, links: Links, numbers: Array) -> list[TaggedSlice]:
-    """`numbers` are those of the episodes. A segment that is left out has episode -1."""
+    """The slices, with each segment's episode number and its first row's position in that episode.
+
+    `numbers` has each linked episode's number. A segment that is left out gets episode -1.
+    """
     group = cols.offsets_of(~links.joined)
     rows_before = cols.offsets_of(links.segments["length"])
     episode = np.full(len(index.segments["number"]), -1)

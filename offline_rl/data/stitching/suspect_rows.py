@@ -43,7 +43,8 @@ def without_padding(segments: Columns, found: Findings) -> Columns:
     if choice == "auto" and run_lengths[run[is_tail]].max() < 10 * longest_elsewhere:
         return segments
 
-    # Zeros are surely no steps after an episode's end, or in numbers at the end of a file.
+    # Blank rows are surely padding after an episode's end, or if there are several of them and they
+    # end a file or the data has no ids.
     starts = np.flatnonzero(is_tail & (np.diff(run, prepend=-1) != 0))
     has_left = segments["has_next"] & (segments["next_obs"] != np.roll(segments["first_obs"], -1))
     last_of_file = np.zeros(segments["file"].max() + 1, int)
@@ -62,9 +63,9 @@ def without_padding(segments: Columns, found: Findings) -> Columns:
 
 
 def across_resets(links: Links, found: Findings) -> Array:
-    """The episodes whose first row to leave out, as a vector environment's step across a reset.
+    """`[episodes]`: whether to drop the first row, as a vector environment's autoreset step.
 
-    That step starts from the final observation of the episode before, and has no reward.
+    That false step starts from the final observation of the episode before, and has no reward.
     """
     first = {name: links.segments[name][links.firsts] for name in ("actor", "number", "first_obs")}
     is_unpaid = ~links.segments["first_is_paid"][links.firsts]
@@ -128,7 +129,7 @@ def check_alignment(links: Links, found: Findings) -> None:
     is_unpaid = has_rewards and not segments["first_is_paid"][links.firsts].any()
     first_dummy = segments["first_dummy"][links.firsts]
     place = index.place(segments)
-    # Values that go only by the step's number, as a counter does, say nothing of their alignment.
+    # Values that depend only on the step's number, such as a counter, say nothing of alignment.
     varies = {role: len(values) != 1 for role, values in index.tally.seconds.items()}
     # Nor do rewards that come only once, at the end.
     is_unpaid = is_unpaid and links.steps.sum() - _rows_with("no reward", links, found) > len(
@@ -163,7 +164,10 @@ def check_alignment(links: Links, found: Findings) -> None:
 
 
 def _dummy_value(dummies: Array, links: Links, found: Findings) -> int | None:
-    """The dummy action that one row of each episode has, if few other rows have it."""
+    """The placeholder action that all of `dummies` are, if few other rows have it, or else None.
+
+    `dummies` is `[episodes]`: the code in `DUMMIES` of each one's first action, or of its last.
+    """
     count = len(dummies)
     # One number may well be 0 by chance.
     is_vector = getattr(found.index.schema.get("action"), "ndim", 1) > 1
@@ -175,13 +179,13 @@ def _dummy_value(dummies: Array, links: Links, found: Findings) -> int | None:
 
 
 def _is_unlikely(count: int, links: Links, found: Findings) -> bool:
-    """Whether `count` rows would hardly all lack a reward by chance, going by the other rows."""
+    """Whether it is unlikely that `count` rows all have no reward, given how many others do not."""
     share = (_rows_with("no reward", links, found) - count + 1) / (links.rows - count + 2)
     return bool(share < 0.5 and share**count < _CHANCE)
 
 
 def _rows_with(tallied: str | int, links: Links, found: Findings) -> int:
-    """A count of the tally, which leaves out blank rows, with those of them that are steps."""
+    """A count from the tally, plus the blank rows that were kept as steps, which it leaves out."""
     blank = links.segments["length"][links.segments["is_blank"]].sum()
     return int(found.index.tally.rows[tallied] + blank * (tallied in ("no reward", 1)))
 

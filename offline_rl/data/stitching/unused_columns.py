@@ -27,11 +27,12 @@ _FEWEST_FALLS = 5
 
 
 def check_order(links: Links, found: Findings) -> None:
-    """Do the rows go forwards in time?"""
+    """Asks if an unused clock or counter shows rows that are repeated, reversed or shuffled."""
     index = found.index
     trends = {hint: _trend(hint, links, found) for hint in found.hints("clock", "t")}
     for hint, trend in trends.items() if index.has_ids and not index.has_t else ():
-        # Rows that share a time are copies if all of them do. As the order, it leaves them out.
+        # If every row with the time of the row before also repeats that row, they are copies.
+        # Reading this column as the order then drops them.
         ties = trend.pairs - trend.changes
         if not trend.falls and index.tally.rows["repeats", hint] >= max(1, ties):
             problem = f"some rows repeat the one before, '{hint.name}' and all"
@@ -40,7 +41,7 @@ def check_order(links: Links, found: Findings) -> None:
             )
     if index.has_t or found.options.time_limit == 1 or _order_is_borne_out(trends, links, found):
         return
-    # Dates that read either way round are in order if one way is.
+    # Dates whose day and month are ambiguous count as in order if either reading is.
     in_order = {hint.sources for hint, trend in trends.items() if not trend.falls}
     for hint, trend in trends.items():
         is_date = hint.kind != NUMBER
@@ -68,7 +69,7 @@ def check_order(links: Links, found: Findings) -> None:
 
 
 def _order_is_borne_out(trends: dict[Hint, Trend], links: Links, found: Findings) -> bool:
-    """By next observations, a clock that only rises, or end flags on the last rows of ids."""
+    """Whether `next_obs`, a rising clock, or end flags on each id's last row confirm the order."""
     if links.has_chain:
         return True
     if any(h.is_plain and 2 * t.rises > t.pairs and not t.falls for h, t in trends.items()):
@@ -80,7 +81,10 @@ def _order_is_borne_out(trends: dict[Hint, Trend], links: Links, found: Findings
 
 
 def _may_count_steps(hint: Hint, trend: Trend, links: Links) -> bool:
-    """A shuffled counter has whole numbers that never repeat. `time` may as well be a duration."""
+    """Whether the column may be a shuffled step counter: whole numbers that change in every row.
+
+    A column named `time` does not count, since it could be a duration.
+    """
     name = roles.plain(hint.name)
     is_named_so = (hint.is_plain and name != "time") or "index" in name or "unnamed" in name
     is_whole = (links.segments[hint.key] % 1 == 0).all()
@@ -88,7 +92,7 @@ def _may_count_steps(hint: Hint, trend: Trend, links: Links) -> bool:
 
 
 def check_boundaries(links: Links, found: Findings) -> None:
-    """Does an id, a counter or a flag mark ends where the reading has none?"""
+    """Asks if an unused id, counter or flag marks episode ends that the reading has missed."""
     for hint in found.hints("episode_id", "env_id"):
         _check_id(hint, links, found)
     for hint in found.hints("t"):
@@ -123,7 +127,7 @@ def _check_id(hint: Hint, links: Links, found: Findings) -> None:
 
 
 def _check_counter(hint: Hint, links: Links, found: Findings) -> None:
-    """A counter that rises, and now and then starts again."""
+    """Asks if an unused counter mostly rises, but starts again within an episode."""
     trend = _trend(hint, links, found)
     counts = trend.changes == trend.pairs and 0 < 2 * trend.falls <= trend.rises
     is_whole = (links.segments[hint.key] % 1 == 0).all()
@@ -154,7 +158,7 @@ def _check_flag(hint: Hint, links: Links, found: Findings) -> None:
 
 
 def _goes_on(links: Links) -> bool:
-    """Whether next observations, or an index that starts again, bear out the episodes as read."""
+    """Whether `next_obs`, or a step index that restarts, confirms the episodes as they are read."""
     if links.has_chain:
         return True
     starts = links.segments["t"][links.firsts] if links.counts_steps else ()
@@ -164,7 +168,10 @@ def _goes_on(links: Links) -> bool:
 def _trend(
     hint: Hint, links: Links, found: Findings, pairs: Array | None = None, within: bool = True
 ) -> Trend:
-    """How the column changes `within` segments, and in `pairs`: by default, within episodes."""
+    """How the hint changes between the adjacent segments that `pairs` marks.
+
+    By default those are the pairs in one episode. `within` adds the changes inside segments.
+    """
     if pairs is None:
         pairs = links.may_join & (links.joined | same(links.segments, "file"))
     values = links.segments[hint.key]

@@ -72,7 +72,7 @@ def _gaps(table: Table, source: str | list[str], count: int) -> Array:
 
 
 def keys(table: Table, options: ReadOptions, place: str) -> Columns:
-    """The columns that may identify a row: all with one value a row, but for the observations."""
+    """The columns that may identify a row: every scalar column that is not an observation."""
     left_out = observation_columns(table, options, place) | {roles.INDEX}
     found = {name: _as_arrow(column) for name, column in table.items() if name not in left_out}
     return {name: column for name, column in found.items() if column is not None}

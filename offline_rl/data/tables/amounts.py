@@ -11,7 +11,7 @@ _AMOUNT = re.compile(
     rf"(?P<before>{_SYMBOL}|{_CURRENCY_CODE})?(?P<gap>\s?)(?P<number>-?\d(?:[\d.,'\s]*\d)?)"
     rf"(?P<after>\s?(?:%|{_SYMBOL})|\s°?[^\W\d_]+(?:/[^\W\d_]+)?)?"
 )
-# By its decimal mark: a number whose thousands may be set apart.
+# For each decimal mark, the pattern of a number that may have thousands separators.
 _NUMBER = {
     ".": re.compile(r"-?(\d+|[1-9]\d{0,2}([,'\s]\d{3})+)(\.\d+)?"),
     ",": re.compile(r"-?(\d+|[1-9]\d{0,2}([.'\s]\d{3})+)(,\d+)?"),
@@ -29,7 +29,10 @@ class Amount(NamedTuple):
 
 
 def parse(text: str) -> Amount | None:
-    """It goes by this cell alone, so that a policy reads one row as training read all of them."""
+    """The number and unit in `text`, or None if it is no amount. A percentage is divided by 100.
+
+    It looks at this cell alone, so that a policy reads one row just as training read it.
+    """
     text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     # An accountant's ($5) and 5- are -5.
     negative = re.fullmatch(r"\((.*)\)|(.*\d)-", text)
@@ -52,7 +55,7 @@ def parse(text: str) -> Amount | None:
 
 
 def _usual_mark(match: re.Match[str]) -> str | None:
-    """For `1,200` or `1.200`, which read either way. How a currency is placed shows the locale."""
+    """Guesses the decimal mark of `1,200` or `1.200`, from where the currency symbol stands."""
     if re.search(_SYMBOL, match["after"] or "") or (match["before"] == "€" and match["gap"]):
         return ","
     return "." if match["before"] or "." in match["number"] else None

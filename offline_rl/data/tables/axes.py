@@ -26,7 +26,7 @@ _ROWS_COMPARED = 8
 
 
 def leading_shape(arrays: Arrays, sources: roles.Sources, options: ReadOptions) -> tuple[int, ...]:
-    """The two leading axes that a step has, or `()` for arrays with one row a step."""
+    """The sizes of the two axes that index the steps, or `()` for arrays with one row a step."""
 
     def shape_of(*names: str) -> tuple[int, ...]:
         found = [ours for name in names for ours in column_names.under(name, sources)]
@@ -39,7 +39,8 @@ def leading_shape(arrays: Arrays, sources: roles.Sources, options: ReadOptions) 
         return action[:2]
     if tuple(np.subtract(obs[:2], action[:2])) not in ((0, 0), (0, 1), (1, 0)):
         return ()
-    # A step has one reward and one flag. Without those, its observation and action are vectors.
+    # Rewards and flags are scalars, so their shape decides. Without them, go by the ranks of the
+    # observation and the action, taking a step's observation to be at least a vector.
     if marks := shape_of("reward", *roles.FLAGS):
         return action[:2] if marks[:2] == action[:2] and action[1] > 1 else ()
     is_long = action[1] > 1 and not shape_of("t", "episode_id")
@@ -97,7 +98,11 @@ def _flat(rows: Array) -> Array:
 def _time_axis(
     arrays: Arrays, load: Load, role_of: Mapping[str, str], shape: tuple[int, ...]
 ) -> int | None:
-    """Told by a final observation, by the end flags, or by observations that change little."""
+    """Which of the two leading axes is time, or None if nothing shows it.
+
+    It is the axis that has one more observation than actions, or whose last entries all have an end
+    flag, or along which the observations change much less.
+    """
     obs = next(arrays[name] for name in role_of if role_of[name] == "obs")
     for axis in (0, 1):
         if obs.shape[axis] == shape[axis] + 1 or shape[1 - axis] == 1:

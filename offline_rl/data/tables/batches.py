@@ -20,7 +20,7 @@ Record = Mapping[str, Any]
 def read_batch(
     record: Record, label: str, number: int, options: ReadOptions, opens: bool = False
 ) -> Iterator[Block]:
-    """Reads a record of several steps. One bad step spoils it all: `skip_bad` counts records."""
+    """Reads a record of several steps. If one step is bad, the whole record is a bad record."""
     place = f"{label} {number}"
     strict = options.replace(skip_bad=False)
     with parsing(place, "a batch of steps"):

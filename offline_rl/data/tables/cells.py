@@ -51,7 +51,7 @@ def has_leading_zeros(texts: pa.Array) -> bool:
 
 
 def has_marked_numbers(texts: pa.Array) -> bool:
-    """Whether some cell is a number with a decimal comma, or with its thousands apart."""
+    """Whether some cell is a number with a decimal comma or a thousands separator."""
     pattern = r"^[-+]?[\d.]*[,' \x{a0}\x{202f}]\d[\d.,' eE+-]*$"
     return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
 
@@ -70,7 +70,7 @@ def proven_marks(columns: Iterable[pa.Array]) -> set[str]:
 
 
 def may_be_thousands(texts: pa.Array) -> bool:
-    """Whether cells such as `1.200` stand beside others such as `950`."""
+    """Whether there are cells like both `1.200` and `950`, so the point may separate thousands."""
     patterns = (r"^-?\d{1,3}\.\d{3}$", r"^-?\d+$")
     return all(pc.any(pc.match_substring_regex(texts, each)).as_py() for each in patterns)
 
@@ -96,7 +96,7 @@ def _missing_words(texts: pa.Array) -> int:
 
 
 def _loses_digits(texts: pa.Array, floats: pa.Array, is_id: bool) -> bool:
-    """Floats would make some cells equal: very long numbers, and ids such as 1.1 and 1.10."""
+    """Whether floats could merge distinct cells: very long integers, or ids like 1.1 and 1.10."""
     are_long_integers = pc.all(pc.match_substring_regex(texts, r"^-?\d+$")).as_py()
     has_decimals = pc.any(pc.not_equal(floats, pc.floor(floats))).as_py()
     return bool(are_long_integers or (is_id and has_decimals))

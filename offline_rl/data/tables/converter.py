@@ -36,7 +36,7 @@ _LATE_REWARD_ADVICE = (
     "If it is an episode's first row, and each row has the reward that led to it, add --shift "
     "reward=late (shift=). Otherwise repair it, or leave it out with --skip-bad (skip_bad=True)."
 )
-# An order of several numbers, such as a year and a month, takes this many values of each later one.
+# Several order columns, such as a year and a month, are joined as digits of a number in this base.
 _ORDER_RADIX = 2**16
 
 
@@ -112,7 +112,7 @@ class Converter:
         return Reading(found, self.kinds, tuple(extras), self._left_out)
 
     def _columns_of(self, ours: str) -> dict[str, Any]:
-        """The source columns. Where final rows have no value, another row's stands in."""
+        """The source columns behind `ours`. Final rows with no value borrow another row's."""
         columns = {name: self._table[name] for name in roles.names_of(self.sources[ours])}
         if self._is_final.any() and not final_rows.have(ours):
             return dict(values.with_stand_ins(columns, ~self._is_final))
@@ -172,7 +172,10 @@ class Converter:
         return column
 
     def _rewards(self, source: str, raw: Any) -> Array:
-        """A row with no action may lack one, and so may an episode's first if rewards are late."""
+        """The rewards, with 0 for those that may be missing.
+
+        A row with no action may lack one, and so may an episode's first row if rewards are late.
+        """
         is_late = self._options.shift.get("reward") == "late"
         may_lack = is_late or self._is_final.any()
         lacks = final_rows.is_missing(raw, self._count) if may_lack else self._is_final
@@ -192,7 +195,7 @@ class Converter:
         if role == "discount":
             return not flags.ends_by_discount(self.sources) or flags.is_discount_factor(column)
         if role == "agent" and column.dtype.kind == "U":
-            # Ids that are text, and not numbers with decimals.
+            # `to_ids` also turns fractional numbers into text, and those are no agent ids.
             return not isinstance(values.to_columns(role, raw)[role], np.ndarray)
         return True
 
@@ -228,7 +231,10 @@ class Converter:
             raise BadRowError(error.row, error.problem, advice) from error
 
     def _sparse_flags(self, role: str, source: str, raw: Any, present: Array) -> Array:
-        """Flags that are logged only when set. Beside false ones, a missing one is a fault."""
+        """Reads a flag that is logged only when it is true, so that a missing value means false.
+
+        If the column also holds false values, a missing one is an error.
+        """
         is_set = self._scalar(role, source, values.with_stand_ins(raw, present))
         expected = present | self._is_final
         if not (is_set.all() or expected.all() or roles.plain(source) in roles.TIME_LIMIT_MARKS):
@@ -289,7 +295,10 @@ class Converter:
                 )
 
     def _hints(self) -> Columns:
-        """Columns that the user named are not watched, unless as part of the observation."""
+        """The hints for the first pass, from the unused and the observed columns.
+
+        A column that the user named is not watched, unless it is part of the observation.
+        """
         role_of = roles.roles_by_source(self.sources)
         unused = {
             name: raw

@@ -32,7 +32,7 @@ class FeatureReader:
         self._kinds_by_position: dict[tuple[str, int], str | None] = {}
 
     def settled_kind(self, *names: str) -> str | None:
-        """What the user or an earlier pass has settled, for a column with any of these names."""
+        """The kind that the user or an earlier pass fixed for any of these names, or None."""
         found = (self._settled.get(roles.plain(name)) for name in names)
         return next(filter(None, found), None)
 
@@ -66,7 +66,8 @@ class FeatureReader:
         self.sources |= {path: (name,) for path, name in zip(paths, names, strict=True)}
         columns = [column for _, _, column in leaves]
         if column_names.root(ours) != "action":
-            # A lone integer would pass for a Discrete observation, which in a vector it does not.
+            # An integer column on its own would be taken for a Discrete observation. As floats,
+            # these columns are treated as they would be within a vector.
             columns = list(map(_as_floats, columns))
         return dict(zip(paths, columns, strict=True))
 
@@ -82,7 +83,7 @@ class FeatureReader:
                 name = source + path.removeprefix(ours)
                 kind = self._kind(path, position, name, column)
                 converted = kinds.read_as(column, kind, name, keep_missing)
-                # Only floats can be missing when the policy acts.
+                # With `fill`, numbers become floats, so that a policy can be given NaN for them.
                 yield path, name, _as_floats(converted) if keep_missing else converted
         except BadRowError as error:
             can_fill = isinstance(error, values.MissingValueError) and role != "action"

@@ -31,7 +31,7 @@ def find(table: Mapping[str, Any], sources: roles.Sources, count: int) -> Array:
         no_action &= is_missing(action, count)
     if values.present_rows(actions[0]) is not None:
         return no_action
-    # A NaN may as well be a policy's fault, unless the reward is missing too.
+    # A NaN action may come from a faulty policy, so it counts only if the reward is missing too.
     rewards = table[roles.names_of(sources["reward"])[0]] if "reward" in sources else None
     return no_action & is_missing(rewards, count)
 

@@ -10,7 +10,8 @@ from offline_rl.core.columns import Columns
 from offline_rl.core.specs import Array
 
 _TIME_LIMIT_KEY = "TimeLimit.truncated"
-# A discount factor is 0 at an end, and otherwise at least this. A price's discount is less.
+# An RL discount factor is 0 at an end, and otherwise at least this. A `discount` column with
+# smaller values is taken to be something else, such as a discount on a price.
 _LOWEST_DISCOUNT = 0.8
 
 

@@ -47,7 +47,11 @@ def fragments(steps: Columns) -> Episodes:
 def _with_next_frames(
     frames: pa.Array, following: pa.Array, has_next: Array
 ) -> tuple[pa.Array, Array]:
-    """Each stack, and then the next stack's newest frame if its others are the same frames."""
+    """The frames to store, and the updated `has_next`, `[steps]`.
+
+    Each stack is followed by the newest frame of its next stack, if that stack is this one moved on
+    by one frame. Otherwise the step has no next observation.
+    """
     count = len(has_next)
     rows = np.arange(len(frames)).reshape(count, -1)
     same = pc.equal(frames.take(rows[:, 1:].ravel()), following.take(rows[:, :-1].ravel()))

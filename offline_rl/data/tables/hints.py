@@ -26,8 +26,8 @@ _NUMBERED = r"(_?(id|ids|idx|index|num|number|no|nr|count|key))?"
 _EPISODE = "ep|eps|episode|traj|trajectory|rollout|demo|session|game|run|match|chat|conversation"
 _PERSON = "user|customer|client|patient|subject|participant"
 _STEP = "step|frame|tick|turn|round|trial|seq|visit"
-# For the last part of a name, the first pattern that matches counts: the role that the name
-# suggests, and whether it plainly does.
+# Each entry is a pattern, the role that it suggests, and whether the name is clear evidence of that
+# role. The first pattern to match the last dotted part of a column's name is used.
 _NAMES = (
     (rf"(env|environment|worker|lane){_NUMBERED}", "env_id", True),
     (rf"({_EPISODE}|{_PERSON}){_NUMBERED}", "episode_id", True),
@@ -50,13 +50,13 @@ _SMALLEST_DATE = 190_000
 
 
 class Hint(NamedTuple):
-    """A column that is watched, or a date's and a time of day's."""
+    """A column that the first pass watches, or a date column and a time-of-day column together."""
 
     sources: tuple[str, ...]
     # `episode_id`, `env_id`, `t`, `clock`, `done`, `not done`, `truncated`, or `flag` for any other
     # column of zeros and ones.
     role: str
-    # Whether its name plainly says so.
+    # Whether its name is clear evidence of that role, as `session_id` is and `device` is not.
     is_plain: bool
     # For a clock: `number`, `time`, or the format that its text was read with.
     kind: str = NUMBER
@@ -72,6 +72,7 @@ class Hint(NamedTuple):
 
 
 def among(columns: Columns) -> dict[Hint, Array]:
+    """The hints in a block or an index, each with its values."""
     return {_hint_of(key): columns[key] for key in columns if is_hint(key)}
 
 
@@ -97,7 +98,7 @@ def suggested_by(name: str) -> tuple[str | None, bool]:
 
 
 def is_needed(ours: str, options: ReadOptions) -> bool:
-    """Whether a pass has to read this column. The first needs only roles, and what it watches."""
+    """Whether a pass has to read this column. The first pass needs only roles and hints."""
     if roles.has_role(ours) or ours in ("type", "info", "infos"):
         return True
     return suggested_by(ours)[0] is not None if options.is_indexing else options.wants(ours)
@@ -122,7 +123,7 @@ def watched(unused: Mapping[str, Any], observed: Mapping[str, Any]) -> Columns:
 
 
 def _values(hint: Hint, raw: Any) -> Iterator[tuple[Hint, Array]]:
-    """The column as numbers. Dates that read either way round come once for each."""
+    """The column as numbers. Dates whose day and month are ambiguous are yielded once each way."""
     if hint.role == "flag" and not _may_be_flags(raw):
         return
     is_flag = hint.role not in (*roles.IDS, "t", "clock")
@@ -144,7 +145,10 @@ def _values(hint: Hint, raw: Any) -> Iterator[tuple[Hint, Array]]:
 
 
 def _may_be_flags(raw: Any) -> bool:
-    """Goes by the type, since formats that can skip columns read only such ones."""
+    """Whether the column is boolean or integer.
+
+    Only the type is tested, since formats that can skip columns choose by type which ones to read.
+    """
     if isinstance(raw, list):
         return isinstance(raw[0], int)
     if isinstance(raw, np.ndarray):
@@ -163,7 +167,10 @@ def _hashed_ids(column: Column) -> Array:
 
 
 def _with_times_of_day(found: dict[Hint, Array]) -> dict[Hint, Array]:
-    """Adds a time of day to the dates beside it. Alone it starts again each day, and is dropped."""
+    """Adds a time-of-day column to each column of dates.
+
+    A time of day is dropped as a hint of its own, since it starts again each day.
+    """
     of_day = [hint for hint in found if hint.kind.startswith("%H")]
     joined = {}
     for hint, seconds in found.items():

@@ -125,7 +125,10 @@ def _are_flags(words: set[str]) -> bool:
 
 
 def _amounts(texts: list[str], words: int, is_action: bool) -> int:
-    """How many are amounts. `5 mg` is a label in an action, and beside other units or words."""
+    """How many of the texts count as numbers with a unit.
+
+    One like `5 mg` counts only in an observation, and only if all the texts have the same unit.
+    """
     found = list(filter(None, map(amounts.parse, texts)))
     are_all_alike = len(found) >= words and len({each.unit for each in found}) == 1
     return sum(not each.is_measure or (are_all_alike and not is_action) for each in found)

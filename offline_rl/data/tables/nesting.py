@@ -9,7 +9,7 @@ from offline_rl.data.options import ReadOptions
 from offline_rl.data.tables import batches, parts, roles
 from offline_rl.data.tables.batches import Record
 
-# What an episode may say once for all of its steps.
+# The roles that an episode's record may give once, for all the steps inside it.
 _INHERITED_ROLES = (*roles.IDS, *roles.FLAGS)
 
 

@@ -12,9 +12,10 @@ Table = Mapping[str, Any]
 
 
 def with_named_parts(table: Table, options: ReadOptions, is_record: bool = False) -> Table:
-    """Opens TorchRL's `next`, and the columns that the user named a part of, as in `obs.cash`.
+    """Splits nested columns into dotted ones: TorchRL's `next`, and any the user named a part of.
 
-    A record is one step, whose values are not columns.
+    Choosing `obs.cash` splits `obs`, for example. With `is_record`, `table` is one record, so only
+    its dict values are split.
     """
     chosen = [roles.plain(name) for name in roles.chosen_names(options)]
     if not chosen and "next" not in table:
@@ -33,7 +34,7 @@ def with_named_parts(table: Table, options: ReadOptions, is_record: bool = False
 def _must_open(name: str, chosen: list[str]) -> bool:
     if name == "next" or any(source.startswith(name + ".") for source in chosen):
         return True
-    # The next observation is opened as the observation is.
+    # The next observation is split wherever the observation is.
     for source in chosen:
         stem, *path = source.split(".")
         for depth in range(len(path)):

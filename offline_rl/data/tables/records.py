@@ -25,7 +25,7 @@ _DEMONSTRATIONS = "a record is several steps, by its shapes; if it is one, add a
 
 
 class NoStepsError(MalformedError):
-    """A record is sound, and has no steps anywhere in it."""
+    """A record is well formed, but has no steps anywhere in it."""
 
 
 class Content(enum.Enum):
@@ -33,7 +33,7 @@ class Content(enum.Enum):
 
     STEP = enum.auto()
     BATCH = enum.auto()
-    # A batch that only its shapes give away, since it has no reward, index or flag.
+    # A batch with no reward, step index or flag, which is recognised by its shapes alone.
     DEMONSTRATION = enum.auto()
     # Steps or batches, somewhere inside it.
     CONTAINER = enum.auto()
@@ -107,7 +107,10 @@ class Classifier:
 def read_records(
     records: Iterable[Numbered], label: str, options: ReadOptions, opens: bool = False
 ) -> Iterator[Block]:
-    """`opens` says that the records are a list of their own inside a container."""
+    """Reads numbered records as blocks of steps.
+
+    `opens` says that they are a list inside a container, and so start an episode.
+    """
     if options.to_steps is not None:
         numbers, rows = zip(*records, strict=True)
         table = pa.Table.from_struct_array(pa.array(rows))
@@ -168,7 +171,10 @@ def _read_container(record: Any, place: str, options: ReadOptions) -> Iterator[B
 
 
 def _with_inherited(records: Sequence[Record], inherited: Record) -> list[Record]:
-    """Adds the parents' values to each record, whose own win. Only the last gets an end flag."""
+    """Adds the parents' values to each record, unless it has its own.
+
+    An inherited end flag is set only in the last record.
+    """
     own_roles = {roles.role_named(name) for name in records[0]} - {None}
     last = {
         name: value for name, value in inherited.items() if roles.role_named(name) not in own_roles

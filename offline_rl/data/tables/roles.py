@@ -205,7 +205,7 @@ def canonical(chosen: Mapping[str, str | Sequence[str]]) -> ColumnChoices:
 _ROLE_BY_NAME = {name: role for role, names in USUAL_NAMES.items() for name in names}
 
 
-# A file with one batch a line asks the same request for every line.
+# Cached, since a file with one batch a line makes the same request for every line.
 @functools.lru_cache(256)
 def _resolve(request: _Request) -> Sources:
     found = [*request.found, *request.folder_keys]
@@ -241,7 +241,10 @@ def _resolve(request: _Request) -> Sources:
 
 
 def _chosen_sources(request: _Request, found: Sequence[str]) -> Sources:
-    """The user's choices. A column that is also said to be unused keeps no role but a feature's."""
+    """The sources that the user chose with `columns`.
+
+    A column that is also listed as unused loses its role, unless in the observation or the action.
+    """
     choices = {ours: theirs for ours, theirs in request.chosen if ours != UNUSED}
     named = {plain(name.removeprefix("-")) for each in choices.values() for name in names_of(each)}
     sources: Sources = {}
@@ -333,10 +336,10 @@ def _next_obs_like_obs(sources: Sources, free: Sequence[str]) -> Sources:
 
 
 def names_after(source: str) -> list[str]:
-    """What the next step's value of an observation column may be named."""
+    """The names that the `next_obs` counterpart of an observation column may have."""
     stem = re.match(rf"(?:{'|'.join(USUAL_NAMES['obs'])})(?![a-z])", source)
     if stem is None:
-        # On its own, `next_price` may as well be a forecast.
+        # `next_price` is not matched to `price`, since it could be a forecast.
         return [f"next.{source}"]
     return [pattern.format(stem[0]) + source[stem.end() :] for pattern in _NEXT_OBS_PATTERNS]
 

@@ -104,7 +104,8 @@ def _blocks(
     converter: Converter, label: str, rows: Array, options: ReadOptions, opens: bool
 ) -> Iterator[Block]:
     steps = converter.steps() | origin(label, rows)
-    # Ids may go on from one group to the next, if an index or the observations bear that out.
+    # An episode may continue from the previous group if it has an id, and a step index or next
+    # observations by which stitching can check that.
     may_go_on = "episode_id" in steps and ("t" in steps or steps[HAS_NEXT].any())
     opens = opens and not may_go_on and options.episode_ids != "global"
     if opens:

@@ -62,7 +62,7 @@ def to_seconds(column: pa.Array) -> Array:
 
 
 def find_format(texts: pa.Array) -> str | None:
-    """The one of `possible_formats`, or None for no times."""
+    """The texts' time format, or None if they are no times. Raises if several formats fit."""
     formats = possible_formats(texts)
     if len(formats) > 1:
         example = _without_missing(texts).drop_null()[0].as_py()

@@ -23,7 +23,7 @@ from offline_rl.core.video_frames import VideoFrames
 from offline_rl.data.tables import packed
 
 _ARROW = (pa.Array, pa.ChunkedArray)
-# A list of unlike things that is longer than this is a damaged array, and not a Tuple.
+# A list of mixed types or shapes that is longer than this is a damaged array, and not a Tuple.
 _LONGEST_TUPLE = 64
 # Hugging Face's `Image`.
 _IMAGE_FIELDS = {"bytes", "path"}
@@ -318,7 +318,7 @@ def _are_quoted_numbers(row: Any) -> bool:
 
 
 def _is_tuple_as_list(row: Any) -> bool:
-    """JSON writes a Tuple observation as a list of unlike things."""
+    """Whether this is a Tuple as JSON writes it: a list of dicts, texts or mixed shapes."""
     if not isinstance(row, list) or not 0 < len(row) <= _LONGEST_TUPLE:
         return False
     if isinstance(row[0], dict) or any(isinstance(item, str) for item in row):
