@@ -177,7 +177,7 @@ class CheckpointManifest(RunConfig):
 
 
 class AutoRecord(TypedDict):
-    """`auto.json`, as far as a stopped search needs it."""
+    """The keys of `auto.json` that are needed to resume a stopped search."""
 
     algorithm: Described
     read: _Read | _Mix | None

@@ -69,13 +69,13 @@ def upgraded(saved: Any) -> Any:
     if not run["settings"].get("steps") and not run["settings"].get("max_seconds"):
         run["settings"]["steps"] = _USUAL_STEPS
     run["data"] = _data(run["data"])
-    # It named one of two ways to sample, and now there is one.
+    # Version 1 had two ways to sample, and version 2 has one.
     run.pop("sampling", None)
     if "trained_on" in run:
         is_whole = len(run["trained_on"]["hashes"]) < _FULL_SKETCH_CHARACTERS
         run["trained_on"] = run["trained_on"] | {"is_whole": is_whole}
     if "cursors" in run:
-        # Each learner of a stream had its own. The furthest repeats no data.
+        # Each learner of a stream had its own cursor. Taking the furthest repeats no data.
         run["cursor"] = max(run.pop("cursors"), key=lambda each: each.get("pass", -1), default={})
     return run
 

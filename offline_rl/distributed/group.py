@@ -30,9 +30,9 @@ class LearnerGroup:
     on_device: int = 1
     # Whether a `torch.distributed` process group joins them.
     connected: bool = False
-    # A gloo group for all but tensors. The host waits there, with a timeout that is ours.
+    # A gloo group for flags and Python objects. Long waits happen here, clear of NCCL's timeout.
     host_group: Any = None
-    # The same, for the thread that feeds the data.
+    # A second such group, for the thread that feeds the data.
     feeding_group: Any = None
 
     @staticmethod

@@ -22,7 +22,7 @@ LOST_HOST = (
 )
 _LONGEST_SILENCE = datetime.timedelta(seconds=60)
 _BEAT_SECONDS = 1
-# How gloo and NCCL tell of a peer that is gone. Their other errors would only happen again.
+# gloo's and NCCL's messages for a peer that is gone. A restart would not cure their other errors.
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset)|broken pipe|read error|remote process exited|timed out|timeout",
     re.IGNORECASE,

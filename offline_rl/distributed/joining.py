@@ -40,7 +40,10 @@ def joined(
 
 @contextlib.contextmanager
 def _listening_towards(first_host: str | None) -> Iterator[None]:
-    """Left alone, gloo listens at the address of this host's name, which on Debian is loopback."""
+    """Has gloo listen on the interface that reaches `first_host`, if it would choose loopback.
+
+    By default it listens at the address of this host's name, which on Debian is loopback.
+    """
     interface = None
     if first_host and _INTERFACE not in os.environ and _has_loopback_name():
         interface = _interface_towards(first_host)
@@ -62,7 +65,7 @@ def _has_loopback_name() -> bool:
 
 
 def _interface_towards(host: str) -> str | None:
-    """The one that leads to `host`. If that name is loopback too, the first that is not."""
+    """The network interface that routes to `host`, or else the first that is not loopback."""
     by_address = {
         each.address: name
         for name, addresses in psutil.net_if_addrs().items()

@@ -40,7 +40,10 @@ def once_per_node(make: Callable[[], T], group: LearnerGroup) -> T:
 def each_once_per_node(
     group: LearnerGroup, values: Generator[T, None, None]
 ) -> Generator[T, None, None]:
-    """Only the node's first learner runs `values`, one ahead. All must ask for each in turn."""
+    """Yields `values` on every learner, though only each node's first learner computes them.
+
+    It computes one ahead, in the background. Every learner must take every value.
+    """
     return _shared(values, group, in_background)
 
 

@@ -163,7 +163,7 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
     backend = "nccl" if gpus == 1 else "gloo"
     # torch's usual rendezvous listens on every interface, so a private Ray uses a file.
     meeting_file = f"{scratch}/group" if ray_runtime.is_private() else None
-    # Restarts are ours to count.
+    # Ray Train must not retry, since `training/launching.py` restarts from the last checkpoint.
     failure_options: dict[str, Any] = {"controller_failure_limit": 0}
     if hasattr(ray.train.FailureConfig, "max_preemption_failures"):
         # After a drained node, Ray would start again from where this launch began.

@@ -61,7 +61,8 @@ class ResourceRequest:
     ) -> str | None:
         """Waits until the learners can be placed, or else says what is lacking.
 
-        Only time in which nothing is on its way counts against the patience.
+        `patience_seconds` counts only while the autoscaler is adding no nodes for them. With
+        `wait_for_resources`, it counts only once the autoscaler refuses on an idle cluster.
         """
         hopeful_at = began = told_at = time.monotonic()
         told = None
@@ -151,7 +152,7 @@ def _has_unusable_gpus() -> bool:
 
 
 def _gpus_per_learner(scaling: Scaling, use_gpus: bool | None, tell: Tell) -> float:
-    """Unless the user says, one wherever the cluster has GPUs or would add them."""
+    """The user's number, or else 1 if the cluster has GPUs or would add them, and 0 if not."""
     gpus = scaling.gpus_per_learner
     if gpus is None and use_gpus is not None:
         gpus = int(use_gpus)

@@ -70,7 +70,7 @@ def _call_for(op: Any, args: Any, kwargs: Any, outputs: list[Any]) -> Call | Non
     if name in _ALLOCATIONS or torch.Tag.inplace_view in op.tags:
         return None
     if name in _CONSTANTS:
-        # It may be changed in place afterwards.
+        # A later operation may change the constant in place, so each replay restores it.
         return functools.partial(outputs[0].copy_, outputs[0].clone())
     if op._schema.is_mutable:
         is_in_place = all(each.alias_info for each in op._schema.returns)

@@ -22,7 +22,7 @@ _CALLS: contextvars.ContextVar[list[tuple[nn.Module, Any, Any]]] = contextvars.C
 
 
 def forwards(networks: nn.Module) -> Forwards:
-    """A `forward` with a memory, for each large frozen part that several networks share."""
+    """A `forward` that caches results, for each large frozen part that several networks share."""
     encoders = own_encoders(networks)
     uses = collections.Counter(module for encoder in encoders for module in encoder.modules())
     shared = [
@@ -62,7 +62,7 @@ def _remembered(part: nn.Module, forward: Callable[..., Any], *args: Any, **kwar
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    """By value, since each network may prepare the same input anew, as by normalising it."""
+    """Compares tensors by value, since each network may compute its own copy of an input."""
     first_leaves, first_structure = tree_flatten(first)
     second_leaves, second_structure = tree_flatten(second)
     return first_structure == second_structure and all(map(_is_same, first_leaves, second_leaves))

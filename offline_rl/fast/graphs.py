@@ -43,8 +43,8 @@ class _CapturedContext(WatchedContext):
 class GraphReplayer(Replayer):
     """A `Replayer` whose recordings are CUDA graphs.
 
-    A branch's first update is an ordinary one, after which it is captured. Its second is made both
-    ways. After any failure, the run goes on with ordinary updates, and has lost none.
+    Each branch of the loss first runs eagerly, and is then captured. Its second update is run both
+    ways, to compare them. After any failure, the run goes on eagerly, and has lost no update.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class GraphReplayer(Replayer):
         return terms
 
     def _captured(self, inputs: dict[str, Tensor], context: _CapturedContext) -> Recording:
-        """A capture runs no kernel, so it changes no running mean."""
+        """Captures one update as a graph. That runs no kernel, so no running mean is updated."""
         if context.has_read_number:
             raise RuntimeError("the loss reads the update's number")
         context.repeat()
@@ -125,6 +125,6 @@ class GraphReplayer(Replayer):
 
 
 def _is_close(replayed: Tensor, ordinary: Tensor) -> bool:
-    # A bound that is not known yet is infinite.
+    # Buffers may be infinite, as those of `BoundedValues` are at first, and inf - inf is NaN.
     difference = torch.where(replayed == ordinary, 0, replayed - ordinary).norm()
     return bool(difference <= _TOLERANCE * ordinary.nan_to_num(0, 0, 0).norm() + 1e-6)

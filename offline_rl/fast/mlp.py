@@ -13,7 +13,7 @@ from offline_rl.models.heads import ActionHead, DeterministicHead
 from offline_rl.models.mlp import MLP
 from offline_rl.models.networks import PolicyNetwork, ValueNetwork
 
-# Fewer rows do not repay copying the weights.
+# With fewer rows, the kernel saves less time than it spends on copying the weights.
 FEWEST_ROWS = 32
 
 
@@ -44,7 +44,10 @@ def _run_layers(all_layers: Iterable[nn.Module], features: Tensor) -> Tensor:
 
 
 def _run_with_output_layer(network: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs the trunk's MLP in the call of the head's linear layer, so that they are one kernel."""
+    """The network's `forward`, with the trunk's MLP and the head's linear layer in one kernel.
+
+    The MLP is replaced by the identity, and the linear layer by a function that computes both.
+    """
     hidden = network.trunk.dense
     output = _only_reader_of_features(network)
     if output is None or any(map(has_hooks, (network.trunk, hidden, network.head, output))):
@@ -76,7 +79,7 @@ def _suits_kernel(features: Tensor) -> bool:
 
 
 def _leading_run(layers: list[nn.Module]) -> list[Any]:
-    """The first layers that are pairs of a wide linear layer and a ReLU, and one more linear layer.
+    """The leading (wide `Linear`, `ReLU`) pairs, and the `Linear` after them if there is one.
 
     This is checked at each call, since an algorithm may change the layers or add hooks.
     """

@@ -1,7 +1,7 @@
 """The OpenMP threads that torch computes on: running our kernels there, and how they wait.
 
-Between operations they spin, which is fastest while each has a core. Beside another busy process,
-they spend their turns spinning, and the others wait for them. Nothing here changes any result.
+Between operations they busy-wait, which is fastest while each has a core. Beside another busy
+process, that takes CPU time from the threads that have work. Nothing here changes any result.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def on_team(function: Callable[[Any], None], argument: Any, threads: int) -> None:
-    """Calls a C function on each of torch's threads. Our own would compete with those."""
+    """Calls a C function on each of torch's threads. A second pool would compete with those."""
     library = _library()
     if library and threads > 1 and not _works_alone:
         library.GOMP_parallel(function, argument, threads, 0)
@@ -80,7 +80,7 @@ class SpinControl:
         self._set_for(cores=float("inf"))
 
     def _available_seconds(self) -> float:
-        """The CPU time so far that was ours, or that nobody wanted."""
+        """This process's CPU time so far, plus the idle time of the cores that it may use."""
         times = psutil.cpu_times(percpu=True) if self.applies else []
         idle = sum(each.idle + each.iowait for cpu, each in enumerate(times) if cpu in self._cpus)
         return time.process_time() + float(idle)

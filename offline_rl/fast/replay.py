@@ -17,13 +17,13 @@ Backward = Callable[[Batch, UpdateContext], Terms]
 
 
 class WatchedContext(UpdateContext):
-    """Notes how the loss depends on which update this is."""
+    """An `UpdateContext` that records the loss's calls of `every` and its reads of `number`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # A recording serves every update for which `every` gives these answers, by period.
+        # `every(period)` by period. The recording is valid for any update with the same results.
         self.answers: dict[int, bool] = {}
-        # A recording would hold the number as a constant.
+        # If the loss reads `number`, it cannot be replayed: the recording would freeze its value.
         self.has_read_number = False
 
     @classmethod
@@ -44,7 +44,7 @@ class WatchedContext(UpdateContext):
         return self.answers[period]
 
     def draw_again(self, step: UpdateContext) -> None:
-        """Renews the random numbers for a replay. On a CPU, drawing them is a part of that."""
+        """Draws new random numbers before a replay. On a CPU, the replay draws them itself."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +64,7 @@ class Recording:
 
 
 class Replayer:
-    """A `Backward` that runs the real one once for each branch of the loss."""
+    """Wraps a `Backward`: records it the first time the loss takes a branch, and then replays."""
 
     def __init__(
         self, backward: Backward, networks: nn.Module, on_giving_up: Callable[[], None]

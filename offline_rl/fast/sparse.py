@@ -10,7 +10,7 @@ from torch import Tensor
 from offline_rl.core.process import importing
 from offline_rl.fast import capture, openmp
 
-# Narrower layers do not fill the registers.
+# The fewest outputs of a layer that the kernel takes. Fewer do not fill its SIMD registers.
 NARROWEST = 128
 
 

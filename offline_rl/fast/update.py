@@ -18,7 +18,7 @@ from offline_rl.fast.replay import Backward, Replayer, Terms
 from offline_rl.loader.collation import Batch
 from offline_rl.models.cnn import CNN
 
-# A recording keeps every tensor of its update, and saves nothing that a large batch would notice.
+# A recording keeps all its tensors in memory, and on larger batches Python's overhead is slight.
 _LARGEST_REPLAYED_BATCH = 4096
 # Up to this size, waking other threads takes longer than the optimiser's work on a weight.
 _SMALL_WEIGHT = 2**16
@@ -92,7 +92,7 @@ def _backward_with(
 
 
 def _is_always_the_same(workload: Workload) -> bool:
-    """A replay skips all Python, and needs every update to have the same operations and shapes."""
+    """Whether every update has the same operations and shapes, so that Python can be skipped."""
     return not (workload.has_user_code or workload.has_sequences or workload.group.connected)
 
 

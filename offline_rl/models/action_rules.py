@@ -10,7 +10,7 @@ from torch import Tensor
 
 from offline_rl.core.errors import require_positive
 
-# Critics that learn from the same data share much of their error, and disagree by the rest.
+# Above 1, since critics trained on the same data disagree by less than their real error.
 USUAL_CAUTION = 2.0
 
 
@@ -41,10 +41,10 @@ class ActionRule:
 class BestOf(ActionRule):
     """Draws `samples` actions or chunks, and takes the one whose mean Q value is highest.
 
-    The highest of many values is often only the largest error. So the n-th sample loses log(n)
-    times a temperature, which is close to drawing one with probability exp(Q / temperature). The
-    temperature is `caution` times the critics' disagreement: the less they agree, the more it is a
-    clone.
+    The highest of many values is often only the largest error. So temperature * log(n) is
+    subtracted from the n-th sample's value, which is close to sampling from softmax(Q /
+    temperature). The temperature is `caution` times the critics' disagreement, so where they
+    disagree the rule tends to take the first sample, as plain cloning would.
     """
 
     samples: int
@@ -78,7 +78,7 @@ class BestOf(ActionRule):
 
 
 def _disagreement(q_values: Tensor) -> Tensor:
-    """From `[critics, samples, N]` to `[N]`: how far apart they are on a sample's advantage."""
+    """`[critics, samples, N]` to `[N]`: the RMS over samples of the critics' gap in advantage."""
     advantages = q_values - q_values.mean(1, keepdim=True)
     return (advantages.amax(0) - advantages.amin(0)).square().mean(0).sqrt()
 

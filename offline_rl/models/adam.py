@@ -15,7 +15,7 @@ class _State(NamedTuple):
 
 
 class Adam:
-    """It calls torch's fused kernel directly: `torch.optim.AdamW` takes seconds to import."""
+    """AdamW for one network, on torch's fused kernel: `torch.optim` takes seconds to import."""
 
     def __init__(self, network_name: str, network: nn.Module) -> None:
         weights = {

@@ -43,7 +43,7 @@ class CNN(nn.Module):
         return self.from_layer(1, conv2d(features, weight, first.bias, first.stride, first.padding))
 
     def first_weight(self, pixel_type: torch.dtype) -> Tensor:
-        """Dividing these weights by 255 equals dividing the pixels, and they are far fewer."""
+        """The first layer's weight. For uint8 it is divided by 255, to save scaling the pixels."""
         weight = self.layers[0].weight
         assert isinstance(weight, Tensor)
         return weight / 255 if pixel_type == torch.uint8 else weight

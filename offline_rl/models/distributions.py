@@ -187,7 +187,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 class ChunkDistribution:
     """The distribution of a chunk of actions, which are independent given the observation.
 
-    Its figures are means over the chunk's real steps, so their scale does not depend on its length.
+    `log_prob` and `agreement` are means over the unpadded steps, so they do not grow with length.
     """
 
     def __init__(self, steps: Distribution, is_real: Tensor | None) -> None:

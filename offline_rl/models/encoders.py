@@ -61,8 +61,8 @@ class Encoder(nn.Module):
                 self.choices.append(f"prev_{name}")
                 self.one_hots.append(ActionComponent(space))
 
-        # By a condition's vector, the observation's own. An MLP is slow to learn how far apart two
-        # of its inputs are, so it is given that as well.
+        # Maps each vector of a condition to its observation, as `goal_obs/x` to `obs/x`. Their
+        # absolute difference is a further feature, since an MLP is slow to learn it.
         self._compared = {
             name: name.replace(column_names.root(name), "obs", 1)
             for name in specs

@@ -14,7 +14,7 @@ from offline_rl.models.distributions import Categorical, ChunkDistribution, Dist
 
 @dataclasses.dataclass(frozen=True)
 class HeadSettings:
-    """The settings of another head than `ActionHead`. They are saved by class and field names."""
+    """Describes a policy head to use in place of `ActionHead`. Saved by class and field names."""
 
     def build(self, features: int, spaces: Spaces, chunk: int | None) -> nn.Module:
         """A module with the attributes and the `forward` of an `ActionHead`."""
@@ -24,7 +24,7 @@ class HeadSettings:
 class ActionHead(nn.Module):
     """Maps features to a `Distribution`, with one linear layer for all logits and means."""
 
-    # A head that always samples has the shape of one row of its standard normal noise here.
+    # For a head that always samples, such as a flow: the shape of one action's normal noise.
     noise_shape: tuple[int, ...] | None = None
     has_density = True
 
@@ -39,8 +39,8 @@ class ActionHead(nn.Module):
         self.linear = nn.Linear(features, outputs)
         # The shape of the uniform noise that one action is sampled from.
         self.uniform_shape = (chunk, self.actions.size) if chunk else (self.actions.size,)
-        # Only a squashed policy's spread depends on the state: such a spread would let a clone
-        # ignore the states it finds hard.
+        # Only a squashed policy's log std depends on the state. In cloning, that would let the
+        # policy widen its distribution on hard states instead of fitting them.
         self.spread = nn.Linear(features, outputs) if squashed else None
         has_continuous = not all(space.discrete for space in spaces.values())
         self.log_std: nn.Parameter | None = None

@@ -34,7 +34,7 @@ class NetworkFactory:
     chunk: int | None = None
 
     def __post_init__(self) -> None:
-        # The networks share its frozen parts, which must not be the user's own objects.
+        # The networks will share the encoder's frozen parts, so copy them from the user's object.
         object.__setattr__(self, "model", copy.deepcopy(self.model))
 
     def policy(
@@ -137,7 +137,7 @@ class ValueNetwork(Network):
 
 
 class QNetwork(Network):
-    """Maps a batch and an action, or a chunk of them, to Q(s, a). They join before the MLP."""
+    """Q(s, a): an MLP on the trunk's features, concatenated with an action or a chunk of them."""
 
     def __init__(self, factory: NetworkFactory, layer_norm: bool = False) -> None:
         super().__init__()
@@ -171,7 +171,7 @@ class QNetwork(Network):
 
 
 def _in_fp32(head: nn.Module, features: Tensor) -> Tensor:
-    """Under bf16, values near 100 would be rounded to halves, and advantages would be lost."""
+    """Runs `head` without autocast. bf16 rounds values near 100 to halves, losing advantages."""
     device = features.device.type
     is_mixed = torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
@@ -225,7 +225,7 @@ class _Pairs(NamedTuple):
             and list(module.buffers(recurse=False))
             and not isinstance(module, ActionComponent)
         ]
-        # The parts that the two share have nowhere to move.
+        # Frozen weights are shared by the two, and need no averaging.
         shared = set(target.parameters()) & set(online.parameters())
         weights: list[Tensor] = [each for each in target.parameters() if each not in shared]
         online_weights: list[Tensor] = [each for each in online.parameters() if each not in shared]

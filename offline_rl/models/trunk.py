@@ -132,7 +132,7 @@ class Trunk(nn.Module):
         """The encoder's inputs by flat name, from the batch's entries that have this prefix."""
         inputs: dict[str, Tensor] = {}
         for root in self._roots:
-            # A condition is the sample's own, whichever step is looked at.
+            # A condition, such as the goal, is the same for `obs` and `next_obs`, so has no prefix.
             name = root if root in self.encoder.conditions else prefix + root
             inputs |= column_names.flatten(root, batch[name])
         return {name: inputs[name] for name in self._specs}

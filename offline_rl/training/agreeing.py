@@ -1,4 +1,4 @@
-"""Whether the data is in the environment's units. Where it is not, this decides or stops."""
+"""Checks that the data's actions, pixels and rewards are in the environment's units."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _OTHER_UNITS = 20
 
 
 def action_scale(source: Source, stats: DatasetStats, declared: Spaces) -> str:
-    """`raw` or `normalized`, for a run with an environment that was not told which."""
+    """Resolves `action_scale="auto"` to `raw` or `normalized`. Raises if the data is ambiguous."""
     for name in column_names.under("action", declared):
         space = declared[name]
         if space.discrete:
@@ -42,7 +42,7 @@ def action_scale(source: Source, stats: DatasetStats, declared: Spaces) -> str:
 
 
 def check_pixels(source: Source, declared: Spaces) -> None:
-    """Refuses pictures from 0 to 1 beside pictures from 0 to 255, either way round."""
+    """Raises if one of the data and the environment has pixels up to 1, and the other to 255."""
     for name in column_names.under("obs", declared):
         spec = source.schema.specs.get(name)
         if spec is None or not spec.is_picture:

@@ -37,7 +37,7 @@ from offline_rl.training.request import RunRequest
 from offline_rl.training.start import Start
 
 _USUAL_SEQ_LEN = 32
-# On more numbers than a position has, or on fewer steps, Fourier features make a critic overfit.
+# Fourier features make a critic overfit, unless the column is small and the data is large.
 _MOST_COORDINATES, _STEPS_FOR_DETAIL = 3, 200_000
 _RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
@@ -75,7 +75,7 @@ class _Needs:
 
 
 def plan(request: RunRequest, survey: Survey, start: Start) -> BatchPlan:
-    """The batches to train on. Stages have the statistics that `start` keeps, and no others yet."""
+    """Plans the batches. The chain is not yet fitted, but for statistics kept from `start`."""
     needs = _Needs.of(request.algorithm, request.settings.goals)
     source = survey.source
     connectors = _connectors(request, survey)
@@ -153,7 +153,7 @@ def _usual_chain(request: RunRequest, survey: Survey) -> list[Connector]:
     chain = defaults.usual_chain(unlabelled, ranges, raw=pixels, plain=plain)
     is_large = survey.stats is not None and survey.stats.steps >= _STEPS_FOR_DETAIL
     if request.settings.goals and is_large and not has_own_encoder:
-        # Two places may be close, and still far apart by any way that leads from one to the other.
+        # Values can differ sharply between nearby positions, as on the two sides of a wall.
         for name in column_names.of_condition(unlabelled):
             if specs[name].is_float and math.prod(specs[name].shape) <= _MOST_COORDINATES:
                 chain.append(FourierFeatures(column=name))

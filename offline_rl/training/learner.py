@@ -21,7 +21,7 @@ from offline_rl.seeding import seeded
 from offline_rl.training import devices
 from offline_rl.training.task import LearnerTask
 
-# In a checkpoint: the networks, and where one that acts is an average, the weights being trained.
+# Prefixes in a checkpoint. With `ema`, the first has the averages and the second the raw weights.
 _NETWORKS, _TRAINED = "networks.", "trained."
 
 
@@ -161,7 +161,7 @@ class Learner:
 
     @property
     def _seed(self) -> int:
-        """It follows from the step, so that a resumed run draws the same numbers."""
+        """This update's seed. It depends on the step, so a resumed run draws the same numbers."""
         return hash((self._task.settings.seed, self.step)) % 2**62
 
     def _context_for(self, batch: Batch) -> UpdateContext:
@@ -182,7 +182,7 @@ class Learner:
     @torch.no_grad()
     def _load(self, saved: Mapping[str, Tensor]) -> None:
         for name, tensor in self._tensors().items():
-            # A run that was not averaged until now has one policy to start both from.
+            # A checkpoint without `ema` has one set of weights, which then starts both copies.
             stand_in = saved.get(name.replace(_TRAINED, _NETWORKS, 1), tensor)
             tensor.copy_(saved.get(name, stand_in))
 

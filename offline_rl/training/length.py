@@ -6,6 +6,7 @@ import math
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.training.settings import Settings
 
+# The default number of updates is this times the square root of the logged steps.
 _UPDATES_A_ROOT_STEP = 30
 # Pictures always get the fewest, since an update takes ten times as long.
 _FEWEST, _MOST = 5000, 50_000
@@ -19,8 +20,9 @@ _ROUND_STEPS = 1000
 class Rounds:
     """The online part of a run. Each round plays with the policy as it is, and then updates it."""
 
-    # The updates on the log alone, which come first.
+    # The number of offline updates, which come first.
     first_step: int
+    # Environment steps, over all rounds.
     steps: int
     updates_each: int
 
@@ -35,7 +37,7 @@ class Rounds:
         return self.first_step + round * self.updates_each
 
     def played_by(self, round: int) -> int:
-        """The steps that should have been played once this round has."""
+        """The total environment steps that should have been played by the end of this round."""
         return min(self.steps, (round + 1) * _ROUND_STEPS)
 
 
@@ -78,7 +80,7 @@ class RunLength:
         """The share of the algorithm's learning rate for the update after `step`."""
         if not self.rounds or step < self.rounds.first_step:
             return _cosine(step / self.decay_steps if self.decay_steps else 0)
-        # A sudden rise would undo what the decay had settled, and the score would dip.
+        # The rate warms up over the first round, since a jump after the decay lowers the return.
         online = step - self.rounds.first_step
         peak = _ONLINE_LR_SHARE * min(1, (online + 1) / self.rounds.updates_each)
         return peak * _cosine(online / (self.last_step - self.rounds.first_step))
@@ -90,6 +92,6 @@ def _cosine(progress: float) -> float:
 
 
 def usual_updates(logged_steps: int, has_pictures: bool) -> int:
-    """A larger log gets more updates, and fewer passes."""
+    """The default number of updates, which grows with the square root of the data's size."""
     updates = round(_UPDATES_A_ROOT_STEP * math.sqrt(logged_steps), -3)
     return _FEWEST if has_pictures else int(min(_MOST, max(_FEWEST, updates)))

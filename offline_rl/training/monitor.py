@@ -70,7 +70,7 @@ class RunMonitor:
         total = None if math.isinf(last_step) else int(last_step)
         self._progress = Progress("Training", "update", total, progress, self.state.step)
         self._latest: Record = {}
-        # The figures of the latest online play, until they go into a record.
+        # The metrics of the latest online round, which are added to the next record.
         self._played: Record = {}
         self._plotted_at = time.monotonic()
         self.rewind()
@@ -138,7 +138,7 @@ class RunMonitor:
         return self._should_stop or self.signal is not None or out_of_time
 
     def undo_overfitting(self) -> LearnerState | None:
-        """Goes back to the checkpoint before the run overfitted, if it may, and gives its state."""
+        """If the run overfitted and may go back, restores its best checkpoint and returns that."""
         if not self._setup.task.length.may_go_back or self.signal:
             return None
         self._collect_returns(wait=True)
@@ -184,7 +184,7 @@ class RunMonitor:
     def _policy(
         self, state: LearnerState, networks: Mapping[str, Any] | None
     ) -> contextlib.AbstractContextManager[Policy]:
-        """A policy on the learner's own `networks`, or without those a copy made from `state`."""
+        """A policy that borrows the learner's `networks`. If None, it is built from `state`."""
         if networks is None:
             return contextlib.nullcontext(self._setup.policy(state))
         return self._setup.policy_spec.borrowing(networks, self._setup.task.batch_plan.chain.stats)

@@ -21,7 +21,7 @@ _BUDGET_SHARE = 0.25
 
 
 class OnlineBatches:
-    """Batches of the log, and from the first round on half of it and half of the policy's play.
+    """Batches of logged data. From the first round on, every other row is the policy's own play.
 
     The log keeps the critic from forgetting, as in RLPD (Ball et al. 2023).
     """
@@ -46,7 +46,7 @@ class OnlineBatches:
 
     @property
     def cursor(self) -> Cursor:
-        """The position in the log. That in the play follows from the step."""
+        """The position in the logged data. The position in the play is computed from the step."""
         return self._log.cursor
 
     def __next__(self) -> Batch:
@@ -64,7 +64,7 @@ class OnlineBatches:
         return torch.where(self._is_own.view(-1, *other_axes), own, logged)
 
     def _begin(self, round: int) -> None:
-        """Takes in this round's play, and in a resumed run that of the earlier ones."""
+        """Adds this round's episodes to the buffer. A resumed run adds earlier rounds' too."""
         task, group = self._task, self._group
         self._played += filter(None, map(self._play, range(self._rounds_played, round + 1)))
         self._rounds_played = round + 1

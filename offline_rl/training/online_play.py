@@ -50,7 +50,7 @@ class OnlinePlay:
         self._counts: dict[int, tuple[int, int]] = {}
 
     def round(self, number: int, policy: Policy) -> tuple[EpisodeArrays | None, Record]:
-        """The round's episodes, and figures of them. Long earlier episodes may leave it none."""
+        """The round's episodes and metrics. It has none if earlier rounds played its steps."""
         earlier = np.sum([(0, 0), *(self._counts[each] for each in range(number))], 0)
         first_episode, played = map(int, earlier)
         self._counts[number] = (0, 0)
@@ -77,7 +77,7 @@ class OnlinePlay:
         return plan.decode(plan.to_arrays(block)), {k: float(v) for k, v in record.items()}
 
     def _is_saved(self, name: str) -> bool:
-        """A write that was cut short leaves only hidden files."""
+        """Whether the round was written to the end. An interrupted write leaves hidden files."""
         files = self._folder.storage.entries(f"{self._folder.path}/{name}")
         return any(file.endswith(".parquet") and not file.startswith(".") for file in files)
 

@@ -75,7 +75,7 @@ def as_saved(
 
 
 def _resumed_algorithm(given: Algorithm | None, saved: Mapping[str, Any]) -> Algorithm:
-    """What a given algorithm leaves to the data stays as the run had it."""
+    """The saved algorithm, or `given` with the saved values for its data-dependent defaults."""
     if given is None:
         return serialization.restore(Algorithm, saved, "algorithm")
     if not isinstance(given, Algorithm) or serialization.name_of(type(given)) != saved["name"]:

@@ -30,7 +30,7 @@ from offline_rl.training.task import LearnerState
 Shapes = dict[str, list[int]]
 
 _MUST_STAY = ("connectors", "inputs", "model", "actions", "networks", "conditions", "chunk")
-# What is saved beside a user's class or function, and may change without making it another.
+# Keys in the description of a user's class or function that may differ when a run is resumed.
 _NOT_COMPARED = ("origin", "frozen")
 _MOST_CLASHES_SHOWN = 8
 
@@ -56,7 +56,7 @@ class Resumed(Start):
     def stats(
         self, connectors: Sequence[Connector], source: Source, data: DatasetStats
     ) -> dict[str, Stats]:
-        """None are kept if the chain or its input has changed, which `first_state` reports."""
+        """The saved statistics, or none if the chain or its input changed. See `first_state`."""
         for name, saved_spec in self._policy["inputs"].items():
             spec = source.schema.specs.get(name)
             if spec is None or (not spec.encoding and list(spec.shape) != saved_spec["shape"]):
@@ -115,7 +115,7 @@ class Resumed(Start):
         return FirstState(state, notes, None if was_online else state.step)
 
     def _saved_if_compatible(self, key: str, new: Spaces) -> Spaces:
-        """If the saved spaces cannot hold the new ones, `first_state` reports the change."""
+        """The saved spaces if they hold the `new` ones. Else `new`, which `first_state` refuses."""
         saved = spaces_from_json(self._policy[key])
         try:
             check_actions(new, saved)

@@ -169,7 +169,7 @@ def train(
     folder = RunFolder(out)
     replaces = overwrite and _holds_run_to_replace(folder, resume)
     if resume and isinstance(algorithm, Auto) and folder.read_config():
-        # It has chosen, and the run goes on with its choice.
+        # `Auto` has already chosen, so resume the algorithm that it chose.
         algorithm = None
     if _has_to_choose(algorithm, folder, resume, replaces):
         others = ("connectors", "model", "warm_start", "callback", "progress")

@@ -17,15 +17,18 @@ class Choice(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """`saved` has the steps that there are checkpoints of."""
+    """A run's logged `records`, and the steps whose checkpoints are still `saved`."""
 
     records: Sequence[Record]
     saved: Container[int]
-    # Whether the algorithm uses rewards, so that being like the log is not its aim.
+    # Whether the algorithm uses rewards. If so, matching the logged actions is no measure of it.
     improves: bool
 
     def best(self) -> Choice | None:
-        """By return if there is one, and otherwise by the held-out episodes."""
+        """The checkpoint with the highest return, or with no evaluations the best held-out fit.
+
+        For an algorithm that uses rewards, the latter is the latest one, unless that overfitted.
+        """
         if self._series("return_mean"):
             return self._highest("return_mean", sign=1)
         if self.improves:
@@ -43,7 +46,7 @@ class Selection(NamedTuple):
             return None
         gained, lost = errors[0].value - least.value, errors[-1].value - least.value
         if self.improves and (in_training := self._series("error")):
-            # This error also rises as the weights change, and then it does so in training too.
+            # This error also drifts as the critics learn, so only its gap to training counts.
             lost = min(lost, errors[-1].value - in_training[-1].value)
         return least if lost > _LOST_SHARE * gained else None
 
@@ -62,6 +65,6 @@ class Selection(NamedTuple):
         ]
 
     def _highest(self, metric: str, sign: int) -> Choice | None:
-        """A tie goes to the later."""
+        """The saved checkpoint with the highest `sign * metric`. A tie goes to the later one."""
         saved = [each for each in self._series(metric) if each.step in self.saved]
         return max(saved, key=lambda each: (sign * each.value, each.step), default=None)

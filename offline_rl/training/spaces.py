@@ -137,13 +137,13 @@ def _of_data(chain: Chain, stats: DatasetStats, expected: Spaces, action_space: 
 
 
 def _with_whole_range(logged: Spaces, expected: Spaces) -> Spaces:
-    """Online, a policy may come to need actions that the log never had."""
+    """Widens continuous actions to the environment's bounds, since online play may need them."""
     spaces = dict(logged)
     for name, space in logged.items():
         if not space.discrete:
             declared = expected[name].bounds
             low, high = np.where(np.isfinite(declared), declared, space.bounds)
-            # A range that is nearly whole stays, so that a finished run's weights still fit it.
+            # Bounds that nearly match are kept, so that an offline run can be resumed online.
             if (np.ptp(space.bounds, axis=0) < _NEARLY_WHOLE * (high - low)).any():
                 spaces[name] = Space.of(False, space.shape, space.dtype, low, high)
     return spaces

@@ -29,7 +29,7 @@ class FirstState(NamedTuple):
 
     state: LearnerState
     notes: list[str]
-    # For a run that is about to go online: its updates on the log alone, if none are left to make.
+    # If the weights are ready for online play: the step at which it may begin. Otherwise None.
     offline_steps: int | None = None
 
 
@@ -43,7 +43,7 @@ class Start:
         return request
 
     def fixed_coder(self, source: Source) -> LabelCoder | None:
-        """The coder to use whatever labels the data has, if there is one."""
+        """An earlier run's mapping from labels to codes, or None to fit one on this data."""
         return None
 
     def labels(self, found: Labels) -> Labels:
@@ -75,7 +75,7 @@ class Start:
 def allowed_by_either(
     allowed: tuple[bool, ...] | None, policy: Description
 ) -> tuple[bool, ...] | None:
-    """A policy may still take the actions that only its earlier data had."""
+    """The union of `allowed` and the saved policy's allowed actions. None allows them all."""
     saved = policy["allowed_actions"]
     if allowed is None or not saved or len(saved) != len(allowed):
         return None

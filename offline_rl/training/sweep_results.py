@@ -19,11 +19,11 @@ _STATISTICS = {"median": "Median", "iqm": "Interquartile mean"}
 
 
 class Reference(NamedTuple):
-    """Returns to set a task's beside. Normalised, `low` is 0 and `high` is 1."""
+    """A task's reference returns. Normalising maps `low` to 0 and `high` to 1."""
 
     low: float | None = None
     high: float | None = None
-    # The data's own.
+    # The return of the logged episodes.
     logged: float | None = None
 
     def normalized(self, value: float | None) -> float | None:
@@ -35,7 +35,7 @@ class Reference(NamedTuple):
 def row(
     point: Mapping[str, Any], task: str, outcomes: Mapping[str, Outcome], reference: Reference
 ) -> Row:
-    """`outcomes` are by run, in the order of the seeds."""
+    """Sums up one combination on one task. `outcomes` are by run, in the order of the seeds."""
     by_run = [each if isinstance(each, dict) else {} for each in outcomes.values()]
     names = dict.fromkeys(itertools.chain(*by_run))
     # A return that is not finite never counts, as in a single run.

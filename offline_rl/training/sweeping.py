@@ -114,7 +114,7 @@ class _Task(NamedTuple):
 
 
 def _tasks(data: Any, env: Any, references: Mapping[str, Any]) -> dict[str, _Task]:
-    """By name. The name of a lone dataset is empty."""
+    """The sweep's tasks by name. A single dataset is one task, whose name is empty."""
     has_names = isinstance(data, Mapping)
     if has_names and not (data and all(re.fullmatch(r"\w[\w+-]*", str(name)) for name in data)):
         raise UserError(f"Tasks name folders, so use letters, digits and _, not {list(data)}.")
@@ -195,7 +195,7 @@ def _arguments_at(
 
 
 def _folder_name(point: dict[str, Any]) -> str:
-    """Such as `lr=0.001,hidden=64_64/`. With no settings, it is empty."""
+    """A combination's folder, such as `lr=0.001,hidden=64_64/`. Empty if there is no grid."""
     texts = {
         name: re.sub(r"[^\w.+-]+", "_", without_secrets(str(value))).strip("_")
         for name, value in point.items()

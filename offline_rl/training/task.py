@@ -45,7 +45,7 @@ class LearnerReport:
     state: LearnerState | None = None
     # `Learner.describe()`: in the first report, and again if a fast path is given up.
     about: dict[str, Any] | None = None
-    # With `state`, from a learner in this process: its own networks, which wait for the answer.
+    # Sent with `state` by a learner in this process, which pauses while the listener uses them.
     networks: dict[str, nn.Module] | None = None
 
 
@@ -59,7 +59,7 @@ class PlayRequest:
     networks: dict[str, nn.Module] | None = None
 
 
-# It answers a report with whether to stop, and a `PlayRequest` with the round's episodes.
+# A listener answers a report with whether to stop, and a `PlayRequest` with the round's episodes.
 Listener = Callable[[LearnerReport | PlayRequest], Any]
 
 

@@ -27,10 +27,10 @@ _LARGEST_BATCH_BYTES = 2**23
 def validate(
     policy: Policy, held_out: EpisodeArrays, task: LearnerTask, networks: Networks
 ) -> dict[str, float]:
-    """`val_nll`, and `val_accuracy` or `val_mse`: on the same steps every time, not augmented.
+    """Computes `val_nll`, and `val_accuracy` or `val_mse`, on fixed steps with no augmentation.
 
-    A policy with no density has only `val_mse`, of its actions. `val_error` is what an algorithm
-    that improves on the log watches for overfitting.
+    A policy with no density has only `val_mse`, of its actions. A built-in algorithm that uses
+    rewards adds `val_error`, its loss's term `error`, by which overfitting is detected.
     """
     plan = task.batch_plan
     seq_len = plan.sample_spec.seq_len
@@ -74,7 +74,7 @@ def _algorithm_s_error(
     """The term `error` of its loss, if it has one. `like` has the shape and device of a term."""
     generator = torch.Generator(like.device).manual_seed(0)
     group = LearnerGroup(like.device)
-    # Every delayed term is due at update 0.
+    # At update 0, `step.every` is always true, so the loss includes its delayed terms.
     step = UpdateContext(group, tuple(like.shape), batch.get("mask"), generator=generator, number=0)
     with evaluating(networks.values()):
         terms = algorithm.loss(networks, batch, step)

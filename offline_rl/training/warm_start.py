@@ -161,7 +161,7 @@ class WarmStart(Start):
                 short_names = [name.removeprefix("networks.") for name in names]
                 notes.append(f"{heading}: {', '.join(short_names)}")
         heading = f"Warm start: {len(fitting)} of {len(shapes)} tensors are loaded."
-        # With anything new or changed, the policy would not yet play as well as it did.
+        # Online play may begin at once only if the whole of the earlier run was taken over.
         is_whole = not self._notes and len(fitting) == len(shapes)
         lines = [heading, *(f"  {note}" for note in notes)]
         return FirstState(LearnerState(tensors=fitting), lines, 0 if is_whole else None)
