@@ -223,7 +223,9 @@ def _require_same(expected: dict[str, Tensor], actual: dict[str, Tensor], when: 
     for name, values in expected.items():
         message = f"'{name}' is different {when}."
         _require(values.shape == actual[name].shape, message)
-        is_close = torch.allclose(values.double(), actual[name].double(), rtol=1e-4, atol=1e-5)
+        is_close = torch.allclose(
+            values.double(), actual[name].double(), rtol=1e-4, atol=1e-5, equal_nan=True
+        )
         _require(is_close, message)
 
 

@@ -7,6 +7,7 @@ from helpers import ROOT
 
 import offline_rl as orl
 from offline_rl import connectors as c
+from offline_rl.connectors import ClipReward
 from offline_rl.testing import check_connector
 
 
@@ -88,3 +89,10 @@ def test_the_examples_run_keep_the_contract_and_train_from_the_command_line(
 def test_the_contract_catches(call, reason):
     with pytest.raises(AssertionError, match=reason):
         check_connector(custom(call=call))
+
+
+def test_a_gap_in_another_column_is_no_difference():
+    steps = np.arange(6.0)
+    extras = {"note": np.where(steps == 2, np.nan, steps)}
+    data = orl.from_arrays(steps[:, None], np.arange(6) % 2, steps, extras=extras)
+    assert check_connector(ClipReward(), data) is None

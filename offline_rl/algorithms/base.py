@@ -1,5 +1,6 @@
 """The `Algorithm` base class, and the helpers that losses use."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.core.errors import require_positive
 from offline_rl.core.serialization import Configurable
 from offline_rl.distributed.group import LearnerGroup
@@ -44,9 +46,15 @@ class Algorithm(Configurable):
             decay_steps=self.decay_steps,
         )
 
-    def _with_horizon(self, horizon: int) -> Self:
-        """Fills in a `gamma` that is left to the data, so that it looks this many steps ahead."""
+    def _discounted(self, usual: Discounting) -> Self:
+        """A copy with the data's `usual` values for a `gamma` or an `n_step` of None."""
         return self
+
+    def _filled_in(self, **defaults: Any) -> Self:
+        # Not `dataclasses.replace`, since a subclass may have an `__init__` of its own.
+        filled = copy.copy(self)
+        vars(filled).update({n: each for n, each in defaults.items() if getattr(self, n) is None})
+        return filled
 
     def needs(self) -> dict[str, Any]:
         """What its batches must hold besides `obs` and `action`. Each key is optional.

@@ -1,5 +1,8 @@
 """The default discount, which has to see an episode's end coming where that is what costs most."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from offline_rl.data.stats import DatasetStats
@@ -9,6 +12,21 @@ USUAL_HORIZON, _LONGEST_HORIZON = 100, 1000
 # Of an episode's length and its return. Where other things matter as much, as in landing a
 # spacecraft, a long horizon costs more than it gains.
 _LEAST_CORRELATION = 0.9
+# A reward is carried over the whole horizon by at most this many TD backups.
+_MOST_BACKUPS = 200
+
+
+class Discounting(NamedTuple):
+    """What an algorithm takes for a `gamma` or an `n_step` that the user leaves out."""
+
+    gamma: float = 0.99
+    n_step: int = 1
+
+    @staticmethod
+    def of(horizon: int, has_sequences: bool) -> "Discounting":
+        # A recurrent model's TD targets are always of one step.
+        n_step = 1 if has_sequences else math.ceil(horizon / _MOST_BACKUPS)
+        return Discounting(round(1 - 1 / horizon, 4), n_step)
 
 
 def horizon_for(stats: DatasetStats) -> int:
@@ -17,12 +35,13 @@ def horizon_for(stats: DatasetStats) -> int:
     A robot that is paid for its speed, and looks only a hundred steps ahead, sprints and falls.
     """
     lengths, returns = stats.table["length"], stats.table["return"]
-    if not stats.table["terminated"].any() or not np.ptp(lengths) or not np.ptp(returns):
+    if not stats.table["terminated"].any():
         return USUAL_HORIZON
-    if not np.corrcoef(lengths, returns)[0, 1] > _LEAST_CORRELATION:
+    # Equal lengths, equal returns and infinite ones give NaN.
+    with np.errstate(all="ignore"):
+        is_about_lasting = (
+            np.ptp(lengths) and np.corrcoef(lengths, returns)[0, 1] > _LEAST_CORRELATION
+        )
+    if not is_about_lasting:
         return USUAL_HORIZON
     return int(np.clip(round(2 * lengths.mean(), -2), USUAL_HORIZON, _LONGEST_HORIZON))
-
-
-def gamma_for(horizon: int) -> float:
-    return round(1 - 1 / horizon, 4)

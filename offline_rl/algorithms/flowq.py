@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
-from offline_rl.algorithms.discounting import gamma_for
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.flow import Flow
 from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
@@ -54,11 +54,12 @@ class FlowQ(Flow):
         require_within(0, math.inf, caution=self.caution or 0)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
-    def _with_horizon(self, horizon: int) -> Self:
-        return dataclasses.replace(self, gamma=gamma_for(horizon)) if self.gamma is None else self
+    def _discounted(self, usual: Discounting) -> Self:
+        return self._filled_in(gamma=usual.gamma)
 
     def needs(self) -> dict[str, Any]:
-        return {"columns": ["reward"], "n_step": "chunk", "gamma": self.gamma}
+        gamma = self._discounted(Discounting()).gamma
+        return {"columns": ["reward"], "n_step": "chunk", "gamma": gamma}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         make.require_continuous("FlowQ", instead="IQL")

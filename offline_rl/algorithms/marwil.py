@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Networks, RunningMean, UpdateContext
-from offline_rl.algorithms.discounting import USUAL_HORIZON, gamma_for
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.scales import (
     TINY,
     RewardUnits,
@@ -72,12 +72,11 @@ class MARWIL(Algorithm):
         is_paper_s = self.beta is not None or self.lapses or self.episode_weight != 1
         return self.advantage is None and not is_paper_s
 
-    def _with_horizon(self, horizon: int) -> Self:
-        usual = gamma_for(horizon if self._is_learned else USUAL_HORIZON)
-        return dataclasses.replace(self, gamma=usual if self.gamma is None else self.gamma)
+    def _discounted(self, usual: Discounting) -> Self:
+        return self._filled_in(gamma=(usual if self._is_learned else Discounting()).gamma)
 
     def needs(self) -> dict[str, Any]:
-        needs: dict[str, Any] = {"gamma": self.gamma, "columns": ["reward"]}
+        needs = {"gamma": self._discounted(Discounting()).gamma, "columns": ["reward"]}
         if self._is_learned:
             return needs | {"n_step": "chunk"}
         if self.advantage == "td":

@@ -1,21 +1,17 @@
 """`QLearning`: what the algorithms that fit Q networks to TD targets have in common."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.algorithms.discounting import USUAL_HORIZON, gamma_for
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.scales import RewardUnits
 from offline_rl.core.errors import require_positive
 from offline_rl.models.networks import NetworkFactory
 from offline_rl.models.value_units import ValueUnits
-
-# A reward is carried over the whole horizon by at most this many TD backups.
-_MOST_BACKUPS = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,17 +41,14 @@ class QLearning(Algorithm):
     def _follows_data(self) -> bool:
         return getattr(self, self._from_data[0]) is None
 
-    def _with_horizon(self, horizon: int) -> Self:
+    def _discounted(self, usual: Discounting) -> Self:
         if self.gamma is not None or not self._follows_data:
-            horizon = USUAL_HORIZON
-        return dataclasses.replace(
-            self,
-            gamma=gamma_for(horizon) if self.gamma is None else self.gamma,
-            n_step=math.ceil(horizon / _MOST_BACKUPS) if self.n_step is None else self.n_step,
-        )
+            usual = Discounting()
+        return self._filled_in(gamma=usual.gamma, n_step=usual.n_step)
 
     def needs(self) -> dict[str, Any]:
-        return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
+        own = self._discounted(Discounting())
+        return {"columns": ["reward"], "n_step": own.n_step, "gamma": own.gamma}
 
     def critics(self) -> tuple[str, ...]:
         return ("q1", "q2")

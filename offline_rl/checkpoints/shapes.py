@@ -140,6 +140,8 @@ class RunConfig(TypedDict):
     settings: _Settings
     data: _Data
     warm_start: NotRequired[str]
+    # The steps that a `gamma` of None looks ahead.
+    horizon: NotRequired[Annotated[int, Interval(ge=1)]]
 
 
 # A `position` for resident and mapped data, and the other keys for a stream.

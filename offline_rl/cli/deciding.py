@@ -63,6 +63,7 @@ def compare(
         if not policies:
             raise orl.UserError(f"{further[0]} holds no checkpoint. Name a policy to compare.")
         runs = [text for text in policies if not players.is_rule(text)]
+        runs = [run for text in runs for run in _runs_in(text)]
         saved = orl.load_policy(runs[0])._provenance.data if runs else {}
         dataset = recalling.read_as_run_did(data + further, read, saved)
     named = {without_secrets(text): players.of(text) for text in policies}
@@ -84,7 +85,16 @@ def _refuse_options(given: dict[str, Any], names: tuple[str, ...], where: str) -
 def _is_data(text: str) -> bool:
     from offline_rl.inference.loading import holds_policy
 
-    return not players.is_rule(text) and (os.path.isfile(text) or not holds_policy(text))
+    if players.is_rule(text):
+        return False
+    return os.path.isfile(text) or not any(map(holds_policy, _runs_in(text)))
+
+
+def _runs_in(folder: str) -> list[str]:
+    """The runs of a sweep, or else the folder itself."""
+    from offline_rl.evaluation.comparing import runs_of_sweep
+
+    return [str(run) for _, run in runs_of_sweep(folder, folder)]
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

@@ -6,7 +6,7 @@ import click
 
 import offline_rl as orl
 from offline_rl.cli import options, players, recalling
-from offline_rl.core import documents
+from offline_rl.core import documents, user_code
 from offline_rl.core.errors import MalformedError
 from offline_rl.core.terminal import lines
 
@@ -83,6 +83,7 @@ def evaluate(
         raise orl.UserError(f"{_first_flag(offline_options)} needs --data.")
 
     if players.is_rule(named):
+        user_code.load_all(code)
         player = players.of(named)
     else:
         player = orl.load_policy(named, best=best, code=code)

@@ -90,6 +90,8 @@ class Connector(Configurable):
         settings = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if hasattr(value, "tolist") and value.ndim:
+                value = serialization.with_tuples(value.tolist())
             if value != field.default:
                 settings.append(f"{field.name}={value!r}")
         return f"{type(self).__name__}({', '.join(settings)})"

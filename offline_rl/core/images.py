@@ -7,7 +7,6 @@ import math
 import imagecodecs
 import numpy as np
 import pyarrow as pa
-from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
@@ -117,5 +116,4 @@ def _broken(row: int, error: Exception) -> Exception:
     """The error to raise for a row that failed to decode. A fault of the system stays as it is."""
     if is_system_fault(error):
         return error
-    cause = "no valid header" if isinstance(error, Image.UnidentifiedImageError) else error
-    return BadRowError(row, f"expected a PNG or JPEG image, but cannot decode it ({cause})")
+    return BadRowError(row, f"expected a PNG or JPEG image, but cannot decode it ({error})")

@@ -76,12 +76,19 @@ def _reading_after(edit: Edit, source: Source) -> Reading:
             changed = [
                 name
                 for name, rows in before.items()
-                if not np.may_share_memory(rows, after.get(name, ()))
+                if not _has_same_features(after.get(name), rows)
                 or not _are_equal(rows, copies[name])
             ]
             roles = {name: each for name, each in reading.roles.items() if name not in changed}
             return dataclasses.replace(reading, roles=roles)
     return reading
+
+
+def _has_same_features(view: Any, rows: Any) -> bool:
+    """Whether `view` is some of these rows, with all their features in the same order."""
+    if not (isinstance(view, np.ndarray) and np.may_share_memory(view, rows)):
+        return False
+    return (view.shape[1:], view.strides[1:]) == (rows.shape[1:], rows.strides[1:])
 
 
 def _are_equal(first: Any, second: Any) -> bool:

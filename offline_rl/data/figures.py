@@ -40,6 +40,7 @@ class _Usual(NamedTuple):
     """
 
     episodes: int
+    # Those that follow another step of their episode.
     steps: int
     # Each `[channels]`: the sum of the absolute changes from step to step, and the numbers of steps
     # and of episodes in which the channel changes at all.
@@ -130,7 +131,7 @@ def _figures(usual: _Usual, block: Episodes) -> Columns:
     if not amounts.size:
         return table | dict.fromkeys(["jerk", "action_scale"], np.full(len(block), np.nan))
     # Each component is divided by its typical size over the dataset.
-    sizes = np.sqrt(usual.action_squares / (usual.steps + 1))
+    sizes = np.sqrt(usual.action_squares / (usual.steps + usual.episodes))
     amounts = amounts / np.where(sizes > 0, sizes, 1)
     moves = np.diff(amounts, axis=0, prepend=amounts[:1]) * is_later[:, None]
     turns = np.diff(moves, axis=0, prepend=moves[:1]) * (is_later & np.roll(is_later, 1))[:, None]

@@ -108,8 +108,8 @@ class _Loader:
         columns = dict(episode.columns)
         steps = np.arange(episode.obs_offsets[-1]).clip(max=episode.steps - 1)
         labels = columns[column_names.FILE].take(steps).to_pylist()
-        for name, source in self.sources.items():
-            contents = []
+        for name in filter(columns.__contains__, self.sources):
+            source, contents = self.sources[name], []
             for row, cell in enumerate(columns[name].to_pylist()):
                 file = self.tables.file_of(labels[row])
                 folder = named or (file and Folder(file.storage, posixpath.dirname(file.path)))

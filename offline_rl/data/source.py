@@ -331,6 +331,10 @@ class Source:
             reading = Reading.merge([first.reading, second.reading])
             reads_here = self.reading_engine.reads_here or other.reading_engine.reads_here
             partitions = [*first.partitions, *second.partitions]
+            # The first rows give the schema, so their types must hold the other's values too.
+            if wider := _wider_types(self, other):
+                widened = functools.partial(_transformed, functools.partial(_with_types, wider))
+                partitions = [functools.partial(widened, each) for each in partitions]
             return Contents(
                 partitions,
                 first.extents + second.extents,
@@ -364,6 +368,26 @@ class Source:
             return None
         check_same_order(self.known_reading, other.known_reading)
         return Reading.merge([self.known_reading, other.known_reading])
+
+
+def _wider_types(first: Source, second: Source) -> dict[str, Any]:
+    """A type that holds both, for each column of whole numbers that `second` has as wider ones."""
+    try:
+        own, others = first.schema.specs, second.schema.specs
+    except DataError:
+        # One may have no steps. Any other fault shows again when it is read.
+        return {}
+    wider = {}
+    for name in own.keys() & others.keys():
+        spec, other = own[name], others[name]
+        if not (spec.is_float or spec.encoding or other.encoding or spec.is_picture):
+            wider[name] = np.result_type(spec.dtype, other.dtype)
+    return {name: dtype for name, dtype in wider.items() if dtype != own[name].dtype}
+
+
+def _with_types(types: Mapping[str, Any], block: Episodes) -> Episodes:
+    cast = {n: block.columns[n].astype(types[n].name) for n in types if n in block.columns}
+    return block.replace(columns=block.columns | cast)
 
 
 def _given(contents: Contents, budget: Budget) -> Contents:

@@ -164,7 +164,7 @@ def _named(policies: Any, checkpoints: bool) -> list[tuple[str, PolicyLike]]:
         named = [(_name_of(each, number), each) for number, each in enumerate(listed, 1)]
     if not named:
         raise UserError("There is nothing to compare. Give one or more runs.")
-    named = [pair for name, each in named for pair in _runs_of_sweep(name, each)]
+    named = [pair for name, each in named for pair in runs_of_sweep(name, each)]
     if not checkpoints:
         return named
     return [pair for name, each in named for pair in _checkpoints(name, each)]
@@ -177,7 +177,7 @@ def _name_of(policy: PolicyLike, number: int) -> str:
     return name if name.isidentifier() else f"policy {number}"
 
 
-def _runs_of_sweep(name: str, policy: PolicyLike) -> list[tuple[str, PolicyLike]]:
+def runs_of_sweep(name: str, policy: PolicyLike) -> list[tuple[str, PolicyLike]]:
     """Expands a sweep's folder into its finished runs. Any other policy is returned as it is."""
     folder = RunFolder(policy) if isinstance(policy, str | os.PathLike) else None
     rows = folder and folder.read_json(SWEEP, list[SweepRow])

@@ -23,7 +23,7 @@ from offline_rl.evaluation.players import (
     as_player,
     start_episode,
 )
-from offline_rl.evaluation.rollouts import MOST_AT_ONCE, Rollout, act_on_all
+from offline_rl.evaluation.rollouts import MOST_AT_ONCE, Rollout, act_on_all, allowed_actions
 from offline_rl.evaluation.video import Video
 from offline_rl.inference.policy import Policy
 
@@ -117,7 +117,7 @@ def play(
                 _play_policy(player, rollouts, greedy, max_steps, film)
             else:
                 function = (
-                    _random(envs[0], first_seed + len(played)) if player == RANDOM else player
+                    _random(rollouts[0], first_seed + len(played)) if player == RANDOM else player
                 )
                 _play_function(function, rollouts[0], max_steps, film)
             played += rollouts
@@ -127,11 +127,11 @@ def play(
     return played
 
 
-def _random(env: Env, seed: int) -> Function:
-    space = copy.deepcopy(env.action_space)
+def _random(rollout: Rollout, seed: int) -> Function:
+    space = copy.deepcopy(rollout.env.action_space)
     # With the environment's own seed, the actions would be correlated with its random numbers.
     space.seed(seed + _FIRST_SEED // 2)
-    return lambda obs: space.sample()
+    return lambda obs: space.sample(allowed_actions(space, obs, rollout.info))
 
 
 def _play_function(function: Any, rollout: Rollout, max_steps: int, film: Video | None) -> None:
@@ -149,7 +149,13 @@ def _checked_action(action: Any, rollout: Rollout) -> dict[str, Array]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         columns = {name: np.array(parts[name], np.float64) for name in spaces}
         are_choices = all(space.discrete for space in spaces.values())
-        if rollout.for_env(columns) in action_space or not are_choices:
+        are_numbers = all(np.isfinite(values).all() for values in columns.values())
+        are_whole = not any((columns[n] % 1).any() for n in spaces if spaces[n].discrete)
+        if (
+            are_numbers
+            and are_whole
+            and (rollout.for_env(columns) in action_space or not are_choices)
+        ):
             return columns
     raise UserError(f"The function gave {action!r:.80}, but the environment takes {action_space}.")
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
@@ -74,3 +75,12 @@ def act_on_all(policy: Policy, rollouts: Sequence[Rollout], greedy: bool) -> dic
     batch = {name: np.stack([row[name] for row in inputs]) for name in inputs[0]}
     arguments = {root: column_names.nest(root, batch) for root in map(column_names.root, batch)}
     return column_names.flatten("action", policy.act(greedy=greedy, **arguments))
+
+
+def allowed_actions(space: Any, obs: Any, info: Mapping[str, Any]) -> Array | None:
+    """The action mask as Gymnasium's `sample` takes it, or None if there is none to apply."""
+    mask_in_obs = obs.get("action_mask") if isinstance(obs, dict) else None
+    mask = info.get("action_mask", mask_in_obs)
+    if mask is None or not isinstance(space, Discrete) or not np.any(mask):
+        return None
+    return np.not_equal(mask, 0).astype(np.int8)

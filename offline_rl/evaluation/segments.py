@@ -56,8 +56,17 @@ def of(firsts: Column) -> dict[str, Array]:
 def _of_numbers(numbers: Array) -> dict[str, Array]:
     values = np.unique(numbers[~np.isnan(numbers)])
     if len(values) <= _MOST_SEGMENTS:
-        return {f"{value:.7g}": numbers == value for value in values}
+        return {text: numbers == value for value, text in _printed(values, 7).items()}
     edges = np.unique(np.nanquantile(numbers, np.arange(1, _QUANTILES) / _QUANTILES))
     quantile = np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers))
     masks = [quantile == index for index in np.unique(quantile[quantile >= 0])]
-    return {f"{numbers[mask].min():.5g} to {numbers[mask].max():.5g}": mask for mask in masks}
+    ranges = [(numbers[mask].min(), numbers[mask].max()) for mask in masks]
+    texts = _printed(np.ravel(ranges), 5)
+    labels = [f"{texts[low]} to {texts[high]}" for low, high in ranges]
+    return dict(zip(labels, masks, strict=True))
+
+
+def _printed(values: Array, digits: int) -> dict[float, str]:
+    """Whole numbers in full, and others with `digits`, or as many more as tell them apart."""
+    texts = {value: f"{value:.{digits}g}" if value % 1 else f"{value:.0f}" for value in values}
+    return texts if len(set(texts.values())) == len(texts) else _printed(values, digits + 1)

@@ -1,7 +1,7 @@
 """Films an episode as a GIF or an MP4, with no display."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,23 @@ import numpy as np
 from PIL import Image
 
 from offline_rl.core.errors import UserError, import_extra, require_local
+from offline_rl.core.process import ProcessChange
 from offline_rl.core.specs import Array
 from offline_rl.data.storage.store import PathLike
 from offline_rl.envs.making import Env
 
 # A GIF is built in memory, so a longer episode keeps every second frame, and then every fourth.
 _MOST_GIF_FRAMES = 1000
+
+
+@ProcessChange
+def _without_a_screen() -> Iterator[None]:
+    """Lets pygame draw where there is no screen or sound card."""
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    yield
+    for name in unset:
+        os.environ.pop(name, None)
 
 
 class Video:
@@ -33,10 +44,9 @@ class Video:
         self._steps = 0
         self._stride = 1
         self._fps = 30
-        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-            os.environ.setdefault(driver, "dummy")
 
     def __enter__(self) -> "Video":
+        _without_a_screen.__enter__()
         return self
 
     def add(self, env: Env) -> None:
@@ -70,6 +80,7 @@ class Video:
         self._encoder.send(frame)
 
     def __exit__(self, *error: object) -> None:
+        _without_a_screen.__exit__()
         if self._encoder is not None:
             self._encoder.close()
         elif self._frames:

@@ -94,6 +94,15 @@ class Policy:
             actions, self._state = self._actor.choose(observed, noise)
         return self._for_env(actions, batched), observed.outputs["policy"]
 
+    def _was_played(self, actions: Mapping[str, Array]) -> None:
+        """Puts the actions that exploring played in the history, in the place of those chosen."""
+        if not any(f"history/{name}" in self._state for name in actions):
+            return
+        for name, rows in self._as_logged(actions).items():
+            if (history := self._state.get(f"history/{name}")) is not None:
+                newest = rows[:, None].to(history)
+                self._state[f"history/{name}"] = torch.cat([history[:, :-1], newest], 1)
+
     @torch.no_grad()
     def _log_prob(self, distribution: Any, action: Mapping[str, Array]) -> float:
         """The log-probability of one action, given by column name in the environment's units."""

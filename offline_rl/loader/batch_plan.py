@@ -89,7 +89,9 @@ class BatchPlan:
         spans = self.chain.reach(self.outputs.values()).values()
         history = -min(earliest for earliest, _ in spans)
         context = self.sample_spec.context(history)
-        return context.union(Context(after=self._later_actions))
+        # A view's chunk of actions starts at the step that it picks.
+        reads_actions = any(view.reads_action for view in self.sample_spec.views)
+        return context.union(Context(after=self._later_actions + reads_actions * context.after))
 
     @property
     def doubts(self) -> list[Doubt]:

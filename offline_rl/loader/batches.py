@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -81,6 +82,8 @@ def batches(
     require_positive(batch_size=batch_size, epochs=epochs, steps=steps, world_size=world_size)
     require_positive(chunk=chunk)
     require_within(0, world_size - 1, rank=rank)
+    if stream:
+        require_within(0, math.inf, seed=seed)
     if epochs is not None and steps is not None:
         raise UserError("Give epochs or steps, not both.")
     if batch_size < world_size:

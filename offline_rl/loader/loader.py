@@ -20,7 +20,7 @@ from offline_rl.loader.memory_plan import MemoryPlan
 from offline_rl.loader.prefetch import on_side_stream
 from offline_rl.loader.step_reader import CPU
 from offline_rl.loader.stores.base import Cursor, Store
-from offline_rl.loader.stores.live import LiveStore
+from offline_rl.loader.stores.live import LiveStore, SnapshotStore
 
 _STATE_VERSION = 1
 _WORKER_ADVICE = (
@@ -88,6 +88,9 @@ class Loader(IterableDataset[Batch]):
         self._check_process()
         if self._is_finished():
             self._seek(self._epoch + 1, given=0, cursor={})
+        elif isinstance(self._store, SnapshotStore) and not self._given:
+            # The buffer may have grown since this loader was made.
+            self._seek(self._epoch, given=0, cursor=self._cursor)
         return self._rest_of_epoch(self._epoch)
 
     def __next__(self) -> Batch:

@@ -96,4 +96,5 @@ def _exploring_actions(
             noise = _MOST_NOISE * share * radius * rng.normal(size=rows.shape)
             changed = (rows + noise).clip(low, high)
         actions[name] = changed.astype(rows.dtype)
+    policy._was_played(actions)
     return actions

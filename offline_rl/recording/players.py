@@ -12,7 +12,7 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
-from offline_rl.evaluation.rollouts import extras_for
+from offline_rl.evaluation.rollouts import allowed_actions, extras_for
 
 
 class Decision(NamedTuple):
@@ -51,7 +51,8 @@ class Player:
         self._extras: dict[str, Any] = {}
 
     def reset(self, seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
+        # The environment's generator has this seed, and exploring must not follow its draws.
+        self._rng = np.random.default_rng([seed, 1])
         self._action_space.seed(seed + 1)
         self._extras = {}
         if self._is_trained:
@@ -68,9 +69,11 @@ class Player:
 
     def __call__(self, obs: Any, reward: float, info: Mapping[str, Any]) -> Decision:
         own, distribution = (None, None) if self._epsilon == 1 else self._choose(obs, reward, info)
-        allowed = self._allowed_actions(obs, info)
+        allowed = allowed_actions(self._action_space, obs, info)
         if own is None or self._rng.random() < self._epsilon:
             action = self._as_columns(self._action_space.sample(allowed))
+            if own is not None and self._is_trained:
+                self._actor._was_played({name: value[None] for name, value in action.items()})
         else:
             action = own
         uniform_prob = self._uniform_prob if allowed is None else 1 / int(allowed.sum())
@@ -103,14 +106,6 @@ class Player:
         if not (is_fixed and self._discrete):
             return None
         return float(all((action[name] == own[name]).all() for name in action))
-
-    def _allowed_actions(self, obs: Any, info: Mapping[str, Any]) -> Array | None:
-        """The action mask as Gymnasium's `sample` takes it, or None if there is none to apply."""
-        mask_in_obs = obs.get("action_mask") if isinstance(obs, dict) else None
-        mask = info.get("action_mask", mask_in_obs)
-        if mask is None or not isinstance(self._action_space, spaces.Discrete) or not np.any(mask):
-            return None
-        return np.not_equal(mask, 0).astype(np.int8)
 
     def _as_columns(self, action: Any) -> dict[str, Array]:
         if isinstance(self._action_space, spaces.Dict | spaces.Tuple):

@@ -24,7 +24,7 @@ from offline_rl.inference.features import Features
 from offline_rl.inference.policy_spec import stats_from
 from offline_rl.inference.provenance import Provenance
 from offline_rl.models.networks import distinct_tensors
-from offline_rl.training.start import Description, FirstState, Start, allowed_by_either
+from offline_rl.training.start import Description, FirstState, Start, allowed_by_either, horizon_of
 from offline_rl.training.task import LearnerState
 
 Shapes = dict[str, list[int]]
@@ -75,6 +75,9 @@ class Resumed(Start):
             env_actions = self._saved_if_compatible("env_actions", env_spec.actions)
             env_spec = dataclasses.replace(env_spec, actions=env_actions)
         return self._saved_if_compatible("actions", model_actions), env_spec
+
+    def horizon(self, found: int) -> int:
+        return horizon_of(self._checkpoint.manifest, found)
 
     def allowed(self, allowed: tuple[bool, ...] | None) -> tuple[bool, ...] | None:
         return allowed_by_either(allowed, self._policy)

@@ -291,8 +291,10 @@ def _open_folder(
             raise UserError(f"{folder.name} holds no run to resume. Check the path.")
     elif not (folder.is_empty() or replaces or _holds_failed_start(folder)):
         raise _not_empty(folder)
+    # A warm start that stopped before its first checkpoint has no weights of its own.
+    warm_start = warm_start or (config or {}).get("warm_start")
     if warm_start is None:
-        return _Folder(config, Start(), (config or {}).get("warm_start"))
+        return _Folder(config, Start(), None)
     earlier = open_checkpoint(warm_start, ("policy", "learner"))
     return _Folder(config, WarmStart(earlier), checkpoint_address(warm_start, earlier))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.discounting import USUAL_HORIZON
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints import shapes
 from offline_rl.connectors import base
 from offline_rl.connectors.builtin.rewards import fitted_scale
@@ -98,8 +98,7 @@ def set_up(
     source, stats, chain = survey.source, survey.stats, data.plan.chain
     assert stats is not None
     held_out = load_held_out(source, data.plan, data.memory, data.holdout)
-    usual, algorithm = algorithm._with_horizon(USUAL_HORIZON), consumer.algorithm(survey)
-    request = dataclasses.replace(request, algorithm=algorithm)
+    algorithm = consumer.algorithm(survey)
 
     if settings.action_scale == "auto" and settings.env is not None:
         scale = agreeing.action_scale(source, stats, consumer.declared)
@@ -116,7 +115,7 @@ def set_up(
     inputs = model_inputs(chain.output_specs, conditions)
     factory = NetworkFactory(request.model, inputs, actions, chain.chunk)
     rule = algorithm.action_rule(factory)
-    networks = _build_networks(request, factory, rule)
+    networks = _build_networks(algorithm, factory, rule, settings.seed)
 
     # Describe the policy and the run, as checkpoints will hold them.
     texts = tuple(name for name, spec in chain.inputs.items() if spec.encoding == "text")
@@ -139,7 +138,8 @@ def set_up(
     description = {
         "version": shapes.VERSION,
         "policy": policy_spec.to_json(factory, chain),
-        "algorithm": serialization.describe(algorithm),
+        "algorithm": serialization.describe(request.algorithm),
+        "horizon": consumer.horizon(survey),
         "connectors": list(map(base.describe, batch_planning.saved_connectors(algorithm, chain))),
         "settings": settings.to_json(),
         "data": _describe_data(source, stats),
@@ -151,9 +151,12 @@ def set_up(
         description["settings"] = settings.to_json()
     has_pictures = any(spec.is_image for spec in inputs.values())
     length = RunLength.of(settings, algorithm, stats.steps, has_pictures, held_out is not None)
-    if algorithm != usual:
-        gamma = data.plan.sample_spec.gamma
-        notes.append(f"Episodes earn more by lasting longer, so gamma is {gamma}")
+    sampled = data.plan.sample_spec
+    if sampled.gamma != request.algorithm.needs().get("gamma", sampled.gamma):
+        notes.append(
+            f"Episodes earn more by lasting longer, so gamma is {sampled.gamma}, and n_step is "
+            f"{sampled.n_step}"
+        )
     if normalized:
         notes.append("The data's actions of ±1 stand for the environment's bounds")
     notes += [f"{each} Such actions are clipped to it." for each in stats.outside.values()]
@@ -174,18 +177,20 @@ def set_up(
     return RunSetup(task, policy_spec, stats, held_out, trained_on, description, summary)
 
 
-def _build_networks(request: RunRequest, factory: NetworkFactory, rule: ActionRule) -> Any:
-    with seeded(request.settings.seed):
-        networks = request.algorithm.networks(factory)
+def _build_networks(
+    algorithm: Algorithm, factory: NetworkFactory, rule: ActionRule, seed: int
+) -> Any:
+    with seeded(seed):
+        networks = algorithm.networks(factory)
     policy = networks.get("policy")
     if not isinstance(policy, PolicyNetwork):
         raise UserError(
-            f"{type(request.algorithm).__name__}.networks must include 'policy': make.policy()."
+            f"{type(algorithm).__name__}.networks must include 'policy': make.policy()."
         )
     for name in rule.networks:
         if not isinstance(networks.get(name), Network):
             raise UserError(
-                f"{type(request.algorithm).__name__} acts through {name!r}, so its networks must "
+                f"{type(algorithm).__name__} acts through {name!r}, so its networks must "
                 "include that, made by make.policy(), make.value() or make.q()."
             )
     return nn.ModuleDict(networks)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from offline_rl.algorithms.discounting import USUAL_HORIZON
 from offline_rl.connectors.base import Connector, Stats
 from offline_rl.core.specs import Spaces
 from offline_rl.data.labels import LabelCoder, Labels
@@ -65,11 +66,23 @@ class Start:
         """The discrete choices that the policy may take. None is all."""
         return allowed
 
+    def horizon(self, found: int) -> int:
+        """How many steps the default discount looks ahead."""
+        return found
+
     def features(self, features: Features) -> Features:
         return features
 
     def first_state(self, description: Description, networks: nn.ModuleDict) -> FirstState:
         return FirstState(LearnerState(), [])
+
+
+def horizon_of(run: Description, found: int) -> int:
+    """Critics that are taken over keep the horizon that their values were learned for."""
+    fields = run["algorithm"]["fields"]
+    if "gamma" not in fields:
+        return found
+    return int(run.get("horizon", USUAL_HORIZON)) if fields["gamma"] is None else USUAL_HORIZON
 
 
 def allowed_by_either(

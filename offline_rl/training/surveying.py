@@ -77,12 +77,17 @@ class TrainingData:
         request = dataclasses.replace(self.request, algorithm=self.algorithm(survey))
         return batch_planning.plan(request, survey, self.start)
 
+    def horizon(self, survey: Survey) -> int:
+        """How many steps the default discount looks ahead."""
+        if survey.stats is None or self.request.settings.goals:
+            return discounting.USUAL_HORIZON
+        return self.start.horizon(discounting.horizon_for(survey.stats))
+
     def algorithm(self, survey: Survey) -> Algorithm:
         """The user's algorithm, with the discount that suits the data unless it has its own."""
-        horizon = discounting.USUAL_HORIZON
-        if survey.stats and not self.request.settings.goals:
-            horizon = discounting.horizon_for(survey.stats)
-        return self.request.algorithm._with_horizon(horizon)
+        has_sequences = bool(self.request.model.memory or self.request.settings.seq_len)
+        usual = discounting.Discounting.of(self.horizon(survey), has_sequences)
+        return self.request.algorithm._discounted(usual)
 
     def _labelled_specs(self, source: Source) -> dict[str, Spec]:
         given = self.request.connectors or baked.later_connectors(source) or ()

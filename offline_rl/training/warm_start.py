@@ -35,7 +35,7 @@ from offline_rl.inference.provenance import Provenance
 from offline_rl.loader.preparing import baked
 from offline_rl.training import resuming
 from offline_rl.training.request import RunRequest
-from offline_rl.training.start import Description, FirstState, Start, allowed_by_either
+from offline_rl.training.start import Description, FirstState, Start, allowed_by_either, horizon_of
 from offline_rl.training.task import LearnerState
 
 # A run adds these by itself, to suit its own data and model.
@@ -124,6 +124,9 @@ class WarmStart(Start):
             env_actions = self._widened(env_spec.actions, "env_actions", has_mask)
             env_spec = dataclasses.replace(env_spec, actions=env_actions)
         return self._widened(model_actions, "actions", is_declared or has_mask), env_spec
+
+    def horizon(self, found: int) -> int:
+        return horizon_of(self._checkpoint.manifest, found)
 
     def allowed(self, allowed: tuple[bool, ...] | None) -> tuple[bool, ...] | None:
         return allowed_by_either(allowed, self._policy)

@@ -196,3 +196,23 @@ def test_a_buffer_keeps_an_extra_while_all_episodes_have_it_or_a_loader_reads_it
             buffer.add(EPISODES[2])
         buffer.add(rated[1])
         assert len(buffer) == sum(map(len, rated)) + (not is_read) * len(EPISODES[2])
+
+
+def test_a_view_that_moves_features_does_not_keep_their_names():
+    table = pd.DataFrame({"x": [1.0, 2], "y": [3.0, 4], "action": [0, 1], "episode_id": 0})
+    data = orl.read(table, columns={"obs": ["x", "y"]})
+    assert "x" in data.map(lambda each: each[:1]).to_pandas()
+    assert "x" not in data.map(lambda each: each.replace(obs=each.obs[:, ::-1])).to_pandas()
+
+
+def test_equal_actions_have_a_scale_of_one_in_short_episodes():
+    data = orl.from_arrays(np.arange(20.0), np.full((20, 1), 0.5), episode_id=np.arange(20) // 2)
+    assert data.summary()["action_scale"].tolist() == pytest.approx([1] * 10)
+
+
+def test_whole_numbers_and_fractions_join_in_either_order():
+    whole = orl.from_arrays(np.ones((2, 1)), [0, 1], np.array([1, 2]))
+    fractions = orl.from_arrays(np.ones((2, 1)), [0, 1], np.array([0.5, 1.5]))
+    for data in (whole + fractions, fractions + whole):
+        (batch,) = orl.batches(data, columns=["reward"])
+        assert sorted(batch["reward"].tolist()) == [0.5, 1, 1.5, 2]

@@ -3,6 +3,7 @@ import pytest
 from helpers import json_lines, random_episodes, step_rows
 
 import offline_rl as orl
+from offline_rl.data.report import cameras
 
 ROWS = step_rows(random_episodes(0, final=True))
 pytestmark = pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
@@ -41,3 +42,8 @@ def test_a_report_is_self_contained_and_keeps_text_as_text(tmp_path, cli):
     page = (tmp_path / "r.html").read_text()
     assert "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
     assert page.count("src=") == page.count('src="data:image/png') > 0
+
+
+def test_a_camera_with_an_alpha_channel_is_shown_in_colour():
+    frame = np.tile(np.uint8([10, 20, 30, 255]), (8, 8, 1))
+    assert cameras._as_shown(frame)[0, 0].tolist() == [10, 20, 30]

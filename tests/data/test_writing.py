@@ -83,3 +83,18 @@ def test_nothing_is_overwritten_unasked_and_a_failed_write_leaves_nothing(tmp_pa
     (tmp_path / "out" / "thesis.txt").write_text("mine")
     with pytest.raises(orl.UserError, match="did not write"):
         data.write(tmp_path / "out", overwrite=True)
+
+
+def test_lerobot_keeps_a_numbered_task_and_uneven_times(tmp_path):
+    extras = {"task": np.full(4, 7), "timestamp": np.array([100, 100.5, 102, 104.5])}
+    obs = np.random.default_rng(0).normal(size=(4, 2))
+    orl.from_arrays(obs, obs**2, extras=extras).write(tmp_path / "out", format="lerobot")
+    (episode,) = orl.read(tmp_path / "out")
+    for name, values in extras.items():
+        np.testing.assert_array_equal(episode.extras[f"extra_{name}"], values)
+
+
+def test_tfrecord_refuses_pictures_that_would_lose_their_shape(tmp_path):
+    data = orl.from_arrays(np.zeros((3, 48, 64, 3), np.uint8), np.ones((3, 1)))
+    with pytest.raises(orl.UserError, match="only square RGB pictures"):
+        data.write(tmp_path / "out", format="tfrecord")

@@ -11,6 +11,7 @@ from helpers import ROOT, cartpole_expert, train
 from problems import CHOICES, RULES, SKILL, by_name, decisions, logs
 
 import offline_rl as orl
+from offline_rl.evaluation import segments
 from offline_rl.evaluation.interval_plot import Axis
 
 
@@ -318,3 +319,12 @@ def test_what_is_missing_is_said(runs, cli):
         orl.compare([runs / "one"], orl.from_arrays(np.zeros((4, 2)), [0, 1, 0, 1]))
     with pytest.raises(orl.UserError, match="one: The policy needs 'obs'"):
         orl.compare([runs / "one"], orl.from_arrays(np.zeros((2, 5)), [0, 1], [1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("values", "count"),
+    [(20240101 + np.arange(9) % 3, 3), (1.7e9 + np.arange(20), 4), (1 + np.arange(20) * 1e-9, 4)],
+)
+def test_segments_of_close_numbers_stay_apart(values, count):
+    masks = segments.of(values)
+    assert len(masks) == count and (sum(masks.values()) == 1).all()

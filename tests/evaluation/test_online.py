@@ -31,3 +31,14 @@ def test_a_copied_run_evaluates_and_films_with_no_data_at_hand(cartpole, tmp_pat
 def test_an_atari_player_that_never_presses_fire_does_not_idle_for_long():
     result = orl.evaluate(lambda obs: 0, "ALE/Breakout-v5", episodes=1)
     assert result["lengths"][0] < 3000
+
+
+def test_random_play_keeps_to_the_action_mask():
+    # A pick-up or a drop-off that is not allowed costs 10, and any other step 1.
+    assert orl.evaluate("random", "Taxi-v4", episodes=3)["return_mean"] > -400
+
+
+@pytest.mark.parametrize(("env", "action"), [("CartPole-v1", 0.9), ("Pendulum-v1", [np.nan])])
+def test_a_function_s_action_is_not_rounded_or_passed_on_as_nan(env, action):
+    with pytest.raises(orl.UserError, match="The function gave"):
+        orl.evaluate(lambda obs: action, env, episodes=1)

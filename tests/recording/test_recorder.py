@@ -1,9 +1,12 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import assert_same_episodes, cartpole_expert, python, train
 
 import offline_rl as orl
+from offline_rl.connectors import PrevActionReward
 from offline_rl.core.randomness import below
+from offline_rl.recording.players import Player
 from offline_rl.recording.pong_expert import PongExpert
 
 
@@ -86,3 +89,31 @@ def test_the_breakout_expert_keeps_the_ball_in_play(tmp_path):
     assert episode.rewards.sum() >= 15
     with pytest.raises(orl.UserError, match="breakout-expert plays Breakout only"):
         orl.record("ALE/Pong-v5", tmp_path / "b", policy="breakout-expert")
+
+
+class OneDraw(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([self.np_random.random()]), {}
+
+    def step(self, action):
+        return np.float32([0]), 0.0, True, False, {}
+
+
+def test_exploring_does_not_follow_the_environment_s_random_numbers(tmp_path):
+    data = orl.record(OneDraw, tmp_path / "log", policy=lambda obs: 0, epsilon=0.5, steps=600)
+    obs, actions = np.array([(each.obs[0, 0], each.actions[0]) for each in data]).T
+    assert [actions[obs < 0.5].mean(), actions[obs > 0.5].mean()] == pytest.approx(
+        [0.25] * 2, abs=0.1
+    )
+
+
+def test_a_policy_remembers_the_action_that_exploring_played(cartpole, tmp_path):
+    policy = train(orl.BC(), orl.read(cartpole), tmp_path, connectors=[PrevActionReward()]).policy
+    player = Player(gym.spaces.Discrete(2), policy, epsilon=0.9)
+    player.reset(0)
+    for _ in range(20):
+        played = player(np.zeros(4, np.float32), 0.0, {}).action["action"]
+        assert policy._state["history/action"][0, -1] == played

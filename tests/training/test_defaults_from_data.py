@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import steps_saved, train
 
 import offline_rl as orl
 from offline_rl.connectors.builtin.tails import NormalizeLongTails
+from offline_rl.training.learner import Learner
 from offline_rl.training.length import usual_updates
 from offline_rl.training.selection import Selection
 
@@ -156,9 +158,12 @@ def episodes_of(lengths, rewards, terminate=True):
     return orl.from_arrays(obs, actions, np.repeat(rewards, lengths), episode_id=ids, **ends)
 
 
-def discounting_of(run):
-    fields = json.loads((run / "config.json").read_text())["algorithm"]["fields"]
-    return fields["gamma"], fields.get("n_step")
+def discounting(*arguments, **settings):
+    """The `gamma` and the `n_step` of the batches that this run trains on."""
+    with mock.patch.object(Learner, "__init__", autospec=True, side_effect=Learner.__init__) as spy:
+        train(*arguments, **{"steps": 1} | settings)
+    spec = spy.call_args.args[1].batch_plan.sample_spec
+    return spec.gamma, spec.n_step
 
 
 LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
@@ -169,8 +174,8 @@ LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
     [
         (orl.IQL(), LONG, [1] * 4, True, (0.998, 3)),
         (orl.ReBRAC(), [600, 700, 900], [1e-3] * 3, True, (0.999, 5)),
-        (orl.MARWIL(), LONG, [1] * 4, True, (0.998, None)),
-        (orl.FlowQ(), LONG, [1] * 4, True, (0.998, None)),
+        (orl.MARWIL(), LONG, [1] * 4, True, (0.998, 1)),
+        (orl.FlowQ(), LONG, [1] * 4, True, (0.998, 1)),
         # Short lives, a cost for each step, returns with other causes, and logs that were cut.
         (orl.IQL(), SHORT, [1] * 4, True, (0.99, 1)),
         (orl.IQL(), LONG, [-1] * 4, True, (0.99, 1)),
@@ -186,14 +191,22 @@ LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
 def test_the_horizon_is_long_only_where_lasting_is_what_earns(
     algorithm, lengths, rewards, terminate, expected, tmp_path
 ):
-    train(algorithm, episodes_of(lengths, rewards, terminate), tmp_path, steps=1)
-    assert discounting_of(tmp_path) == expected
+    assert discounting(algorithm, episodes_of(lengths, rewards, terminate), tmp_path) == expected
 
 
-def test_a_resumed_run_keeps_its_discount_on_other_data(tmp_path):
-    train(orl.IQL(n_step=(1, 2)), episodes_of(LONG, [1] * 4), tmp_path, steps=1)
-    train(orl.IQL(), episodes_of(SHORT, [1] * 4), tmp_path, steps=2, resume=True)
-    assert discounting_of(tmp_path) == (0.998, [1, 2])
+def test_a_recurrent_model_keeps_targets_of_one_step(tmp_path):
+    data = episodes_of(LONG, [1] * 4)
+    assert discounting(orl.IQL(batch_size=4), data, tmp_path, model="gru") == (0.998, 1)
+
+
+def test_critics_that_are_taken_over_keep_their_discount_on_other_data(tmp_path):
+    run, short = tmp_path / "run", episodes_of(SHORT, [1] * 4)
+    train(orl.IQL(), episodes_of(LONG, [1] * 4), run, steps=1)
+    assert discounting(orl.IQL(), short, tmp_path / "warm", warm_start=run) == (0.998, 3)
+    assert discounting(orl.IQL(), short, run, steps=2, resume=True) == (0.998, 3)
+    # A run that repeats this one's configuration finds its own.
+    assert json.loads((run / "config.json").read_text())["algorithm"]["fields"]["gamma"] is None
+    assert orl.IQL().needs() == {"columns": ["reward"], "n_step": 1, "gamma": 0.99}
 
 
 def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(tmp_path):

@@ -43,7 +43,7 @@ def in_this_process(monkeypatch):
 
 
 def test_several_tasks_are_normalised_and_compare_takes_each_one_s_folder(
-    in_this_process, cartpole, tmp_path, capsys
+    in_this_process, cartpole, tmp_path, capsys, cli
 ):
     data, out = dict.fromkeys(["short", "long"], orl.read(cartpole)), tmp_path / "sweep"
     envs = {"short": lambda: gym.make("CartPole-v1", max_episode_steps=5), "long": "CartPole-v1"}
@@ -61,6 +61,8 @@ def test_several_tasks_are_normalised_and_compare_takes_each_one_s_folder(
     assert {each["name"] for each in ranked} == {f"{moved}/long/lr=0.01/seed-{n}" for n in range(2)}
     with pytest.raises(orl.UserError, match="has several tasks"):
         orl.compare([moved], env="CartPole-v1")
+    code, printed, _ = cli("compare", moved / "long", "--data", cartpole, "--fqe-updates", 1)
+    assert code == 0 and "seed-1" in printed
 
 
 def test_the_statistics_match_a_slow_bootstrap():

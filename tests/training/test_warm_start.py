@@ -1,8 +1,11 @@
 """Before it has learned anything, a warm start acts as the policy that it starts from."""
 
+import shutil
+
 import numpy as np
 import pytest
-from helpers import train
+import torch
+from helpers import saved_tensors, train
 
 import offline_rl as orl
 from offline_rl.connectors import ClipReward, FrameStack, NormalizeObs, ScaleActions
@@ -61,3 +64,13 @@ def test_a_stage_with_another_input_is_fitted_anew(tmp_path, capsys):
         progress=True,
     )
     assert "Fitted anew: NormalizeObs" in capsys.readouterr().out
+
+
+def test_a_warm_start_that_saved_nothing_is_warm_again_when_resumed(cartpole, tmp_path):
+    data, first, second = orl.read(cartpole), tmp_path / "first", tmp_path / "second"
+    train(orl.BC(), data, first, seed=1)
+    train(orl.BC(), data, second, warm_start=first)
+    unbroken = saved_tensors(second)
+    shutil.rmtree(second / "checkpoints")
+    orl.train(out=second, resume=True, progress=False)
+    torch.testing.assert_close(saved_tensors(second), unbroken)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -105,7 +106,7 @@ class Chain:
         key = name
         for signature in signatures:
             readers = self.readers_of(key)
-            if [stage.signature for stage in readers] != [signature]:
+            if [_as_saved(stage.signature) for stage in readers] != [_as_saved(signature)]:
                 found = " and ".join(stage.signature for stage in readers) or "nothing"
                 raise UserError(
                     f"'{name}' was prepared with {', '.join(signatures)}, but this chain has "
@@ -273,3 +274,8 @@ def _with_first_repeated(window: Tensor, is_real: Tensor) -> Tensor:
     slots = torch.arange(length, device=window.device).maximum(first_real)
     rows = length * torch.arange(count, device=window.device)[:, None] + slots
     return window.flatten(0, 1).index_select(0, rows.flatten()).reshape(window.shape)
+
+
+def _as_saved(signature: str) -> str:
+    """Drops what saving a connector may change: whether it has lists or tuples, and 1 or 1.0."""
+    return re.sub(r"[\[\]()]|,(?=\))|(?<=\d)\.0\b", "", signature)

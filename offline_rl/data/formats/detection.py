@@ -62,7 +62,7 @@ def slices_of(files: Sequence[File], options: ReadOptions) -> list[FileSlice]:
         sides = [
             file
             for file in run
-            if file.path in suspects
+            if file.name in suspects
             and _is_side_file(file, formats, options.replace(folder_keys=keys[file.path]))
         ]
         data = [file for file in run if file not in sides] if sides else run
@@ -182,8 +182,7 @@ def _file_slices(file: File, formats: Sequence[Format], options: ReadOptions) ->
         if _detects(format, file, head):
             return _with_options(format.slices(file, head, options), format)
     if head.startswith(ZIP) and file.zip_member is None:
-        members = _zip_members(file, formats)
-        return [each for member in members for each in _slices_or_warning(member, formats, options)]
+        return _zip_slices(file, formats, options)
     if _PICKLE.match(head):
         raise DataError(
             f"{file.name} is a pickle, and loading one could run code. {WAY_IN_FOR_PICKLES}"
@@ -209,28 +208,31 @@ def _detects(format: Format, file: File, head: bytes) -> bool:
         ) from error
 
 
-def _zip_members(file: File, formats: Sequence[Format]) -> list[File]:
+def _zip_slices(file: File, formats: Sequence[Format], options: ReadOptions) -> list[FileSlice]:
     with parsing(file.name, "a whole zip archive"):
         members = file.members()
     for format in formats:
         format.check_loose_files(members)
-    return members
+    suspects = _possible_side_files(members)
+    sides = [m for m in members if m.name in suspects and _is_side_file(m, formats, options)]
+    data = [member for member in members if member not in sides]
+    slices = [each for member in data for each in _slices_or_warning(member, formats, options)]
+    return slices + ([_side_files_slice(sides)] if sides else [])
 
 
 def _possible_side_files(files: Sequence[File]) -> set[str]:
-    """The paths of the files that may be side files: in a folder, and named unlike the data."""
+    """The names of the files that may be side files: in a folder, and named unlike the data."""
+    listed = [file for file in files if file.is_in_folder or file.zip_member]
     sizes: collections.Counter[str] = collections.Counter()
     for file in files:
         if not _is_named_as_side_file(file):
             sizes[_ending(file)] += file.size
     if not sizes:
-        return set()
+        # The data itself has an ending such as `.pt` or `.txt`.
+        has_data = not all(map(_has_usual_name, files))
+        return {file.name for file in listed if has_data and _has_usual_name(file)}
     usual_ending, _ = sizes.most_common(1)[0]
-    return {
-        file.path
-        for file in files
-        if file.is_in_folder and (_is_named_as_side_file(file) or _ending(file) != usual_ending)
-    }
+    return {f.name for f in listed if _is_named_as_side_file(f) or _ending(f) != usual_ending}
 
 
 def _shows_side_file(file: File, error: DataError) -> bool:
@@ -241,12 +243,17 @@ def _shows_side_file(file: File, error: DataError) -> bool:
 
 
 def _is_named_as_side_file(file: File) -> bool:
-    stem, _ = posixpath.splitext(posixpath.basename(file.path))
-    return _ending(file) in _OTHER_ENDINGS or bool(_USUAL_NAMES.fullmatch(stem))
+    return _ending(file) in _OTHER_ENDINGS or _has_usual_name(file)
+
+
+def _has_usual_name(file: File) -> bool:
+    stem, _ = posixpath.splitext(posixpath.basename(file.zip_member or file.path))
+    return bool(_USUAL_NAMES.fullmatch(stem))
 
 
 def _ending(file: File) -> str:
-    return posixpath.splitext(re.sub(r"\.(gz|bz2|xz)$", "", file.path))[1].lower()
+    name = re.sub(r"\.(gz|bz2|xz)$", "", file.zip_member or file.path)
+    return posixpath.splitext(name)[1].lower()
 
 
 def _hive_keys(files: Sequence[File]) -> dict[str, dict[str, Any]]:

@@ -58,11 +58,12 @@ def _frames(episode: Episodes, name: str, rows: Array) -> Iterator[Array]:
 
 
 def _as_shown(frame: Array) -> Array:
-    """`[H, W]` or `[H, W, 3]`. Of any other number of channels, the last one is kept."""
+    """`[H, W]` or `[H, W, 3]`. Of a stack of grey frames, the last one is kept."""
     if frame.ndim == 2:
         return frame
     frame = np.moveaxis(frame, 0, -1) if frame.shape[2] > 4 else frame
-    return frame if frame.shape[2] == 3 else frame[..., -1]
+    is_opaque = frame.shape[2] == 4 and (frame[..., 3] == 255).all()
+    return frame[..., :3] if frame.shape[2] == 3 or is_opaque else frame[..., -1]
 
 
 def _captioned(frame: Array, step: int, count: int) -> Image.Image:

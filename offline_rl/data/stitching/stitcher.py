@@ -98,7 +98,7 @@ def stitch(index: TableIndex, options: ReadOptions) -> Stitched:
         found.decisions.append(f"all the policies {policies} are read; --policy chooses one")
     reading = dataclasses.replace(
         index.reading,
-        ends=_ends(index, links, shaper.cut_at),
+        ends=_ends(index, links, shaper.cut_at and options.time_limit),
         decisions=(*index.reading.decisions, *found.decisions),
     )
     outcome = _outcome(links, shaper, episodes, int(pieces.sum()), options)
@@ -126,14 +126,16 @@ def _check(links: Links, found: Findings, cut_at: int | None) -> None:
 
 
 def _unmarked_limit(links: Links, found: Findings) -> int | None:
-    """The `time_limit` to cut episodes at, or None if they are not to be cut.
+    """The rows that `time_limit` cuts episodes at, or None if they are not to be cut.
 
     They are cut if some are too long, and no ids, restarting `t` or final rows mark their ends.
     """
     index, limit = found.index, found.options.time_limit
     if limit is None or not links.ordered:
         return None
-    too_long = links.steps - ("late" in found.options.shift.values()) > limit
+    # With a late shift, an episode's first row is no step.
+    rows = limit + ("late" in found.options.shift.values())
+    too_long = links.steps > rows
     if not too_long.any():
         return None
     starts = links.segments["t"][links.firsts] if index.has_t else np.arange(0)
@@ -144,7 +146,7 @@ def _unmarked_limit(links: Links, found: Findings) -> int | None:
         place = index.place(links.segments, links.marking(too_long))
         found.ask("too long", "ends", place, problem, [answer])
         return None
-    return limit
+    return rows
 
 
 def _first_steps(links: Links) -> Array | int:

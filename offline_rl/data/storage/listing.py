@@ -61,6 +61,8 @@ def _files_under(storage: Storage, path: str) -> Iterator[str]:
             continue
         if info["type"] == "file" and not info.get("islink"):
             yield child
+        elif info.get("islink") and not os.path.exists(child) and storage.is_local:
+            raise DataError(f"{child} is a link to a file that is missing. Fetch or remove it.")
         else:
             yield from _files_under(storage, child)
 

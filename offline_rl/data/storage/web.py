@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import threading
 from http import HTTPStatus
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
@@ -19,8 +19,18 @@ from requests.adapters import HTTPAdapter, Retry
 _TIMEOUT_SECONDS = 30
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
 _BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-# Temporary copies of files whose servers ignore range requests, by URL and version.
-_whole_copies: dict[tuple[str, ...], IO[bytes]] = {}
+
+
+class _Copy(NamedTuple):
+    """Where a downloaded file lies within a temporary one."""
+
+    descriptor: int
+    start: int
+    size: int
+
+
+# Copies of the files whose servers ignore range requests, by URL and version.
+_whole_copies: dict[tuple[str, ...], _Copy] = {}
 _copying = threading.Lock()
 
 
@@ -84,7 +94,7 @@ class WebFileSystem(AbstractFileSystem):
             if total.isdigit():
                 return info | {"size": int(total)}
         copy = _whole_copy(path, *versions.values(), headers.get("Content-Length", ""))
-        return info | {"size": os.fstat(copy.fileno()).st_size, "copy": copy}
+        return info | {"size": copy.size, "copy": copy}
 
     def ls(self, path: str, detail: bool = True, **unused: Any) -> list[dict[str, Any]]:
         path = path.rstrip("/")
@@ -114,21 +124,28 @@ class WebFileSystem(AbstractFileSystem):
         raise NotImplementedError("a web address can only be read")
 
 
-def _whole_copy(url: str, *version: str) -> IO[bytes]:
+@functools.cache
+def _file_of_copies(process: int) -> IO[bytes]:
+    """One file holds them all, since a process may have only about a thousand open."""
+    return tempfile.TemporaryFile()
+
+
+def _whole_copy(url: str, *version: str) -> _Copy:
     with _copying:
         if (url, *version) not in _whole_copies:
-            copy = tempfile.TemporaryFile()  # noqa: SIM115
+            file = _file_of_copies(os.getpid())
+            start = file.tell()
             with get(url) as response:
-                shutil.copyfileobj(response.raw, copy)
-            copy.flush()
-            _whole_copies[url, *version] = copy
+                shutil.copyfileobj(response.raw, file)
+            file.flush()
+            _whole_copies[url, *version] = _Copy(file.fileno(), start, file.tell() - start)
         return _whole_copies[url, *version]
 
 
 class _Ranges(io.RawIOBase):
     """Each read is one request, unless there is a local copy."""
 
-    def __init__(self, url: str, copy: IO[bytes] | None) -> None:
+    def __init__(self, url: str, copy: _Copy | None) -> None:
         self._url = url
         self._copy = copy
         self._position = 0
@@ -139,7 +156,8 @@ class _Ranges(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         if self._copy:
-            return os.pread(self._copy.fileno(), size, self._position)
+            size = max(0, min(size, self._copy.size - self._position))
+            return os.pread(self._copy.descriptor, size, self._copy.start + self._position)
         with get(self._url, f"{self._position}-{self._position + size - 1}") as response:
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise ConnectionError("the server did not give the part that was asked for")

@@ -53,7 +53,9 @@ def read(
     """Reads arrays whose `leading_shape` is `shape`. The other axis gives the `env_id`."""
     sources = roles.resolve(arrays, options, place)
     role_of = roles.roles_by_source(sources)
-    lengths = next((load(arrays[n], slice(None)) for n in arrays if _LENGTHS.fullmatch(n)), None)
+    of_lengths = [arrays[n] for n in filter(_LENGTHS.fullmatch, arrays)]
+    of_lengths = [each for each in of_lengths if getattr(each, "shape", ())[:2] != shape]
+    lengths = load(of_lengths[0], slice(None)) if of_lengths else None
     per_step = {
         name: array
         for name, array in arrays.items()

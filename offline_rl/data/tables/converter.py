@@ -36,8 +36,9 @@ _LATE_REWARD_ADVICE = (
     "If it is an episode's first row, and each row has the reward that led to it, add --shift "
     "reward=late (shift=). Otherwise repair it, or leave it out with --skip-bad (skip_bad=True)."
 )
-# Several order columns, such as a year and a month, are joined as digits of a number in this base.
-_ORDER_RADIX = 2**16
+# Several order columns, such as a year and a month, are joined as the digits of one float64. The
+# later ones get up to 16 bits each, and 40 in all, which leaves room for a year.
+_BITS_EACH, _BITS_IN_ALL, _EXACT_BITS = 16, 40, 53
 
 
 class UnfitColumnError(Exception):
@@ -129,24 +130,33 @@ class Converter:
                 raise in_column(name, BadRowError(0, "the column is empty"))
         column = parts[0]
         for name, part in zip(names[1:], parts[1:], strict=True):
-            column = self._joined(role, column, part, name)
+            column = self._joined(role, column, part, name, len(names))
         if column is None:
             return {}
         if roles.is_opposite(role, self.sources, self._options):
             column = ~column if column.dtype == bool and role != "reward" else 0.0 - column
         return {role: column}
 
-    def _joined(self, role: str, first: Any, second: Any, second_source: str) -> Any:
+    def _joined(self, role: str, first: Any, second: Any, second_source: str, parts: int) -> Any:
         if role in roles.IDS:
             return np.char.add(np.char.add(first.astype(str), "/"), second.astype(str))
-        if role == "reward" or is_time(self.kinds[second_source]):
-            # Parts of a reward add up, and so do a date and a time of day.
+        if role == "reward":
+            return np.add(first, second, dtype=np.result_type(first, second, np.float32))
+        if is_time(self.kinds[second_source]):
+            # A date and a time of day add up.
             return first + second
-        is_odd = (second < 0) | (second >= _ORDER_RADIX)
+        base = 2 ** min(_BITS_EACH, _BITS_IN_ALL // (parts - 1))
+        is_odd = (second < 0) | (second >= base)
         if is_odd.any():
-            problem = f"expected a number from 0 to {_ORDER_RADIX - 1}, as a later part of an order"
+            problem = f"expected a number from 0 to {base - 1}, as a later part of an order"
             raise in_column(second_source, BadRowError(int(is_odd.argmax()), problem))
-        return first * float(_ORDER_RADIX) + second
+        joined = first * float(base) + second
+        if (np.abs(joined) >= 2.0**_EXACT_BITS).any():
+            raise UserError(
+                f"The columns before '{second_source}' are too large to be joined with it into one "
+                "order. Sort the table by them, and number its rows in a column of its own."
+            )
+        return joined
 
     def _read_scalar(self, ours: str, name: str) -> Any:
         """The column's values, or None if it has none."""

@@ -312,7 +312,9 @@ def _by_name(role: str, sources: Sources, request: _Request) -> Sources:
         names = tuple(name for name in names if name not in LOOSE_NAMES)
 
     candidates = [free]
-    if role in _ROLES_OF_FOLDER_KEYS:
+    # A folder named `done=1` says nothing of the steps of a table that has end flags of its own.
+    has_own_flags = role in FLAGS and any(role_named(name) in FLAGS for name in request.found)
+    if role in _ROLES_OF_FOLDER_KEYS and not has_own_flags:
         candidates.append([key for key in request.folder_keys if key not in taken])
     matches = (_match(role, name, columns) for columns in candidates for name in names)
     return next(filter(None, matches), {})

@@ -128,3 +128,6 @@ def test_umi_s_action_is_the_next_pose(tmp_path):
     np.testing.assert_array_equal(second.actions, poses[8:])
     _, second = read(tmp_path / "a.zarr", columns={"action": "robot0_eef_pos"})
     np.testing.assert_array_equal(second.actions, poses[8:, :3])
+    root.array("data/action_eef_pos", poses[:, 3:6])
+    _, second = read(tmp_path / "a.zarr", columns={"action": "action_eef_pos"})
+    np.testing.assert_array_equal(second.actions, poses[7:, 3:6])

@@ -322,3 +322,44 @@ def test_ids_that_differ_only_in_spelling_are_asked_about():
 def test_an_accountant_s_negative_numbers():
     table = {"obs": [0, 1, 2], "action": 0, "reward": ["(1,200.50)", "12-", "3"]}
     assert episodes(table)[0].rewards.tolist() == [-1200.5, -12, 3]
+
+
+def test_an_order_may_have_every_part_of_a_date_and_a_time():
+    times = pd.Timestamp("2024-12-31 23:59:56") + pd.to_timedelta(np.arange(8), "s")
+    parts = ["year", "month", "day", "hour", "minute", "second"]
+    table = pd.DataFrame({name: getattr(times, name) for name in parts})
+    table = table.assign(obs=np.arange(8.0), action=[0, 1] * 4, episode_id=0)
+    (episode,) = orl.read(table.sample(frac=1, random_state=0), columns={"order_by": parts})
+    assert episode.obs.ravel().tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(("parts", "total"), [([True, True], 2), (np.uint8([200, 100]), 300)])
+def test_the_parts_of_a_reward_are_added_as_numbers(parts, total):
+    table = pd.DataFrame({"obs": [0.0, 1], "action": [0, 1], "a": parts[0], "b": parts[1]})
+    (episode,) = orl.read(table.assign(episode_id=0), columns={"reward": ["a", "b"]})
+    assert episode.rewards.tolist() == [total, total]
+
+
+def test_a_time_limit_counts_steps_where_rows_come_late():
+    table = pd.DataFrame({"obs": [0.0, 1, 2, 3, 4] * 3, "action": [0, 1, 2, 1, 2] * 3})
+    data = orl.read(table, time_limit=4, shift={"action": "late"})
+    assert [each.obs.ravel().tolist() for each in data] == [[0, 1, 2, 3, 4]] * 3
+    assert all(each.truncated for each in data)
+
+
+def test_a_length_for_each_step_is_not_that_of_an_episode():
+    obs, length = np.random.default_rng(0).normal(size=(2, 5, 7))
+    data = orl.from_arrays(
+        obs[..., None], obs[..., None] ** 2, obs, extras={"length": length}, time_axis=1
+    )
+    np.testing.assert_array_equal([each.extras["length"] for each in data], length)
+
+
+def test_episodes_with_picture_paths_can_be_counted(tmp_path):
+    from PIL import Image
+
+    for number in range(4):
+        Image.fromarray(np.full((8, 8, 3), number, np.uint8)).save(tmp_path / f"{number}.png")
+    table = pd.DataFrame({"obs": [f"{number}.png" for number in range(4)], "action": [0, 1] * 2})
+    table.to_csv(tmp_path / "log.csv", index=False)
+    assert len(orl.read(tmp_path / "log.csv", time_limit=2)) == 2

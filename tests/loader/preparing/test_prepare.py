@@ -26,7 +26,15 @@ from helpers import (
 )
 
 import offline_rl as orl
-from offline_rl.connectors import ClipReward, Connector, DecodePNG, FrameStack, NormalizeObs, Resize
+from offline_rl.connectors import (
+    ClipReward,
+    Connector,
+    DecodePNG,
+    FourierFeatures,
+    FrameStack,
+    NormalizeObs,
+    Resize,
+)
 from offline_rl.data.options import Packing
 from offline_rl.data.storage.store import Storage
 
@@ -317,3 +325,22 @@ def test_a_node_that_lacks_the_folder_fetches_each_shard_once(frame_files, tmp_p
     request = dataclasses.replace(source.request(), packing=Packing(mapped=True, fetch=fetch))
     assert [sum(block.steps for block in source.map(None, request)) for _ in "ab"] == [1000, 1000]
     assert len(fetched) == 4
+
+
+@dataclasses.dataclass(frozen=True)
+class TimesEach(Connector):
+    factors: object = ()
+
+    def __call__(self, obs):
+        return obs * torch.as_tensor(self.factors, dtype=obs.dtype)
+
+
+@pytest.mark.parametrize(
+    "connector",
+    [FourierFeatures((1, 2)), TimesEach([1, 2]), TimesEach(np.array([1.0, 2]))],
+    ids=type,
+)
+def test_settings_that_change_their_type_when_saved_are_still_those_baked(connector, tmp_path):
+    data = orl.from_arrays(np.random.default_rng(0).normal(size=(20, 2)), np.arange(20) % 2)
+    prepared = orl.prepare(data, tmp_path / "prepared", connectors=[connector])
+    assert type(connector).__name__ in repr(train(orl.BC(), prepared, tmp_path / "run").policy)

@@ -86,7 +86,10 @@ class _Dataset:
         self.fps = self.fps or _fps_of(block)
         texts = _task_texts(block)
         tasks = np.array([self.tasks.setdefault(text, len(self.tasks)) for text in texts])
-        columns = _logged_columns(block) | self._bookkeeping(block, tasks)
+        columns, bookkeeping = _logged_columns(block), self._bookkeeping(block, tasks)
+        if self._keeps_times(columns.get("timestamp"), bookkeeping["timestamp"]):
+            columns[f"{EXTRA}timestamp"] = columns["timestamp"]
+        columns |= bookkeeping
         videos = {key: each for key, each in columns.items() if isinstance(each, VideoFrames)}
         for start, stop in itertools.pairwise(block.offsets.tolist()):
             self.episodes.append({
@@ -121,6 +124,13 @@ class _Dataset:
     def close(self) -> None:
         for camera in self.cameras.values():
             camera.close()
+
+    def _keeps_times(self, logged: Any, even: Any) -> bool:
+        """Whether the log's own times get a column, since LeRobot's run evenly from 0."""
+        if self.features or logged is None:
+            return logged is not None and f"{EXTRA}timestamp" in self.features
+        is_number = isinstance(logged, np.ndarray) and logged.shape == even.shape
+        return not (is_number and np.allclose(logged, even, rtol=1e-3, atol=1e-3))
 
     def _bookkeeping(self, block: Episodes, tasks: Array) -> Columns:
         assert self.fps
@@ -259,7 +269,7 @@ def _logged_columns(block: Episodes) -> Columns:
         is_unfit = spec.encoding == "bytes" or is_encoded_array
         if is_unfit and column_names.root(name) in ("obs", "action"):
             raise UserError(f"LeRobot cannot hold '{name}', which is {spec}. Write parquet.")
-        if is_unfit or name == "task":
+        if is_unfit or (name == "task" and spec == TEXT_SPEC):
             continue
         column = _by_step(block, name)
         is_raw_picture = _fits_png(spec) and isinstance(column, np.ndarray)
@@ -281,7 +291,7 @@ def _key_of(name: str, spec: Spec) -> str:
         return "next.reward" if name == "reward" else key
     if column_names.root(name) != "obs":
         would_be_read = (
-            _fits_png(spec) or roles.role_named(key.partition(".")[0]) or key == "success"
+            _fits_png(spec) or roles.role_named(key.partition(".")[0]) or key in ("success", "task")
         )
         return EXTRA + key if would_be_read else key
     is_named_as_camera = key.startswith("obs.image")

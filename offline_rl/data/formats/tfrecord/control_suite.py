@@ -9,7 +9,7 @@ import numpy as np
 from offline_rl.core import column_names
 from offline_rl.core.columns import Column
 from offline_rl.core.episodes import Episodes
-from offline_rl.core.errors import MalformedError
+from offline_rl.core.errors import MalformedError, UserError
 from offline_rl.core.specs import Array
 from offline_rl.data.formats.tfrecord import tf_example
 from offline_rl.data.reading import Reading
@@ -118,6 +118,11 @@ def _observation_features(episode: Episodes) -> dict[str, Any]:
             values = episode.decoded(name)[rows]
             is_square_rgb = len(spec.shape) == 3 and spec.shape[1:] == (spec.shape[0], 3)
             is_camera = is_square_rgb and spec.dtype == "uint8"
+            if spec.dtype == "uint8" and spec.is_picture and not is_camera:
+                raise UserError(
+                    f"'{name}' is {spec}, and this layout holds only square RGB pictures. Write "
+                    "parquet."
+                )
             key = "observation" + name.removeprefix("obs")
             features[key] = [values.tobytes()] if is_camera else values
     return features

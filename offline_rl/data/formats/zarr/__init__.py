@@ -30,7 +30,11 @@ _MARKER = f"{_ENDS}/.zarray"
 # Keys that are left out of the default observation, since a robot lacks them when it acts.
 _NOT_OBSERVED = re.compile(r"timestamps?|stage|.*action.*|.*demo_end_pose")
 # UMI stores no actions. A gripper's action is the pose that it has at the next step.
-_UMI_POSE = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
+_UMI_POSES = [
+    f"robot{number}_{part}"
+    for number in (0, 1)
+    for part in ("eef_pos", "eef_rot_axis_angle", "gripper_width")
+]
 _SLICE_BYTES = 2**28
 # Chunks of nothing but zeros may be left out of a store.
 _MOST_ABSENT_CHUNKS = 2**17
@@ -188,9 +192,8 @@ def _choose_keys(
     role_of = {key: roles.role_named(key) for key in arrays}
     observed = [k for k in arrays if role_of[k] in (None, "obs") and not _NOT_OBSERVED.fullmatch(k)]
     usual: roles.Sources = {**keyed.observation_names({key: key for key in observed})}
-    poses = [f"robot{number}_{part}" for number in (0, 1) for part in _UMI_POSE]
-    if poses[0] in arrays:
-        usual["action"] = [key for key in poses if key in arrays]
+    if _UMI_POSES[0] in arrays:
+        usual["action"] = [key for key in _UMI_POSES if key in arrays]
     usual |= {role: key for key, role in role_of.items() if role in ("action", "reward")}
     cameras = [key for key in arrays if keyed.is_camera(arrays[key])]
     return KeyChoice.of(arrays, usual, cameras, options, name)
@@ -206,7 +209,7 @@ def _read(
 ) -> Iterator[Block]:
     row_bytes = sum(headers[key].row_bytes for key in choice.keys_for(options))
     action_keys = roles.used(choice.sources, column_names.under("action", choice.sources))
-    aims_at_next_pose = all(key.partition("_")[2] in _UMI_POSE for key in action_keys)
+    aims_at_next_pose = all(key in _UMI_POSES for key in action_keys)
 
     def find(bounds: tuple[int, int]) -> StoredEpisode:
         start, stop = bounds
