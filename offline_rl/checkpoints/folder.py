@@ -21,13 +21,17 @@ from offline_rl.data.storage.store import PathLike, locate
 
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
+BEST = "best.json"
+PLOT = "curves.png"
 ONLINE = "online"
+# What `Auto` tried and chose: as a page, and as data.
+REPORT, RECORD = "report.html", "auto.json"
 # In a sweep's folder, which holds runs.
 SWEEP = "sweep.json"
 _LOCK = ".lock"
 # All that a run writes. The configurations are last, since they show that the rest is ours.
 _OWN_FOLDERS = ("checkpoints", ONLINE, "pretrained", "tensorboard", "trials")
-_OWN_FILES = (METRICS, "best.json", "curves.png", "report.html", "auto.json", CONFIG)
+_OWN_FILES = (METRICS, BEST, PLOT, REPORT, RECORD, CONFIG)
 
 
 def checkpoint_in(run: str, step: int) -> str:

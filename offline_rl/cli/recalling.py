@@ -16,7 +16,7 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
     from offline_rl.data.dataset import source_of
     from offline_rl.data.questions import as_flags
     from offline_rl.data.tables.roles import MissingColumnError
-    from offline_rl.inference.provenance import Provenance
+    from offline_rl.inference.provenance import Provenance, overruled
 
     all_recalled = Provenance(saved).read_options()
     given = read.keywords
@@ -28,11 +28,8 @@ def read_as_run_did(paths: Sequence[str], read: Reader, saved: Mapping[str, Any]
     attempts.append(_OF_COLUMNS)
     for dropped in attempts:
         recalled = {name: value for name, value in all_recalled.items() if name not in dropped}
-        options = recalled | given
-        for name in recalled.keys() & given.keys() & {"columns", "kinds"}:
-            options[name] = recalled[name] | given[name]
         try:
-            data = orl.read(paths, **options)
+            data = orl.read(paths, **overruled(recalled, given))
             source_of(data).partitions  # noqa: B018  (this reads the data)
             break
         except orl.UserError as error:

@@ -252,3 +252,9 @@ def _takes_one_array(candidate: Any) -> bool:
     parameters = inspect.signature(candidate).parameters.values()
     required = [parameter for parameter in parameters if parameter.default is parameter.empty]
     return len(required) == 1
+
+
+def require_list(connectors: Any) -> Sequence[Any]:
+    if not isinstance(connectors, Sequence):
+        raise UserError(f"connectors must be a list, but is {connectors!r}.")
+    return connectors

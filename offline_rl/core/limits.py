@@ -25,6 +25,11 @@ def check_metadata(nbytes: int) -> None:
         raise MalformedError(f"it is past the limit of {METADATA_BYTES:,} bytes for metadata")
 
 
+def check_decompressed(name: str, nbytes: float) -> None:
+    if nbytes > DECOMPRESSED_BYTES:
+        raise MalformedError(f"'{name}' expands past the limit of {DECOMPRESSED_BYTES:,} bytes")
+
+
 def check_picture(name: str, shape: tuple[int, ...]) -> None:
     """Refuses rows of this shape if they are pictures past the limit, channels first or last."""
     if len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):

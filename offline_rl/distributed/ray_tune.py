@@ -29,13 +29,14 @@ def run_trials(
     trainable = tune.with_resources(
         tune.with_parameters(_run_trial, pickled=pickled), {"cpu": 1, "gpu": int(has_gpus)}
     )
+    listener = _Listener(on_result)
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(ray_runtime.quiet("ray.tune"))
         run_config = tune.RunConfig(
             storage_path=scratch,
             verbose=0,
-            callbacks=[_Listener(on_result)],
+            callbacks=[listener],
             failure_config=tune.FailureConfig(max_failures=_RESTARTS),
         )
         space = {"index": tune.grid_search(list(range(len(trials))))}
@@ -44,6 +45,9 @@ def run_trials(
         results = tune.Tuner(trainable, param_space=space, run_config=run_config).fit()
     if results.errors:
         raise TrainingError(f"A trial kept failing: {results.errors[0]}") from results.errors[0]
+    if listener.count < len(trials):
+        # Tune takes Ctrl-C for itself, and returns early.
+        raise KeyboardInterrupt
 
 
 def _run_trial(config: dict[str, int], pickled: list[bytes]) -> None:
@@ -55,10 +59,12 @@ def _run_trial(config: dict[str, int], pickled: list[bytes]) -> None:
 class _Listener(tune.Callback):
     def __init__(self, on_result: Callable[[int, Any], None]) -> None:
         self._on_result = on_result
+        self.count = 0
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
+        self.count += 1
         self._on_result(trial.config["index"], result["outcome"][0])
 
     def __reduce__(self) -> Any:

@@ -6,7 +6,7 @@ from torch import nn
 
 from offline_rl.checkpoints import checkpoint_files, shapes
 from offline_rl.checkpoints.checkpoint_files import Checkpoint, DamagedError
-from offline_rl.checkpoints.folder import RunFolder, checkpoint_in, run_of
+from offline_rl.checkpoints.folder import BEST, RunFolder, checkpoint_in, run_of
 from offline_rl.connectors.builtin import embedding
 from offline_rl.connectors.graph import probing
 from offline_rl.core import addresses, user_code
@@ -15,8 +15,6 @@ from offline_rl.data.storage.store import PathLike
 from offline_rl.inference.policy import Policy
 from offline_rl.inference.policy_spec import PolicySpec
 from offline_rl.inference.provenance import Provenance
-
-BEST = "best.json"
 
 
 def load_policy(

@@ -27,7 +27,7 @@ from offline_rl.inference.actor import Actor
 from offline_rl.inference.critic import Critic
 from offline_rl.inference.features import Features
 from offline_rl.inference.predictor import Predictor, require_room
-from offline_rl.inference.provenance import Provenance
+from offline_rl.inference.provenance import Provenance, overruled
 
 # A row's id is `file number << _ROW_BITS | position in the file`.
 _ROW_BITS = 40
@@ -112,22 +112,9 @@ def _attempts(features: Features, provenance: Provenance) -> list[dict[str, Any]
         ours: ours.removeprefix("obs/") if theirs == ours else theirs
         for ours, theirs in found.items()
     }
-    readings = [_overruled(recalled, {"columns": each, "kinds": formats}) for each in (found, bare)]
+    readings = [overruled(recalled, {"columns": each, "kinds": formats}) for each in (found, bare)]
     others = {ours: theirs for ours, theirs in found.items() if column_names.root(ours) != "obs"}
     return [*readings, recalled, recalled | {"columns": others}]
-
-
-def _overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges two sets of keywords of `read`, of which `newer` wins.
-
-    A newer choice for `obs` also replaces older ones for `obs/arm`, and the other way round.
-    """
-    columns = newer.get("columns") or {}
-    roles = set(map(column_names.root, columns))
-    older = options.get("columns", {})
-    kept = {ours: older[ours] for ours in older if column_names.root(ours) not in roles}
-    kinds = options.get("kinds", {}) | (newer.get("kinds") or {})
-    return {**options, **newer, "columns": kept | columns, "kinds": kinds}
 
 
 def _opened(
@@ -136,7 +123,7 @@ def _opened(
     """Opens the data with the first attempt that works, or raises the first one's error."""
     errors: list[UserError] = []
     for attempt in attempts:
-        keywords = _overruled(attempt, given)
+        keywords = overruled(attempt, given)
         try:
             source, options = opening.open_for_acting(data, wanted, given, **keywords)
             source.budget = memory.Budget(budget)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from offline_rl.core import column_names
 from offline_rl.data.reading import CATEGORY, PICTURE, is_time_format
 from offline_rl.data.sketch import EpisodeSketch
 
@@ -48,3 +49,16 @@ class Provenance:
             for name in _RECALLED
             if options.get(name) not in (None, False, {}, "auto")
         }
+
+
+def overruled(options: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges two sets of keywords of `read`, of which `newer` wins.
+
+    A newer choice for `obs` also replaces older ones for `obs/arm`, and the other way round.
+    """
+    columns = newer.get("columns") or {}
+    roles = set(map(column_names.root, columns))
+    older = options.get("columns", {})
+    kept = {ours: older[ours] for ours in older if column_names.root(ours) not in roles}
+    kinds = options.get("kinds", {}) | (newer.get("kinds") or {})
+    return {**options, **newer, "columns": kept | columns, "kinds": kinds}

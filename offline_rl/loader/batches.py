@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from offline_rl.connectors.base import require_list
 from offline_rl.connectors.builtin import tabular
 from offline_rl.connectors.builtin.observations import DecodePNG
 from offline_rl.connectors.graph.building import build
@@ -159,8 +160,7 @@ class _OwnLoop:
         given = self.connectors
         if given is None:
             given = [DecodePNG(), *(baked.later_connectors(source) or ())]
-        if not isinstance(given, Sequence):
-            raise UserError(f"connectors must be a list, but is {given!r}.")
+        require_list(given)
         connectors = tabular.with_fills(baked.without_baked(given, source), specs, source.fill)
         chain = build(connectors, specs, samples=source.example.columns, chunk=self.chunk)
         return self._checked_plan(chain, source.schema)

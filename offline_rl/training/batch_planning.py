@@ -115,10 +115,8 @@ def _connectors(request: RunRequest, survey: Survey) -> list[Connector]:
     specs = source.schema.specs
     if request.connectors is None:
         connectors = baked.later_connectors(source) or _usual_chain(request, survey)
-    elif isinstance(request.connectors, Sequence):
-        connectors = [base.as_connector(item) for item in request.connectors]
     else:
-        raise UserError(f"connectors must be a list, but is {request.connectors!r}.")
+        connectors = list(map(base.as_connector, base.require_list(request.connectors)))
     connectors = baked.with_baked(connectors, source)
     connectors = defaults.with_action_mask(connectors, specs)
     labelled = column_names.under("obs", survey.labels)

@@ -9,10 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from offline_rl.checkpoints.folder import METRICS, RunFolder
+from offline_rl.checkpoints.folder import METRICS, PLOT, RunFolder
 from offline_rl.data.storage.store import LOCAL
 
-PLOT = "curves.png"
 # Metrics by name, with their `step`.
 Record = dict[str, float]
 

@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from offline_rl.checkpoints.checkpoint_files import Checkpoint
-from offline_rl.checkpoints.folder import CONFIG, RunFolder
+from offline_rl.checkpoints.folder import BEST, CONFIG, RunFolder
 from offline_rl.core.errors import TrainingError, warn
 from offline_rl.core.progress import Progress
 from offline_rl.core.signals import TERMINATION_SIGNALS
 from offline_rl.data.storage.failures import StorageError
-from offline_rl.inference.loading import BEST
 from offline_rl.inference.policy import Policy
 from offline_rl.training.evaluator import Evaluator
 from offline_rl.training.logs import Logs, Record

@@ -149,9 +149,6 @@ def _run_all(
             say(f"{len(outcomes)} of {len(runs)}: {without_secrets(runs[index])}", to_stderr=True)
 
     run_trials(list(trials.values()), use_gpus, on_result)
-    if len(outcomes) < len(trials):
-        # Tune takes Ctrl-C for itself, and returns early.
-        raise KeyboardInterrupt
     return outcomes
 
 

@@ -99,7 +99,7 @@ def test_a_refused_episode_does_not_decide_the_columns():
 
 def test_the_first_epoch_has_what_was_added_after_the_loader_was_made():
     (episode,) = orl.from_arrays(np.ones((10, 2)), np.arange(10) % 2)
-    buffer = orl.EpisodeBuffer()
+    buffer = orl.EpisodeBuffer(steps=100)
     buffer.add(episode)
     loader = orl.batches(buffer, epochs=1)
     buffer.add(episode)

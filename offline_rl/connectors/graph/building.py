@@ -15,6 +15,7 @@ from offline_rl.connectors.base import (
     Stats,
     Target,
     as_connector,
+    require_list,
     text_decoders,
 )
 from offline_rl.connectors.builtin.actions import RelativeActions
@@ -56,8 +57,7 @@ def build(
         first_number: The stage number of the first connector.
         chunk: The length of an action chunk, or None for single actions.
     """
-    if not isinstance(connectors, Sequence):
-        raise UserError(f"connectors must be a list, but is {connectors!r}.")
+    require_list(connectors)
     texts = text_decoders(connectors, specs)
     inputs = {
         name: _input_spec(name, spec)

@@ -244,9 +244,6 @@ class Chain:
         assert isinstance(stage.connector, Decoder)
         with stage.blamed():
             array = stage.connector._decode(rows, self.spec(stage.inputs[0].key))
-            # torch has few operations for unsigned types other than uint8.
-            if array.dtype.kind == "u" and array.itemsize > 1:
-                array = array.astype("int64")
             return narrowed(torch.from_numpy(array))
 
     def check_history(self, keys: Iterable[str], history: int) -> None:

@@ -58,8 +58,8 @@ def _opened(file: File, options: ReadOptions) -> Iterator[dict[str, Any]]:
     # openpyxl streams the sheets, but loads the table of shared strings whole.
     options.require_room(sizes.get("xl/sharedStrings.xml", 0), file.name)
     with parsing(file.name, "a whole Excel workbook"), file.open() as stream:
-        if max(sizes.values()) > limits.DECOMPRESSED_BYTES:
-            raise MalformedError(f"it is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes")
+        for name, nbytes in sizes.items():
+            limits.check_decompressed(name, nbytes)
         workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         for sheet in workbook.worksheets:
             # Some writers state too small a range, which would cut the table short.

@@ -120,10 +120,7 @@ def load(array: Any, rows: Any = slice(None)) -> Any:
     if array.shape:
         count = len(range(*rows.indices(len(array))))
         total = max(1, len(array))
-    if array.nbytes * count > limits.DECOMPRESSED_BYTES * total:
-        raise MalformedError(
-            f"'{array.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
-        )
+    limits.check_decompressed(array.name, array.nbytes * count / total)
     if array.dtype.kind not in "OS":
         return array[rows]
     with contextlib.suppress(TypeError, UnicodeDecodeError):

@@ -162,10 +162,7 @@ class StoredArray:
 
     def _read(self, start: int, count: int) -> Array:
         nbytes = count * self.dtype.itemsize
-        if nbytes > limits.DECOMPRESSED_BYTES:
-            raise MalformedError(
-                f"'{self.name}' is past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
-            )
+        limits.check_decompressed(self.name, nbytes)
         self.stream.seek(self.data_offset + start * self.dtype.itemsize)
         return np.frombuffer(self.stream.read(nbytes), self.dtype, count).copy()
 

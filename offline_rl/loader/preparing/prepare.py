@@ -73,9 +73,7 @@ def _recipe(source: Source, given: Sequence[Any] | None) -> Recipe:
             if isinstance(source.example.columns[name], VideoFrames):
                 given += defaults.shrinking(name, specs[name])
         given += baked.later_connectors(source) or []
-    if not isinstance(given, Sequence):
-        raise UserError(f"connectors must be a list, but is {given!r}.")
-    connectors = baked.with_baked([base.as_connector(item) for item in given], source)
+    connectors = baked.with_baked(list(map(base.as_connector, base.require_list(given))), source)
     chain = build(connectors, specs, samples=source.example.columns)
     count = _bakeable_count(chain, source)
     if count < len(connectors):

@@ -7,7 +7,7 @@ from typing import Any
 
 from offline_rl.algorithms.auto import Auto
 from offline_rl.checkpoints import shapes
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import RECORD, REPORT, RunFolder
 from offline_rl.core import serialization
 from offline_rl.core.addresses import joined
 from offline_rl.core.errors import UserError
@@ -18,12 +18,11 @@ from offline_rl.data.questions import EVERY_DOUBT
 from offline_rl.envs.making import saved_id
 from offline_rl.training.auto import candidates, trials
 from offline_rl.training.auto.candidates import CLONE
-from offline_rl.training.auto.searching import REPORT, Search
+from offline_rl.training.auto.searching import Search
 from offline_rl.training.auto.trials import Train
 from offline_rl.training.request import read_again, saved_arguments
 from offline_rl.training.settings import SETTING_NAMES, Settings
 
-RECORD = "auto.json"
 # Arguments that are not saved until the final run starts.
 _UNSAVED = ("connectors", "model", "warm_start")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from offline_rl.checkpoints.folder import RunFolder
+from offline_rl.checkpoints.folder import REPORT, RunFolder
 from offline_rl.core import page
 from offline_rl.core.addresses import joined
 from offline_rl.core.errors import UserError
@@ -21,7 +21,6 @@ from offline_rl.training.auto.trials import Train, Trial
 from offline_rl.training.request import prepared_once, read_again
 from offline_rl.training.settings import Settings
 
-REPORT = "report.html"
 # These are for the final run alone.
 _FINAL_ONLY = (
     "steps", "max_seconds", "stop_return", "num_learners", "scaling", "eval_every", "eval_parallel",

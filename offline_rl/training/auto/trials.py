@@ -55,9 +55,6 @@ def run_all(
         from offline_rl.distributed.ray_tune import run_trials
 
         run_trials(calls, given.get("device") != "cpu", on_result)
-        if len(outcomes) < len(trials):
-            # Tune takes Ctrl-C for itself, and returns early.
-            raise KeyboardInterrupt
     else:
         for index, call in enumerate(calls):
             on_result(index, call())

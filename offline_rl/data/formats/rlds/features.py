@@ -128,7 +128,7 @@ def _column(features: tf_example.Features, name: str, leaf: Leaf, rows: int) -> 
         return pa.FixedSizeListArray.from_arrays(flat, size) if size > 1 else flat
     dtype = packed.plain_dtype(leaf.dtype)
     if leaf.encoding != "none":
-        _check_size(name, rows * size * dtype.itemsize)
+        limits.check_decompressed(name, rows * size * dtype.itemsize)
         chunks = flat.to_pylist()
         if leaf.encoding == "zlib":
             most = size * dtype.itemsize + 1
@@ -142,15 +142,8 @@ def _column(features: tf_example.Features, name: str, leaf: Leaf, rows: int) -> 
 def _float_images(encoded: pa.Array) -> Array:
     """TFDS stores the four bytes of each float as the four channels of a PNG."""
     spec = images.image_spec(encoded)
-    _check_size("a float image", len(encoded) * spec.nbytes)
+    limits.check_decompressed("a float image", len(encoded) * spec.nbytes)
     return images.decode(encoded, spec).view("<f4")
-
-
-def _check_size(name: str, nbytes: int) -> None:
-    if nbytes > limits.DECOMPRESSED_BYTES:
-        raise MalformedError(
-            f"'{name}' expands past the limit of {limits.DECOMPRESSED_BYTES:,} bytes"
-        )
 
 
 def _is_text(column: pa.Array) -> bool:
