@@ -1,7 +1,7 @@
 """What makes the defaults suit any log: scales that are measured on the batches, not set."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ _DATA_RATE, _NETWORK_RATE = 1e-4, 0.01
 _SAME_ACTION = 0.2
 # Gains count half in a log that acts otherwise than the policy at this share of its steps.
 _FEW_DEPARTURES = 0.1
+# In no state do the weights move a continuous action by much more than this many standard
+# deviations of the logger's noise.
+_MOST_SHIFT = 1.5
+_PROBES = 3
 
 
 class RunningSize(RunningMean):
@@ -84,13 +88,37 @@ class Tilt(nn.Module):
         self.size = RunningSize()
         self.departures = RunningMean(_NETWORK_RATE)
 
-    def forward(self, gain: Tensor, doubt: Tensor, gap: Tensor, step: UpdateContext) -> Tensor:
-        """`doubt` is a critic's error. `gap` is the difference of the two encoded actions."""
+    def forward(
+        self, gain: Tensor, doubt: Tensor, gap: Tensor, stakes: Tensor | None, step: UpdateContext
+    ) -> Tensor:
+        """`doubt` is a critic's error. `gap` is the difference of the two encoded actions.
+
+        Where a state's `stakes` are far above the usual gain, all its weight would go to its most
+        extreme logged action. So gains there count in units of the stakes.
+        """
         departs = gap.flatten(gain.ndim).abs().amax(-1) > _SAME_ACTION
         share = self.departures(step.mean(departs.float()))
         variety = share**2 / (share**2 + _FEW_DEPARTURES**2)
-        log_weight: Tensor = self.beta * variety * gain / self.size.of(gain.hypot(doubt), step)
+        size = self.size.of(gain.hypot(doubt), step)
+        if stakes is not None:
+            size = size.maximum(stakes * self.beta / _MOST_SHIFT)
+        log_weight: Tensor = self.beta * variety * gain / size
         return log_weight
+
+
+def stakes_of(
+    gain_of: Callable[[Tensor], Tensor], own: Tensor, gap: Tensor, gain: Tensor, step: UpdateContext
+) -> Tensor:
+    """For each state, the typical gain or loss of an action as far from `own` as the logged one.
+
+    It is the root mean square over that action's `gain` and a few random directions. Actions are
+    continuous and encoded, and `gain_of` takes `[probes, ...]` of them.
+    """
+    shape = gap.shape[gain.ndim :]
+    distance = gap.flatten(gain.ndim).square().mean(-1).sqrt().view(*gain.shape, *[1] * len(shape))
+    directions = torch.special.ndtri(step.uniform(_PROBES, *shape)).movedim(gain.ndim, 0)
+    gains = gain_of((own + distance * directions).clamp(-1, 1))
+    return torch.cat([gains, gain[None]]).square().mean(0).sqrt()
 
 
 def exponential_weights(log_weights: Tensor, most: float) -> Tensor:

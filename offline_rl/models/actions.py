@@ -104,6 +104,10 @@ class Actions(nn.Module):
         self.size = sum(component.space.size for component in self.components)
         self.width = sum(component.width for component in self.components)
 
+    @property
+    def are_continuous(self) -> bool:
+        return not any(component.space.discrete for component in self.components)
+
     def parts(self, action: Any) -> list[Tensor]:
         """Splits an action, which may be nested, into a tensor for each component."""
         flat = column_names.flatten("action", action)

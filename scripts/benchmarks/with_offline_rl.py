@@ -241,7 +241,8 @@ def iql(folder: Path) -> Result:
         np.load(folder / f"{name}.npy") for name in ("obs", "action", "reward", "episode")
     )
     data = orl.from_arrays(obs, action, reward, episode_id=episode)
-    algorithm = orl.IQL(batch_size=BATCH, lr=3e-4, expectile=0.7, target_rate=0.005)
+    # The paper's form, which is what the peers run.
+    algorithm = orl.IQL(batch_size=BATCH, lr=3e-4, beta=3, expectile=0.7, target_rate=0.005)
     return training(algorithm, data, 1000, 100)
 
 

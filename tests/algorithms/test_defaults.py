@@ -93,3 +93,15 @@ def test_a_resumed_run_keeps_the_paper_s_form_though_its_settings_are_not_given_
     resume(tmp_path / "b", algorithm=orl.IQL(), data=logs(True), steps=6, progress=False)
     first, second = (saved_tensors(tmp_path / name) for name in "ab")
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_rare_state_with_high_stakes_does_not_get_its_most_extreme_action(tmp_path):
+    """Actions are noise of 0.2. A larger one pays more, and a hundred times more in one state."""
+    rng = np.random.default_rng(0)
+    is_rare = rng.random((20_000, 1)) < 0.02
+    actions = (0.2 * rng.normal(size=is_rare.shape)).clip(-1, 1)
+    rewards = (actions * np.where(is_rare, 100, 1))[:, 0]
+    data = orl.from_arrays(is_rare * 1.0, actions, rewards, terminated=np.ones(len(rewards), bool))
+    algorithm = orl.IQL(lr=3e-3, decay_steps=600, batch_size=1024)
+    policy = train(algorithm, data, tmp_path, steps=600, model=orl.Model(hidden=(32, 32))).policy
+    assert 0.1 < policy.act([1.0]).item() < 0.42
