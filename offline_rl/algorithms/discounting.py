@@ -1,4 +1,7 @@
-"""The default discount, which has to see an episode's end coming where that is what costs most."""
+"""The default discount of MARWIL and ReBRAC, which has to see a costly end coming.
+
+IQL and FlowQ keep the usual one: their critics are hopeful, and that adds up over a long horizon.
+"""
 
 import math
 from typing import NamedTuple

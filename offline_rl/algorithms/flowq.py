@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
-from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.flow import Flow
 from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
@@ -28,8 +27,7 @@ class FlowQ(Flow):
     The critic is learned as in IQL, with a whole chunk as one action.
 
     Args:
-        gamma: The discount for one step, not for one chunk. The default is 0.99, or up to 0.999
-            where episodes earn more by lasting longer.
+        gamma: The discount for one step, not for one chunk.
         expectile: From 0.5, the data's own value, towards 1, that of its best chunks. The default
             is 0.71 for single actions and 0.89 for chunks of 10.
         proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
@@ -39,27 +37,22 @@ class FlowQ(Flow):
     """
 
     blocks: int = 1
-    gamma: float | None = None
+    gamma: float = 0.99
     expectile: float | None = None
     proposals: int = 32
     caution: float | None = None
     target_rate: float = 0.05
-    _from_data: ClassVar[tuple[str, ...]] = ("gamma",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(0, 0.9999, gamma=self.gamma or 0)
+        require_within(0, 0.9999, gamma=self.gamma)
         if self.expectile is not None:
             require_within(0.5, 0.9999, expectile=self.expectile)
         require_within(0, math.inf, caution=self.caution or 0)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
-    def _discounted(self, usual: Discounting) -> Self:
-        return self._filled_in(gamma=usual.gamma)
-
     def needs(self) -> dict[str, Any]:
-        gamma = self._discounted(Discounting()).gamma
-        return {"columns": ["reward"], "n_step": "chunk", "gamma": gamma}
+        return {"columns": ["reward"], "n_step": "chunk", "gamma": self.gamma}
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         make.require_continuous("FlowQ", instead="IQL")

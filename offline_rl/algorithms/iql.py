@@ -27,7 +27,7 @@ class IQL(QLearning):
     expectile: float = 0.8
     beta: float | None = None
     max_weight: float = 100.0
-    _from_data: ClassVar[tuple[str, ...]] = ("beta", "reward_scale", "gamma", "n_step")
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "reward_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm
-from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.scales import RewardUnits
 from offline_rl.core.errors import require_positive
 from offline_rl.models.networks import NetworkFactory
@@ -21,15 +20,13 @@ class QLearning(Algorithm):
     That default follows the data. With a number there, the algorithm is the paper's.
 
     Args:
-        gamma: The default is 0.99, or up to 0.999 where episodes earn more by lasting longer.
-        n_step: The steps of rewards in a TD target. The default is 1, or up to 5 with that `gamma`.
         target_rate: How far the target networks follow after each update.
         reward_scale: Multiplies the rewards. The default is 1 for the paper's algorithm, and
             otherwise standardises them.
     """
 
-    gamma: float | None = None
-    n_step: int | tuple[int, int] | None = None
+    gamma: float = 0.99
+    n_step: int | tuple[int, int] = 1
     target_rate: float = 0.02
     reward_scale: float | None = None
 
@@ -41,14 +38,8 @@ class QLearning(Algorithm):
     def _follows_data(self) -> bool:
         return getattr(self, self._from_data[0]) is None
 
-    def _discounted(self, usual: Discounting) -> Self:
-        if self.gamma is not None or not self._follows_data:
-            usual = Discounting()
-        return self._filled_in(gamma=usual.gamma, n_step=usual.n_step)
-
     def needs(self) -> dict[str, Any]:
-        own = self._discounted(Discounting())
-        return {"columns": ["reward"], "n_step": own.n_step, "gamma": own.gamma}
+        return {"columns": ["reward"], "n_step": self.n_step, "gamma": self.gamma}
 
     def critics(self) -> tuple[str, ...]:
         return ("q1", "q2")

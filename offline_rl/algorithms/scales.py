@@ -20,7 +20,7 @@ _SAME_ACTION = 0.2
 _FEW_DEPARTURES = 0.1
 # In no state do the weights move a continuous action by much more than this many standard
 # deviations of the logger's noise.
-_MOST_SHIFT = 1.5
+_MOST_SHIFT = 2
 _PROBES = 3
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offline_rl.core import column_names
 from offline_rl.core.episodes import Episodes
 from offline_rl.core.errors import DataError, UserError
 from offline_rl.core.memory import Budget, block_bytes, budget_bytes
@@ -20,7 +21,7 @@ from offline_rl.data.prepared.folder import PreparedFolder, as_one
 from offline_rl.data.prepared.manifest import key_of
 from offline_rl.data.questions import Doubt, stop_at_first
 from offline_rl.data.reading import PICTURE, Reading, check_same_order
-from offline_rl.data.schema import Schema
+from offline_rl.data.schema import CORE_COLUMNS, Schema
 from offline_rl.data.stats import DataSize
 from offline_rl.data.stitching.partitions import plan_partitions
 from offline_rl.data.storage import files
@@ -380,6 +381,8 @@ def _wider_types(first: Source, second: Source) -> dict[str, Any]:
     wider = {}
     for name in own.keys() & others.keys():
         spec, other = own[name], others[name]
+        if column_names.root(name) not in CORE_COLUMNS:
+            continue
         if not (spec.is_float or spec.encoding or other.encoding or spec.is_picture):
             wider[name] = np.result_type(spec.dtype, other.dtype)
     return {name: dtype for name, dtype in wider.items() if dtype != own[name].dtype}

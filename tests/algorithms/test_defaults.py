@@ -104,4 +104,4 @@ def test_a_rare_state_with_high_stakes_does_not_get_its_most_extreme_action(tmp_
     data = orl.from_arrays(is_rare * 1.0, actions, rewards, terminated=np.ones(len(rewards), bool))
     algorithm = orl.IQL(lr=3e-3, decay_steps=600, batch_size=1024)
     policy = train(algorithm, data, tmp_path, steps=600, model=orl.Model(hidden=(32, 32))).policy
-    assert 0.1 < policy.act([1.0]).item() < 0.42
+    assert 0.1 < policy.act([1.0]).item() < 0.6

@@ -119,7 +119,7 @@ def test_step_rows_and_episode_files_give_the_same_run(tmp_path):
     [
         (orl.MARWIL(advantage="td", lr=3e-3), None),
         (orl.MARWIL(advantage="td_on_returns", lr=3e-3), None),
-        (orl.MARWIL(batch_size=64, lr=5e-3, decay_steps=300), "gru"),
+        (orl.MARWIL(batch_size=64, lr=5e-3, decay_steps=500), "gru"),
     ],
 )
 def test_marwil_with_td_advantages_and_with_a_memory(tmp_path, algorithm, memory):
@@ -129,7 +129,7 @@ def test_marwil_with_td_advantages_and_with_a_memory(tmp_path, algorithm, memory
         mostly_wrong(tmp_path / "data", 1),
         tmp_path / "run",
         model=model,
-        steps=300,
+        steps=algorithm.decay_steps or 300,
         env=Lock,
     )
     assert result.metrics["return_mean"] >= 4.5

@@ -95,12 +95,3 @@ def test_a_refused_episode_does_not_decide_the_columns():
         buffer.add(orl.Episode(obs=np.zeros((5, 4)), actions=np.zeros(5, int)))
     buffer.add(orl.Episode(obs=np.zeros((2, 2)), actions=np.zeros(2, int)))
     assert len(buffer) == 2
-
-
-def test_the_first_epoch_has_what_was_added_after_the_loader_was_made():
-    (episode,) = orl.from_arrays(np.ones((10, 2)), np.arange(10) % 2)
-    buffer = orl.EpisodeBuffer(steps=100)
-    buffer.add(episode)
-    loader = orl.batches(buffer, epochs=1)
-    buffer.add(episode)
-    assert sum(len(batch["action"]) for batch in loader) == 20

@@ -184,9 +184,9 @@ def test_each_epoch_over_a_buffer_has_what_it_holds_then():
     buffer = orl.EpisodeBuffer(steps=100)
     buffer.add(EPISODES[0])
     loader = orl.batches(buffer)
-    buffer.add(EPISODES[1])
-    assert len(joined(loader)["action"]) == len(EPISODES[0])
-    assert len(joined(loader)["action"]) == len(buffer)
+    for episode in EPISODES[1:3]:
+        buffer.add(episode)
+        assert len(joined(loader)["action"]) == len(buffer) > len(EPISODES[0])
 
 
 @pytest.mark.parametrize("store", STORES)

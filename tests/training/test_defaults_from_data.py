@@ -172,19 +172,19 @@ LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
 @pytest.mark.parametrize(
     ("algorithm", "lengths", "rewards", "terminate", "expected"),
     [
-        (orl.IQL(), LONG, [1] * 4, True, (0.998, 3)),
+        (orl.ReBRAC(), LONG, [1] * 4, True, (0.998, 3)),
         (orl.ReBRAC(), [600, 700, 900], [1e-3] * 3, True, (0.999, 5)),
         (orl.MARWIL(), LONG, [1] * 4, True, (0.998, 1)),
-        (orl.FlowQ(), LONG, [1] * 4, True, (0.998, 1)),
+        (orl.IQL(), LONG, [1] * 4, True, (0.99, 1)),
         # Short lives, a cost for each step, returns with other causes, and logs that were cut.
-        (orl.IQL(), SHORT, [1] * 4, True, (0.99, 1)),
-        (orl.IQL(), LONG, [-1] * 4, True, (0.99, 1)),
-        (orl.IQL(), LONG, [3, -1, 0, 2], True, (0.99, 1)),
-        (orl.IQL(), LONG, [1] * 4, False, (0.99, 1)),
+        (orl.ReBRAC(), SHORT, [1] * 4, True, (0.99, 1)),
+        (orl.ReBRAC(), LONG, [-1] * 4, True, (0.99, 1)),
+        (orl.ReBRAC(), LONG, [3, -1, 0, 2], True, (0.99, 1)),
+        (orl.ReBRAC(), LONG, [1] * 4, False, (0.99, 1)),
         # Settings that are given, and the papers' forms.
-        (orl.IQL(gamma=0), LONG, [1] * 4, True, (0, 1)),
-        (orl.IQL(n_step=2), LONG, [1] * 4, True, (0.998, 2)),
-        (orl.IQL(beta=3), LONG, [1] * 4, True, (0.99, 1)),
+        (orl.ReBRAC(gamma=0), LONG, [1] * 4, True, (0, 1)),
+        (orl.ReBRAC(n_step=2), LONG, [1] * 4, True, (0.998, 2)),
+        (orl.ReBRAC(policy_penalty=0.01), LONG, [1] * 4, True, (0.99, 1)),
         (orl.MARWIL(beta=1), LONG, [1] * 4, True, (0.99, None)),
     ],
 )
@@ -196,17 +196,17 @@ def test_the_horizon_is_long_only_where_lasting_is_what_earns(
 
 def test_a_recurrent_model_keeps_targets_of_one_step(tmp_path):
     data = episodes_of(LONG, [1] * 4)
-    assert discounting(orl.IQL(batch_size=4), data, tmp_path, model="gru") == (0.998, 1)
+    assert discounting(orl.ReBRAC(batch_size=4), data, tmp_path, model="gru") == (0.998, 1)
 
 
 def test_critics_that_are_taken_over_keep_their_discount_on_other_data(tmp_path):
     run, short = tmp_path / "run", episodes_of(SHORT, [1] * 4)
-    train(orl.IQL(), episodes_of(LONG, [1] * 4), run, steps=1)
-    assert discounting(orl.IQL(), short, tmp_path / "warm", warm_start=run) == (0.998, 3)
-    assert discounting(orl.IQL(), short, run, steps=2, resume=True) == (0.998, 3)
+    train(orl.ReBRAC(), episodes_of(LONG, [1] * 4), run, steps=1)
+    assert discounting(orl.ReBRAC(), short, tmp_path / "warm", warm_start=run) == (0.998, 3)
+    assert discounting(orl.ReBRAC(), short, run, steps=2, resume=True) == (0.998, 3)
     # A run that repeats this one's configuration finds its own.
     assert json.loads((run / "config.json").read_text())["algorithm"]["fields"]["gamma"] is None
-    assert orl.IQL().needs() == {"columns": ["reward"], "n_step": 1, "gamma": 0.99}
+    assert orl.ReBRAC().needs().items() >= {"n_step": 1, "gamma": 0.99}.items()
 
 
 def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(tmp_path):
