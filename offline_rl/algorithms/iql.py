@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.q_learning import QLearning
-from offline_rl.algorithms.scales import Tilt, exponential_weights, stakes_of, weighted_error
+from offline_rl.algorithms.scales import Tilt, exponential_weights, weighted_error
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.networks import Batch, NetworkFactory
 
@@ -85,8 +85,5 @@ def _tilt(nets: Networks, batch: Batch, own: Any, q_targets: Tensor, step: Updat
         return nets[_TARGETS[0]](batch, actions, encoded=True) - q_own[0]
 
     actions = nets["q1"].actions
-    encoded = actions.encode(own)
-    gap = actions.encode(batch["action"]) - encoded
-    stakes = stakes_of(gain_of, encoded, gap, gain, step) if actions.are_continuous else None
-    log_weight: Tensor = nets["tilt"](gain, doubt, gap, stakes, step)
+    log_weight: Tensor = nets["tilt"](actions, batch["action"], own, gain, doubt, gain_of, step)
     return log_weight

@@ -16,7 +16,6 @@ from offline_rl.algorithms.scales import (
     RunningSize,
     Tilt,
     exponential_weights,
-    stakes_of,
     weighted_error,
 )
 from offline_rl.core.errors import UserError, require_choice, require_positive
@@ -203,11 +202,8 @@ def _learned_advantage(
         def gain_of(actions: Tensor) -> Any:
             return network(batch, actions, encoded=True) - of_own
 
-        actions = network.actions
-        encoded = actions.encode(own)
-        gap = actions.encode(batch["action"]) - encoded
-        stakes = stakes_of(gain_of, encoded, gap, gain, step) if actions.are_continuous else None
-        log_weight = nets["tilt"](gain, torch.full_like(gain, _DOUBT), gap, stakes, step)
+        doubt = torch.full_like(gain, _DOUBT)
+        log_weight = nets["tilt"](network.actions, batch["action"], own, gain, doubt, gain_of, step)
     return log_weight, {
         "value_loss": 0.5 * value_error**2 + 0.5 * (predicted - td_error / size) ** 2,
         "advantage": td_error,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import RunningMean, UpdateContext
+from offline_rl.models.actions import Actions
 from offline_rl.models.networks import Batch
 from offline_rl.models.value_units import ValueUnits
 
@@ -89,24 +90,35 @@ class Tilt(nn.Module):
         self.departures = RunningMean(_NETWORK_RATE)
 
     def forward(
-        self, gain: Tensor, doubt: Tensor, gap: Tensor, stakes: Tensor | None, step: UpdateContext
+        self,
+        actions: Actions,
+        logged: Any,
+        own: Any,
+        gain: Tensor,
+        doubt: Tensor,
+        gain_of: Callable[[Tensor], Tensor],
+        step: UpdateContext,
     ) -> Tensor:
-        """`doubt` is a critic's error. `gap` is the difference of the two encoded actions.
+        """`gain` is that of the `logged` action over the policy's `own`, and `doubt` its error.
 
-        Where a state's `stakes` are far above the usual gain, all its weight would go to its most
-        extreme logged action. So gains there count in units of the stakes.
+        `gain_of` gives the gains of other encoded actions, which show what is at stake in a state.
+        Where that is far above the usual gain, all the state's weight would go to its most extreme
+        logged action. So gains there count in units of the stakes.
         """
+        own = actions.encode(own)
+        gap = actions.encode(logged) - own
         departs = gap.flatten(gain.ndim).abs().amax(-1) > _SAME_ACTION
         share = self.departures(step.mean(departs.float()))
         variety = share**2 / (share**2 + _FEW_DEPARTURES**2)
         size = self.size.of(gain.hypot(doubt), step)
-        if stakes is not None:
+        if actions.are_continuous:
+            stakes = _stakes(gain_of, own, gap, gain, step)
             size = size.maximum(stakes * self.beta / _MOST_SHIFT)
         log_weight: Tensor = self.beta * variety * gain / size
         return log_weight
 
 
-def stakes_of(
+def _stakes(
     gain_of: Callable[[Tensor], Tensor], own: Tensor, gap: Tensor, gain: Tensor, step: UpdateContext
 ) -> Tensor:
     """For each state, the typical gain or loss of an action as far from `own` as the logged one.
