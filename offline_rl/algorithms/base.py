@@ -47,7 +47,7 @@ class Algorithm(Configurable):
         )
 
     def _discounted(self, usual: Discounting) -> Self:
-        """A copy with the data's `usual` values for a `gamma` or an `n_step` of None."""
+        """A copy with the data's `usual` values for those fields that are None."""
         return self
 
     def _filled_in(self, **defaults: Any) -> Self:

@@ -51,7 +51,7 @@ class CQL(QLearning):
     samples: int = 1
     policy_lr: float | None = None
     learns_values: bool = True
-    _from_data: ClassVar[tuple[str, ...]] = ("alpha", "reward_scale")
+    _from_data: ClassVar[tuple[str, ...]] = ("alpha", *QLearning._from_data)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Networks, UpdateContext
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.algorithms.scales import Tilt, exponential_weights, weighted_error
 from offline_rl.core.errors import require_positive, require_within
@@ -20,18 +21,20 @@ class IQL(QLearning):
     """Learns the value of the best logged actions, and clones those with exp(beta * advantage).
 
     Args:
-        expectile: From 0.5, the data's own value, towards 1, that of its best actions.
+        expectile: From 0.5, the data's own value, towards 1, that of its best actions. The default
+            is 0.8, and down to 0.53 where `gamma` follows the data.
         beta: The paper has 3. By default it follows the size of the advantages: see `Tilt`.
     """
 
-    expectile: float = 0.8
+    expectile: float | None = None
     beta: float | None = None
     max_weight: float = 100.0
-    _from_data: ClassVar[tuple[str, ...]] = ("beta", "reward_scale")
+    _from_data: ClassVar[tuple[str, ...]] = ("beta", "expectile", *QLearning._from_data)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(0.5, 0.9999, expectile=self.expectile)
+        if self.expectile is not None:
+            require_within(0.5, 0.9999, expectile=self.expectile)
         require_positive(max_weight=self.max_weight)
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
@@ -48,7 +51,8 @@ class IQL(QLearning):
             td_target = nets["units"](batch, step) + batch["discount"] * next_value
 
         advantage = q - nets["value"](batch)
-        expectile_weight = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
+        expectile = self.expectile or Discounting().expectile
+        expectile_weight = torch.where(advantage > 0, expectile, 1 - expectile)
         value_loss = expectile_weight * advantage**2
 
         q1 = nets["q1"](batch, action)

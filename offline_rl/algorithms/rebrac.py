@@ -1,13 +1,12 @@
 """ReBRAC: Tarasov et al. 2023, "Revisiting the Minimalist Approach to Offline RL"."""
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import Networks, UpdateContext
-from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.td3 import TD3Base
 from offline_rl.core.errors import require_within
 from offline_rl.models.networks import Batch, without_gradient
@@ -18,19 +17,15 @@ class ReBRAC(TD3Base):
     """TD3+BC with LayerNorm in the critics, which also pay for straying from the logged actions.
 
     Args:
-        gamma: The default is 0.99, or up to 0.999 where episodes earn more by lasting longer.
-        n_step: The steps of rewards in a TD target. The default is 1, or up to 5 with that `gamma`.
         policy_penalty: The weight of the squared distance from the logged action, for the policy.
             By default the policy strays about as far as the logger's own noise did.
         critic_penalty: The same for the next action, in the critics' target.
     """
 
-    gamma: float | None = None  # type: ignore[assignment]
-    n_step: int | tuple[int, int] | None = None  # type: ignore[assignment]
     policy_penalty: float | None = None
     critic_penalty: float = 0.01
     _layer_norm: ClassVar[bool] = True
-    _from_data: ClassVar[tuple[str, ...]] = ("policy_penalty", "reward_scale", "gamma", "n_step")
+    _from_data: ClassVar[tuple[str, ...]] = ("policy_penalty", *TD3Base._from_data)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,15 +36,8 @@ class ReBRAC(TD3Base):
             critic_penalty=self.critic_penalty,
         )
 
-    def _discounted(self, usual: Discounting) -> Self:
-        if self.gamma is not None or not self._follows_data:
-            usual = Discounting()
-        return self._filled_in(gamma=usual.gamma, n_step=usual.n_step)
-
     def needs(self) -> dict[str, Any]:
-        own = self._discounted(Discounting())
-        needs = {"gamma": own.gamma, "n_step": own.n_step, "next_action": self.critic_penalty > 0}
-        return super().needs() | needs
+        return super().needs() | {"next_action": self.critic_penalty > 0}
 
     def _next_q(self, nets: Networks, batch: Batch, step: UpdateContext) -> Tensor:
         next_action, next_q = self._next_action_and_q(nets, batch, step)

@@ -21,7 +21,7 @@ class TD3BC(TD3Base):
     """
 
     alpha: float | None = None
-    _from_data: ClassVar[tuple[str, ...]] = ("alpha", "reward_scale")
+    _from_data: ClassVar[tuple[str, ...]] = ("alpha", *TD3Base._from_data)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ from helpers import cartpole_expert, train
 
 import offline_rl as orl
 from offline_rl.evaluation.intervals import Estimate
-from offline_rl.training.auto import judging
+from offline_rl.training.auto import candidates, judging, searching
 
 AUTO = orl.Auto(lr=0.01)
 SETTINGS = {"steps": 150, "model": orl.Model(hidden=(32, 32))}
@@ -106,20 +106,47 @@ def test_trials_run_side_by_side_on_ray(tmp_path, monkeypatch):
     assert (policy.act(NEW) == (NEW[:, 0] > 0)).mean() > 0.9
 
 
+def sure(value, error=0):
+    """An estimate with this standard error."""
+    return None if value is None else Estimate(value, np.zeros(1000), 1000, doubt=error)
+
+
 @pytest.mark.parametrize(
-    ("gain", "value", "chosen"),
-    [(3.0, 1.0, "IQL"), (3.0, None, "IQL"), (3.0, -1.0, "BC"), (0.0, 1.0, "BC")],
-    ids=["unsure return", "no return", "lower return", "no advantage"],
+    ("of_iql", "of_marwil", "chosen"),
+    [
+        pytest.param((1, 3), (0, 0), "IQL", id="an advantage and an unsure return"),
+        pytest.param((None, 3), (0, 0), "IQL", id="an advantage and no return"),
+        pytest.param((-0.5, 3), (0, 0), "IQL", id="a return that is lower by chance"),
+        pytest.param((-1.5, 3), (0, 0), "BC", id="a return that is likely lower"),
+        pytest.param((0.5, 1.5), (0, 0), "BC", id="nothing is shown"),
+        pytest.param((0, 9), (2.5, 0), "MARWIL", id="a clear return comes first"),
+        pytest.param((0, 3), (1.5, 0), "IQL", id="then a clear advantage"),
+        pytest.param((0, 1.5), (1.5, 0), "MARWIL", id="then a likely return"),
+    ],
 )
-def test_where_returns_show_no_gain_a_clear_advantage_decides(monkeypatch, gain, value, chosen):
-    noise = np.random.default_rng(0).normal(size=(2, 100))
-    estimates = {
-        name: SimpleNamespace(advantage=Estimate.mean_of(each - each.mean() + mean))
-        for name, each, mean in zip(("BC", "IQL"), noise, (0, gain), strict=True)
+def test_the_strongest_evidence_decides(monkeypatch, of_iql, of_marwil, chosen):
+    """Each candidate has a gain in return and an advantage, in standard errors."""
+    estimates = {"BC": SimpleNamespace(best=sure(0), advantage=sure(0))}
+    for name, (gain, advantage) in {"IQL": of_iql, "MARWIL": of_marwil}.items():
+        estimates[name] = SimpleNamespace(best=sure(gain, 1), advantage=sure(advantage, 1))
+    withheld = dict.fromkeys(["value", "low", "high"])
+    gains = {
+        name: each.best.within() if each.best else withheld for name, each in estimates.items()
     }
-    of_iql = {"value": value, "low": value and value - 9, "high": value and value + 9}
-    gains = {"BC": {"value": 0.0, "low": -1.0, "high": 1.0}, "IQL": of_iql}
     policies = [{"name": name, "over_logged": each, **each} for name, each in gains.items()]
-    result = {"policies": policies}, estimates
+    result = {"policies": policies, "outcome": "reward"}, estimates
     monkeypatch.setattr(judging.comparing, "cross_fitted", lambda *given: result)
     assert judging.on_rewards({}, None, False).chosen == chosen
+
+
+@pytest.mark.parametrize(("steps_to_stretch", "expected"), [(1500, 500), (1501, 100)])
+def test_the_winner_gets_spare_time_only_on_a_large_log(
+    tmp_path, monkeypatch, steps_to_stretch, expected
+):
+    monkeypatch.setattr(searching, "_STEPS_TO_STRETCH", steps_to_stretch)
+    monkeypatch.setattr(candidates, "usual_updates", lambda *given: 100)
+    # The plan leaves the trials no time, so all of it is left over.
+    monkeypatch.setattr(searching, "_TRAINING_SHARE", 0)
+    model = SETTINGS["model"]
+    result = orl.train(AUTO, offers(0.3), out=tmp_path, model=model, max_seconds=10**6)
+    assert choice(tmp_path)["updates"]["MARWIL"] == 60 and result.steps == expected

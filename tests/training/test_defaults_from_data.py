@@ -12,6 +12,7 @@ import torch
 from helpers import steps_saved, train
 
 import offline_rl as orl
+from offline_rl.algorithms.discounting import Discounting
 from offline_rl.connectors.builtin.tails import NormalizeLongTails
 from offline_rl.training.learner import Learner
 from offline_rl.training.length import usual_updates
@@ -150,11 +151,13 @@ def test_a_policy_with_the_default_chain_acts_in_a_new_process(tmp_path):
 
 
 def episodes_of(lengths, rewards, terminate=True):
-    """`rewards` has each episode's reward for a step."""
+    """Three episodes of each length. `rewards` has each one's reward for a step."""
+    lengths, rewards = np.tile(lengths, 3), np.tile(rewards, 3)
     rng, ids = np.random.default_rng(0), np.repeat(np.arange(len(lengths)), lengths)
     obs, actions = rng.normal(size=(2, len(ids), 1))
     is_last = np.diff(ids, append=-1) != 0
-    ends = {"terminated" if terminate else "truncated": is_last}
+    terminated = is_last & np.tile(np.broadcast_to(terminate, len(lengths) // 3), 3)[ids]
+    ends = {"terminated": terminated, "truncated": is_last & ~terminated}
     return orl.from_arrays(obs, actions, np.repeat(rewards, lengths), episode_id=ids, **ends)
 
 
@@ -175,7 +178,11 @@ LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
         (orl.ReBRAC(), LONG, [1] * 4, True, (0.998, 3)),
         (orl.ReBRAC(), [600, 700, 900], [1e-3] * 3, True, (0.999, 5)),
         (orl.MARWIL(), LONG, [1] * 4, True, (0.998, 1)),
-        (orl.IQL(), LONG, [1] * 4, True, (0.99, 1)),
+        *[(each(), LONG, [1] * 4, True, (0.998, 3)) for each in (orl.IQL, orl.CQL, orl.TD3BC)],
+        # A robot that stands still until the time limit does not hide what a fall costs.
+        (orl.ReBRAC(), LONG, [1, 1, 1, 0.1], [True, True, True, False], (0.998, 3)),
+        # Too few ends to tell by.
+        (orl.ReBRAC(), LONG, [1] * 4, [True, True, False, False], (0.99, 1)),
         # Short lives, a cost for each step, returns with other causes, and logs that were cut.
         (orl.ReBRAC(), SHORT, [1] * 4, True, (0.99, 1)),
         (orl.ReBRAC(), LONG, [-1] * 4, True, (0.99, 1)),
@@ -185,6 +192,7 @@ LONG, SHORT = [100, 200, 300, 400], [10, 20, 30, 40]
         (orl.ReBRAC(gamma=0), LONG, [1] * 4, True, (0, 1)),
         (orl.ReBRAC(n_step=2), LONG, [1] * 4, True, (0.998, 2)),
         (orl.ReBRAC(policy_penalty=0.01), LONG, [1] * 4, True, (0.99, 1)),
+        (orl.IQL(beta=3), LONG, [1] * 4, True, (0.99, 1)),
         (orl.MARWIL(beta=1), LONG, [1] * 4, True, (0.99, None)),
     ],
 )
@@ -192,6 +200,22 @@ def test_the_horizon_is_long_only_where_lasting_is_what_earns(
     algorithm, lengths, rewards, terminate, expected, tmp_path
 ):
     assert discounting(algorithm, episodes_of(lengths, rewards, terminate), tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "horizon", "expected"),
+    [
+        ({}, 100, 0.8),
+        ({}, 200, 0.65),
+        ({}, 1000, 0.53),
+        ({"expectile": 0.9}, 1000, 0.9),
+        ({"gamma": 0.99}, 1000, 0.8),
+        ({"beta": 3}, 1000, 0.8),
+    ],
+)
+def test_iql_is_less_hopeful_over_a_long_horizon(fields, horizon, expected):
+    usual = Discounting.of(horizon, has_sequences=False)
+    assert orl.IQL(**fields)._discounted(usual).expectile == expected
 
 
 def test_a_recurrent_model_keeps_targets_of_one_step(tmp_path):
@@ -209,7 +233,8 @@ def test_critics_that_are_taken_over_keep_their_discount_on_other_data(tmp_path)
     assert orl.ReBRAC().needs().items() >= {"n_step": 1, "gamma": 0.99}.items()
 
 
-def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(tmp_path):
+@pytest.mark.parametrize("kind", [orl.MARWIL, orl.IQL])
+def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(kind, tmp_path):
     """Sprinting pays 1.8 and not 1, but a fall then comes in 200 steps and not in 1,000.
 
     It would be the better choice at a discount of 0.99, though it earns a third as much.
@@ -220,6 +245,6 @@ def test_the_default_policy_does_not_trade_a_long_life_for_a_quick_gain(tmp_path
     obs = np.zeros((len(sprints), 1))
     data = orl.from_arrays(obs, sprints * 1, 1 + 0.8 * sprints, terminated=falls)
     for gamma, expected in ((0.99, 1), (None, 0)):
-        algorithm = orl.MARWIL(gamma=gamma, batch_size=4096, lr=0.01, decay_steps=300)
+        algorithm = kind(gamma=gamma, batch_size=4096, lr=0.01, decay_steps=300)
         policy = train(algorithm, data, tmp_path / str(gamma), steps=300).policy
         assert policy.act([0.0]) == expected

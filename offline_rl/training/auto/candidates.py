@@ -9,6 +9,7 @@ import numpy as np
 from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
+from offline_rl.algorithms.discounting import USUAL_HORIZON, horizon_for
 from offline_rl.algorithms.flow import Flow
 from offline_rl.algorithms.flowq import FlowQ
 from offline_rl.algorithms.iql import IQL
@@ -43,6 +44,8 @@ class Facts(NamedTuple):
     has_pictures: bool
     # Whether the rewards have just two values, as a label of success does.
     has_label: bool
+    # Whether episodes earn more by lasting longer, so that the default discount is a slow one.
+    is_about_lasting: bool
 
     @property
     def is_long(self) -> bool:
@@ -74,6 +77,7 @@ class Facts(NamedTuple):
             has_rewards="reward" in specs and bool(stats.table["return"].any()),
             has_pictures=any(each.is_picture for each in observed),
             has_label=len(rewards) == 2,
+            is_about_lasting=horizon_for(stats) > USUAL_HORIZON,
         )
 
 
@@ -126,6 +130,9 @@ def _algorithms(facts: Facts, settings: Settings) -> dict[str, Algorithm]:
         "IQL": IQL(gamma=1) if is_short else IQL(),
         "ReBRAC": ReBRAC(),
     }
+    if facts.is_about_lasting and not settings.online_steps:
+        # Its expectile is then near 0.5, so it learns much what MARWIL does, and more slowly.
+        del algorithms["IQL"]
     if not is_short:
         # It stays near the better episodes, so a log can judge it where it cannot the others.
         algorithms["MARWIL-with-lapses"] = MARWIL(lapses=True)

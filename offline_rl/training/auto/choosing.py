@@ -59,24 +59,26 @@ def train_best(
         record = record or _new_record(auto, data, given, settings)
         folder.write_json(RECORD, record)
         search = Search(train, data, folder, given, settings, tell)
-        found = candidates.for_data(auto, search.facts, settings)
+        usual = candidates.for_data(auto, search.facts, settings)
         if "updates" not in record:
-            record["updates"] = search.updates(found, began)
+            record["updates"] = search.updates(usual, began)
             folder.write_json(RECORD, record)
-        found = {name: found[name]._replace(updates=n) for name, n in record["updates"].items()}
+        found = {name: usual[name]._replace(updates=n) for name, n in record["updates"].items()}
         judgement = search.judged(found)
         folder.write_json(RECORD, record | judgement._asdict())
         search.clean_up()
 
     tell(f"Auto chose {judgement.chosen}. {judgement.why} See {joined(folder.name, REPORT)}")
-    winner = found[judgement.chosen]
+    name = judgement.chosen
+    updates = search.final_updates(name, usual[name], found[name].updates, began)
+    winner = usual[name]._replace(updates=updates)
     arguments = trials.arguments_for(winner, given)
     if settings.max_seconds and settings.online_steps:
         arguments["max_seconds"] = max(1, settings.max_seconds - (time.monotonic() - began))
     elif settings.max_seconds:
         # The budget has set its length. Cut short, it would not be the policy that was judged.
         arguments["max_seconds"] = None
-    elif judgement.chosen == CLONE and not settings.steps:
+    elif name == CLONE and not settings.steps:
         # Nothing has shown that this length does not overfit, so the run watches for that.
         arguments |= {"algorithm": winner.algorithm, "steps": None}
     return train(data=data, out=folder.address, resume=True, **arguments)

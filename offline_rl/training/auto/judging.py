@@ -13,6 +13,8 @@ from offline_rl.training.auto.candidates import CLONE
 
 # Another way of cloning has to fit the held-out actions this much better.
 _CLEAR_GAIN = 0.05
+# Shares of a 95% interval's margin: about two standard errors, and about one.
+_CLEAR, _LIKELY = 1.0, 0.5
 # By candidate, the policies of its trials.
 Policies = Mapping[str, Sequence[Policy]]
 
@@ -36,50 +38,70 @@ def in_env(policies: Policies, env: EnvLike, seed: int, progress: bool) -> Judge
 
 
 def on_rewards(policies: Policies, source: Source, progress: bool) -> Judgement:
-    """Chooses the largest gain over the log, less about one standard error."""
+    """Chooses by the first kind of evidence that names a winner, from the strongest down."""
     comparison, estimates = comparing.cross_fitted(policies, source, progress)
-    gains = {each["name"]: each["over_logged"] for each in comparison["policies"]}
-    likely = {
-        name: (gain["value"] + gain["low"]) / 2
-        for name, gain in gains.items()
-        if gain["value"] is not None
+    choice = (
+        _by_return(comparison, _CLEAR)
+        or _by_advantage(estimates)
+        or _by_return(comparison, _LIKELY)
+        or (CLONE, "No other candidate was shown to beat cloning on episodes that it had not seen.")
+    )
+    return Judgement(*choice, _results(comparison), comparison)
+
+
+def _less_error(value: float, low: float, share: float) -> float:
+    """A value, less this share of the way to the low end of its interval."""
+    return value - share * (value - low)
+
+
+def _by_return(comparison: Mapping[str, Any], needed: float) -> tuple[str, str] | None:
+    """The surest gain over the log, and the reason, if it is as sure as is `needed`."""
+    gains = {
+        each["name"]: each["over_logged"]
+        for each in comparison["policies"]
+        if each["over_logged"]["value"] is not None
     }
-    best = max(likely, key=likely.__getitem__, default=CLONE)
-    if best == CLONE or likely[best] <= 0:
-        # Advantages miss errors that add up over an episode, so a return must not speak against it.
-        worse = [name for name in likely if gains[name]["value"] < (gains[CLONE]["value"] or 0)]
-        left = {name: each for name, each in estimates.items() if name not in worse}
-        return Judgement(*_by_advantage(left), _results(comparison), comparison)
-    why = (
+
+    def least(name: str, share: float = _LIKELY) -> float:
+        return _less_error(gains[name]["value"], gains[name]["low"], share)
+
+    best = max(gains, key=least, default=CLONE)
+    if best == CLONE or least(best, needed) <= 0:
+        return None
+    return best, (
         f"On episodes that it had not seen, it has the surest gain over the log: "
         f"{interval(gains[best], signed=True)} in {comparison['outcome']}."
     )
-    return Judgement(best, why, _results(comparison), comparison)
 
 
-def _by_advantage(estimates: Mapping[str, Estimates]) -> tuple[str, str]:
-    """The choice and its reason, where no whole episode's return shows a gain.
+def _by_advantage(estimates: Mapping[str, Estimates]) -> tuple[str, str] | None:
+    """The surest advantage over the clone, and the reason, if any is clear.
 
     A few hundred long episodes seldom show all that a policy would come to. They can still show
     that in the logged states, its actions are followed by more reward than the clone's.
     """
-    of_clone = estimates[CLONE].advantage
+    clone = estimates[CLONE]
     gains = {
-        name: each.advantage - of_clone
+        name: each.advantage - clone.advantage
         for name, each in estimates.items()
-        if of_clone and each.advantage
+        if each.advantage and clone.advantage and not _likely_earns_less(each, clone)
     }
     best = max(gains, key=lambda name: gains[name].low, default=CLONE)
     if best == CLONE or gains[best].low <= 0:
-        return (
-            CLONE,
-            "No other candidate was shown to beat cloning on episodes that it had not seen.",
-        )
+        return None
     return best, (
-        "The log is too small to show a gain in its return. But on episodes that it had not seen, "
-        "it keeps to actions that the log tries, and those were followed by clearly more reward "
-        "than the clone's. Try it before you rely on it."
+        "The log is too small to show a clear gain in its return. But on episodes that it had not "
+        "seen, it keeps to actions that the log tries, and those were followed by clearly more "
+        "reward than the clone's. Try it before you rely on it."
     )
+
+
+def _likely_earns_less(own: Estimates, clone: Estimates) -> bool:
+    """Advantages miss errors that add up over an episode, so a return may overrule them."""
+    if own.best is None or clone.best is None:
+        return False
+    loss = clone.best - own.best
+    return _less_error(loss.value, loss.low, _LIKELY) > 0
 
 
 def as_clones(policies: Policies, held_out: Source) -> Judgement:

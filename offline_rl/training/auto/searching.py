@@ -30,6 +30,8 @@ _PILOT_UPDATES = 60
 # The share of a time budget that goes on updates, and the most that it may multiply them by.
 _TRAINING_SHARE, _MOST_STRETCH = 0.65, 5
 _STEPS_TO_STRETCH = 200_000
+# The final run plans to use this share of the time that is left, since its pace may drop.
+_FINAL_SHARE = 0.75
 # Judging takes time in proportion to the steps, so a larger log gives a sample of its episodes.
 _STEPS_JUDGED, _FEWEST_JUDGED_EPISODES = 200_000, 200
 
@@ -54,6 +56,8 @@ class Search:
         self.facts = Facts.of(source_of(read_again(self._reading)))
         # Why each candidate that was dropped could not be trained.
         self._refusals: dict[str, str] = {}
+        # By candidate: the samples a second of its trials.
+        self._paces: dict[str, float] = {}
 
     @property
     def _parts(self) -> list[tuple[float, int] | None]:
@@ -65,6 +69,11 @@ class Search:
         if not self.facts.has_rewards:
             return [(0.8, 0)]
         return [(0.5, 0), (0.5, 1)] if source_of(self._data).schema.ordered else []
+
+    @property
+    def _may_stretch(self) -> bool:
+        """Whether to spend a time budget on more updates. They would overfit a small log."""
+        return self.facts.steps >= _STEPS_TO_STRETCH and not self._settings.steps
 
     def updates(self, found: Mapping[str, Candidate], began: float) -> dict[str, int]:
         """Each candidate's updates on all the data. A time budget scales them all alike."""
@@ -83,15 +92,26 @@ class Search:
         self._tell("Timing the candidates")
         # The first updates also compile, so only the last third is timed.
         seconds = {
-            name: wanted[name] * found[name].algorithm.batch_size / metrics["samples_per_s"]
-            for name, metrics in self._run(pilots, log_every=_PILOT_UPDATES // 3).items()
+            name: wanted[name] * found[name].algorithm.batch_size / pace
+            for name, pace in self._run(pilots, log_every=_PILOT_UPDATES // 3).items()
         }
         share = 1 if self._settings.env is not None else self.facts.trial_share
         needed = len(self._parts) * share * sum(seconds.values()) + max(seconds.values())
         left = self._settings.max_seconds - (time.monotonic() - began)
-        may_stretch = self.facts.steps >= _STEPS_TO_STRETCH and not self._settings.steps
-        factor = min(_TRAINING_SHARE * left / needed, _MOST_STRETCH if may_stretch else 1)
+        factor = min(_TRAINING_SHARE * left / needed, _MOST_STRETCH if self._may_stretch else 1)
         return {name: max(_PILOT_UPDATES, round(factor * wanted[name])) for name in seconds}
+
+    def final_updates(self, name: str, usual: Candidate, planned: int, began: float) -> int:
+        """The winner's updates: as planned, or more if the search has left time over."""
+        settings = self._settings
+        if not settings.max_seconds or settings.online_steps or name not in self._paces:
+            return planned
+        left = settings.max_seconds - (time.monotonic() - began)
+        affordable = _FINAL_SHARE * left * self._paces[name] / usual.algorithm.batch_size
+        most = (
+            _MOST_STRETCH * usual.updates if self._may_stretch else settings.steps or usual.updates
+        )
+        return max(planned, min(most, round(affordable)))
 
     def judged(self, found: Mapping[str, Candidate]) -> Judgement:
         """Runs the trials, judges them, and writes the report."""
@@ -102,7 +122,8 @@ class Search:
         ]
         if planned:
             self._tell(f"Trying {', '.join(found)}")
-        policies: dict[str, list[Any]] = {name: [] for name in self._run(planned)}
+        self._paces = self._run(planned)
+        policies: dict[str, list[Any]] = {name: [] for name in self._paces}
         for trial in planned:
             if trial.name in policies:
                 policies[trial.name].append(load_policy(trial.out, model=self._own_encoder))
@@ -124,21 +145,21 @@ class Search:
         encoder = getattr(self._shared.get("model"), "encoder", self._shared.get("model"))
         return None if isinstance(encoder, str) else encoder
 
-    def _run(self, planned: list[Trial], **more: Any) -> dict[str, dict[str, float]]:
-        """By name, the metrics of the candidates whose trials all finished."""
+    def _run(self, planned: list[Trial], **more: Any) -> dict[str, float]:
+        """The samples a second of each candidate whose trials all finished."""
         outcomes = trials.run_all(
             self._train, planned, self._reading, self._shared | more, self._tell
         )
-        metrics = {}
+        paces: dict[str, float] = {}
         for trial in planned:
             outcome = outcomes[trial.out]
             if isinstance(outcome, str):
                 self._refusals[trial.name] = outcome
             else:
-                metrics[trial.name] = outcome
-        if CLONE in self._refusals or (planned and metrics.keys() <= self._refusals.keys()):
+                paces[trial.name] = min(outcome, paces.get(trial.name, outcome))
+        if CLONE in self._refusals or (planned and paces.keys() <= self._refusals.keys()):
             raise UserError(self._refusals[planned[0].name])
-        return {name: each for name, each in metrics.items() if name not in self._refusals}
+        return {name: each for name, each in paces.items() if name not in self._refusals}
 
     def _judge(self, policies: judging.Policies) -> Judgement:
         settings = self._settings

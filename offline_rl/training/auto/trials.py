@@ -42,12 +42,12 @@ def run_all(
     reading: Mapping[str, Any],
     given: Mapping[str, Any],
     tell: Callable[[str], None],
-) -> dict[str, dict[str, float] | str]:
-    """By folder: each trial's last metrics, or why it failed. A finished one is not run again."""
+) -> dict[str, float | str]:
+    """By folder: each trial's samples a second, or why it failed. A finished one is not rerun."""
     calls = [functools.partial(_run, train, trial, reading, given) for trial in trials]
     outcomes = {}
 
-    def on_result(index: int, outcome: dict[str, float] | str) -> None:
+    def on_result(index: int, outcome: float | str) -> None:
         outcomes[trials[index].out] = outcome
         tell(f"  {len(outcomes)} of {len(trials)}: {trials[index].name}")
 
@@ -67,7 +67,7 @@ def _has_room_for_ray() -> bool:
 
 def _run(
     train: Train, trial: Trial, reading: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, float] | str:
+) -> float | str:
     arguments = arguments_for(trial.candidate, given)
     try:
         # The final run gives any warning, once.
@@ -76,7 +76,7 @@ def _run(
             result = train(data=data, out=trial.out, resume=True, progress=False, **arguments)
     except (TrainingError, UserError) as error:
         return str(error)
-    return dict(result.metrics)
+    return float(result.metrics["samples_per_s"])
 
 
 def part_of(data: Dataset, part: tuple[float, int] | None) -> Dataset:
