@@ -66,7 +66,7 @@ class Likeness(NamedTuple):
 class _Model(NamedTuple):
     """Two regressions on the N steps that are used, with F features and K action effects."""
 
-    # `[N, F + K]`: their transposes turn targets into coefficients.
+    # `[F + K, F + K]`: each turns `traces.T @ targets` into coefficients.
     for_reward: Tensor
     for_next: Tensor
     # The coefficients of the reward, `[F + K]`, and of the next features, `[F + K, F]`.
@@ -114,32 +114,36 @@ class FittedQ:
         # with more weight on the states that the policy visits according to the earlier fits.
         emphasis = torch.ones(log.steps, dtype=torch.float64)
         visits = torch.zeros_like(emphasis)
+        traces = torch.empty_like(now)
         for number in range(1 + (reweightings if horizon.steps > 1 else 0)):
             if number:
                 emphasis = _LEAST_WEIGHT + visits / number
             step_weights = ratios * emphasis[used] / (ratios * emphasis[used]).mean()
-            weighted = now * step_weights[:, None]
-            model = _regressed(now, _traced(weighted, decays), rewards, after, is_followed)
+            weighted = torch.mul(now, step_weights[:, None], out=traces)
+            covariance = weighted[:, :count].T @ now[:, :count]
+            # Eligibility traces, in place: traces[i] = weighted[i] + decays[i] * traces[i - 1].
+            accumulate(traces.numpy(), decays)
+            model = _regressed(now, traces, rewards, after, is_followed)
             occupancy = _occupancy(firsts.mean(0), model.next[:count], horizon)
             followed = torch.from_numpy(horizon.followed) * (occupancy[:, 0] > 0)
             paid = followed @ occupancy
-            density = features @ _inverse(weighted[:, :count].T @ now[:, :count]) @ paid
+            density = features @ (_inverse(covariance) @ paid)
             latest = (density * emphasis).nan_to_num(0, 0, 0).clamp(min=0) + 1e-100
             visits += latest / (latest[used] @ ratios / ratios.sum())
 
         values_after, values = _values(model.reward[:count], model.next[:count], horizon, followed)
-        weights = model.for_reward[:, :count] @ paid
+        weights = traces @ (paid @ model.for_reward[:count])
         reward_errors = rewards - now @ model.reward
-        next_errors = after - now @ model.next
-        through_next = model.for_next[:, :count] @ (occupancy.T @ values_after)
-        influence = weights * reward_errors + (through_next * next_errors).sum(1)
+        next_errors = after.addmm(now, model.next, alpha=-1)
+        through_next = traces @ (model.for_next[:count].T @ occupancy.T @ values_after)
+        influence = weights * reward_errors + is_followed * _row_products(through_next, next_errors)
 
         # For TD errors, each step uses the value function of the stage that its time falls in.
         t = log.t[used]
         by_stage = values / followed.clamp(min=1e-9)[:, None]
         own_rewards = rewards - now[:, count:] @ model.reward[count:]
-        value_now = (now[:, :count] * by_stage[horizon.stage_at(t)]).sum(1)
-        value_after = (after * by_stage[horizon.stage_at(t + 1)]).sum(1)
+        value_now = _row_products(now[:, :count], by_stage[horizon.stage_at(t)])
+        value_after = _row_products(after, by_stage[horizon.stage_at(t + 1)])
 
         per_step = np.zeros((3, log.steps))
         per_step[:, used] = torch.stack([influence, weights, own_rewards + value_after - value_now])
@@ -149,11 +153,9 @@ class FittedQ:
         return Fit(first_values.numpy(), of_episodes, per_step[1], per_step[2], latest.numpy())
 
 
-def _traced(rows: Tensor, decays: Array) -> Tensor:
-    """Eligibility traces: `trace[i] = rows[i] + decays[i] * trace[i - 1]`."""
-    traces = rows.clone()
-    accumulate(traces.numpy(), decays)
-    return traces
+def _row_products(left: Tensor, scratch: Tensor) -> Tensor:
+    """The dot product of each pair of rows. It overwrites `scratch`, since both are large."""
+    return scratch.mul_(left).sum(1)
 
 
 def _regressed(
@@ -161,11 +163,12 @@ def _regressed(
 ) -> _Model:
     """Least squares, with the traces as instruments. Cut steps are used only for the reward."""
     products = traces.T @ now
-    for_reward = for_next = traces @ _inverse(products).T
-    if not is_followed.all():
-        of_cuts = traces[~is_followed].T @ now[~is_followed]
-        for_next = (traces * is_followed[:, None]) @ _inverse(products - of_cuts).T
-    return _Model(for_reward, for_next, for_reward.T @ rewards, for_next.T @ after)
+    of_cuts = traces[~is_followed].T @ now[~is_followed]
+    for_reward, for_next = _inverse(products), _inverse(products - of_cuts)
+    # `after` is 0 at a cut, so those rows add nothing to the last product.
+    return _Model(
+        for_reward, for_next, for_reward @ (rewards @ traces), for_next @ (traces.T @ after)
+    )
 
 
 def _inverse(products: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ _PILOT_UPDATES = 60
 _TRAINING_SHARE, _MOST_STRETCH = 0.65, 5
 _STEPS_TO_STRETCH = 200_000
 # The final run plans to use this share of the time that is left, since its pace may drop.
-_FINAL_SHARE = 0.75
+_FINAL_SHARE = 0.85
 # Judging takes time in proportion to the steps, so a larger log gives a sample of its episodes.
 _STEPS_JUDGED, _FEWEST_JUDGED_EPISODES = 200_000, 200
 
