@@ -89,5 +89,5 @@ def _tilt(nets: Networks, batch: Batch, own: Any, q_targets: Tensor, step: Updat
         return nets[_TARGETS[0]](batch, actions, encoded=True) - q_own[0]
 
     actions = nets["q1"].actions
-    log_weight: Tensor = nets["tilt"](actions, batch["action"], own, gain, doubt, gain_of, step)
+    log_weight: Tensor = nets["tilt"](actions, batch, own, gain, doubt, gain_of, step)
     return log_weight

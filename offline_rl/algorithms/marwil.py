@@ -203,7 +203,7 @@ def _learned_advantage(
             return network(batch, actions, encoded=True) - of_own
 
         doubt = torch.full_like(gain, _DOUBT)
-        log_weight = nets["tilt"](network.actions, batch["action"], own, gain, doubt, gain_of, step)
+        log_weight = nets["tilt"](network.actions, batch, own, gain, doubt, gain_of, step)
     return log_weight, {
         "value_loss": 0.5 * value_error**2 + 0.5 * (predicted - td_error / size) ** 2,
         "advantage": td_error,

@@ -23,6 +23,8 @@ _FEW_DEPARTURES = 0.1
 # deviations of the logger's noise.
 _MOST_SHIFT = 2
 _PROBES = 3
+# In the policy's own play, gains count in units as small as this share of their running size.
+_LEAST_SIZE_IN_PLAY = 0.1
 
 
 class RunningSize(RunningMean):
@@ -92,26 +94,29 @@ class Tilt(nn.Module):
     def forward(
         self,
         actions: Actions,
-        logged: Any,
+        batch: Batch,
         own: Any,
         gain: Tensor,
         doubt: Tensor,
         gain_of: Callable[[Tensor], Tensor],
         step: UpdateContext,
     ) -> Tensor:
-        """`gain` is that of the `logged` action over the policy's `own`, and `doubt` its error.
+        """`gain` is that of the logged action over the policy's `own`, and `doubt` its error.
 
         `gain_of` gives the gains of other encoded actions, which show what is at stake in a state.
         Where that is far above the usual gain, all the state's weight would go to its most extreme
-        logged action. So gains there count in units of the stakes.
+        logged action. So gains there count in units of the stakes. In online play they do so where
+        little is at stake too, since a mistake is then tried and put right.
         """
         own = actions.encode(own)
-        gap = actions.encode(logged) - own
+        gap = actions.encode(batch["action"]) - own
         departs = gap.flatten(gain.ndim).abs().amax(-1) > _SAME_ACTION
         share = self.departures(step.mean(departs.float()))
         variety = share**2 / (share**2 + _FEW_DEPARTURES**2)
         size = self.size.of(gain.hypot(doubt), step)
         if actions.are_continuous:
+            if "is_play" in batch:
+                size = torch.where(batch["is_play"], _LEAST_SIZE_IN_PLAY * size, size)
             stakes = _stakes(gain_of, own, gap, gain, step)
             size = size.maximum(stakes * self.beta / _MOST_SHIFT)
         log_weight: Tensor = self.beta * variety * gain / size

@@ -19,6 +19,9 @@ from offline_rl.recording.players import Decision
 # continuous actions, whose range counts as -1 to 1, get up to this much noise, and up to this share
 # of discrete ones is random.
 _MOST_NOISE, _MOST_RANDOM = 0.9, 0.15
+# The noise comes in spells of about this many steps, and this share of the spells have none. Some
+# rewards need a steady hand, and an episode that is noisy throughout never earns them.
+_SPELL_STEPS, _CALM_SHARE = 30, 0.5
 
 
 def explore(
@@ -45,8 +48,7 @@ def explore(
     policy.reset(seed=int(below(2**62, seed, first_number)[0]))
     rollouts, episodes = map(list, zip(*map(start, envs), strict=True))
     playing = list(range(len(envs)))
-    # Each episode draws its own noise scale, so that some stay near the policy and some explore.
-    boldness = rng.random(len(envs)) ** 2
+    boldness = _new_spells(len(envs), rng)
     played = 0
     while playing and played < steps.stop:
         actions = _exploring_actions(policy, rollouts, boldness, rng)
@@ -60,13 +62,19 @@ def explore(
             yield episodes[index].finished(next(numbers), bool(rollouts[index].terminated))
             if played < steps.start:
                 rollouts[index], episodes[index] = start(envs[index])
-                boldness[index] = rng.random() ** 2
             else:
                 playing.remove(index)
         policy.reset(has_ended)
+        is_over = has_ended | (rng.random(len(envs)) < 1 / _SPELL_STEPS)
+        boldness = np.where(is_over, _new_spells(len(envs), rng), boldness)
     for index in playing:
         if episodes[index].steps:
             yield episodes[index].finished(next(numbers), terminated=False)
+
+
+def _new_spells(count: int, rng: np.random.Generator) -> Array:
+    """For each of `count` spells, its share of the most noise."""
+    return rng.random(count) * (rng.random(count) > _CALM_SHARE)
 
 
 def _step(rollout: Rollout, episode: RecordedEpisode, action: dict[str, Array]) -> None:

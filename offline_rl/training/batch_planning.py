@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.connectors import base
 from offline_rl.connectors.base import Connector
 from offline_rl.connectors.builtin import defaults, tabular
@@ -39,6 +40,7 @@ from offline_rl.training.start import Start
 _USUAL_SEQ_LEN = 32
 # Fourier features make a critic overfit, unless the column is small and the data is large.
 _MOST_COORDINATES, _STEPS_FOR_DETAIL = 3, 200_000
+_PLAY_N_STEP = 5
 _RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
@@ -241,6 +243,20 @@ def _check_online(request: RunRequest, plan: BatchPlan) -> None:
             f"Training reads '{min(absent)}' from the log, and online play has no such column. "
             "Make it a part of the observation, or leave out --online-steps (online_steps=)."
         )
+
+
+def for_play(plan: BatchPlan, algorithm: Algorithm) -> BatchPlan:
+    """The plan for online play, whose transitions are longer unless the user chose their length.
+
+    The actions within one are nearly the policy's own, so its rewards can be trusted. One step's
+    effect alone is often smaller than the critic's errors.
+    """
+    spec = plan.sample_spec
+    is_free = isinstance(algorithm, QLearning) and algorithm._follows_data and not algorithm.n_step
+    if not is_free or spec.seq_len or spec.goals or plan.chain.chunk:
+        return plan
+    longer = dataclasses.replace(spec, n_step=max(_PLAY_N_STEP, spec.max_n_step))
+    return dataclasses.replace(plan, sample_spec=longer)
 
 
 def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None) -> SampleSpec:

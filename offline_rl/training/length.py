@@ -25,6 +25,7 @@ class Rounds:
     # Environment steps, over all rounds.
     steps: int
     updates_each: int
+    logged_steps: int
 
     def __len__(self) -> int:
         return math.ceil(self.steps / _ROUND_STEPS)
@@ -62,7 +63,7 @@ class RunLength:
         if settings.online_steps:
             offline = updates if settings.steps is None else settings.steps
             updates_each = math.ceil(settings.updates_per_step * _ROUND_STEPS)
-            rounds = Rounds(offline, settings.online_steps, updates_each)
+            rounds = Rounds(offline, settings.online_steps, updates_each, logged_steps)
             last_step = offline + math.ceil(settings.updates_per_step * settings.online_steps)
             return RunLength(last_step, algorithm.decay_steps or offline, False, rounds)
         if settings.steps:

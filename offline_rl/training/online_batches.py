@@ -21,9 +21,11 @@ _BUDGET_SHARE = 0.25
 
 
 class OnlineBatches:
-    """Batches of logged data. From the first round on, every other row is the policy's own play.
+    """Batches of logged data, and from the first round on of the policy's own play too.
 
-    The log keeps the critic from forgetting, as in RLPD (Ball et al. 2023).
+    The log keeps the critic from forgetting, and has half of the rows at first, as in RLPD (Ball
+    et al. 2023). Its share falls as the play outgrows it, so that a poor log does not hold the
+    policy back. The column `is_play` tells the rows apart.
     """
 
     def __init__(
@@ -40,9 +42,7 @@ class OnlineBatches:
         self._rounds_played = 0
         self._played: list[EpisodeArrays] = []
         self._own: Loader | None = None
-        # Every other row of the global batch, so that the number of learners changes nothing.
-        rows = rank_rows(task.algorithm.batch_size, group.rank, group.world)
-        self._is_own = torch.arange(rows.start, rows.stop, device=group.device) % 2 == 1
+        self._is_play = self._rows_after(task.algorithm.batch_size)
 
     @property
     def cursor(self) -> Cursor:
@@ -54,14 +54,22 @@ class OnlineBatches:
         if round >= self._rounds_played:
             self._begin(round)
         self._step += 1
-        if self._own is None:
-            return next(self._log)
-        logged, own = (column_names.flatten("", next(each)) for each in (self._log, self._own))
-        return nested({name: self._merged(logged[name], own[name]) for name in logged})
+        batch = next(self._log)
+        if self._own is not None:
+            logged, own = (column_names.flatten("", each) for each in (batch, next(self._own)))
+            batch = nested({name: self._merged(logged[name], own[name]) for name in logged})
+        time_axis = [1] if self._task.batch_plan.sample_spec.seq_len else []
+        return batch | {"is_play": self._is_play.view(-1, *time_axis)}
+
+    def _rows_after(self, logged_rows: float) -> Tensor:
+        """Marks rows by their place in the global batch, so any number of learners agree."""
+        group = self._group
+        rows = rank_rows(self._task.algorithm.batch_size, group.rank, group.world)
+        return torch.arange(rows.start, rows.stop, device=group.device) >= logged_rows
 
     def _merged(self, logged: Tensor, own: Tensor) -> Tensor:
         other_axes = [1] * (logged.ndim - 1)
-        return torch.where(self._is_own.view(-1, *other_axes), own, logged)
+        return torch.where(self._is_play.view(-1, *other_axes), own, logged)
 
     def _begin(self, round: int) -> None:
         """Adds this round's episodes to the buffer. A resumed run adds earlier rounds' too."""
@@ -73,9 +81,11 @@ class OnlineBatches:
             del self._played[0]
         arrays = EpisodeArrays.concat(self._played)
         batch_size = task.algorithm.batch_size
+        logged, played = self._rounds.logged_steps, self._rounds.played_by(round)
+        self._is_play = self._rows_after(batch_size / 2 * logged / (logged + played))
         self._own = Loader(
-            ResidentStore(arrays, task.batch_plan.sample_spec, group.device, group.on_device),
-            task.batch_plan,
+            ResidentStore(arrays, task.play_plan.sample_spec, group.device, group.on_device),
+            task.play_plan,
             batch_size,
             seed=int(below(2**62, task.settings.seed, round, 1)[0]),
             rank=group.rank,

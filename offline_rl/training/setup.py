@@ -167,8 +167,17 @@ def set_up(
         )
     elif not settings.steps and not settings.max_seconds:
         notes.append(f"Making {length.last_step:,} updates, which suits the size of the data")
+    for_play = batch_planning.for_play(data.plan, request.algorithm)
     task = LearnerTask(
-        algorithm, networks, rule, data, settings.for_learners(), state, has_pictures, length
+        algorithm,
+        networks,
+        rule,
+        data,
+        settings.for_learners(),
+        state,
+        has_pictures,
+        length,
+        for_play,
     )
     trained_on = start.trained_on
     if stats.ordered:

@@ -75,6 +75,8 @@ class LearnerTask:
     start: LearnerState
     has_pictures: bool
     length: RunLength
+    # For the policy's own play, if the run goes online.
+    play_plan: BatchPlan
 
     @property
     def batch_plan(self) -> BatchPlan:

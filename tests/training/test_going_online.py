@@ -1,5 +1,6 @@
 """`online_steps`, and rounds of `record` and retraining."""
 
+import math
 import shutil
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from helpers import assert_same_weights, records, resume, steps_saved, train
 from playgrounds import Home, Reach, Wanderer
 
 import offline_rl as orl
+from offline_rl.recording.exploring import explore
 
 MODEL = orl.Model(hidden=(64, 64))
 BRIEF = {"online_steps": 2500, "updates_per_step": 0.004, "eval_episodes": 1, "steps": 4}
@@ -84,18 +86,46 @@ def test_a_killed_run_keeps_its_play_and_ends_the_same(tmp_path, log, algorithm,
     assert first_round.stat().st_mtime_ns == written
 
 
-def test_half_of_each_batch_is_play(tmp_path):
-    shares = []
+def batches_of(data, out, fields=(), **settings):
+    """The batches that IQL gets in a brief online run."""
+    seen = []
 
     class Looking(orl.IQL):
         def loss(self, nets, batch, step):
-            shares.append(float((batch["obs"].abs() == 1).float().mean()))
+            seen.append(batch)
             return super().loss(nets, batch, step)
 
-    shots = list(timid_shots())
-    halved = orl.from_episodes(each.replace(obs=each.obs / 2) for each in shots)
-    train(Looking(), halved, tmp_path, env=Aim, connectors=[], **BRIEF)
-    assert shares == [0] * 4 + [0.5] * 10
+    train(Looking(**dict(fields)), data, out, connectors=[], **BRIEF, **settings)
+    return seen
+
+
+def test_the_log_s_share_of_a_batch_falls_as_the_play_outgrows_it(tmp_path):
+    halved = orl.from_episodes(each.replace(obs=each.obs / 2) for each in timid_shots())
+    seen = batches_of(halved, tmp_path, {"batch_size": 60}, env=Aim, holdout=0)
+    for batch in seen:
+        assert batch["is_play"].tolist() == (batch["obs"][:, 0].abs() == 1).tolist()
+    # Half, times the log's 500 steps over 1,500, 2,500 and 3,000.
+    logged_rows = [int((~batch["is_play"]).sum()) for batch in seen]
+    assert logged_rows == [60] * 4 + [10] * 4 + [6] * 4 + [5] * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "logged", "played"), [({}, 1, 5), ({"n_step": 2}, 2, 2), ({"beta": 3}, 1, 1)]
+)
+def test_only_the_play_gets_longer_transitions(tmp_path, log, fields, logged, played):
+    batch = batches_of(log, tmp_path, fields, env=Home)[-1]
+    assert batch["n_step"][~batch["is_play"]].max() == logged
+    assert batch["n_step"][batch["is_play"]].max() == played
+
+
+def test_every_long_episode_has_both_noisy_and_steady_spells(tmp_path):
+    data = recorded("Pendulum-v1", tmp_path / "log", "random", steps=400)
+    policy = train(orl.BC(), data, tmp_path / "run", env="Pendulum-v1", steps=1).policy
+    envs = [gym.make("Pendulum-v1", max_episode_steps=1000) for _ in range(4)]
+    for block in explore(policy, envs, range(1, 4000), math.inf, seed=0, first_number=0):
+        policy_s_own = orl.load_policy(tmp_path / "run").act(block.columns["obs"][:1000])
+        is_steady = np.isclose(block.columns["action"], policy_s_own, atol=1e-5)[:, 0]
+        assert 0.2 < is_steady.mean() < 0.8 and np.count_nonzero(np.diff(is_steady)) < 50
 
 
 @pytest.mark.parametrize("how", ["resume", "warm_start"])
