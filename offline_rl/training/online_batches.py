@@ -23,9 +23,10 @@ _BUDGET_SHARE = 0.25
 class OnlineBatches:
     """Batches of logged data, and from the first round on of the policy's own play too.
 
-    The log keeps the critic from forgetting, and has half of the rows at first, as in RLPD (Ball
-    et al. 2023). Its share falls as the play outgrows it, so that a poor log does not hold the
-    policy back. The column `is_play` tells the rows apart.
+    The log keeps the critic from forgetting, and has up to half of the rows, as in RLPD (Ball et
+    al. 2023). But a policy is drawn towards the actions in its batches. So the log's share falls as
+    the play outgrows it, and the older half of the play is not sampled. The column `is_play` tells
+    the rows apart.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class OnlineBatches:
         self._log = task.loader(group)
         self._step = task.start.step
         self._rounds_played = 0
-        self._played: list[EpisodeArrays] = []
+        # The play that is sampled, by round.
+        self._played: dict[int, EpisodeArrays] = {}
         self._own: Loader | None = None
         self._is_play = self._rows_after(task.algorithm.batch_size)
 
@@ -71,18 +73,24 @@ class OnlineBatches:
         other_axes = [1] * (logged.ndim - 1)
         return torch.where(self._is_play.view(-1, *other_axes), own, logged)
 
+    def _drop_old_play(self, round: int) -> None:
+        room = _BUDGET_SHARE * self._task.data.memory.budget
+        for number in list(self._played)[:-1]:
+            if number < round // 2 or sum(each.nbytes for each in self._played.values()) > room:
+                del self._played[number]
+
     def _begin(self, round: int) -> None:
         """Adds this round's episodes to the buffer. A resumed run adds earlier rounds' too."""
         task, group = self._task, self._group
-        self._played += filter(None, map(self._play, range(self._rounds_played, round + 1)))
+        for number in range(self._rounds_played, round + 1):
+            if (episodes := self._play(number)) is not None:
+                self._played[number] = episodes
         self._rounds_played = round + 1
-        room = _BUDGET_SHARE * task.data.memory.budget
-        while len(self._played) > 1 and sum(each.nbytes for each in self._played) > room:
-            del self._played[0]
-        arrays = EpisodeArrays.concat(self._played)
+        self._drop_old_play(round)
+        arrays = EpisodeArrays.concat(list(self._played.values()))
         batch_size = task.algorithm.batch_size
         logged, played = self._rounds.logged_steps, self._rounds.played_by(round)
-        self._is_play = self._rows_after(batch_size / 2 * logged / (logged + played))
+        self._is_play = self._rows_after(batch_size / 2 * (logged / (logged + played)) ** 2)
         self._own = Loader(
             ResidentStore(arrays, task.play_plan.sample_spec, group.device, group.on_device),
             task.play_plan,

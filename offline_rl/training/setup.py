@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.algorithms import discounting
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.checkpoints import shapes
 from offline_rl.connectors import base
@@ -135,11 +136,14 @@ def set_up(
     )
     if settings.env is not None:
         spaces.check_shapes(consumer.declared, policy_spec.inputs, "obs", [*survey.labels, *texts])
+    # A given `gamma` and the papers' forms do not look further ahead, whatever the data.
+    usual = request.algorithm._discounted(discounting.Discounting())
+    looks_further = algorithm.needs().get("gamma") != usual.needs().get("gamma")
     description = {
         "version": shapes.VERSION,
         "policy": policy_spec.to_json(factory, chain),
         "algorithm": serialization.describe(request.algorithm),
-        "horizon": consumer.horizon(survey),
+        "horizon": consumer.horizon(survey) if looks_further else discounting.USUAL_HORIZON,
         "connectors": list(map(base.describe, batch_planning.saved_connectors(algorithm, chain))),
         "settings": settings.to_json(),
         "data": _describe_data(source, stats),
@@ -151,8 +155,8 @@ def set_up(
         description["settings"] = settings.to_json()
     has_pictures = any(spec.is_image for spec in inputs.values())
     length = RunLength.of(settings, algorithm, stats.steps, has_pictures, held_out is not None)
-    sampled = data.plan.sample_spec
-    if sampled.gamma != request.algorithm.needs().get("gamma", sampled.gamma):
+    if looks_further:
+        sampled = data.plan.sample_spec
         notes.append(
             f"Episodes earn more by lasting longer, so gamma is {sampled.gamma}, and n_step is "
             f"{sampled.n_step}"

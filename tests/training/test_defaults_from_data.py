@@ -223,6 +223,12 @@ def test_a_recurrent_model_keeps_targets_of_one_step(tmp_path):
     assert discounting(orl.ReBRAC(batch_size=4), data, tmp_path, model="gru") == (0.998, 1)
 
 
+def test_critics_of_a_paper_s_form_keep_its_discount_when_taken_over(tmp_path):
+    data, run = episodes_of(LONG, [1] * 4), tmp_path / "run"
+    train(orl.IQL(beta=3), data, run, steps=1)
+    assert discounting(orl.IQL(), data, tmp_path / "warm", warm_start=run) == (0.99, 1)
+
+
 def test_critics_that_are_taken_over_keep_their_discount_on_other_data(tmp_path):
     run, short = tmp_path / "run", episodes_of(SHORT, [1] * 4)
     train(orl.ReBRAC(), episodes_of(LONG, [1] * 4), run, steps=1)

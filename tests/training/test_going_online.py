@@ -1,5 +1,6 @@
 """`online_steps`, and rounds of `record` and retraining."""
 
+import itertools
 import math
 import shutil
 
@@ -104,9 +105,23 @@ def test_the_log_s_share_of_a_batch_falls_as_the_play_outgrows_it(tmp_path):
     seen = batches_of(halved, tmp_path, {"batch_size": 60}, env=Aim, holdout=0)
     for batch in seen:
         assert batch["is_play"].tolist() == (batch["obs"][:, 0].abs() == 1).tolist()
-    # Half, times the log's 500 steps over 1,500, 2,500 and 3,000.
+    # Half, times the square of the log's 500 steps over 1,500, 2,500 and 3,000, rounded up.
     logged_rows = [int((~batch["is_play"]).sum()) for batch in seen]
-    assert logged_rows == [60] * 4 + [10] * 4 + [6] * 4 + [5] * 2
+    assert logged_rows == [60] * 4 + [4] * 4 + [2] * 4 + [1] * 2
+
+
+def test_only_the_newer_half_of_the_play_is_sampled(tmp_path):
+    clock = itertools.count()
+
+    class Counting(Aim):
+        def step(self, action):
+            return self.side, -1 - next(clock) / 10**4, True, False, {}
+
+    batch = batches_of(timid_shots(), tmp_path, env=Counting)[-1]
+    rounds = [orl.read(each) for each in sorted((tmp_path / "online").iterdir())]
+    rewards = [np.float32([each.rewards[0] for each in played]) for played in rounds]
+    sampled = batch["reward"][batch["is_play"]].numpy()
+    assert [np.isin(sampled, each).any() for each in rewards] == [False, True, True]
 
 
 @pytest.mark.parametrize(

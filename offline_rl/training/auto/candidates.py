@@ -131,7 +131,7 @@ def _algorithms(facts: Facts, settings: Settings) -> dict[str, Algorithm]:
         "ReBRAC": ReBRAC(),
     }
     if facts.is_about_lasting and not settings.online_steps:
-        # Its expectile is then near 0.5, so it learns much what MARWIL does, and more slowly.
+        # Its expectile then falls towards 0.5, where it learns what MARWIL does, more slowly.
         del algorithms["IQL"]
     if not is_short:
         # It stays near the better episodes, so a log can judge it where it cannot the others.

@@ -65,8 +65,9 @@ def _by_return(comparison: Mapping[str, Any], needed: float) -> tuple[str, str] 
     def least(name: str, share: float = _LIKELY) -> float:
         return _less_error(gains[name]["value"], gains[name]["low"], share)
 
-    best = max(gains, key=least, default=CLONE)
-    if best == CLONE or least(best, needed) <= 0:
+    sure_enough = [name for name in gains if name == CLONE or least(name, needed) > 0]
+    best = max(sure_enough, key=least, default=CLONE)
+    if best == CLONE:
         return None
     return best, (
         f"On episodes that it had not seen, it has the surest gain over the log: "

@@ -90,6 +90,7 @@ class Search:
             for name, each in found.items()
         ]
         self._tell("Timing the candidates")
+        self._folder.storage.discard_folder(f"{self._folder.path}/trials/pilots")
         # The first updates also compile, so only the last third is timed.
         seconds = {
             name: wanted[name] * found[name].algorithm.batch_size / pace

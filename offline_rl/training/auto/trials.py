@@ -76,7 +76,8 @@ def _run(
             result = train(data=data, out=trial.out, resume=True, progress=False, **arguments)
     except (TrainingError, UserError) as error:
         return str(error)
-    return float(result.metrics["samples_per_s"])
+    # A trial that was killed just after its last checkpoint may have lost its metrics.
+    return float(result.metrics.get("samples_per_s", 0))
 
 
 def part_of(data: Dataset, part: tuple[float, int] | None) -> Dataset:
