@@ -15,10 +15,10 @@ import gymnasium as gym
 import offline_rl as orl
 
 # The play is aimless, so there is nothing to gain by staying close to it.
-WITH_REWARDS = {"steps": 50_000, "chunk": 10, "fields": {"caution": 0}}
+WITH_REWARDS = {"steps": 30_000, "chunk": 10, "fields": {"caution": 0}}
 # Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
 # expectile would take the critic's own errors for short cuts through walls.
-WITH_GOALS = {"steps": 100_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
+WITH_GOALS = {"steps": 40_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
 
 
 class Sparse(gym.Wrapper):  # type: ignore[type-arg]
@@ -44,6 +44,7 @@ def main(flags: argparse.Namespace) -> float:
         model=orl.Model(hidden=(256, 256, 256)),
         steps=steps,
         chunk=tuned["chunk"],
+        play=10,
         goals=flags.goals,
         env=flags.env and functools.partial(make_env, flags.env),
         online_steps=flags.online_steps,

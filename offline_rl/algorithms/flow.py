@@ -19,7 +19,7 @@ from offline_rl.models.networks import Batch, NetworkFactory
 
 _TIME_FREQUENCIES = 8
 # Most actions use a small part of their range. Stretched by this, they are as wide as the noise.
-_ACTION_SCALE = 4
+ACTION_SCALE = 4
 # Near time 1, a small error in the guessed action would be a huge one in the velocity.
 _LATEST_TIME = 0.9
 
@@ -50,7 +50,10 @@ class Flow(Algorithm):
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         make.require_continuous("Flow", instead="BC")
-        return {"policy": make.policy(head=FlowSettings(self.width, self.blocks, self.euler_steps))}
+        return {"policy": make.policy(head=self._head())}
+
+    def _head(self) -> HeadSettings:
+        return FlowSettings(self.width, self.blocks, self.euler_steps)
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         field = nets["policy"](batch)
@@ -96,7 +99,7 @@ class FlowHead(nn.Module):
     def forward(
         self, features: Tensor, mask: None, chunk_mask: Tensor | None = None
     ) -> "VelocityField":
-        return VelocityField(self, self.from_features(features), chunk_mask)
+        return LearnedField(self, self.from_features(features))
 
 
 @dataclasses.dataclass
@@ -104,19 +107,17 @@ class VelocityField:
     """The flow for some observations. Its points are `[..., chunk, size]`."""
 
     head: Any
-    condition: Tensor
-    chunk_mask: Tensor | None
+
+    def guess(self, point: Tensor, time: Tensor) -> Tensor:
+        """The mean of the actions whose straight lines from noise pass `point` at `time`."""
+        raise NotImplementedError
 
     def encode(self, action: Any) -> Tensor:
-        point: Tensor = _ACTION_SCALE * self.head.actions.encode(action)
+        point: Tensor = ACTION_SCALE * self.head.actions.encode(action)
         return point if self.head.chunk else point.unsqueeze(-2)
 
     def velocity(self, point: Tensor, time: Tensor) -> Tensor:
-        """(predicted action - point) / (1 - time). An action is easier to learn than a velocity."""
-        angles = time.squeeze(-1) * self.head.frequencies
-        inputs = torch.cat([point.flatten(-2), angles.sin(), angles.cos()], -1)
-        guess: Tensor = self.head.mlp(self.condition + self.head.from_point(inputs))
-        return (guess.float().reshape(point.shape) - point) / (1 - time)
+        return (self.guess(point, time) - point) / (1 - time)
 
     def sample(self, noise: Tensor) -> Any:
         """Follows the flow from standard normal noise, at time 0, to an action, at time 1."""
@@ -125,8 +126,21 @@ class VelocityField:
         for now, then in itertools.pairwise([*times, 1]):
             time = torch.full_like(point[..., :1, :1], now)
             point = point + (then - now) * self.velocity(point, time)
-        unit = point / _ACTION_SCALE
+        unit = point / ACTION_SCALE
         return self.head.actions.decode(unit if self.head.chunk else unit.squeeze(-2))
 
     def log_prob(self, action: Any, clip: bool = True) -> NoReturn:
         raise UserError("A Flow policy gives samples, and has no density to give log_prob from.")
+
+
+@dataclasses.dataclass
+class LearnedField(VelocityField):
+    """A network guesses the action, which is easier to learn than the velocity."""
+
+    condition: Tensor
+
+    def guess(self, point: Tensor, time: Tensor) -> Tensor:
+        angles = time.squeeze(-1) * self.head.frequencies
+        inputs = torch.cat([point.flatten(-2), angles.sin(), angles.cos()], -1)
+        guess: Tensor = self.head.mlp(self.condition + self.head.from_point(inputs))
+        return guess.float().reshape(point.shape)

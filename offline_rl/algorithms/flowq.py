@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
 from offline_rl.algorithms.flow import Flow
+from offline_rl.algorithms.modes import ModeHead, ModeSettings
 from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.action_rules import USUAL_CAUTION, ActionRule, BestOf
@@ -18,6 +19,7 @@ from offline_rl.models.networks import Batch, NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
 _CRITICS = ("q1", "q2")
+_USUAL_MODES = 12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,8 @@ class FlowQ(Flow):
         expectile: From 0.5, the data's own value, towards 1, that of its best chunks. The default
             is 0.71 for single actions and 0.89 for chunks of 10.
         proposals: How many chunks the critic chooses among. With 1, the policy is a clone.
+        modes: The flow ends at one of this many chunks, or with 0 anywhere, as `Flow`'s does. The
+            default is 12, or 0 for single actions, whose finer differences a critic can judge.
         caution: How much of the choice is left to chance where the critics disagree. With 0 it
             takes the best. The default is 2, or 0 with goals.
         target_rate: How far the target network follows after each update.
@@ -40,6 +44,7 @@ class FlowQ(Flow):
     gamma: float = 0.99
     expectile: float | None = None
     proposals: int = 32
+    modes: int | None = None
     caution: float | None = None
     target_rate: float = 0.05
 
@@ -48,7 +53,7 @@ class FlowQ(Flow):
         require_within(0, 0.9999, gamma=self.gamma)
         if self.expectile is not None:
             require_within(0.5, 0.9999, expectile=self.expectile)
-        require_within(0, math.inf, caution=self.caution or 0)
+        require_within(0, math.inf, caution=self.caution or 0, modes=self.modes or 0)
         require_positive(proposals=self.proposals, target_rate=self.target_rate)
 
     def needs(self) -> dict[str, Any]:
@@ -56,8 +61,11 @@ class FlowQ(Flow):
 
     def networks(self, make: NetworkFactory) -> dict[str, nn.Module]:
         make.require_continuous("FlowQ", instead="IQL")
+        modes = _USUAL_MODES if self.modes is None and (make.chunk or 1) > 1 else self.modes
+        head = ModeSettings(modes, self.euler_steps) if modes else self._head()
         value = make.value()
-        return super().networks(make) | {
+        return {
+            "policy": make.policy(head=head),
             **{name: make.q() for name in _CRITICS},
             "value": value,
             "value_target": make.lagged(value, self.target_rate),
@@ -77,7 +85,10 @@ class FlowQ(Flow):
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         # The critic sees a chunk's padding at an episode's end, so the flow must propose it too.
-        flow_loss = super().loss(nets, {**batch, "chunk_mask": None}, step)["loss"]
+        if isinstance(nets["policy"].head, ModeHead):
+            flow_loss, flow_error = nets["policy"](batch).fit(batch["action"], step)
+        else:
+            flow_loss = flow_error = super().loss(nets, {**batch, "chunk_mask": None}, step)["loss"]
 
         link, reward = nets["bounds"](batch, step)
         both = torch.stack([nets[name](batch, batch["action"]) for name in _CRITICS])
@@ -96,7 +107,7 @@ class FlowQ(Flow):
             "q_loss": q_loss,
             "value_loss": value_loss,
             "q": q,
-            "error": flow_loss + q_loss,
+            "error": flow_error + q_loss,
         }
 
 
