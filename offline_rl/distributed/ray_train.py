@@ -169,6 +169,8 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
         # After a drained node, Ray would start again from where this launch began.
         failure_options["max_preemption_failures"] = 0
     failures = ray.train.FailureConfig(**failure_options)
+    # On a busy laptop, Ray Train logs tracebacks about an autoscaler that is not there.
+    logs = ray.train.LoggingConfig("CRITICAL" if ray_runtime.is_private() else "INFO")
     return TorchTrainer(
         lambda: _on_worker(inputs, backend, meeting_file),
         torch_config=_Unconnected(backend=backend),
@@ -178,7 +180,9 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
             resources_per_worker=request.each,
             placement_strategy=request.scaling.placement,
         ),
-        run_config=ray.train.RunConfig(storage_path=scratch, failure_config=failures),
+        run_config=ray.train.RunConfig(
+            storage_path=scratch, failure_config=failures, logging_config=logs
+        ),
     )
 
 

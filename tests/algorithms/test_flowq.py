@@ -40,8 +40,13 @@ def test_a_success_label_is_enough_to_beat_the_log_and_values_are_true(tmp_path)
     policy = orl.load_policy(tmp_path / "run")
     assert orl.evaluate(policy, Home, episodes=32)["success_rate"] > 0.9
     near, midway, far = policy.values(np.float32([[0.2, 0], [0.6, 0.6], [1, 1]]))
-    # At best, they are one, five and nine steps away. The log seldom gets home from a corner.
-    assert 0.8 < near <= 1 and 0.1 < midway < 0.9**4 and 0 < far < midway / 2
+    walker_s_own = [
+        each.terminated * 0.9 ** (len(each) - 1 - t)
+        for each in data
+        for t in np.flatnonzero(np.abs(np.abs(each.obs[:-1]) - 0.6).max(1) < 0.1)
+    ]
+    # At best, they are one, five and nine steps away.
+    assert 0.8 < near <= 1 and np.mean(walker_s_own) < midway < 0.9**4 and 0 < far < midway / 2
 
     rng = np.random.default_rng(0)
     obs, noise = (

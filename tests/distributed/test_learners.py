@@ -213,7 +213,8 @@ def test_ray_train_survives_a_killed_learner_on_loopback_only_and_resumes_on_one
         outputs(tmp_path / "two"), outputs(tmp_path / "one"), atol=1e-4, rtol=0
     )
     assert priorities == {psutil.Process().nice()}
-    assert "Failed to query" not in capfd.readouterr().err
+    printed = capfd.readouterr().err
+    assert "Failed to query" not in printed and "worker group" not in printed
     parsed = [ipaddress.ip_address(address) for address in addresses]
     assert parsed and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in parsed), (
         addresses
