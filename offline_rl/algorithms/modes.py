@@ -20,7 +20,9 @@ from offline_rl.models.heads import HeadSettings
 # A mode splits in two where one direction has this share of the usual squared error. Lesser
 # differences between the logged chunks count as noise, and are averaged away.
 _SPLITTING_SHARE = 1 / 8
-_LEAST_ERROR = 1e-3
+# Otherwise a log with no noise would have a mode for each small region of states, and a wrong
+# choice of mode there gives an action that was never trained. It is 0.35 on a scale of -1 to 1.
+_LEAST_VARIANCE = (0.35 * ACTION_SCALE) ** 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,6 @@ class ModeField(VelocityField):
         """The loss of a Gaussian mixture around the modes, and the nearest one's squared error."""
         errors = (self.modes - self.encode(action).flatten(-2).unsqueeze(-2)).square().sum(-1)
         nearest = errors.detach().amin(-1)
-        variance = _SPLITTING_SHARE * (step.mean(nearest) + _LEAST_ERROR)
+        variance = (_SPLITTING_SHARE * step.mean(nearest)).clamp(min=_LEAST_VARIANCE)
         loss = -(self.log_probs - errors / (2 * variance)).logsumexp(-1)
         return loss, nearest / self.modes.shape[-1]

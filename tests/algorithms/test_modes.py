@@ -34,6 +34,17 @@ def test_the_flow_reaches_each_mode_about_as_often_as_its_probability():
     np.testing.assert_allclose(distances.argmin(1).bincount() / 4000, [0.6, 0.3, 0.1], atol=0.03)
 
 
+def test_modes_that_nearly_fit_a_log_with_no_noise_all_go_on_learning():
+    """If only the nearest did, each would fit a small region of states and be wrong elsewhere."""
+    head = SimpleNamespace(chunk=1, actions=SimpleNamespace(encode=lambda action: action))
+    modes = torch.tensor([[[0.01], [0.4]]], requires_grad=True)
+    field = ModeField(head, torch.tensor([[0.5, 0.5]]).log(), modes)
+    loss, error = field.fit(torch.zeros(1, 1, 1), SimpleNamespace(mean=torch.mean))
+    loss.backward()
+    nearer, further = (modes.grad / modes.detach()).flatten()
+    assert further > 0.9 * nearer > 0 and error == pytest.approx(1e-4)
+
+
 def test_proposals_are_the_ways_of_acting_with_neither_their_noise_nor_blends(tmp_path):
     """Each episode holds one of two amounts, which the observation gives, with a shaky hand."""
     rng = np.random.default_rng(0)
