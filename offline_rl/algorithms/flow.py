@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Any, NoReturn
 
 import numpy as np
@@ -76,20 +77,27 @@ class FlowSettings(HeadSettings):
         return FlowHead(self, features, spaces, chunk)
 
 
-class FlowHead(nn.Module):
-    """Maps features to a `VelocityField`."""
+class VelocityHead(nn.Module):
+    """What a `VelocityField` and the policy need of a head. A subclass maps features to a field."""
 
     has_density = False
+
+    def __init__(self, spaces: Spaces, chunk: int | None, euler_steps: int) -> None:
+        super().__init__()
+        self.actions = Actions(spaces)
+        self.chunk = chunk
+        self.euler_steps = euler_steps
+        self.noise_shape = (chunk or 1, self.actions.size)
+
+
+class FlowHead(VelocityHead):
+    """Maps features to a `LearnedField`."""
 
     def __init__(
         self, settings: FlowSettings, features: int, spaces: Spaces, chunk: int | None
     ) -> None:
-        super().__init__()
-        self.actions = Actions(spaces)
-        self.chunk = chunk
-        self.euler_steps = settings.euler_steps
-        self.noise_shape = (chunk or 1, self.actions.size)
-        size = (chunk or 1) * self.actions.size
+        super().__init__(spaces, chunk, settings.euler_steps)
+        size = math.prod(self.noise_shape)
         self.from_features = nn.Linear(features, settings.width)
         self.from_point = nn.Linear(size + 2 * _TIME_FREQUENCIES, settings.width)
         self.mlp = ResidualMLP(settings.width, settings.blocks, size)

@@ -12,9 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import UpdateContext
-from offline_rl.algorithms.flow import ACTION_SCALE, VelocityField
+from offline_rl.algorithms.flow import ACTION_SCALE, VelocityField, VelocityHead
 from offline_rl.core.specs import Spaces
-from offline_rl.models.actions import Actions
 from offline_rl.models.heads import HeadSettings
 
 # A mode splits in two where one direction has this share of the usual squared error. Lesser
@@ -34,21 +33,15 @@ class ModeSettings(HeadSettings):
         return ModeHead(self, features, spaces, chunk)
 
 
-class ModeHead(nn.Module):
+class ModeHead(VelocityHead):
     """Maps features to a `ModeField`."""
-
-    has_density = False
 
     def __init__(
         self, settings: ModeSettings, features: int, spaces: Spaces, chunk: int | None
     ) -> None:
-        super().__init__()
-        self.actions = Actions(spaces)
-        self.chunk = chunk
-        self.euler_steps = settings.euler_steps
-        self.noise_shape = (chunk or 1, self.actions.size)
+        super().__init__(spaces, chunk, settings.euler_steps)
         # Each mode has a logit and a chunk.
-        self._shape = (settings.modes, 1 + (chunk or 1) * self.actions.size)
+        self._shape = (settings.modes, 1 + math.prod(self.noise_shape))
         self.linear = nn.Linear(features, math.prod(self._shape))
 
     def forward(
