@@ -171,6 +171,8 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
     failures = ray.train.FailureConfig(**failure_options)
     # On a busy laptop, Ray Train logs tracebacks about an autoscaler that is not there.
     logs = ray.train.LoggingConfig("CRITICAL" if ray_runtime.is_private() else "INFO")
+    # Type checkers see the RunConfig of Ray Train's version 1, which has no logging_config.
+    run_options: dict[str, Any] = {"failure_config": failures, "logging_config": logs}
     return TorchTrainer(
         lambda: _on_worker(inputs, backend, meeting_file),
         torch_config=_Unconnected(backend=backend),
@@ -180,9 +182,7 @@ def _trainer(inputs: _WorkerInputs, request: ResourceRequest, scratch: str) -> T
             resources_per_worker=request.each,
             placement_strategy=request.scaling.placement,
         ),
-        run_config=ray.train.RunConfig(
-            storage_path=scratch, failure_config=failures, logging_config=logs
-        ),
+        run_config=ray.train.RunConfig(storage_path=scratch, **run_options),
     )
 
 
