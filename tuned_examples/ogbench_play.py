@@ -15,7 +15,7 @@ import gymnasium as gym
 import offline_rl as orl
 
 # The play is aimless, so there is nothing to gain by staying close to it.
-WITH_REWARDS = {"steps": 30_000, "chunk": 10, "fields": {"caution": 0}}
+WITH_REWARDS = {"steps": 70_000, "chunk": 10, "fields": {"caution": 0}}
 # Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
 # expectile would take the critic's own errors for short cuts through walls.
 WITH_GOALS = {"steps": 40_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
