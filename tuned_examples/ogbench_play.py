@@ -18,7 +18,7 @@ import offline_rl as orl
 WITH_REWARDS = {"steps": 70_000, "chunk": 10, "fields": {"caution": 0}}
 # Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
 # expectile would take the critic's own errors for short cuts through walls.
-WITH_GOALS = {"steps": 40_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
+WITH_GOALS = {"steps": 100_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
 
 
 class Sparse(gym.Wrapper):  # type: ignore[type-arg]
@@ -37,14 +37,14 @@ def main(flags: argparse.Namespace) -> float:
     tuned: dict[str, Any] = WITH_GOALS if flags.goals else WITH_REWARDS
     steps = flags.steps or tuned["steps"]
     result = orl.train(
-        orl.FlowQ(decay_steps=steps, **tuned["fields"]),
+        orl.FlowQ(decay_steps=steps, proposals=128, **tuned["fields"]),
         orl.read(flags.data),
         out=flags.out,
         resume=True,
         model=orl.Model(hidden=(256, 256, 256)),
         steps=steps,
         chunk=tuned["chunk"],
-        play=10,
+        play=tuned["chunk"] // 2,
         goals=flags.goals,
         env=flags.env and functools.partial(make_env, flags.env),
         online_steps=flags.online_steps,

@@ -62,10 +62,12 @@ class IQL(QLearning):
         policy = nets["policy"](batch)
         if self.beta is None:
             log_weight = _tilt(nets, batch, policy.mode(), q_targets, step)
+            log_prob = policy.censored_log_prob(action)
         else:
             log_weight = self.beta * advantage
+            log_prob = policy.log_prob(action)
         weight = exponential_weights(log_weight, self.max_weight)
-        policy_loss = -weight * policy.log_prob(action)
+        policy_loss = -weight * log_prob
         terms = {
             "loss": value_loss + q_loss + policy_loss,
             "value_loss": value_loss,

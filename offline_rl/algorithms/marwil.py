@@ -119,11 +119,12 @@ class MARWIL(Algorithm):
 
     def loss(self, nets: Networks, batch: Batch, step: UpdateContext) -> dict[str, Tensor]:
         policy = nets["policy"](batch)
-        log_prob = policy.log_prob(batch["action"])
         beta = _BETA if self.beta is None else self.beta
         if self._is_learned:
+            log_prob = policy.censored_log_prob(batch["action"])
             log_weight, terms = _learned_advantage(nets, batch, policy.mode(), step)
         else:
+            log_prob = policy.log_prob(batch["action"])
             terms = self._logged_advantage(nets, batch, step)
             log_weight = beta * terms["advantage"] / terms["advantage_scale"]
         if self.episode_weight and "mean_return" in batch:

@@ -10,6 +10,7 @@ from offline_rl.core import user_code
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.limits import format_size
 from offline_rl.core.terminal import lines, say
+from offline_rl.recording.spells import MOST_NOISE
 
 _FORMATS = "[parquet|json|tfrecord|lerobot|YOURS]"
 _layout = click.option(
@@ -121,6 +122,13 @@ def prepare(
 @click.option("--epsilon", type=float, default=0.0, help="The share of random actions.")
 @click.option(
     "--greedy/--sampled", default=True, help="--sampled draws a run's actions, with probabilities."
+)
+@click.option(
+    "--noise",
+    type=float,
+    default=MOST_NOISE,
+    show_default=True,
+    help="The most that is added to sampled continuous actions.",
 )
 @click.option(
     "--format", metavar=_FORMATS, help="The default is tfrecord for Atari, and otherwise parquet."

@@ -82,7 +82,7 @@ def _parse_sizes(context: Any, parameter: Any, text: str | None) -> tuple[int, .
 @click.option("--ema", type=float, help="Act with averaged weights, such as 0.999.")
 @click.option("--goals", is_flag=True, help="Learn to reach any observation. Needs no rewards.")
 @click.option("--online-steps", type=int, help="Then go on learning from this much play in --env.")
-@click.option("--updates-per-step", type=float, help="For each step of that play.  [default: 0.5]")
+@click.option("--updates-per-step", type=float, help="For each step of that play.  [default: 1]")
 @click.option("--holdout", type=float, help="The share of episodes held out.  [default: 0.05]")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16"]))

@@ -85,12 +85,15 @@ class Policy:
             actions, self._state = self._actor(inputs, self._state_for(inputs), noise)
         return self._for_env(actions, batched)
 
-    def _sample(self, obs: Any, *, reward: Any = None, **extras: Any) -> tuple[Any, Any]:
-        """`act(greedy=False)`, and the distribution that the action was drawn from."""
+    def _sample(
+        self, obs: Any, reward: Any, extras: dict[str, Any], added_noise: float
+    ) -> tuple[Any, Any]:
+        """`act(greedy=False)` with a wider distribution, and that distribution."""
         inputs, batched = self._checked_inputs(obs, reward, extras)
         noise = self._noise(_row_count(inputs), False, None)
         with torch.no_grad():
             observed = self._actor.observe(inputs, self._state_for(inputs))
+            observed.outputs["policy"].widen(added_noise)
             actions, self._state = self._actor.choose(observed, noise)
         return self._for_env(actions, batched), observed.outputs["policy"]
 

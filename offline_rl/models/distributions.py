@@ -14,6 +14,8 @@ _FORBIDDEN = -1e9
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _LOWEST_LOG_STD = -5.0
 _HIGHEST_LOG_STD = 2.0
+# Scaling to [-1, 1] can round an action at its bound to a little less.
+_AT_BOUND = 1 - 1e-6
 
 
 class Categorical:
@@ -38,6 +40,9 @@ class Categorical:
 
     def log_prob(self, action: Tensor, clip: bool) -> Tensor:
         return self._sum_chosen(self.logits.log_softmax(-1), action)
+
+    def censored_log_prob(self, action: Tensor) -> Tensor:
+        return self.log_prob(action, clip=True)
 
     def uniform_log_prob(self) -> Tensor:
         """The log-probability of an action under a uniform policy over the allowed choices."""
@@ -86,6 +91,15 @@ class Gaussian:
         raw = unit.clamp(-0.9999, 0.9999).atanh() if self.squashed else unit
         return self._unit_log_prob(raw) - self.component.radius.log().sum()
 
+    def censored_log_prob(self, action: Tensor) -> Tensor:
+        """Only for a distribution that is not squashed."""
+        unit = self.component.to_unit(action)
+        standardised = (unit - self.mean) / self.log_std.exp()
+        log_scale = self.log_std + _LOG_SQRT_2PI + self.component.radius.log()
+        log_density = -0.5 * standardised**2 - log_scale
+        log_tail: Tensor = torch.special.log_ndtr(-unit.sign() * standardised)
+        return torch.where(unit.abs() < _AT_BOUND, log_density, log_tail).sum(-1)
+
     def mode(self) -> Tensor:
         unit = self.mean.tanh() if self.squashed else self.mean
         return self.component.from_unit(unit)
@@ -114,6 +128,20 @@ class Distribution:
     def log_prob(self, action: Any, clip: bool = True) -> Tensor:
         """`clip` treats an action beyond the space's bounds as one at the bound."""
         return _total([part.log_prob(value, clip) for part, value in self._with_action(action)])
+
+    def censored_log_prob(self, action: Any) -> Tensor:
+        """As `log_prob`, but an action at a bound counts as any sample that is clipped to it.
+
+        Fitting the density there would pull the mean inwards: noise around full thrust is clipped
+        on one side, so the policy would learn less than full thrust.
+        """
+        return _total([part.censored_log_prob(value) for part, value in self._with_action(action)])
+
+    def widen(self, noise: float) -> None:
+        """Adds normal noise of this standard deviation to the continuous parts."""
+        for part in self._parts:
+            if isinstance(part, Gaussian):
+                part.log_std = ((2 * part.log_std).exp() + noise**2).log() / 2
 
     def logit(self, action: Any) -> Tensor:
         """For discrete actions: the network's raw score, summed over the action's parts."""
@@ -196,6 +224,9 @@ class ChunkDistribution:
 
     def log_prob(self, action: Any, clip: bool = True) -> Tensor:
         return chunk_mean(self._steps.log_prob(action, clip), self._is_real)
+
+    def censored_log_prob(self, action: Any) -> Tensor:
+        return chunk_mean(self._steps.censored_log_prob(action), self._is_real)
 
     def agreement(self, action: Any) -> dict[str, Tensor]:
         figures = self._steps.agreement(action)

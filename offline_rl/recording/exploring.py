@@ -14,14 +14,10 @@ from offline_rl.evaluation.rollouts import Rollout, act_on_all
 from offline_rl.inference.policy import Policy
 from offline_rl.recording.episode import RecordedEpisode
 from offline_rl.recording.players import Decision
+from offline_rl.recording.spells import MOST_NOISE, Spells
 
-# A policy trained on near-deterministic data samples too narrowly to find better actions. So
-# continuous actions, whose range counts as -1 to 1, get up to this much noise, and up to this share
-# of discrete ones is random.
-_MOST_NOISE, _MOST_RANDOM = 0.9, 0.15
-# The noise comes in spells of about this many steps, and this share of the spells have none. Some
-# rewards need a steady hand, and an episode that is noisy throughout never earns them.
-_SPELL_STEPS, _CALM_SHARE = 30, 0.5
+# In the boldest spells, this share of discrete actions is random.
+_MOST_RANDOM = 0.15
 
 
 def explore(
@@ -48,10 +44,10 @@ def explore(
     policy.reset(seed=int(below(2**62, seed, first_number)[0]))
     rollouts, episodes = map(list, zip(*map(start, envs), strict=True))
     playing = list(range(len(envs)))
-    boldness = _new_spells(len(envs), rng)
+    spells = Spells(len(envs), rng)
     played = 0
     while playing and played < steps.stop:
-        actions = _exploring_actions(policy, rollouts, boldness, rng)
+        actions = _exploring_actions(policy, rollouts, spells.boldness, rng)
         has_ended = np.zeros(len(envs), bool)
         for index in playing[: steps.stop - played]:
             rollout, episode = rollouts[index], episodes[index]
@@ -65,16 +61,10 @@ def explore(
             else:
                 playing.remove(index)
         policy.reset(has_ended)
-        is_over = has_ended | (rng.random(len(envs)) < 1 / _SPELL_STEPS)
-        boldness = np.where(is_over, _new_spells(len(envs), rng), boldness)
+        spells.advance(has_ended)
     for index in playing:
         if episodes[index].steps:
             yield episodes[index].finished(next(numbers), terminated=False)
-
-
-def _new_spells(count: int, rng: np.random.Generator) -> Array:
-    """For each of `count` spells, its share of the most noise."""
-    return rng.random(count) * (rng.random(count) > _CALM_SHARE)
 
 
 def _step(rollout: Rollout, episode: RecordedEpisode, action: dict[str, Array]) -> None:
@@ -101,7 +91,7 @@ def _exploring_actions(
             changed = np.where(rng.random(rows.shape) < _MOST_RANDOM * share, random, rows)
         else:
             radius = np.where(np.isfinite(high - low), (high - low) / 2, 1)
-            noise = _MOST_NOISE * share * radius * rng.normal(size=rows.shape)
+            noise = MOST_NOISE * share * radius * rng.normal(size=rows.shape)
             changed = (rows + noise).clip(low, high)
         actions[name] = changed.astype(rows.dtype)
     policy._was_played(actions)

@@ -13,6 +13,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Array, Spaces
 from offline_rl.envs import making
 from offline_rl.evaluation.rollouts import allowed_actions, extras_for
+from offline_rl.recording.spells import MOST_NOISE, Spells
 
 
 class Decision(NamedTuple):
@@ -32,9 +33,17 @@ class Player:
     """Plays a policy, or with probability `epsilon` any action that is allowed."""
 
     def __init__(
-        self, action_space: spaces.Space[Any], actor: Any, epsilon: float, greedy: bool = True
+        self,
+        action_space: spaces.Space[Any],
+        actor: Any,
+        epsilon: float,
+        greedy: bool = True,
+        noise: float = MOST_NOISE,
     ) -> None:
-        """`actor` is a function of the observation, or a `Policy`. At epsilon 1 it is not asked."""
+        """`actor` is a function of the observation, or a `Policy`. At epsilon 1 it is not asked.
+
+        `noise` is the most that is added to sampled continuous actions.
+        """
         self._action_space = action_space
         self._actor = actor
         self._epsilon = epsilon
@@ -44,15 +53,18 @@ class Player:
                 "Only a trained policy can be sampled. Leave out --sampled (greedy=False)."
             )
         self._greedy = greedy
+        self._noise = noise
         self._spaces = making.leaves("action", action_space)
         self._discrete = all(space.discrete for space in self._spaces.values())
         self._uniform_prob = _uniform_prob(self._spaces)
         self._rng = np.random.default_rng()
+        self._spells = Spells(1, self._rng)
         self._extras: dict[str, Any] = {}
 
     def reset(self, seed: int) -> None:
         # The environment's generator has this seed, and exploring must not follow its draws.
         self._rng = np.random.default_rng([seed, 1])
+        self._spells = Spells(1, np.random.default_rng([seed, 2]))
         self._action_space.seed(seed + 1)
         self._extras = {}
         if self._is_trained:
@@ -93,7 +105,9 @@ class Player:
         if self._greedy or not policy._actor.has_env_probabilities:
             action = policy.act(obs, reward=reward, greedy=self._greedy, **extras)
             return self._as_columns(action), None
-        action, distribution = policy._sample(obs, reward=reward, **extras)
+        noise = self._noise * self._spells.boldness.item()
+        self._spells.advance()
+        action, distribution = policy._sample(obs, reward, extras, added_noise=noise)
         return self._as_columns(action), distribution
 
     def _own_prob(

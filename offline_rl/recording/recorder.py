@@ -29,6 +29,7 @@ from offline_rl.recording.breakout_expert import BreakoutExpert
 from offline_rl.recording.episode import LONGEST_EPISODE, RecordedEpisode
 from offline_rl.recording.players import Player
 from offline_rl.recording.pong_expert import PongExpert
+from offline_rl.recording.spells import MOST_NOISE
 
 _EXPERTS = {"pong-expert": PongExpert, "breakout-expert": BreakoutExpert}
 _SHARD_STEPS = 25_000
@@ -42,6 +43,7 @@ def record(
     steps: int = 10_000,
     epsilon: float = 0.0,
     greedy: bool = True,
+    noise: float = MOST_NOISE,
     format: str | None = None,
     layout: str | None = None,
     seed: int = 0,
@@ -58,15 +60,17 @@ def record(
             from it, which takes a function to be deterministic.
         greedy: False samples a trained policy's actions, and logs their `action_logp`. Such play
             has the variety that the next round of training learns from.
+        noise: The most noise that sampled continuous actions get, in spells, as a share of half
+            their range. With 0 they come from the policy's own distribution.
         format: `parquet`, `json`, `tfrecord` or your own. The default is `tfrecord` for Atari.
         layout: `episodes` or `transitions`, for Atari in `tfrecord`.
         workers: Processes that play at once. The data does not depend on their number.
     """
     require_positive(steps=steps, workers=workers)
-    require_within(0, 1, epsilon=epsilon)
+    require_within(0, 1, epsilon=epsilon, noise=noise)
     if policy == "random":
         epsilon = 1.0
-    session = _Session(env, policy, epsilon, greedy, seed)
+    session = _Session(env, policy, epsilon, greedy, noise, seed)
     with contextlib.ExitStack() as cleanup:
         # An environment that the user made is theirs to close.
         if session.env is not env:
@@ -93,6 +97,7 @@ class _Session:
     policy: Any
     epsilon: float
     greedy: bool
+    noise: float
     seed: int
 
     @functools.cached_property
@@ -117,7 +122,7 @@ class _Session:
     def play(self, number: int, max_steps: int) -> Episodes:
         """Plays one episode. Its seed follows from its number, so any process can play it."""
         seed = int(below(2**31 - 2, self.seed, number)[0])
-        player = Player(self.env.action_space, self.actor, self.epsilon, self.greedy)
+        player = Player(self.env.action_space, self.actor, self.epsilon, self.greedy, self.noise)
         player.reset(seed)
         obs, info = self.env.reset(seed=seed)
         episode = RecordedEpisode(making.leaves("obs", self.env.observation_space), obs)
@@ -134,7 +139,8 @@ class _Session:
     def sub_env_player(self) -> Player:
         """A player for one environment of a vector. An actor that keeps state is copied."""
         actor = copy.deepcopy(self.actor) if hasattr(self.actor, "reset") else self.actor
-        return Player(copy.deepcopy(self.env.single_action_space), actor, self.epsilon, self.greedy)
+        action_space = copy.deepcopy(self.env.single_action_space)
+        return Player(action_space, actor, self.epsilon, self.greedy, self.noise)
 
 
 def _episodes(session: _Session, steps: int, workers: int) -> Iterator[Episodes]:

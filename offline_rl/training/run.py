@@ -143,7 +143,7 @@ def train(
         goals: Trains a policy that reaches any goal, with `act(obs, goal=)`. It needs no rewards.
         online_steps: After `steps` updates on the log, plays this many steps in `env`, and goes on
             learning from both. The play is saved as a dataset, in the run's folder `online`.
-        updates_per_step: Updates for each of those steps. The default is 0.5.
+        updates_per_step: Updates for each of those steps. The default is 1.
         holdout: The share of episodes that is held out for validation. The default is 0.05.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         precision: `auto`, `fp32` or `bf16`.

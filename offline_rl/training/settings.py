@@ -48,7 +48,7 @@ class Settings:
     ema: float | None = None
     goals: bool = False
     online_steps: int | None = None
-    updates_per_step: float = 0.5
+    updates_per_step: float = 1.0
     holdout: float = 0.05
     device: str = "auto"
     precision: str = "auto"
