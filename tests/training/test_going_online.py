@@ -198,6 +198,17 @@ def test_a_sampled_recording_has_the_true_densities(tmp_path, epsilon):
     assert np.mean((np.abs(actions) < 0.3) / densities) == pytest.approx(0.6, rel=0.1)
 
 
+def test_a_sampled_recording_explores_beyond_a_steady_log_unless_noise_is_0(tmp_path):
+    steady = recorded(Aim, tmp_path / "log", lambda obs: obs / 20, 1000, epsilon=0.01)
+    policy = train(orl.BC(lr=0.05), steady, tmp_path / "run", env=Aim, steps=100).policy
+
+    def spread(name, **options):
+        shots = recorded(Aim, tmp_path / name, policy, 300, greedy=False, **options)
+        return np.concatenate([each.actions for each in shots]).std()
+
+    assert spread("usual") > 2 * spread("own", noise=0)
+
+
 def test_rounds_of_recording_and_retraining_improve(tmp_path):
     data, scores = timid_shots(), []
     for number in range(3):
