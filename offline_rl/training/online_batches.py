@@ -85,8 +85,8 @@ class OnlineBatches:
         for number in range(self._rounds_played, round + 1):
             if (episodes := self._play(number)) is not None:
                 self._played[number] = episodes
+            self._drop_old_play(round)
         self._rounds_played = round + 1
-        self._drop_old_play(round)
         arrays = EpisodeArrays.concat(list(self._played.values()))
         batch_size = task.algorithm.batch_size
         logged, played = self._rounds.logged_steps, self._rounds.played_by(round)
