@@ -83,6 +83,9 @@ class OnlinePlay:
 
     def _play(self, policy: Policy, steps: range, first_episode: int, out: str) -> None:
         assert self._settings.env is not None
+        # If the policy looked again in mid-chunk, the chunk's end would show how its start went,
+        # and the critic would favour proposals whose end looks like a success.
+        policy._actor.play = self._settings.chunk or 1
         lengths = self._setup.stats.table["length"]
         count = int(np.clip(steps.start // lengths.mean(), _FEWEST_AT_ONCE, MOST_AT_ONCE))
         with contextlib.ExitStack() as stack:

@@ -217,3 +217,11 @@ def test_rounds_of_recording_and_retraining_improve(tmp_path):
         scores.append(result.metrics["return_mean"])
         data += recorded(Aim, tmp_path / f"log{number}", result.policy, 500, greedy=False)
     assert scores == sorted(scores) and scores[-1] > scores[0] + 0.05
+
+
+def test_chunks_are_played_whole_online_and_the_finished_policy_keeps_its_play(tmp_path, log):
+    for play in (1, 3):
+        settings = BRIEF | {"online_steps": 300, "env": Home, "chunk": 3, "play": play}
+        result = train(orl.FlowQ(euler_steps=2), log, tmp_path / f"{play}", **settings)
+        assert result.policy._actor.play == play
+    assert_same_weights(tmp_path / "1", tmp_path / "3")
