@@ -15,10 +15,9 @@ import gymnasium as gym
 import offline_rl as orl
 
 # The play is aimless, so there is nothing to gain by staying close to it.
-WITH_REWARDS = {"steps": 70_000, "chunk": 10, "fields": {"caution": 0}}
-# Goals may be far away, so each backup covers more steps, and values fade more slowly. A higher
-# expectile would take the critic's own errors for short cuts through walls.
-WITH_GOALS = {"steps": 100_000, "chunk": 20, "fields": {"gamma": 0.995, "expectile": 0.8}}
+WITH_REWARDS = {"steps": 70_000, "chunk": 10, "play": 5, "fields": {"caution": 0}}
+# Goals may be far away, so each backup covers more steps, and values fade more slowly.
+WITH_GOALS = {"steps": 25_000, "chunk": 20, "play": 20, "fields": {"gamma": 0.995}}
 
 
 class Sparse(gym.Wrapper):  # type: ignore[type-arg]
@@ -44,10 +43,12 @@ def main(flags: argparse.Namespace) -> float:
         model=orl.Model(hidden=(256, 256, 256)),
         steps=steps,
         chunk=tuned["chunk"],
-        play=tuned["chunk"] // 2,
+        play=tuned["play"],
         goals=flags.goals,
         env=flags.env and functools.partial(make_env, flags.env),
         online_steps=flags.online_steps,
+        # A hundred episodes of play are soon overfitted.
+        updates_per_step=0.5,
         eval_episodes=flags.eval_episodes,
         # A task may have only a few dozen successes, and none can be spared.
         holdout=0,

@@ -41,9 +41,13 @@ class Link(NamedTuple):
         divergence: Tensor = (softplus(logit) - target * logit - entropy) / curvature
         return divergence.float()
 
-    def weight(self, value: Tensor, step: UpdateContext) -> Tensor:
-        """More for the states near a bound, where the cross-entropy's gradient fades."""
-        weight = (_variance(self.share(value)) + _EDGE).rsqrt().float()
+    def weight(self, value: Tensor, step: UpdateContext, evenly: bool = False) -> Tensor:
+        """More for the states near a bound, where the cross-entropy's gradient fades.
+
+        It makes up for half of that fading, on a log scale, or with `evenly` for all of it.
+        """
+        variance = _variance(self.share(value)) + _EDGE
+        weight = (variance.reciprocal() if evenly else variance.rsqrt()).float()
         return weight / step.mean(weight)
 
     def _logit(self, output: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from offline_rl.algorithms.modes import ModeHead, ModeSettings
 from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.action_rules import USUAL_CAUTION, ActionRule, BestOf
+from offline_rl.models.distances import suits_distances
 from offline_rl.models.networks import Batch, NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
@@ -63,10 +64,11 @@ class FlowQ(Flow):
         make.require_continuous("FlowQ", instead="IQL")
         modes = _USUAL_MODES if self.modes is None and (make.chunk or 1) > 1 else self.modes
         head = ModeSettings(modes, self.euler_steps) if modes else self._head()
-        value = make.value()
+        distance = suits_distances(make.model, make.inputs)
+        value = make.value(distance=distance)
         return {
             "policy": make.policy(head=head),
-            **{name: make.q() for name in _CRITICS},
+            **{name: make.q(distance=distance) for name in _CRITICS},
             "value": value,
             "value_target": make.lagged(value, self.target_rate),
             "bounds": BoundedValues(),
@@ -96,11 +98,14 @@ class FlowQ(Flow):
         value = nets["value"](batch)
         with torch.no_grad():
             td_target = reward + batch["discount"] * link.share(nets["value_target"](batch, "next"))
-            weight = link.weight(value, step)
+            weight = link.weight(value, step, evenly=nets["value"].recipe["distance"])
         q_loss = weight * link.divergence(both, td_target).sum(0)
         expectile = self.expectile or _usual_expectile(nets["q1"].chunk or 1)
         expectile_weight = torch.where(q > value, expectile, 1 - expectile)
         value_loss = weight * expectile_weight * link.divergence(value, link.share(q))
+        if "is_play" in batch:
+            # Failed episodes are the longest, so copying all of its play would teach it to fail.
+            flow_loss = flow_loss * (~batch["is_play"] | (q > value))
         return {
             "loss": flow_loss + q_loss + value_loss,
             "policy_loss": flow_loss,

@@ -15,6 +15,7 @@ from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models import freezing
 from offline_rl.models.actions import ActionComponent, Actions
 from offline_rl.models.config import Model
+from offline_rl.models.distances import DistanceHead
 from offline_rl.models.encoders import own_encoders
 from offline_rl.models.heads import ActionHead, HeadSettings
 from offline_rl.models.mlp import mlp
@@ -43,23 +44,27 @@ class NetworkFactory:
         """`net(batch)` is a distribution. `squashed` bounds continuous actions with tanh."""
         return PolicyNetwork(self, squashed, head)
 
-    def value(self, *, outputs: int | None = None) -> "ValueNetwork":
-        """`net(batch)` is a number for each step, or a vector of `outputs` numbers."""
-        return ValueNetwork(self, outputs)
+    def value(self, *, outputs: int | None = None, distance: bool = False) -> "ValueNetwork":
+        """`net(batch)` is a number for each step, or a vector of `outputs` numbers.
 
-    def q(self, *, layer_norm: bool = False) -> "QNetwork":
+        With `distance`, it is a constant less a learned distance to the goal.
+        """
+        return ValueNetwork(self, outputs, distance)
+
+    def q(self, *, layer_norm: bool = False, distance: bool = False) -> "QNetwork":
         """`net(batch, action)` is a number for each action, or for each chunk of them.
 
-        With `layer_norm`, a `LayerNorm` follows each hidden layer.
+        With `layer_norm`, a `LayerNorm` follows each hidden layer. `distance` is as in `value`.
         """
-        return QNetwork(self, layer_norm)
+        return QNetwork(self, layer_norm, distance)
 
     def from_recipe(self, recipe: Mapping[str, Any]) -> "Network":
         """A new network like the one whose `recipe` this is."""
+        distance = recipe.get("distance", False)
         if recipe["kind"] == "q":
-            return self.q(layer_norm=recipe.get("layer_norm", False))
+            return self.q(layer_norm=recipe.get("layer_norm", False), distance=distance)
         if recipe["kind"] == "value":
-            return self.value(outputs=recipe.get("outputs"))
+            return self.value(outputs=recipe.get("outputs"), distance=distance)
         head = recipe.get("head")
         settings = serialization.restore(HeadSettings, head, "policy head") if head else None
         return self.policy(squashed=recipe.get("squashed", False), head=settings)
@@ -121,11 +126,15 @@ class PolicyNetwork(Network):
 class ValueNetwork(Network):
     """Maps a batch to V(s) for each step, or to a vector of `outputs` numbers."""
 
-    def __init__(self, factory: NetworkFactory, outputs: int | None) -> None:
+    def __init__(self, factory: NetworkFactory, outputs: int | None, distance: bool) -> None:
         super().__init__()
-        self.recipe = {"kind": "value", "outputs": outputs}
-        self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
-        self.head = nn.Linear(self.trunk.width, outputs or 1)
+        self.recipe = {"kind": "value", "outputs": outputs, "distance": distance}
+        self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=not distance)
+        self.head: nn.Module
+        if distance:
+            self.head = DistanceHead(factory.model, factory.inputs, self.trunk.hidden)
+        else:
+            self.head = nn.Linear(self.trunk.width, outputs or 1)
         self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
@@ -139,14 +148,19 @@ class ValueNetwork(Network):
 class QNetwork(Network):
     """Q(s, a): an MLP on the trunk's features, concatenated with an action or a chunk of them."""
 
-    def __init__(self, factory: NetworkFactory, layer_norm: bool = False) -> None:
+    def __init__(self, factory: NetworkFactory, layer_norm: bool, distance: bool) -> None:
         super().__init__()
-        self.recipe = {"kind": "q", "layer_norm": layer_norm}
+        self.recipe = {"kind": "q", "layer_norm": layer_norm, "distance": distance}
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         self.chunk = factory.chunk
-        width = self.trunk.width + (self.chunk or 1) * self.actions.width
-        self.head = mlp(width, self.trunk.hidden or (256, 256), 1, layer_norm)
+        action_width = (self.chunk or 1) * self.actions.width
+        hidden = self.trunk.hidden or (256, 256)
+        self.head: nn.Module
+        if distance:
+            self.head = DistanceHead(factory.model, factory.inputs, hidden, action_width)
+        else:
+            self.head = mlp(self.trunk.width + action_width, hidden, 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """`action` may have a leading axis of samples.

@@ -17,6 +17,7 @@ from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core.specs import Spec
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import BestOf
+from offline_rl.models.distances import DistanceHead
 
 MODEL = orl.Model(hidden=(64, 64))
 QUICK = {"lr": 3e-3, "decay_steps": 800, "batch_size": 128}
@@ -201,3 +202,16 @@ def test_fourier_features_are_the_features_and_then_their_sines_and_cosines():
     (found,) = next(orl.batches(data, connectors=[FourierFeatures((1, 3))]))["obs"]
     angles = [0.5, -1, 1.5, -3]
     np.testing.assert_allclose(found, [0.5, -1, *np.sin(angles), *np.cos(angles)], atol=1e-6)
+
+
+def test_a_run_with_goals_has_distances_for_critics_and_its_export_acts_alike(tmp_path, walks):
+    train(orl.FlowQ(**FLOW), walks, tmp_path / "run", model=MODEL, goals=True, chunk=2, steps=3)
+    policy = orl.load_policy(tmp_path / "run")
+    assert isinstance(policy._actor.networks["q1"].head, DistanceHead)
+    specs = orl.export(policy, tmp_path / "policy.onnx")["inputs"]
+    rng = np.random.default_rng(0)
+    inputs = {name: np.zeros((50, *spec["shape"]), spec["dtype"]) for name, spec in specs.items()}
+    given = {n: np.float32(rng.normal(size=inputs[n].shape)) for n in ("obs", "goal", "noise")}
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (exported,) = session.run(["action"], inputs | given)
+    assert np.isclose(exported, policy.act(**given), atol=1e-4).mean() > 0.95

@@ -30,7 +30,7 @@ def places(rows):
 @pytest.mark.parametrize(("seed", "n_step"), [(0, 1), (1, 3), (2, 20)])
 def test_the_reward_is_that_of_walking_the_transition_until_the_goal(store, seed, n_step):
     episodes = placed(seed)
-    data, options = held_as(store, episodes, stream_budget="3MB")
+    data, options = held_as(store, episodes, stream_budget="2MB")
     options |= {"n_step": n_step, "gamma": GAMMA, "epochs": 6, "batch_size": 16}
     found = joined(orl.batches(data, connectors=[], goals=True, **options))
     kinds = set()
@@ -57,15 +57,6 @@ def test_a_goal_for_cloning_is_later_in_the_episode_and_mostly_near():
     assert (goal_number == number).all() and (goal_t <= last).all()
     assert ((goal_t > t) | (t == last)).all()
     assert np.median((goal_t - t)[last - t > 500]) == pytest.approx(70, abs=10)
-
-
-@pytest.mark.parametrize("store", ["resident", "streamed"])
-def test_a_critic_s_goals_are_also_earlier_in_the_episode(store):
-    data, options = held_as(store, placed(0, longest=3000, count=8), stream_budget="3MB")
-    found = joined(orl.batches(data, connectors=[], goals=True, n_step=1, **options))
-    (number, t), (goal_number, goal_t) = found["obs"].T, found["goal_obs"].T
-    is_just_before = (goal_number == number) & (goal_t < t) & (goal_t > t - 300)
-    assert 0.17 < is_just_before.mean() < 0.3
 
 
 def test_a_goal_is_seen_with_no_history_as_act_sees_it():

@@ -7,6 +7,7 @@ import shutil
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same_weights, records, resume, steps_saved, train
 from playgrounds import Home, Reach, Wanderer
 
@@ -225,3 +226,19 @@ def test_chunks_are_played_whole_online_and_the_finished_policy_keeps_its_play(t
         result = train(orl.FlowQ(euler_steps=2), log, tmp_path / f"{play}", **settings)
         assert result.policy._actor.play == play
     assert_same_weights(tmp_path / "1", tmp_path / "3")
+
+
+def test_flowq_copies_all_of_the_log_and_only_the_better_part_of_its_play(tmp_path, log):
+    seen = []
+
+    class Looking(orl.FlowQ):
+        def loss(self, nets, batch, step):
+            terms = super().loss(nets, batch, step)
+            is_better = terms["q"] > nets["value"](batch)
+            seen.append(torch.stack([terms["policy_loss"] != 0, batch["is_play"], is_better]))
+            return terms
+
+    train(Looking(lr=1e-2), log, tmp_path, env=Home, chunk=3, model=MODEL, **BRIEF)
+    is_copied, is_play, is_better = torch.cat(seen, 1)
+    assert is_copied[~is_play].all() and not is_better[is_play].all()
+    assert is_copied[is_play].tolist() == is_better[is_play].tolist()
