@@ -47,7 +47,7 @@ def main(flags: argparse.Namespace) -> float:
         goals=flags.goals,
         env=flags.env and functools.partial(make_env, flags.env),
         online_steps=flags.online_steps,
-        # A hundred episodes of play are soon overfitted.
+        # Twice as many take twice as long, and score no better.
         updates_per_step=0.5,
         eval_episodes=flags.eval_episodes,
         # A task may have only a few dozen successes, and none can be spared.
