@@ -64,6 +64,7 @@ class _Network(TypedDict):
     head: NotRequired[Described | None]
     outputs: NotRequired[Positive | None]
     layer_norm: NotRequired[bool]
+    distance: NotRequired[bool]
 
 
 class _Policy(TypedDict):
@@ -79,7 +80,7 @@ class _Policy(TypedDict):
     env_actions: dict[str, SpaceJson]
     env_observations: dict[str, SpecJson]
     normalized_actions: bool
-    allowed_actions: list[bool] | None
+    allowed_actions: Annotated[list[bool], MinLen(1)] | None
     features: _Features
     chunk: Positive | None
     play: Positive

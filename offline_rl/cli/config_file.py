@@ -102,7 +102,7 @@ def _load_yaml(text: str) -> Any:
 
 def _as_typed(value: Any, flag: click.Parameter) -> Any:
     """The value as it would stand on the command line."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and flag.multiple:
         return [f"{name}={_table_entry(each, flag)}" for name, each in value.items()]
     if flag.multiple:
         return list(map(str, value)) if isinstance(value, list) else [str(value)]

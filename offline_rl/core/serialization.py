@@ -1,9 +1,10 @@
 """Connectors and algorithms as JSON: a class's name and its fields. Nothing is ever imported."""
 
+import contextlib
 import dataclasses
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NotRequired, Self, TypeVar
 
 from typing_extensions import TypedDict
@@ -83,10 +84,17 @@ def restore(base: type[T], description: Mapping[str, Any], kind: str) -> T:
     )
     if cls is None:
         raise user_code.missing(kind, name)
-    try:
+    with restoring(kind, name):
         settings = with_tuples(description.get("fields") or {})
         # A user's annotations need not be exact.
         return cls(**(documents.fields_of(cls, settings) if is_ours(cls) else settings))
+
+
+@contextlib.contextmanager
+def restoring(kind: str, name: str) -> Iterator[None]:
+    """Turns a class's refusal of its saved settings into an error for the user."""
+    try:
+        yield
     except (MalformedError, TypeError) as error:
         raise UserError(
             f"The {kind} {name!r} does not take its saved settings ({error}). "

@@ -9,7 +9,7 @@ from torch import nn
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors import base
 from offline_rl.connectors.builtin.observations import Resize
-from offline_rl.core import serialization
+from offline_rl.core import documents, serialization
 from offline_rl.core.addresses import without_secrets
 from offline_rl.core.errors import UserError
 from offline_rl.data.dataset import Dataset, source_of
@@ -81,8 +81,9 @@ def _resumed_algorithm(given: Algorithm | None, saved: Mapping[str, Any]) -> Alg
     if not isinstance(given, Algorithm) or serialization.name_of(type(given)) != saved["name"]:
         return given
     left = [name for name in given._from_data if getattr(given, name) is None]
-    fields = serialization.with_tuples(saved["fields"])
-    return dataclasses.replace(given, **{name: fields.get(name) for name in left})
+    with serialization.restoring("algorithm", saved["name"]):
+        fields = {name: saved["fields"].get(name) for name in left}
+        return dataclasses.replace(given, **documents.fields_of(type(given), fields))
 
 
 def _resumed_model(given: ModelLike | None, saved: Mapping[str, Any]) -> ModelLike:

@@ -161,6 +161,24 @@ def test_one_wrong_value(sound, name, tries, cli, tmp_path, monkeypatch):
     assert not tracebacks, "\n".join(sorted(tracebacks))
 
 
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [(("algorithm", "fields", "gamma"), "x"), (("policy", "allowed_actions"), [])],
+)
+def test_a_wrong_value_in_a_checkpoint_is_named(sound, tmp_path, cli, place, value):
+    run = shutil.copytree(sound / "run", tmp_path / "run")
+    manifest = json.loads((run / CHECKPOINT).read_text())
+    write_checkpoint(run / CHECKPOINT, with_value(manifest, place, value))
+    code, _, error = cli(*RESUME.format(run).split())
+    assert code == 2 and place[-1] in error
+
+
+def test_a_table_for_a_flag_of_one_value(tmp_path, cli):
+    write_json(tmp_path / "flags.json", {"lr": {"x": 1}})
+    code, _, error = cli("train", "bc", "--config", tmp_path / "flags.json", "--out", tmp_path)
+    assert code == 2 and "--lr" in error
+
+
 def test_the_message_names_the_file_the_place_and_what_was_expected(sound, tmp_path, cli):
     folder = shutil.copytree(sound / "lerobot", tmp_path / "lerobot")
     info = json.loads((folder / "meta/info.json").read_text())
