@@ -22,6 +22,8 @@ _SPLITTING_SHARE = 1 / 8
 # Otherwise a log with no noise would have a mode for each small region of states, and a wrong
 # choice of mode there gives an action that was never trained. It is 0.35 on a scale of -1 to 1.
 _LEAST_VARIANCE = (0.35 * ACTION_SCALE) ** 2
+# Between the logits of the likeliest mode and any other.
+_WIDEST_GAP = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,5 +71,10 @@ class ModeField(VelocityField):
         errors = (self.modes - self.encode(action).flatten(-2).unsqueeze(-2)).square().sum(-1)
         nearest = errors.detach().amin(-1)
         variance = (_SPLITTING_SHARE * step.mean(nearest)).clamp(min=_LEAST_VARIANCE)
-        loss = -(self.log_probs - errors / (2 * variance)).logsumexp(-1)
+        loss = -_floored(self.log_probs - errors / (2 * variance)).logsumexp(-1)
         return loss, nearest / self.modes.shape[-1]
+
+
+def _floored(logits: Tensor) -> Tensor:
+    """Far below the highest, a logit's gradient would be subnormal, which slows Intel CPUs."""
+    return logits.clamp(min=logits.detach().amax(-1, keepdim=True) - _WIDEST_GAP)

@@ -6,6 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+# The moments of a weight that gets no gradient decay into subnormal numbers, and stay there. Intel
+# CPUs are very slow with those. From `_NEGLIGIBLE`, the way there takes over 300 updates.
+_NEGLIGIBLE, _ZEROING_EVERY = 1e-23, 256
+
 
 class _State(NamedTuple):
     weight: Tensor
@@ -69,3 +73,6 @@ class Adam:
         )
         for weight in weights:
             weight.grad = None
+        if steps[0].is_cpu and int(steps[0]) % _ZEROING_EVERY == 0:
+            for moment in means + squares:
+                moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0)

@@ -45,6 +45,14 @@ def test_modes_that_nearly_fit_a_log_with_no_noise_all_go_on_learning():
     assert further > 0.9 * nearer > 0 and error == pytest.approx(1e-4)
 
 
+def test_far_modes_get_no_subnormal_gradients():
+    head = SimpleNamespace(chunk=1, actions=SimpleNamespace(encode=lambda action: action))
+    modes = torch.linspace(0, 30, 300).reshape(1, -1, 1).requires_grad_()
+    field = ModeField(head, torch.zeros(1, 300).log_softmax(-1), modes)
+    field.fit(torch.zeros(1, 1, 1), SimpleNamespace(mean=torch.mean))[0].backward()
+    assert modes.grad[modes.grad != 0].abs().min() > 1e-20
+
+
 def test_proposals_are_the_ways_of_acting_with_neither_their_noise_nor_blends(tmp_path):
     """Each episode holds one of two amounts, which the observation gives, with a shaky hand."""
     rng = np.random.default_rng(0)
