@@ -17,7 +17,12 @@ import offline_rl as orl
 # The play is aimless, so there is nothing to gain by staying close to it.
 WITH_REWARDS = {"steps": 70_000, "chunk": 10, "play": 5, "fields": {"caution": 0}}
 # Goals may be far away, so each backup covers more steps, and values fade more slowly.
-WITH_GOALS = {"steps": 50_000, "chunk": 20, "play": 20, "fields": {"gamma": 0.995}}
+WITH_GOALS = {
+    "steps": 50_000,
+    "chunk": 10,
+    "play": 10,
+    "fields": {"gamma": 0.995, "expectile": 0.8},
+}
 
 
 class Sparse(gym.Wrapper):  # type: ignore[type-arg]

@@ -13,7 +13,8 @@ from offline_rl.core.errors import require_positive
 from offline_rl.core.serialization import Configurable
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import ActionRule
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.base import Batch
+from offline_rl.models.networks import NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
 Networks = Mapping[str, Any]
@@ -155,6 +156,13 @@ class UpdateContext:
         if self.mask is not None:
             values = torch.where(self.mask, values, -torch.inf)
         return self.group.max(values.detach().amax())
+
+    def first_rows(self, values: Tensor, count: int) -> Tensor:
+        """Up to `count` rows from the start of the global batch. They carry no gradient."""
+        rows = values.new_zeros((min(count, self.batch_size), *values.shape[1:]))
+        own = values.detach()[: max(0, len(rows) - self.start)]
+        rows[self.start : self.start + len(own)] = own
+        return self.group.sum(rows)
 
     def uniform(self, *shape: int) -> Tensor:
         """Random numbers between 0 and 1, of shape `[B, *shape]` or `[B, T, *shape]`."""

@@ -5,7 +5,7 @@ import dataclasses
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
-from offline_rl.models.networks import Batch
+from offline_rl.models.base import Batch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 
 from offline_rl.algorithms.base import UpdateContext
 from offline_rl.algorithms.scales import RewardUnits
-from offline_rl.models.networks import Batch
+from offline_rl.models.base import Batch
 from offline_rl.models.value_units import ValueUnits
 
 # Shares nearer than this to 0 or 1 get no further weight.
@@ -41,14 +41,13 @@ class Link(NamedTuple):
         divergence: Tensor = (softplus(logit) - target * logit - entropy) / curvature
         return divergence.float()
 
-    def weight(self, value: Tensor, step: UpdateContext, evenly: bool = False) -> Tensor:
+    def weight(self, value: Tensor, evenly: bool) -> Tensor:
         """More for the states near a bound, where the cross-entropy's gradient fades.
 
         It makes up for half of that fading, on a log scale, or with `evenly` for all of it.
         """
         variance = _variance(self.share(value)) + _EDGE
-        weight = (variance.reciprocal() if evenly else variance.rsqrt()).float()
-        return weight / step.mean(weight)
+        return (variance.reciprocal() if evenly else variance.rsqrt()).float()
 
     def _logit(self, output: Tensor) -> Tensor:
         return self.offset + self.slope * output.double()

@@ -12,8 +12,9 @@ from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.algorithms.scales import RunningSize
 from offline_rl.algorithms.trust import TrustRegion
 from offline_rl.core.errors import UserError, require_positive
+from offline_rl.models.base import Batch
 from offline_rl.models.distributions import Distribution
-from offline_rl.models.networks import Batch, NetworkFactory, without_gradient
+from offline_rl.models.networks import NetworkFactory, without_gradient
 
 _CRITICS = ("q1", "q2")
 # With no `alpha`, what a typical TD error is worth: in a discrete policy's logits, and as a

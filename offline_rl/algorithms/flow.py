@@ -13,10 +13,11 @@ from offline_rl.algorithms.base import Algorithm, Networks, UpdateContext
 from offline_rl.core.errors import UserError, require_positive
 from offline_rl.core.specs import Spaces
 from offline_rl.models.actions import Actions
+from offline_rl.models.base import Batch
 from offline_rl.models.distributions import chunk_mean
 from offline_rl.models.heads import HeadSettings
 from offline_rl.models.mlp import ResidualMLP
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.networks import NetworkFactory
 
 _TIME_FREQUENCIES = 8
 # Most actions use a small part of their range. Stretched by this, they are as wide as the noise.

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.bounded import BoundedValues
 from offline_rl.algorithms.flow import Flow
+from offline_rl.algorithms.goal_pairs import GoalPairs
 from offline_rl.algorithms.modes import ModeHead, ModeSettings
 from offline_rl.core import column_names
 from offline_rl.core.errors import require_positive, require_within
 from offline_rl.models.action_rules import USUAL_CAUTION, ActionRule, BestOf
-from offline_rl.models.distances import suits_distances
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.base import Batch
+from offline_rl.models.distances import DistanceCritic, suits_distances
+from offline_rl.models.networks import NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
 _CRITICS = ("q1", "q2")
@@ -65,10 +67,10 @@ class FlowQ(Flow):
         modes = _USUAL_MODES if self.modes is None and (make.chunk or 1) > 1 else self.modes
         head = ModeSettings(modes, self.euler_steps) if modes else self._head()
         distance = suits_distances(make.model, make.inputs)
-        value = make.value(distance=distance)
+        value = make.distance_value() if distance else make.value()
         return {
             "policy": make.policy(head=head),
-            **{name: make.q(distance=distance) for name in _CRITICS},
+            **{name: make.distance_q() if distance else make.q() for name in _CRITICS},
             "value": value,
             "value_target": make.lagged(value, self.target_rate),
             "bounds": BoundedValues(),
@@ -93,25 +95,28 @@ class FlowQ(Flow):
             flow_loss = flow_error = super().loss(nets, {**batch, "chunk_mask": None}, step)["loss"]
 
         link, reward = nets["bounds"](batch, step)
-        both = torch.stack([nets[name](batch, batch["action"]) for name in _CRITICS])
+        pairs = GoalPairs.of(batch, reward, nets["value"], step)
+        both = torch.stack([nets[name](pairs.batch, batch["action"]) for name in _CRITICS])
         q = both.detach().mean(0)
-        value = nets["value"](batch)
+        value = nets["value"](pairs.batch)
         with torch.no_grad():
-            td_target = reward + batch["discount"] * link.share(nets["value_target"](batch, "next"))
-            weight = link.weight(value, step, evenly=nets["value"].recipe["distance"])
-        q_loss = weight * link.divergence(both, td_target).sum(0)
+            next_value = link.share(nets["value_target"](pairs.batch, "next"))
+            td_target = pairs.reward + batch["discount"] * next_value
+            weight = pairs.weight * link.weight(value, isinstance(nets["value"], DistanceCritic))
+            weight = weight / step.mean(weight.sum(0))
+        q_loss = (weight * sum(link.divergence(each, td_target) for each in both)).sum(0)
         expectile = self.expectile or _usual_expectile(nets["q1"].chunk or 1)
         expectile_weight = torch.where(q > value, expectile, 1 - expectile)
-        value_loss = weight * expectile_weight * link.divergence(value, link.share(q))
+        value_loss = (weight * expectile_weight * link.divergence(value, link.share(q))).sum(0)
         if "is_play" in batch:
             # Failed episodes are the longest, so copying all of its play would teach it to fail.
-            flow_loss = flow_loss * (~batch["is_play"] | (q > value))
+            flow_loss = flow_loss * (~batch["is_play"] | pairs.own(q > value))
         return {
             "loss": flow_loss + q_loss + value_loss,
             "policy_loss": flow_loss,
             "q_loss": q_loss,
             "value_loss": value_loss,
-            "q": q,
+            "q": pairs.own(q),
             "error": flow_error + q_loss,
         }
 

@@ -11,7 +11,8 @@ from offline_rl.algorithms.discounting import Discounting
 from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.algorithms.scales import Tilt, exponential_weights, weighted_error
 from offline_rl.core.errors import require_positive, require_within
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.base import Batch
+from offline_rl.models.networks import NetworkFactory
 
 _TARGETS = ("q1_target", "q2_target")
 

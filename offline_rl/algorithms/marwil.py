@@ -19,7 +19,8 @@ from offline_rl.algorithms.scales import (
     weighted_error,
 )
 from offline_rl.core.errors import UserError, require_choice, require_positive
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.base import Batch
+from offline_rl.models.networks import NetworkFactory
 from offline_rl.models.value_units import ValueUnits
 
 _BETA = 2.0

@@ -9,7 +9,8 @@ from torch import Tensor
 from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.td3 import TD3Base
 from offline_rl.core.errors import require_within
-from offline_rl.models.networks import Batch, without_gradient
+from offline_rl.models.base import Batch
+from offline_rl.models.networks import without_gradient
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import RunningMean, UpdateContext
 from offline_rl.models.actions import Actions
-from offline_rl.models.networks import Batch
+from offline_rl.models.base import Batch
 from offline_rl.models.value_units import ValueUnits
 
 TINY = 1e-30

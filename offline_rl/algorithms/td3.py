@@ -10,8 +10,9 @@ from offline_rl.algorithms.base import Networks, UpdateContext
 from offline_rl.algorithms.q_learning import QLearning
 from offline_rl.algorithms.trust import TrustRegion
 from offline_rl.core.errors import require_positive, require_within
+from offline_rl.models.base import Batch
 from offline_rl.models.heads import DeterministicSettings
-from offline_rl.models.networks import Batch, NetworkFactory
+from offline_rl.models.networks import NetworkFactory
 
 _TINY = 1e-8
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import RunningMean, UpdateContext
 from offline_rl.algorithms.scales import RunningSize
+from offline_rl.models.base import Batch
 from offline_rl.models.heads import DeterministicSettings
-from offline_rl.models.networks import Batch, NetworkFactory, QNetwork, without_gradient
+from offline_rl.models.networks import NetworkFactory, QNetwork, without_gradient
 
 _LEAST_REACH = 1.5
 _LEAST_NOISE = 1e-3

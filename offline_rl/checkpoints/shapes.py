@@ -59,12 +59,11 @@ class _Features(TypedDict):
 
 
 class _Network(TypedDict):
-    kind: Literal["policy", "value", "q"]
+    kind: Literal["policy", "value", "q", "distance_value", "distance_q"]
     squashed: NotRequired[bool]
     head: NotRequired[Described | None]
     outputs: NotRequired[Positive | None]
     layer_norm: NotRequired[bool]
-    distance: NotRequired[bool]
 
 
 class _Policy(TypedDict):

@@ -14,7 +14,8 @@ from offline_rl.core import column_names
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.action_rules import ActionRule
 from offline_rl.models.actions import ActionComponent
-from offline_rl.models.networks import Network, PolicyNetwork
+from offline_rl.models.base import Network
+from offline_rl.models.networks import PolicyNetwork
 
 Tensors = dict[str, Tensor]
 # These are not known for the present step, so their latest values are the previous step's.

@@ -31,8 +31,9 @@ from offline_rl.inference.features import Features
 from offline_rl.inference.policy import Policy
 from offline_rl.models import saving
 from offline_rl.models.action_rules import ActionRule
+from offline_rl.models.base import Network
 from offline_rl.models.config import Model
-from offline_rl.models.networks import Network, NetworkFactory, distinct_tensors, evaluating
+from offline_rl.models.networks import NetworkFactory, distinct_tensors, evaluating
 from offline_rl.models.value_units import ValueUnits
 from offline_rl.seeding import seeded
 

@@ -24,7 +24,7 @@ from offline_rl.inference.actor import Actor, Tensors, undoing_stages
 from offline_rl.loader.batch_plan import BatchPlan
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.step_reader import ArrayStepReader
-from offline_rl.models.networks import Network
+from offline_rl.models.base import Network
 from offline_rl.models.trunk import RecurrentCore
 
 # Steps are run together until their inputs and outputs take this much.

@@ -14,14 +14,13 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models import freezing
 from offline_rl.models.actions import ActionComponent, Actions
+from offline_rl.models.base import Batch, Network, in_fp32
 from offline_rl.models.config import Model
-from offline_rl.models.distances import DistanceHead
+from offline_rl.models.distances import DistanceQ, DistanceValue
 from offline_rl.models.encoders import own_encoders
 from offline_rl.models.heads import ActionHead, HeadSettings
 from offline_rl.models.mlp import mlp
 from offline_rl.models.trunk import Trunk
-
-Batch = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,27 +43,35 @@ class NetworkFactory:
         """`net(batch)` is a distribution. `squashed` bounds continuous actions with tanh."""
         return PolicyNetwork(self, squashed, head)
 
-    def value(self, *, outputs: int | None = None, distance: bool = False) -> "ValueNetwork":
-        """`net(batch)` is a number for each step, or a vector of `outputs` numbers.
+    def value(self, *, outputs: int | None = None) -> "ValueNetwork":
+        """`net(batch)` is a number for each step, or a vector of `outputs` numbers."""
+        return ValueNetwork(self, outputs)
 
-        With `distance`, it is a constant less a learned distance to the goal.
-        """
-        return ValueNetwork(self, outputs, distance)
-
-    def q(self, *, layer_norm: bool = False, distance: bool = False) -> "QNetwork":
+    def q(self, *, layer_norm: bool = False) -> "QNetwork":
         """`net(batch, action)` is a number for each action, or for each chunk of them.
 
-        With `layer_norm`, a `LayerNorm` follows each hidden layer. `distance` is as in `value`.
+        With `layer_norm`, a `LayerNorm` follows each hidden layer.
         """
-        return QNetwork(self, layer_norm, distance)
+        return QNetwork(self, layer_norm)
 
-    def from_recipe(self, recipe: Mapping[str, Any]) -> "Network":
+    def distance_value(self) -> DistanceValue:
+        """As `value`, for goals: a constant less a learned distance to the goal."""
+        return DistanceValue(self.model, self.inputs, self.actions)
+
+    def distance_q(self) -> DistanceQ:
+        """As `q`, for goals: a constant less the distance from where the action leads."""
+        return DistanceQ(self.model, self.inputs, self.actions, self.chunk)
+
+    def from_recipe(self, recipe: Mapping[str, Any]) -> Network:
         """A new network like the one whose `recipe` this is."""
-        distance = recipe.get("distance", False)
         if recipe["kind"] == "q":
-            return self.q(layer_norm=recipe.get("layer_norm", False), distance=distance)
+            return self.q(layer_norm=recipe.get("layer_norm", False))
         if recipe["kind"] == "value":
-            return self.value(outputs=recipe.get("outputs"), distance=distance)
+            return self.value(outputs=recipe.get("outputs"))
+        if recipe["kind"] == "distance_q":
+            return self.distance_q()
+        if recipe["kind"] == "distance_value":
+            return self.distance_value()
         head = recipe.get("head")
         settings = serialization.restore(HeadSettings, head, "policy head") if head else None
         return self.policy(squashed=recipe.get("squashed", False), head=settings)
@@ -84,18 +91,6 @@ class NetworkFactory:
     def discrete(self) -> list[bool]:
         """Whether each component of the action is discrete."""
         return [space.discrete for space in self.actions.values()]
-
-
-class Network(nn.Module):
-    """A trunk and a head. A policy can act through it, since it can be built again from JSON."""
-
-    trunk: Trunk
-    # The `NetworkFactory` method that made it, as `kind`, and that method's arguments.
-    recipe: dict[str, Any]
-
-    def from_features(self, features: Tensor, mask: Tensor | None = None) -> Any:
-        """The head's output for the trunk's `[..., width]` features, and an action mask."""
-        raise NotImplementedError
 
 
 class PolicyNetwork(Network):
@@ -126,41 +121,33 @@ class PolicyNetwork(Network):
 class ValueNetwork(Network):
     """Maps a batch to V(s) for each step, or to a vector of `outputs` numbers."""
 
-    def __init__(self, factory: NetworkFactory, outputs: int | None, distance: bool) -> None:
+    def __init__(self, factory: NetworkFactory, outputs: int | None) -> None:
         super().__init__()
-        self.recipe = {"kind": "value", "outputs": outputs, "distance": distance}
-        self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=not distance)
-        self.head: nn.Module
-        if distance:
-            self.head = DistanceHead(factory.model, factory.inputs, self.trunk.hidden)
-        else:
-            self.head = nn.Linear(self.trunk.width, outputs or 1)
+        self.recipe = {"kind": "value", "outputs": outputs}
+        self.trunk = Trunk(factory.model, factory.inputs, factory.actions)
+        self.head = nn.Linear(self.trunk.width, outputs or 1)
         self.is_scalar = outputs is None
 
     def forward(self, batch: Batch, at: str = "") -> Tensor:
         return self.from_features(self.trunk(batch, at))
 
     def from_features(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        values = _in_fp32(self.head, features)
+        values = in_fp32(self.head, features)
         return values.squeeze(-1) if self.is_scalar else values
 
 
 class QNetwork(Network):
     """Q(s, a): an MLP on the trunk's features, concatenated with an action or a chunk of them."""
 
-    def __init__(self, factory: NetworkFactory, layer_norm: bool, distance: bool) -> None:
+    def __init__(self, factory: NetworkFactory, layer_norm: bool) -> None:
         super().__init__()
-        self.recipe = {"kind": "q", "layer_norm": layer_norm, "distance": distance}
+        self.recipe = {"kind": "q", "layer_norm": layer_norm}
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         self.chunk = factory.chunk
         action_width = (self.chunk or 1) * self.actions.width
         hidden = self.trunk.hidden or (256, 256)
-        self.head: nn.Module
-        if distance:
-            self.head = DistanceHead(factory.model, factory.inputs, hidden, action_width)
-        else:
-            self.head = mlp(self.trunk.width + action_width, hidden, 1, layer_norm)
+        self.head = mlp(self.trunk.width + action_width, hidden, 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """`action` may have a leading axis of samples.
@@ -181,16 +168,7 @@ class QNetwork(Network):
             encoded_action = encoded_action.flatten(-2)
         if encoded_action.ndim > features.ndim or encoded_action.shape[:-1] != features.shape[:-1]:
             features = features.expand(*encoded_action.shape[:-1], -1)
-        return _in_fp32(self.head, torch.cat([features, encoded_action], -1)).squeeze(-1)
-
-
-def _in_fp32(head: nn.Module, features: Tensor) -> Tensor:
-    """Runs `head` without autocast. bf16 rounds values near 100 to halves, losing advantages."""
-    device = features.device.type
-    is_mixed = torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext():
-        values: Tensor = head(features.float())
-    return values
+        return in_fp32(self.head, torch.cat([features, encoded_action], -1)).squeeze(-1)
 
 
 class TargetNetwork(nn.Module):

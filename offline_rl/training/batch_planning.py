@@ -35,6 +35,7 @@ from offline_rl.loader.preparing import baked
 from offline_rl.loader.sample_spec import SampleSpec
 from offline_rl.loader.views import Last, NextAction, View
 from offline_rl.training.request import RunRequest
+from offline_rl.training.settings import Settings
 from offline_rl.training.start import Start
 
 _USUAL_SEQ_LEN = 32
@@ -43,6 +44,7 @@ _MOST_COORDINATES, _STEPS_FOR_DETAIL = 3, 200_000
 _PLAY_N_STEP = 5
 _RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
+_MOST_CHUNKS_A_BACKUP = 3
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
 
 
@@ -270,7 +272,7 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
     all_terminate = stats is None or bool(stats.table["terminated"].all())
     # Online play may be cut where no logged episode was.
     all_terminate &= not request.settings.online_steps
-    n_step = (request.settings.chunk or 1) if needs.n_step == "chunk" else needs.n_step
+    n_step = _chunk_span(request.settings) if needs.n_step == "chunk" else needs.n_step
     spec = SampleSpec(n_step, needs.gamma, seq_len, burn_in or 0, keeps_last_step=True)
     views = list(needs.views)
     if needs.next_action:
@@ -278,6 +280,13 @@ def _sample_spec(request: RunRequest, needs: _Needs, stats: DatasetStats | None)
     if needs.returns and not all_terminate:
         views.append(Last(spec.slots))
     return dataclasses.replace(spec, other_views=tuple(views), goals=request.settings.goals)
+
+
+def _chunk_span(settings: Settings) -> int | tuple[int, int]:
+    """With goals, a backup goes on past its chunk. Short ones make far goals look near."""
+    if settings.chunk and settings.goals:
+        return settings.chunk, _MOST_CHUNKS_A_BACKUP * settings.chunk
+    return settings.chunk or 1
 
 
 def _check_recorded_state(chain: Chain, state_size: int) -> None:

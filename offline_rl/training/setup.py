@@ -34,7 +34,8 @@ from offline_rl.loader.opening import OpenData, Survey, open_data
 from offline_rl.loader.preparing import baked
 from offline_rl.loader.stores.loading import load_held_out
 from offline_rl.models.action_rules import ActionRule
-from offline_rl.models.networks import Network, NetworkFactory, PolicyNetwork
+from offline_rl.models.base import Network
+from offline_rl.models.networks import NetworkFactory, PolicyNetwork
 from offline_rl.seeding import seeded
 from offline_rl.training import agreeing, batch_planning, spaces
 from offline_rl.training.length import RunLength

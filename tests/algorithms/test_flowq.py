@@ -17,7 +17,7 @@ from offline_rl.connectors.graph.stage import model_inputs
 from offline_rl.core.specs import Spec
 from offline_rl.distributed.group import LearnerGroup
 from offline_rl.models.action_rules import BestOf
-from offline_rl.models.distances import DistanceHead
+from offline_rl.models.distances import DistanceQ
 
 MODEL = orl.Model(hidden=(64, 64))
 QUICK = {"lr": 3e-3, "decay_steps": 800, "batch_size": 128}
@@ -207,7 +207,7 @@ def test_fourier_features_are_the_features_and_then_their_sines_and_cosines():
 def test_a_run_with_goals_has_distances_for_critics_and_its_export_acts_alike(tmp_path, walks):
     train(orl.FlowQ(**FLOW), walks, tmp_path / "run", model=MODEL, goals=True, chunk=2, steps=3)
     policy = orl.load_policy(tmp_path / "run")
-    assert isinstance(policy._actor.networks["q1"].head, DistanceHead)
+    assert isinstance(policy._actor.networks["q1"], DistanceQ)
     specs = orl.export(policy, tmp_path / "policy.onnx")["inputs"]
     rng = np.random.default_rng(0)
     inputs = {name: np.zeros((50, *spec["shape"]), spec["dtype"]) for name, spec in specs.items()}

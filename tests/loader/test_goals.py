@@ -102,3 +102,30 @@ def test_a_chunk_s_reward_and_discount_match_a_slow_loop(tmp_path, chunk):
         assert found["reward"][row] == pytest.approx(reward, abs=1e-5)
         assert found["discount"][row] == pytest.approx(discount)
         assert places(found["next_obs"][row]) == [number, min(steps.stop, len(episode.obs) - 1)]
+
+
+def test_with_goals_a_backup_spans_one_to_three_chunks_and_matches_a_slow_loop(tmp_path):
+    episodes = placed(4, longest=30)
+    episodes = [dataclasses.replace(e, actions=e.actions[:, None] + 0.5) for e in episodes]
+    seen = []
+
+    class Looking(orl.FlowQ):
+        def loss(self, nets, batch, step):
+            seen.append(batch)
+            return super().loss(nets, batch, step)
+
+    algorithm = Looking(gamma=GAMMA, batch_size=64)
+    train(algorithm, dataset(episodes), tmp_path, connectors=[], chunk=2, holdout=0, goals=True)
+    found, spans = joined(seen), set()
+    for row, (number, t) in enumerate(places(found["obs"])):
+        episode = episodes[number]
+        _, arrival = places(found["next_obs"][row])
+        if arrival == len(episode.obs) - 1:
+            continue
+        spans.add(arrival - t)
+        goal_number, goal_t = places(found["goal_obs"][row])
+        expected = (0, GAMMA ** (arrival - t))
+        if goal_number == number and t <= goal_t <= arrival:
+            expected = (GAMMA ** max(goal_t - t - 1, 0), 0)
+        assert (found["reward"][row], found["discount"][row]) == pytest.approx(expected)
+    assert spans == {2, 3, 4, 5, 6}
