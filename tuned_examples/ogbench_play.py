@@ -16,7 +16,7 @@ import offline_rl as orl
 
 # The play is aimless, so there is nothing to gain by staying close to it.
 WITH_REWARDS = {"steps": 70_000, "chunk": 10, "play": 5, "fields": {"caution": 0}}
-# Goals may be far away, so each backup covers more steps, and values fade more slowly.
+# Goals may be far away, so values fade more slowly, and each backup takes less luck for skill.
 WITH_GOALS = {
     "steps": 50_000,
     "chunk": 10,
