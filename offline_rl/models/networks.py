@@ -145,9 +145,8 @@ class QNetwork(Network):
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         self.chunk = factory.chunk
-        action_width = (self.chunk or 1) * self.actions.width
-        hidden = self.trunk.hidden or (256, 256)
-        self.head = mlp(self.trunk.width + action_width, hidden, 1, layer_norm)
+        width = self.trunk.width + (self.chunk or 1) * self.actions.width
+        self.head = mlp(width, self.trunk.hidden or (256, 256), 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
         """`action` may have a leading axis of samples.

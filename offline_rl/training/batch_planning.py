@@ -42,9 +42,9 @@ _USUAL_SEQ_LEN = 32
 # Fourier features make a critic overfit, unless the column is small and the data is large.
 _MOST_COORDINATES, _STEPS_FOR_DETAIL = 3, 200_000
 _PLAY_N_STEP = 5
+_MOST_CHUNKS_A_BACKUP = 3
 _RETURN_STAGES = (ReturnsToGo, DiscountToLastObs, EpisodeMeanReturn, ShareBeyondHorizon)
 # A batch has those of these that the chain gives, whatever the algorithm.
-_MOST_CHUNKS_A_BACKUP = 3
 _USUAL_COLUMNS = ("obs", "action", "prev_action", "prev_reward", "state_in", "action_mask")
 
 
