@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offline_rl.models.base import Network
-from offline_rl.models.distances import DistanceQ
-from offline_rl.models.networks import QNetwork
+from offline_rl.models.base import ActionCritic, Network
 from offline_rl.models.value_units import ValueUnits
 
 
@@ -34,7 +32,7 @@ class Critic:
 
 
 def _values(network: Network, output: Any, chosen: Any) -> Tensor:
-    if not isinstance(network, QNetwork | DistanceQ):
+    if not isinstance(network, ActionCritic):
         values: Tensor = output
         return values
     (component, *others) = network.actions.components

@@ -18,7 +18,7 @@ from offline_rl.core import column_names
 from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models.actions import Actions
-from offline_rl.models.base import Batch, Network, in_fp32
+from offline_rl.models.base import ActionCritic, Batch, Network, in_fp32
 from offline_rl.models.config import Model
 from offline_rl.models.mlp import mlp
 from offline_rl.models.trunk import Trunk
@@ -90,7 +90,7 @@ class DistanceValue(DistanceCritic):
         return self._value(*self._points(features, None))
 
 
-class DistanceQ(DistanceCritic):
+class DistanceQ(DistanceCritic, ActionCritic):
     """Q(s, a, g), called as a `QNetwork` is. An action moves the observation's point."""
 
     def __init__(
@@ -100,8 +100,7 @@ class DistanceQ(DistanceCritic):
         self.recipe = {"kind": "distance_q"}
         self.actions = Actions(actions)
         self.chunk = chunk
-        action_width = (chunk or 1) * self.actions.width
-        self.move = mlp(self._width + action_width, self.trunk.hidden, _EMBEDDING)
+        self.move = mlp(self._width + self._action_width, self.trunk.hidden, _EMBEDDING)
 
     def forward(self, batch: Batch, action: Any, at: str = "") -> Tensor:
         return self._of_actions(self.trunk(batch, at), batch.get("shared_goals"))(action)
@@ -116,10 +115,7 @@ class DistanceQ(DistanceCritic):
         start, end = self._points(features, shared_goals)
 
         def q(action: Any) -> Tensor:
-            encoded = self.actions.encode(action)
-            if self.chunk:
-                encoded = encoded.flatten(-2)
-            inputs = torch.cat([obs.expand(*encoded.shape[:-1], -1), encoded], -1)
+            inputs = self._with_action(obs, self.actions.encode(action))
             return self._value(start + in_fp32(self.move, inputs), end)
 
         return q

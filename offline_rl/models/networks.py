@@ -14,7 +14,7 @@ from offline_rl.core.errors import UserError
 from offline_rl.core.specs import Spaces, Spec
 from offline_rl.models import freezing
 from offline_rl.models.actions import ActionComponent, Actions
-from offline_rl.models.base import Batch, Network, in_fp32
+from offline_rl.models.base import ActionCritic, Batch, Network, in_fp32
 from offline_rl.models.config import Model
 from offline_rl.models.distances import DistanceQ, DistanceValue
 from offline_rl.models.encoders import own_encoders
@@ -136,7 +136,7 @@ class ValueNetwork(Network):
         return values.squeeze(-1) if self.is_scalar else values
 
 
-class QNetwork(Network):
+class QNetwork(ActionCritic):
     """Q(s, a): an MLP on the trunk's features, concatenated with an action or a chunk of them."""
 
     def __init__(self, factory: NetworkFactory, layer_norm: bool) -> None:
@@ -145,7 +145,7 @@ class QNetwork(Network):
         self.trunk = Trunk(factory.model, factory.inputs, factory.actions, layers=False)
         self.actions = Actions(factory.actions)
         self.chunk = factory.chunk
-        width = self.trunk.width + (self.chunk or 1) * self.actions.width
+        width = self.trunk.width + self._action_width
         self.head = mlp(width, self.trunk.hidden or (256, 256), 1, layer_norm)
 
     def forward(self, batch: Batch, action: Any, at: str = "", encoded: bool = False) -> Tensor:
@@ -163,11 +163,7 @@ class QNetwork(Network):
         return lambda action: self._q(features, self.actions.encode(action))
 
     def _q(self, features: Tensor, encoded_action: Tensor) -> Tensor:
-        if self.chunk:
-            encoded_action = encoded_action.flatten(-2)
-        if encoded_action.ndim > features.ndim or encoded_action.shape[:-1] != features.shape[:-1]:
-            features = features.expand(*encoded_action.shape[:-1], -1)
-        return in_fp32(self.head, torch.cat([features, encoded_action], -1)).squeeze(-1)
+        return in_fp32(self.head, self._with_action(features, encoded_action)).squeeze(-1)
 
 
 class TargetNetwork(nn.Module):

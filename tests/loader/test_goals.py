@@ -79,9 +79,7 @@ def test_any_number_of_ranks_share_out_the_same_goals_and_rewards(store, goals):
             np.testing.assert_array_equal(rows, whole[name], name)
 
 
-@pytest.mark.parametrize("chunk", [1, 4, 15])
-def test_a_chunk_s_reward_and_discount_match_a_slow_loop(tmp_path, chunk):
-    episodes = [dataclasses.replace(e, actions=e.actions[:, None] + 0.5) for e in placed(4)]
+def seen_by_flowq(episodes, out, **settings):
     seen = []
 
     class Looking(orl.FlowQ):
@@ -90,8 +88,14 @@ def test_a_chunk_s_reward_and_discount_match_a_slow_loop(tmp_path, chunk):
             return super().loss(nets, batch, step)
 
     algorithm = Looking(gamma=GAMMA, width=8, batch_size=64)
-    train(algorithm, dataset(episodes), tmp_path, connectors=[], chunk=chunk, holdout=0)
-    found = joined(seen)
+    train(algorithm, dataset(episodes), out, connectors=[], holdout=0, **settings)
+    return joined(seen)
+
+
+@pytest.mark.parametrize("chunk", [1, 4, 15])
+def test_a_chunk_s_reward_and_discount_match_a_slow_loop(tmp_path, chunk):
+    episodes = [dataclasses.replace(e, actions=e.actions[:, None] + 0.5) for e in placed(4)]
+    found = seen_by_flowq(episodes, tmp_path, chunk=chunk)
     assert len(np.unique(found["obs"], axis=0)) == sum(map(len, episodes))
     for row, (number, t) in enumerate(places(found["obs"])):
         episode, reward, discount = episodes[number], 0, 1
@@ -107,16 +111,7 @@ def test_a_chunk_s_reward_and_discount_match_a_slow_loop(tmp_path, chunk):
 def test_with_goals_a_backup_spans_one_to_three_chunks_and_matches_a_slow_loop(tmp_path):
     episodes = placed(4, longest=30)
     episodes = [dataclasses.replace(e, actions=e.actions[:, None] + 0.5) for e in episodes]
-    seen = []
-
-    class Looking(orl.FlowQ):
-        def loss(self, nets, batch, step):
-            seen.append(batch)
-            return super().loss(nets, batch, step)
-
-    algorithm = Looking(gamma=GAMMA, batch_size=64)
-    train(algorithm, dataset(episodes), tmp_path, connectors=[], chunk=2, holdout=0, goals=True)
-    found, spans = joined(seen), set()
+    found, spans = seen_by_flowq(episodes, tmp_path, chunk=2, goals=True), set()
     for row, (number, t) in enumerate(places(found["obs"])):
         episode = episodes[number]
         _, arrival = places(found["next_obs"][row])
