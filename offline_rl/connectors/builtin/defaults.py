@@ -61,8 +61,10 @@ def usual_chain(
 
 
 def shrinking(name: str, spec: Spec) -> list[Connector]:
-    """A `Resize` that shrinks large uint8 pictures at the same aspect ratio, or an empty list."""
-    if spec.dtype != "uint8" or not spec.is_picture:
+    """A `Resize` that shrinks large pictures at the same aspect ratio, or an empty list."""
+    # Floats with many channels may be feature maps, which must stay whole.
+    is_float_picture = spec.is_float and spec.is_channels_last_image
+    if not (is_float_picture or (spec.dtype == "uint8" and spec.is_picture)):
         return []
     sides = spec.shape[:2] if spec.is_channels_last_image else spec.shape[1:]
     if max(sides) < _LARGE_SIDE:

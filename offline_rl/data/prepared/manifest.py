@@ -24,7 +24,7 @@ FORMAT_NAME = "offline-rl-prepared"
 SHARD_NAME = re.compile(r"[0-9a-f]{8}-[\w-]+\.arrow", re.ASCII)
 # Raise this when a change makes a reader or a built-in connector give other values, so that what
 # the cache holds from before is not used. Each release has other keys anyway.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 
 
 def key_of(*parts: Any) -> str:

@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import robots
 from helpers import assert_same_episodes, dataset, random_episodes, read, train
+from PIL import Image
 from robots import CAMERAS, LENGTHS, numbers_in, steps_of, write_lerobot, write_video
 
 import offline_rl as orl
@@ -188,6 +190,48 @@ def test_depth_pictures_and_annotations_are_not_observed(folder):
     episodes = read(folder)
     assert set(episodes[0].obs) == {"state", "images.top", "images.wrist"}
     assert not [name for name in episodes[0].extras if "language" in name]
+
+
+def add_depth(folder, content_of):
+    feature = {"dtype": "image", "info": {"is_depth_map": True}}
+    edit_info(folder, lambda info: info["features"].update({"observation.far": feature}))
+    for path in folder.glob("data/*/*.parquet"):
+        table = pq.read_table(path)
+        steps = [int(state[0]) for state in table["observation.state"].to_pylist()]
+        cells = [{"bytes": content_of(step), "path": None} for step in steps]
+        pq.write_table(table.append_column("observation.far", [cells]), path)
+
+
+def depth_file(millimetres, dtype="uint16", format="TIFF", shape=(192, 256)):
+    stream = io.BytesIO()
+    Image.fromarray(np.full(shape, millimetres, dtype)).save(stream, format)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("stored", [("uint16", "TIFF"), ("float32", "TIFF"), ("uint16", "PNG")])
+def test_chosen_depth_keeps_its_values(folder, stored):
+    add_depth(folder, lambda step: depth_file(40_000 + step, *stored))
+    for episode in read(folder, columns={"obs": ["state", "far"]}):
+        assert episode.obs["far"][:, 5, 7, 0].tolist() == [40_000 + t for t in steps_of(episode.id)]
+
+
+def test_chosen_depth_is_shrunk_for_a_cnn(folder, tmp_path, capsys):
+    add_depth(folder, depth_file)
+    data = orl.read(folder, columns={"obs": "far"})
+    orl.train(orl.BC(batch_size=4), data, out=tmp_path / "run", steps=1)
+    policy = orl.load_policy(tmp_path / "run")
+    assert policy.act(np.ones((192, 256), "uint16")).shape == (2,)
+    assert "float32[4, 96, 128]" in capsys.readouterr().out
+
+
+SPOILED_DEPTH = {"cut": depth_file(1)[:300], "small": depth_file(1, shape=(8, 8)), "none": None}
+
+
+@pytest.mark.parametrize("spoiled", SPOILED_DEPTH.values(), ids=SPOILED_DEPTH)
+def test_a_damaged_depth_picture_is_named(folder, spoiled):
+    add_depth(folder, lambda step: spoiled if step == steps_of(2)[1] else depth_file(step))
+    with pytest.raises(orl.DataError, match=r"episode 2.*step 1 of .*observation.far.*expected"):
+        read(folder, columns={"obs": "far"})
 
 
 def test_what_we_write_has_percentiles(tmp_path):

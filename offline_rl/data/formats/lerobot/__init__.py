@@ -20,7 +20,7 @@ from offline_rl.data.blocks import Block, FileSlice
 from offline_rl.data.formats import keyed
 from offline_rl.data.formats.base import Format, OpenForWriting, Shard
 from offline_rl.data.formats.keyed import TASK, KeyChoice, StoredEpisode
-from offline_rl.data.formats.lerobot import metadata, video, writer
+from offline_rl.data.formats.lerobot import depth, metadata, video, writer
 from offline_rl.data.formats.lerobot.metadata import Clip, EpisodePlace, Metadata
 from offline_rl.data.formats.lerobot.writer import EXTRA
 from offline_rl.data.options import ReadOptions
@@ -116,7 +116,7 @@ def _unusable_cameras(meta: Metadata, files: Mapping[str, File]) -> dict[str, st
     for key in meta.of_type("video"):
         if not any(key in each.clips and each.clips[key].path in files for each in meta.episodes):
             unusable[key] = "it has no video files"
-        elif _is_marked_as_depth(meta.features[key]):
+        elif depth.is_marked(meta.features[key]):
             unusable[key] = "depth video is not read"
     return unusable
 
@@ -131,7 +131,7 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
     if set(observed) <= set(cameras):
         observed += [key for key in keys if key not in observed and _is_named_as_obs(key)]
     observed += [key for key in cameras if key not in observed and not key.startswith(EXTRA)]
-    observed = [key for key in keys if key in observed and not _is_depth(key, meta)]
+    observed = [key for key in keys if key in observed and not depth.is_picture(key, meta)]
     usual = keyed.observation_names({keyed.short_name(k): k for k in observed})
     actions = [key for key in keys if roles.role_named(key) == "action"]
     if actions:
@@ -150,20 +150,6 @@ def _choose_keys(meta: Metadata, unusable: Mapping[str, str], options: ReadOptio
         if not chooses_obs:
             warn(f"{meta.name}: the camera '{key}' is left out: {why}.")
     return KeyChoice.of(keys, usual, cameras, options, meta.name)
-
-
-def _is_marked_as_depth(feature: Mapping[str, Any]) -> bool:
-    details = feature.get("info") or feature.get("video_info") or {}
-    return bool(details.get("video.is_depth_map") or details.get("is_depth_map"))
-
-
-def _is_depth(key: str, meta: Metadata) -> bool:
-    """Whether it is a depth image: a TIFF or 16-bit PNG, which the default chain cannot use."""
-    if key not in meta.of_type("image"):
-        return False
-    shape = meta.features[key].get("shape") or ()
-    has_one_channel = len(shape) == 2 or 1 in shape
-    return _is_marked_as_depth(meta.features[key]) or ("depth" in key and has_one_channel)
 
 
 def _is_named_as_obs(key: str) -> bool:
@@ -292,6 +278,9 @@ class _EpisodeReader:
     def _load(self, episode: EpisodePlace, rows: pa.Table, key: str, role: str) -> Any:
         if key in episode.clips:
             return self._frames(episode.clips[key], episode.length)
+        if key in rows.column_names and depth.is_picture(key, self._meta):
+            place = f"{self._meta.name}, episode {episode.number}"
+            return depth.decode(rows[key], place, self._options)
         if key in rows.column_names:
             feature = self._meta.features[key]
             # A vector of one number is stored as that number.
