@@ -9,7 +9,7 @@ import tomllib
 import pytest
 from helpers import ROOT, python
 
-TEST_TOOLS = ["pytest-xdist", "moto[server]", "zarr<3", "numcodecs<0.16"]
+TEST_TOOLS = ["pytest-xdist", "moto[server]>=5", "zarr<3", "numcodecs<0.16"]
 
 
 def lowest_versions():
@@ -33,7 +33,8 @@ def test_the_tests_pass_on_the_lowest_versions_that_are_allowed(tmp_path):
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         install = ["install", "--quiet", "--constraint", tmp_path / "lowest.txt"]
         install += ["--editable", f"{ROOT}[{','.join(extras)}]", *TEST_TOOLS]
-        subprocess.run([venv / "bin" / "pip", *install], check=True)
+        # With bounds that conflict, pip tries old versions for hours. `uv pip compile` names them.
+        subprocess.run([venv / "bin" / "pip", *install], check=True, timeout=1200)
         tests = ["-m", "pytest", "-q", "--numprocesses=2", "--dist=loadgroup"]
         assert subprocess.run([venv / "bin" / "python", *tests], cwd=ROOT).returncode == 0
     finally:
