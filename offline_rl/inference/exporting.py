@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offline_rl.connectors.builtin.observations import Resize
 from offline_rl.connectors.graph.stage import Stage
+from offline_rl.core.column_names import natural_key
 from offline_rl.core.errors import UserError, import_extra, require_choice, require_local
 from offline_rl.core.specs import Spec, specs_to_json
 from offline_rl.data.labels import TEXT, UNKNOWN, Labels
@@ -29,6 +31,7 @@ _EXAMPLE_ROWS = 3
 _exporting = threading.Lock()
 _DOMAIN = "ai.onnx.ml"
 _DOMAIN_VERSION = 2
+_FIRST_RIGHT_ANTIALIAS = "0.7.1"
 
 
 def export(
@@ -54,8 +57,6 @@ def export(
     require_choice("format", format, *FORMATS)
     if file.exists() and not overwrite:
         raise UserError(f"{path} exists. Name another file, or add --overwrite (overwrite=True).")
-    if format == "onnx":
-        import_extra("onnxscript", "onnx")
     policy = as_policy(policy)
     actor = policy._actor
     stages = acting_stages(actor.chain, actor.network.trunk.encoder.specs)
@@ -65,6 +66,8 @@ def export(
                 f"{stage} cannot be exported: it works on NumPy arrays. Write it with torch "
                 "operations."
             )
+    if format == "onnx":
+        _require_onnxscript(stages)
     module = _FlatActor(actor, policy._features.labels, probabilities)
     signature = _signature(module, policy._features.with_conditions(actor.conditions), format)
     try:
@@ -83,6 +86,19 @@ def export(
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error}.") from error
     return signature
+
+
+def _require_onnxscript(stages: Sequence[Stage]) -> None:
+    """An extra's bound is not enforced unless the extra is named when installing."""
+    version = import_extra("onnxscript", "onnx").__version__
+    if natural_key(version) >= natural_key(_FIRST_RIGHT_ANTIALIAS):
+        return
+    for stage in stages:
+        if isinstance(stage.connector, Resize) and stage.connector.antialias:
+            raise UserError(
+                f"onnxscript {version} would export {stage} with wrong pixels at the edges. Run: "
+                f'pip install "onnxscript>={_FIRST_RIGHT_ANTIALIAS}"'
+            )
 
 
 class _FlatActor(nn.Module):

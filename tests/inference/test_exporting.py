@@ -93,6 +93,15 @@ def test_an_export_acts_as_the_policy_does_over_whole_episodes(tmp_path, kind, c
     assert len(taken) > 1 and (not continuous or 3 <= min(taken) <= max(taken) <= 9)
 
 
+def test_an_onnxscript_that_resizes_wrongly_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxscript.__version__", "0.6.2")
+    shape, chain, model = CASES["cnn"]
+    data = dataset(random_episodes(0, shape=shape))
+    policy = train(orl.BC(), data, tmp_path / "run", connectors=chain, model=model).policy
+    with pytest.raises(orl.UserError, match=r"Stage 1 \(Resize.* wrong pixels.*onnxscript>=0.7.1"):
+        orl.export(policy, tmp_path / "policy.onnx")
+
+
 @pytest.mark.parametrize("stage", [with_numpy, branching])
 def test_a_connector_that_cannot_be_exported_is_named(tmp_path, stage):
     policy = train(
