@@ -96,7 +96,7 @@ def test_a_sentence_model_is_pooled_as_it_says(text_model):
 
 def test_a_picture_gets_the_models_own_preprocessing_and_no_random_pooler(image_model):
     picture = np.random.default_rng(0).integers(0, 256, (20, 24, 3), "u1")
-    inputs = transformers.AutoImageProcessor.from_pretrained(image_model)(
+    inputs = transformers.ViTImageProcessorPil.from_pretrained(image_model)(
         picture, return_tensors="pt"
     )
     classifier = transformers.ViTForImageClassification.from_pretrained(image_model)

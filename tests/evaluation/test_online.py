@@ -35,7 +35,7 @@ def test_an_atari_player_that_never_presses_fire_does_not_idle_for_long():
 
 def test_random_play_keeps_to_the_action_mask():
     # A pick-up or a drop-off that is not allowed costs 10, and any other step 1.
-    assert orl.evaluate("random", "Taxi-v4", episodes=3)["return_mean"] > -400
+    assert orl.evaluate("random", "Taxi", episodes=3)["return_mean"] > -400
 
 
 @pytest.mark.parametrize(("env", "action"), [("CartPole-v1", 0.9), ("Pendulum-v1", [np.nan])])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib
 import json
 import tempfile
 import threading
@@ -17,6 +18,11 @@ from offline_rl.core.errors import UserError, import_extra
 from offline_rl.data.storage.store import Storage
 from offline_rl.seeding import seeded
 
+# From 5.4 to 5.17, the top-level `AutoImageProcessor` demands torchvision, which it does not need.
+_PROCESSOR_MODULES = {
+    "AutoImageProcessor": "transformers.models.auto.image_processing_auto",
+    "AutoTokenizer": "transformers",
+}
 # How a sentence-transformers model turns its tokens into one vector.
 _MODULES, _POOLING = "modules.json", "1_Pooling/config.json"
 # Both are keyed by the hash of the weights: loaded encoders, and where runs have saved copies.
@@ -118,7 +124,8 @@ def _loaded(name: str, processor_class: str) -> Encoder:
     transformers = import_extra("transformers", "pretrained")
     try:
         with _quiet(), seeded():
-            processor = getattr(transformers, processor_class).from_pretrained(
+            module = importlib.import_module(_PROCESSOR_MODULES[processor_class])
+            processor = getattr(module, processor_class).from_pretrained(
                 name, trust_remote_code=False
             )
             model, loading = transformers.AutoModel.from_pretrained(
