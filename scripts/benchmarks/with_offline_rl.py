@@ -196,7 +196,8 @@ def learner_and_batch(
     from offline_rl.training.setup import set_up
     from offline_rl.training.start import Start
 
-    request = RunRequest.of(orl.BC(batch_size=batch_size), data, chain, model, {})
+    # Learning one batch by heart leaves subnormal gradients, which halve an Intel CPU's speed.
+    request = RunRequest.of(orl.BC(batch_size=batch_size, lr=1e-9), data, chain, model, {})
     group = LearnerGroup(devices.local_device(device))
     batch = next(orl.batches(data, connectors=chain, batch_size=batch_size, device=group.device))
     return Learner(set_up(request, Start(), Budget(budget_bytes(None))).task, group), batch
