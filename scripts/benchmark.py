@@ -198,13 +198,12 @@ def ratio(name: str, row: dict[str, Any], measure: str | None = None) -> float:
 def markdown(measured: dict[str, Any], shrink: int) -> str:
     def figure(runs: list[Any]) -> str:
         rates = sorted(run["rate"] for run in runs)
-        if "cpu_rate" not in runs[0]:
-            return (
-                f"{1 / statistics.median(rates):.1f} s ({1 / rates[-1]:.1f} to {1 / rates[0]:.1f})"
-            )
-        return "{:,.0f} ({:,.0f} to {:,.0f})".format(
-            *(float(f"{r:.3g}") for r in (statistics.median(rates), rates[0], rates[-1]))
-        )
+        median = statistics.median(rates)
+        if "cpu_rate" in runs[0]:
+            middle, low, high = (f"{float(f'{r:.3g}'):,.0f}" for r in (median, rates[0], rates[-1]))
+        else:
+            middle, low, high = f"{1 / median:.1f} s", f"{1 / rates[-1]:.1f}", f"{1 / rates[0]:.1f}"
+        return f"{middle} ({low} to {high})" if len(runs) > 1 else middle
 
     lines = ["| Row | Steps | Ours | Against | Ratio | By CPU time | Target |", "|---" * 7 + "|"]
     for name, row in measured.items():
